@@ -1,0 +1,48 @@
+"""Measure, train and certify feed-forward neural networks through their path norm.
+
+The names below are the whole public API. Each is imported on first use, so that
+``import dagnorm`` loads neither torch, Numba nor scikit-learn.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from dagnorm.errors import DagnormError, DagnormWarning, UnsupportedModelError
+from dagnorm.magnitude import Magnitude, Magnitudes
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "architectures": (
+        "DenseNet", "FullyConnected", "ResNet", "ShortcutNetwork", "TwoLayer",
+        "check_assumption_1", "check_assumption_2",
+    ),
+    "certificates": ("Certificate", "certify"),
+    "frontends": ("capture", "load_onnx", "register_activation"),
+    "graph": ("Graph",),
+    "measure": (
+        "heaviest_paths", "layer_masses", "lipschitz_bound", "output_bound", "path_norm",
+        "prune", "saliency", "summary", "weighted_path_norm",
+    ),
+    "network": ("Network",),
+    "train.estimator": ("PathNormRegressor", "load"),
+    "train.penalty": ("PathPenalty",),
+    "train.proximal": ("ProximalAdam",),
+}  # fmt: skip
+_MODULES = {"barron": "barron", "bounds": "bounds", "plots": "report.plots"}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+
+__all__ = ["DagnormError", "DagnormWarning", "Magnitude", "Magnitudes", "UnsupportedModelError"]
+__all__ += [*_HOME_OF, *_MODULES]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            return import_module(f"dagnorm.{_MODULES[name]}")
+        if name in _HOME_OF:
+            return getattr(import_module(f"dagnorm.{_HOME_OF[name]}"), name)
+        raise AttributeError(f"module 'dagnorm' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted(__all__)

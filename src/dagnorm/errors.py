@@ -1,0 +1,52 @@
+"""What dagnorm raises, and how it gives notice."""
+
+import inspect
+import warnings
+from collections.abc import Iterable
+from difflib import get_close_matches
+from importlib import import_module
+from types import ModuleType
+
+
+class DagnormError(ValueError):
+    """The base of all our errors. The message names the cause and the remedy."""
+
+
+class UnsupportedModelError(DagnormError):
+    """A model that has no path norm, or whose path norm we cannot vouch for."""
+
+
+class DagnormWarning(UserWarning):
+    """A notice about a result that is still right as stated."""
+
+
+def notify(message: str) -> None:
+    """Issue a `DagnormWarning` that points at the first caller outside this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("dagnorm."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, DagnormWarning, stacklevel=level)
+
+
+def import_extra(module: str, *, extra: str, feature: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise DagnormError(
+            f"{feature} needs {module.partition('.')[0]}, which could not be imported ({error}). "
+            f'Install the {extra} extra: pip install ".[{extra}]" in the dagnorm checkout.'
+        ) from error
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    """Return `` Did you mean 'x'?`` for the known name nearest a mistyped one, or nothing."""
+    folded = {name.casefold(): name for name in known}
+    close = get_close_matches(typed.casefold(), folded, n=1)
+    return f" Did you mean {folded[close[0]]!r}?" if close else ""
+
+
+def first_line(error: BaseException, limit: int = 300) -> str:
+    """Shorten another library's error so that it fits inside one of our sentences."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:limit]}" if lines else type(error).__name__

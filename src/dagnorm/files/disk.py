@@ -1,0 +1,72 @@
+"""Opening and replacing files, with errors that a user can act on."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from dagnorm.errors import DagnormError, suggestion
+
+PathLike = str | os.PathLike[str]
+
+
+def existing_file(path: PathLike, what: str, *, max_bytes: int | None = None) -> Path:
+    """Return ``path`` if it is a readable file that is neither empty nor too large."""
+    file = Path(path).expanduser()
+    try:
+        if file.is_dir():
+            raise DagnormError(f"{file} is a folder. Give the path of the {what}.")
+        if not file.is_file():
+            nearby = os.listdir(file.parent) if file.parent.is_dir() else []
+            hint = suggestion(file.name, nearby) or " Check the path."
+            raise DagnormError(f"There is no {what} at {file}.{hint}")
+        with file.open("rb") as handle:
+            size = handle.seek(0, os.SEEK_END)
+    except OSError as error:
+        raise DagnormError(
+            f"Cannot read {file}: {error.strerror}. Check the path and its permissions."
+        ) from None
+    if size == 0:
+        raise DagnormError(f"{file} is empty. Save the {what} again.")
+    if max_bytes is not None and size > max_bytes:
+        raise DagnormError(
+            f"{file} holds {size / 2**20:,.0f} MiB, past the limit of {max_bytes / 2**20:,.0f} MiB "
+            f"for this kind of {what}. Use a smaller file, or pass the data from Python."
+        )
+    return file
+
+
+def check_writable(path: PathLike) -> Path:
+    """Refuse a destination that cannot be written, before long work is spent on its contents."""
+    target = Path(os.path.realpath(Path(path).expanduser()))
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise DagnormError(f"{path} is a folder or a device. Give a file name to write to.")
+    if not os.path.isdir(target.parent):
+        raise DagnormError(f"The folder {target.parent} does not exist. Create it first.")
+    if not os.access(target.parent, os.W_OK):
+        raise DagnormError(f"The folder {target.parent} is read-only. Write somewhere else.")
+    return target
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yield a temporary path to write. It replaces ``path`` only if the block ends normally."""
+    target = check_writable(path)
+    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        yield draft
+        with draft.open("rb+") as handle:
+            os.fsync(handle.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    except OSError as error:
+        raise DagnormError(
+            f"Cannot write {path}: {error.strerror or error}. Any earlier file is untouched; "
+            "free some space or write somewhere else."
+        ) from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()

@@ -1,0 +1,232 @@
+"""Non-negative numbers with a float's precision and no limit on their exponent."""
+
+from __future__ import annotations
+
+import decimal
+import math
+import sys
+from collections.abc import Iterator
+from fractions import Fraction
+from functools import total_ordering
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from dagnorm.errors import DagnormError
+
+_LOG10_2 = math.log10(2)
+_BEYOND_FLOAT = 1100  # 2 to this power overflows a float, and its inverse rounds to zero
+
+
+def _context(digits: int, rounding: str = decimal.ROUND_HALF_EVEN) -> decimal.Context:
+    return decimal.Context(digits, rounding, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
+
+
+@total_ordering
+class Magnitude:
+    """The number ``value · 2**exponent``, which never overflows or underflows.
+
+    It compares with numbers and other magnitudes, and takes ``+``, ``*``, ``/`` and ``**``.
+    ``float(m)`` is ``inf`` or 0 where a float cannot hold it; ``m.log10`` is always right.
+    """
+
+    __slots__ = ("exponent", "mantissa")
+
+    def __init__(self, value: float = 0.0, exponent: int = 0) -> None:
+        if not 0 <= value < math.inf:
+            raise DagnormError(f"A magnitude must be finite and at least 0, not {value}.")
+        if isinstance(value, int):  # it may be too large for a float
+            shift = value.bit_length()
+            value, exponent = value / (1 << shift), exponent + shift
+        self.mantissa, shift = math.frexp(abs(value))
+        self.exponent: int = int(exponent) + shift if value else 0
+
+    @classmethod
+    def of(cls, number: float | Magnitude) -> Magnitude:
+        """Return a number or a magnitude as a magnitude."""
+        return number if isinstance(number, Magnitude) else cls(number)
+
+    @classmethod
+    def from_log10(cls, log10: float) -> Magnitude:
+        """Return ``10**log10``."""
+        return cls() if log10 == -math.inf else cls(10.0) ** log10
+
+    @property
+    def log10(self) -> float:
+        """The decimal logarithm, which is ``-inf`` for zero."""
+        if not self:
+            return -math.inf
+        if self._fits():
+            return math.log10(float(self))
+        return math.log10(self.mantissa) + self.exponent * _LOG10_2
+
+    def to_json(self) -> dict[str, float | None]:
+        """Return ``{"log10": ..., "value": ...}``, with None where a float cannot hold it."""
+        return {
+            "log10": self.log10 if self else None,
+            "value": float(self) if self._fits() else None,
+        }
+
+    def rounded_up(self, digits: int = 6) -> str:
+        """Return text that is never below the number, for printing an upper bound."""
+        return self._text(digits, decimal.ROUND_CEILING)
+
+    def _fits(self) -> bool:
+        return sys.float_info.min_exp <= self.exponent <= sys.float_info.max_exp
+
+    def _decimal(self) -> decimal.Decimal:
+        if self._fits():
+            return decimal.Decimal(repr(float(self)))
+        wide = _context(40)
+        return wide.multiply(decimal.Decimal(self.mantissa), wide.power(2, self.exponent))
+
+    def _text(self, digits: int, rounding: str) -> str:
+        rounded = _context(digits, rounding).normalize(self._decimal())
+        return format(rounded, "f" if -5 < rounded.adjusted() < digits else "e")
+
+    def __str__(self) -> str:
+        return self._text(6, decimal.ROUND_HALF_EVEN)
+
+    def __repr__(self) -> str:
+        return f"Magnitude({self._text(15, decimal.ROUND_HALF_EVEN)})"
+
+    def __format__(self, spec: str) -> str:
+        if not spec or spec[-1] not in "eEfFgG%":
+            return format(str(self), spec)
+        return format(float(self) if self._fits() else self._decimal(), spec)
+
+    def __float__(self) -> float:
+        if self.exponent > sys.float_info.max_exp:
+            return math.inf
+        return math.ldexp(self.mantissa, self.exponent)
+
+    def __bool__(self) -> bool:
+        return self.mantissa != 0
+
+    def __hash__(self) -> int:
+        return hash(float(self))
+
+    def _order(self, other: Any) -> float:
+        """Return a number with the sign of ``self − other``, or NaN."""
+        if not isinstance(other, Magnitude):
+            if not 0 <= other < math.inf:
+                return -other
+            other = Magnitude(other)
+        ours, theirs = ((bool(m), m.exponent, m.mantissa) for m in (self, other))
+        return (ours > theirs) - (ours < theirs)
+
+    def __eq__(self, other: object) -> bool:
+        return self._order(other) == 0 if isinstance(other, Magnitude | Real) else NotImplemented
+
+    def __lt__(self, other: float | Magnitude) -> bool:
+        return self._order(other) < 0 if isinstance(other, Magnitude | Real) else NotImplemented
+
+    def __add__(self, other: float | Magnitude) -> Magnitude:
+        small, large = sorted((self, Magnitude.of(other)))
+        tail = math.ldexp(small.mantissa, small.exponent - large.exponent)
+        return Magnitude(large.mantissa + tail, large.exponent)
+
+    def __mul__(self, other: float | Magnitude) -> Magnitude:
+        other = Magnitude.of(other)
+        return Magnitude(self.mantissa * other.mantissa, self.exponent + other.exponent)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: float | Magnitude) -> Magnitude:
+        other = Magnitude.of(other)
+        return Magnitude(self.mantissa / other.mantissa, self.exponent - other.exponent)
+
+    def __rtruediv__(self, other: float) -> Magnitude:
+        return Magnitude(other) / self
+
+    def __pow__(self, power: float) -> Magnitude:
+        if not self or power == 1:
+            return Magnitude(self.mantissa**power, self.exponent)
+        if abs(power) * (abs(self.exponent) + 1) < 1000 and self._fits():
+            return Magnitude(float(self) ** power)
+        # Exact fractions keep a huge exponent from eating the mantissa's digits.
+        log2 = (self.exponent + Fraction(math.log2(self.mantissa))) * Fraction(power)
+        return Magnitude(2.0 ** float(log2 % 1), math.floor(log2))
+
+
+class Magnitudes:
+    """An array of magnitudes, ``values · 2**exponents``.
+
+    Indexing gives a `Magnitude` or a smaller array. ``numpy.asarray`` gives floats, which may
+    overflow; ``log10`` does not.
+    """
+
+    __slots__ = ("exponents", "mantissas")
+
+    def __init__(self, values: ArrayLike, exponents: ArrayLike = 0) -> None:
+        mantissas, shifts = np.frexp(np.asarray(values, dtype=np.float64))
+        self.mantissas: NDArray[np.float64] = np.asarray(mantissas)
+        self.exponents: NDArray[np.int64] = np.where(
+            mantissas == 0, 0, shifts + np.asarray(exponents, dtype=np.int64)
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.mantissas.shape
+
+    @property
+    def log10(self) -> NDArray[np.float64]:
+        """The decimal logarithms, with ``-inf`` for zeros."""
+        with np.errstate(divide="ignore"):
+            return np.log10(2 * self.mantissas) + (self.exponents - 1) * _LOG10_2
+
+    def sum(self) -> Magnitude:
+        """Return the sum of all entries."""
+        if not self.mantissas.any():
+            return Magnitude()
+        top = int(self.exponents[self.mantissas != 0].max())
+        return Magnitude(float(_ldexp(self.mantissas, self.exponents - top).sum()), top)
+
+    def reshape(self, *shape: int) -> Magnitudes:
+        return Magnitudes(self.mantissas.reshape(shape), self.exponents.reshape(shape))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(_ldexp(self.mantissas, self.exponents), dtype=dtype)
+
+    def __len__(self) -> int:
+        return len(self.mantissas)
+
+    def __getitem__(self, index: Any) -> Any:
+        mantissas, exponents = self.mantissas[index], self.exponents[index]
+        if np.ndim(mantissas) == 0:
+            return Magnitude(float(mantissas), int(exponents))
+        return Magnitudes(mantissas, exponents)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    def __mul__(self, other: Magnitudes | Magnitude | ArrayLike) -> Magnitudes:
+        if isinstance(other, Magnitude):
+            other = Magnitudes(other.mantissa, other.exponent)
+        elif not isinstance(other, Magnitudes):
+            other = Magnitudes(other)
+        return Magnitudes(self.mantissas * other.mantissas, self.exponents + other.exponents)
+
+    def __pow__(self, power: float) -> Magnitudes:
+        if power == 1:
+            return self
+        whole, part = np.divmod(self.exponents * power, 1.0)
+        carry, part = np.divmod(part + power * np.log2(self.mantissas + (self.mantissas == 0)), 1.0)
+        return Magnitudes(np.exp2(part) * (self.mantissas != 0), whole + carry)
+
+    def __repr__(self) -> str:
+        shown = np.array2string(
+            np.arange(self.mantissas.size).reshape(self.shape),
+            separator=", ",
+            threshold=50,
+            formatter={"int": lambda i: str(self[np.unravel_index(i, self.shape)])},
+        )
+        return f"Magnitudes({shown})"
+
+
+def _ldexp(mantissas: NDArray[np.float64], exponents: NDArray[np.int64]) -> NDArray[np.float64]:
+    with np.errstate(over="ignore", under="ignore"):
+        return np.ldexp(mantissas, exponents.clip(-_BEYOND_FLOAT, _BEYOND_FLOAT).astype(np.int32))

@@ -1,0 +1,32 @@
+"""A progress bar on standard error, for work that turns out to be long."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_PATIENCE_SECONDS = 1.5
+
+
+@contextmanager
+def progress(label: str, total: float | None) -> Iterator[Callable[[float], None]]:
+    """Yield ``advance(amount)``. The bar shows only in a terminal or a notebook."""
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    bar = Progress(console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
+    task = bar.add_task(escape(label), total=total)
+    watched = console.is_terminal or console.is_jupyter
+    due = time.monotonic() + _PATIENCE_SECONDS
+
+    def advance(amount: float) -> None:
+        bar.advance(task, amount)
+        if watched and not bar.live.is_started and time.monotonic() > due:
+            bar.start()
+
+    try:
+        yield advance
+    finally:
+        if bar.live.is_started:
+            bar.stop()
