@@ -1,0 +1,64 @@
+"""What the architectures share: their sizes, and the way to a `Graph`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from numbers import Integral
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from dagnorm.errors import DagnormError
+
+if TYPE_CHECKING:
+    from dagnorm.architectures.wiring import Nodes, Wiring
+    from dagnorm.graph import Graph
+
+
+class Architecture(nn.Module, ABC):
+    """A ReLU network from ``(rows, d)`` to ``(rows, 1)``.
+
+    With ``bias=False`` it is exactly the paper's. With ``bias=True`` every trainable map has a
+    bias, which is an edge from one constant input.
+    """
+
+    def __init__(self, d: int, bias: bool) -> None:
+        super().__init__()
+        self.d = size("d", d)
+        self.has_bias = bool(bias)
+
+    @property
+    def dimension(self) -> int:
+        """The ``d`` of the theorems: the inputs, and the constant if there is a bias."""
+        return self.d + self.has_bias
+
+    def to_graph(self) -> Graph:
+        """Return the same function as a `Graph`, in the node order of Examples 3 and 4.
+
+        The inputs come first, then the constant, then each layer's pre-activations, its
+        activations and its state, and last the output. Skip copies are fixed edges.
+        """
+        from dagnorm.architectures.wiring import Wiring  # it loads Numba, which training can skip
+
+        wiring = Wiring(self.d, constant=self.has_bias)
+        return wiring.graph(outputs=self._wire(wiring, wiring.inputs))
+
+    @abstractmethod
+    def _wire(self, wiring: Wiring, x: Nodes) -> Nodes:
+        """Do to nodes what ``forward`` does to tensors."""
+
+
+def size(name: str, value: int) -> int:
+    """Return a layer size or count, which must be a positive integer."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+        raise DagnormError(f"{name} must be a whole number, at least 1, not {value!r}.")
+    return int(value)
+
+
+def sizes(name: str, values: Iterable[int]) -> tuple[int, ...]:
+    """Return one size for each layer."""
+    checked = [size(f"Each of {name}", v) for v in values] if isinstance(values, Iterable) else []
+    if not checked:
+        raise DagnormError(f"{name} must list one size a layer, such as [64, 64], not {values!r}.")
+    return tuple(checked)

@@ -1,0 +1,51 @@
+"""The architectures without shortcuts (equations 1 and 2)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from dagnorm.architectures.base import Architecture, size, sizes
+
+if TYPE_CHECKING:
+    from dagnorm.architectures.wiring import Nodes, Wiring
+
+
+class TwoLayer(Architecture):
+    """Equation 1: ``f(x) = a · relu(W x)``, with ``width`` neurons."""
+
+    def __init__(self, d: int, width: int, *, bias: bool = True) -> None:
+        super().__init__(d, bias)
+        self.widths = (size("width", width),)
+        self.W = nn.Linear(self.d, self.widths[0], bias)
+        self.a = nn.Linear(self.widths[0], 1, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.a(torch.relu(self.W(x)))
+
+    def _wire(self, wiring: Wiring, x: Nodes) -> Nodes:
+        return wiring.linear(self.a, wiring.relu(wiring.linear(self.W, x)))
+
+
+class FullyConnected(Architecture):
+    """Equation 2: ``h_0 = x``, ``h_l = relu(W_l h_{l−1})``, ``f = u · h_L``."""
+
+    def __init__(self, d: int, widths: Iterable[int], *, bias: bool = True) -> None:
+        super().__init__(d, bias)
+        self.widths = sizes("widths", widths)
+        self.W = nn.ModuleList(nn.Linear(*pair, bias) for pair in pairwise((self.d, *self.widths)))
+        self.u = nn.Linear(self.widths[-1], 1, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for W in self.W:
+            x = torch.relu(W(x))
+        return self.u(x)
+
+    def _wire(self, wiring: Wiring, x: Nodes) -> Nodes:
+        for W in self.W:
+            x = wiring.relu(wiring.linear(W, x))
+        return wiring.linear(self.u, x)

@@ -1,0 +1,140 @@
+"""The shortcut network of Assumption 2, and its cases ResNet and DenseNet (equations 3, 4)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dagnorm.architectures.base import Architecture, size, sizes
+from dagnorm.errors import DagnormError
+
+if TYPE_CHECKING:
+    from dagnorm.architectures.wiring import Nodes, Wiring
+
+
+class Copy(nn.Module):
+    """The fixed map ``S_l``: entry ``i`` goes to ``positions[i]``, and the other entries are 0."""
+
+    gather: Tensor | None
+
+    def __init__(self, before: int, after: int, positions: Sequence[int] | None) -> None:
+        super().__init__()
+        if after < before:
+            raise DagnormError(
+                f"A state of {before} entries cannot be copied into one of {after}. "
+                "Give states that never shrink."
+            )
+        leading = np.arange(before)
+        chosen = leading if positions is None else np.asarray(positions)
+        unused = np.setdiff1d(np.arange(after), chosen) if chosen.dtype.kind in "iu" else None
+        if unused is None or chosen.shape != (before,) or len(unused) != after - before:
+            raise DagnormError(
+                f"A shortcut from {before} entries to {after} must list {before} different "
+                f"positions from 0 to {after - 1}: where each entry is copied to."
+            )
+        self.positions: tuple[int, ...] = tuple(chosen.tolist())
+        self.padding = after - before
+        gather = torch.from_numpy(np.argsort(np.concatenate([chosen, unused])))
+        self.register_buffer("gather", None if (chosen == leading).all() else gather, False)
+
+    def forward(self, h: Tensor) -> Tensor:
+        if self.padding:
+            h = nn.functional.pad(h, (0, self.padding))
+        return h if self.gather is None else h[..., self.gather]
+
+
+class ShortcutNetwork(Architecture):
+    """``h_0 = V x``, ``h_l = S_l h_{l−1} + U_l relu(W_l h_{l−1})``, ``f = u · h_L``.
+
+    ``states`` gives the sizes of ``h_0`` to ``h_L``, and ``widths`` the ReLUs of each of the L
+    blocks. ``shortcuts[l][i]`` is the position to which block ``l`` copies entry ``i``; by
+    default each entry keeps its place. ``U[l]`` adds to the last ``U[l].out_features`` entries
+    of the state: all of them, but in a `DenseNet` only the new ones.
+    """
+
+    def __init__(
+        self,
+        d: int,
+        states: Iterable[int],
+        widths: Iterable[int],
+        *,
+        shortcuts: Sequence[Sequence[int] | None] | None = None,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(d, bias)
+        self.states, self.widths = sizes("states", states), sizes("widths", widths)
+        blocks = len(self.widths)
+        shortcuts = [None] * blocks if shortcuts is None else shortcuts
+        if len(self.states) != blocks + 1 or len(shortcuts) != blocks:
+            raise DagnormError(
+                f"{blocks} widths need {blocks + 1} states and {blocks} shortcuts, not "
+                f"{len(self.states)} and {len(shortcuts)}. Give a state before each block and "
+                "one after the last."
+            )
+        self.V = nn.Linear(self.d, self.states[0], bias)
+        self.W, self.U, self.S = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
+        for (before, after), width, positions in zip(
+            pairwise(self.states), self.widths, shortcuts, strict=True
+        ):
+            self.W.append(nn.Linear(before, width, bias))
+            self.U.append(nn.Linear(width, self._written(before, after), bias))
+            self.S.append(Copy(before, after, positions))
+        self.u = nn.Linear(self.states[-1], 1, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.V(x)
+        for W, U, S in zip(self.W, self.U, self.S, strict=True):
+            h = self._join(S, h, U(torch.relu(W(h))))
+        return self.u(h)
+
+    def _written(self, before: int, after: int) -> int:
+        return after
+
+    def _join(self, S: nn.Module, h: Tensor, branch: Tensor) -> Tensor:
+        return S(h) + branch
+
+    def _wire(self, wiring: Wiring, x: Nodes) -> Nodes:
+        h = wiring.linear(self.V, x)
+        for W, U, S, state in zip(self.W, self.U, self.S, self.states[1:], strict=True):
+            g = wiring.relu(wiring.linear(W, h))
+            before, h = h, wiring.nodes(state)
+            wiring.copy(before, h[np.array(S.positions)])
+            wiring.linear(U, g, into=h[-self._written(len(before), state) :])
+        return wiring.linear(self.u, h)
+
+
+class ResNet(ShortcutNetwork):
+    """Equation 3: ``h_l = h_{l−1} + U_l relu(W_l h_{l−1})``.
+
+    ``state``, ``width`` and ``blocks`` are the paper's D, m and L.
+    """
+
+    def __init__(self, d: int, state: int, width: int, blocks: int, *, bias: bool = True) -> None:
+        state, width, blocks = size("state", state), size("width", width), size("blocks", blocks)
+        super().__init__(d, [state] * (blocks + 1), [width] * blocks, bias=bias)
+
+
+class DenseNet(ShortcutNetwork):
+    """Equation 4: ``h_l = (h_{l−1}, U_l relu(W_l h_{l−1}))``, with ``l · width`` ReLUs in block l.
+
+    ``state``, ``growth``, ``width`` and ``blocks`` are the paper's k0, k, m and L.
+    """
+
+    def __init__(
+        self, d: int, state: int, growth: int, width: int, blocks: int, *, bias: bool = True
+    ) -> None:
+        state, growth, width = size("state", state), size("growth", growth), size("width", width)
+        levels = range(size("blocks", blocks) + 1)
+        states, widths = [state + i * growth for i in levels], [i * width for i in levels[1:]]
+        super().__init__(d, states, widths, bias=bias)
+
+    def _written(self, before: int, after: int) -> int:
+        return after - before
+
+    def _join(self, S: nn.Module, h: Tensor, branch: Tensor) -> Tensor:
+        return torch.cat([h, branch], dim=-1)
