@@ -1,0 +1,65 @@
+"""Generalisation bounds as formulas on plain numbers.
+
+Throughout, ``n`` counts rows, ``d`` counts inputs (with the constant one, if the network has a
+bias), inputs lie in [−1, 1], and a bound holds with probability ``1 − delta``. A norm is a number
+or a `Magnitude`. Results are floats rounded to the safe side, and ``inf`` past a float's range.
+A bound that is a sum also gives its parts: ``a_posteriori.terms(6, d=11, n=10**5)``.
+"""
+
+from dagnorm.bounds.inverse import blocks_needed, relus_needed, rows_needed
+from dagnorm.bounds.means import (
+    baseline_error,
+    bernstein,
+    compression,
+    kl,
+    kl_low,
+    kl_up,
+    r2,
+    variance_low,
+)
+from dagnorm.bounds.paper import (
+    a_posteriori,
+    a_priori,
+    approximation,
+    densenet_a_priori,
+    densenet_relus,
+    least_lambda,
+    rademacher,
+    uniform_deviation,
+)
+from dagnorm.bounds.sharper import (
+    base_aware,
+    base_aware_margin,
+    base_aware_rademacher,
+    depth_aware,
+    depth_aware_margin,
+    depth_aware_rademacher,
+)
+
+__all__ = [
+    "a_posteriori",
+    "a_priori",
+    "approximation",
+    "base_aware",
+    "base_aware_margin",
+    "base_aware_rademacher",
+    "baseline_error",
+    "bernstein",
+    "blocks_needed",
+    "compression",
+    "densenet_a_priori",
+    "densenet_relus",
+    "depth_aware",
+    "depth_aware_margin",
+    "depth_aware_rademacher",
+    "kl",
+    "kl_low",
+    "kl_up",
+    "least_lambda",
+    "r2",
+    "rademacher",
+    "relus_needed",
+    "rows_needed",
+    "uniform_deviation",
+    "variance_low",
+]

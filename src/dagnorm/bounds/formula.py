@@ -1,0 +1,37 @@
+"""A bound that is a sum of named terms."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, Protocol
+
+from dagnorm.bounds.rounding import above
+
+Terms = dict[str, float]
+P = ParamSpec("P")
+
+
+class Formula(Protocol[P]):
+    """A function that returns a bound, whose ``terms`` returns the parts that add up to it."""
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> float: ...
+
+    def terms(self, *args: P.args, **kwargs: P.kwargs) -> Terms: ...
+
+
+def total(terms: Terms) -> float:
+    """Return the sum of the terms, rounded up."""
+    return above(sum(terms.values()))
+
+
+def summed(terms: Callable[P, Terms]) -> Formula[P]:
+    """Make a `Formula` of a function that returns the terms."""
+
+    @functools.wraps(terms)
+    def bound(*args: P.args, **kwargs: P.kwargs) -> float:
+        return total(terms(*args, **kwargs))
+
+    formula: Any = bound
+    formula.terms = terms
+    formula.__signature__ = inspect.signature(terms).replace(return_annotation=float)
+    return formula

@@ -1,0 +1,97 @@
+"""Bounds on the mean of a loss in [0, 1], from its sample mean q. They need no norm.
+
+The paper's loss lies in [0, 1/2]: pass twice its mean, and halve the result.
+"""
+
+import math
+
+from dagnorm.bounds.arguments import count, fraction, size, surprise
+from dagnorm.bounds.formula import Terms, summed
+from dagnorm.bounds.rounding import above, below
+
+
+def _divergence(q: float, p: float) -> float:
+    """Return ``kl(q, p)`` for 0 < p < 1, keeping its digits where p is close to q."""
+
+    def part(ours: float, theirs: float, excess: float) -> float:
+        if abs(excess) < theirs / 2:
+            return ours * math.log1p(excess / theirs)
+        return ours * (math.log(ours) - math.log(theirs)) if ours else 0.0
+
+    return part(q, p, q - p) + part(1 - q, 1 - p, p - q)
+
+
+def _outer_root(q: float, budget: float, outer: float) -> float:
+    """Bisect between q and ``outer`` down to neighbouring floats, and return the outer one."""
+    inner, budget = q, above(budget)
+    while inner != (middle := (inner + outer) / 2) != outer:
+        if _divergence(q, middle) <= budget:
+            inner = middle
+        else:
+            outer = middle
+    return outer
+
+
+def kl_up(q: float, budget: float) -> float:
+    """Return the largest p with ``kl(q, p) ≤ budget``, rounded up."""
+    return min(above(_outer_root(fraction(q, "q"), size(budget, "budget"), 1.0)), 1.0)
+
+
+def kl_low(q: float, budget: float) -> float:
+    """Return the smallest p with ``kl(q, p) ≤ budget``, rounded down."""
+    return below(_outer_root(fraction(q, "q"), size(budget, "budget"), 0.0))
+
+
+def kl(mean: float, *, n: int, delta: float = 0.05) -> float:
+    """On a hold-out, the true mean is at most ``up(q, log(1/δ)/n)``."""
+    return compression(mean, bits=0, n=n, delta=delta)
+
+
+def compression(mean: float, *, bits: float, n: int, delta: float = 0.05) -> float:
+    """On the training sample, the true mean is at most ``up(q, (b log 2 + log(1/δ))/n)``.
+
+    ``bits`` is the model's length b in a prefix code that was fixed beforehand, and ``mean`` is
+    measured on the decoded model.
+    """
+    budget = (size(bits, "bits") * math.log(2) + surprise(delta)) / count(n, "n")
+    return kl_up(fraction(mean, "mean"), budget)
+
+
+@summed
+def bernstein(mean: float, *, variance: float, n: int, delta: float = 0.05) -> Terms:
+    """On a hold-out, the true mean is at most ``q + √(2V log(2/δ)/n) + 7 log(2/δ)/(3(n − 1))``.
+
+    ``variance`` is the unbiased sample variance V of the loss.
+    """
+    n, cost = count(n, "n", least=2), math.log(2) + surprise(delta)
+    return {
+        "empirical": fraction(mean, "mean"),
+        "variance": math.sqrt(2 * fraction(variance, "variance") * cost / n),
+        "range": 7 * cost / (3 * (n - 1)),
+    }
+
+
+def variance_low(variance: float, *, n: int, delta: float = 0.05) -> float:
+    """Labels in [0, 1] have a true variance of at least ``½ low(2 V_y, log(1/δ)/⌊n/2⌋)``."""
+    pairs = count(n, "n", least=2) // 2
+    return (
+        kl_low(fraction(2 * size(variance, "variance"), "2·variance"), surprise(delta) / pairs) / 2
+    )
+
+
+def r2(mse: float, *, variance: float, n: int, delta: float = 0.05) -> float | None:
+    """``R² ≥ 1 − MSE_up / Var_low``, or None where ``Var_low = 0``.
+
+    ``mse`` is an upper bound on the true MSE, and ``variance`` the labels' unbiased sample
+    variance, both on the unit scale. ``delta`` is the share of `variance_low`; the share of
+    ``mse`` comes on top of it.
+    """
+    mse, floor = size(mse, "mse"), variance_low(variance, n=n, delta=delta)
+    ratio = above(mse / floor) if floor else math.inf
+    return below(1 - ratio) if ratio < math.inf else None
+
+
+def baseline_error(frequency: float, *, classes: int, n: int, delta: float = 0.05) -> float:
+    """Each constant classifier errs at least ``1 − up(largest class frequency, log(K/δ)/n)``."""
+    budget = (math.log(count(classes, "classes", least=2)) + surprise(delta)) / count(n, "n")
+    return below(1 - kl_up(fraction(frequency, "frequency"), budget))
