@@ -1,0 +1,324 @@
+"""The paper's nonlinear weighted DAG (Definitions 4 to 9, Proposition 1)."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dagnorm.errors import DagnormError
+from dagnorm.files.disk import PathLike
+from dagnorm.graph import convert, evaluate
+from dagnorm.graph.edges import (
+    FIXED,
+    PARAM,
+    RELU,
+    EdgeCounts,
+    Edges,
+    Node,
+    Positions,
+    named,
+    numbered,
+    real_array,
+)
+from dagnorm.graph.layout import Layout
+from dagnorm.graph.matrices import Adjacency, matrix
+from dagnorm.graph.paths import Path, all_paths
+from dagnorm.graph.symbol import Floats
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+    from dagnorm.graph.module import GraphModule
+
+
+class Graph:
+    """A feed-forward network of scalar neurons, joined by trainable, fixed and ReLU edges.
+
+    A node's value is the sum over its incoming edges of ``w · tail``, or of ``relu(tail)``.
+    Inputs and outputs are declared, and ``constant`` is a node that is always 1. Any other node
+    without an incoming edge is 0. Build a graph with one of the ``from_`` methods.
+    """
+
+    def __init__(self, edges: Edges) -> None:
+        if not isinstance(edges, Edges):
+            raise DagnormError("Build a graph with Graph.from_edges or Graph.from_arrays.")
+        self._edges = edges
+        self._forward = Layout.forward(edges)
+        self._reversal: list[Layout] = []  # made on first use, and shared by reweighted copies
+
+    @classmethod
+    def from_edges(
+        cls,
+        edges: Iterable[Sequence[Any]],
+        *,
+        inputs: Iterable[Node],
+        outputs: Iterable[Node],
+        constant: Node | None = None,
+    ) -> Graph:
+        """Build from ``(source, target, weight, kind)`` in any order, with any hashable names.
+
+        ``kind`` is "param", "fixed" or "relu". A ReLU edge's weight is 1 or None.
+        """
+        return cls(named(edges, inputs, outputs, constant))
+
+    @classmethod
+    def from_arrays(
+        cls,
+        source: ArrayLike,
+        target: ArrayLike,
+        weight: ArrayLike,
+        kind: ArrayLike,
+        *,
+        inputs: ArrayLike,
+        outputs: ArrayLike,
+        constant: int | None = None,
+    ) -> Graph:
+        """Build from copies of arrays. Nodes are integers; kind is 0 param, 1 fixed or 2 relu."""
+        return cls(numbered(source, target, weight, kind, inputs, outputs, constant))
+
+    @classmethod
+    def from_networkx(
+        cls,
+        digraph: Any,
+        *,
+        inputs: Iterable[Node] | None = None,
+        outputs: Iterable[Node] | None = None,
+        constant: Node | None = None,
+    ) -> Graph:
+        """Build from a NetworkX graph whose edges have a ``weight`` (else 1) and a ``kind``.
+
+        An edge without a kind is trainable. The other arguments default to the graph attributes
+        of the same names.
+        """
+        return cls(convert.from_networkx(digraph, inputs, outputs, constant))
+
+    @classmethod
+    def from_csv(cls, path: PathLike, *, decimal: str | None = None) -> Graph:
+        """Read an edge list. ``decimal`` is "." or ",", for a file whose numbers do not show it."""
+        return cls(convert.from_csv(path, decimal))
+
+    def to_networkx(self) -> Any:
+        """Return a ``MultiDiGraph`` that `from_networkx` reads back."""
+        return convert.to_networkx(self)
+
+    def to_csv(self, path: PathLike) -> None:
+        """Write an edge list, with the inputs, outputs and constant in leading ``#`` lines."""
+        convert.to_csv(self, path)
+
+    def as_module(self) -> GraphModule:
+        """Return an ``nn.Module`` that trains a copy of the trainable weights."""
+        from dagnorm.graph.module import GraphModule
+
+        return GraphModule(self)
+
+    # Nodes and edges
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        """The names, in the order of the matrices' rows and columns."""
+        return self._edges.nodes
+
+    @cached_property
+    def inputs(self) -> tuple[Node, ...]:
+        return self._names(self._edges.inputs)
+
+    @cached_property
+    def outputs(self) -> tuple[Node, ...]:
+        return self._names(self._edges.outputs)
+
+    @property
+    def constant(self) -> Node | None:
+        return next(iter(self._names(self._edges.constant)), None)
+
+    @property
+    def source(self) -> Positions:
+        """Each edge's tail, as a position in `nodes`."""
+        return _read_only(self._edges.source)
+
+    @property
+    def target(self) -> Positions:
+        """Each edge's head, as a position in `nodes`."""
+        return _read_only(self._edges.target)
+
+    @property
+    def weight(self) -> Floats:
+        """Each edge's weight, which is 1 on a ReLU edge."""
+        return _read_only(self._edges.weight)
+
+    @property
+    def kind(self) -> NDArray[np.int8]:
+        """Each edge's kind: 0 param, 1 fixed, 2 relu."""
+        return _read_only(self._edges.kind)
+
+    @property
+    def trainable(self) -> NDArray[np.bool_]:
+        """Which edges are trainable: ``weight[trainable]`` is the paper's θ."""
+        return self._edges.kind == PARAM
+
+    @cached_property
+    def counts(self) -> EdgeCounts:
+        """The number of edges of each kind (Proposition 1.7)."""
+        return EdgeCounts(*(int(np.count_nonzero(self.kind == k)) for k in (PARAM, FIXED, RELU)))
+
+    @cached_property
+    def depth(self) -> int:
+        """The most ReLU edges on a path from an input or the constant to an output."""
+        layout, edges = self._forward, self._edges
+        start = np.full(len(layout.row), -np.inf)
+        start[layout.row[np.append(edges.inputs, edges.constant)]] = 0
+        relus = layout.longest(start, (layout.kind == RELU).astype(np.float64))
+        return int(relus[layout.row[edges.outputs]].max(initial=0))
+
+    def positions(self, nodes: Iterable[Node]) -> Positions:
+        """Return where the named nodes stand in `nodes`."""
+        if nodes is self.nodes:
+            return np.arange(len(self.nodes), dtype=np.int32)
+        try:
+            return np.array([self._index[node] for node in nodes], np.int32)
+        except KeyError as error:
+            raise DagnormError(f"The graph has no node {error}. See graph.nodes.") from None
+
+    def set_weights(self, theta: ArrayLike) -> None:
+        """Replace the trainable weights in place. Arrays taken from the graph keep their values."""
+        self.__dict__ = self.with_weights(theta).__dict__
+
+    def with_weights(self, theta: ArrayLike) -> Graph:
+        """Return a graph with other trainable weights, one for each trainable edge, in order."""
+        weight, given = self.weight.copy(), real_array("The weights", theta)
+        if given.shape != (self.counts.param,):
+            raise DagnormError(
+                f"Give one weight for each of the {self.counts.param:,} trainable edges, not an "
+                f"array of shape {given.shape}."
+            )
+        weight[self.trainable] = given
+        return self._reweighted(weight)
+
+    def paths(self, *, base: float = 3, limit: int = 100_000) -> list[Path]:
+        """List the paths of a small graph. Their masses sum to the path norm (Definition 2)."""
+        return all_paths(self, base=base, limit=limit)
+
+    # The network function and Proposition 1
+
+    def __call__(self, X: ArrayLike) -> Floats:
+        """Evaluate ``(rows, inputs)`` to ``(rows, outputs)``, in float64 (Definition 8)."""
+        return self._values(X, self._edges.outputs)
+
+    def adjacency(self) -> Adjacency:
+        """Return ``A(θ, γ, σ)`` of Definition 7, whose rows and columns are `nodes`."""
+        return Adjacency(*(matrix(self._edges, self.weight, k) for k in (PARAM, FIXED, RELU)))
+
+    def symbol(self, base: float = 3, *, absolute: bool = False) -> csr_array:
+        """Return ``A(θ, γ, ξ)`` of Definition 9 at ξ = ``base``, or ``A(|θ|, |γ|, ξ)``.
+
+        Absolute values are taken before parallel edges are summed, so those never cancel.
+        """
+        entries = np.where(self.kind == RELU, float(base), self.weight)
+        return matrix(self._edges, np.abs(entries) if absolute else entries)
+
+    @cached_property
+    def nilpotency_index(self) -> int:
+        """The least s with ``A^s = 0`` whatever the weights: the longest chain's edges, plus 1."""
+        lengths = self._forward.longest(np.zeros(len(self.nodes)), np.ones(len(self.weight)))
+        return int(lengths.max()) + 1
+
+    def iterates(self, x: ArrayLike) -> Iterator[Floats]:
+        """Yield ``z_0`` and each ``z_s = z_0 + A z_{s−1}`` (equation 16), over `nodes`.
+
+        There are `nilpotency_index` of them, and the last is the `fixed_point`.
+        """
+        adjacency, first = self.adjacency(), self._z0(x)
+        z = first.copy()
+        for _ in range(self.nilpotency_index):
+            following = first + (adjacency @ z.T).T
+            yield z
+            z = following
+
+    def fixed_point(self, x: ArrayLike) -> Floats:
+        """Return ``z_∞``, the value of every node, by one sweep (Proposition 1.3 to 1.5)."""
+        return self._values(x, self.positions(self.nodes))
+
+    def difference_bound(self, x: ArrayLike, s: int) -> float:
+        """Return ``‖A^s(|θ|, |γ|, 1) |z_1 − z_0|‖∞``, which bounds ``‖z_{s+1} − z_s‖∞``."""
+        if not isinstance(s, Integral) or s < 0:
+            raise DagnormError(f"s must be a whole number, at least 0, not {s!r}.")
+        bound, symbol = np.abs(self.adjacency() @ self._z0(x).T), self.symbol(1, absolute=True)
+        symbol.eliminate_zeros()  # an overflow then stays infinite, and never turns NaN
+        for _ in range(min(s, self.nilpotency_index)):
+            bound = symbol @ bound
+        return float(bound.max(initial=0))
+
+    def __repr__(self) -> str:
+        counts, edges = self.counts, self._edges
+        return (
+            f"Graph(nodes={len(self.nodes)}, inputs={len(edges.inputs)}, "
+            f"outputs={len(edges.outputs)}, param={counts.param}, fixed={counts.fixed}, "
+            f"relu={counts.relu})"
+        )
+
+    # What the sweeps of this package read
+
+    @property
+    def _backward(self) -> Layout:
+        if not self._reversal:
+            self._reversal.append(self._forward.reversed(self._edges))
+        return self._reversal[0]
+
+    @cached_property
+    def _forward_weight(self) -> Floats:
+        return self._edges.weight[self._forward.edge]
+
+    @cached_property
+    def _backward_weight(self) -> Floats:
+        return self._edges.weight[self._backward.edge]
+
+    @cached_property
+    def _index(self) -> dict[Node, int]:
+        return {node: position for position, node in enumerate(self.nodes)}
+
+    def _reweighted(self, weight: ArrayLike) -> Graph:
+        """Return the same architecture, sorted already, with a new weight on every edge."""
+        weight = real_array("The weights", weight)
+        if weight.shape != self.weight.shape:
+            raise DagnormError(f"Give one weight for each of the {len(self.weight):,} edges.")
+        other = copy.copy(self)
+        other._edges = replace(self._edges, weight=weight)
+        other._edges.check_weights()
+        for stale in ("_forward_weight", "_backward_weight"):
+            other.__dict__.pop(stale, None)
+        return other
+
+    def _names(self, positions: Positions) -> tuple[Node, ...]:
+        return tuple(map(self.nodes.__getitem__, positions.tolist()))
+
+    def _rows(self, X: ArrayLike) -> Floats:
+        rows, d = real_array("X", X), len(self._edges.inputs)
+        if rows.shape[-1:] != (d,):
+            raise DagnormError(
+                f"X has the shape {rows.shape}, but the graph has {d} inputs. Pass an array of "
+                f"shape (rows, {d}), without a column for the constant."
+            )
+        return rows
+
+    def _values(self, X: ArrayLike, at: Positions) -> Floats:
+        rows = self._rows(X)
+        flat = rows.reshape(int(np.prod(rows.shape[:-1])), rows.shape[-1])
+        return evaluate.values(self, flat, at).reshape(*rows.shape[:-1], len(at))
+
+    def _z0(self, x: ArrayLike) -> Floats:
+        rows = self._rows(x)
+        z = np.zeros((*rows.shape[:-1], len(self.nodes)))
+        z[..., self._edges.inputs], z[..., self._edges.constant] = rows, 1
+        return z
+
+
+def _read_only(array: NDArray[Any]) -> NDArray[Any]:
+    view = array.view()
+    view.flags.writeable = False
+    return view
