@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol
 
-from dagnorm.bounds.rounding import above
+from dagnorm.bounds.rounding import above, text_above
 
 Terms = dict[str, float]
 P = ParamSpec("P")
@@ -22,6 +22,11 @@ class Formula(Protocol[P]):
 def total(terms: Terms) -> float:
     """Return the sum of the terms, rounded up."""
     return above(sum(terms.values()))
+
+
+def spelled(terms: Terms) -> str:
+    """Return the terms as a sum in words, each rounded up."""
+    return " + ".join(f"{name} {text_above(value)}" for name, value in terms.items())
 
 
 def summed(terms: Callable[P, Terms]) -> Formula[P]:

@@ -10,6 +10,12 @@ from dagnorm.bounds.formula import Terms, summed
 from dagnorm.bounds.rounding import above, below
 from dagnorm.errors import DagnormError
 
+A_PRIORI_CAVEAT = (
+    "Theorem 3 assumes noise-free labels from a target of this Barron norm. Its optimisation term "
+    "is the gap to the global minimum of the objective J. That gap is shown as 0, but a training "
+    "run can bound it only by the J that it reached."
+)
+
 
 def _linear_constant(d: int) -> float:
     return math.sqrt(2 * math.log(2 * count(d, "d")))

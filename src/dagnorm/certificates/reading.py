@@ -1,0 +1,156 @@
+"""One pass over the rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, get_args
+
+from numpy.typing import NDArray
+
+from dagnorm.bounds.arguments import number, surprise
+from dagnorm.certificates.batches import open_source
+from dagnorm.certificates.certificate import Certificate, Sample, Task
+from dagnorm.certificates.models import digest, measure, opened
+from dagnorm.certificates.repeats import FirstPass
+from dagnorm.certificates.scoring import Box, score
+from dagnorm.certificates.setting import Scale, Setting, resolve_task
+from dagnorm.certificates.statements import conclude
+from dagnorm.certificates.statistics import Statistics, Sums
+from dagnorm.errors import DagnormError, notify
+from dagnorm.progress import progress
+from dagnorm.ranges import Range, read_range
+
+
+def certify(
+    model: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    sample: Sample,
+    delta: float = 0.05,
+    task: Task | None = None,
+    x_range: Range | None = None,
+    y_range: Range | None = None,
+    base: float = 3,
+    batch_size: int | None = None,
+) -> Certificate:
+    """Bound the model's true risk, with probability ``1 − delta`` over the draw of the rows.
+
+    The rows are streamed in constant memory. The model runs in eval mode and is left as it was.
+
+    Args:
+        model: An ``nn.Module``, `Network` or `Graph`. On a hold-out, any function of a batch.
+        X: The inputs, as an array, tensor or data frame. Or, without ``y``, a ``DataLoader`` or
+            other stream of ``(inputs, labels)`` batches.
+        y: One label a row: a value, or the index of a class.
+        sample: ``"holdout"`` for rows that chose nothing about the model, or ``"training"``.
+        task: ``"regression"`` or ``"classification"``. It is required when there is one output
+            and every label is 0 or 1. A single logit f is certified as the outputs (0, f).
+        x_range: ``(low, high)``, to which inputs are clipped. Without it they must lie in
+            [−1, 1] on the training sample, and pass through untouched on a hold-out.
+        y_range: ``(low, high)``, to which regression labels and predictions are clipped. Without
+            it, labels must lie in [0, 1].
+        base: The base of the base-aware bound. Choose it before seeing the rows.
+        batch_size: The rows in a batch, where ``X`` is not in batches already.
+    """
+    surprise(delta)
+    statistics = collect(
+        model,
+        X,
+        y,
+        sample=sample,
+        task=task,
+        x_range=x_range,
+        y_range=y_range,
+        base=base,
+        batch_size=batch_size,
+    )
+    return conclude(statistics, delta=delta)
+
+
+def collect(
+    model: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    sample: Sample,
+    task: Task | None = None,
+    x_range: Range | None = None,
+    y_range: Range | None = None,
+    base: float = 3,
+    batch_size: int | None = None,
+    offset: float | None = None,
+) -> Statistics:
+    """Read the rows into `Statistics`, for `conclude`. The arguments are those of `certify`.
+
+    ``offset`` is for a model that predicts on the unit scale: its output plus this fixed number
+    is compared with ``(y − low)/(high − low)``. The labels stay in their own units.
+    """
+    _check_choices(sample, task, base, offset)
+    scale = Scale.read(y_range, offset)
+    with opened(model) as subject:
+        source = open_source(X, y, batch_size)
+        first = next(source.batches)
+
+        box = None
+        if x_range is not None or sample == "training":
+            ends = read_range((-1, 1) if x_range is None else x_range, first.X.shape[1:], "x_range")
+            box = Box(*ends, declared=x_range is not None)
+        inside = first if box is None else box.confine(first)[0]
+        outputs = subject.own_evaluation()(inside).shape[1]
+        resolved = resolve_task(task, outputs, scale)
+
+        network, norms = None, None
+        if box is not None and sample == "training":
+            network = subject.measured(first)
+            norms = measure(network, box, float(base), scale.output_unit)
+        setting = Setting(
+            sample=sample,
+            task=resolved,
+            task_declaration=task is not None or outputs > 1,
+            outputs=outputs,
+            y_range=scale,
+            x_range=digest([box.low, box.high]) if box is not None and box.declared else None,
+            weights=subject.weights,
+            norms=norms,
+        )
+        evaluations = subject.evaluations(network)
+
+        with progress("Certifying", source.length) as advance:
+
+            def scored() -> Iterator[NDArray[Any]]:
+                for batch in chain([first], source.batches):
+                    batch, clipped = (batch, False) if box is None else box.confine(batch)
+                    rows = score(batch, [evaluate(batch) for evaluate in evaluations], setting)
+                    rows["clipped_input"] = clipped
+                    advance(1)
+                    yield rows
+
+            once = FirstPass(scored())
+            sums = sum((Sums.of(rows, setting) for rows in once), Sums())
+
+    remarks = list(source.remarks)
+    if once.repeated:
+        remarks.append(
+            f"The data starts over after {sums.n:,} rows, so only those are counted. Copies of "
+            "rows are no new evidence. If several workers read one stream, give each its own part."
+        )
+    for remark in remarks:
+        notify(remark)
+    return Statistics(setting, sums, once.marks, frozenset(remarks))
+
+
+def _check_choices(sample: str, task: str | None, base: float, offset: float | None) -> None:
+    if sample not in get_args(Sample):
+        raise DagnormError(
+            f"sample must be 'holdout' or 'training', not {sample!r}. Say 'holdout' only for rows "
+            "that chose nothing about the model."
+        )
+    if task not in (None, *get_args(Task)):
+        raise DagnormError(f"task must be 'regression', 'classification' or None, not {task!r}.")
+    if not 1 <= number(base, "base") < math.inf:
+        raise DagnormError(f"base must be finite and at least 1, not {base}. The paper's is 3.")
+    if offset is not None and not math.isfinite(number(offset, "offset")):
+        raise DagnormError(f"offset must be finite, not {offset}.")

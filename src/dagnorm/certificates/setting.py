@@ -1,0 +1,92 @@
+"""What is settled before any loss is read: the task, the scale of the loss, and the norms."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from dagnorm.certificates.certificate import Sample, Task
+from dagnorm.errors import DagnormError
+from dagnorm.magnitude import Magnitude
+from dagnorm.ranges import Range, read_range
+
+
+@dataclass(frozen=True)
+class Norms:
+    """A network's size as the training-sample bounds see it. Norms are in the loss's units."""
+
+    d: int
+    depth: int
+    base: float
+    at_base: Magnitude
+    at_3: Magnitude
+    at_1: Magnitude
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The map of labels and predictions to the unit scale.
+
+    With an ``offset``, the model's output plus that offset is on the unit scale already.
+    """
+
+    low: float = 0.0
+    high: float = 1.0
+    declared: bool = False
+    offset: float | None = None
+
+    @classmethod
+    def read(cls, y_range: Range | None, offset: float | None) -> Scale:
+        if y_range is None:
+            return cls(offset=offset)
+        low, high = map(float, read_range(y_range, (), "y_range"))
+        if not 0 < high - low < math.inf:
+            raise DagnormError(
+                f"y_range must have a finite width above 0, not ({low}, {high}). "
+                "Pass the lowest and the highest label that can occur."
+            )
+        return cls(low, high, True, offset)
+
+    @property
+    def width(self) -> float:
+        return self.high - self.low
+
+    @property
+    def output_unit(self) -> float:
+        """The change in the model's output that spans the unit scale."""
+        return self.width if self.offset is None else 1.0
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What shards must have in common. ``weights`` and ``x_range`` are digests."""
+
+    sample: Sample
+    task: Task
+    task_declaration: bool
+    outputs: int
+    y_range: Scale
+    x_range: str | None
+    weights: str
+    norms: Norms | None
+
+    @property
+    def classes(self) -> int:
+        """A single logit f stands for the two outputs (0, f)."""
+        return max(self.outputs, 2)
+
+
+def resolve_task(task: Task | None, outputs: int, scale: Scale) -> Task:
+    """Return the task that the number of outputs implies, unless one was declared."""
+    if task == "regression" and outputs > 1:
+        raise DagnormError(
+            f"Regression is certified for one output, and the model has {outputs}. "
+            "Certify each output as a model of its own, and share delta among them."
+        )
+    task = task or ("regression" if outputs == 1 else "classification")
+    if task == "classification" and scale != Scale():
+        raise DagnormError(
+            f"y_range is for regression with one output, and this is a classifier with {outputs}. "
+            "Leave y_range out."
+        )
+    return task
