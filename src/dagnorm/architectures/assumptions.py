@@ -95,6 +95,6 @@ def _graph(network: object) -> Graph:
     if isinstance(network, Graph):
         return network
     raise DagnormError(
-        f"The assumptions are checked on an architecture or a Graph, not a {type(network).__name__}."
+        f"The assumptions concern an architecture or a Graph, not a {type(network).__name__}."
         " Pass capture(model, example).expand(), or module.to_graph()."
     )

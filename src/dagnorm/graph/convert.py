@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from dagnorm.errors import DagnormError, import_extra
@@ -49,17 +49,20 @@ def to_networkx(graph: Graph) -> Any:
     return digraph
 
 
-def from_csv(path: PathLike, decimal: str | None) -> Edges:
+def from_csv(path: PathLike, decimal: str | None, encoding: str | None) -> Edges:
     from dagnorm.files.edge_list import read_edge_list
 
-    file = read_edge_list(path, decimal=decimal)
-    return named(file.edges, file.inputs, file.outputs, file.constant, file.where)
+    file = read_edge_list(path, decimal=decimal, encoding=encoding)
+    return named(file.edges, file.inputs, file.outputs, file.constant, file.where, file.nodes)
 
 
 def to_csv(graph: Graph, path: PathLike) -> None:
     from dagnorm.files.edge_list import write_edge_list
 
-    write_edge_list(path, graph.nodes, _tuples(graph), graph.inputs, graph.outputs, graph.constant)
+    roles: dict[str, Sequence[Node]] = {"inputs": graph.inputs, "outputs": graph.outputs}
+    if graph.constant is not None:
+        roles["constant"] = [graph.constant]
+    write_edge_list(path, graph.nodes, _tuples(graph), len(graph.weight), roles)
 
 
 def _tuples(graph: Graph) -> Iterator[tuple[Node, Node, float, str]]:

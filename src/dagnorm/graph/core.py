@@ -100,9 +100,11 @@ class Graph:
         return cls(convert.from_networkx(digraph, inputs, outputs, constant))
 
     @classmethod
-    def from_csv(cls, path: PathLike, *, decimal: str | None = None) -> Graph:
-        """Read an edge list. ``decimal`` is "." or ",", for a file whose numbers do not show it."""
-        return cls(convert.from_csv(path, decimal))
+    def from_csv(
+        cls, path: PathLike, *, decimal: str | None = None, encoding: str | None = None
+    ) -> Graph:
+        """Read an edge list. The options are for a file that does not show them itself."""
+        return cls(convert.from_csv(path, decimal, encoding))
 
     def to_networkx(self) -> Any:
         """Return a ``MultiDiGraph`` that `from_networkx` reads back."""

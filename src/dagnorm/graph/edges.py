@@ -62,7 +62,7 @@ class Edges:
         fed = np.bincount(np.append(self.inputs, self.constant), minlength=len(self.nodes))
         if fed.max() > 1:
             raise DagnormError(
-                f"Node {self.nodes[fed.argmax()]!r} is declared twice among the inputs and the "
+                f"Node {self.nodes[int(fed.argmax())]!r} is declared twice among the inputs and the "
                 "constant. Declare it once."
             )
         self.check_weights(where)
@@ -222,5 +222,5 @@ def _notice_strays(edges: Edges, listed: int) -> None:
         if len(strays) and loose.any():
             notify(
                 f"The {role} {edges.nodes[strays[0]]!r} is on no edge, while the loose end "
-                f"{edges.nodes[loose.argmax()]!r} is no {role}. Check the spelling."
+                f"{edges.nodes[int(loose.argmax())]!r} is no {role}. Check the spelling."
             )

@@ -1,0 +1,182 @@
+"""The edge-list file: ``source,target,weight,kind`` under ``#`` lines for the nodes' roles."""
+
+from __future__ import annotations
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from numbers import Integral
+from urllib.parse import quote, unquote
+
+import numpy as np
+
+from dagnorm.errors import DagnormError, notify, suggestion
+from dagnorm.files.delimited import MAX_BYTES, read_delimited, write_rows
+from dagnorm.files.disk import PathLike, existing_file, replacing
+from dagnorm.files.grid import Grid, Row, fold, listed, place, shown
+from dagnorm.files.numbers import certain, read_numbers
+
+Edge = tuple[Hashable, Hashable, float | None, str]
+
+COLUMNS = ("source", "target", "weight", "kind")
+_KEYS = ("inputs", "outputs", "constant", "names", "edges")
+_DECLARATION = re.compile(r"#+\s*([a-z]+)\s*(?:[:=,;\t]\s*(.*))?", re.IGNORECASE | re.DOTALL)
+
+
+@dataclass(frozen=True)
+class EdgeList:
+    edges: Iterator[Edge]
+    nodes: list[Hashable]
+    """Integer names in order, or nothing."""
+    inputs: list[Hashable]
+    outputs: list[Hashable]
+    constant: Hashable | None
+    where: Callable[[int], str]
+    """Says on which line an edge stands."""
+
+
+def read_edge_list(
+    path: PathLike, *, decimal: str | None = None, encoding: str | None = None
+) -> EdgeList:
+    """Read an edge list. Without their ``#`` lines, the inputs and outputs are the loose ends."""
+    file = existing_file(path, "edge list", max_bytes=MAX_BYTES)
+    grid = read_delimited(str(file), file.read_bytes(), COLUMNS, encoding)
+    source, target, weight, kind = map(grid.find, COLUMNS)
+    grid, declared = _declarations(grid, source, target)
+    if not len(grid.lines) and "outputs" not in declared:
+        raise DagnormError(f"{file} has a header but no edges. Add one line for each edge.")
+    for column in (source, target, kind):
+        if (blank := grid.columns[column] == "").any():
+            raise DagnormError(
+                f"{grid.where(int(blank.argmax()))} has no {grid.names[column]}. Fill it in, or "
+                "delete the line."
+            )
+    numbers = read_numbers(grid, weight, decimal)
+    weights = certain(grid, weight, numbers)
+    if numbers.unit:
+        raise DagnormError(f"{file}: the weights are in {numbers.unit!r}. Write bare numbers.")
+
+    cells = grid.columns[source].tolist(), grid.columns[target].tolist()
+    roles = [declared.get(role, []) for role in _KEYS[:3]]
+    read = _integer if declared.get("names") == ["integer"] else _unescape
+    name = {cell: read(cell) for cell in dict.fromkeys(chain(*cells, *roles))}.__getitem__
+    tails, heads, inputs, outputs, constant = (list(map(name, c)) for c in (*cells, *roles))
+    if len(constant) > 1:
+        raise DagnormError(f"{file} declares {len(constant)} constants. A graph has at most one.")
+    sources, sinks = _loose(tails, {*heads, *constant}), _loose(heads, set(tails))
+    nodes = {*tails, *heads, *inputs, *outputs, *constant}
+    _notice_doubts(grid, declared, nodes, {*sources, *sinks} - {*inputs, *outputs})
+    given = [None if math.isnan(value) else value for value in weights.tolist()]
+    return EdgeList(
+        zip(tails, heads, given, grid.columns[kind].tolist(), strict=True),
+        sorted(nodes, key=lambda node: (isinstance(node, str), node)) if read is _integer else [],
+        inputs if "inputs" in declared else sources,
+        # A graph without a sink has a cycle, which is reported once it has an output.
+        outputs if "outputs" in declared else sinks or heads[-1:],
+        constant[0] if constant else None,
+        grid.where,
+    )
+
+
+def write_edge_list(
+    path: PathLike,
+    nodes: Sequence[Hashable],
+    edges: Iterable[Edge],
+    count: int,
+    roles: dict[str, Sequence[Hashable]],
+) -> None:
+    """Write ``count`` edges under a line for each role. Names become text, unless all are ints."""
+    integers = all(isinstance(node, Integral) and not isinstance(node, bool) for node in nodes)
+    cell = {node: str(node) if integers else _escape(str(node)) for node in nodes}
+    if len(set(cell.values())) < len(cell):
+        raise DagnormError("Two nodes have the same name as text, such as 1 and '1'. Rename one.")
+    head = [[f"# {role}", *map(cell.__getitem__, names)] for role, names in roles.items()]
+    head += [["# names", "integer"]] * integers + [["# edges", str(count)], list(COLUMNS)]
+    rows = ((cell[tail], cell[to], weight, kind) for tail, to, weight, kind in edges)
+    with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as stream:
+        write_rows(stream, chain(head, rows))
+
+
+def _declarations(grid: Grid, source: int, target: int) -> tuple[Grid, dict[str, list[str]]]:
+    """Return the grid without its commented-out rows, and what the ``#`` lines declare."""
+    declared: dict[str, list[str]] = {}
+
+    def declare(row: Row) -> bool:
+        line, (first, *rest) = row[0], [cell.strip() for cell in row[1]]
+        if not (match := _DECLARATION.fullmatch(first)):
+            return False
+        word, where = match[1].lower(), place(grid.file, grid.separator, line)
+        values = [value.strip() for value in re.split("[,;\t]", match[2] or "")] + rest
+        key = next((key for key in _KEYS if word in (key, key[:-1], f"{key}s")), None)
+        if key is None and any(values) and (hint := suggestion(word, _KEYS[:3])):
+            notify(f"{where}: {shown(first)} was read as a comment.{hint}")
+        if key is not None:
+            declared.setdefault(key, []).extend(filter(None, values))
+        return key is not None
+
+    for comment in grid.comments:
+        declare(comment)
+    hashed = np.strings.startswith(grid.columns[0], "#")
+    if hashed.any():
+        # It is a node's name, and no comment, if the node is known from elsewhere.
+        known = {*chain(*declared.values()), *grid.columns[source or target].tolist()}
+        for row in np.flatnonzero(hashed).tolist():
+            cells = [column[row] for column in grid.columns]
+            hashed[row] = cells[0] not in known
+            if hashed[row] and not declare((grid.lines[row], cells)) and cells[0][1:2] != " ":
+                notify(f"{grid.where(row)} is a comment. To name a node, write '{cells[0][:40]}")
+    return grid.select(~hashed), declared
+
+
+def _loose(ends: list[Hashable], others: set[Hashable]) -> list[Hashable]:
+    return [node for node in dict.fromkeys(ends) if node not in others]
+
+
+def _notice_doubts(
+    grid: Grid, declared: dict[str, list[str]], nodes: set[Hashable], loose: set[Hashable]
+) -> None:
+    count = declared.get("edges", [""])[:1]
+    if count and count[0].isdecimal() and count[0] != str(len(grid.lines)):
+        notify(
+            f"{grid.file} was written with {count[0][:20]} edges, and now has {len(grid.lines)}. "
+            "Unless you edited it, it is damaged."
+        )
+    if ("inputs" in declared) != ("outputs" in declared):
+        role, ends = ("outputs", "sinks") if "inputs" in declared else ("inputs", "sources")
+        notify(f"{grid.file} has no '# {role}' line, so its {role} are its {ends}.")
+    if loose:
+        joined = {fold(str(node)).rstrip("."): node for node in nodes - loose}
+        for node in sorted(map(str, loose)):
+            if (twin := joined.get(fold(node).rstrip("."))) is not None:
+                notify(f"{grid.file}: {listed([node, twin])} are two nodes. Check the spelling.")
+                break
+
+
+def _integer(cell: str) -> Hashable:
+    return int(cell) if re.fullmatch(r"-?[0-9]{1,100}", cell) else _unescape(cell)
+
+
+def _escape(name: str) -> str:
+    """Put an apostrophe before a name that a spreadsheet or our reader would change.
+
+    After the apostrophe, ``%``, quotes, spaces and all that is not printable ASCII are
+    percent-encoded.
+    """
+    plain = name.isprintable() and name == unicodedata.normalize("NFC", name).strip()
+    if plain and name[:1] not in "=+-@#'" and '"' not in name:
+        return name
+    return "'" + quote(name, safe="!#$&'()*+,/:;<=>?@[\\]^`{|}", errors="surrogatepass")
+
+
+def _unescape(cell: str) -> Hashable:
+    if cell.startswith("'"):
+        try:
+            name = unquote(cell[1:], errors="surrogatepass")
+        except UnicodeError:
+            return cell
+        if _escape(name) == cell:
+            return name
+    return unicodedata.normalize("NFC", cell)
