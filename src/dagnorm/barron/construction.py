@@ -1,0 +1,87 @@
+"""Theorem 1's construction: a two-layer network laid out over the blocks of a deep one."""
+
+import copy
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dagnorm.architectures import Architecture, FullyConnected, ShortcutNetwork, TwoLayer
+from dagnorm.errors import DagnormError
+
+Template = TypeVar("Template", bound=Architecture)
+
+
+@torch.no_grad()
+def construct(source: TwoLayer, architecture: Template) -> Template:
+    """Return a copy of ``architecture`` with the function and the path norms of ``source``.
+
+    The first d entries of the state carry the input along the shortcuts. Each block takes the
+    next neurons, and adds their sum to a spare entry that the output reads. ReLUs left over get
+    zero weights. The copy takes the number type and the device of ``source``.
+    """
+    _check(source, architecture)
+    network: Any = copy.deepcopy(architecture).to(source.W.weight)
+    for parameter in network.parameters():
+        parameter.zero_()
+    plain = isinstance(network, TwoLayer)
+    output = network.a if plain else network.u
+    if isinstance(network, ShortcutNetwork):
+        _lay_out(source, network)
+    else:
+        hidden = network.W if plain else network.W[0]
+        _place(source, 0, hidden, np.arange(source.d), output.weight[0])
+    if network.has_bias and source.has_bias:
+        output.bias.copy_(source.a.bias)
+    return network
+
+
+def _lay_out(source: TwoLayer, network: Any) -> None:
+    inputs, sums, placed = np.arange(source.d), np.empty(0, int), 0
+    network.V.weight[inputs, inputs] = 1
+    for W, U, S, state in zip(network.W, network.U, network.S, network.states[1:], strict=True):
+        read, positions = inputs, np.array(S.positions)
+        inputs, sums = positions[inputs], positions[sums]
+        spare = np.setdiff1d(np.arange(state), inputs)[-1]
+        placed += _place(source, placed, W, read, U.weight[spare - state])
+        sums = np.union1d(sums, [spare])
+    network.u.weight[0, sums] = 1
+
+
+def _place(source: TwoLayer, first: int, layer: Any, inputs: Any, outer: Tensor) -> int:
+    """Fill a layer with the neurons from ``first`` on, and return how many it took."""
+    neurons = slice(first, first + layer.out_features)
+    taken = len(source.W.weight[neurons])
+    layer.weight[:taken, inputs] = source.W.weight[neurons]
+    outer[:taken] = source.a.weight[0, neurons]
+    if layer.bias is not None and source.has_bias:
+        layer.bias[:taken] = source.W.bias[neurons]
+    return taken
+
+
+def _check(source: TwoLayer, architecture: Architecture) -> None:
+    if not isinstance(source, TwoLayer):
+        raise DagnormError("The source must be a TwoLayer, such as BarronFunction.sample returns.")
+    deep = isinstance(architecture, FullyConnected) and len(architecture.widths) > 1
+    if deep or not isinstance(architecture, ShortcutNetwork | TwoLayer | FullyConnected):
+        raise DagnormError(
+            f"Theorem 1 needs the shortcuts of Assumption 2, which this "
+            f"{type(architecture).__name__} lacks. Pass a ResNet, DenseNet, ShortcutNetwork or "
+            "TwoLayer."
+        )
+    d, relus = source.d, source.widths[0]
+    if architecture.d != d:
+        raise DagnormError(f"The source has {d} inputs. Build the architecture with d = {d}.")
+    if isinstance(architecture, ShortcutNetwork) and architecture.states[0] <= d:
+        raise DagnormError(
+            f"Assumption 2 needs room for the input and a sum. Give a state of at least {d + 1}."
+        )
+    if sum(architecture.widths) < relus:
+        raise DagnormError(
+            f"The source has {relus} ReLUs and the architecture {sum(architecture.widths)}. "
+            "Add blocks or width, or sample fewer neurons."
+        )
+    biased = source.has_bias and (source.W.bias.any() or source.a.bias.any())
+    if biased and not architecture.has_bias:
+        raise DagnormError("The source has biases. Build the architecture with bias=True.")

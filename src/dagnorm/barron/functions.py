@@ -1,0 +1,145 @@
+"""Barron functions (Definition 1), and sampling them to two-layer networks (Theorem 4)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from dagnorm.architectures import TwoLayer
+from dagnorm.bounds.arguments import count
+from dagnorm.errors import DagnormError
+from dagnorm.graph.edges import real_array
+
+Floats = NDArray[np.float64]
+Seed = int | np.random.Generator | None
+Neurons = tuple[Floats, Floats, Floats]
+"""Output weights a, input weights w with one row a neuron, and biases b."""
+
+_ACTIVATIONS_AT_ONCE = 2**22
+
+
+@dataclass(frozen=True, eq=False)
+class BarronFunction:
+    """``f(x) = E a relu(w · x + b)``. The bias is a weight from the constant input.
+
+    Attributes:
+        d: The number of inputs, without the constant.
+        norm: ``E |a| (‖w‖_1 + |b|)`` for this representation. The Barron norm is the least of
+            that over all representations, so this is an upper bound on it.
+        exact: Whether ``norm`` is known to be the Barron norm on [0, 1]^d itself.
+    """
+
+    d: int
+    norm: float
+    exact: bool
+    _function: Callable[[Floats], Floats] = field(repr=False)
+    # Draws with probability proportional to |a| (‖w‖_1 + |b|). Only signs and directions count.
+    _draw: Callable[[np.random.Generator, int], Neurons] = field(repr=False)
+
+    @classmethod
+    def from_measure(
+        cls,
+        a: ArrayLike,
+        w: ArrayLike,
+        b: ArrayLike = 0.0,
+        *,
+        probabilities: ArrayLike | None = None,
+    ) -> BarronFunction:
+        """Return ``Σ p_k a_k relu(w_k · x + b_k)``, by default with equal probabilities p."""
+        outer, inner, bias = _neurons(a, w, b)
+        equal = np.full(len(outer), 1 / len(outer))
+        p = equal if probabilities is None else distribution(probabilities, "probabilities")
+        if len(p) != len(outer):
+            raise DagnormError(f"Give one probability for each of the {len(outer)} neurons.")
+        outer = outer * p
+        with np.errstate(over="ignore"):
+            masses = np.abs(outer) * _lengths(inner, bias)
+        if not np.isfinite(norm := float(masses.sum())):
+            raise DagnormError("The norm of this measure overflows a float. Scale a down.")
+
+        def function(X: Floats) -> Floats:
+            blocks = np.array_split(X, len(X) * len(outer) // _ACTIVATIONS_AT_ONCE + 1)
+            return np.concatenate([np.maximum(x @ inner.T + bias, 0) @ outer for x in blocks])
+
+        def draw(rng: np.random.Generator, relus: int) -> Neurons:
+            chosen = rng.choice(len(outer), relus, p=masses / norm if norm else None)
+            return outer[chosen], inner[chosen], bias[chosen]
+
+        return cls(inner.shape[1], norm, False, function, draw)
+
+    @classmethod
+    def from_sampler(
+        cls,
+        sampler: Callable[[np.random.Generator, int], tuple[ArrayLike, ...]],
+        *,
+        draws: int = 20_000,
+        seed: Seed = 0,
+    ) -> BarronFunction:
+        """Return the mean of ``draws`` neurons from ``sampler(rng, draws)``.
+
+        The sampler returns ``(a, w)`` or ``(a, w, b)``, drawn from the measure ρ. The result is a
+        Barron function in its own right, within about ``1/√draws`` of the expectation under ρ.
+        """
+        neurons = sampler(np.random.default_rng(seed), count(draws, "draws"))
+        if not isinstance(neurons, tuple | list) or len(neurons) not in (2, 3):
+            raise DagnormError("sampler(rng, draws) must return (a, w) or (a, w, b).")
+        return cls.from_measure(*neurons)
+
+    def __call__(self, X: ArrayLike) -> Floats:
+        """Evaluate ``(rows, d)`` to ``(rows,)``."""
+        rows = real_array("X", X)
+        if rows.shape[1:] != (self.d,):
+            raise DagnormError(f"X has the shape {rows.shape}. Pass one of shape (rows, {self.d}).")
+        return self._function(rows)
+
+    def sample(self, relus: int, seed: Seed = 0) -> TwoLayer:
+        """Draw a float64 network of N ``relus`` whose expectation is this function (Theorem 4).
+
+        Neurons are drawn in proportion to their mass, and each is rescaled to mass ``B/N``. So
+        the path norm at base ξ is ``ξB``, and the expected risk is at most ``B²/(2N)``.
+        """
+        relus = count(relus, "relus")
+        outer, inner, bias = self._draw(np.random.default_rng(seed), relus)
+        lengths = _lengths(inner, bias)
+        lengths[lengths == 0] = 1
+        with torch.random.fork_rng(devices=[]):  # the initial weights are overwritten
+            network = TwoLayer(self.d, relus, bias=bool(bias.any())).double()
+        weights = {
+            "W.weight": inner / lengths[:, None],
+            "W.bias": bias / lengths,
+            "a.weight": np.sign(outer)[None] * (self.norm / relus),
+            "a.bias": np.zeros(1),
+        }
+        network.load_state_dict({key: torch.tensor(weights[key]) for key in network.state_dict()})
+        return network
+
+
+def distribution(values: ArrayLike, name: str) -> Floats:
+    """Return a flat array of weights that are at least 0 and add up to 1."""
+    weights = real_array(name, values)
+    if weights.ndim != 1 or not (weights >= 0).all() or abs(weights.sum() - 1) > 1e-6:
+        raise DagnormError(f"{name} must be a flat list of numbers from 0 up that add up to 1.")
+    return weights / weights.sum()
+
+
+def _lengths(w: Floats, b: Floats) -> Floats:
+    return np.abs(w).sum(axis=1) + np.abs(b)
+
+
+def _neurons(a: ArrayLike, w: ArrayLike, b: ArrayLike) -> Neurons:
+    outer, inner, bias = (
+        real_array(n, v, copy=True) for n, v in zip("awb", (a, w, b), strict=True)
+    )
+    each = inner.shape[:1]
+    if inner.ndim != 2 or not inner.size or not {outer.shape, bias.shape} <= {(), each}:
+        raise DagnormError(
+            f"a, w and b have the shapes {outer.shape}, {inner.shape} and {bias.shape}. "
+            "Give w one row for each neuron, and a and b one number for each."
+        )
+    if not all(np.isfinite(values).all() for values in (outer, inner, bias)):
+        raise DagnormError("a, w and b must be finite. Remove the neurons that are not.")
+    return np.broadcast_to(outer, each), inner, np.broadcast_to(bias, each)

@@ -1,0 +1,136 @@
+"""Lemmas 1 and 2, carried out on a `Graph`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from itertools import count as counting
+from itertools import islice
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dagnorm.architectures import check_assumption_1
+from dagnorm.barron.functions import Floats
+from dagnorm.bounds.arguments import count, number
+from dagnorm.errors import DagnormError
+from dagnorm.graph import FIXED, PARAM, RELU, Graph
+from dagnorm.graph.edges import Edges, Node, real_array
+from dagnorm.graph.symbol import masses
+from dagnorm.magnitude import Magnitude, Magnitudes
+
+
+@dataclass(frozen=True, eq=False)
+class Decomposition:
+    """Lemma 2: ``f(x) = linear · x + constant + Σ coefficients_i relu(f_i(x))``.
+
+    Attributes:
+        nodes: The tails of the ReLU edges. ``f_i`` is the network that ends at ``nodes[i]``.
+        norms: The weighted path norm of each ``f_i``.
+        budget: ``‖linear‖_1 + |constant| + 3 Σ |coefficients_i| norms_i``, which is at most the
+            norm of f (equation 30).
+    """
+
+    linear: Floats
+    constant: float
+    nodes: tuple[Node, ...]
+    coefficients: Floats
+    norms: Magnitudes
+    budget: Magnitude
+    _graph: Graph = field(repr=False)
+
+    def subnetwork(self, node: Node) -> Graph:
+        """Return ``f_i``: the graph with this node as its output."""
+        return Graph(_edges(self._graph, [node]))
+
+    def __call__(self, X: ArrayLike) -> Floats:
+        """Evaluate the right-hand side of equation 29, from ``(rows, inputs)`` to ``(rows,)``."""
+        inner = self._graph.fixed_point(X)[..., self._graph.positions(self.nodes)]
+        affine = real_array("X", X) @ self.linear + self.constant
+        return affine + np.maximum(inner, 0) @ self.coefficients
+
+
+def decompose(graph: Graph, output: Node | None = None) -> Decomposition:
+    """Split an output of a graph into a linear part and ReLUs of smaller networks (Lemma 2)."""
+    edges = _edges(graph, None if output is None else [output])
+    if len(edges.outputs) > 1:
+        raise DagnormError(f"The graph has {len(edges.outputs)} outputs. Name one in `output`.")
+    relu, root = edges.kind == RELU, len(edges.nodes)
+    # Fed a 1 at the output, the linear edges turned round give each node's coefficient in f.
+    reverse = Graph.from_arrays(
+        np.append(edges.target[~relu], root),
+        np.append(edges.source[~relu], edges.outputs),
+        np.append(edges.weight[~relu], 1),
+        np.append(edges.kind[~relu], FIXED),
+        inputs=[root],
+        outputs=np.arange(root),
+    )
+    gains = reverse(np.ones(1))
+    if not np.isfinite(gains).all():
+        raise DagnormError("A coefficient of this graph overflows a float. Scale its weights down.")
+    tails, groups = np.unique(edges.source[relu], return_inverse=True)
+    coefficients = np.bincount(groups, gains[edges.target[relu]], len(tails)).astype(np.float64)
+    nodes = tuple(edges.nodes[tail] for tail in tails.tolist())
+    linear, constant = gains[edges.inputs], float(gains[edges.constant].sum())
+    norms = masses(graph, base=3, at=nodes)
+    affine = Magnitudes(np.abs(linear)).sum() + abs(constant)
+    budget = affine + 3 * (norms * np.abs(coefficients)).sum()
+    frozen = graph.with_weights(graph.weight[graph.trainable])
+    return Decomposition(linear, constant, nodes, coefficients, norms, budget, frozen)
+
+
+def pad(graph: Graph, nodes: int) -> Graph:
+    """Return the same function and norm on a graph of ``nodes`` nodes in all (Lemma 1).
+
+    The new nodes form a chain of weight-1 edges behind the last output.
+    """
+    edges = _edges(graph)
+    before = len(edges.nodes)
+    extra = count(nodes, "nodes", least=before) - before
+    taken = set(edges.nodes)
+    names = islice((name for name in counting(before) if name not in taken), extra)
+    chain = np.append(edges.outputs[-1], np.arange(before, before + extra)).astype(np.int32)
+    longer = replace(
+        edges,
+        nodes=(*edges.nodes, *names),
+        source=np.append(edges.source, chain[:-1]),
+        target=np.append(edges.target, chain[1:]),
+        weight=np.append(edges.weight, np.ones(extra)),
+        kind=np.append(edges.kind, np.full(extra, PARAM, np.int8)),
+        outputs=np.append(edges.outputs[:-1], chain[-1]),
+    )
+    return Graph(longer)
+
+
+def scale(graph: Graph, factor: float) -> Graph:
+    """Return the same architecture with its function and its norm times ``factor`` (Lemma 1).
+
+    It scales the edges that leave the inputs and the constant, and ReLU passes the factor on.
+    """
+    if not 0 <= number(factor, "factor") < math.inf:
+        raise DagnormError(f"factor must be finite and at least 0, not {factor}.")
+    edges = _edges(graph)
+    starts = np.append(edges.inputs, edges.constant)
+    if not check_assumption_1(graph) or np.isin(edges.outputs, starts).any():
+        raise DagnormError(
+            "Scaling needs Assumption 1: every path begins with a trainable edge. Put a trainable "
+            "edge of weight 1 behind each input, which changes neither the function nor the norm."
+        )
+    factors = np.where(np.isin(edges.source, starts), factor, 1)
+    return graph.with_weights((graph.weight * factors)[graph.trainable])
+
+
+def _edges(graph: Graph, outputs: Iterable[Node] | None = None) -> Edges:
+    if not isinstance(graph, Graph):
+        raise DagnormError("The lemmas take a Graph. Pass architecture.to_graph() or net.expand().")
+    return Edges(
+        graph.nodes,
+        graph.source.copy(),
+        graph.target.copy(),
+        graph.weight.copy(),
+        graph.kind.copy(),
+        inputs=graph.positions(graph.inputs),
+        outputs=graph.positions(graph.outputs if outputs is None else outputs),
+        constant=graph.positions([] if graph.constant is None else [graph.constant]),
+    )
