@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol
 
@@ -22,6 +23,11 @@ class Formula(Protocol[P]):
 def total(terms: Terms) -> float:
     """Return the sum of the terms, rounded up."""
     return above(sum(terms.values()))
+
+
+def finite(value: float) -> float | None:
+    """Return a bound as strict JSON holds it: None for infinity."""
+    return None if value == math.inf else value
 
 
 def spelled(terms: Terms) -> str:

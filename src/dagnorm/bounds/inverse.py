@@ -10,14 +10,18 @@ from dagnorm.bounds.rounding import text_above
 from dagnorm.errors import DagnormError
 
 
+class UnreachableError(DagnormError):
+    """A risk that a bound stays above, however large the count."""
+
+
 def _least(value: Callable[[int], float], risk: float, things: str, first: int = 1) -> int:
     """Return the least count at which a falling bound is at most ``risk``."""
     if not number(risk, "risk") > 0:
         raise DagnormError(f"risk must be above 0, not {risk}.")
     if (limit := value(MOST)) > risk:
-        raise DagnormError(
-            f"No number of {things} brings the bound down to {risk}: its other terms keep it at "
-            f"{text_above(limit)}. Ask for a larger risk, or lower those terms."
+        raise UnreachableError(
+            f"No number of {things} brings the bound down to {risk}: even 1e300 leave it at "
+            f"{text_above(limit)}. Ask for a larger risk, or lower the bound's other terms."
         )
     low, high = first - 1, first
     while value(high) > risk:

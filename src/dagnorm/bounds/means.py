@@ -57,6 +57,11 @@ def compression(mean: float, *, bits: float, n: int, delta: float = 0.05) -> flo
     return kl_up(fraction(mean, "mean"), budget)
 
 
+def deviation_terms(mean: float, upper: float, largest_loss: float) -> Terms:
+    """Return `kl` or `compression` as terms, for a loss in ``[0, largest_loss]``."""
+    return {"empirical": largest_loss * mean, "deviation": largest_loss * (upper - mean)}
+
+
 @summed
 def bernstein(mean: float, *, variance: float, n: int, delta: float = 0.05) -> Terms:
     """On a hold-out, the true mean is at most ``q + √(2V log(2/δ)/n) + 7 log(2/δ)/(3(n − 1))``.

@@ -29,7 +29,8 @@ def least_lambda(d: int) -> float:
 def approximation(barron_norm: Size, *, relus: int) -> float:
     """Theorem 1: some network with N ReLUs and ``P ≤ 6B`` has risk at most ``3B²/(2N)``."""
     norm = size(barron_norm, "barron_norm")
-    return above(1.5 * norm * (norm / count(relus, "relus")))
+    # Not rounded up, so that round numbers stay round: sampling by mass leaves a factor 3 to spare.
+    return 1.5 * norm * norm / count(relus, "relus")
 
 
 def rademacher(norm: Size, *, d: int, n: int) -> float:

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from dagnorm.bounds.formula import Terms
+from dagnorm.bounds.formula import Terms, finite
 from dagnorm.certificates.display import as_html, as_text
 from dagnorm.errors import DagnormError, first_line
 from dagnorm.magnitude import Magnitude
@@ -130,7 +130,7 @@ def _plain(value: Any) -> Any:
             return {name: _plain(item) for name, item in value.items()}
         case tuple():
             return list(value)
-    return None if value == math.inf else value
+    return finite(value)
 
 
 def _extended(value: float | None) -> float:

@@ -12,6 +12,7 @@ from typing import Any
 from dagnorm import bounds
 from dagnorm.bounds.arguments import surprise
 from dagnorm.bounds.formula import Formula, Terms, total
+from dagnorm.bounds.means import deviation_terms
 from dagnorm.bounds.paper import A_PRIORI_CAVEAT
 from dagnorm.bounds.rounding import SLACK, above, below, text_above
 from dagnorm.bounds.sharper import LEAST_BASE, radius
@@ -144,8 +145,7 @@ def _statements(statistics: Statistics, bits: int | None) -> dict[str, Statement
 
     def inverted_kl(delta: float, **given: int) -> Workings:
         upper = bounds.compression(mean, bits=given.get("bits", 0), n=n, delta=delta)
-        measured = sums.loss.mean(n)
-        return {"empirical": largest * measured, "deviation": largest * (upper - measured)}, given
+        return deviation_terms(sums.loss.mean(n), upper, largest), given
 
     def bernstein(delta: float) -> Workings:
         variance = sums.loss.variance(n) + _VARIANCE_SLACK

@@ -1,0 +1,149 @@
+"""``dagnorm bound``: the bounds on plain numbers, and what a target risk needs."""
+
+from __future__ import annotations
+
+import textwrap
+from decimal import Decimal
+from typing import Annotated, Any
+
+import typer
+
+from dagnorm.bounds.formula import spelled
+from dagnorm.bounds.rounding import text_above, text_below
+from dagnorm.bounds.survey import Query, Survey, survey
+from dagnorm.cli.output import JsonFlag, print_json, print_table, print_text
+from dagnorm.magnitude import Magnitude
+
+_TITLES = {
+    "approximation": "Theorem 1",
+    "a_posteriori": "Theorem 2",
+    "a_priori": "Theorem 3",
+    "rademacher": "Theorem 5",
+    "base_aware": "base-aware",
+    "depth_aware": "depth-aware",
+    "kl": "hold-out, kl",
+    "bernstein": "hold-out, Bernstein",
+    "compression": "compression",
+}
+_UNITS = {"rows": "rows", "relus": "ReLUs", "blocks": "DenseNet blocks"}
+
+
+def _decimal(text: str) -> Decimal:
+    try:
+        value = Decimal(text)
+        if value.is_finite() and value >= 0:
+            return value
+    except ArithmeticError:
+        pass
+    raise typer.BadParameter(f"{text!r} is not a number from 0 up. Write it like 250000 or 2.5e5.")
+
+
+def _whole(text: str) -> int:
+    value = _decimal(text)
+    if value > Decimal("1e300") or value != value.to_integral_value():
+        raise typer.BadParameter(f"{text!r} is not a whole number from 0 to 1e300.")
+    return int(value)
+
+
+def _magnitude(text: str) -> Magnitude:
+    value = _decimal(text)
+    if abs(value.adjusted()) < 300 or not value:
+        return Magnitude(float(value))
+    return Magnitude.from_log10(float(value.log10()))
+
+
+def _count(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, parser=_whole, metavar="COUNT")
+
+
+def _norm(text: str) -> Any:
+    return typer.Option(help=text, parser=_magnitude, metavar="NUMBER")
+
+
+def _real(text: str) -> Any:
+    return typer.Option(help=text, metavar="NUMBER")
+
+
+def bound(
+    d: Annotated[int | None, _count("Inputs, plus 1 if there are biases.", "--d", "-d")] = None,
+    n: Annotated[int | None, _count("Rows.", "--n", "-n")] = None,
+    risk: Annotated[float | None, _real("A target: how many rows, ReLUs or blocks?")] = None,
+    delta: Annotated[float, _real("The probability that a bound fails.")] = 0.05,
+    norm: Annotated[Magnitude | None, _norm("The network's path norm at --base.")] = None,
+    base: Annotated[float | None, _real("The base of --norm.  [default: 3]")] = None,
+    depth: Annotated[int | None, _count("The most gates on a path: depth-aware bound.")] = None,
+    training_risk: Annotated[
+        float | None, _real("The risk on the training rows; with --margin, the ramp loss.")
+    ] = None,
+    bits: Annotated[int | None, _count("The model's code length: compression bound.")] = None,
+    classes: Annotated[int | None, _count("Classes. Risks are then error rates.")] = None,
+    margin: Annotated[float | None, _real("The margin of a classifier with --norm.")] = None,
+    barron_norm: Annotated[Magnitude | None, _norm("The target's Barron norm.")] = None,
+    relus: Annotated[int | None, _count("The network's ReLUs.")] = None,
+    width: Annotated[int | None, _count("A DenseNet's m: block l has l*m ReLUs.")] = None,
+    blocks: Annotated[int | None, _count("A DenseNet's blocks, in place of --relus.")] = None,
+    lam: Annotated[float | None, _real("The penalty.  [default: the least allowed]")] = None,
+    holdout_risk: Annotated[float | None, _real("The risk on hold-out rows.")] = None,
+    loss_variance: Annotated[float | None, _real("That loss's variance: Bernstein bound.")] = None,
+    label_variance: Annotated[float | None, _real("The labels' variance: R² bound.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Evaluate the bounds, or ask how many rows, ReLUs or blocks a risk needs.
+
+    Inputs lie in [-1, 1] and labels in [0, 1]. Risk is half the MSE, so the constant predictor
+    1/2 always achieves 0.125.
+
+    \b
+      dagnorm bound --norm 6 --d 11 --n 100000
+      dagnorm bound --norm 6 --d 10 --risk 0.125
+      dagnorm bound --barron-norm 3 --d 11 --risk 0.05 --width 4
+      dagnorm bound --holdout-risk 0.01 --n 1000
+    """
+    options = {name: value for name, value in locals().items() if name != "as_json"}
+    result = survey(Query(**options))
+    if as_json:
+        print_json(result)
+    else:
+        _print(result)
+
+
+def _print(result: Survey) -> None:
+    query, notes = result.query, list(result.notes)
+    if result.bounds:
+        print_text(f"Bounds, each at delta = {query.delta:g}")
+        rows = [
+            (
+                _TITLES[name],
+                answer.quantity,
+                text_above(answer.value) + (" (vacuous)" if answer.vacuous else ""),
+                spelled(answer.terms),
+            )
+            for name, answer in result.bounds.items()
+        ]
+        print_table(rows, ("bound", "on", "at most", "terms"))
+        if any(answer.quantity == "gap" for answer in result.bounds.values()):
+            notes.insert(0, "The gap is the true risk less the risk on the training rows.")
+        print_text()
+    if result.needs:
+        print_text(f"For a risk of {query.risk:g}, at delta = {query.delta:g}")
+        rows = [
+            (_TITLES[need.bound], _UNITS[need.what], _needed(need.count), spelled(need.terms))
+            for need in result.needs
+        ]
+        print_table(rows, ("bound", "number of", "needed", "terms there"))
+        print_text()
+    if query.label_variance is not None:
+        known = "is not certified" if result.r2 is None else f"is at least {text_below(result.r2)}"
+        notes.insert(0, f"R² {known}, with delta split between the kl bound and the variance.")
+    if result.least_lambda is not None:
+        notes.append(
+            f"The least penalty lam at d = {query.d} is {text_above(result.least_lambda, 6)}."
+        )
+    for note in dict.fromkeys([*(need.note for need in result.needs if need.note), *notes]):
+        print_text(textwrap.fill(note, 100, initial_indent="- ", subsequent_indent="  "))
+
+
+def _needed(count: int | None) -> str:
+    if count is None:
+        return "out of reach"
+    return f"{count:,}" if count < 10**15 else Magnitude(count).rounded_up(4)
