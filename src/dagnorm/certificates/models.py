@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -19,12 +16,14 @@ from dagnorm.certificates.batches import Batch, as_numbers
 from dagnorm.certificates.scoring import Box, Floats
 from dagnorm.certificates.setting import Norms
 from dagnorm.errors import DagnormError, UnsupportedModelError, first_line
-from dagnorm.frontends import capture
-from dagnorm.frontends.state import undisturbed
+from dagnorm.frontends.state import own_tensors, storage_id, undisturbed
 from dagnorm.graph import Graph
 from dagnorm.magnitude import Magnitude
 from dagnorm.measure import summary, weighted_path_norm
+from dagnorm.measure.subject import as_network
 from dagnorm.network import Network
+from dagnorm.network.constants import without_autocast
+from dagnorm.network.core import current_dag
 
 _NORM_BITS = 36
 
@@ -37,95 +36,91 @@ def digest(arrays: Iterable[NDArray[Any]]) -> str:
     return f"{checksum:08x}"
 
 
-@dataclass(frozen=True)
-class Subject:
-    """A model. ``module`` holds its weights, if it has any in PyTorch."""
+class Predictor:
+    """A model as its user runs it: in eval mode, on its device, and in its own number type."""
 
-    model: Any
-    module: nn.Module | None
+    def __init__(self, model: Any) -> None:
+        if not callable(model):
+            raise DagnormError(
+                f"A {type(model).__name__} cannot be called on a batch. Pass an nn.Module, a "
+                "Graph, a Network, or a function from rows to outputs such as estimator.predict."
+            )
+        owner = getattr(model, "__self__", model)  # a method of a module runs like the module
+        self._model, self._module = model, owner if isinstance(owner, nn.Module) else None
+        layers = [] if self._module is None else list(self._module.modules())
+        self._tensors = [tensor for layer in layers for _, tensor in own_tensors(layer)]
+        if isinstance(model, Network):
+            self._tensors = [c.function() for c in current_dag(model).program if c.name]
+        floating = next((t for t in self._tensors if t.is_floating_point()), None)
+        self._device = None if floating is None else floating.device
+        self._dtype = None if floating is None else floating.dtype
+        self._indexed = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
 
     @property
     def weights(self) -> str:
-        if isinstance(self.model, Graph):
-            graph = self.model
+        """A digest of the weights. Those of a plain function cannot be seen."""
+        if isinstance(graph := self._model, Graph):
             return digest([graph.source, graph.target, graph.weight, graph.kind])
-        dense = (t for t in self._tensors() if t.layout == torch.strided and not t.is_quantized)
-        return digest(
-            t.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy() for t in dense
+        # Copies, because numpy() would stop the model's own storage from ever being resized.
+        dense = (
+            t.detach().to("cpu", copy=True) for t in self._tensors if storage_id(t) is not None
         )
+        return digest(tensor.reshape(-1).view(torch.uint8).numpy() for tensor in dense)
 
-    def _tensors(self) -> Iterable[Tensor]:
-        return () if self.module is None else chain(self.module.parameters(), self.module.buffers())
+    def __call__(self, batch: Batch) -> Floats:
+        return _outputs(self._run, batch)
 
-    def own_evaluation(self) -> Callable[[Batch], Floats]:
-        """Return the model as its user runs it: on its device, and in its own type."""
-        if isinstance(self.model, Graph):
-            return _checked(lambda batch: self.model(_columns(batch.X)))
-        if self.module is None:
-            return _checked(lambda batch: self.model(batch.given))
-        device, dtype = self._placement()
-        lookups = (nn.Embedding, nn.EmbeddingBag)
-        indexed = any(isinstance(layer, lookups) for layer in self.module.modules())
+    def _run(self, batch: Batch) -> Any:
+        if isinstance(self._model, Graph):
+            return self._model(_columns(batch.X))
+        if self._module is None and not isinstance(self._model, Network):
+            return self._model(batch.given)
+        dtype = self._dtype
+        if batch.X.dtype.kind != "f":
+            dtype = torch.int64 if self._indexed else dtype or torch.float32
+        X = _tensor(batch.X, self._device, dtype)
+        if self._module is None:
+            return self._model(X)
+        # Entered for each batch, so that loading the rows keeps its own speed and random state.
+        with undisturbed(self._module):
+            return self._model(X)
 
-        def run(batch: Batch) -> Any:
-            whole = batch.X.dtype.kind != "f"
-            wanted = torch.int64 if whole and indexed else dtype
-            return self.model(
-                _tensor(batch.X, device, wanted or (torch.float32 if whole else None))
-            )
+    def count_outputs(self, batch: Batch) -> int:
+        """Run a first batch, and refuse a module whose rows depend on chance or on each other."""
+        together = self(batch)
+        if self._module is not None and len(together) > 2:
+            apart = self(Batch(None, batch.X[-2:], batch.y[-2:]))
+            noise = max(math.sqrt(torch.finfo(self._dtype or torch.float32).eps), 0.01)
+            size = np.abs(together[np.isfinite(together)]).max(initial=1e-4)
+            if apart.shape != together[-2:].shape or not np.allclose(
+                apart, together[-2:], rtol=0, atol=noise * size
+            ):
+                raise DagnormError(
+                    "Even in eval mode, the model's output for a row changes with the batch around "
+                    "it, so the losses are not independent. Look for a batch norm without running "
+                    "statistics, or F.dropout without training=self.training."
+                )
+        return together.shape[1]
 
-        return _checked(run)
-
-    def _placement(self) -> tuple[torch.device | None, torch.dtype | None]:
-        floating = next((t for t in self._tensors() if t.is_floating_point()), None)
-        return (None, None) if floating is None else (floating.device, floating.dtype)
-
-    def measured(self, batch: Batch) -> Graph | Network:
+    def network(self, batch: Batch) -> Graph | Network:
         """Return the model as something with a path norm."""
-        if isinstance(self.model, Graph | Network):
-            return self.model
         remedy = "Certify it on rows that it has not seen, with sample='holdout'."
-        if not isinstance(self.model, nn.Module):
+        if isinstance(self._model, Graph | Network):
+            return self._model
+        if not isinstance(self._model, nn.Module):
             raise UnsupportedModelError(
                 "A training-sample certificate needs the path norm of an nn.Module, a Graph or a "
-                f"Network, and this is a {type(self.model).__name__}. {remedy}"
+                f"Network, and this is a {type(self._model).__name__}. {remedy}"
             )
         try:
-            return capture(self.model, _columns(batch.X).shape[1:])
+            return as_network(self._model, _columns(batch.X).shape[1:])
         except UnsupportedModelError as error:
-            raise UnsupportedModelError(f"{error}\nWith no path norm: {remedy}") from None
-
-    def evaluations(self, network: Graph | Network | None) -> list[Callable[[Batch], Floats]]:
-        """Return the ways in which to run the model.
-
-        A bound on the training sample is about the exact function, from which a float32 model's
-        own rounding can stray in either direction. So that is also run in float64.
-        """
-        device, dtype = self._placement()
-        if not isinstance(network, Network) or dtype == torch.float64:
-            return [self.own_evaluation()]
-        exact = _checked(lambda batch: network(_tensor(batch.X, device, torch.float64)))
-        return [self.own_evaluation(), exact]
+            raise UnsupportedModelError(f"{error}\nThe model has no path norm. {remedy}") from None
 
 
-@contextmanager
-def opened(model: Any) -> Iterator[Subject]:
-    """Yield the model in eval mode, and leave it as it was."""
-    if not callable(model):
-        raise DagnormError(
-            f"A {type(model).__name__} cannot be called on a batch. Pass an nn.Module, a Graph, a "
-            "Network, or a function from rows to outputs such as estimator.predict."
-        )
-    owner = model.model if isinstance(model, Network) else getattr(model, "__self__", model)
-    module = owner if isinstance(owner, nn.Module) else None
-    for name, layer in module.named_modules() if module is not None else ():
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.running_mean is None:
-            raise DagnormError(
-                f"The batch norm {name!r} keeps no running statistics, so a row's output depends "
-                "on the other rows of its batch. Give it track_running_stats=True."
-            )
-    with undisturbed(nn.Module() if module is None else module):
-        yield Subject(model, module)
+def exact_outputs(network: Network, batch: Batch) -> Floats:
+    """Run the function whose norm was taken, in float64 and without a final softmax."""
+    return _outputs(lambda rows: network(_tensor(rows.X, None, torch.float64)), batch)
 
 
 def measure(network: Graph | Network, box: Box, base: float, unit: float) -> Norms:
@@ -155,31 +150,33 @@ def _tensor(X: NDArray[Any], device: torch.device | None, dtype: torch.dtype | N
     return torch.from_numpy(np.array(_columns(X), order="C")).to(device=device, dtype=dtype)
 
 
-def _checked(run: Callable[[Batch], Any]) -> Callable[[Batch], Floats]:
-    """Make ``run`` return a float64 array of shape (rows, outputs), or say what is wrong."""
-
-    def outputs(batch: Batch) -> Floats:
-        try:
+def _outputs(run: Callable[[Batch], Any], batch: Batch) -> Floats:
+    """Return the model's result as float64 of shape (rows, outputs), or say what is wrong."""
+    try:
+        with torch.no_grad(), without_autocast():
             result = run(batch)
-        except (RuntimeError, TypeError, ValueError, LookupError, AssertionError) as error:
-            raise DagnormError(
-                f"The model fails on a batch of shape {batch.X.shape} ({first_line(error)}). "
-                "Pass rows of the shape and type that it takes."
-            ) from error
-        rows = len(batch.y)
-        values = as_numbers(getattr(result, "logits", result), "The model's output")
-        by_row = values.shape[:1] == (rows,) or rows == 1  # squeeze() drops a batch axis of 1
-        axes = sum(size > 1 for size in values.shape[rows > 1 :])
-        if not by_row or axes > 1 or values.size == 0:
-            raise DagnormError(
-                f"The model gives an output of shape {values.shape} for {rows} rows. "
-                "It must give one number, or one for each class, for each row."
-            )
-        if np.isnan(values).any():
-            raise DagnormError(
-                "The model's output is NaN for some rows, so it has no loss there. Check its "
-                "weights, and whether its number type overflows on these inputs."
-            )
-        return values.reshape(rows, -1).astype(np.float64)
-
-    return outputs
+    except (RuntimeError, TypeError, ValueError, LookupError, AssertionError) as error:
+        raise DagnormError(
+            f"The model fails on a batch of shape {batch.X.shape} ({first_line(error)}). "
+            "Pass rows of the shape and type that it takes."
+        ) from error
+    result = getattr(result, "logits", result)
+    if isinstance(result, tuple | dict):
+        raise DagnormError(
+            f"The model returns a {type(result).__name__}. Wrap it so that it returns only its "
+            "prediction, or pass capture(model, example, output=...)."
+        )
+    rows, values = len(batch.y), as_numbers(result, "The model's output")
+    by_row = values.shape[:1] == (rows,) or rows == 1  # squeeze() drops a batch axis of 1
+    axes = sum(size > 1 for size in values.shape[rows > 1 :])
+    if not by_row or axes > 1 or values.size == 0:
+        raise DagnormError(
+            f"The model gives an output of shape {values.shape} for {rows} rows. "
+            "It must give one number, or one for each class, for each row."
+        )
+    if np.isnan(values).any():
+        raise DagnormError(
+            "The model's output is NaN for some rows, so it has no loss there. Check its "
+            "weights, and whether its number type overflows on these inputs."
+        )
+    return values.reshape(rows, -1).astype(np.float64)

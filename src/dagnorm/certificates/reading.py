@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from itertools import chain
 from typing import Any, get_args
 
 from numpy.typing import NDArray
 
 from dagnorm.bounds.arguments import number, surprise
-from dagnorm.certificates.batches import open_source
+from dagnorm.certificates.batches import Batch, open_source
 from dagnorm.certificates.certificate import Certificate, Sample, Task
-from dagnorm.certificates.models import digest, measure, opened
+from dagnorm.certificates.models import Predictor, digest, exact_outputs, measure
 from dagnorm.certificates.repeats import FirstPass
 from dagnorm.certificates.scoring import Box, score
 from dagnorm.certificates.setting import Scale, Setting, resolve_task
 from dagnorm.certificates.statements import conclude
 from dagnorm.certificates.statistics import Statistics, Sums
 from dagnorm.errors import DagnormError, notify
+from dagnorm.network import Network
 from dagnorm.progress import progress
 from dagnorm.ranges import Range, read_range
 
@@ -90,46 +91,42 @@ def collect(
     """
     _check_choices(sample, task, base, offset)
     scale = Scale.read(y_range, offset)
-    with opened(model) as subject:
-        source = open_source(X, y, batch_size)
-        first = next(source.batches)
+    predictor, source = Predictor(model), open_source(X, y, batch_size)
+    first = next(source.batches)
 
-        box = None
-        if x_range is not None or sample == "training":
-            ends = read_range((-1, 1) if x_range is None else x_range, first.X.shape[1:], "x_range")
-            box = Box(*ends, declared=x_range is not None)
-        inside = first if box is None else box.confine(first)[0]
-        outputs = subject.own_evaluation()(inside).shape[1]
-        resolved = resolve_task(task, outputs, scale)
+    box = None
+    if x_range is not None or sample == "training":
+        ends = read_range((-1, 1) if x_range is None else x_range, first.X.shape[1:], "x_range")
+        box = Box(*ends, declared=x_range is not None)
+    outputs = predictor.count_outputs(first if box is None else box.confine(first)[0])
+    resolved = resolve_task(task, outputs, scale)
 
-        network, norms = None, None
-        if box is not None and sample == "training":
-            network = subject.measured(first)
-            norms = measure(network, box, float(base), scale.output_unit)
-        setting = Setting(
-            sample=sample,
-            task=resolved,
-            task_declaration=task is not None or outputs > 1,
-            outputs=outputs,
-            y_range=scale,
-            x_range=digest([box.low, box.high]) if box is not None and box.declared else None,
-            weights=subject.weights,
-            norms=norms,
-        )
-        evaluations = subject.evaluations(network)
+    network, norms = None, None
+    if box is not None and sample == "training":
+        network = predictor.network(first)
+        norms = measure(network, box, float(base), scale.output_unit)
+    setting = Setting(
+        sample=sample,
+        task=resolved,
+        task_declaration=task is not None or outputs > 1,
+        outputs=outputs,
+        y_range=scale,
+        x_range=digest([box.low, box.high]) if box is not None and box.declared else None,
+        weights=predictor.weights,
+        norms=norms,
+    )
 
-        with progress("Certifying", source.length) as advance:
+    def scored(batch: Batch, advance: Callable[[float], None]) -> NDArray[Any]:
+        batch, clipped = (batch, False) if box is None else box.confine(batch)
+        exact = exact_outputs(network, batch) if isinstance(network, Network) else None
+        rows = score(batch, predictor(batch), exact, setting)
+        rows["clipped_input"] = clipped
+        advance(1)
+        return rows
 
-            def scored() -> Iterator[NDArray[Any]]:
-                for batch in chain([first], source.batches):
-                    batch, clipped = (batch, False) if box is None else box.confine(batch)
-                    rows = score(batch, [evaluate(batch) for evaluate in evaluations], setting)
-                    rows["clipped_input"] = clipped
-                    advance(1)
-                    yield rows
-
-            once = FirstPass(scored())
-            sums = sum((Sums.of(rows, setting) for rows in once), Sums())
+    with progress("Certifying", source.length) as advance:
+        once = FirstPass(scored(batch, advance) for batch in chain([first], source.batches))
+        sums = sum((Sums.of(rows, setting) for rows in once), Sums())
 
     remarks = list(source.remarks)
     if once.repeated:

@@ -48,11 +48,16 @@ class Box:
         return Batch(given, X, batch.y), outside
 
 
-def score(batch: Batch, outputs: list[Floats], setting: Setting) -> NDArray[Any]:
-    """Return an array of `ROW`. Of several evaluations of the model, each row takes its worst."""
-    if any(output.shape[1] != setting.outputs for output in outputs):
+def score(batch: Batch, own: Floats, exact: Floats | None, setting: Setting) -> NDArray[Any]:
+    """Return an array of `ROW`, from the model's ``own`` outputs and perhaps its ``exact`` ones.
+
+    A bound on the training sample is about the exact function, from which a float32 model's
+    rounding can stray either way. So each row takes the worse of its two losses.
+    """
+    outputs = [own] if exact is None else [own, exact]
+    if others := {output.shape[1] for output in outputs} - {setting.outputs}:
         raise DagnormError(
-            f"The model gave {setting.outputs} outputs a row, and then {outputs[0].shape[1]}. "
+            f"The model gave {setting.outputs} outputs a row, and then {min(others)}. "
             "It must give the same number for every row."
         )
     y, rows = batch.y, np.zeros(len(batch.y), ROW)
@@ -65,8 +70,9 @@ def score(batch: Batch, outputs: list[Floats], setting: Setting) -> NDArray[Any]
         rows["loss"] = np.square(errors).max(axis=0)
     else:
         rows["label"] = classes = _class_indices(y, setting)
-        rows["margin"] = margin = np.min([_margins(output, classes) for output in outputs], axis=0)
-        rows["loss"] = ~(margin > 0)
+        margins = [_margins(output, classes) for output in outputs]
+        right = np.min(margins, axis=0) > 0
+        rows["loss"], rows["margin"] = ~right, np.where(right, margins[-1], 0)
     return rows
 
 

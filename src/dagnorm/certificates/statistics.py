@@ -96,7 +96,7 @@ class Margins(_Additive):
     def of(cls, margins: NDArray[np.float64], norm: Magnitude) -> Margins:
         shares = np.zeros_like(margins)
         if norm:
-            usable = np.where(np.isfinite(margins), margins, 0).clip(min=0)
+            usable = np.where(np.isfinite(margins), margins, 0)
             shares = np.asarray(Magnitudes(usable) * (1 / norm)).clip(max=1)
         groups = np.searchsorted(-1 / _RADII, -shares)
         return cls(_by_index(np.bincount(groups).tolist()), _by_index(_exact_sums(shares, groups)))
