@@ -1,0 +1,143 @@
+"""From edge weights back to the model's parameters: shares of the norm, and soft thresholds."""
+
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dagnorm.errors import DagnormError
+from dagnorm.magnitude import Magnitude
+from dagnorm.network.constants import Constant, evaluate
+from dagnorm.network.dag import Dag
+from dagnorm.network.flow import Flow
+from dagnorm.network.rule import Rule
+from dagnorm.network.symbol import Term
+
+NO_SHARES = "The norm is 0, so no weight has a share of it. Check that the weights were loaded."
+
+
+def shares(
+    dag: Dag, rule: Rule, inputs: Sequence[NDArray[np.float64]] | None, *, single: bool
+) -> dict[Constant, Tensor]:
+    """Return ``abs(w) · ∂P/∂abs(w) / P`` for each parameter that the norm depends on.
+
+    The share of an edge goes to the parameter entry that is, or stands for, its weight. The
+    factors of a reparametrisation get theirs by the chain rule, and these can be negative.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        flow, leaves = _differentiable(dag, rule, inputs, single, nudged=())
+        total = flow.total(keep=True)
+        if not total:
+            raise DagnormError(NO_SHARES)
+        found: dict[Constant, Tensor] = {}
+        chained = []
+        for term, share in flow.weight_gains(trained_terms(flow), 1 / total, shares=True):
+            owner: Any = term.factor
+            credit = share
+            while isinstance(owner, Constant) and (owner.copies or owner.stands_for):
+                credit, owner = owner.pull_back(credit), owner.origin
+                if owner.stands_for:
+                    credit, owner = credit.reshape(owner.stands_for.shape), owner.stands_for
+            if owner in leaves:
+                _accumulate(found, [(owner, credit)])
+            else:
+                factor: Any = flow.sweep.factors[term]
+                chained.append((factor, torch.where(factor == 0, 0, share / factor.detach())))
+        slopes = _chain(chained, leaves)
+        _accumulate(found, ((leaf, slope * leaves[leaf].detach()) for leaf, slope in slopes))
+        return found
+
+
+def thresholds(dag: Dag, rule: Rule, *, log: bool) -> dict[Constant, Tensor]:
+    """Return ``∂P/∂abs(w)``, or that of ``log P``, for each parameter that P depends on.
+
+    It is exact for an edge weight. Through batch norm or a reparametrisation it is the derivative
+    on the side of zero that the parameter is on, or the positive side at zero itself.
+    """
+    derived = {c.origin for made in dag.program if not made.copies for c in made.inputs}
+    with torch.inference_mode(False), torch.enable_grad():
+        dtype = model_dtype(dag)
+        flow, leaves = _differentiable(dag, rule, None, dtype == torch.float32, nudged=derived)
+        total = flow.total(keep=True)
+        if not log:
+            check_fits(total, dtype)
+        scale = 1 / total if log and total else Magnitude(1)
+        found: dict[Constant, Tensor] = {}
+        chained = []
+        for term, gain in flow.weight_gains(trained_terms(flow), scale, shares=False):
+            factor: Any = flow.sweep.factors[term]
+            gain = saturated(gain, factor)
+            if isinstance(term.factor, Constant) and term.factor.origin in leaves:
+                _accumulate(found, [(term.factor.origin, term.factor.pull_back(gain))])
+            else:
+                chained.append((factor, gain * factor.detach().sign()))
+        slopes = _chain(chained, leaves)
+        _accumulate(found, ((leaf, slope * leaves[leaf].detach().sign()) for leaf, slope in slopes))
+        return {leaf: saturated(gain, leaves[leaf]) for leaf, gain in found.items()}
+
+
+def model_dtype(dag: Dag) -> torch.dtype:
+    """Return float64 for a model that has such a tensor, and otherwise float32."""
+    double = any(c.function().dtype == torch.float64 for c in dag.program if c.name)
+    return torch.float64 if double else torch.float32
+
+
+def check_fits(norm: Magnitude, dtype: torch.dtype) -> None:
+    if norm > torch.finfo(dtype).max:
+        raise DagnormError(
+            f"The path norm is {norm}, which overflows {dtype}. Pass log=True to penalise its "
+            "logarithm instead."
+        )
+
+
+def saturated(gain: Tensor, like: Tensor) -> Tensor:
+    """Cast a fresh tensor of gains, with the largest finite number in place of an overflow."""
+    most = torch.finfo(like.dtype).max
+    return gain.to(like).clamp_(-most, most)
+
+
+def _differentiable(
+    dag: Dag,
+    rule: Rule,
+    inputs: Sequence[NDArray[np.float64]] | None,
+    single: bool,
+    nudged: Container[Constant],
+) -> tuple[Flow, dict[Constant, Tensor]]:
+    """Run the recipes on stand-ins for the parameters, so that the model's graph is not touched."""
+    leaves: dict[Constant, Tensor] = {}
+
+    def stand_in(constant: Constant, tensor: Tensor) -> Tensor:
+        tensor = tensor.clone() if tensor.is_inference() else tensor.detach()
+        if constant.trainable and tensor.is_floating_point():
+            if constant in nudged:  # abs has no slope at 0, so step just off it
+                tensor = torch.where(tensor == 0, torch.finfo(tensor.dtype).tiny ** 0.5, tensor)
+            leaves[constant] = tensor.requires_grad_()
+        return tensor
+
+    values = evaluate(dag.program, stand_in)
+    return Flow(dag, rule, inputs=inputs, values=values, single=single), leaves
+
+
+def trained_terms(flow: Flow) -> list[Term]:
+    """Return the terms whose weights autograd follows."""
+    factors = flow.sweep.factors.items()
+    return [term for term, factor in factors if isinstance(factor, Tensor) and factor.requires_grad]
+
+
+def _chain(
+    pairs: Sequence[tuple[Tensor, Tensor]], leaves: dict[Constant, Tensor]
+) -> list[tuple[Constant, Tensor]]:
+    """Carry derivatives in computed edge weights back to the parameters."""
+    if not pairs or not leaves:
+        return []
+    factors, slopes = [f for f, _ in pairs], [saturated(slope, f) for f, slope in pairs]
+    grads = torch.autograd.grad(factors, list(leaves.values()), slopes, allow_unused=True)
+    return [(c, g.nan_to_num()) for c, g in zip(leaves, grads, strict=True) if g is not None]
+
+
+def _accumulate(found: dict[Constant, Tensor], parts: Iterable[tuple[Constant, Tensor]]) -> None:
+    for constant, part in parts:
+        found[constant] = found[constant] + part if constant in found else part

@@ -1,0 +1,25 @@
+"""The ops of the tensor level, a file for each family."""
+
+from dagnorm.network.ops.affine import Affine
+from dagnorm.network.ops.base import Edges, Input, Node, Op, Origin
+from dagnorm.network.ops.linear import Convolution, Linear
+from dagnorm.network.ops.nonlinear import Activation, Maximum
+from dagnorm.network.ops.shape import Concatenate, Permute, Reshape
+from dagnorm.network.ops.stencil import Stencil
+
+__all__ = [
+    "Activation",
+    "Affine",
+    "Concatenate",
+    "Convolution",
+    "Edges",
+    "Input",
+    "Linear",
+    "Maximum",
+    "Node",
+    "Op",
+    "Origin",
+    "Permute",
+    "Reshape",
+    "Stencil",
+]

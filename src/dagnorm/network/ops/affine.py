@@ -1,0 +1,63 @@
+"""Entrywise sums: addition, scaling, bias edges and frozen batch norm."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dagnorm.network.constants import Constant, Values
+from dagnorm.network.layout import Indices
+from dagnorm.network.ops.base import Edges, Node, Op, entrywise_edges
+from dagnorm.network.symbol import Factor, Symbol
+
+
+@dataclass(frozen=True, eq=False)
+class Affine(Op):
+    """``Σ scales[i] · inputs[i] + shift``. Inputs have the node's rank; everything broadcasts."""
+
+    scales: tuple[float | Constant, ...]
+    shift: float | Constant | None = None
+
+    @property
+    def uses_constant(self) -> bool:
+        return self.shift is not None
+
+    @property
+    def constants(self) -> Sequence[Constant]:
+        return [factor for _, factor in self._links if isinstance(factor, Constant)]
+
+    @property
+    def _links(self) -> list[tuple[int | None, Factor]]:
+        bias = [] if self.shift is None else [(None, self.shift)]
+        return [*enumerate(self.scales), *bias]
+
+    def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
+        def value(factor: Any) -> Tensor:
+            tensor = (
+                values[factor] if factor in values else torch.tensor(factor, dtype=torch.double)
+            )
+            return tensor.to(inputs[0]) if inputs else tensor
+
+        total = None if self.shift is None else value(self.shift)
+        for x, scale in zip(inputs, self.scales, strict=True):
+            if total is None:
+                total = x if scale == 1 else x * value(scale)
+            else:
+                total = x + total if scale == 1 else _added(x * value(scale), total)
+        assert total is not None
+        return total.expand(max(map(len, inputs), default=1), *node.shape)
+
+    def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
+        links = [(Symbol.CONSTANT if p is None else sites[p], factor) for p, factor in self._links]
+        return symbol.combine(node.shape, links)
+
+    def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
+        return entrywise_edges(node, neurons, self._links)
+
+
+def _added(fresh: Tensor, other: Tensor) -> Tensor:
+    """Add in place where the result fits, since a new feature map costs more than the sum."""
+    pairs = zip(reversed(fresh.shape), reversed(other.shape), strict=False)
+    return fresh.add_(other) if all(ours >= theirs for ours, theirs in pairs) else fresh + other

@@ -1,0 +1,137 @@
+"""What an op is. Each kind says how it computes, how it carries mass, and what its edges are."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dagnorm.network.constants import Constant, Values, serials
+from dagnorm.network.layout import Indices, Shape
+from dagnorm.network.symbol import Factor, Symbol
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """One call in a user's model. It may translate into several nodes."""
+
+    path: str  # the module or ONNX node
+    call: str  # the operator
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """One tensor of a network, for a single row of input. Its shape keeps the batch axis of 1."""
+
+    op: Op
+    inputs: tuple[Node, ...]
+    shape: Shape
+    origin: Origin | None = None
+    serial: int = field(default_factory=serials.__next__)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def path(self) -> str:
+        return self.origin.path if self.origin else ""
+
+    @property
+    def call(self) -> str:
+        return self.origin.call if self.origin else ""
+
+
+class Edges(NamedTuple):
+    """Scalar edges into some neurons of a node. The arrays are shaped (neurons, edges of each)."""
+
+    port: int | None  # which input they come from; None is the constant
+    sources: Indices  # flat positions there; −1 marks an edge that does not exist
+    factor: Factor
+    entries: Indices | None = None  # flat positions in the factor, unless it is one number
+
+
+class Op(ABC):
+    """An operation on tensors that have one extra leading axis, for the rows of a batch."""
+
+    copies = False  # it only moves values, so its neurons are not new ones
+    nonlinear = False
+
+    @property
+    def uses_constant(self) -> bool:
+        """Whether it has edges from the constant input."""
+        return False
+
+    @property
+    def constants(self) -> Sequence[Constant]:
+        """The tensors that it reads besides its inputs."""
+        return ()
+
+    @abstractmethod
+    def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
+        """Return the node's value."""
+
+    @abstractmethod
+    def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
+        """Add the node's steps to the symbol, and return the site of its mass."""
+
+    @abstractmethod
+    def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
+        """Yield the scalar edges into the given flat positions."""
+
+    def edge_count(self, node: Node) -> int:
+        """Return how many edges there are, without listing them."""
+        first = np.zeros(1, np.int64)
+        return node.size * sum(edges.sources.shape[1] for edges in self.edges(node, first))
+
+
+class Input(Op):
+    """A source. Its value and its mass are given from outside."""
+
+    def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
+        raise AssertionError("an input is fed, not computed")
+
+    def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
+        raise AssertionError("an input is fed, not carried")
+
+    def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
+        return iter(())
+
+
+def coordinates(shape: Shape, neurons: Indices) -> list[Indices]:
+    """Return each neuron's index along each axis, as columns."""
+    return [column[:, None] for column in np.unravel_index(neurons, shape)] if shape else []
+
+
+def flat_positions(shape: Shape, indices: Sequence[NDArray[Any]], rows: int) -> Indices:
+    """Return flat positions from indices along each axis, which broadcast as the shape does.
+
+    The result is −1 wherever an index is.
+    """
+    flat, absent = np.zeros((rows, 1), np.int64), np.zeros((rows, 1), bool)
+    for size, index in zip(shape, indices[len(indices) - len(shape) :], strict=True):
+        flat, absent = flat * size + (index if size > 1 else 0 * index), absent | (index < 0)
+    return np.where(absent, -1, flat)
+
+
+def entrywise_edges(
+    node: Node, neurons: Indices, links: Sequence[tuple[int | None, Factor]]
+) -> Iterator[Edges]:
+    """Yield one edge into each neuron from each port, where sources and factors broadcast."""
+    at, rows = coordinates(node.shape, neurons), len(neurons)
+    for port, factor in links:
+        source = () if port is None else node.inputs[port].shape
+        entries = flat_positions(getattr(factor, "shape", ()), at, rows)
+        yield Edges(port, flat_positions(source, at, rows), factor, entries)
+
+
+def window_indices(at: Sequence[Indices], taps: Sequence[Indices]) -> list[Indices]:
+    """Return the index along each axis of every tap of the windows at some outputs."""
+    which = np.indices([table.shape[1] for table in taps]).reshape(len(taps), -1) if taps else ()
+    return [table[index, tap] for table, index, tap in zip(taps, at, which, strict=True)]

@@ -1,0 +1,117 @@
+"""Activations and maxima."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dagnorm.network.constants import Constant, Values
+from dagnorm.network.layout import Indices
+from dagnorm.network.ops.base import (
+    Edges,
+    Node,
+    Op,
+    coordinates,
+    entrywise_edges,
+    flat_positions,
+    window_indices,
+)
+from dagnorm.network.rule import ActivationRule
+from dagnorm.network.symbol import Factor, Gate, Symbol
+
+RELU = ActivationRule(lipschitz=1.0, bend=1.0, moment=0.0, slope=0.0, at_zero=0.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Activation(Op):
+    """``function(x, *arguments)`` entry by entry, whose symbol comes from ``rule(*arguments)``."""
+
+    function: Callable[..., Tensor]
+    rule: Callable[..., ActivationRule]
+    arguments: tuple[Any, ...] = ()
+    has_offset: bool = False  # c0 may be above 0
+    is_relu: bool = False
+
+    nonlinear = True
+
+    @property
+    def uses_constant(self) -> bool:
+        return self.has_offset
+
+    @property
+    def constants(self) -> Sequence[Constant]:
+        return [argument for argument in self.arguments if isinstance(argument, Constant)]
+
+    @cached_property
+    def _links(self) -> list[tuple[int | None, Factor]]:
+        shape = np.broadcast_shapes(*(constant.shape for constant in self.constants))
+
+        def gate(part: str) -> Gate:
+            def value(rule: Any, values: Values) -> Tensor | float:
+                factor = getattr(rule, part)(self.rule(*self._filled(values, torch.float64)))
+                if not shape and not isinstance(factor, Tensor):
+                    return float(factor)
+                return torch.as_tensor(factor, dtype=torch.float64).expand(shape)
+
+            return Gate(value, shape)
+
+        return [(0, gate("gain")), *([(None, gate("offset"))] if self.has_offset else [])]
+
+    def _filled(self, values: Values, dtype: torch.dtype) -> list[Any]:
+        return [values[a].to(dtype) if isinstance(a, Constant) else a for a in self.arguments]
+
+    def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
+        return self.function(inputs[0], *self._filled(values, inputs[0].dtype))
+
+    def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
+        links = [(Symbol.CONSTANT if p is None else sites[0], gate) for p, gate in self._links]
+        return symbol.combine(node.shape, links)
+
+    def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
+        return entrywise_edges(node, neurons, self._links)
+
+
+@dataclass(frozen=True, eq=False)
+class Maximum(Op):
+    """The largest value, or the smallest, of a window. ``taps`` has a table for some axes.
+
+    A maximum of k values is a tree of ⌈log2 k⌉ pairwise ones, each of which costs what a ReLU
+    does. k is the nominal size of the window, padding included.
+    """
+
+    taps: dict[int, Indices]
+    smallest: bool = False
+
+    nonlinear = True
+
+    @cached_property
+    def _gate(self) -> Gate:
+        size = np.prod([table.shape[1] for table in self.taps.values()], dtype=np.int64)
+        depth = int(size - 1).bit_length()
+        return Gate(lambda rule, values: rule.maximum(depth), depth=depth, activation=False)
+
+    def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
+        x, pick = inputs[0], torch.minimum if self.smallest else torch.maximum
+        for axis, table in self.taps.items():
+            # Reading a real tap twice in place of padding changes no maximum.
+            filled = np.where(table < 0, table.max(axis=1, keepdims=True), table)
+            columns = torch.as_tensor(filled.T.copy(), device=x.device)
+            x = reduce(pick, [x.index_select(axis + 1, column) for column in columns])
+        return x
+
+    def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
+        site = sites[0]
+        for axis, table in self.taps.items():
+            site = symbol.stencil(site, axis, table, np.ones(table.shape))
+        return symbol.combine(node.shape, [(site, self._gate)])
+
+    def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
+        at = coordinates(node.shape, neurons)
+        read = window_indices([at[axis] for axis in self.taps], list(self.taps.values()))
+        for axis, index in zip(self.taps, read, strict=True):
+            at[axis] = index
+        yield Edges(0, flat_positions(node.inputs[0].shape, at, len(neurons)), self._gate)

@@ -1,0 +1,66 @@
+"""Ops that only move values: reshaping, permuting axes and concatenating."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dagnorm.network.constants import Values
+from dagnorm.network.layout import Indices
+from dagnorm.network.ops.base import Edges, Node, Op, coordinates, flat_positions
+from dagnorm.network.symbol import Symbol
+
+
+class Reshape(Op):
+    copies = True
+
+    def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
+        return inputs[0].reshape(len(inputs[0]), *node.shape)
+
+    def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
+        return symbol.reshape(sites[0], node.shape)
+
+    def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
+        yield Edges(0, neurons[:, None], 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Permute(Op):
+    order: tuple[int, ...]
+
+    copies = True
+
+    def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
+        return inputs[0].permute(0, *(axis + 1 for axis in self.order))
+
+    def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
+        return symbol.permute(sites[0], self.order)
+
+    def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
+        at = coordinates(node.shape, neurons)
+        before = [at[axis] for axis in np.argsort(self.order)]
+        yield Edges(0, flat_positions(node.inputs[0].shape, before, len(neurons)), 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Concatenate(Op):
+    axis: int
+
+    copies = True
+
+    def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
+        rows = max(map(len, inputs))  # a part that does not depend on the input has one
+        return torch.cat([x.expand(rows, *x.shape[1:]) for x in inputs], self.axis + 1)
+
+    def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
+        return symbol.concatenate(sites, self.axis)
+
+    def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
+        at = coordinates(node.shape, neurons)
+        along = at[self.axis]
+        for port, part in enumerate(node.inputs):
+            at[self.axis] = np.where(along < part.shape[self.axis], along, -1)
+            yield Edges(port, flat_positions(part.shape, at, len(neurons)), 1.0)
+            along = along - part.shape[self.axis]

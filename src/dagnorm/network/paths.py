@@ -1,0 +1,118 @@
+"""Single paths through a network: the deepest and the heaviest, from the max-plus sweep."""
+
+import heapq
+import math
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dagnorm.magnitude import Magnitude
+from dagnorm.network import wide
+from dagnorm.network.flow import Flow
+from dagnorm.network.layout import Indices, stored_positions
+from dagnorm.network.ops import Input, Node
+from dagnorm.network.symbol import Gate, Symbol, Term, factor_value
+
+
+class Stop(NamedTuple):
+    """A neuron on a path, and the factor of the edge by which the path enters it."""
+
+    node: Node | None  # None is the constant input
+    position: int
+    factor: float = 1.0
+
+
+def depth(flow: Flow, *, maxima: bool) -> int:
+    """Return the most activations on one path, with or without the gates of its maxima."""
+
+    def cost(term: Term) -> Tensor | None:
+        if not isinstance(term.factor, Gate):
+            return None
+        gates = term.factor.depth if maxima or term.factor.activation else 0
+        return torch.full(term.factor.shape, float(gates), device=flow.device)
+
+    with flow.sweeping():
+        starts = {site: torch.zeros_like(mass[0].values) for site, mass in flow.sources.items()}
+        return int(max(0.0, flow.sweep.heaviest(starts, cost)[flow.plan.end].item()))
+
+
+def heaviest(flow: Flow, k: int) -> Iterator[tuple[Magnitude, list[Stop]]]:
+    """Yield up to ``k`` paths of non-zero mass, heaviest first, each from its start.
+
+    One sweep finds the heaviest way into every neuron. A further path follows an earlier one back
+    from its output, leaves it by one edge, and goes on by the heaviest way (Lawler's method).
+    """
+    search, order = _Search(flow), count()
+    heap: list[tuple[float, int, list[Stop]]] = []
+    for node in flow.dag.outputs:
+        scores = search.best(node, np.arange(node.size))
+        heap += [(-scores[i], next(order), [Stop(node, int(i))]) for i in _top(scores, k)]
+    heapq.heapify(heap)
+    for remaining in range(k, 0, -1):
+        if not heap:
+            return
+        cost, _, stops = heapq.heappop(heap)
+        while (node := stops[-1].node) and not isinstance(node.op, Input):
+            ways = search.ways_into(node, stops[-1].position, remaining)
+            routes = [[*stops[:-1], stops[-1]._replace(factor=f), stop] for _, f, stop in ways]
+            for (score, _, _), route in zip(ways[1:], routes[1:], strict=True):
+                heapq.heappush(heap, (cost + ways[0][0] - score, next(order), route))
+            stops = routes[0]
+        start = 2.0 ** search.best(node, np.array([stops[-1].position]))[0]
+        yield math.prod((stop.factor for stop in stops), start=Magnitude(start)), stops[::-1]
+
+
+class _Search:
+    """log2 of the heaviest way into each neuron, and the edges that achieve it."""
+
+    def __init__(self, flow: Flow) -> None:
+        self.flow = flow
+
+        def cost(term: Term) -> Tensor | None:
+            if term.factor is None:
+                return None
+            factor = torch.as_tensor(flow.sweep.factors[term], dtype=torch.float64)
+            return factor.to(flow.device).abs().log2_()
+
+        flow.total()  # names any weight that is not finite
+        with flow.sweeping():
+            entries = {site: wide.entries(mass) for site, mass in flow.sources.items()}
+            starts = {site: m.log2() + e * (m > 0) for site, (m, e) in entries.items()}
+            self.scores = flow.sweep.heaviest(starts, cost)
+
+    def best(self, node: Node | None, positions: Indices) -> NDArray[np.float64]:
+        plan = self.flow.plan
+        site = Symbol.CONSTANT if node is None else plan.sites[node]
+        stored = stored_positions(plan.symbol.layout(site), positions)
+        return _taken(self.scores[site], stored)
+
+    def ways_into(self, node: Node, position: int, k: int) -> list[tuple[float, float, Stop]]:
+        """Return the score, the factor and the tail of the ``k`` heaviest edges into a neuron."""
+        ways = []
+        for edges in node.op.edges(node, np.array([position])):
+            source = None if edges.port is None else node.inputs[edges.port]
+            exists = edges.sources >= 0
+            factor = factor_value(edges.factor, self.flow.rule, self.flow.values)
+            tails = edges.sources[exists]
+            if isinstance(factor, Tensor) and edges.entries is not None:
+                factors = np.abs(_taken(factor, edges.entries[exists]))
+            else:
+                factors = np.full(len(tails), abs(float(factor)))
+            with np.errstate(divide="ignore"):
+                scores = self.best(source, tails) + np.log2(factors)
+            ways += [(scores[i], factors[i], Stop(source, int(tails[i]))) for i in _top(scores, k)]
+        return sorted(ways, key=lambda way: -way[0])[:k]
+
+
+def _taken(tensor: Tensor, positions: Indices) -> NDArray[np.float64]:
+    index = torch.as_tensor(positions, device=tensor.device)
+    return tensor.detach().take(index).cpu().double().numpy()
+
+
+def _top(scores: NDArray[np.float64], k: int) -> list[int]:
+    return [i for i in np.argsort(-scores, kind="stable")[:k] if scores[i] > -np.inf]

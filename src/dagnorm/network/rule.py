@@ -1,0 +1,59 @@
+"""The substitutions that turn a network into its symbol, one for each question."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from dagnorm.graph.symbol import _check
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActivationRule:
+    """The five numbers that decide how a continuous activation φ carries mass.
+
+    Its path norm symbol at base ξ is ``p → (at_zero + ξ · moment) + (slope + ξ · bend) p``.
+    Each is an absolute value, and an upper bound will do. Tensors give one value for each channel.
+    """
+
+    lipschitz: Any
+    """The supremum of ``abs(φ′)``."""
+    bend: Any
+    """``∫ abs(dφ′)``: the total change of slope, kinks included."""
+    moment: Any
+    """``∫ abs(t) abs(dφ′(t))``."""
+    slope: Any
+    """The number between ``φ′(0−)`` and ``φ′(0+)`` that is nearest 0."""
+    at_zero: Any
+    """``φ(0)``."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What replaces the nonlinearities, and the power ``q`` of every factor."""
+
+    question: Literal["norm", "lipschitz", "output"]
+    base: float = 1.0
+    q: float = 1.0
+
+    def __post_init__(self) -> None:
+        _check(self.base, self.q)
+
+    @property
+    def constant(self) -> float:
+        """The mass of the constant input. A Lipschitz bound drops the bias edges."""
+        return 0.0 if self.question == "lipschitz" else 1.0
+
+    def offset(self, activation: ActivationRule) -> Any:
+        """``c0`` in an activation's symbol ``p → c0 + c1 p``."""
+        if self.question == "norm":
+            return abs(activation.at_zero) + self.base * activation.moment
+        return abs(activation.at_zero)
+
+    def gain(self, activation: ActivationRule) -> Any:
+        """``c1`` in an activation's symbol ``p → c0 + c1 p``."""
+        if self.question == "norm":
+            return abs(activation.slope) + self.base * activation.bend
+        return activation.lipschitz
+
+    def maximum(self, gates: int) -> float:
+        """The factor on the summed masses of a maximum that is ``gates`` pairwise ones deep."""
+        return float(self.base**gates) if self.question == "norm" else 1.0
