@@ -24,7 +24,7 @@ _HOMES = {
         "heaviest_paths", "layer_masses", "lipschitz_bound", "output_bound", "path_norm",
         "prune", "saliency", "summary", "weighted_path_norm",
     ),
-    "network": ("Network",),
+    "network": ("ActivationRule", "Network"),
     "train.estimator": ("PathNormRegressor", "load"),
     "train.penalty": ("PathPenalty",),
     "train.proximal": ("ProximalAdam",),
