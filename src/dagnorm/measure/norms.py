@@ -1,0 +1,93 @@
+"""Path norms, and the Lipschitz and output bounds: one sweep under three substitutions."""
+
+from typing import Any, Literal
+
+import torch
+
+from dagnorm.errors import DagnormError
+from dagnorm.graph import Graph, symbol
+from dagnorm.magnitude import Magnitude, Magnitudes
+from dagnorm.measure.subject import Subject, dag_inputs, graph_inputs, is_single, resolve
+from dagnorm.network.flow import Flow
+from dagnorm.network.rule import Rule
+from dagnorm.ranges import Range
+
+Per = Literal["input", "output"] | None
+
+
+def weighted_path_norm(
+    subject: Subject,
+    example: Any = None,
+    *,
+    base: float = 3,
+    q: float = 1,
+    dtype: torch.dtype = torch.float64,
+    x_range: Range = None,
+    per: Per = None,
+) -> Any:
+    """Return ``(Σ_paths (base**relus · Π abs(w))**q)**(1/q)`` as a `Magnitude` (Definition 2).
+
+    ``subject`` is a `Graph`, a `Network`, or a module followed by its example input. An input
+    declared to lie in ``x_range=(lo, hi)`` starts its paths with ``max(abs lo, abs hi)``.
+    ``dtype=torch.float32`` runs a network's matrix products in float32, with the same range.
+
+    ``per="output"`` or ``"input"`` returns `Magnitudes`: the norm of the paths that end, or
+    start, at each entry. Paths that start at a bias belong to no input.
+    """
+    return _measure(subject, example, Rule("norm", base, q), is_single(dtype), x_range, per)
+
+
+def path_norm(
+    subject: Subject,
+    example: Any = None,
+    *,
+    q: float = 1,
+    dtype: torch.dtype = torch.float64,
+    x_range: Range = None,
+    per: Per = None,
+) -> Any:
+    """Return the classical path norm: `weighted_path_norm` at base 1."""
+    return _measure(subject, example, Rule("norm", 1, q), is_single(dtype), x_range, per)
+
+
+def lipschitz_bound(subject: Subject, example: Any = None, *, per: Per = None) -> Any:
+    """Return an L with ``‖f(x) − f(x′)‖₁ ≤ L ‖x − x′‖∞`` for all inputs, as a `Magnitude`.
+
+    ``per="input"`` returns the ``m_j`` of ``‖f(x) − f(x′)‖₁ ≤ Σ m_j abs(x_j − x′_j)``, and
+    ``per="output"`` a constant for each output. Either sums to L.
+    """
+    return _measure(subject, example, Rule("lipschitz"), False, None, per)
+
+
+def output_bound(
+    subject: Subject, example: Any = None, *, x_range: Range = None, per: Per = None
+) -> Any:
+    """Return a bound on ``‖f(x)‖₁`` for every x in ``x_range``, by default [−1, 1].
+
+    ``per="output"`` bounds the size of each output.
+    """
+    return _measure(subject, example, Rule("output"), False, x_range, per)
+
+
+def _measure(
+    subject: Subject, example: Any, rule: Rule, single: bool, x_range: Range, per: Per
+) -> Magnitude | Magnitudes:
+    if per not in (None, "input", "output"):
+        raise DagnormError(f'per must be None, "input" or "output", not {per!r}.')
+    target = resolve(subject, example)
+    mass: Magnitude | Magnitudes
+    if isinstance(target, Graph):
+        inputs = graph_inputs(target, x_range)
+        if per == "input":
+            starts = Magnitudes(1.0 if inputs is None else inputs) ** rule.q
+            mass = symbol.gains(target, base=rule.base, q=rule.q) * starts
+        else:
+            mass = symbol.masses(
+                target, base=rule.base, q=rule.q, inputs=inputs, constant=rule.constant
+            )
+            mass = mass if per else mass.sum()
+    else:
+        masses = dag_inputs(target, x_range)
+        flow = Flow(target, rule, inputs=masses, single=single, plain=per == "input")
+        mass = {None: flow.total, "input": flow.by_input, "output": flow.by_output}[per]()
+    return mass ** (1 / rule.q)

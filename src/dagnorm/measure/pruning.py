@@ -1,0 +1,115 @@
+"""Global pruning by saliency, with a certified bound on how far the output moves."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from dagnorm.errors import DagnormError
+from dagnorm.magnitude import Magnitude
+from dagnorm.measure.prunable import Mask, Prunable, prunable
+from dagnorm.measure.subject import Subject
+from dagnorm.ranges import Range
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """What `prune` did."""
+
+    output_change: Magnitude
+    """A bound on ``‖f(x) − f_pruned(x)‖₁`` for every x in the declared range."""
+    output_bound: Magnitude
+    """A bound on ``‖f(x)‖₁`` before pruning, to compare the change with."""
+    removed: int
+    """The weights masked by this call."""
+    weights: dict[str, tuple[int, int]]
+    """For each weight tensor, how many entries are still unmasked, and how many it has."""
+
+    @property
+    def sparsity(self) -> float:
+        """The masked fraction of those weights, earlier masks included."""
+        kept, total = map(sum, zip(*self.weights.values(), strict=True))
+        return 1 - kept / total
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "output_change": self.output_change.to_json(),
+            "output_bound": self.output_bound.to_json(),
+            "removed": self.removed,
+            "sparsity": self.sparsity,
+            "weights": {name: {"kept": k, "total": n} for name, (k, n) in self.weights.items()},
+        }
+
+
+def prune(
+    subject: Subject,
+    example: Any = None,
+    *,
+    amount: float | None = None,
+    tolerance: float | Magnitude | None = None,
+    rounds: int = 1,
+    x_range: Range = None,
+) -> Pruning:
+    """Mask the weights that carry least mass, in place and across all layers at once.
+
+    It removes the fraction ``amount`` of the weights not yet masked, or as many as keep the bound
+    on the output's change within ``tolerance``; given both, whichever is fewer. With several
+    ``rounds`` it scores again between steps. The bound holds for inputs in ``x_range``, by
+    default [−1, 1].
+
+    A model gets ``torch.nn.utils.prune`` masks on the weights of its linear and convolution ops,
+    and never on biases or batch norm. A `Graph` gets zeros on its trainable edges.
+    """
+    _check(amount, tolerance, rounds)
+    weights = prunable(subject, example, x_range)
+    kept = weights.unmasked()
+    start, output_bound = int(kept.sum()), weights.output_bound()
+    for done in range(1, rounds + 1):
+        # Each round removes the same fraction of what is left, and may spend an equal allowance.
+        fraction = 1 - (1 - (1.0 if amount is None else amount)) ** (done / rounds)
+        most = round(start * (amount if amount and done == rounds else fraction))
+        allowance = None if tolerance is None else Magnitude.of(tolerance) * (done / rounds)
+        kept = _step(weights, kept, most - (start - int(kept.sum())), allowance)
+    change = weights.change(kept)
+    weights.apply(kept)
+    return Pruning(change, output_bound, start - int(kept.sum()), weights.counts(kept))
+
+
+def _step(weights: Prunable, kept: Mask, most: int, allowance: Magnitude | None) -> Mask:
+    """Remove up to ``most`` more weights, lightest first."""
+    if most <= 0:
+        return kept
+    candidates = np.flatnonzero(kept)
+    scores = weights.scores(kept)[candidates]
+
+    def without(count: int) -> Mask:
+        if count == 0:
+            return kept
+        cut = np.partition(scores, count - 1)[count - 1]
+        below = np.flatnonzero(scores < cut)
+        ties = np.flatnonzero(scores == cut)[: count - len(below)]
+        mask = kept.copy()
+        mask[candidates[below]] = mask[candidates[ties]] = False
+        return mask
+
+    fits, fails = (most, most + 1) if allowance is None else (0, most + 1)
+    while allowance is not None and fails - fits > 1:  # the bound only grows with the count
+        count = (fits + fails) // 2
+        fits, fails = (
+            (count, fails) if weights.change(without(count)) <= allowance else (fits, count)
+        )
+    return without(fits)
+
+
+def _check(amount: Any, tolerance: Any, rounds: Any) -> None:
+    if amount is None and tolerance is None:
+        raise DagnormError("Say how much to prune: an amount such as 0.9, or a tolerance.")
+    if amount is not None and not (isinstance(amount, Real) and 0 <= float(amount) <= 1):
+        raise DagnormError(f"The amount is a fraction from 0 to 1, such as 0.9, not {amount!r}.")
+    number = isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf
+    if not (tolerance is None or number or isinstance(tolerance, Magnitude)):
+        raise DagnormError(f"The tolerance must be finite and at least 0, not {tolerance!r}.")
+    if not isinstance(rounds, Integral) or int(rounds) < 1:
+        raise DagnormError(f"The rounds must be a whole number, at least 1, not {rounds!r}.")
