@@ -1,0 +1,1 @@
+"""Training with a small path norm: the penalty, the proximal optimiser and the estimator."""
