@@ -1,25 +1,51 @@
-"""What every command shares: the common flags, and printing that leaves users' text alone."""
+"""What every command shares: the common flags, and the ways that a result leaves."""
 
 import json
-import re
+import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from dagnorm.document import Document, printable
+from dagnorm.files.disk import check_writable
+
+
+def _writable(path: Path | None) -> Path | None:
+    if path is not None:
+        check_writable(path)
+    return path
+
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document instead.")]
+ReportOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--report",
+        metavar="FILE.html",
+        callback=_writable,
+        help="Also write a page with figures, which works offline.",
+    ),
+]
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+def deliver(document: Document, data: Any, *, as_json: bool, report: Path | None = None) -> None:
+    """Print ``document``, or ``data`` as JSON, and write the page if one was asked for."""
+    if as_json:
+        print_json(data)
+    else:
+        print(document)
+    if report is not None:
+        from dagnorm.report.page import write_page
+
+        write_page(document, report)
+        print(f"Wrote {printable(str(report))}", file=sys.stderr)
 
 
-def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
-
-
-def print_json(document: Any) -> None:
+def print_json(data: Any) -> None:
     """Print one strict JSON document. Objects take part through their ``to_json``."""
-    print(json.dumps(document, indent=2, allow_nan=False, default=lambda item: item.to_json()))
+    print(json.dumps(data, indent=2, allow_nan=False, default=lambda item: item.to_json()))
 
 
 def print_text(text: str = "") -> None:

@@ -1,0 +1,3 @@
+from dagnorm.cli.app import main
+
+main()

@@ -1,0 +1,127 @@
+"""What a result says, apart from where it is shown: a terminal, a notebook or a page.
+
+Every string in a document is plain text. Whatever shows it must keep it from becoming markup.
+"""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_WIDTH = 100
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    rows: Sequence[Sequence[object]]
+    header: Sequence[str] = ()
+    details: Sequence[str] = ()
+    """A longer remark for each row, which goes under it."""
+
+
+@dataclass(frozen=True)
+class Items:
+    """Sentences under a heading: notes, or the conditions that a result rests on."""
+
+    title: str
+    items: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A figure, drawn only if a page is written."""
+
+    caption: str
+    draw: Callable[[], Figure]
+
+
+@dataclass(frozen=True)
+class Document:
+    title: str
+    verdict: str
+    """The result in a sentence."""
+    blocks: Sequence[Table | Items] = ()
+    pictures: Sequence[Picture] = ()
+
+    def __str__(self) -> str:
+        parts = [f"{self.title}\n{_wrapped(self.verdict, '')}", *map(_as_text, self.blocks)]
+        return printable("\n\n".join(part for part in parts if part))
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def as_html(block: Table | Items) -> str:
+    """Return a block as an HTML fragment, or nothing if it is empty."""
+    heading = f"<h2>{_escaped(block.title)}</h2>" if block.title else ""
+    if isinstance(block, Items):
+        entries = "".join(f"<li>{_escaped(item)}</li>" for item in block.items)
+        return entries and f"{heading}<ul>{entries}</ul>"
+    lines = [_html_row(block.header, "th")] if block.header else []
+    for row, detail in _detailed(block):
+        lines.append(_html_row(row, "td"))
+        if detail:
+            lines.append(f'<tr class="detail"><td colspan="{len(row)}">{_escaped(detail)}</td></tr>')
+    return f'{heading}<div class="table"><table>{"".join(lines)}</table></div>' * bool(block.rows)
+
+
+def _detailed(table: Table) -> list[tuple[Sequence[object], str]]:
+    return list(zip(table.rows, table.details or [""] * len(table.rows), strict=True))
+
+
+def _as_text(block: Table | Items) -> str:
+    if isinstance(block, Items):
+        lines = [_wrapped(item, "  - ") for item in block.items]
+    else:
+        lines = _aligned(block) if block.rows else []
+    return "\n".join([block.title, *lines] if block.title and lines else lines)
+
+
+def _aligned(table: Table) -> list[str]:
+    """Lay cells out in columns. A cell is never cut short."""
+    from rich.cells import cell_len
+
+    rows = [(table.header, "")] * bool(table.header) + _detailed(table)
+    cells = [[_one_line(cell) for cell in row] for row, _ in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    lines = []
+    for row, (_, detail) in zip(cells, rows, strict=True):
+        padded = (c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True))
+        lines.append(f"  {'  '.join(padded)}".rstrip())
+        if detail:
+            lines.append(_wrapped(detail, " " * 6))
+    return lines
+
+
+def _one_line(cell: object) -> str:
+    return printable(str(cell)).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def _wrapped(text: str, lead: str) -> str:
+    return textwrap.fill(
+        printable(text),
+        _WIDTH,
+        initial_indent=lead,
+        subsequent_indent=" " * len(lead),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _html_row(row: Sequence[object], tag: str) -> str:
+    return f"<tr>{''.join(f'<{tag}>{_escaped(cell)}</{tag}>' for cell in row)}</tr>"
+
+
+def _escaped(cell: object) -> str:
+    return escape(printable(str(cell)))
