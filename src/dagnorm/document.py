@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _WIDTH = 100
+_NOTEBOOK_STYLE = (
+    "div.dagnorm h2{font-size:1em}div.dagnorm table{margin-left:0}"
+    "div.dagnorm table :is(th,td){text-align:left}div.dagnorm .detail{opacity:.7}"
+)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -56,6 +60,14 @@ class Document:
         parts = [f"{self.title}\n{_wrapped(self.verdict, '')}", *map(_as_text, self.blocks)]
         return printable("\n\n".join(part for part in parts if part))
 
+    def _repr_html_(self) -> str:
+        """Return the words and tables for a notebook. Pictures are for pages alone."""
+        lead = f"<p><strong>{escaped(self.title)}</strong><br>{escaped(self.verdict)}</p>"
+        blocks = "".join(map(as_html, self.blocks))
+        # The two "ignore" classes keep MathJax from reading a name like $a_$ as a formula.
+        classes = "dagnorm tex2jax_ignore mathjax_ignore"
+        return f'<div class="{classes}"><style>{_NOTEBOOK_STYLE}</style>{lead}{blocks}</div>'
+
 
 def printable(text: str) -> str:
     """Spell out control characters, which a terminal would obey."""
@@ -64,15 +76,15 @@ def printable(text: str) -> str:
 
 def as_html(block: Table | Items) -> str:
     """Return a block as an HTML fragment, or nothing if it is empty."""
-    heading = f"<h2>{_escaped(block.title)}</h2>" if block.title else ""
+    heading = f"<h2>{escaped(block.title)}</h2>" if block.title else ""
     if isinstance(block, Items):
-        entries = "".join(f"<li>{_escaped(item)}</li>" for item in block.items)
+        entries = "".join(f"<li>{escaped(item)}</li>" for item in block.items)
         return entries and f"{heading}<ul>{entries}</ul>"
     lines = [_html_row(block.header, "th")] if block.header else []
     for row, detail in _detailed(block):
         lines.append(_html_row(row, "td"))
         if detail:
-            lines.append(f'<tr class="detail"><td colspan="{len(row)}">{_escaped(detail)}</td></tr>')
+            lines.append(f'<tr class="detail"><td colspan="{len(row)}">{escaped(detail)}</td></tr>')
     return f'{heading}<div class="table"><table>{"".join(lines)}</table></div>' * bool(block.rows)
 
 
@@ -120,8 +132,9 @@ def _wrapped(text: str, lead: str) -> str:
 
 
 def _html_row(row: Sequence[object], tag: str) -> str:
-    return f"<tr>{''.join(f'<{tag}>{_escaped(cell)}</{tag}>' for cell in row)}</tr>"
+    return f"<tr>{''.join(f'<{tag}>{escaped(cell)}</{tag}>' for cell in row)}</tr>"
 
 
-def _escaped(cell: object) -> str:
+def escaped(cell: object) -> str:
+    """Return HTML that shows the value as typed."""
     return escape(printable(str(cell)))

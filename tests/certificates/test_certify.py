@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from dagnorm import DagnormError, Magnitude, UnsupportedModelError, bounds
+from dagnorm import DagnormError, DagnormWarning, Magnitude, UnsupportedModelError, bounds
 from dagnorm.architectures import TwoLayer
 from dagnorm.certificates import APriori, Certificate, certify, collect, conclude
 from dagnorm.frontends import capture
@@ -406,3 +406,8 @@ def test_a_module_that_is_random_in_eval_mode_is_refused():
     torch.manual_seed(0)
     with pytest.raises(DagnormError, match="dropout"):
         certify(Careless(), X, Y, sample="holdout")
+
+
+def test_a_probability_in_place_of_a_logit_gets_a_notice():
+    with pytest.warns(DagnormWarning, match="sigmoid"):
+        certify(lambda x: abs(x[:, 0]), X, X[:, 0] > 0, sample="holdout", task="classification")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from dagnorm.bounds.formula import Terms, finite
-from dagnorm.certificates.display import as_html, as_text
+from dagnorm.certificates.display import describe
 from dagnorm.errors import DagnormError, first_line
 from dagnorm.magnitude import Magnitude
 
@@ -46,7 +46,7 @@ class Bound:
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Bound:
         """Undo `to_json`."""
-        restored = {
+        restored: dict[str, Any] = {
             "value": _extended(document["value"]),
             "terms": {name: _extended(term) for name, term in document["terms"].items()},
             "given": {name: _size(value) for name, value in document["given"].items()},
@@ -103,8 +103,8 @@ class Certificate:
         """Undo `to_json`."""
         try:
             bounds = {name: Bound.from_json(bound) for name, bound in document["bounds"].items()}
-            conditions = tuple(document["conditions"])
-            certificate = cls(**document | {"bounds": bounds, "conditions": conditions})
+            restored: dict[str, Any] = {"bounds": bounds, "conditions": (*document["conditions"],)}
+            certificate = cls(**document | restored)
             str(certificate)  # Printing reads every field, so a wrong type surfaces here.
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise DagnormError(
@@ -114,10 +114,10 @@ class Certificate:
         return certificate
 
     def __repr__(self) -> str:
-        return as_text(self)
+        return str(describe(self))
 
     def _repr_html_(self) -> str:
-        return as_html(self)
+        return describe(self)._repr_html_()
 
 
 def _plain(value: Any) -> Any:

@@ -1,21 +1,32 @@
-"""A certificate as text and as HTML. Upper bounds print rounded up, and lower bounds down."""
+"""A certificate as a document. Upper bounds print rounded up, and lower bounds down."""
 
 from __future__ import annotations
 
-import textwrap
-from html import escape
 from typing import TYPE_CHECKING
 
 from dagnorm.bounds.formula import spelled
 from dagnorm.bounds.rounding import text_above, text_below
+from dagnorm.document import Document, Items, Table
 from dagnorm.magnitude import Magnitude
 
 if TYPE_CHECKING:
     from dagnorm.certificates.certificate import Bound, Certificate
 
-_WIDTH = 100
 _HEADER = ("bound", "risk at most", "delta", "status")
 Row = tuple[str, ...]
+
+
+def describe(cert: Certificate) -> Document:
+    """Return what a certificate says. A command may put its verdict and blocks among its own."""
+    bounds = cert.bounds.values()
+    rows = [_bound_row(bound, cert) for bound in bounds]
+    blocks: list[Table | Items] = [
+        Table("What is certified", _results(cert)),
+        Table("Bounds", rows, _HEADER, details=[_workings(bound) for bound in bounds]),
+        Items("Notes on the bounds", _notes(cert)),
+        Items("Conditions", cert.conditions),
+    ]
+    return Document(_title(cert), _verdict(cert), blocks)
 
 
 def _title(cert: Certificate) -> str:
@@ -53,19 +64,22 @@ def _results(cert: Certificate) -> list[Row]:
     return rows
 
 
-def _bound_row(bound: Bound, best: str | None) -> Row:
+def _bound_row(bound: Bound, cert: Certificate) -> Row:
     if bound.status == "inapplicable":
         return bound.name, "-", "-", "does not apply"
     marks = {
         "indicative": bound.status == "indicative",
+        "best": bound.name == cert.best,
         "vacuous": bound.vacuous,
-        "best": bound.name == best,
+        "not informative": not bound.vacuous and bound.value >= cert.baseline,
     }
-    status = ", ".join(mark for mark, applies in marks.items() if applies) or "holds"
+    status = ", ".join(mark for mark, applies in marks.items() if applies) or "informative"
     return bound.name, text_above(bound.value), f"{bound.delta:.4g}", status
 
 
 def _workings(bound: Bound) -> str:
+    if not bound.terms:
+        return ""
     given = ", ".join(f"{name} {_quantity(value)}" for name, value in bound.given.items())
     return "; ".join(part for part in (spelled(bound.terms), given) if part)
 
@@ -82,44 +96,3 @@ def _notes(cert: Certificate) -> list[str]:
     for bound in cert.bounds.values():
         names.setdefault(bound.note, []).append(bound.name)
     return [f"{', '.join(shared)}: {note}" for note, shared in names.items() if note]
-
-
-def _aligned(rows: list[Row]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [f"  {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in rows]
-
-
-def _wrapped(text: str, lead: str) -> str:
-    return textwrap.fill(text, _WIDTH, initial_indent=lead, subsequent_indent=" " * len(lead))
-
-
-def as_text(cert: Certificate) -> str:
-    lines = [_title(cert), _verdict(cert), "", *_aligned(_results(cert)), ""]
-    bounds = cert.bounds.values()
-    header, *rows = _aligned([_HEADER, *(_bound_row(bound, cert.best) for bound in bounds)])
-    lines.append(header)
-    for row, bound in zip(rows, bounds, strict=True):
-        lines += [row, _wrapped(_workings(bound), " " * 6)] if bound.terms else [row]
-    for heading, items in (("Notes", _notes(cert)), ("Conditions", cert.conditions)):
-        if items:
-            lines += ["", heading, *(_wrapped(item, "  - ") for item in items)]
-    return "\n".join(lines)
-
-
-def _html_row(row: Row, tag: str = "td") -> str:
-    cells = "".join(f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in row)
-    return f"<tr>{cells}</tr>"
-
-
-def as_html(cert: Certificate) -> str:
-    bounds = ((*_bound_row(bound, cert.best), _workings(bound)) for bound in cert.bounds.values())
-    parts = [
-        f"<p><strong>{escape(_title(cert))}</strong><br>{escape(_verdict(cert))}</p>",
-        f"<table>{''.join(map(_html_row, _results(cert)))}</table>",
-        f"<table>{_html_row((*_HEADER, 'terms'), 'th')}{''.join(map(_html_row, bounds))}</table>",
-    ]
-    for heading, items in (("Notes", _notes(cert)), ("Conditions", cert.conditions)):
-        if items:
-            entries = "".join(f"<li>{escape(item)}</li>" for item in items)
-            parts.append(f"<p><strong>{heading}</strong></p><ul>{entries}</ul>")
-    return f'<div class="dagnorm-certificate">{"".join(parts)}</div>'

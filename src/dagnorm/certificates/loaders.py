@@ -25,9 +25,8 @@ def check_loader(loader: data.DataLoader[Any]) -> tuple[str, ...]:
             "would be void. Pass one that visits each row once: DataLoader(dataset, batch_size)."
         )
     if plain and getattr(batches, "drop_last", False):
-        sized = isinstance(sampler, Sized)
-        if not sized or len(sampler) % batches.batch_size:
-            return ("The DataLoader drops a last, short batch, whose rows are not counted.",)
+        whole = isinstance(sampler, Sized) and len(sampler) % batches.batch_size == 0
+        return () if whole else ("The DataLoader drops a last, short batch, which is not counted.",)
     return ()
 
 

@@ -85,7 +85,7 @@ class Predictor:
         with undisturbed(self._module):
             return self._model(X)
 
-    def count_outputs(self, batch: Batch) -> int:
+    def try_out(self, batch: Batch) -> Floats:
         """Run a first batch, and refuse a module whose rows depend on chance or on each other."""
         together = self(batch)
         if self._module is not None and len(together) > 2:
@@ -100,7 +100,7 @@ class Predictor:
                     "it, so the losses are not independent. Look for a batch norm without running "
                     "statistics, or F.dropout without training=self.training."
                 )
-        return together.shape[1]
+        return together
 
     def network(self, batch: Batch) -> Graph | Network:
         """Return the model as something with a path norm."""
@@ -136,7 +136,7 @@ def measure(network: Graph | Network, box: Box, base: float, unit: float) -> Nor
 
 
 def _rounded_up(norm: Magnitude) -> Magnitude:
-    """Cover the sweep's rounding. On this coarser grid, different machines also agree."""
+    """Cover the sweep's rounding. On this coarser grid, shards nearly always agree too."""
     steps = math.ceil(math.ldexp(norm.mantissa, _NORM_BITS) + 0.5) if norm else 0
     return Magnitude(steps, norm.exponent - _NORM_BITS)
 

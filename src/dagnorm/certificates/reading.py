@@ -98,8 +98,11 @@ def collect(
     if x_range is not None or sample == "training":
         ends = read_range((-1, 1) if x_range is None else x_range, first.X.shape[1:], "x_range")
         box = Box(*ends, declared=x_range is not None)
-    outputs = predictor.count_outputs(first if box is None else box.confine(first)[0])
+    trial = predictor.try_out(first if box is None else box.confine(first)[0])
+    outputs = trial.shape[1]
     resolved = resolve_task(task, outputs, scale)
+    if resolved == "classification" and outputs == 1:
+        _notice_probabilities(trial)
 
     network, norms = None, None
     if box is not None and sample == "training":
@@ -137,6 +140,14 @@ def collect(
     for remark in remarks:
         notify(remark)
     return Statistics(setting, sums, once.marks, frozenset(remarks))
+
+
+def _notice_probabilities(logits: NDArray[Any]) -> None:
+    if len(logits) >= 16 and logits.min() >= 0 and logits.max() <= 1:
+        notify(
+            "The first outputs all lie in [0, 1], but one output is read as a logit, whose "
+            "threshold is 0. If these are probabilities, drop the sigmoid or subtract 1/2."
+        )
 
 
 def _check_choices(sample: str, task: str | None, base: float, offset: float | None) -> None:

@@ -32,7 +32,7 @@ class Box:
                 f"Rows of shape {X.shape[1:]} follow rows of shape {self.low.shape}. "
                 "Give every row the same shape."
             )
-        outside = ((self.low > X) | (self.high < X)).reshape(len(X), -1).any(axis=1)
+        outside: Any = ((self.low > X) | (self.high < X)).reshape(len(X), -1).any(axis=1)
         if not outside.any():
             return batch, outside
         if not self.declared:

@@ -88,8 +88,9 @@ def conclude(
         frequency = max(sums.classes.values()) / n
         baseline = bounds.baseline_error(frequency, classes=setting.classes, n=n, delta=share)
     else:
-        rmse = above(setting.y_range.width * math.sqrt(2 * risk))
-        empirical_rmse = setting.y_range.width * math.sqrt(2 * empirical)
+        width = setting.y_range.width
+        rmse = min(above(width * math.sqrt(2 * risk)), width)
+        empirical_rmse = width * math.sqrt(2 * empirical)
         if has_baseline:
             variance = max(sums.label.variance(n) - _VARIANCE_SLACK, 0.0)
             baseline = bounds.variance_low(variance, n=n, delta=share) / 2
@@ -165,7 +166,8 @@ def _statements(statistics: Statistics, bits: int | None) -> dict[str, Statement
         formula: Formula[...], norm: Magnitude, margins: Margins, delta: float, **given: float
     ) -> Workings:
         given = {"d": norms.d, "classes": setting.classes, **given}
-        least, chosen = math.inf, ({}, {})  # type: float, Workings
+        least = math.inf
+        chosen: Workings = {}, {}
         for j, ramp in enumerate(margins.ramp_losses(n)):
             terms = formula.terms(radius(j), margin=1, n=n, delta=delta, **given)
             if total(terms) >= least:  # Both terms only grow with j.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -11,7 +10,8 @@ import typer
 from dagnorm.bounds.formula import spelled
 from dagnorm.bounds.rounding import text_above, text_below
 from dagnorm.bounds.survey import Query, Survey, survey
-from dagnorm.cli.output import JsonFlag, print_json, print_table, print_text
+from dagnorm.cli.output import JsonFlag, deliver
+from dagnorm.document import Document, Items, Table
 from dagnorm.magnitude import Magnitude
 
 _TITLES = {
@@ -101,46 +101,49 @@ def bound(
     """
     options = {name: value for name, value in locals().items() if name != "as_json"}
     result = survey(Query(**options))
-    if as_json:
-        print_json(result)
-    else:
-        _print(result)
+    deliver(_describe(result), result, as_json=as_json)
 
 
-def _print(result: Survey) -> None:
-    query, notes = result.query, list(result.notes)
-    if result.bounds:
-        print_text(f"Bounds, each at delta = {query.delta:g}")
-        rows = [
-            (
-                _TITLES[name],
-                answer.quantity,
-                text_above(answer.value) + (" (vacuous)" if answer.vacuous else ""),
-                spelled(answer.terms),
-            )
-            for name, answer in result.bounds.items()
-        ]
-        print_table(rows, ("bound", "on", "at most", "terms"))
-        if any(answer.quantity == "gap" for answer in result.bounds.values()):
-            notes.insert(0, "The gap is the true risk less the risk on the training rows.")
-        print_text()
-    if result.needs:
-        print_text(f"For a risk of {query.risk:g}, at delta = {query.delta:g}")
-        rows = [
-            (_TITLES[need.bound], _UNITS[need.what], _needed(need.count), spelled(need.terms))
-            for need in result.needs
-        ]
-        print_table(rows, ("bound", "number of", "needed", "terms there"))
-        print_text()
+def _describe(result: Survey) -> Document:
+    query = result.query
+    bounds = [
+        (
+            _TITLES[name],
+            answer.quantity,
+            text_above(answer.value) + (" (vacuous)" if answer.vacuous else ""),
+            spelled(answer.terms),
+        )
+        for name, answer in result.bounds.items()
+    ]
+    needs = [
+        (_TITLES[need.bound], _UNITS[need.what], _needed(need.count), spelled(need.terms))
+        for need in result.needs
+    ]
+    blocks: list[Table | Items] = [Table("", bounds, ("bound", "on", "at most", "terms"))]
+    if needs:
+        header = ("bound", "number of", "needed", "terms there")
+        blocks.append(Table(f"For a risk of {query.risk:g}", needs, header))
+    blocks.append(Items("Notes", _notes(result)))
+    verdict = (
+        f"Each holds with probability 1 - delta, at delta = {query.delta:g}. "
+        "To take the least of several, divide delta among them."
+    )
+    return Document("Bounds", verdict, blocks)
+
+
+def _notes(result: Survey) -> list[str]:
+    query, notes = result.query, [need.note for need in result.needs if need.note]
     if query.label_variance is not None:
         known = "is not certified" if result.r2 is None else f"is at least {text_below(result.r2)}"
-        notes.insert(0, f"R² {known}, with delta split between the kl bound and the variance.")
+        notes.append(f"R² {known}, with delta split between the kl bound and the variance.")
+    if any(answer.quantity == "gap" for answer in result.bounds.values()):
+        notes.append("The gap is the true risk less the risk on the training rows.")
+    notes += result.notes
     if result.least_lambda is not None:
         notes.append(
             f"The least penalty lam at d = {query.d} is {text_above(result.least_lambda, 6)}."
         )
-    for note in dict.fromkeys([*(need.note for need in result.needs if need.note), *notes]):
-        print_text(textwrap.fill(note, 100, initial_indent="- ", subsequent_indent="  "))
+    return list(dict.fromkeys(notes))
 
 
 def _needed(count: int | None) -> str:

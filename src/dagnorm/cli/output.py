@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -46,19 +45,3 @@ def deliver(document: Document, data: Any, *, as_json: bool, report: Path | None
 def print_json(data: Any) -> None:
     """Print one strict JSON document. Objects take part through their ``to_json``."""
     print(json.dumps(data, indent=2, allow_nan=False, default=lambda item: item.to_json()))
-
-
-def print_text(text: str = "") -> None:
-    print(printable(text))
-
-
-def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] | None = None) -> None:
-    """Print aligned columns. Cells are plain text, never markup, and are never cut short."""
-    from rich.cells import cell_len
-
-    cells = [[printable(str(cell)) for cell in row] for row in ([header] if header else [])]
-    cells += [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        padded = (c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True))
-        print(f"  {'  '.join(padded)}".rstrip())
