@@ -172,11 +172,16 @@ class Graph:
     @cached_property
     def depth(self) -> int:
         """The most ReLU edges on a path from an input or the constant to an output."""
+        return int(self.node_depths[self._edges.outputs].max(initial=0))
+
+    @property
+    def node_depths(self) -> NDArray[np.int64]:
+        """For each of `nodes`, the most ReLU edges on a path to it, or −1 if no path reaches it."""
         layout, edges = self._forward, self._edges
         start = np.full(len(layout.row), -np.inf)
         start[layout.row[np.append(edges.inputs, edges.constant)]] = 0
         relus = layout.longest(start, (layout.kind == RELU).astype(np.float64))
-        return int(relus[layout.row[edges.outputs]].max(initial=0))
+        return relus[layout.row].clip(-1).astype(np.int64)
 
     def positions(self, nodes: Iterable[Node]) -> Positions:
         """Return where the named nodes stand in `nodes`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -62,8 +63,8 @@ class Edges:
         fed = np.bincount(np.append(self.inputs, self.constant), minlength=len(self.nodes))
         if fed.max() > 1:
             raise DagnormError(
-                f"Node {self.nodes[int(fed.argmax())]!r} is declared twice among the inputs and the "
-                "constant. Declare it once."
+                f"Node {self.nodes[int(fed.argmax())]!r} is declared twice among the inputs and "
+                "the constant. Declare it once."
             )
         self.check_weights(where)
         self._refuse(
@@ -80,7 +81,9 @@ class Edges:
         return self
 
     def check_weights(self, where: Where = _by_index) -> None:
-        self._refuse(~np.isfinite(self.weight), where, "has weight {weight}. Give a finite number.")
+        self._refuse(
+            ~np.isfinite(self.weight), where, "has a blank, NaN or infinite weight. Give a number."
+        )
 
     def _refuse(self, bad: NDArray[np.bool_], where: Where, fault: str) -> None:
         if bad.any():
@@ -150,12 +153,12 @@ def named(
             code = _CODES.get(kind.strip().lower() if isinstance(kind, str) else kind)
             tails.append(index.setdefault(tail, len(index)))
             heads.append(index.setdefault(head, len(index)))
-            blank = weight is None or weight == "" or weight != weight
-            weights.append(1.0 if blank and code == RELU else float(weight))
+            value = math.nan if weight is None or weight == "" else float(weight)
+            weights.append(1.0 if code == RELU and math.isnan(value) else value)
         except (TypeError, ValueError, OverflowError):
             raise DagnormError(
                 f"{where(number)} is {edge!r}. Write it as (source, target, weight, kind), with a "
-                "number for the weight; only a ReLU edge may leave that blank."
+                "number for the weight."
             ) from None
         if code is None:
             raise _unknown_kind(where(number), kind)

@@ -95,7 +95,7 @@ def edge_masses(
 
 def factors(graph: Graph, base: float) -> Floats:
     """Return each edge's entry in the absolute symbol."""
-    _check(base, 1)
+    check_base_and_q(base, 1)
     return np.where(graph.kind == RELU, float(base), np.abs(graph.weight))
 
 
@@ -115,7 +115,8 @@ def start_masses(
     return np.append(edges.inputs, edges.constant), mass
 
 
-def _check(base: float, q: float) -> None:
+def check_base_and_q(base: float, q: float) -> None:
+    """Refuse a base or a power for which no path norm is defined."""
     if not (isinstance(base, Real) and 0 <= base < math.inf):
         raise DagnormError(f"The base must be a finite number, at least 0, not {base!r}.")
     if not (isinstance(q, Real) and 0 < q <= MAX_Q):
@@ -125,13 +126,13 @@ def _check(base: float, q: float) -> None:
 def _forward(
     graph: Graph, base: float, q: float, inputs: ArrayLike | None, constant: float, at: Positions
 ) -> Magnitudes:
-    _check(base, q)
+    check_base_and_q(base, q)
     nodes, mass = start_masses(graph, inputs, constant)
     return _run(graph._forward, graph._forward_weight, base, q, nodes, Magnitudes(mass) ** q, at)
 
 
 def _backward(graph: Graph, base: float, q: float, at: Positions) -> Magnitudes:
-    _check(base, q)
+    check_base_and_q(base, q)
     nodes, uses = np.unique(graph._edges.outputs, return_counts=True)
     return _run(graph._backward, graph._backward_weight, base, q, nodes, Magnitudes(uses), at)
 

@@ -128,7 +128,7 @@ def _graph_layers(graph: Graph, base: float, x_range: Range) -> list[Layer]:
     step = -(-max(1, int(depths.max())) // _MAX_BANDS)  # a very deep graph shows every step-th
     levels = np.unique(depths[heads])[::step]
     groups = [("input", "input", graph.positions(graph.inputs))]
-    groups += [(f"depth {level:.0f}", "relu", heads[depths[heads] == level]) for level in levels]
+    groups += [(f"depth {level}", "relu", heads[depths[heads] == level]) for level in levels]
     groups.append(("output", "output", graph.positions(graph.outputs)))
     layers, before = [], Magnitude()
     for name, op, nodes in groups:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dagnorm.graph.symbol import _check
+from dagnorm.graph.symbol import check_base_and_q
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class Rule:
     q: float = 1.0
 
     def __post_init__(self) -> None:
-        _check(self.base, self.q)
+        check_base_and_q(self.base, self.q)
 
     @property
     def constant(self) -> float:
