@@ -1,49 +1,18 @@
 import json
 import math
 import re
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from certificate_cases import RNG, N, X, Y, linear, losses, regressor, values
 from torch import nn
 
-from dagnorm import DagnormError, DagnormWarning, Magnitude, UnsupportedModelError, bounds
-from dagnorm.architectures import TwoLayer
-from dagnorm.certificates import APriori, Certificate, certify, collect, conclude
+from dagnorm import DagnormError, Magnitude, UnsupportedModelError, bounds
+from dagnorm.certificates import Certificate, certify, collect, conclude
 from dagnorm.frontends import capture
 from dagnorm.graph import Graph
-
-RNG = np.random.default_rng(0)
-N = 20_000
-X = RNG.uniform(-1, 1, (N, 3))
-Y = (0.5 + 0.4 * np.abs(X[:, 0]) - 0.3 * np.maximum(X[:, 1], 0) + RNG.normal(0, 0.02, N)).clip(0, 1)
-
-
-def regressor(scale=1.0, shift=0.5):
-    """The noise-free Y times ``scale``. Its ReLU paths weigh 1.1 and its bias ``shift``."""
-    model = TwoLayer(3, 3).double()
-    model.W.weight.data = torch.tensor([[1.0, 0, 0], [-1, 0, 0], [0, 1, 0]]).double()
-    model.a.weight.data = scale * torch.tensor([[0.4, 0.4, -0.3]], dtype=torch.float64)
-    model.W.bias.data.zero_()
-    model.a.bias.data.fill_(shift)
-    return model
-
-
-def linear(weight, dtype=torch.float64):
-    weight = torch.tensor(weight, dtype=dtype)
-    model = nn.Linear(*weight.shape[::-1], bias=False, dtype=dtype)
-    model.weight.data = weight
-    return model
-
-
-def losses(model, X=X, y=Y):
-    return (model(torch.from_numpy(X))[:, 0].detach().numpy().clip(0, 1) - y) ** 2
-
-
-def values(cert):
-    return {name: b.value for name, b in cert.bounds.items() if b.status != "inapplicable"}
 
 
 def test_a_hold_out_shares_delta_among_kl_bernstein_and_the_variance():
@@ -281,112 +250,6 @@ def test_extreme_norms_give_plain_answers(outputs, labels, largest, weight):
         assert again.bounds["base_aware"].given["norm"] > Magnitude.from_log10(350)
 
 
-@pytest.fixture(scope="module")
-def trained():
-    return collect(regressor(shift=0), X, Y, sample="training", offset=0.5)
-
-
-def test_a_code_adds_the_compression_bound_and_takes_a_share(trained):
-    cert = conclude(trained, bits=100, conditions=["Ours <too>."])
-    expected = bounds.compression(losses(regressor()).mean(), bits=100, n=N, delta=0.01) / 2
-    assert (cert.best, cert.informative) == ("compression", True)
-    assert cert.risk == pytest.approx(expected)
-    assert "Ours <too>." in str(cert) and "Ours &lt;too&gt;." in cert._repr_html_()
-
-
-def test_indicative_bounds_are_shown_and_are_never_the_result(trained):
-    cert = conclude(trained, bits=100, indicative="The ranges were fitted.")
-    assert values(cert) == values(conclude(trained, bits=100))
-    assert (cert.risk, cert.best, cert.r2, cert.informative) == (0.5, None, None, False)
-    assert "The ranges were fitted." in " ".join(str(cert).split())
-
-
-def test_theorem_3_is_shown_with_its_caveat_or_the_reason_it_does_not_apply(trained):
-    run = APriori(barron_norm=0, relus=100, lam=bounds.least_lambda(4), objective=0.25)
-    cert = conclude(trained, a_priori=run)
-    shown = cert.bounds["a_priori"]
-    assert shown.value == pytest.approx(bounds.a_priori(0, d=4, n=N, relus=100, delta=0.0125))
-    assert shown.status == "indicative" and "0.25" in shown.note and "global min" in shown.note
-    assert cert.risk == conclude(trained).risk
-    at_1 = collect(regressor(), X, Y, sample="training", base=1)
-    for read, given, reason in (
-        (trained, replace(run, lam=1), "lam of at least"),
-        (trained, "No shortcuts.", "No shortcuts."),
-        (at_1, run, "base 3"),
-    ):
-        refused = conclude(read, a_priori=given).bounds["a_priori"]
-        assert refused.status == "inapplicable" and reason in refused.note
-    assert conclude(at_1).bounds["base_aware"].status == "inapplicable"
-    assert conclude(at_1).bounds["depth_aware"].delta == pytest.approx(0.05 / 3)
-
-
-def test_json_gives_the_certificate_back_whole(trained):
-    for cert in (
-        conclude(trained, bits=9, a_priori=APriori(1, 3, 20, 0.1)),
-        certify(linear([[1.0, 0, 0], [0, 1, 0]]), X, X[:, 0] < X[:, 1], sample="training"),
-    ):
-        assert (
-            Certificate.from_json(json.loads(json.dumps(cert.to_json(), allow_nan=False))) == cert
-        )
-    for damaged in ({}, [], cert.to_json() | {"risk": "low"}, cert.to_json() | {"more": 1}):
-        with pytest.raises(DagnormError, match="not a certificate"):
-            Certificate.from_json(damaged)
-
-
-@pytest.mark.parametrize("rows", [300, 1000, 3000, 9000])
-def test_printed_numbers_are_on_the_safe_side(rows):
-    cert = certify(regressor(), X[:rows], Y[:rows], sample="holdout")
-    for text in (str(cert), cert._repr_html_()):
-        risk, rmse = map(float, re.findall(r"at most ([\d.]+)", text))
-        r2, baseline = map(float, re.findall(r"at least (-?[\d.]+)", text))
-        assert cert.risk <= risk < 1.001 * cert.risk and cert.rmse <= rmse
-        assert r2 <= cert.r2 and baseline <= cert.baseline
-
-
-def holed(array, value):
-    array = array.copy()
-    array[5000] = value
-    return array
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"X": X[:0], "y": Y[:0]}, "no rows"),
-        ({"y": Y[:-1]}, "one label for each row"),
-        ({"y": None}, "labels are missing"),
-        ({"y": np.eye(2)[np.zeros(N, int)]}, "one-hot"),
-        ({"y": np.full(N, "cat")}, "real numbers"),
-        ({"X": holed(X, np.nan)}, "X is NaN or infinite in row 5000"),
-        ({"y": holed(Y, np.inf)}, "y is NaN or infinite in row 5000"),
-        ({"y": np.ma.masked_array(Y, np.arange(N) == 5000)}, "y is NaN"),
-        ({"y": holed(Y, 1.5)}, "y_range"),
-        ({"X": holed(X, 1.5), "sample": "training"}, "x_range"),
-        ({"X": X[:, :2]}, "fails on a batch"),
-        ({"y_range": (1, 1)}, "y_range"),
-        ({"x_range": (1, 0)}, "x_range"),
-        ({"sample": "test"}, "sample must be"),
-        ({"task": "ranking"}, "task must be"),
-        ({"delta": 1}, "delta"),
-        ({"base": 0.5}, "base"),
-        ({"batch_size": 0}, "batch_size"),
-        ({"model": "model.pt"}, "cannot be called"),
-        ({"model": linear([[np.nan, 0, 0]])}, "output is NaN"),
-        ({"model": lambda x: x.mean()}, "for each row"),
-        ({"model": nn.BatchNorm1d(3, track_running_stats=False)}, "not independent"),
-        ({"model": nn.LSTM(3, 1)}, "returns a tuple"),
-        ({"model": lambda x: x}, "classes 0 to 2"),
-        ({"model": lambda x: x, "y": np.full(N, 3)}, "classes 0 to 2"),
-        ({"model": lambda x: x, "y": np.full(N, -1)}, "classes 0 to 2"),
-        ({"model": lambda x: x, "task": "regression"}, "one output"),
-        ({"model": lambda x: x, "y_range": (0, 2)}, "y_range is for regression"),
-    ],
-)
-def test_bad_input_is_refused_with_its_cause(change, message):
-    with pytest.raises(DagnormError, match=message):
-        certify(**{"model": regressor(), "X": X, "y": Y, "sample": "holdout"} | change)
-
-
 @pytest.mark.filterwarnings("ignore::dagnorm.DagnormWarning")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_margins_are_those_of_the_logits_behind_a_final_softmax(dtype):
@@ -396,18 +259,3 @@ def test_margins_are_those_of_the_logits_behind_a_final_softmax(dtype):
         for model in (logits, nn.Sequential(logits, nn.Softmax(dim=1)))
     )
     assert values(soft) == pytest.approx(values(plain))
-
-
-def test_a_module_that_is_random_in_eval_mode_is_refused():
-    class Careless(nn.Module):
-        def forward(self, x):
-            return nn.functional.dropout(x.repeat(1, 20)).sum(dim=1)
-
-    torch.manual_seed(0)
-    with pytest.raises(DagnormError, match="dropout"):
-        certify(Careless(), X, Y, sample="holdout")
-
-
-def test_a_probability_in_place_of_a_logit_gets_a_notice():
-    with pytest.warns(DagnormWarning, match="sigmoid"):
-        certify(lambda x: abs(x[:, 0]), X, X[:, 0] > 0, sample="holdout", task="classification")

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from dagnorm.certificates.certificate import Bound, Certificate
 
 _HEADER = ("bound", "risk at most", "delta", "status")
+_RISK = {"regression": "risk (half the unit-scale MSE)", "classification": "error rate"}
+_RMSE = "RMSE in the label's units"
 Row = tuple[str, ...]
 
 
@@ -21,7 +23,9 @@ def describe(cert: Certificate) -> Document:
     bounds = cert.bounds.values()
     rows = [_bound_row(bound, cert) for bound in bounds]
     blocks: list[Table | Items] = [
-        Table("What is certified", _results(cert)),
+        Table("What is certified", _results(cert))
+        if _certifies(cert)
+        else Table("What was measured", _measurements(cert)),
         Table("Bounds", rows, _HEADER, details=[_workings(bound) for bound in bounds]),
         Items("Notes on the bounds", _notes(cert)),
         Items("Conditions", cert.conditions),
@@ -35,33 +39,44 @@ def _title(cert: Certificate) -> str:
     return f"Certificate for {cert.task} on {cert.n:,} {rows}, at delta = {cert.delta:g}"
 
 
+def _certifies(cert: Certificate) -> bool:
+    return any(bound.status == "certified" for bound in cert.bounds.values())
+
+
 def _verdict(cert: Certificate) -> str:
     if cert.informative:
         return "Informative: the model is better than the best constant predictor."
     if cert.best is not None:
         return "Not informative: it does not show that the model beats a constant predictor."
-    if any(bound.status == "certified" for bound in cert.bounds.values()):
+    if _certifies(cert):
         return "Vacuous: no bound is below the largest possible loss."
-    return "Nothing is certified: the bounds below are only indicative."
+    return "Nothing is certified: the bounds are only indicative."
 
 
 def _results(cert: Certificate) -> list[Row]:
     def upper(bound: float, measured: float) -> str:
         return f"at most {text_above(bound)} (measured: {text_above(measured)})"
 
-    name = "risk (half the unit-scale MSE)" if cert.task == "regression" else "error rate"
-    rows: list[Row] = [(name, upper(cert.risk, cert.empirical_risk))]
+    rows: list[Row] = [(_RISK[cert.task], upper(cert.risk, cert.empirical_risk))]
     if cert.rmse is not None and cert.empirical_rmse is not None:
-        rows.append(("RMSE in the label's units", upper(cert.rmse, cert.empirical_rmse)))
+        rows.append((_RMSE, upper(cert.rmse, cert.empirical_rmse)))
         rows.append(
             ("R²", "not certified" if cert.r2 is None else f"at least {text_below(cert.r2)}")
         )
     floor = f"at least {text_below(cert.baseline)} (delta: {cert.baseline_delta:.4g})"
-    rows.append(("risk of the best constant", floor))
-    if cert.clipped_inputs or cert.clipped_labels:
-        counts = f"{cert.clipped_inputs:,} in their inputs, {cert.clipped_labels:,} in their label"
-        rows.append(("rows clipped", counts))
-    return rows
+    return [*rows, ("risk of the best constant", floor), *_clipping(cert)]
+
+
+def _measurements(cert: Certificate) -> list[Row]:
+    """Whatever leaves the bounds indicative also leaves the baseline without a guarantee."""
+    values = {_RISK[cert.task]: cert.empirical_risk, _RMSE: cert.empirical_rmse}
+    rows = [(name, text_above(value)) for name, value in values.items() if value is not None]
+    return [*rows, *_clipping(cert)]
+
+
+def _clipping(cert: Certificate) -> list[Row]:
+    counts = f"{cert.clipped_inputs:,} in their inputs, {cert.clipped_labels:,} in their label"
+    return [("rows clipped", counts)] if cert.clipped_inputs or cert.clipped_labels else []
 
 
 def _bound_row(bound: Bound, cert: Certificate) -> Row:

@@ -86,19 +86,21 @@ class Predictor:
             return self._model(X)
 
     def try_out(self, batch: Batch) -> Floats:
-        """Run a first batch, and refuse a module whose rows depend on chance or on each other."""
+        """Run a first batch, and refuse a model whose rows depend on chance or on each other."""
         together = self(batch)
-        if self._module is not None and len(together) > 2:
-            apart = self(Batch(None, batch.X[-2:], batch.y[-2:]))
+        if not isinstance(self._model, Graph | Network) and len(together) > 2:
+            given = getattr(batch.given, "iloc", batch.given)[-2:]
+            apart = self(Batch(given, batch.X[-2:], batch.y[-2:]))
             noise = max(math.sqrt(torch.finfo(self._dtype or torch.float32).eps), 0.01)
             size = np.abs(together[np.isfinite(together)]).max(initial=1e-4)
             if apart.shape != together[-2:].shape or not np.allclose(
                 apart, together[-2:], rtol=0, atol=noise * size
             ):
                 raise DagnormError(
-                    "Even in eval mode, the model's output for a row changes with the batch around "
-                    "it, so the losses are not independent. Look for a batch norm without running "
-                    "statistics, or F.dropout without training=self.training."
+                    "The model's output for a row changes with the batch around it, so the losses "
+                    "are not independent. Look for scaling by the batch's own statistics, "
+                    "F.dropout without training=self.training, or a module left in train mode "
+                    "inside a function."
                 )
         return together
 

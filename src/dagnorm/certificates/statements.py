@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from dagnorm import bounds
-from dagnorm.bounds.arguments import surprise
+from dagnorm.bounds.arguments import count, surprise
 from dagnorm.bounds.formula import Formula, Terms, total
 from dagnorm.bounds.means import deviation_terms
 from dagnorm.bounds.paper import A_PRIORI_CAVEAT
@@ -193,7 +193,7 @@ def _statements(statistics: Statistics, bits: int | None) -> dict[str, Statement
             "depth_aware": partial(gap, bounds.depth_aware, norms.at_1, depth=norms.depth),
             "compression": "No code for the model was given."
             if bits is None
-            else partial(inverted_kl, bits=int(bits)),
+            else partial(inverted_kl, bits=count(bits, "bits", least=0)),
         }
     if norms.base <= LEAST_BASE:
         listed["base_aware"] = f"It needs a base above 1.2071, and the base is {norms.base:g}."

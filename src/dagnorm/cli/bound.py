@@ -124,10 +124,7 @@ def _describe(result: Survey) -> Document:
         header = ("bound", "number of", "needed", "terms there")
         blocks.append(Table(f"For a risk of {query.risk:g}", needs, header))
     blocks.append(Items("Notes", _notes(result)))
-    verdict = (
-        f"Each holds with probability 1 - delta, at delta = {query.delta:g}. "
-        "To take the least of several, divide delta among them."
-    )
+    verdict = f"Each holds with probability 1 - delta, at delta = {query.delta:g}."
     return Document("Bounds", verdict, blocks)
 
 

@@ -1,0 +1,82 @@
+import json
+import re
+from dataclasses import replace
+
+import pytest
+from certificate_cases import N, X, Y, linear, losses, regressor, values
+
+from dagnorm import DagnormError, bounds
+from dagnorm.certificates import APriori, Certificate, certify, collect, conclude
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return collect(regressor(shift=0), X, Y, sample="training", offset=0.5)
+
+
+def test_a_code_adds_the_compression_bound_and_takes_a_share(trained):
+    cert = conclude(trained, bits=100, conditions=["Ours <too>."])
+    expected = bounds.compression(losses(regressor()).mean(), bits=100, n=N, delta=0.01) / 2
+    assert (cert.best, cert.informative) == ("compression", True)
+    assert cert.risk == pytest.approx(expected)
+    assert "Ours <too>." in str(cert) and "Ours &lt;too&gt;." in cert._repr_html_()
+
+
+def test_indicative_bounds_are_shown_and_are_never_the_result(trained):
+    cert = conclude(trained, bits=100, indicative="The ranges were fitted.")
+    assert values(cert) == values(conclude(trained, bits=100))
+    assert (cert.risk, cert.best, cert.r2, cert.informative) == (0.5, None, None, False)
+    assert "The ranges were fitted." in " ".join(str(cert).split())
+
+
+def test_theorem_3_is_shown_with_its_caveat_or_the_reason_it_does_not_apply(trained):
+    run = APriori(barron_norm=0, relus=100, lam=bounds.least_lambda(4), objective=0.25)
+    cert = conclude(trained, a_priori=run)
+    shown = cert.bounds["a_priori"]
+    assert shown.value == pytest.approx(bounds.a_priori(0, d=4, n=N, relus=100, delta=0.0125))
+    assert shown.status == "indicative" and "0.25" in shown.note and "global min" in shown.note
+    assert cert.risk == conclude(trained).risk
+    at_1 = collect(regressor(), X, Y, sample="training", base=1)
+    for read, given, reason in (
+        (trained, replace(run, lam=1), "lam of at least"),
+        (trained, "No shortcuts.", "No shortcuts."),
+        (at_1, run, "base 3"),
+    ):
+        refused = conclude(read, a_priori=given).bounds["a_priori"]
+        assert refused.status == "inapplicable" and reason in refused.note
+    assert conclude(at_1).bounds["base_aware"].status == "inapplicable"
+    assert conclude(at_1).bounds["depth_aware"].delta == pytest.approx(0.05 / 3)
+
+
+def test_json_gives_the_certificate_back_whole(trained):
+    for cert in (
+        conclude(trained, bits=9, a_priori=APriori(1, 3, 20, 0.1)),
+        certify(linear([[1.0, 0, 0], [0, 1, 0]]), X, X[:, 0] < X[:, 1], sample="training"),
+    ):
+        assert (
+            Certificate.from_json(json.loads(json.dumps(cert.to_json(), allow_nan=False))) == cert
+        )
+    for damaged in ({}, [], cert.to_json() | {"risk": "low"}, cert.to_json() | {"more": 1}):
+        with pytest.raises(DagnormError, match="not a certificate"):
+            Certificate.from_json(damaged)
+
+
+@pytest.mark.parametrize("rows", [300, 1000, 3000, 9000])
+def test_printed_numbers_are_on_the_safe_side(rows):
+    cert = certify(regressor(), X[:rows], Y[:rows], sample="holdout")
+    for text in (str(cert), cert._repr_html_()):
+        risk, rmse = map(float, re.findall(r"at most ([\d.]+)", text))
+        r2, baseline = map(float, re.findall(r"at least (-?[\d.]+)", text))
+        assert cert.risk <= risk < 1.001 * cert.risk and cert.rmse <= rmse
+        assert r2 <= cert.r2 and baseline <= cert.baseline
+
+
+@pytest.mark.parametrize("bits", [10.5, -1, "many"])
+def test_a_code_length_is_a_whole_number(trained, bits):
+    with pytest.raises(DagnormError, match="bits"):
+        conclude(trained, bits=bits)
+
+
+def test_with_only_indicative_bounds_nothing_is_called_certified(trained):
+    text = str(conclude(trained, bits=100, indicative="The ranges were fitted."))
+    assert "Nothing is certified" in text and not re.search(r"at (most|least) \d", text)
