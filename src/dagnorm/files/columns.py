@@ -87,13 +87,12 @@ def _like_dates(values: np.ndarray) -> bool:
 
 
 def _text_kind(grid: Grid, column: int) -> Kind:
-    cells = grid.columns[column]
-    filled = cells[cells != ""].tolist()
-    distinct = list(dict.fromkeys(filled))
+    codes, texts = grid.distinct(column)
+    distinct, filled = list(filter(None, texts)), np.count_nonzero(grid.columns[column] != "")
     sample = [text for text in distinct[:200] if text.lower() not in MISSING]
     if 5 * sum(bool(_DATE.fullmatch(text)) for text in sample) > 4 * len(sample):
         return "a date or time"
-    unique = len(distinct) == len(cells) > 4 or len(distinct) > max(20, len(filled) / 2)
+    unique = len(distinct) == len(codes) > 4 or len(distinct) > max(20, filled / 2)
     return "free text or an ID" if unique or len(distinct) > MAX_CATEGORIES else "category"
 
 
@@ -108,7 +107,7 @@ def categories(grid: Grid, column: int, known: Sequence[str] | None) -> pd.Categ
     A value that differs from one ``known`` category only as ``TRUE`` does from ``True``, or
     ``1.0`` from ``1``, is that category.
     """
-    codes, texts = pd.factorize(grid.columns[column].astype(object))
+    codes, texts = grid.distinct(column)
     texts = [unicodedata.normalize("NFC", text) for text in texts]
     spellings: dict[str, list[str]] = {}
     for text in dict.fromkeys(texts if known is None else known):

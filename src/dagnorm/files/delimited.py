@@ -7,13 +7,18 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import TextIO
+from typing import Any, TextIO
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from dagnorm.errors import DagnormError, notify
-from dagnorm.files.grid import HEAD, Grid, Row, assemble, find_header
+from dagnorm.files.grid import HEAD, TEXT, Block, Cells, Grid, Row, assemble, find_header
 
 MAX_BYTES = 2**30
 
+_BLOCK_BYTES = 2**17
+_SHORT_CELL = 128
 _SEPARATORS = ",;\t| "
 _MARKS = {  # UTF-32 first, since its little-endian mark begins with that of UTF-16
     codecs.BOM_UTF32_LE: "utf-32",
@@ -44,12 +49,12 @@ def read_delimited(file: str, data: bytes, expected: Sequence[str], encoding: st
     if separator != " " and b'" ' in data:
         data = re.sub(rb'" +(?=[%b\r\n]|\Z)' % re.escape(separator.encode()), b'"', data)
     try:
-        return assemble(file, _rows(file, data, separator), expected, separator)
+        return assemble(file, _body(file, data, separator, csv.QUOTE_MINIMAL), expected, separator)
     except _QuoteError:
         if separator != "\t":
             raise
     # Many writers of tab-separated text never quote, so a quote there is an ordinary character.
-    return assemble(file, _rows(file, data, "\t", quoting=csv.QUOTE_NONE), expected, "\t")
+    return assemble(file, _body(file, data, "\t", csv.QUOTE_NONE), expected, "\t")
 
 
 def write_rows(stream: TextIO, rows: Iterable[Sequence[object]]) -> None:
@@ -121,16 +126,74 @@ def _fit(file: str, data: bytes, separator: str, expected: Sequence[str]) -> tup
     return (matches, share, separator != " " and width)
 
 
+def _body(file: str, data: bytes, separator: str, quoting: int) -> Iterator[Row | Block]:
+    """Yield the head as rows, and the rest in whole blocks wherever it is regular."""
+    line = rows = start = 0
+    while start < len(data):
+        stop, quotes = start, 0
+        while stop == start or (quotes % 2 and stop < len(data)):  # never cut inside quotes
+            after = data.find(b"\n", stop + (1 if quotes else _BLOCK_BYTES)) + 1 or len(data)
+            stop, quotes = after, quotes + data.count(b'"', stop, after)
+        part, start = data[start:stop], stop
+        if rows >= HEAD and (cells := _split_regular(part, separator, quoting)) is not None:
+            yield Block(line + 1, cells)
+            line += len(cells)
+            continue
+        for row in _rows(file, part, separator, line + 1, quoting=quoting):
+            rows += 1
+            yield row
+        line += part.count(b"\n") + part.count(b"\r") - part.count(b"\r\n")
+
+
+def _split_regular(part: bytes, separator: str, quoting: int) -> Cells | None:
+    """Split lines of equally many short cells with array operations, or return None.
+
+    The result is what `_rows` gives, several times sooner, as no cell becomes a Python object.
+    """
+    part = part.replace(b"\r\n", b"\n") if b"\r" in part else part
+    if separator == " " or b"\r" in part or not part.endswith(b"\n"):
+        return None
+    text = np.frombuffer(part + bytes(_SHORT_CELL), np.uint8)
+    breaks = text == ord("\n")
+    ends = np.flatnonzero(breaks | (text == ord(separator)))
+    width, extra = divmod(len(ends), np.count_nonzero(breaks))
+    if extra or width < 2 or not breaks[ends[width - 1 :: width]].all():
+        return None
+    starts = np.append(0, ends[:-1] + 1)
+    if b'"' in part:
+        quoted = (text[starts] == ord('"')) & (text[ends - 1] == ord('"')) & (ends - starts > 1)
+        if quoting == csv.QUOTE_NONE or 2 * np.count_nonzero(quoted) != part.count(b'"'):
+            return None
+        starts, ends = starts + quoted, ends - quoted
+    lengths = ends - starts
+    if (longest := max(1, lengths.max())) > _SHORT_CELL:
+        return None
+    letters = sliding_window_view(text, longest)[starts]
+    letters *= np.tri(longest + 1, longest, -1, np.uint8).take(lengths, axis=0)
+    cells = letters.view(f"S{longest}").ravel().astype(TEXT)
+    signed = text.view(np.int8)  # what is not ASCII is then below a space, and may be one
+    spaced = np.flatnonzero((np.minimum(signed[starts], signed[ends - 1]) <= 32) & (lengths > 0))
+    cells[spaced] = np.strings.strip(cells[spaced])
+    return cells.reshape(-1, width)
+
+
 def _rows(
-    file: str, data: bytes, separator: str, *, strict: bool = True, quoting: int = csv.QUOTE_MINIMAL
+    file: str,
+    data: bytes,
+    separator: str,
+    first: int = 1,
+    *,
+    strict: bool = True,
+    quoting: Any = csv.QUOTE_MINIMAL,
 ) -> Iterator[Row]:
     text = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
-    options = {"skipinitialspace": True, "strict": strict, "quoting": quoting}
-    reader = csv.reader(text, delimiter=separator, **options)  # type: ignore[arg-type]
-    line = 1
+    reader = csv.reader(
+        text, delimiter=separator, skipinitialspace=True, strict=strict, quoting=quoting
+    )
+    line = first
     try:
         for cells in reader:
-            following = reader.line_num + 1
+            following = first + reader.line_num
             if following > line + 1 and _swallows_rows(cells, separator):
                 raise csv.Error("its quotes enclose whole rows")
             yield line, cells

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -19,7 +18,7 @@ from dagnorm.files.disk import PathLike, existing_file, replacing
 from dagnorm.files.grid import Grid, Row, fold, listed, place, shown
 from dagnorm.files.numbers import certain, read_numbers
 
-Edge = tuple[Hashable, Hashable, float | None, str]
+Edge = tuple[Hashable, Hashable, float, str]
 
 COLUMNS = ("source", "target", "weight", "kind")
 _KEYS = ("inputs", "outputs", "constant", "names", "edges")
@@ -46,6 +45,12 @@ def read_edge_list(
     grid = read_delimited(str(file), file.read_bytes(), COLUMNS, encoding)
     source, target, weight, kind = map(grid.find, COLUMNS)
     grid, declared = _declarations(grid, source, target)
+    for count in map(_integer, declared.get("edges", [])[:1]):
+        if isinstance(count, int) and count > len(grid.lines):
+            raise DagnormError(
+                f"{file} was written with {count:,} edges, and now has {len(grid.lines):,}. Write "
+                "it again or, if you removed edges on purpose, delete its '# edges' line."
+            )
     if not len(grid.lines) and "outputs" not in declared:
         raise DagnormError(f"{file} has a header but no edges. Add one line for each edge.")
     for column in (source, target, kind):
@@ -69,9 +74,12 @@ def read_edge_list(
     sources, sinks = _loose(tails, {*heads, *constant}), _loose(heads, set(tails))
     nodes = {*tails, *heads, *inputs, *outputs, *constant}
     _notice_doubts(grid, declared, nodes, {*sources, *sinks} - {*inputs, *outputs})
-    given = [None if math.isnan(value) else value for value in weights.tolist()]
+    if "inputs" in declared and (unfed := _loose(sources, set(inputs))):
+        notify(
+            f"{file}: nothing feeds {listed(unfed)}. Unless declared an input, such a node is 0."
+        )
     return EdgeList(
-        zip(tails, heads, given, grid.columns[kind].tolist(), strict=True),
+        zip(tails, heads, weights.tolist(), grid.columns[kind].tolist(), strict=True),
         sorted(nodes, key=lambda node: (isinstance(node, str), node)) if read is _integer else [],
         inputs if "inputs" in declared else sources,
         # A graph without a sink has a cycle, which is reported once it has an output.
@@ -138,12 +146,6 @@ def _loose(ends: list[Hashable], others: set[Hashable]) -> list[Hashable]:
 def _notice_doubts(
     grid: Grid, declared: dict[str, list[str]], nodes: set[Hashable], loose: set[Hashable]
 ) -> None:
-    count = declared.get("edges", [""])[:1]
-    if count and count[0].isdecimal() and count[0] != str(len(grid.lines)):
-        notify(
-            f"{grid.file} was written with {count[0][:20]} edges, and now has {len(grid.lines)}. "
-            "Unless you edited it, it is damaged."
-        )
     if ("inputs" in declared) != ("outputs" in declared):
         role, ends = ("outputs", "sinks") if "inputs" in declared else ("inputs", "sources")
         notify(f"{grid.file} has no '# {role}' line, so its {role} are its {ends}.")

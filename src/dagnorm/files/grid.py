@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, islice
+from dataclasses import dataclass, field, replace
+from itertools import chain, count, islice
 from statistics import median_low
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,13 @@ _MOST_NOTES = 30
 _CHUNK_CELLS = 2**13  # few enough to stay in cache, and to die young
 
 
+class Block(NamedTuple):
+    """Equally long rows on consecutive lines, their cells stripped. None comes within the head."""
+
+    line: int
+    cells: Cells
+
+
 @dataclass(frozen=True, eq=False)
 class Grid:
     """Named columns of text, without stray spaces, empty rows, titles or notes."""
@@ -41,6 +49,19 @@ class Grid:
     """None in a format that has rows and no lines."""
     categorical: frozenset[str] = frozenset()
     """The columns that the file itself declares to be categories."""
+    _distinct: dict[int, tuple[NDArray[np.intp], list[str]]] = field(
+        init=False, default_factory=dict
+    )
+
+    def distinct(self, column: int) -> tuple[NDArray[np.intp], list[str]]:
+        """Return each cell's position among the column's distinct texts, and those texts."""
+        if column not in self._distinct:
+            cells = self.columns[column].tolist()
+            position = dict(zip(dict.fromkeys(cells), count()))
+            codes = np.fromiter(map(position.__getitem__, cells), np.intp, len(cells))
+            self._distinct.clear()  # columns are read one at a time
+            self._distinct[column] = codes, list(position)
+        return self._distinct[column]
 
     def where(self, row: int) -> str:
         return place(self.file, self.separator, self.lines[row])
@@ -100,20 +121,20 @@ def find_header(head: Sequence[Row], expected: Iterable[str]) -> tuple[int, int]
     """
     wanted = set(map(fold, expected))
     filled = [sum(1 for cell in cells if cell.strip()) for _, cells in head]
-    usual = median_low([count for count in filled if count] or [0])
+    usual = median_low(list(filter(None, filled)) or [0])
     scores = []
-    for (_, cells), count in zip(head, filled, strict=True):
+    for (_, cells), size in zip(head, filled, strict=True):
         names = set(map(fold, _names(cells[: MAX_COLUMNS + 1])))
-        scores.append((len(wanted & names), 2 * count > usual, count > 0 and not _remark(cells)))
+        scores.append((len(wanted & names), 2 * size > usual, size > 0 and not _remark(cells)))
     best = max(range(len(head)), key=scores.__getitem__)
     return best, scores[best][0]
 
 
 def assemble(
-    file: str, rows: Iterator[Row], expected: Sequence[str], separator: str | None
+    file: str, rows: Iterator[Row | Block], expected: Sequence[str], separator: str | None
 ) -> Grid:
     """Build the grid under the header. A row that does not fit the header is an error."""
-    head = list(islice(rows, HEAD))
+    head = [(line, list(cells)) for line, cells in islice(rows, HEAD)]
     if not any(cell.strip() for _, cells in head for cell in cells):
         raise DagnormError(f"{file} has nothing in its first {HEAD} rows. Save the table again.")
     at, matches = find_header(head, expected)
@@ -157,22 +178,37 @@ def assemble(
 
 
 def _collect(
-    file: str, rows: Iterator[Row], names: list[str], separator: str | None, comments: list[Row]
+    file: str,
+    rows: Iterator[Row | Block],
+    names: list[str],
+    separator: str | None,
+    comments: list[Row],
 ) -> tuple[Cells, NDArray[np.int64], dict[int, int]]:
     """Return the cells, their lines, and how many cells each short line has."""
     width = len(names)
     named = max((j + 1 for j, name in enumerate(names) if name), default=width)
     chunks: list[Cells] = []
     flat: list[str] = []
-    lines: list[int] = []
+    lines = array("q")
     short: dict[int, int] = {}
 
     def flush() -> None:
         check_size(file, len(lines), width)
-        chunks.append(np.array(list(map(str.strip, flat)), TEXT))
+        chunks.append(np.array(list(map(str.strip, flat)), TEXT).reshape(-1, width))
         flat.clear()
 
-    for line, cells in rows:
+    def singly() -> Iterator[Row]:
+        for row in rows:
+            if not isinstance(row, Block):
+                yield row
+            elif row.cells.shape[1] != width:
+                yield from enumerate(row.cells.tolist(), row.line)
+            else:
+                lines.extend(range(row.line, row.line + len(row.cells)))
+                flush()
+                chunks.append(row.cells)
+
+    for line, cells in singly():
         if len(cells) != width:
             if not any(map(str.strip, cells)):
                 continue
@@ -191,7 +227,7 @@ def _collect(
         if len(flat) >= _CHUNK_CELLS:
             flush()
     flush()
-    return np.concatenate(chunks).reshape(-1, width), np.array(lines, np.int64), short
+    return np.concatenate(chunks), np.array(lines, np.int64), short
 
 
 def _notes(
@@ -223,10 +259,10 @@ def _remark(cells: Sequence[str]) -> bool:
     return bool(cells) and cells[0].lstrip().startswith("#")
 
 
-def _misfit(where: str, count: int, width: int) -> DagnormError:
+def _misfit(where: str, size: int, width: int) -> DagnormError:
     remedy = (
         "Put quotes round a cell that holds the separator, or name every column."
-        if count > width
+        if size > width
         else "Add the missing separators, or save the file again if it was cut short."
     )
-    return DagnormError(f"{where} has {count} cells, but the header has {width}. {remedy}")
+    return DagnormError(f"{where} has {size} cells, but the header has {width}. {remedy}")

@@ -6,6 +6,7 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +36,10 @@ _PATTERNS = {
     )
     for mark, other in ((".", ","), (",", r"\."))
 }
+_PLAIN = re.compile(r"[-+.,0-9eENAna]*")
+_PLAIN_LENGTH = 26
 _SAMPLE = 1000
+_SHOWN: WeakKeyDictionary[Grid, set[str]] = WeakKeyDictionary()  # or a wide file takes columns²
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,14 +62,13 @@ def read_numbers(grid: Grid, column: int, decimal: str | None) -> Numbers:
     if decimal not in (None, ".", ","):
         raise DagnormError(f"The decimal mark must be '.' or ',', not {decimal!r}.")
     cells = grid.columns[column]
-    numbers = _read(cells, decimal)
+    numbers = _read(grid, column, decimal)
     if numbers.doubt is None:
         return numbers
-    samples = (_read(other[:_SAMPLE], None) for other in grid.columns)
-    marks = {sample.mark for sample in samples if sample.mark and sample.words.mean() < 0.1}
+    marks = set(_marks_shown(grid))
     if not marks and grid.separator == "," and not (np.strings.find(cells, ",") >= 0).any():
         marks = {"."}  # where commas part the cells and no number holds one
-    return _read(cells, marks.pop()) if len(marks) == 1 else numbers
+    return _read(grid, column, marks.pop()) if len(marks) == 1 else numbers
 
 
 def certain(grid: Grid, column: int, numbers: Numbers, remedy: str = "") -> NDArray[np.float64]:
@@ -88,39 +91,52 @@ def certain(grid: Grid, column: int, numbers: Numbers, remedy: str = "") -> NDAr
     return numbers.values
 
 
-def _read(cells: Cells, decimal: str | None) -> Numbers:
-    return _read_plain(cells, decimal) or _read_any(cells, decimal)
+def _marks_shown(grid: Grid) -> set[str]:
+    """Return the decimal marks that the tops of the numeric columns show."""
+    if (marks := _SHOWN.get(grid)) is None:
+        head = grid.select(slice(_SAMPLE))
+        samples = (_read(head, column, None) for column in range(len(grid.columns)))
+        marks = _SHOWN[grid] = {s.mark for s in samples if s.mark and s.words.mean() < 0.1}
+    return marks
+
+
+def _read(grid: Grid, column: int, decimal: str | None) -> Numbers:
+    return _read_plain(grid.columns[column], decimal) or _read_any(*grid.distinct(column), decimal)
 
 
 def _read_plain(cells: Cells, decimal: str | None) -> Numbers | None:
-    """The quick way, for bare numbers whose mark is not in doubt."""
-    texts = cells.tolist()
-    joined = "".join(texts)
-    marks = [mark for mark in ".," if mark in joined]
-    if len(marks) > 1 or "_" in joined or (marks and decimal not in (None, marks[0])):
+    """The quick way, for a column of bare numbers with at most one kind of mark."""
+    if not _PLAIN.fullmatch("".join(cells[:20].tolist())):
         return None
-    mark = marks[0] if marks else None
-    if mark and not decimal and all(EITHER_WAY.fullmatch(text) for text in texts if mark in text):
-        return None
-    if mark == ",":
-        texts = [text.replace(",", ".") for text in texts]
     try:
-        values = np.array([math.nan if t in ("", "NA") else float(t) for t in texts], np.float64)
+        texts = cells.astype(f"S{_PLAIN_LENGTH}")
+    except UnicodeError:
+        return None
+    texts[(texts == b"") | (texts == b"NA")] = b"nan"
+    joined = texts.tobytes()
+    marks = [mark for mark in ".," if mark.encode() in joined]
+    cut = joined[_PLAIN_LENGTH - 1 :: _PLAIN_LENGTH].strip(b"\0")
+    if cut or len(marks) > 1 or b"_" in joined or (marks and decimal not in (None, marks[0])):
+        return None
+    try:
+        with np.errstate(over="ignore"):
+            values = np.frombuffer(joined.replace(b",", b"."), texts.dtype).astype(np.float64)
     except ValueError:
         return None
+    mark, doubt = marks[0] if marks else None, None
+    if mark and not decimal and all(EITHER_WAY.fullmatch(text) for text in cells if mark in text):
+        mark, doubt = None, joined.index(mark.encode()) // _PLAIN_LENGTH
     words = np.isinf(values)
-    return Numbers(np.where(words, np.nan, values), words, mark=mark)
+    return Numbers(np.where(words, np.nan, values), words, mark=mark, doubt=doubt)
 
 
-def _read_any(cells: Cells, decimal: str | None) -> Numbers:
-    index: dict[str, int] = {}
-    codes = np.array([index.setdefault(text, len(index)) for text in cells.tolist()], np.intp)
-    missing = np.array([text.lower() in MISSING for text in index], bool)
-    if all(text.lower() in _TRUTH or text.lower() in MISSING for text in index):
-        truths = np.array([_TRUTH.get(text.lower(), math.nan) for text in index])
+def _read_any(codes: NDArray[np.intp], texts: list[str], decimal: str | None) -> Numbers:
+    missing = np.array([text.lower() in MISSING for text in texts], bool)
+    if all(text.lower() in _TRUTH or text.lower() in MISSING for text in texts):
+        truths = np.array([_TRUTH.get(text.lower(), math.nan) for text in texts])
         return Numbers(truths[codes], np.zeros(len(codes), bool))
 
-    readings = {mark: [_parse(text, mark) for text in index] for mark in decimal or ".,"}
+    readings = {mark: [_parse(text, mark) for text in texts] for mark in decimal or ".,"}
     values = {mark: np.array([value for value, _ in read]) for mark, read in readings.items()}
     mark, doubt = decimal, None
     if mark is None:

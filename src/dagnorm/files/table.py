@@ -65,6 +65,7 @@ def read_table(
     if not len(grid.lines):
         raise DagnormError(f"{grid.file} has a header but no rows. Save the table again.")
 
+    _refuse_units_row(grid)
     grid = _without_total(grid, decimal)
     last: dict[str, Any] = {}
     labelled = np.ones(len(grid.lines), bool)
@@ -169,6 +170,27 @@ def _numeric(grid: Grid, column: int, numbers: Numbers, remedy: str = "") -> NDA
             f"number ({len(marked):,} in all)."
         )
     return values
+
+
+def _refuse_units_row(grid: Grid) -> None:
+    """A first row with a sign or word over every numeric column is a part of the header."""
+    if any(re.fullmatch(r"[^A-Za-z]*\d[^A-Za-z]*", column[0]) for column in grid.columns):
+        return
+    head = grid.select(slice(20))
+    read = [read_numbers(head, column, None) for column in range(len(grid.columns))]
+    numeric = [(j, n) for j, n in enumerate(read) if np.isfinite(n.values[1:]).sum() > 2]
+    marked = [
+        grid.columns[j][0] for j, n in numeric if np.isnan(n.values[0]) and not n.words[1:].any()
+    ]
+    if (
+        len(marked) == len(numeric)
+        and sum(map(bool, marked)) > 1
+        and any(n.words[0] for _, n in numeric)
+    ):
+        raise DagnormError(
+            f"{grid.where(0)} has {listed(list(filter(None, marked)))} where the rows below have "
+            "numbers. If it is a row of units or a second header, delete it."
+        )
 
 
 def _without_total(grid: Grid, decimal: str | None) -> Grid:
