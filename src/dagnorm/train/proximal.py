@@ -106,7 +106,9 @@ class ProximalAdam(Optimizer):
             proximal_step(parameter, gradient, thresholds.get(parameter), state, **settings)
         return loss
 
-    def _penalty_terms(self, penalised: list[Tensor]) -> tuple[dict[Any, Tensor], dict[Any, Tensor]]:
+    def _penalty_terms(
+        self, penalised: list[Tensor]
+    ) -> tuple[dict[Any, Tensor], dict[Any, Tensor]]:
         """Return the edge weights' thresholds, and the penalty's gradient for the others."""
         if not penalised:
             return {}, {}

@@ -1,0 +1,181 @@
+"""How one column of a table becomes features in [−1, 1]."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from dagnorm.errors import DagnormError, notify
+
+Floats = NDArray[np.float64]
+
+MOST_CATEGORIES = 256
+_NUMBER_KINDS = {"boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"}
+_TEXT_KINDS = {"bytes", "categorical", "string"}
+
+
+@dataclass(frozen=True)
+class Numeric:
+    """A number, clipped to ``[low, high]``, with ``fill`` in place of a missing one.
+
+    Its first feature runs from −1 at ``low`` to 1 at ``high``. One ramp from −1 to 1 follows
+    between each two ``knots``, and then, if it is ``flagged``, a 1 where the value is missing.
+    """
+
+    name: str
+    low: float
+    high: float
+    fill: float
+    flagged: bool = False
+    knots: tuple[float, ...] = ()
+
+    @classmethod
+    def fit(cls, name: str, cells: pd.Series) -> Numeric:
+        values = numbers(name, cells)
+        known = values[~np.isnan(values)]
+        if not len(known):
+            return cls(name, 0.0, 0.0, 0.0, flagged=True)
+        middle = float(np.quantile(known, 0.5, method="nearest"))
+        return cls(name, float(known.min()), float(known.max()), middle, len(known) < len(values))
+
+    @property
+    def size(self) -> int:
+        return 1 + len(self.knots[1:]) + self.flagged
+
+    def with_ramps(self, values: Floats, count: int) -> Numeric:
+        """Put up to ``count`` ramps between the quantiles of the values."""
+        known = values[~np.isnan(values)] if self.low < self.high else [self.low]
+        knots = np.unique(np.quantile(known, np.linspace(0, 1, count + 1), method="nearest"))
+        return replace(self, knots=tuple(knots.tolist()) if len(knots) > 2 else ())
+
+    def read(self, cells: pd.Series) -> Floats:
+        values = numbers(self.name, cells)
+        if not self.flagged and (missing := int(np.isnan(values).sum())):
+            notify(f"Column {self.name!r} is missing in {_rows(missing)}, read as {self.fill:g}.")
+        return values
+
+    def write(self, values: Floats, out: Floats) -> None:
+        """Fill ``out`` (features, rows). The first feature still passes ±1 outside the range."""
+        missing = np.isnan(values)
+        values = np.where(missing, self.fill, values)
+        out[0] = _stretched(values, self.low, self.high) if self.low < self.high else 0
+        if self.knots:
+            knots = np.array(self.knots)[:, None]
+            out[1 : len(knots)] = _stretched(values, knots[:-1], knots[1:]).clip(-1, 1)
+        if self.flagged:
+            out[-1] = missing
+
+    def lipschitz(self, masses: Floats) -> float:
+        """Bound the slope per unit of the column, given the bound for each of its features."""
+        if self.low == self.high:
+            return 0.0
+        ramps = masses[1 : len(self.knots)] / np.diff(np.array(self.knots) / 2)
+        return float(masses[0] / (self.high / 2 - self.low / 2) + ramps.max(initial=0))
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """One feature for each of ``levels``, which is 1 in its rows. None stands for missing."""
+
+    name: str
+    levels: tuple[str | None, ...]
+
+    @classmethod
+    def fit(cls, name: str, cells: pd.Series) -> Categorical:
+        codes, spellings = _spelled(cells)
+        counts = np.bincount(codes, minlength=len(spellings)).tolist()
+        totals: dict[str | None, int] = {}
+        for level, count in zip(spellings, counts, strict=True):
+            totals[level] = totals.get(level, 0) + count
+        levels = sorted(filter(totals.get, totals), key=lambda k: (-totals[k], k is None, k or ""))
+        return cls(name, tuple(levels[:MOST_CATEGORIES]))
+
+    @classmethod
+    def declared(cls, name: str, levels: Iterable[Any]) -> Categorical:
+        return cls(name, tuple(dict.fromkeys(map(spelling, levels))))
+
+    @property
+    def size(self) -> int:
+        return len(self.levels)
+
+    def read(self, cells: pd.Series) -> Floats:
+        """Return each row's position among the levels, or −1."""
+        codes, spellings = _spelled(cells)
+        positions = {level: i for i, level in enumerate(self.levels)}
+        values = np.array([positions.get(level, -1) for level in spellings], float)[codes]
+        if len(unseen := codes[values < 0]):
+            found = [spellings[code] for code in np.unique(unseen)[:4]]
+            shown = ["(missing)" if level is None else repr(level) for level in found[:3]]
+            notify(
+                f"Column {self.name!r} has an unseen category in {_rows(len(unseen))}, encoded as "
+                f"zeros: {', '.join(shown)}{' and more' * (len(found) > 3)}."
+            )
+        return values
+
+    def write(self, values: Floats, out: Floats) -> None:
+        out[:] = values == np.arange(self.size)[:, None]
+
+    def lipschitz(self, masses: Floats) -> float:
+        """Bound the change from one category to another, which moves two features by 1."""
+        return float(np.sort(masses)[-2:].sum())
+
+
+Column = Numeric | Categorical
+
+
+def holds_numbers(name: str, cells: pd.Series) -> bool:
+    """Tell numbers from categories by the column's type, and refuse any other type."""
+    kind = pd.api.types.infer_dtype(cells, skipna=True)
+    if kind in _NUMBER_KINDS | _TEXT_KINDS:
+        return kind in _NUMBER_KINDS
+    raise DagnormError(
+        f"Column {name!r} holds {kind} values, which are neither all numbers nor all text. Convert "
+        'it to numbers, make it a category with .astype("category"), or drop it.'
+    )
+
+
+def numbers(name: str, cells: pd.Series) -> Floats:
+    """Return a column as floats, with NaN where it is missing."""
+    try:
+        if cells.dtype.kind in "cmM":
+            raise TypeError
+        values = cells.to_numpy(np.float64, na_value=np.nan)
+    except (TypeError, ValueError, OverflowError):
+        values = pd.to_numeric(cells.astype(str), errors="coerce").to_numpy(float, na_value=np.nan)
+        values = np.where(np.isnan(values) & cells.notna().to_numpy(), np.inf, values)
+    if (wrong := np.isinf(values)).any():
+        row = int(wrong.argmax())
+        raise DagnormError(
+            f"Column {name!r} must hold finite numbers, but row {cells.index[row]} holds "
+            f"{str(cells.iloc[row])!r}. Correct that value, or leave it missing."
+        )
+    return values
+
+
+def spelling(level: Any) -> str | None:
+    """Name a category by its text. 3 and 3.0 agree, as one missing cell turns ints to floats."""
+    if level is None or pd.isna(level) is True:
+        return None
+    if isinstance(level, float | np.floating) and float(level).is_integer():
+        return str(int(level))
+    return str(level)
+
+
+def _spelled(cells: pd.Series) -> tuple[NDArray[np.intp], list[str | None]]:
+    codes, levels = pd.factorize(cells)
+    return np.where(codes < 0, len(levels), codes), [*map(spelling, levels), None]
+
+
+def _stretched(values: Floats, low: Any, high: Any) -> Floats:
+    # Halving first keeps the width of any finite range finite.
+    with np.errstate(over="ignore"):
+        return ((values / 2 - low / 2) / (high / 2 - low / 2) * 2 - 1).clip(-2, 2)
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row{'s' * (count != 1)}"
