@@ -20,7 +20,7 @@ _NOTEBOOK_STYLE = (
     "div.dagnorm h2{font-size:1em}div.dagnorm table{margin-left:0}"
     "div.dagnorm table :is(th,td){text-align:left}div.dagnorm .detail{opacity:.7}"
 )
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,13 @@ class Document:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    """Spell out control characters, which a terminal would obey, and what no encoding holds."""
+    return _CONTROL.sub(_spelled, text)
+
+
+def _spelled(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
 
 
 def as_html(block: Table | Items) -> str:
@@ -105,7 +110,7 @@ def _aligned(table: Table) -> list[str]:
     from rich.cells import cell_len
 
     rows = [(table.header, "")] * bool(table.header) + _detailed(table)
-    cells = [[_one_line(cell) for cell in row] for row, _ in rows]
+    cells = [[one_line(cell) for cell in row] for row, _ in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     lines = []
     for row, (_, detail) in zip(cells, rows, strict=True):
@@ -116,7 +121,8 @@ def _aligned(table: Table) -> list[str]:
     return lines
 
 
-def _one_line(cell: object) -> str:
+def one_line(cell: object) -> str:
+    """Spell out line breaks and tabs as well."""
     return printable(str(cell)).replace("\n", "\\n").replace("\t", "\\t")
 
 

@@ -33,6 +33,11 @@ def describe(cert: Certificate) -> Document:
     return Document(_title(cert), _verdict(cert), blocks)
 
 
+def bound_label(name: str) -> str:
+    """Return a bound's key in `Certificate.bounds`, with its theorem if it is the paper's."""
+    return name + {"a_posteriori": " (Theorem 2)", "a_priori": " (Theorem 3)"}.get(name, "")
+
+
 def _title(cert: Certificate) -> str:
     rows = "hold-out" if cert.sample == "holdout" else "training"
     rows += " row" if cert.n == 1 else " rows"
@@ -81,7 +86,7 @@ def _clipping(cert: Certificate) -> list[Row]:
 
 def _bound_row(bound: Bound, cert: Certificate) -> Row:
     if bound.status == "inapplicable":
-        return bound.name, "-", "-", "does not apply"
+        return bound_label(bound.name), "-", "-", "does not apply"
     marks = {
         "indicative": bound.status == "indicative",
         "best": bound.name == cert.best,
@@ -89,7 +94,7 @@ def _bound_row(bound: Bound, cert: Certificate) -> Row:
         "not informative": not bound.vacuous and bound.value >= cert.baseline,
     }
     status = ", ".join(mark for mark, applies in marks.items() if applies) or "informative"
-    return bound.name, text_above(bound.value), f"{bound.delta:.4g}", status
+    return bound_label(bound.name), text_above(bound.value), f"{bound.delta:.4g}", status
 
 
 def _workings(bound: Bound) -> str:

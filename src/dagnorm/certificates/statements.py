@@ -24,7 +24,7 @@ from dagnorm.magnitude import Magnitude
 
 # A loss or a label on the unit scale is computed to within SLACK, and so is their mean.
 _VARIANCE_SLACK = 8 * SLACK
-_LARGEST_LOSS = {"regression": 0.5, "classification": 1.0}
+LARGEST_LOSS = {"regression": 0.5, "classification": 1.0}
 
 Workings = tuple[Terms, dict[str, Any]]
 Statement = Callable[[float], Workings] | str
@@ -67,7 +67,7 @@ def conclude(
     surprise(delta)
     _check(statistics, trained=bits is not None or a_priori is not None)
     setting, sums, n = statistics.setting, statistics.sums, statistics.n
-    largest = _LARGEST_LOSS[setting.task]
+    largest = LARGEST_LOSS[setting.task]
 
     statements = _statements(statistics, bits)
     has_baseline = setting.task == "classification" or n > 1
@@ -141,7 +141,7 @@ def _share(delta: float, statements: int) -> float:
 def _statements(statistics: Statistics, bits: int | None) -> dict[str, Statement]:
     """List the bounds. The list depends on the setting and on n, and on no loss."""
     setting, sums, n = statistics.setting, statistics.sums, statistics.n
-    norms, largest = setting.norms, _LARGEST_LOSS[setting.task]
+    norms, largest = setting.norms, LARGEST_LOSS[setting.task]
     mean = min(sums.loss.mean(n) + SLACK, 1.0)
 
     def inverted_kl(delta: float, **given: int) -> Workings:
@@ -217,7 +217,7 @@ def _demoted(bound: Bound, reason: str) -> Bound:
 
 def _theorem_3(run: APriori | str, statistics: Statistics, delta: float) -> Bound:
     """Theorem 3 holds whenever Theorem 2 does, so it is shown at that share and costs no δ."""
-    norms, largest = statistics.setting.norms, _LARGEST_LOSS["regression"]
+    norms, largest = statistics.setting.norms, LARGEST_LOSS["regression"]
     assert norms is not None
     if isinstance(run, str):
         return _bound("a_priori", run, delta, largest)

@@ -106,6 +106,13 @@ def heaviest_paths(
     return sorted(found, key=lambda path: path.mass, reverse=True)
 
 
+def steps_to_end(graph: Graph) -> NDArray[np.int64]:
+    """Return for each node the most edges on a chain that starts at it."""
+    layout = graph._backward
+    steps = layout.longest(np.zeros(len(layout.row)), np.ones(len(layout.tail)))
+    return steps[layout.row].astype(np.int64)
+
+
 def _check_steps(steps: float) -> None:
     if steps > MAX_STEPS:
         raise DagnormError(

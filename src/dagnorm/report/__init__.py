@@ -1,0 +1,1 @@
+"""Pictures of networks, fits and certificates, and the page that holds them."""

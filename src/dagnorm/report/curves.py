@@ -1,0 +1,121 @@
+"""A certificate's bounds against the number of rows."""
+
+import math
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from dagnorm.bounds import compression
+from dagnorm.bounds.rounding import text_above, text_below
+from dagnorm.certificates import Bound, Certificate
+from dagnorm.certificates.display import bound_label
+from dagnorm.certificates.statements import LARGEST_LOSS
+from dagnorm.errors import DagnormError
+from dagnorm.report.canvas import (
+    BLUE,
+    FAINT,
+    GREEN,
+    INK,
+    MUTED,
+    ORANGE,
+    PURPLE,
+    YELLOW,
+    canvas,
+    log_ticks,
+    styled,
+)
+
+_COLOURS = {
+    "a_posteriori": ORANGE,
+    "a_priori": PURPLE,
+    "base_aware": BLUE,
+    "depth_aware": YELLOW,
+    "compression": GREEN,
+    "kl": BLUE,
+    "bernstein": GREEN,
+}
+_FALLING = ("complexity", "confidence", "variance")  # the terms that fall like 1/√n
+_MOST_DECADES = 9  # to the right of the user's n
+
+
+@styled
+def bounds(certificate: Certificate, *, true_risk: float | None = None) -> Figure:
+    """Draw each bound against n, for the same model and the same measured loss.
+
+    Only the points at the certificate's own n are certified. ``true_risk`` is for a simulation,
+    where it is known, and is drawn in place of the measured one.
+    """
+    if not isinstance(certificate, Certificate):
+        raise DagnormError(
+            f"Pass a Certificate, not a {type(certificate).__name__}: what certify returned, or a "
+            "regressor's certificate_."
+        )
+    cert, largest = certificate, LARGEST_LOSS[certificate.task]
+    shown = [bound for bound in cert.bounds.values() if bound.status != "inapplicable"]
+    rows = _rows(cert, shown)
+    curves = [[value_at(cert, bound, n) for n in rows] for bound in shown]
+    risk = cert.empirical_risk if true_risk is None else true_risk
+    levels = [largest / 10, risk, cert.baseline, *(curve[-1] for curve in curves)]
+    top = 3 * max([3 * largest, *(bound.value for bound in shown if bound.value < 1e4)])
+    bottom = max(min(level for level in levels if level > 0) / 2, 1e-12)
+
+    figure, (panel,) = canvas("Each bound against the number of rows", 5.2)
+    panel.set(xscale="log", yscale="log", xlabel="rows, n")
+    panel.set_ylabel("risk (half the MSE)" if cert.task == "regression" else "error rate")
+    for bound, curve in zip(shown, curves, strict=True):
+        colour, indicative = _COLOURS[bound.name], bound.status == "indicative"
+        marks = ["indicative"] * indicative + ["off the chart"] * (curve[-1] > top)
+        label = ", ".join([f"{bound_label(bound.name)}: {text_above(bound.value, 3)}", *marks])
+        line = "--" if indicative else "-"
+        panel.plot(rows, np.minimum(curve, 1e30), line, color=colour, linewidth=2, label=label)
+        panel.plot(cert.n, min(bound.value, 1e30), "o", color=colour, mec="white", ms=8, zorder=4)
+    name = "measured" if true_risk is None else "true risk"
+    panel.axhline(max(risk, 1e-30), color=INK, linestyle=":", label=f"{name}: {risk:.3g}")
+    _mark_levels(panel, cert, top)
+    log_ticks(panel.xaxis, math.log10(rows[0]), math.log10(rows[-1]))
+    log_ticks(panel.yaxis, math.log10(bottom), math.log10(top))
+    panel.grid()
+    figure.legend(loc="outside lower center", ncols=2, columnspacing=1.2)
+    return figure
+
+
+def value_at(cert: Certificate, bound: Bound, n: int) -> float:
+    """Return what a bound would be on n rows with the same mean loss, variance and margins."""
+    if "deviation" in bound.terms:
+        largest, bits = LARGEST_LOSS[cert.task], float(bound.given.get("bits", 0))
+        mean = cert.empirical_risk / largest
+        return largest * compression(mean, bits=bits, n=n, delta=bound.delta)
+    factors = dict.fromkeys(_FALLING, math.sqrt(cert.n / n)) | {"range": (cert.n - 1) / (n - 1)}
+    return sum(term * factors.get(name, 1) for name, term in bound.terms.items())
+
+
+def _rows(cert: Certificate, shown: list[Bound]) -> list[int]:
+    """Go on until each bound that can has fallen below the best constant."""
+    goal = cert.baseline or LARGEST_LOSS[cert.task] / 4
+    decades = 2
+    for bound in shown:
+        further = range(1, _MOST_DECADES)
+        needed = next((k for k in further if value_at(cert, bound, cert.n * 10**k) < goal), 0)
+        decades = max(decades, needed + 1)
+    rows = np.geomspace(max(cert.n / 300, 2), cert.n * 10.0**decades, 120)
+    return sorted({max(cert.n, 2), *map(round, rows.tolist())})
+
+
+def _mark_levels(panel: Axes, cert: Certificate, top: float) -> None:
+    largest = LARGEST_LOSS[cert.task]
+    label = f"vacuous from {largest:g} up"
+    panel.axhspan(largest, top, color=FAINT, alpha=0.7, linewidth=0, zorder=0, label=label)
+    if cert.baseline:
+        label = f"informative below {text_below(cert.baseline, 3)}, the best constant"
+        panel.axhspan(1e-30, cert.baseline, color=GREEN, alpha=0.1, lw=0, zorder=0, label=label)
+    rows = max(cert.n, 2)
+    panel.axvline(rows, color=MUTED, linewidth=1)
+    panel.annotate(
+        f"n = {cert.n:,}",
+        (rows, 1),
+        (0, 3),
+        xycoords=panel.get_xaxis_transform(),
+        textcoords="offset points",
+        ha="center",
+    )

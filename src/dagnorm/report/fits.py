@@ -1,0 +1,105 @@
+"""What a fitted regressor learnt: the columns that it reads, and its λ path."""
+
+import math
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from dagnorm.errors import DagnormError
+from dagnorm.report.canvas import (
+    BLUE,
+    MUTED,
+    ORANGE,
+    canvas,
+    counted,
+    log_ticks,
+    name_text,
+    styled,
+)
+
+_MOST_BARS = 20
+_ERRORS = {
+    "validation": "cross-validated\nrisk",
+    "certificate": "compression bound\n(estimated)",
+    "training": "training risk",
+}
+
+
+@styled
+def importances(regressor: Any) -> Figure:
+    """Draw each column's share of the mass of the paths from the inputs, largest first."""
+    shares = _fitted(regressor, "feature_importances_")
+    names = getattr(regressor, "feature_names_in_", [f"column {j}" for j in range(len(shares))])
+    order = np.argsort(-shares, kind="stable")
+    used = np.count_nonzero(shares)
+    shown = len(order) if len(order) <= _MOST_BARS else min(used, _MOST_BARS - 1)
+    labels, values = [name_text(names[j]) for j in order[:shown]], list(shares[order[:shown]])
+    colours = [BLUE] * shown
+    if shown < len(order):
+        labels.append(counted(len(order) - shown, "other column" if shown else "column"))
+        values.append(shares[order[shown:]].sum())
+        colours.append(MUTED)
+
+    title = f"The network reads {used:,} of {counted(len(order), 'column')}"
+    figure, (panel,) = canvas(title, 1.2 + 0.27 * len(values))
+    bars = panel.barh(range(len(values)), values, 0.7, color=colours)
+    panel.bar_label(bars, list(map(_percent, values)), padding=4, color=MUTED, fontsize=9.5)
+    panel.set_yticks(range(len(values)), labels)
+    panel.set(xlim=(0, 1.15 * max(values) or 1), ylim=(len(values) - 0.4, -0.6))
+    panel.set(xlabel="share of the path mass")
+    panel.set_xticks([tick for tick in panel.get_xticks() if tick <= min(panel.get_xlim()[1], 1)])
+    panel.xaxis.set_major_formatter(PercentFormatter(1))
+    panel.tick_params(axis="y", length=0)
+    panel.grid(axis="x")
+    return figure
+
+
+def _percent(share: float) -> str:
+    return "unused" if share == 0 else f"{share:.1%}" if share >= 0.001 else "under 0.1%"
+
+
+@styled
+def lambda_path(regressor: Any) -> Figure:
+    """Draw the error, the norm and the size at each λ that was tried, and mark the one kept."""
+    path = _fitted(regressor, "lambda_path_")
+    figure, panels = canvas(f"The λ path, on which λ = {regressor.lam_:.3g} was kept", 5.6, rows=3)
+    lam = np.array(path.lam, float)
+    lam[lam == 0] = lam[lam > 0].min(initial=4) / 4  # A log scale has no 0: see the tick below.
+    series = {
+        _ERRORS[path.criterion]: path.error,
+        "path norm": path.norm,
+        "non-zero\nweights": path.size,
+    }
+    for panel, (label, values) in zip(panels, series.items(), strict=True):
+        panel.axvline(lam[path.chosen], color=ORANGE, linewidth=1)
+        panel.plot(lam, values, "o-", color=BLUE, markersize=4, clip_on=False)
+        panel.plot(lam[path.chosen], values[path.chosen], "o", color=ORANGE, clip_on=False)
+        panel.set(xscale="log", ylabel=label)
+        if 0 < 10 * min(values) < max(values):
+            panel.set_yscale("log")
+            log_ticks(panel.yaxis, math.log10(min(values)) - 0.2, math.log10(max(values)) + 0.2)
+        else:
+            panel.set_ylim(0, 1.1 * max(values) or 1)
+            panel.yaxis.set_major_locator(MaxNLocator(4, integer=values is path.size))
+        panel.grid()
+    last = panels[-1]
+    log_ticks(last.xaxis, math.log10(lam.min()) - 0.35, math.log10(lam.max()) + 0.35)
+    if 0 in path.lam:
+        ticks = zip(last.get_xticks(), last.get_xticklabels(), strict=True)
+        kept = {at: text.get_text() for at, text in ticks if at > 3 * lam.min()} | {lam.min(): "0"}
+        last.set_xticks(list(kept), list(kept.values()))
+    last.invert_xaxis()
+    last.set_xlabel("λ, from a strong penalty to a weak one (log scale)")
+    figure.align_ylabels()
+    return figure
+
+
+def _fitted(regressor: Any, attribute: str) -> Any:
+    if not hasattr(regressor, "lambda_path_"):
+        raise DagnormError(
+            f"This {type(regressor).__name__} is not a fitted PathNormRegressor. Call fit first; "
+            "from a pipeline, pass its last step."
+        )
+    return getattr(regressor, attribute)

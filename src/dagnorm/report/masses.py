@@ -1,0 +1,97 @@
+"""The mass after each layer, on a log scale."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from dagnorm import measure
+from dagnorm.errors import DagnormError
+from dagnorm.measure import Layer
+from dagnorm.measure.subject import Subject
+from dagnorm.report.canvas import (
+    BLUE,
+    FAINT,
+    MUTED,
+    ORANGE,
+    canvas,
+    log_ticks,
+    name_text,
+    stages,
+    styled,
+)
+from dagnorm.report.subjects import complete_example
+
+_MOST_ROWS = 32
+_TITLE, _AXIS = "Mass by layer", "summed mass of the layer's neurons (log scale)"
+
+
+@styled
+def layer_masses(subject: Subject | Sequence[Layer], example: Any = None) -> Figure:
+    """Draw the mass after each layer, at base 3.
+
+    For another base or a range of inputs, pass the list that `dagnorm.layer_masses` returns.
+    """
+    if not isinstance(subject, Sequence):
+        subject = measure.layer_masses(subject, complete_example(subject, example))
+    if not subject or not all(isinstance(layer, Layer) for layer in subject):
+        raise DagnormError("Pass a network, or the list of layers that layer_masses returned.")
+    logs = np.array([layer.mass.log10 for layer in subject])
+    logs[np.isinf(logs)] = np.nan  # A mass of 0 has no place on the scale, and gets a mark.
+    low, high = (np.nanmin(logs), np.nanmax(logs)) if np.isfinite(logs).any() else (0, 0)
+    room = max(0.08 * (high - low), 0.35)
+    draw = _as_rows if len(subject) <= _MOST_ROWS else _as_curve
+    return draw(subject, logs, low - room, high + room)
+
+
+def _as_rows(layers: Sequence[Layer], logs: NDArray[Any], low: float, high: float) -> Figure:
+    figure, (panel,) = canvas(_TITLE, 1.2 + 0.27 * len(layers))
+    rows = np.arange(len(layers))
+    panel.plot(logs, rows, "o-", color=BLUE)
+    _mark_zeros(panel, np.full(len(layers), low)[np.isnan(logs)], rows[np.isnan(logs)])
+    log_ticks(panel.xaxis, low, high)
+    names = [name_text(layer.name) + _operator(layer) for layer in layers]
+    panel.set_yticks(rows, names)
+    panel.set(xlabel=_AXIS, ylim=(len(layers) - 0.5, -0.5))
+    panel.grid()
+    values = panel.secondary_yaxis("right")
+    values.set_yticks(rows, [layer.mass.rounded_up(3) for layer in layers])
+    values.tick_params(length=0, labelcolor=MUTED, labelsize=9.5)
+    values.spines["right"].set_visible(False)
+    return figure
+
+
+def _operator(layer: Layer) -> str:
+    return f" ({name_text(layer.op, 20)})" if layer.op not in ("", layer.name) else ""
+
+
+def _as_curve(layers: Sequence[Layer], logs: NDArray[Any], low: float, high: float) -> Figure:
+    title = f"{_TITLE}, from {layers[0].mass.rounded_up(3)} to {layers[-1].mass.rounded_up(3)}"
+    figure, (panel,) = canvas(title, 4.2)
+    order = np.arange(len(layers))
+    panel.plot(order, logs, color=BLUE, marker="." if len(layers) <= 200 else "", markersize=4)
+    _mark_zeros(panel, order[np.isnan(logs)], np.full(len(layers), low)[np.isnan(logs)])
+    log_ticks(panel.yaxis, low, high)
+    runs = stages([layer.name for layer in layers])
+    for _, start, end in runs[::2]:
+        if end - start > 1:
+            panel.axvspan(start - 0.5, end - 0.5, color=FAINT, alpha=0.45, linewidth=0, zorder=0)
+    panel.set_xticks(
+        [(start + end - 1) / 2 for _, start, end in runs],
+        [name_text(name, 24) for name, _, _ in runs],
+        rotation=40,
+        ha="right",
+        rotation_mode="anchor",
+    )
+    panel.set(xlabel=f"{len(layers):,} layers, in the order they run", ylabel="mass (log scale)")
+    panel.margins(x=0.01)
+    panel.grid(axis="y")
+    return figure
+
+
+def _mark_zeros(panel: Any, x: NDArray[Any], y: NDArray[Any]) -> None:
+    if len(x):
+        panel.plot(x, y, "x", color=ORANGE, clip_on=False, zorder=5, label="a mass of 0")
+        panel.legend(loc="best")

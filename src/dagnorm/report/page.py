@@ -1,0 +1,68 @@
+"""A document as one HTML file that needs no network, script or other file."""
+
+import base64
+import warnings
+from importlib import resources
+from io import BytesIO
+from typing import Any
+
+import matplotlib as mpl
+
+from dagnorm import __version__
+from dagnorm.document import Document, Picture, as_html, escaped
+from dagnorm.errors import DagnormError
+from dagnorm.files.disk import PathLike, replacing
+
+_PAGE = """<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<link rel="icon" href="data:,">
+<title>{title}</title>
+<style>
+{style}</style>
+</head>
+<body>
+<main>
+<h1>{title}</h1>
+<p class="verdict">{verdict}</p>
+{body}
+</main>
+<footer>Written by dagnorm {version}</footer>
+</body>
+</html>
+"""
+
+
+def write_page(document: Document, path: PathLike) -> None:
+    """Write the verdict, then the pictures, then the numbers and conditions."""
+    parts = [*map(_figure, document.pictures), *map(as_html, document.blocks)]
+    page = _PAGE.format(
+        title=escaped(document.title),
+        style=resources.files(__package__).joinpath("page.css").read_text("utf-8"),
+        verdict=escaped(document.verdict),
+        body="\n".join(filter(None, parts)),
+        version=__version__,
+    )
+    with replacing(path) as draft:
+        draft.write_text(page, encoding="utf-8")
+
+
+def _figure(picture: Picture) -> str:
+    """A picture that cannot be drawn costs the page only itself."""
+    caption, drawn = escaped(picture.caption), BytesIO()
+    try:
+        figure = picture.draw()
+    except DagnormError as error:
+        return f'<p class="missing">{caption} Not drawn: {escaped(error)}</p>'
+    # Text stays text, so the browser's fonts show the scripts that Matplotlib's own lacks.
+    svg: Any = {"svg.fonttype": "none", "svg.hashsalt": "dagnorm"}
+    with mpl.rc_context(svg), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
+        figure.savefig(drawn, format="svg", metadata={"Date": None})
+    source = f"data:image/svg+xml;base64,{base64.b64encode(drawn.getvalue()).decode()}"
+    title = escaped(figure.get_suptitle())
+    return f'<figure><img alt="{title}" src="{source}"><figcaption>{caption}</figcaption></figure>'

@@ -1,0 +1,12 @@
+"""Pictures. Each function returns a Matplotlib figure, and leaves pyplot alone.
+
+A figure shows when it is the value of a notebook cell, and ``figure.savefig(path)`` writes it.
+"""
+
+from dagnorm.report.curves import bounds
+from dagnorm.report.fits import importances, lambda_path
+from dagnorm.report.masses import layer_masses
+from dagnorm.report.matrix import adjacency
+from dagnorm.report.neurons import dag, symbol
+
+__all__ = ["adjacency", "bounds", "dag", "importances", "lambda_path", "layer_masses", "symbol"]
