@@ -14,7 +14,7 @@ from dagnorm.network.ops import Activation, Affine, Node
 from dagnorm.network.ops.nonlinear import RELU
 from dagnorm.network.rule import ActivationRule
 
-__all__ = ["activation", "self_gated"]
+__all__ = ["activation", "self_gated", "unscaled"]
 
 aten = torch.ops.aten
 _LOG_2 = math.log(2)
@@ -180,16 +180,16 @@ def self_gated(x: Node, gate: Node) -> Node | None:
         return activation("mish", x)
 
     # a·z · (b + b·erf(z/√2)) is 2ab · gelu(z), wherever the constant factors were put.
-    erf, scale, shift = _unscaled(gate)
+    erf, scale, shift = unscaled(gate)
     if erf.call.casefold() != "erf" or scale != shift:
         return None
-    (inner, rate, offset), (outer, factor, bias) = _unscaled(erf.inputs[0]), _unscaled(x)
+    (inner, rate, offset), (outer, factor, bias) = unscaled(erf.inputs[0]), unscaled(x)
     if inner is not outer or offset or bias or not math.isclose(rate, 0.5**0.5, rel_tol=1e-7):
         return None
     return Node(Affine((2 * factor * scale,)), (activation("gelu", inner, "none"),), x.shape)
 
 
-def _unscaled(node: Node) -> tuple[Node, float, float]:
+def unscaled(node: Node) -> tuple[Node, float, float]:
     """Write a node as ``scale · source + shift``, through as many fixed numbers as there are."""
     scale, shift = 1.0, 0.0
     while isinstance(op := node.op, Affine) and len(op.scales) == 1 and not op.constants:

@@ -164,9 +164,7 @@ def _softmax(call: Call, x: Node, axis: int, *_: Any) -> Node:
 
 @_rule("log", "exp")
 def _undo_softmax(call: Call, x: Node) -> Node:
-    if not isinstance(x.op, refusal.Softmax) or x.op.log == (call.name == "log"):
-        raise UnsupportedModelError("its slope is unbounded, so it has no path norm")
-    return Node(refusal.Softmax(x.op.reason, x.op.axis, not x.op.log), x.inputs, x.shape)
+    return refusal.other_softmax(x, log=call.name == "log")
 
 
 # Windows

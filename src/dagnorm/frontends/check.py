@@ -52,7 +52,7 @@ class Check:
         healthy = all(map(_telling, outputs))
         if not (agrees and moves and healthy):
             self._op_by_op(inputs, outputs, healthy)
-        if healthy and any(map(_may_mix_rows, self.dag.nodes)):
+        if healthy and any(map(may_mix_rows, self.dag.nodes)):
             self._rows_apart(inputs, outputs)
 
     def _model(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -139,7 +139,8 @@ def _acts_on_rows(node: Node) -> bool:
     return 0 in axes
 
 
-def _may_mix_rows(node: Node) -> bool:
+def may_mix_rows(node: Node) -> bool:
+    """Whether a node that was built for one row could read other rows in a batch."""
     return node.shape[:1] != (1,) or _acts_on_rows(node) or getattr(node.op, "order", (0,))[0] != 0
 
 

@@ -23,6 +23,8 @@ BATCH_STATISTICS = (
 )
 DIVISION = "a division by a value that depends on the input has no path norm"
 RANDOM = "it draws random numbers even in eval mode; make it follow self.training"
+STEEP = "its slope is unbounded, so it has no path norm"
+NOT_FLOAT = "its result is not a float, so it is not continuous and has no path norm"
 JUMP = "it is not continuous, so it has no path norm"
 INNER_SOFTMAX = "a softmax is stripped only at the very end; inside a model it has no path norm"
 ESCAPE = (
@@ -73,6 +75,13 @@ class Softmax(Refused):
 
     def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
         return (torch.log_softmax if self.log else torch.softmax)(inputs[0], self.axis + 1)
+
+
+def other_softmax(x: Node, *, log: bool) -> Node:
+    """Return the logarithm of a softmax, or the exponential of a log-softmax."""
+    if not isinstance(x.op, Softmax) or x.op.log == log:
+        raise UnsupportedModelError(STEEP)
+    return Node(Softmax(x.op.reason, x.op.axis, log), x.inputs, x.shape)
 
 
 def refuse_unsupported(dag: Dag, also: Iterable[Node] = ()) -> None:

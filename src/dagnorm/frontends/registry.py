@@ -57,6 +57,11 @@ def is_activation(name: str) -> bool:
     return name in _OPS
 
 
+def is_applied(name: str, node: Node) -> bool:
+    """Whether a node is the result of that registered op."""
+    return isinstance(node.op, Activation) and node.op.rule is _OPS[name].rule
+
+
 def activation(name: str, node: Node, *arguments: Any) -> Node:
     """Apply a registered op to a node."""
     if not isinstance(node, Node) or any(isinstance(argument, Node) for argument in arguments):

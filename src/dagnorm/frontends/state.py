@@ -35,7 +35,7 @@ def undisturbed(model: nn.Module, observer: Observer | None = None) -> Iterator[
         stack.enter_context(torch.no_grad())
         stack.enter_context(without_autocast())
         stack.enter_context(_random_state_kept(tensors))
-        stack.enter_context(_attributes_kept(modules))
+        stack.callback(snapshot(modules))
         if "torch._dynamo" in sys.modules:  # otherwise nothing has been compiled
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in modules:
@@ -51,6 +51,21 @@ def undisturbed(model: nn.Module, observer: Observer | None = None) -> Iterator[
         stack.callback(guard.restore)
         with guard:
             yield
+
+
+def snapshot(modules: Sequence[nn.Module]) -> Callable[[], None]:
+    """Return a function that puts back the attributes, parameters, buffers and hooks of now."""
+    holders: list[Any] = [vars(module) for module in modules]
+    holders += [v for own in holders for v in own.values() if isinstance(v, dict | list | set)]
+    copies = [holder.copy() if holder else () for holder in holders]
+
+    def restore() -> None:
+        for holder, copy in zip(holders, copies, strict=True):
+            if holder or copy:
+                holder.clear()
+                (holder.extend if isinstance(holder, list) else holder.update)(copy)
+
+    return restore
 
 
 def own_tensors(module: nn.Module, *, nested: bool = False) -> Iterator[tuple[str, Tensor]]:
@@ -169,20 +184,6 @@ def _written_slots(op: Any) -> list[tuple[int, str]]:
         if (argument.alias_info and argument.alias_info.is_write)
         or argument.name.startswith("running_")
     ]
-
-
-@contextmanager
-def _attributes_kept(modules: Sequence[nn.Module]) -> Iterator[None]:
-    holders: list[Any] = [vars(module) for module in modules]
-    holders += [v for own in holders for v in own.values() if isinstance(v, dict | list | set)]
-    copies = [holder.copy() if holder else () for holder in holders]
-    try:
-        yield
-    finally:
-        for holder, copy in zip(holders, copies, strict=True):
-            if holder or copy:
-                holder.clear()
-                (holder.extend if isinstance(holder, list) else holder.update)(copy)
 
 
 @contextmanager

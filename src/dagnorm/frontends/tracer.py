@@ -1,5 +1,6 @@
 """Watching one forward pass, operator by operator."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -29,10 +30,29 @@ _UNINITIALISED = frozenset(
     ["empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"]
 )
 _COPIES = frozenset(
-    ["t", "transpose", "permute", "view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "expand", "slice", "select", "flip", "clone", "alias", "detach", "_to_copy"]
+    [
+        "t",
+        "transpose",
+        "permute",
+        "view",
+        "_unsafe_view",
+        "_reshape_alias",
+        "squeeze",
+        "unsqueeze",
+        "expand",
+        "slice",
+        "select",
+        "flip",
+        "clone",
+        "alias",
+        "detach",
+        "_to_copy",
+    ]
 )
 _READS_VALUES = frozenset(["numpy", "tolist", "__array__", "__dlpack__", "apply_", "map_"])
-_READS_MEMORY = frozenset(["data_ptr", "untyped_storage", "storage", "__deepcopy__", "__reduce_ex__"])
+_READS_MEMORY = frozenset(
+    ["data_ptr", "untyped_storage", "storage", "__deepcopy__", "__reduce_ex__"]
+)
 
 
 class Tracer:
@@ -176,8 +196,7 @@ class Tracer:
         if not nodes:
             return self._recipes(op, name, arguments, results)
         if not results[0].is_floating_point():
-            reason = "its result is not a float, so it is not continuous and has no path norm"
-            return _refused(reason, nodes, results)
+            return _refused(refusal.NOT_FLOAT, nodes, results)
         for value in read:
             if isinstance(value, Constant) and not value.example.is_floating_point():
                 self.escape(value, name)
@@ -246,7 +265,7 @@ class Tracer:
             else:
                 self.memory.define(tensor, value)
             if isinstance(value, Node):
-                moves.label(value, self._path(), name)
+                moves.label(value, self._path(), _shown(name))
                 self.results.append((value, tensor.clone() if self.keep else None))
                 if tensor.is_floating_point():
                     self.precision = max(self.precision, torch.finfo(tensor.dtype).eps)
@@ -282,6 +301,17 @@ def _wrapped(x: Tensor, widths: Sequence[int]) -> Tensor:
 @cache
 def _name(op: Any) -> str:
     return registry.op_name(op.overloadpacket)
+
+
+@cache
+def _shown(name: str) -> str:
+    """Return an op's name as users know it."""
+    if "batch_norm" in name:
+        return "batch_norm"
+    known = {"addmm": "linear", "mm": "matmul", "bmm": "matmul", "_to_copy": "to"}
+    return known.get(name) or re.sub(
+        r"^_*(native_)?|_(with_indices|kernel|forward|for_cpu)$", "", name
+    )
 
 
 def _overwrites(op: Any) -> bool:

@@ -12,10 +12,18 @@ from torch import Tensor, nn
 from torch.nn.utils import prune as masking
 
 from dagnorm.errors import DagnormError, UnsupportedModelError
+from dagnorm.frontends.state import snapshot
 from dagnorm.graph import Graph, symbol
 from dagnorm.graph.module import GraphModule
 from dagnorm.magnitude import Magnitude
-from dagnorm.measure.subject import Floats, Subject, as_network, dag_inputs, graph_inputs
+from dagnorm.measure.subject import (
+    Floats,
+    Subject,
+    as_network,
+    dag_inputs,
+    graph_inputs,
+    input_ranges,
+)
 from dagnorm.network import Network
 from dagnorm.network.constants import Constant, ancestry
 from dagnorm.network.core import current_dag
@@ -23,7 +31,7 @@ from dagnorm.network.dag import Dag
 from dagnorm.network.flow import Flow
 from dagnorm.network.ops import Convolution, Linear
 from dagnorm.network.rule import Rule
-from dagnorm.ranges import Range
+from dagnorm.ranges import Range, read_range
 
 Mask = NDArray[np.bool_]
 
@@ -40,6 +48,10 @@ class Prunable(ABC):
 
     @abstractmethod
     def output_bound(self) -> Magnitude: ...
+
+    @abstractmethod
+    def output_seen(self) -> float:
+        """Return the largest finite ``‖f(x)‖₁`` over some random corners of the range."""
 
     @abstractmethod
     def scores(self, kept: Mask) -> Floats:
@@ -76,6 +88,7 @@ def prunable(subject: Subject, example: Any, x_range: Range) -> Prunable:
 class _GraphWeights(Prunable):
     def __init__(self, graph: Graph, module: GraphModule | None, x_range: Range) -> None:
         self.graph, self.module, self.inputs = graph, module, graph_inputs(graph, x_range)
+        self.x_range = x_range
         self.theta, self.sizes = graph.weight[graph.trainable], {"weight": graph.counts.param}
 
     def unmasked(self) -> Mask:
@@ -83,6 +96,10 @@ class _GraphWeights(Prunable):
 
     def output_bound(self) -> Magnitude:
         return symbol.masses(self.graph, base=1, inputs=self.inputs).sum()
+
+    def output_seen(self) -> float:
+        with np.errstate(all="ignore"):
+            return _largest([self.graph(_corners(self.x_range, (len(self.graph.inputs),)))])
 
     def scores(self, kept: Mask) -> Floats:
         left = self.graph.with_weights(self.theta * kept)
@@ -112,6 +129,7 @@ class _ModelWeights(Prunable):
     def __init__(self, network: Network, x_range: Range) -> None:
         if network.model is None:
             raise DagnormError("An ONNX file has no modules to mask. Prune the PyTorch model.")
+        self.network, self.model, self.x_range = network, network.model, x_range
         self.dag = current_dag(network)
         self.inputs = dag_inputs(self.dag, x_range)
         self.flow = Flow(self.dag, _RULE, inputs=self.inputs)
@@ -131,6 +149,12 @@ class _ModelWeights(Prunable):
     def output_bound(self) -> Magnitude:
         return self.flow.total()
 
+    def output_seen(self) -> float:
+        ranges = zip(input_ranges(self.dag, self.x_range), self.network.input_shapes, strict=True)
+        with torch.no_grad():
+            found = self.network(*(torch.tensor(_corners(*pair)).float() for pair in ranges))
+        return _largest([y.cpu().numpy() for y in (found if isinstance(found, tuple) else [found])])
+
     def scores(self, kept: Mask) -> Floats:
         full = self.flow.values
         left = {use: full[use] * mask for use, mask in self._masks(kept).items()}
@@ -148,9 +172,15 @@ class _ModelWeights(Prunable):
         return self.flow.lost(self._masks(kept))
 
     def apply(self, kept: Mask) -> None:
-        for weight, part in zip(self.weights.values(), self._parts(kept), strict=True):
-            for module, name in weight.owners:
-                _mask(module, name, torch.from_numpy(part))
+        restore = snapshot(list(self.model.modules()))
+        try:
+            for weight, part in zip(self.weights.values(), self._parts(kept), strict=True):
+                for module, name in weight.owners:
+                    _mask(module, name, torch.from_numpy(part))
+            _check_masked(self.dag, current_dag(self.network))
+        except BaseException:
+            restore()
+            raise
 
     def _masks(self, kept: Mask) -> dict[Constant, Tensor]:
         """Return each weight's mask as each op sees it: transposed, sliced or reshaped."""
@@ -193,6 +223,36 @@ def _maskable(dag: Dag, model: nn.Module) -> dict[str, _Weight]:
             "remove_parametrizations, remove_weight_norm, remove_spectral_norm or a merge."
         )
     return {str(leaf.name).removesuffix("_orig"): weight for leaf, weight in weights.items()}
+
+
+def _check_masked(before: Dag, after: Dag) -> None:
+    """Refuse unless each linear op now computes its weight from the parameter and its mask."""
+    pairs = zip(_linear_weights(before), _linear_weights(after), strict=True)
+    bypassed = {
+        old.names[0]: None
+        for old, new in pairs
+        if old.trainable and not (new.trainable and new.origin.name is None)
+    }
+    if bypassed:
+        raise UnsupportedModelError(
+            f"Cannot mask {', '.join(bypassed)}: the model reads it without calling the module "
+            "that owns it, so it would bypass the mask. Call that module in forward."
+        )
+
+
+def _linear_weights(dag: Dag) -> list[Constant]:
+    return [node.op.weight for node in dag.nodes if isinstance(node.op, Linear | Convolution)]
+
+
+def _corners(x_range: Range, shape: tuple[int, ...]) -> Floats:
+    low, high = read_range((-1, 1) if x_range is None else x_range, shape, "x_range")
+    rows = max(2, min(64, 2**16 // max(1, low.size)))
+    return np.where(np.random.default_rng(0).random((rows, *shape)) < 0.5, low, high)
+
+
+def _largest(outputs: list[Floats]) -> float:
+    sizes = np.hstack([np.abs(y).reshape(len(y), -1) for y in outputs]).sum(1, dtype=np.float64)
+    return float(sizes[np.isfinite(sizes)].max(initial=0))
 
 
 def _parameter_behind(weight: Constant) -> Constant | None:

@@ -22,6 +22,8 @@ class Pruning:
     """A bound on ``‖f(x) − f_pruned(x)‖₁`` for every x in the declared range."""
     output_bound: Magnitude
     """A bound on ``‖f(x)‖₁`` before pruning, to compare the change with."""
+    output_seen: float
+    """The largest ``‖f(x)‖₁`` before pruning, over a few random corners of the range."""
     removed: int
     """The weights masked by this call."""
     weights: dict[str, tuple[int, int]]
@@ -33,10 +35,17 @@ class Pruning:
         kept, total = map(sum, zip(*self.weights.values(), strict=True))
         return 1 - kept / total
 
+    @property
+    def vacuous(self) -> bool:
+        """Whether the bound allows a change as large as the outputs that were seen."""
+        return bool(self.output_change) and not self.output_change < self.output_seen
+
     def to_json(self) -> dict[str, Any]:
         return {
             "output_change": self.output_change.to_json(),
             "output_bound": self.output_bound.to_json(),
+            "output_seen": self.output_seen,
+            "vacuous": self.vacuous,
             "removed": self.removed,
             "sparsity": self.sparsity,
             "weights": {name: {"kept": k, "total": n} for name, (k, n) in self.weights.items()},
@@ -62,7 +71,7 @@ def prune(
     A model gets ``torch.nn.utils.prune`` masks on the weights of its linear and convolution ops,
     and never on biases or batch norm. A `Graph` gets zeros on its trainable edges.
     """
-    _check(amount, tolerance, rounds)
+    check_request(amount, tolerance, rounds)
     weights = prunable(subject, example, x_range)
     kept = weights.unmasked()
     start, output_bound = int(kept.sum()), weights.output_bound()
@@ -72,9 +81,9 @@ def prune(
         most = round(start * (amount if amount and done == rounds else fraction))
         allowance = None if tolerance is None else Magnitude.of(tolerance) * (done / rounds)
         kept = _step(weights, kept, most - (start - int(kept.sum())), allowance)
-    change = weights.change(kept)
+    change, seen = weights.change(kept), weights.output_seen()
     weights.apply(kept)
-    return Pruning(change, output_bound, start - int(kept.sum()), weights.counts(kept))
+    return Pruning(change, output_bound, seen, start - int(kept.sum()), weights.counts(kept))
 
 
 def _step(weights: Prunable, kept: Mask, most: int, allowance: Magnitude | None) -> Mask:
@@ -103,7 +112,7 @@ def _step(weights: Prunable, kept: Mask, most: int, allowance: Magnitude | None)
     return without(fits)
 
 
-def _check(amount: Any, tolerance: Any, rounds: Any) -> None:
+def check_request(amount: Any, tolerance: Any, rounds: Any) -> None:
     if amount is None and tolerance is None:
         raise DagnormError("Say how much to prune: an amount such as 0.9, or a tolerance.")
     if amount is not None and not (isinstance(amount, Real) and 0 <= float(amount) <= 1):

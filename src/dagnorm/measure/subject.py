@@ -54,17 +54,23 @@ def graph_inputs(graph: Graph, x_range: Range) -> Floats | None:
 
 
 def dag_inputs(dag: Dag, x_range: Range) -> list[Floats] | None:
-    """Return the masses of each input tensor. A list of ranges gives one to each."""
+    """Return the masses of each input tensor, or None for the default of 1."""
     if x_range is None:
         return None
+    ranges = zip(input_ranges(dag, x_range), dag.inputs, strict=True)
+    return [_mass(own, row_shape(node)) for own, node in ranges]
+
+
+def input_ranges(dag: Dag, x_range: Range) -> list[Range]:
+    """Return a range for each input tensor. A list of ranges gives one to each."""
     several = len(dag.inputs) > 1 and isinstance(x_range, list | tuple)
     if not (several and all(isinstance(item, list | tuple) for item in x_range)):
-        x_range = [x_range] * len(dag.inputs)
+        return [x_range] * len(dag.inputs)
     if len(x_range) != len(dag.inputs):
         raise DagnormError(
             f"x_range must be one range, or one for each of {len(dag.inputs)} inputs."
         )
-    return [_mass(own, row_shape(node)) for own, node in zip(x_range, dag.inputs, strict=True)]
+    return list(x_range)
 
 
 def is_single(dtype: torch.dtype) -> bool:

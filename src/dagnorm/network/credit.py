@@ -1,6 +1,6 @@
 """From edge weights back to the model's parameters: shares of the norm, and soft thresholds."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dagnorm.errors import DagnormError
 from dagnorm.magnitude import Magnitude
-from dagnorm.network.constants import Constant, evaluate
+from dagnorm.network.constants import Constant, ancestry, evaluate
 from dagnorm.network.dag import Dag
 from dagnorm.network.flow import Flow
 from dagnorm.network.rule import Rule
@@ -28,7 +28,7 @@ def shares(
     factors of a reparametrisation get theirs by the chain rule, and these can be negative.
     """
     with torch.inference_mode(False), torch.enable_grad():
-        flow, leaves = _differentiable(dag, rule, inputs, single, nudged=())
+        flow, leaves = _differentiable(dag, rule, inputs, single)
         total = flow.total(keep=True)
         if not total:
             raise DagnormError(NO_SHARES)
@@ -52,31 +52,37 @@ def shares(
 
 
 def thresholds(dag: Dag, rule: Rule, *, log: bool) -> dict[Constant, Tensor]:
-    """Return ``∂P/∂abs(w)``, or that of ``log P``, for each parameter that P depends on.
+    """Return ``∂P/∂abs(w)``, or that of ``log P``, for the parameters that are edge weights.
 
-    It is exact for an edge weight. Through batch norm or a reparametrisation it is the derivative
-    on the side of zero that the parameter is on, or the positive side at zero itself.
+    A parameter behind a pruning mask counts. One that shapes edges in any other way, through
+    batch norm, a reparametrisation or an activation, has no soft threshold.
     """
-    derived = {c.origin for made in dag.program if not made.copies for c in made.inputs}
-    with torch.inference_mode(False), torch.enable_grad():
-        dtype = model_dtype(dag)
-        flow, leaves = _differentiable(dag, rule, None, dtype == torch.float32, nudged=derived)
-        total = flow.total(keep=True)
-        if not log:
-            check_fits(total, dtype)
-        scale = 1 / total if log and total else Magnitude(1)
-        found: dict[Constant, Tensor] = {}
-        chained = []
-        for term, gain in flow.weight_gains(trained_terms(flow), scale, shares=False):
-            factor: Any = flow.sweep.factors[term]
-            gain = saturated(gain, factor)
-            if isinstance(term.factor, Constant) and term.factor.origin in leaves:
-                _accumulate(found, [(term.factor.origin, term.factor.pull_back(gain))])
-            else:
-                chained.append((factor, gain * factor.detach().sign()))
-        slopes = _chain(chained, leaves)
-        _accumulate(found, ((leaf, slope * leaves[leaf].detach().sign()) for leaf, slope in slopes))
-        return {leaf: saturated(gain, leaves[leaf]) for leaf, gain in found.items()}
+    dtype = model_dtype(dag)
+    flow = Flow(dag, rule, single=dtype == torch.float32)
+    total = flow.total(keep=True)
+    if not log:
+        check_fits(total, dtype)
+    owners = {weight: _owner(weight) for weight in dag.weights}
+    shaping = [c for node in dag.nodes for c in node.op.constants if node.op.nonlinear]
+    indirect = {None, *ancestry([*shaping, *(c for c, owner in owners.items() if not owner)])}
+    terms = [term for term in flow.sweep.factors if owners.get(term.factor) not in indirect]  # type: ignore[arg-type]
+    found: dict[Constant, Tensor] = {}
+    for term, gain in flow.weight_gains(
+        terms, 1 / total if log and total else Magnitude(1), shares=False
+    ):
+        weight: Any = term.factor
+        gain, owner = weight.pull_back(saturated(gain, flow.values[weight])), owners[weight]
+        if owner is not weight.origin:
+            gain = gain * weight.origin.run({**flow.values, owner: torch.ones_like(gain)}).abs()
+        _accumulate(found, [(owner, gain)])
+    return {leaf: saturated(gain, flow.values[leaf]) for leaf, gain in found.items()}
+
+
+def _owner(weight: Constant) -> Constant | None:
+    """Return the parameter whose entries these are, each times a fixed number at most."""
+    origin = weight.origin
+    leaf = origin.stands_for if origin.function is torch.ops.aten.mul.Tensor else origin
+    return leaf if leaf and leaf.trainable and not leaf.inputs else None
 
 
 def model_dtype(dag: Dag) -> torch.dtype:
@@ -104,7 +110,6 @@ def _differentiable(
     rule: Rule,
     inputs: Sequence[NDArray[np.float64]] | None,
     single: bool,
-    nudged: Container[Constant],
 ) -> tuple[Flow, dict[Constant, Tensor]]:
     """Run the recipes on stand-ins for the parameters, so that the model's graph is not touched."""
     leaves: dict[Constant, Tensor] = {}
@@ -112,8 +117,6 @@ def _differentiable(
     def stand_in(constant: Constant, tensor: Tensor) -> Tensor:
         tensor = tensor.clone() if tensor.is_inference() else tensor.detach()
         if constant.trainable and tensor.is_floating_point():
-            if constant in nudged:  # abs has no slope at 0, so step just off it
-                tensor = torch.where(tensor == 0, torch.finfo(tensor.dtype).tiny ** 0.5, tensor)
             leaves[constant] = tensor.requires_grad_()
         return tensor
 

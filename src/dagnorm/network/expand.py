@@ -59,7 +59,7 @@ def expand(dag: Dag) -> "Graph":
                     names[node][neurons] = np.maximum(names[node][neurons], tails[:, 0])
                     continue
                 factor = factor_value(edges.factor, Rule("norm"), values)
-                weights = torch.as_tensor(factor, dtype=torch.float64).cpu().numpy()
+                weights = torch.as_tensor(factor, dtype=torch.float64).detach().cpu().numpy()
                 if isinstance(factor, Tensor):
                     weights = weights.ravel()[edges.entries]
                 trained = isinstance(edges.factor, Constant) and edges.factor.trainable

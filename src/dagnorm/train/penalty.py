@@ -50,9 +50,10 @@ class PathPenalty:
         return _Norm.apply(flow, terms, dtype, self.log, *factors)
 
     def thresholds(self) -> dict[nn.Parameter, Tensor]:
-        """Return ``∂penalty/∂abs(w)`` for each parameter: its soft threshold in a proximal step.
+        """Return ``∂penalty/∂abs(w)`` for each edge weight: its soft threshold in a proximal step.
 
-        It is exact for a layer that no path uses twice, and a linearisation otherwise.
+        It is exact for a layer that no path uses twice, and a linearisation otherwise. Parameters
+        that only shape edges, such as batch norm's, are left out.
         """
         if self._network is None:
             assert isinstance(self.model, GraphModule)

@@ -1,0 +1,133 @@
+"""From the MODEL of a command line to a `Graph` or a `Network`."""
+
+import random
+import sys
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from dagnorm import frontends
+from dagnorm.cli.builders import build
+from dagnorm.cli.model_options import read_shape
+from dagnorm.errors import DagnormError
+from dagnorm.files.disk import existing_file
+from dagnorm.files.model_file import is_model_file
+from dagnorm.frontends.weights import load_weights
+from dagnorm.graph import Graph
+from dagnorm.graph.module import GraphModule
+from dagnorm.network import Network
+
+_FORMS = (
+    "timm:NAME, torchvision:NAME, file.py:factory, package.module:factory, or the path of an "
+    "edge list, an ONNX file or a model that dagnorm fit saved"
+)
+_CHECKPOINTS = ".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".tar", ".pkl"
+
+
+@dataclass(frozen=True)
+class Opened:
+    network: Graph | Network
+    weights: str
+    """Where the weights came from."""
+    conditions: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    """A MODEL argument, with the flags that go with it."""
+
+    spec: str
+    shapes: list[str] | None
+    weights: Path | None
+    random_weights: bool
+    output: str | None
+
+    def open(self) -> Opened:
+        if self.weights and self.random_weights:
+            raise DagnormError("--weights and --random-weights contradict each other. Drop one.")
+        home, colon, name = self.spec.partition(":")
+        if home not in ("timm", "torchvision"):
+            home, colon, name = self.spec.rpartition(":")
+        if Path(self.spec).expanduser().exists() or not colon or {"/", "\\"} & set(name[:1]):
+            return self._file()
+        if not home or not name:
+            raise DagnormError(f"{self.spec!r} names no model. Give {_FORMS}.")
+        with redirect_stdout(sys.stderr):  # what a model prints must not mix with the result
+            return self._built(home, name)
+
+    def _built(self, home: str, name: str) -> Opened:
+        example = self._example()
+        if self.weights:
+            existing_file(self.weights, "checkpoint")
+        for seed in random.seed, np.random.seed, torch.manual_seed:
+            seed(0)
+        built = build(home, name, pretrained=not (self.weights or self.random_weights))
+        model, source = built.model, built.weights
+        if isinstance(model, Graph | Network):
+            self._refuse_flags(f"a {type(model).__name__}")
+            return Opened(model, source)
+        if not isinstance(model, nn.Module):
+            raise DagnormError(
+                f"{self.spec} gives {type(model).__name__}. It must give an nn.Module or a Graph."
+            )
+        if self.weights:
+            place = load_weights(model, self.weights)
+            source = f"{self.weights}, under {place!r}" if place else str(self.weights)
+        example = example or built.example
+        if isinstance(model, GraphModule):
+            return Opened(model.to_graph(), source)
+        if example is None:
+            raise DagnormError(
+                f"{self.spec} does not say what input it takes. Pass --input-shape without the "
+                "batch axis, such as --input-shape 3,224,224."
+            )
+        return Opened(frontends.capture(model, example, output=self.output), source)
+
+    def _file(self) -> Opened:
+        path = Path(self.spec)
+        suffix = path.suffix.lower()
+        if not suffix and not path.expanduser().exists():
+            raise DagnormError(f"{self.spec!r} is no file, and names no model. Give {_FORMS}.")
+        if is_model_file(path):
+            from dagnorm.train.estimator import load
+
+            self._refuse_flags("a saved model")
+            model = load(path).network_
+            units = "Inputs are the encoded features in [−1, 1]; the output is on the unit scale."
+            return Opened(frontends.capture(model, (model.d,)), self.spec, (units,))
+        if suffix == ".onnx":
+            self._refuse_flags("an ONNX file", allowed=("--input-shape", "--select-output"))
+            network = frontends.load_onnx(path, self._example(), output=self.output)
+            folded = "Exporters fold batch norm into the layer before, which can lower the norm."
+            return Opened(network, self.spec, (folded,))
+        if suffix == ".py":
+            raise DagnormError(f"Name the function that builds the model: {self.spec}:factory.")
+        if suffix in _CHECKPOINTS:
+            existing_file(path, "model file")
+            raise DagnormError(
+                f"{self.spec} is not a model that dagnorm fit saved, or its start is damaged. For "
+                f"a checkpoint, name the architecture too: file.py:factory --weights {self.spec}. "
+                'The file must come from torch.save(model.state_dict(), "weights.pt").'
+            )
+        self._refuse_flags("an edge list")
+        return Opened(Graph.from_csv(path), self.spec)
+
+    def _example(self) -> Any:
+        shapes = tuple(map(read_shape, self.shapes or ()))
+        return shapes[0] if len(shapes) == 1 else shapes or None
+
+    def _refuse_flags(self, kind: str, allowed: tuple[str, ...] = ()) -> None:
+        given = {
+            "--input-shape": self.shapes,
+            "--weights": self.weights,
+            "--random-weights": self.random_weights,
+            "--select-output": self.output,
+        }
+        for flag, value in given.items():
+            if value and flag not in allowed:
+                raise DagnormError(f"{flag} does not apply to {kind}. Leave it out.")

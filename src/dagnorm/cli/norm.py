@@ -1,0 +1,184 @@
+"""``dagnorm norm``: the norms of a model, and where they come from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import dagnorm as dn
+from dagnorm.cli.model_options import (
+    OutputOption,
+    RandomFlag,
+    RangeOption,
+    ShapeOption,
+    WeightsOption,
+)
+from dagnorm.cli.output import JsonFlag, ReportOption, deliver
+from dagnorm.document import Document, Items, Picture, Table
+from dagnorm.magnitude import Magnitude
+
+if TYPE_CHECKING:
+    from dagnorm.cli.models import Opened
+    from dagnorm.measure import HeavyPath, Layer, Summary
+
+_STEEPEST = 5
+_DRAWN_NEURONS = 40
+_VACUOUS = 1e6  # at this norm, Theorem 2 needs more than 1e14 rows
+
+
+def norm(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="timm:NAME, torchvision:NAME, file.py:factory, package.module:factory, an edge "
+            "list, an ONNX file, or a model that fit saved.",
+        ),
+    ],
+    input_shape: ShapeOption = None,
+    weights: WeightsOption = None,
+    random_weights: RandomFlag = False,
+    select_output: OutputOption = None,
+    base: Annotated[float, typer.Option(help="The factor for each ReLU on a path.")] = 3,
+    q: Annotated[float, typer.Option("--q", "-q", help="Take the ℓq norm over paths.")] = 1,
+    x_range: RangeOption = None,
+    layers: Annotated[bool, typer.Option("--layers", help="List every layer's mass.")] = False,
+    paths: Annotated[int, typer.Option(metavar="K", help="List the K heaviest paths.")] = 0,
+    as_json: JsonFlag = False,
+    report: ReportOption = None,
+) -> None:
+    """Measure a model's path norms and Lipschitz bound."""
+    from dagnorm.cli.models import Request
+    from dagnorm.network.rule import Rule
+
+    Rule("norm", base, q)  # refuse a bad base or q before anything is downloaded
+    opened = Request(model, input_shape, weights, random_weights, select_output).open()
+    network = opened.network
+    result = _Result(
+        model,
+        opened,
+        base,
+        q,
+        x_range or (-1, 1),
+        heaviest=dn.heaviest_paths(network, k=paths, base=base, x_range=x_range),
+        weighted=dn.weighted_path_norm(network, base=base, q=q, x_range=x_range),
+        classical=dn.path_norm(network, q=q, x_range=x_range),
+        lipschitz=dn.lipschitz_bound(network),
+        summary=dn.summary(network),
+        layers=dn.layer_masses(network, base=base, x_range=x_range),
+    )
+    deliver(result.document(all_layers=layers), result, as_json=as_json, report=report)
+
+
+@dataclass(frozen=True)
+class _Result:
+    name: str
+    opened: Opened
+    base: float
+    q: float
+    x_range: tuple[float, float]
+    heaviest: list[HeavyPath]
+    weighted: Magnitude
+    classical: Magnitude
+    lipschitz: Magnitude
+    summary: Summary
+    layers: list[Layer]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "model": self.name,
+            "weights": self.opened.weights,
+            "input_shapes": self._shapes(),
+            "base": self.base,
+            "q": self.q,
+            "x_range": self.x_range,
+            "weighted_path_norm": self.weighted,
+            "path_norm": self.classical,
+            "lipschitz_bound": self.lipschitz,
+            **self.summary.to_json(),
+            "layers": self.layers,
+            "heaviest_paths": self.heaviest,
+        }
+
+    def document(self, *, all_layers: bool) -> Document:
+        power = "" if self.q == 1 else f", q = {self.q:g}"
+        norms = [
+            (f"weighted path norm (base {self.base:g}{power})", self.weighted, self.weighted),
+            (f"path norm (base 1{power})", self.classical, self.classical),
+            ("Lipschitz bound (ℓ∞ to ℓ1)", self.lipschitz.rounded_up(), self.lipschitz),
+        ]
+        rows = [(name, text, f"{m.log10:.10g}" if m else "-") for name, text, m in norms]
+        return Document(
+            f"Path norm of {self.name}",
+            f"The weighted path norm is {self.weighted}, at base {self.base:g}{power}.",
+            [
+                Table("", rows, ("", "value", "log10")),
+                Table("Model", self._facts()),
+                self._layer_table(all_layers),
+                self._path_table(),
+                Items("Conditions", self._conditions()),
+            ],
+            self._pictures(),
+        )
+
+    def _shapes(self) -> list[tuple[int, ...]]:
+        return list(getattr(self.opened.network, "input_shapes", [(self.summary.inputs,)]))
+
+    def _facts(self) -> list[tuple[str, str]]:
+        summary, edges = self.summary, self.summary.edges
+        maxima = f" ({summary.depth:,} with the maxima)" * (summary.depth != summary.relu_depth)
+        facts = [
+            ("weights", self.opened.weights),
+            ("input", ", ".join(" × ".join(map(str, shape or (1,))) for shape in self._shapes())),
+            ("outputs", f"{summary.outputs:,}"),
+            ("ReLU depth", f"{summary.relu_depth:,}{maxima}"),
+        ]
+        if edges is None:
+            counts = {"parameters": summary.parameters, "nonlinear neurons": summary.nonlinear}
+        else:
+            kinds = {"trainable": edges.param, "fixed": edges.fixed, "ReLU": edges.relu}
+            counts = {f"{kind} edges": count for kind, count in kinds.items()}
+        return facts + [(name, f"{count:,}") for name, count in counts.items()]
+
+    def _layer_table(self, all_layers: bool) -> Table:
+        title, shown = "Mass by layer", self.layers
+        if not all_layers and len(shown) > _STEEPEST:
+            title = "Where the mass grows most (--layers lists all)"
+            shown = sorted(shown, key=lambda layer: layer.growth or 0, reverse=True)[:_STEEPEST]
+        rows = [
+            (it.name, it.op, f"{it.neurons:,}", f"{it.mass:.4g}", _times(it.growth)) for it in shown
+        ]
+        return Table(title, rows, ("layer", "op", "neurons", "mass", "growth"))
+
+    def _path_table(self) -> Table:
+        rows = [(i, f"{p.mass:.4g}", f"{p.share:.4g}") for i, p in enumerate(self.heaviest, 1)]
+        routes = [" → ".join(path.neurons) for path in self.heaviest]
+        return Table("Heaviest paths", rows, ("rank", "mass", "share of the norm"), routes)
+
+    def _conditions(self) -> list[str]:
+        low, high = self.x_range
+        conditions = [f"The norms take inputs in [{low:g}, {high:g}].", *self.opened.conditions]
+        if self.q != 1:
+            conditions.append("The Lipschitz bound, the layers and the paths are for q = 1.")
+        elif self.classical > _VACUOUS:
+            conditions.append(
+                "A generalisation bound from a norm this large is vacuous. Use the norm to compare "
+                "models and layers, or to prune, and certify on a hold-out set."
+            )
+        return conditions
+
+    def _pictures(self) -> list[Picture]:
+        network, summary = self.opened.network, self.summary
+        pictures = [
+            Picture("The mass after each layer.", lambda: dn.plots.layer_masses(self.layers)),
+            Picture("Which neurons feed which.", lambda: dn.plots.adjacency(network)),
+        ]
+        if summary.edges is not None and len(network.nodes) <= _DRAWN_NEURONS:  # type: ignore[union-attr]
+            pictures.insert(0, Picture("The network's edges.", lambda: dn.plots.dag(network)))
+        return pictures
+
+
+def _times(growth: Magnitude | None) -> str:
+    return "-" if growth is None else f"× {growth:.4g}"

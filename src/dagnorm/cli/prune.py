@@ -1,0 +1,130 @@
+"""``dagnorm prune``: prune a model, and write its weights to a new file."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import dagnorm as dn
+from dagnorm.cli.model_options import (
+    OutputOption,
+    RandomFlag,
+    RangeOption,
+    ShapeOption,
+    WeightsOption,
+)
+from dagnorm.cli.output import JsonFlag, ReportOption, deliver
+from dagnorm.document import Document, Items, Picture, Table
+from dagnorm.errors import DagnormError
+from dagnorm.files.disk import check_writable
+
+if TYPE_CHECKING:
+    from dagnorm.cli.models import Opened
+    from dagnorm.measure import Pruning
+
+
+def prune(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="timm:NAME, torchvision:NAME, file.py:factory, package.module:factory, or an "
+            "edge list.",
+        ),
+    ],
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="The new file: safetensors, a checkpoint if it ends in .pt, or an edge list.",
+        ),
+    ],
+    amount: Annotated[
+        float | None, typer.Option(help="The fraction of the weights to remove, such as 0.9.")
+    ] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(help="The most that the outputs may move, in ℓ1.")
+    ] = None,
+    rounds: Annotated[int, typer.Option(help="Prune in this many steps, scoring anew.")] = 1,
+    x_range: RangeOption = None,
+    input_shape: ShapeOption = None,
+    weights: WeightsOption = None,
+    random_weights: RandomFlag = False,
+    select_output: OutputOption = None,
+    as_json: JsonFlag = False,
+    report: ReportOption = None,
+) -> None:
+    """Remove the weights that carry least mass, and bound the change in the output."""
+    from dagnorm.cli.models import Request
+    from dagnorm.files.checkpoint import write_checkpoint
+    from dagnorm.files.model_file import is_model_file
+    from dagnorm.frontends.weights import folded_masks
+    from dagnorm.measure.pruning import check_request
+
+    check_request(amount, tolerance, rounds)
+    _check_is_new(check_writable(output), model, model.rpartition(":")[0], weights)
+    if is_model_file(model):
+        raise DagnormError(
+            f"{model} was pruned as it was fitted, and cutting more would void its certificate. "
+            "For a smaller model, fit again with a larger --lam."
+        )
+    opened = Request(model, input_shape, weights, random_weights, select_output).open()
+    network = opened.network
+    module = getattr(network, "model", None)
+    names = [] if module is None else list(module.state_dict())
+    result = dn.prune(network, amount=amount, tolerance=tolerance, rounds=rounds, x_range=x_range)
+    if isinstance(network, dn.Graph):
+        network.to_csv(output)
+    elif module is not None:
+        write_checkpoint(output, folded_masks(module.state_dict(), names))
+    x_range = x_range or (-1, 1)
+    data = {"model": model, "output": str(output), "x_range": x_range, **result.to_json()}
+    deliver(_document(model, opened, result, output, x_range), data, as_json=as_json, report=report)
+
+
+def _check_is_new(target: Path, *sources: str | Path | None) -> None:
+    for source in (os.path.expanduser(source) for source in sources if source):
+        if target.exists() and os.path.exists(source) and target.samefile(source):
+            raise DagnormError(f"{source} is what would be pruned. Give -o a new file name.")
+
+
+def _document(
+    name: str, opened: Opened, result: Pruning, output: Path, x_range: tuple[float, float]
+) -> Document:
+    change = result.output_change.rounded_up()
+    verdict = (
+        f"{result.removed:,} weights were removed, which leaves {result.sparsity:.1%} of them "
+        f"masked, and the outputs move by at most {change}."
+    )
+    if result.vacuous:
+        verdict += " That bound is vacuous, so check the pruned model on data."
+    facts = [
+        ("weights", opened.weights),
+        ("written to", output),
+        ("change in the outputs (ℓ1)", f"at most {change}"),
+        ("size of the outputs before (ℓ1)", f"at most {result.output_bound.rounded_up()}"),
+        ("largest seen on random inputs", f"{result.output_seen:.4g}"),
+    ]
+    kept = [(n, f"{k:,}", f"{t:,}", f"{k / t:.1%}") for n, (k, t) in result.weights.items() if t]
+    conditions = [
+        f"The bounds hold for every input with entries in [{x_range[0]:g}, {x_range[1]:g}], in "
+        "eval mode and in exact arithmetic.",
+        "Only the weights of linear ops and convolutions were cut, and nothing was retrained.",
+    ]
+    if emptied := [n for n, (k, t) in result.weights.items() if t and not k]:
+        conditions.append(f"Nothing is left of {', '.join(emptied)}. More --rounds can avoid that.")
+    picture = Picture(
+        "The mass after each layer of the pruned model.",
+        lambda: dn.plots.layer_masses(dn.layer_masses(opened.network, base=1, x_range=x_range)),
+    )
+    blocks: list[Table | Items] = [
+        Table("", facts),
+        Table("What is left", kept, ("weight", "kept", "of", "share")),
+        Items("Conditions", conditions),
+    ]
+    return Document(f"Pruning of {name}", verdict, blocks, [picture])

@@ -1,0 +1,189 @@
+"""A file's inputs and outputs, and the steps from the file to a checked DAG."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from onnx import ValueInfoProto
+
+from dagnorm.errors import DagnormError, UnsupportedModelError, notify, suggestion
+from dagnorm.files.disk import PathLike
+from dagnorm.frontends import moves, refusal
+from dagnorm.frontends.onnx.file import File, holds_floats, require
+from dagnorm.frontends.onnx.reader import Initializers, Reader
+from dagnorm.frontends.onnx.rows import OneRow, check_rows_apart, mixed
+from dagnorm.frontends.signature import Signature
+from dagnorm.network.constants import Constant, not_finite, without_autocast
+from dagnorm.network.dag import Dag
+from dagnorm.network.layout import Shape
+from dagnorm.network.ops import Input, Node, Origin
+
+MAX_ROWS = 2**16
+
+_INTEGERS = "a path norm is for real inputs; with an embedding, measure the layers after it"
+
+
+@dataclass(frozen=True)
+class _Port:
+    """One float input of a file."""
+
+    name: str
+    shape: Shape  # of one row
+    rows: int | None  # the size of its batch axis: 0 if that is left open, None if it has none
+
+
+def load(path: PathLike, input_shape: Any, output: int | str | None) -> Dag:
+    file = File(path)
+    with file.reading("it"), torch.inference_mode(False), torch.no_grad(), without_autocast():
+        initializers = Initializers(file)
+        infos = [info for info in file.graph.input if info.name not in initializers.protos]
+        ports = _ports(file, [info for info in infos if _is_float(info)], input_shape)
+        read = partial(_read, file, infos, ports, _outputs(file, output))
+        dag = _one_row(read, initializers, ports)
+        _check_finite(dag, initializers)
+    refusal.strip_softmax(dag)
+    for constant in dag.program:
+        constant.example = None
+    return dag
+
+
+def _one_row(read: Callable[..., Any], initializers: Initializers, ports: list[_Port]) -> Dag:
+    plain, sizes = partial(Reader, initializers), {port.rows for port in ports}
+    if sizes == {0}:
+        _, dag = read(plain, 1)
+        try:
+            _, batch = read(plain, 2)
+        except DagnormError:
+            return dag  # it takes one row at a time, so there is nothing to mix
+        check_rows_apart(batch, dag, 2, "Work on the other axes only.")
+        return dag
+    if sizes <= {0, 1, None}:
+        return read(plain, 1)[1]
+
+    rows = max(size or 0 for size in sizes)
+    remedy = (
+        f"The file's first axis, of size {rows}, was taken for the batch. Export it with a batch "
+        "of 1 or a dynamic one; or, if it has no batch axis, give the whole input shape."
+    )
+    if not sizes <= {0, rows} or rows > MAX_ROWS:
+        raise mixed(remedy)
+    reader, batch = read(plain, rows)
+    try:
+        _, dag = read(partial(OneRow, reader, rows), 1)
+    except DagnormError:
+        raise mixed(remedy) from None
+    check_rows_apart(batch, dag, rows, remedy)
+    return dag
+
+
+def _read(
+    file: File,
+    infos: Sequence[ValueInfoProto],
+    ports: Sequence[_Port],
+    outputs: Sequence[str],
+    make_reader: Callable[[dict[str, Node]], Reader],
+    rows: int,
+) -> tuple[Reader, Dag]:
+    """Translate the graph for a batch of some rows, or list what is in the way."""
+    nodes = [Node(Input(), (), (rows, *port.shape), Origin("", "input")) for port in ports]
+    inputs = {
+        i.name: Node(refusal.Refused(_INTEGERS), (), (), Origin(i.name, "input")) for i in infos
+    }
+    for port, node in zip(ports, nodes, strict=True):
+        inputs[port.name] = moves.reshape(node, port.shape) if port.rows is None else node
+        moves.label(inputs[port.name], port.name, "input")
+    reader = make_reader(inputs)
+    reader.walk(file.graph)
+    ends = []
+    for name in outputs:
+        values = reader[name] if isinstance(reader[name], list) else [reader[name]]
+        for value in values:
+            ends.append(moves.broadcast(value, value.shape))
+            moves.label(ends[-1], name, "output")
+    dag = Dag(nodes, [end for end in ends if end.size])
+    refusal.refuse_unsupported(dag)
+    require(dag.outputs, "its outputs are empty")
+    return reader, dag
+
+
+def _is_float(info: ValueInfoProto) -> bool:
+    return holds_floats(info.type.tensor_type.elem_type)
+
+
+def _ports(file: File, infos: Sequence[ValueInfoProto], input_shape: Any) -> list[_Port]:
+    names = [info.name for info in infos]
+    if not names:
+        raise UnsupportedModelError(f"{file.path} has no input of floats, and {_INTEGERS}.")
+    given: dict[str, Shape] = {}
+    if input_shape is not None:
+        signature = Signature.read(input_shape, None)
+        keys = signature.keywords or names
+        if len(keys) != len(signature.shapes) or not set(keys) <= set(names):
+            raise DagnormError(
+                f"The inputs of {file.path} are {', '.join(map(repr, names))}. Give one shape for "
+                "each, in that order or by name."
+            )
+        given = dict(zip(keys, signature.shapes, strict=True))
+    return [_port(file, info, given.get(info.name)) for info in infos]
+
+
+def _port(file: File, info: ValueInfoProto, given: Shape | None) -> _Port:
+    tensor = info.type.tensor_type
+    sizes = [max(dim.dim_value, 0) for dim in tensor.shape.dim]  # 0 where it is left open
+    if not tensor.HasField("shape"):
+        sizes = [0] * (2 if given is None else 1 + len(given))
+    declared = ", ".join(str(d.dim_value or d.dim_param or "?") for d in tensor.shape.dim) or "?"
+    has = f"The input {info.name!r} of {file.path} has the shape ({declared})"
+    whole = given is not None and len(given) == len(sizes) > 1 and sizes[0] > 0
+    batched = not whole and (len(sizes) > 1 or sizes == [0])
+    row = sizes[batched:]
+    if given is None and not all(row):
+        raise DagnormError(
+            f"{has}, which leaves sizes open. Give the shape of one row, without the batch axis: "
+            "input_shape in Python, or --input-shape."
+        )
+    shape = Signature.read(tuple(row), None).shapes[0] if given is None else given
+    if len(shape) != len(row) or any(n and n != m for n, m in zip(row, shape, strict=True)):
+        raise DagnormError(
+            f"{has}, so one row cannot have the shape {shape}. Leave out the batch axis, and "
+            "export the model again to change a size that is fixed."
+        )
+    if whole and sizes[0] > 1:
+        notify(f"{has}, and all of that was measured as one input, without a batch axis.")
+    return _Port(info.name, shape, sizes[0] if batched else None)
+
+
+def _outputs(file: File, output: int | str | None) -> list[str]:
+    infos = {info.name: info for info in file.graph.output}
+    names = list(infos)
+    if output is None:
+        # Such as a classifier's label beside its probabilities. A map or a sequence has type 0.
+        labels = [n for n, i in infos.items() if i.type.tensor_type.elem_type and not _is_float(i)]
+        if labels and len(labels) < len(names):
+            notify(f"Left out {', '.join(map(repr, labels))}: only outputs of floats are measured.")
+            return [name for name in names if name not in labels]
+        return names
+    if isinstance(output, str) and output in infos:
+        return [output]
+    if str(output).removeprefix("-").isdecimal() and -len(names) <= int(output) < len(names):
+        return [names[int(output)]]
+    raise DagnormError(
+        f"{file.path} has no output {output!r}.{suggestion(str(output), names)} "
+        f"Choose from: {', '.join(names)}."
+    )
+
+
+def _check_finite(dag: Dag, initializers: Initializers) -> None:
+    """Name a NaN or infinite weight now. An infinite end of a clamp is no weight."""
+    values = dag.values()
+    weights = [c for node in dag.nodes if not node.op.nonlinear for c in node.op.constants]
+    broken = [c for c in weights if not values[c].isfinite().all()]
+    broken += [c for c in dag.weights if values[c].isnan().any()]
+    if broken:
+        raise not_finite(values, broken)
+    for name, value in initializers.items():  # one of rank 0 has become a plain number
+        if isinstance(value, Constant) and not value.shape and value.example.isnan():
+            named = Constant.of(value.example, name)
+            raise not_finite({named: value.example}, [named])

@@ -1,0 +1,253 @@
+"""One walk over a file's nodes, for inputs of given shapes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
+
+from dagnorm.errors import UnsupportedModelError
+from dagnorm.frontends import moves, refusal, registry
+from dagnorm.frontends.moves import Value
+from dagnorm.frontends.onnx import movements, nonlinear, products, windows  # noqa: F401
+from dagnorm.frontends.onnx.call import FOLDS, RULES, Call, checked, known
+from dagnorm.frontends.onnx.file import DTYPES, File, domain_of, holds_floats, require
+from dagnorm.frontends.onnx.folding import fold
+from dagnorm.frontends.signature import MAX_INPUT_SIZE
+from dagnorm.network.constants import Constant
+from dagnorm.network.ops import Concatenate, Node, Origin
+
+NEWEST_OPSET = 29  # an operator that changes after it may mean something else
+
+_ROLE = "pkg.torch.export.graph_signature.InputSpec.kind"
+_REASONS = {
+    name: reason
+    for reason, names in {
+        "a branch or loop that depends on the input cannot be followed": ("If", "Loop", "Scan"),
+        refusal.STEEP: ("Sqrt", "ReduceL2", "LpPool"),
+        "it rounds to integers; measure the model before it is quantised": (
+            *("QuantizeLinear", "DynamicQuantizeLinear", "DequantizeLinear"),
+            *("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"),
+        ),
+        "it draws random numbers": (
+            *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+            *("Bernoulli", "Multinomial"),
+        ),
+        refusal.NOT_FLOAT: ("Equal", "Not", "And", "Or", "Xor", "IsNaN", "IsInf", "NonZero"),
+        refusal.DIVISION: ("Reciprocal", "Softsign"),
+        refusal.JUMP: ("Hardmax", "Mod"),
+        refusal.PRODUCT: ("ReduceSumSquare",),
+    }.items()
+    for name in names
+}
+
+
+class Initializers(dict[str, Value]):
+    """A file's stored tensors by name, each decoded on first use."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self.protos = {proto.name: proto for proto in file.graph.initializer}
+        graph = file.graph
+        self._roles = {
+            info.name: entry.value
+            for info in (*graph.input, *graph.value_info)
+            for entry in info.metadata_props
+            if entry.key == _ROLE
+        }
+        self._statistics = {
+            name for n in graph.node if n.op_type == "BatchNormalization" for name in n.input[3:]
+        } - {name for node in graph.node for name in node.input[:3]}
+
+    def __missing__(self, name: str) -> Value:
+        require(name in self.protos, f"nothing before it defines {name!r}")
+        try:
+            tensor = self.file.tensor(self.protos[name])
+        except UnsupportedModelError as error:
+            value: Value = Node(refusal.Refused(str(error)), (), (), Origin(name, "initializer"))
+        else:
+            # Exporters store the plain numbers of a model's code as initializers of rank 0 too.
+            role = self._roles.get(name, "PARAMETER" if tensor.ndim else None)
+            trainable = role == "PARAMETER" and name not in self._statistics
+            floats = tensor.is_floating_point()
+            value = Constant.of(tensor, name if role else None, trainable=trainable and floats)
+        self[name] = value
+        return value
+
+
+class Reader:
+    """Gives each name in a graph its value. What has no rule becomes a refused node."""
+
+    def __init__(self, initializers: Initializers, inputs: Mapping[str, Node]) -> None:
+        self.file, self.initializers = initializers.file, initializers
+        self.values: dict[str, Any] = dict(inputs)
+        self._types = {
+            info.name: info.type.tensor_type.elem_type for info in initializers.file.graph.input
+        }
+        self._opaque = {n for n in inputs.values() if isinstance(n.op, refusal.Refused)}
+        """Nodes of unknown shape, behind which only an operator's name can be judged."""
+        self.limit = MAX_INPUT_SIZE * max(node.shape[0] for node in inputs.values() if node.shape)
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self.values:
+            return self.values[name]
+        value = self.initializers[name]
+        if isinstance(value, Node):
+            self._opaque.add(value)
+        return value
+
+    def walk(self, graph: GraphProto) -> None:
+        for proto in graph.node:
+            path = str(proto.name or next(iter(proto.output), ""))
+            with self.file.reading(f"the {proto.op_type} node {path!r}"):
+                results = self._node(proto, [self[name] if name else None for name in proto.input])
+                for name, value in zip(proto.output, results, strict=True):
+                    require(name not in self.values, f"{name!r} is defined twice")
+                    if name:
+                        self.values[name] = value
+                    for node in _nodes([value]):
+                        moves.label(node, path, proto.op_type)
+
+    def translate(self, call: Call, proto: NodeProto, inputs: list[Any]) -> Any:
+        """Apply an operator's rule."""
+        if call.name == "If" and not _nodes(inputs):
+            branch = call["then_branch" if np.all(known(inputs[0])) else "else_branch"]
+            self.initializers.protos.update((proto.name, proto) for proto in branch.initializer)
+            self.walk(branch)
+            return tuple(self[info.name] for info in branch.output)
+        if not _nodes(inputs) and (call.name in FOLDS or call.name in RULES):
+            return fold(call, *inputs)
+        if call.name in RULES:
+            empty = call.name not in ("Concat", "Shape") and not all(n.size for n in _nodes(inputs))
+            require(not empty, "it reads an empty tensor")
+            return RULES[call.name](call, *inputs)
+        if _is_registered(proto):
+            return registry.activation(call.name.lower(), *inputs)
+        raise UnsupportedModelError(_reason(proto))
+
+    def _node(self, proto: NodeProto, inputs: list[Any]) -> Sequence[Any]:
+        nodes, name = _nodes(inputs), _name(proto)
+        if self._opaque.intersection(nodes):
+            passes = name in RULES or name == "ConstantOfShape" or _is_registered(proto)
+            op = Concatenate(0) if passes else refusal.Refused(_reason(proto))
+            results = [Node(op, tuple(nodes), ()) for _ in proto.output]
+            self._opaque.update(results)
+            return results
+        try:
+            call = self._call(proto)
+            result = self.translate(call, proto, inputs)
+            results = result if isinstance(result, tuple) else (result,)
+            for node in _nodes(results):
+                checked(node.shape, self.limit)
+        except UnsupportedModelError as error:
+            return self._refused(proto, inputs, str(error), 0)
+        own = call["to"] or next((self._types.get(n) for n in proto.input if n in self._types), 0)
+        floats = own if holds_floats(own or 0) else TensorProto.FLOAT
+        pairs = zip(proto.output, results, strict=False)
+        self._types.update((name, floats) for name, value in pairs if _nodes([value]))
+        if len(results) < len(proto.output):
+            reason = "only its first result can be followed"
+            return [*results, *self._refused(proto, inputs, reason, len(results))]
+        return results
+
+    def _call(self, proto: NodeProto) -> Call:
+        """Check a node against its operator's schema, and fill in the default attributes."""
+        domain, name = domain_of(proto.domain), _name(proto)
+        require(domain in self.file.opsets, f"the file has no opset for the domain {domain!r}")
+        schema, attributes = _schema(proto.op_type, self.file.opsets[domain], domain), {}
+        if schema is None and (not domain or name not in RULES):
+            raise UnsupportedModelError(_reason(proto))
+        if schema is not None:
+            if schema.since_version > NEWEST_OPSET:
+                raise UnsupportedModelError(
+                    f"its form is newer than opset {NEWEST_OPSET}; export with that one or an older"
+                )
+            fits = schema.min_input <= len(proto.input) <= schema.max_input
+            require(fits and proto.output, "it has too few or too many inputs or outputs")
+            declared = schema.attributes
+            given = {key: d.default_value for key, d in declared.items() if d.default_value.type}
+            for setting in proto.attribute:
+                valid = setting.name in declared and setting.type == int(
+                    declared[setting.name].type
+                )
+                require(valid, f"it has no attribute {setting.name!r} of that type")
+                given[setting.name] = setting
+            attributes = {key: self._attribute(setting) for key, setting in given.items()}
+        types = (self._types[name] for name in proto.input if name in self._types)
+        dtype = DTYPES[next(filter(holds_floats, types), TensorProto.FLOAT)]
+        version = schema.since_version if schema else 1
+        return Call(name, version, attributes, len(proto.output), dtype)
+
+    def _attribute(self, setting: AttributeProto) -> Any:
+        value = helper.get_attribute_value(setting)
+        if isinstance(value, TensorProto):
+            return self.file.tensor(value)
+        if isinstance(value, float):
+            require(not math.isnan(value), f"its {setting.name} is NaN")
+            return float(str(np.float32(value)))  # the 0.01 that was meant, not 0.009999999776
+        return value.decode() if isinstance(value, bytes) else value
+
+    def _refused(self, proto: NodeProto, inputs: list[Any], reason: str, first: int) -> list[Node]:
+        """Return stand-ins for the outputs from ``first`` on, with their shapes where ONNX can tell.
+
+        The shapes let the rules judge the nodes behind, so that one error lists every obstacle.
+        """
+        nodes, results = tuple(_nodes(inputs)), []
+        inferred = self._inferred(proto, inputs) if nodes else {}
+        for name in proto.output[first:]:
+            tensor = inferred.get(name, onnx.TypeProto()).tensor_type
+            shape = tuple(dim.dim_value for dim in tensor.shape.dim)
+            results.append(Node(refusal.Refused(reason), nodes, shape))
+            self._types[name] = tensor.elem_type
+            if not (tensor.HasField("shape") and 0 < min(shape, default=1)) or (
+                math.prod(shape) > self.limit
+            ):
+                self._opaque.add(results[-1])
+        return results
+
+    def _inferred(self, proto: NodeProto, inputs: list[Any]) -> dict[str, onnx.TypeProto]:
+        domain, codes = domain_of(proto.domain), {dtype: code for code, dtype in DTYPES.items()}
+        with suppress(Exception):  # whatever stops the inference, the shapes are just unknown
+            types, data = {}, {}
+            for name, value in filter(all, zip(proto.input, inputs, strict=True)):
+                if isinstance(value, Node):
+                    types[name] = helper.make_tensor_type_proto(self._types[name], value.shape)
+                    continue
+                types[name] = helper.make_tensor_type_proto(codes[value.example.dtype], value.shape)
+                if value.example.dtype == torch.int64 and len(value.shape) < 2:
+                    data[name] = onnx.numpy_helper.from_array(value.example.numpy())
+            schema = onnx.defs.get_schema(proto.op_type, self.file.opsets[domain], domain)
+            return onnx.shape_inference.infer_node_outputs(schema, proto, types, data)
+        return {}
+
+
+@cache
+def _schema(op_type: str, opset: int, domain: str) -> Any:
+    try:
+        return onnx.defs.get_schema(op_type, opset, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def _name(proto: NodeProto) -> str:
+    return f"{domain_of(proto.domain)}.{proto.op_type}".removeprefix(".")
+
+
+def _reason(proto: NodeProto) -> str:
+    return _REASONS.get(_name(proto)) or refusal.reason_for(proto.op_type)
+
+
+def _is_registered(proto: NodeProto) -> bool:
+    """Whether a user has given a rule to the torch function of this name, such as ``atan``."""
+    plain = not proto.attribute and len(proto.input) == 1
+    return plain and registry.is_activation(_name(proto).lower())
+
+
+def _nodes(values: Sequence[Any]) -> list[Node]:
+    flat = (item for value in values for item in (value if isinstance(value, list) else [value]))
+    return [item for item in flat if isinstance(item, Node)]
