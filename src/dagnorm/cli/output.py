@@ -1,6 +1,7 @@
 """What every command shares: the common flags, and the ways that a result leaves."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from dagnorm.document import Document, printable
+from dagnorm.errors import DagnormError
 from dagnorm.files.disk import check_writable
 
 
@@ -27,6 +29,19 @@ ReportOption = Annotated[
         help="Also write a page with figures, which works offline.",
     ),
 ]
+
+
+def check_is_new(destination: Path | None, *others: str | Path | None) -> None:
+    """Refuse a destination that cannot be written, or that is another of the command's files."""
+    if destination is None:
+        return
+    target = check_writable(destination)
+    for other in filter(None, others):
+        path = os.path.realpath(os.path.expanduser(other))
+        if str(target) == path or (
+            os.path.exists(path) and target.exists() and target.samefile(path)
+        ):
+            raise DagnormError(f"That would overwrite {other}. Give a new file name to write to.")
 
 
 def deliver(document: Document, data: Any, *, as_json: bool, report: Path | None = None) -> None:

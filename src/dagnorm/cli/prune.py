@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,10 +15,9 @@ from dagnorm.cli.model_options import (
     ShapeOption,
     WeightsOption,
 )
-from dagnorm.cli.output import JsonFlag, ReportOption, deliver
+from dagnorm.cli.output import JsonFlag, ReportOption, check_is_new, deliver
 from dagnorm.document import Document, Items, Picture, Table
 from dagnorm.errors import DagnormError
-from dagnorm.files.disk import check_writable
 
 if TYPE_CHECKING:
     from dagnorm.cli.models import Opened
@@ -67,7 +65,7 @@ def prune(
     from dagnorm.measure.pruning import check_request
 
     check_request(amount, tolerance, rounds)
-    _check_is_new(check_writable(output), model, model.rpartition(":")[0], weights)
+    check_is_new(output, model, model.rpartition(":")[0], weights)
     if is_model_file(model):
         raise DagnormError(
             f"{model} was pruned as it was fitted, and cutting more would void its certificate. "
@@ -85,12 +83,6 @@ def prune(
     x_range = x_range or (-1, 1)
     data = {"model": model, "output": str(output), "x_range": x_range, **result.to_json()}
     deliver(_document(model, opened, result, output, x_range), data, as_json=as_json, report=report)
-
-
-def _check_is_new(target: Path, *sources: str | Path | None) -> None:
-    for source in (os.path.expanduser(source) for source in sources if source):
-        if target.exists() and os.path.exists(source) and target.samefile(source):
-            raise DagnormError(f"{source} is what would be pruned. Give -o a new file name.")
 
 
 def _document(

@@ -50,7 +50,7 @@ def fit_compressed(job: Job, encoding: Encoding, lam: float | None, counted: int
     if lam is None:
         candidates = _candidates(job, job.problem(encoding, rows=SEARCH_ROWS), layout)
     else:
-        candidates = iter([(lam, [fit_at(job, encoding, lam).network])])
+        candidates = iter([(lam, [fit_at(job, encoding, lam).model.network])])
     stops: list[tuple[float, float, Quantised]] = []
     for level, networks in candidates:
         rounded = min((_on_grids(n, judge) for n in [zero_network(layout), *networks]), key=judge)

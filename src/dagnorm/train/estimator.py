@@ -13,10 +13,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from dagnorm.bounds.arguments import surprise
 from dagnorm.certificates import Certificate, conclude
-from dagnorm.errors import DagnormError
+from dagnorm.errors import DagnormError, notify
 from dagnorm.files.disk import PathLike
 from dagnorm.ranges import Range
-from dagnorm.train.columns import Floats
+from dagnorm.train.columns import Categorical, Floats
 from dagnorm.train.encoding import Values
 from dagnorm.train.fitting import Fitted, fit_table
 from dagnorm.train.frames import as_frame, as_labels, has_names, matched
@@ -25,6 +25,11 @@ from dagnorm.train.settings import Settings
 from dagnorm.train.surgery import relu_count
 
 __all__ = ["PathNormRegressor", "load"]
+
+_NOT_NEW = (
+    "Some of these rows trained the model, so they are no hold-out and certify nothing. Give "
+    "only rows that it has not seen."
+)
 
 
 class PathNormRegressor(RegressorMixin, BaseEstimator):
@@ -62,6 +67,8 @@ class PathNormRegressor(RegressorMixin, BaseEstimator):
             between two of its categories.
         certificate_: The `Certificate` on the training rows. It is only indicative unless
             ``select="certificate"``, or all ranges and categories were declared.
+        categories_: The categories that are known, by column. None stands for a missing one.
+        target_name_: The name of the labels, if they came as a named Series. Else None.
         code_: Under ``select="certificate"``, the bits that decode to the network. Else None.
     """
 
@@ -124,13 +131,18 @@ class PathNormRegressor(RegressorMixin, BaseEstimator):
         return np.concatenate([batch for _, batch in self._fitted.model.encoding.batches(values)])
 
     def certify(self, X: Any, y: Any, *, delta: float | None = None) -> Certificate:
-        """Bound the true risk from hold-out rows, which must have chosen nothing."""
+        """Bound the true risk from hold-out rows, which must have chosen nothing.
+
+        If training rows are recognised among them, the bounds are only indicative.
+        """
         delta = self.delta if delta is None else delta
         surprise(delta)
         values = self._read(X)
         labels = as_labels(y, len(values[0]))
         statistics = self._fitted.model.statistics(values, labels, "holdout", self._fitted.base)
-        return conclude(statistics, delta=delta)
+        if reused := self._fitted.seen.among(values, labels):
+            notify(_NOT_NEW)
+        return conclude(statistics, delta=delta, indicative=_NOT_NEW if reused else None)
 
     def save(self, path: PathLike) -> None:
         """Write the model, its encoding and its certificate to one file, for `load`."""
@@ -157,6 +169,10 @@ class PathNormRegressor(RegressorMixin, BaseEstimator):
         self.lipschitz_bounds_ = model.lipschitz_bounds()
         self.certificate_ = fitted.certificate
         self.code_ = model.code
+        self.categories_ = {
+            c.name: list(c.levels) for c in model.encoding.columns if isinstance(c, Categorical)
+        }
+        self.target_name_ = fitted.target
         self.n_features_in_ = len(model.encoding.columns)
         vars(self).pop("feature_names_in_", None)
         if fitted.named:

@@ -19,6 +19,7 @@ from dagnorm.train.encoding import OFFSET, Declaration, Encoding, Values
 from dagnorm.train.model import Model
 from dagnorm.train.path import Job, LambdaPath, Outcome
 from dagnorm.train.search import fit_at, fit_validated, forces_zero
+from dagnorm.train.seen import Seen
 from dagnorm.train.settings import Settings
 
 _MOST_ENCODING_ROWS = 2000
@@ -35,6 +36,7 @@ class Fitted:
     model: Model
     path: LambdaPath
     certificate: Certificate
+    seen: Seen
     base: float
     target: str | None
     named: bool
@@ -42,13 +44,14 @@ class Fitted:
 
 def fit_table(
     frame: pd.DataFrame, y: Floats, settings: Settings, seed: int
-) -> tuple[Model, LambdaPath, Certificate]:
+) -> tuple[Model, LambdaPath, Certificate, Seen]:
     declared = Declaration.read(frame, settings.x_range, settings.y_range, settings.categories)
     seeds = np.random.default_rng(seed)
     order = seeds.permutation(len(y))
     spent = _encoding_rows(len(y), settings, declared)
     encoding = declared.fit(frame, y, order[:spent] if spent else slice(None))
     values = encoding.read(frame)
+    seen = Seen.fit(values, y)
 
     with repeatable(), progress("Fitting", 1) as advance:
         shuffled = [cells[order] for cells in values]
@@ -66,7 +69,7 @@ def fit_table(
     counted = np.sort(order[spent:]) if spent else slice(None)
     values = [cells[counted] for cells in values]
     certificate = _certificate(outcome, values, y[counted], settings, declared, spent)
-    return outcome.model, outcome.path, certificate
+    return outcome.model, outcome.path, certificate, seen
 
 
 def _encoding_rows(n: int, settings: Settings, declared: Declaration) -> int:

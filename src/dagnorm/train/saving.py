@@ -19,6 +19,7 @@ from dagnorm.train.fitting import Fitted
 from dagnorm.train.layout import Layout
 from dagnorm.train.model import Model
 from dagnorm.train.path import LambdaPath
+from dagnorm.train.seen import Seen
 from dagnorm.train.stack import Stack
 
 
@@ -31,6 +32,7 @@ def save_fit(path: PathLike, fitted: Fitted, parameters: Mapping[str, Any]) -> N
         "code": model.code,
         "path": fitted.path.to_json(),
         "certificate": fitted.certificate.to_json(),
+        "seen": asdict(fitted.seen),
         "base": fitted.base,
         "target": fitted.target,
         "named": fitted.named,
@@ -51,6 +53,7 @@ def load_fit(path: PathLike) -> tuple[Fitted, dict[str, Any]]:
             Model(encoding, network, record["code"]),
             LambdaPath.from_json(record["path"]),
             Certificate.from_json(record["certificate"]),
+            Seen.from_json(record["seen"]),
             float(record["base"]),
             record["target"],
             bool(record["named"]),

@@ -1,0 +1,47 @@
+"""The arguments by which ``fit``, ``predict`` and ``certify`` name a table and a saved model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dagnorm.errors import DagnormError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from dagnorm.train.estimator import PathNormRegressor
+
+TableArgument = Annotated[
+    Path, typer.Argument(metavar="TABLE", help="A CSV, TSV, Parquet or xlsx file with a header.")
+]
+SavedArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A model that fit saved.")]
+DeltaOption = Annotated[float, typer.Option(help="The probability that the certificate fails.")]
+DecimalOption = Annotated[
+    str | None,
+    typer.Option(metavar="MARK", help="'.' or ',', if the table's numbers do not show it."),
+]
+EncodingOption = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Of text that is neither Unicode nor Windows-1252."),
+]
+SheetOption = Annotated[str | None, typer.Option(metavar="NAME", help="A workbook's sheet.")]
+
+
+def read_rows(regressor: PathNormRegressor, table: Path, **options: str | None) -> pd.DataFrame:
+    """Read the columns that a model was fitted on, as the types that it knows them by."""
+    from dagnorm.files.table import read_table
+
+    if not hasattr(regressor, "feature_names_in_"):
+        raise DagnormError(
+            "This model was fitted on an array, so it has no column names to look for in a "
+            "table. Fit it on a DataFrame, or use it from Python."
+        )
+    known = {
+        name: [level for level in levels if level is not None]
+        for name, levels in regressor.categories_.items()
+    }
+    columns = {name: known.get(name) for name in regressor.feature_names_in_}
+    return read_table(table, columns=columns, **options)  # type: ignore[arg-type]
