@@ -1,0 +1,36 @@
+# Each target sets up what it needs in .venv, and again when pyproject.toml changes.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench figures
+
+demo: .venv/core
+	$(BIN)/dagnorm demo
+
+# One thread for each worker: more only fight over the cores.
+test: .venv/dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/dev
+	$(BIN)/python benchmarks/speed.py
+
+figures: .venv/core
+	$(BIN)/python -m experiments
+
+.venv/core: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet -e .
+	touch $@
+
+.venv/dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet -e ".[dev]"
+	touch $@ .venv/core
+
+$(BIN)/pip:
+	$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('dagnorm needs Python 3.11 or later: make PYTHON=python3.11')"
+	$(PYTHON) -m venv .venv
