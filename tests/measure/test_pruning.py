@@ -1,0 +1,94 @@
+import copy
+
+import pytest
+import torch
+from network_cases import Forward, linear, norm_of, scrambled
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+import dagnorm as dn
+
+SHAPE = (2, 6)
+
+
+def model():
+    layers = nn.Conv1d(2, 5, 3), nn.BatchNorm1d(5), nn.ReLU(), nn.Flatten(), nn.Linear(20, 4)
+    return scrambled(nn.Sequential(*layers, nn.ReLU(), nn.Linear(4, 2))).double().eval()
+
+
+def masks(model):
+    return {name: mask for name, mask in model.named_buffers() if name.endswith("_mask")}
+
+
+def test_it_masks_the_least_salient_linear_weights_across_layers():
+    pruned = model()
+    shares = dn.saliency(pruned, SHAPE)
+    result = dn.prune(pruned, SHAPE, amount=0.5)
+    assert list(masks(pruned)) == ["0.weight_mask", "4.weight_mask", "6.weight_mask"]
+    kept = torch.cat([mask.flatten() for mask in masks(pruned).values()]).bool()
+    scores = torch.cat([shares[f"{i}.weight"].flatten() for i in (0, 4, 6)])
+    assert scores[~kept].max() < scores[kept].min()
+    assert (result.removed, result.sparsity, prune.is_pruned(pruned)) == (59, 0.5, True)
+
+
+def test_an_earlier_capture_gives_the_pruned_norm():
+    pruned = model()
+    net = dn.capture(pruned, SHAPE)
+    dn.prune(pruned, SHAPE, amount=0.8)
+    norm = float(dn.weighted_path_norm(net))
+    for index in 0, 4, 6:
+        prune.remove(pruned[index], "weight")
+    assert norm == pytest.approx(norm_of(pruned, SHAPE))
+    assert norm < norm_of(model(), SHAPE)
+
+
+def test_pruning_again_takes_a_share_of_what_is_left_and_the_model_still_trains():
+    pruned = model()
+    dn.prune(pruned, SHAPE, amount=0.5)
+    assert dn.prune(pruned, SHAPE, amount=0.2, rounds=4).removed == 12
+    copy.deepcopy(pruned)(torch.ones(1, *SHAPE).double())
+    pruned(torch.randn(9, *SHAPE).double()).sum().backward()
+    assert not (pruned[4].weight_orig.grad * (1 - pruned[4].weight_mask)).any()
+
+
+@pytest.mark.parametrize("rounds", [1, 3])
+def test_a_tolerance_is_kept_and_one_more_weight_would_break_it(rounds):
+    result = dn.prune(model(), SHAPE, tolerance=20, rounds=rounds)
+    assert result.removed > 0 and result.output_change <= 20
+    if rounds == 1:
+        assert dn.prune(model(), SHAPE, amount=(result.removed + 1) / 118).output_change > 20
+
+
+def test_the_bound_has_no_cancellation():
+    result = dn.prune(linear([1e30, 1e-30]), (2,), amount=0.5)
+    assert float(result.output_change) == pytest.approx(1e-30, rel=1e-12, abs=0)
+    assert not result.vacuous
+
+
+def test_a_layer_used_twice_loses_each_path_once():
+    twice = Forward(lambda m, x: m.layer(m.layer(x).relu()), layer=linear([1, 2], [3, 4]))
+    assert dn.prune(twice, (2,), amount=0.25).output_change == 54 - 42
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: parametrizations.weight_norm(nn.Linear(3, 3)),
+        lambda: nn.utils.spectral_norm(nn.Linear(3, 3)),
+        lambda: Forward(lambda m, x: x @ (m.a @ m.b), a=torch.ones(3, 1), b=torch.ones(1, 3)),
+        lambda: Forward(lambda m, x: x @ m.w + m.w[0], w=torch.ones(3, 3)),
+        lambda: Forward(lambda m, x: x @ m.inner.weight, inner=nn.Linear(3, 3)),
+    ],
+)
+def test_a_weight_that_a_mask_cannot_reach_alone_is_refused_and_left_as_it_was(build):
+    subject = build()
+    before = copy.deepcopy(subject.state_dict())
+    with pytest.raises(dn.UnsupportedModelError, match="Cannot mask"):
+        dn.prune(subject, (3,), amount=0.5)
+    torch.testing.assert_close(subject.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"amount": 90}, {"tolerance": -1}, {"amount": 1, "rounds": 0}])
+def test_a_senseless_request_is_refused(options):
+    with pytest.raises(dn.DagnormError, match="amount|tolerance|rounds"):
+        dn.prune(model(), SHAPE, **options)

@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+from garbling import survivors
+from onnx_cases import agreeing, ints, model, onnx, saved, weights
+
+import dagnorm as dn
+
+
+def small(shape="N,2,6,6"):
+    body = """
+        c = Conv<pads=[1,1,1,1], strides=[2,2]>(x, w, b)
+        r = Relu(c)
+        p = MaxPool<kernel_shape=[2,2]>(r)
+        f = Reshape(p, s)
+        y = Gemm<transB=1>(f, v)
+    """
+    tensors = {"w": weights(2, 2, 3, 3), "b": weights(2), "s": ints(-1, 8), "v": weights(3, 8)}
+    return model(f"(float[{shape}] x) => (float[N,3] y)", body, **tensors)
+
+
+def with_external_data(folder):
+    path = folder / "model.onnx"
+    onnx.save(small(), path, save_as_external_data=True, location="w.bin", size_threshold=64)
+    return path
+
+
+def test_external_data_is_read_from_beside_the_file(tmp_path):
+    inline = dn.path_norm(dn.load_onnx(saved(small(), tmp_path)))
+    assert dn.path_norm(agreeing(with_external_data(tmp_path))) == inline
+
+
+@pytest.mark.parametrize(("kept", "cause"), [(None, "no external data"), (100, "cut short")])
+def test_lost_external_data_is_named(kept, cause, tmp_path):
+    path, data = with_external_data(tmp_path), tmp_path / "w.bin"
+    data.unlink() if kept is None else data.write_bytes(data.read_bytes()[:kept])
+    with pytest.raises(dn.DagnormError, match=cause):
+        dn.load_onnx(path)
+
+
+def test_external_data_outside_the_folder_is_not_read(tmp_path):
+    built = onnx.load(with_external_data(tmp_path), load_external_data=False)
+    built.graph.initializer[0].external_data[0].value = "../w.bin"
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner" / "model.onnx").write_bytes(built.SerializeToString())
+    with pytest.raises(dn.DagnormError, match="outside its own folder"):
+        dn.load_onnx(tmp_path / "inner" / "model.onnx")
+
+
+def test_open_sizes_need_a_shape(tmp_path, cli):
+    path = saved(small("N,2,H,W"), tmp_path)
+    assert "--input-shape" in cli("norm", path).err
+    printed = cli("norm", path, "--input-shape", "2,6,6", "--json").json
+    assert printed["path_norm"]["log10"] == dn.path_norm(agreeing(path, (2, 6, 6))).log10
+
+
+def test_one_error_lists_every_node_that_is_in_the_way(tmp_path):
+    built = model("(float[N,3] x) => (y)", "a = Floor(x)  b = Mul(x, a)  y = Exp(b)")
+    with pytest.raises(dn.UnsupportedModelError, match="(?s)Floor.*Mul.*Exp"):
+        dn.load_onnx(saved(built, tmp_path))
+
+
+def test_a_graph_that_mixes_rows_is_refused(tmp_path):
+    built = model("(float[N,3] x) => (y)", "m = ReduceMean(x, a)  y = Sub(x, m)", a=ints(0))
+    with pytest.raises(dn.UnsupportedModelError, match="rows"):
+        dn.load_onnx(saved(built, tmp_path))
+
+
+def test_a_nan_is_named(tmp_path):
+    built = model("(float[N,3] x) => (y)", "y = MatMul(x, head)", head=weights(3, 2) * np.nan)
+    with pytest.raises(dn.DagnormError, match="head holds a NaN"):
+        dn.load_onnx(saved(built, tmp_path))
+
+
+def test_damage_gives_an_error_or_a_network_that_measures(tmp_path):
+    norms = survivors(lambda path: dn.path_norm(dn.load_onnx(path)), saved(small(), tmp_path), 1500)
+    assert all(norm >= 0 for norm in norms)
