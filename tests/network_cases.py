@@ -102,7 +102,7 @@ def random_model(seed, *, maxima=True, largest=6, blocks=4):
             y = layer(x.clone())
         except RuntimeError:  # the window does not fit
             continue
-        if y.numel() <= 8 * math.prod(shape):
+        if 0 < y.numel() <= 8 * math.prod(shape):
             layers, x = [*layers, layer], y.detach()
     if pick.random() < 0.7:
         layers += [nn.Flatten(), nn.Linear(x.numel(), pick.randint(1, 3))]

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 import dagnorm as dn
 
 
+@pytest.mark.filterwarnings("ignore::dagnorm.DagnormWarning")
 @pytest.mark.parametrize(
     ("model", "reason"),
     [

@@ -171,7 +171,7 @@ def test_the_expansion_refuses_its_limit_before_allocating():
 
 @pytest.mark.parametrize(
     "options",
-    [{"base": 0}, {"base": math.nan}, {"q": 0}, {"per": "layer"}, {"dtype": torch.half}],
+    [{"base": -1}, {"base": math.nan}, {"q": 0}, {"per": "layer"}, {"dtype": torch.half}],
     ids=str,
 )
 def test_a_bad_setting_is_named(options):

@@ -52,7 +52,7 @@ class Check:
         healthy = all(map(_telling, outputs))
         if not (agrees and moves and healthy):
             self._op_by_op(inputs, outputs, healthy)
-        if healthy and any(map(may_mix_rows, self.dag.nodes)):
+        if any(map(may_mix_rows, self.dag.nodes)):
             self._rows_apart(inputs, outputs)
 
     def _model(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -118,11 +118,9 @@ class Check:
         fixed = [not any(n in self.dag.inputs for n in ancestry([y])) for y in self.dag.outputs]
         for both, first, second, same in zip(joint, self.outputs, outputs, fixed, strict=True):
             apart = torch.cat([first.flatten(), second.flatten()]).sort().values
-            if (
-                not same
-                and _telling(apart)
-                and not self._close(both.flatten().sort().values, apart)
-            ):
+            # A row that is centred on its batch is zero when it comes alone.
+            telling = _telling(apart) or (_telling(both) and not apart.any())
+            if telling and not same and not self._close(both.flatten().sort().values, apart):
                 places = dict.fromkeys(_place(n) for n in self.dag.nodes if _acts_on_rows(n))
                 raise UnsupportedModelError(
                     "The model mixes the rows of a batch, so one row has no path norm. Look at "

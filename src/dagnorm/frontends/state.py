@@ -18,6 +18,7 @@ from dagnorm.network.constants import without_autocast
 Observer = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
 
 _WRAPPERS = nn.DataParallel, nn.parallel.DistributedDataParallel
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _PLAIN = bool, int, float, complex, str, type(None), torch.dtype, np.generic
 
 
@@ -151,7 +152,7 @@ class _Guard(TorchDispatchMode):
         kwargs = kwargs or {}
         if _is_composite(op):  # these arrive whole on tensors that were made in inference mode
             with self:
-                return op.decompose(*args, **kwargs)
+                return op._op_dk(_COMPOSITE, *args, **kwargs)
         for tensor in written(op, args, kwargs):
             if storage_id(tensor) in self.unsaved:
                 self.unsaved.remove(storage_id(tensor))
@@ -169,8 +170,9 @@ class _Guard(TorchDispatchMode):
 
 @cache
 def _is_composite(op: Any) -> bool:
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    return op.namespace == "aten" and op.has_kernel_for_dispatch_key(key)
+    """Ask the dispatcher alone: the compiler registers decompositions that eager mode never runs."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return op.namespace == "aten" and has_kernel(op.name(), _COMPOSITE)
 
 
 @cache

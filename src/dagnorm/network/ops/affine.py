@@ -46,12 +46,12 @@ class Affine(Op):
                 total = x if scale == 1 else x * value(scale)
             else:
                 total = x + total if scale == 1 else _added(x * value(scale), total)
-        assert total is not None
+        total = torch.zeros(()) if total is None else total
         return total.expand(max(map(len, inputs), default=1), *node.shape)
 
     def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
         links = [(Symbol.CONSTANT if p is None else sites[p], factor) for p, factor in self._links]
-        return symbol.combine(node.shape, links)
+        return symbol.combine(node.shape, links or [(Symbol.CONSTANT, 0.0)])
 
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
         return entrywise_edges(node, neurons, self._links)
