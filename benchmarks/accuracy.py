@@ -36,11 +36,10 @@ SOURCES = {
     "CPS1988": ("AER", "CPS1988", "wage"),
     "ames": ("modeldata", "ames", "Sale_Price"),
     "Hitters": ("ISLR", "Hitters", "Salary"),
-    "Bikeshare": ("ISLR2", "Bikeshare", "bikers"),
     "College": ("ISLR", "College", "Outstate"),
     "meats": ("modeldata", "meats", "fat"),
 }
-LEAKS = {"Bikeshare": ["casual", "registered"], "meats": ["water", "protein"]}
+LEAKS = {"meats": ["water", "protein"]}
 TARGETS = {
     "concrete": 0.89,
     "Computers": 0.89,

@@ -7,7 +7,6 @@ import math
 import sys
 from collections.abc import Iterator
 from fractions import Fraction
-from functools import total_ordering
 from numbers import Real
 from typing import Any
 
@@ -24,7 +23,6 @@ def _context(digits: int, rounding: str = decimal.ROUND_HALF_EVEN) -> decimal.Co
     return decimal.Context(digits, rounding, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
 
 
-@total_ordering
 class Magnitude:
     """The number ``value · 2**exponent``, which never overflows or underflows.
 
@@ -122,6 +120,15 @@ class Magnitude:
 
     def __lt__(self, other: float | Magnitude) -> bool:
         return self._order(other) < 0 if isinstance(other, Magnitude | Real) else NotImplemented
+
+    def __le__(self, other: float | Magnitude) -> bool:
+        return self._order(other) <= 0 if isinstance(other, Magnitude | Real) else NotImplemented
+
+    def __gt__(self, other: float | Magnitude) -> bool:
+        return self._order(other) > 0 if isinstance(other, Magnitude | Real) else NotImplemented
+
+    def __ge__(self, other: float | Magnitude) -> bool:
+        return self._order(other) >= 0 if isinstance(other, Magnitude | Real) else NotImplemented
 
     def __add__(self, other: float | Magnitude) -> Magnitude:
         small, large = sorted((self, Magnitude.of(other)))

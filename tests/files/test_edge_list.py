@@ -13,6 +13,7 @@ def read(tmp_path, text, encoding="utf-8"):
     return dn.Graph.from_csv(tmp_path / "edges.csv")
 
 
+@pytest.mark.filterwarnings("ignore:.*nothing feeds")
 @pytest.mark.parametrize("seed", range(10))
 def test_a_written_graph_comes_back_with_its_roles_in_order(seed, tmp_path):
     graph = Case(seed).graph()

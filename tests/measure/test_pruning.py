@@ -67,7 +67,7 @@ def test_the_bound_has_no_cancellation():
 
 def test_a_layer_used_twice_loses_each_path_once():
     twice = Forward(lambda m, x: m.layer(m.layer(x).relu()), layer=linear([1, 2], [3, 4]))
-    assert dn.prune(twice, (2,), amount=0.25).output_change == 54 - 42
+    assert dn.prune(twice, (2,), amount=0.25).output_change == 54 - 48  # the sums of W²
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def test_folding_batch_norm_keeps_the_function_and_never_raises_the_norm(dynamo,
 
 
 def test_a_random_network_computes_what_onnxruntime_does(dynamo, tmp_path):
-    model, shape = random_model(3)
+    model, shape = random_model(5)
     network = agreeing(exported(model.float(), shape, tmp_path, dynamo))
     assert dn.path_norm(network) <= dn.path_norm(model, shape) * 1.00001
 

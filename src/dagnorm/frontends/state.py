@@ -161,7 +161,8 @@ class _Guard(TorchDispatchMode):
 
     def restore(self) -> None:
         for storage, contents in self.saved:
-            storage.resize_(contents.nbytes())
+            if storage.nbytes() != contents.nbytes():  # memory shared with NumPy cannot resize
+                storage.resize_(contents.nbytes())
             storage.copy_(contents)
         for tensor, data in self.tensors:
             if tensor.data_ptr() != data.data_ptr() or tensor.stride() != data.stride():

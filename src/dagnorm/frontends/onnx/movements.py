@@ -49,7 +49,7 @@ def _select(x: Value, axis: int, positions: Indices) -> Value:
     checked((*x.shape[:axis], len(positions), *x.shape[axis + 1 :]))
     if isinstance(x, Node):
         return moves.select(x, axis, positions)
-    index = torch.tensor(positions, dtype=torch.int64)
+    index = torch.from_numpy(np.array(positions, np.int64))
     return rearranged(x, lambda tensor: tensor.index_select(axis, index))
 
 
