@@ -1,0 +1,32 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dagnorm
+
+PROGRAM = """
+import dagnorm as dn
+graph = dn.Graph.from_arrays([0], [1], [-2.0], [0], inputs=[0], outputs=[1])
+print(dn.__file__, graph([[3.0]]).item())
+"""
+
+
+@pytest.mark.parametrize("home_is_writable", [True, False])
+def test_kernels_work_from_a_read_only_install(home_is_writable, tmp_path):
+    """A file where a folder should be stops even root, which ignores permissions."""
+    package, home = tmp_path / "dagnorm", tmp_path / "home"
+    shutil.copytree(
+        Path(dagnorm.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__")
+    )
+    (package / "graph" / "__pycache__").touch()
+    home.mkdir() if home_is_writable else home.touch()
+    env = {k: v for k, v in os.environ.items() if k not in ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME")}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", PROGRAM], cwd=tmp_path, env=env | {"HOME": str(home)}, text=True
+    )
+    assert printed.split() == [str(package / "__init__.py"), "-6.0"]
+    assert any(tmp_path.glob("home/**/*.nbi")) == home_is_writable

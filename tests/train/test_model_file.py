@@ -1,0 +1,66 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from garbling import survivors
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+from table_cases import QUICK, houses
+
+import dagnorm as dn
+from dagnorm.files.model_file import VERSION
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture(scope="module")
+def regressor():
+    return dn.PathNormRegressor("densenet", **QUICK).fit(*houses())
+
+
+@pytest.fixture
+def path(regressor, tmp_path):
+    regressor.save(tmp_path / "m.dagnorm")
+    return tmp_path / "m.dagnorm"
+
+
+def test_a_model_comes_back_whole(regressor, path):
+    loaded, (X, _) = dn.load(path), houses(seed=1)
+    np.testing.assert_array_equal(loaded.predict(X), regressor.predict(X))
+    np.testing.assert_array_equal(loaded.lipschitz_bounds_, regressor.lipschitz_bounds_)
+    assert loaded.get_params() == regressor.get_params()
+    for name in "lambda_path_", "categories_", "target_name_", "n_relus_":
+        assert getattr(loaded, name) == getattr(regressor, name)
+    assert loaded.certificate_.to_json() == regressor.certificate_.to_json()
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+@pytest.mark.parametrize("kind", ["accuracy", "certificate"])
+def test_a_file_of_each_format_version_predicts_as_it_did(version, kind):
+    """Each table holds some rows, and what the release that wrote the models predicted."""
+    table = pd.read_csv(FIXTURES / f"v{version}.csv", keep_default_na=False, na_values=[""])
+    loaded = dn.load(FIXTURES / f"v{version}-{kind}.dagnorm")
+    np.testing.assert_allclose(loaded.predict(table), table[kind], rtol=1e-12)
+    assert (loaded.code_ is not None) == loaded.certificate_.informative == (kind == "certificate")
+    with pytest.warns(dn.DagnormWarning, match="trained the model"):
+        loaded.certify(*houses(6000))
+
+
+def test_a_newer_or_foreign_file_is_refused(path):
+    arrays = load_file(path)
+    with safe_open(path, "np") as content:
+        envelope = json.loads(content.metadata()["dagnorm-model"])
+    save_file(arrays, path, {"dagnorm-model": json.dumps(envelope | {"version": VERSION + 1})})
+    with pytest.raises(dn.DagnormError, match=r"newer.*Upgrade"):
+        dn.load(path)
+    save_file(arrays, path)
+    with pytest.raises(dn.DagnormError, match="not a dagnorm model"):
+        dn.load(path)
+
+
+def test_damage_never_changes_a_prediction(regressor, path):
+    X, _ = houses(20)
+    for loaded in survivors(dn.load, path, 500):
+        np.testing.assert_array_equal(loaded.predict(X), regressor.predict(X))

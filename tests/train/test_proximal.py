@@ -1,0 +1,77 @@
+import copy
+
+import pytest
+import torch
+from sklearn.linear_model import Lasso
+from torch import nn
+
+import dagnorm as dn
+
+X = torch.randn(200, 8, generator=torch.Generator().manual_seed(0)).double()
+Y = (2 * X[:, :1] - X[:, 1:2]).relu()
+
+
+def trainer(model, strength=0.01, **options):
+    penalty = dn.PathPenalty(model, X, **options)
+    optimiser = dn.ProximalAdam(model.parameters(), penalty, strength=strength, lr=0.03)
+    return optimiser, torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 400)
+
+
+def train(model, optimiser, scheduler, steps):
+    for _ in range(steps):
+        optimiser.zero_grad()
+        ((model(X) - Y).square().mean() / 2).backward()
+        optimiser.step()
+        scheduler.step()
+
+
+def mlp(*middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 6), *middle, nn.ReLU(), nn.Linear(6, 1)).double()
+
+
+def test_on_a_linear_model_it_finds_the_lasso():
+    model = nn.Linear(8, 1, bias=False).double()
+    nn.init.zeros_(model.weight)
+    train(model, *trainer(model, 0.15), 400)
+    lasso = torch.tensor(Lasso(0.15, fit_intercept=False, tol=1e-10).fit(X, Y[:, 0]).coef_)
+    torch.testing.assert_close(model.weight[0].detach(), lasso, atol=1e-4, rtol=0)
+    assert torch.equal(model.weight[0] == 0, lasso == 0) and (lasso == 0).any()
+
+
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize("middle", [[], [nn.BatchNorm1d(6)]])
+def test_useless_inputs_get_exact_zeros(middle, log):
+    model = mlp(*copy.deepcopy(middle))
+    train(model, *trainer(model, 0.03 if log else 0.003, log=log), 400)
+    reach = dn.lipschitz_bound(model, X, per="input")
+    assert [bool(mass) for mass in reach] == [True] * 2 + [False] * 6
+    assert (model(X) - Y).square().mean() < 0.02 * Y.var()
+
+
+def test_without_strength_it_is_adam():
+    ours, theirs = mlp(), mlp()
+    train(ours, *trainer(ours, 0), 20)
+    adam = torch.optim.Adam(theirs.parameters(), 0.03)
+    train(theirs, adam, torch.optim.lr_scheduler.CosineAnnealingLR(adam, 400), 20)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_run_resumes_from_its_state_dicts(tmp_path):
+    whole, first, second = mlp(), mlp(), mlp()
+    train(whole, *trainer(whole), 20)
+    parts, resumed = (first, *trainer(first)), (second, *trainer(second))
+    train(*parts, 10)
+    torch.save([part.state_dict() for part in parts], tmp_path / "run.pt")
+    for part, state in zip(resumed, torch.load(tmp_path / "run.pt"), strict=True):
+        part.load_state_dict(state)
+    train(*resumed, 10)
+    torch.testing.assert_close(second.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_a_penalty_of_another_model_is_refused():
+    model = mlp()
+    optimiser = dn.ProximalAdam(model.parameters(), dn.PathPenalty(mlp(), X), strength=1)
+    model(X).sum().backward()
+    with pytest.raises(dn.DagnormError, match="same model"):
+        optimiser.step()
