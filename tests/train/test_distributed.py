@@ -25,7 +25,8 @@ def test_two_ranks_end_with_the_weights_of_one_process(tmp_path):
         subprocess.run(command, check=True, timeout=300, env=os.environ | loopback)
     one, two = (torch.load(tmp_path / name) for name in ("one.pt", "two.pt"))
     torch.testing.assert_close(two, one, rtol=0, atol=1e-9)
-    assert (two["proximal"]["0.weight"] == 0).double().mean() > 0.5
+    reach = two["proximal"]["2.weight"].abs() @ two["proximal"]["0.weight"].abs()
+    assert reach[0].nonzero().tolist() == [[0]]  # the target reads the first input alone
 
 
 def test_the_search_on_a_dask_cluster_gives_the_local_result():
