@@ -32,6 +32,10 @@ class Map:
     def weight_gain(self, x: Tensor, gain: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def weighted(self, gains: Tensor, w: Tensor) -> Tensor:
+        """Multiply a result of `weight_gain` by ``abs(w)``, in place."""
+        return gains.mul_(w)
+
     def heaviest(self, x: Tensor, w: Tensor | None) -> Tensor:
         return self.forward(x, None)
 
@@ -199,13 +203,13 @@ class Contract(Map):
 
     def forward(self, x: Tensor, w: Tensor) -> Tensor:
         columns = self._columns(self.gather.forward(x.movedim(self.axis, 0), None))
-        return self._joined([block @ columns for block in self._blocks(w, x.dtype)])
+        return self._joined([torch.bmm(block, columns) for _, block in self._blocks(w, x.dtype)])
 
     def backward(self, gain: Tensor, w: Tensor) -> Tensor:
-        rows, start, total = self._rows(gain), 0, None
-        for block in self._blocks(w, gain.dtype):
-            part = block.mT @ rows[:, start : start + block.shape[1]]
-            total, start = part if total is None else total.add_(part), start + block.shape[1]
+        rows, total = self._rows(gain), None
+        for part, block in self._blocks(w, gain.dtype):
+            operands = block.mT, rows[:, part]
+            total = torch.bmm(*operands) if total is None else total.baddbmm_(*operands)
         assert total is not None
         return self.gather.backward(total, None).reshape(self.source).movedim(0, self.axis)
 
@@ -221,10 +225,24 @@ class Contract(Map):
         blocks = w.reshape(self.matrix).unsqueeze(2).split(max(1, _BLOCK // columns.numel()), 1)
         return self._joined([(block + columns).amax(-1) for block in blocks])
 
-    def _blocks(self, w: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
-        groups, _, depth = self.matrix
-        for block in w.reshape(self.matrix).split(max(1, _BLOCK // (groups * depth)), 1):
-            yield block.abs() if block.dtype == dtype else block.to(dtype).abs_()
+    def weighted(self, gains: Tensor, w: Tensor) -> Tensor:
+        for part, block in self._blocks(w, gains.dtype):
+            gains.view(self.matrix)[:, part].mul_(block)
+        return gains
+
+    def _blocks(self, w: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+        """Yield some outputs and ``abs(w)`` for them, which the next block overwrites.
+
+        Fresh memory for each block would cost several times the product, in page faults.
+        """
+        groups, outputs, depth = self.matrix
+        w, step = w.reshape(self.matrix), max(1, _BLOCK // (groups * depth))
+        scratch = w.new_empty(groups, min(step, outputs), depth, dtype=dtype)
+        for start in range(0, outputs, step):
+            part = slice(start, start + step)
+            block = w if step >= outputs else w[:, part]
+            into = scratch if block.shape == scratch.shape else scratch[:, : block.shape[1]]
+            yield part, torch.abs(block, out=into) if w.dtype == dtype else into.copy_(block).abs_()
 
     def _columns(self, gathered: Tensor) -> Tensor:
         return gathered.reshape(self.matrix[0], self.matrix[2], -1)

@@ -94,10 +94,9 @@ class Sweep:
         parts = [self._weight_gain(term, x, g, not shares) for x in mass for g in gain]
         if shares:
             weights = self._weights(term)
-            owned = len(weights) == 1
             parts = [
                 Band(
-                    (part.values.mul_(w.values) if owned else part.values * w.values).abs_(),
+                    term.map.weighted(part.values.clone() if weights[1:] else part.values, w.values),
                     part.exponent + w.exponent,
                 )
                 for part in parts
