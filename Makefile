@@ -18,7 +18,7 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 bench: .venv/dev
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/run.py $(PARTS)
 
 figures: .venv/core
 	$(BIN)/python -m experiments

@@ -3,7 +3,6 @@
 python benchmarks/graphs.py [--large]
 """
 
-import argparse
 import time
 
 import numpy as np
@@ -11,8 +10,8 @@ from harness import compare, duration, markdown, medians, peak_memory, print_hea
 from scipy.sparse import eye_array
 from scipy.sparse.linalg import spsolve_triangular
 
-from dagnorm.graph import Graph
-from dagnorm.graph.symbol import masses
+from dagnorm import Graph
+from dagnorm import weighted_path_norm as norm
 
 INPUTS, OUTPUTS, EDGES_PER_NODE = 100, 10, 10
 
@@ -35,19 +34,16 @@ def random_graph(edges, **options):
     return Graph.from_arrays(*arrays, **roles)
 
 
-def norm(graph):
-    return masses(graph, base=3).sum()
-
-
 def norm_rows(name, graph):
     symbol = graph.symbol(3, absolute=True)
     ones = np.ones(len(graph.nodes))
-    compare(name, lambda: norm(graph), "sparse matrix-vector product", lambda: symbol @ ones, target=2)
+    compare(
+        name, lambda: norm(graph), "sparse matrix-vector product", lambda: symbol @ ones, target=2
+    )
     return symbol
 
 
 def against_scipy():
-    print_header()
     graph = random_graph(10**7)
     symbol = norm_rows("Norm, 10 million edges", graph)
     system = (eye_array(symbol.shape[0], format="csr") - symbol).tocsr()
@@ -92,14 +88,8 @@ def growth(edges):
     print(markdown(f"{edges:,}", *times, f"{memory / edges:.0f} bytes an edge"), flush=True)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--large", action="store_true", help="go on to 100 million edges (8 GB)")
-    large = parser.parse_args().large
-    against_scipy()
+def scaling():
     norm(random_graph(10**4, shuffled=True))  # load the sorting kernel
-    print()
-    print(markdown("Edges, nodes shuffled", "Building and first norm", "Norm", "Peak extra memory"))
-    print(markdown(*["---"] * 4))
-    for count in (10**6, 10**7, 10**8)[: 2 + large]:
+    print_header("Edges, nodes shuffled", "Building and first norm", "Norm", "Peak extra memory")
+    for count in 10**6, 10**7, 10**8:
         growth(count)

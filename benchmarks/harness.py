@@ -55,9 +55,10 @@ def duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
 
 
-def print_header() -> None:
-    names = "Work", "Time", "Baseline", "Ratio", "Target", "Result", "Peak extra memory"
-    print(markdown(*names), markdown(*["---"] * len(names)), sep="\n", flush=True)
+def print_header(*names: str) -> None:
+    """Begin a table, by default one for `compare`."""
+    names = names or ("Work", "Time", "Baseline", "Ratio", "Target", "Result", "Peak extra memory")
+    print("", markdown(*names), markdown(*["---"] * len(names)), sep="\n", flush=True)
 
 
 def compare(

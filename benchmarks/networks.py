@@ -1,12 +1,11 @@
 """The cost of measuring real models, and of training with the penalty."""
 
 import copy
-import warnings
 from collections.abc import Callable
 
 import torch
 import torchvision
-from harness import compare, markdown, peak_memory, print_header
+from harness import compare, markdown, peak_memory
 from torch import Tensor, nn
 
 import dagnorm as dn
@@ -20,7 +19,8 @@ def built(name: str) -> nn.Module:
 
 
 def forward(model: nn.Module, shape: tuple[int, ...]) -> Callable[[], Tensor]:
-    return torch.no_grad()(lambda x=torch.randn(1, *shape): model(x))  # noqa: B008
+    x = torch.randn(1, *shape)
+    return torch.no_grad()(lambda: model(x))
 
 
 def captured(title: str, name: str, side: int, dtype: torch.dtype, target: float | None) -> None:
@@ -119,14 +119,3 @@ def depth() -> None:
 
     name = "2,000 layers of 64 from the bare module"
     compare(name, work(2000), "200 layers", work(200), repeats=3)
-
-
-def main() -> None:
-    warnings.simplefilter("ignore", dn.DagnormWarning)
-    for part in norms, bare_and_saliency, memory, training, depth:
-        part()
-
-
-if __name__ == "__main__":
-    print_header()
-    main()

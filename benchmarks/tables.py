@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from harness import compare, print_header
+from harness import compare
 
 from dagnorm.files.table import read_table
 
@@ -26,8 +26,7 @@ def sample():
     return frame
 
 
-if __name__ == "__main__":
-    print_header()
+def reading():
     frame = sample()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "table.csv")

@@ -22,5 +22,7 @@ for _ in range(400):
 print("weighted path norm:", dn.weighted_path_norm(model, (64,)))
 
 pruning = dn.prune(model, (64,), tolerance=1.0, x_range=(0, 1))
-print(f"{pruning.sparsity:.0%} pruned; logits move by at most {pruning.output_change.rounded_up(3)}")
+print(
+    f"{pruning.sparsity:.0%} pruned; logits move by at most {pruning.output_change.rounded_up(3)}"
+)
 print(dn.certify(model, X_new, y_new, sample="holdout"))

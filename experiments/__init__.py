@@ -6,4 +6,5 @@ To add one, write a module with ``draw() -> Figure`` and put its name in `NAMES`
 NAMES = (
     "approximation",
     "rademacher",
+    "risk",
 )

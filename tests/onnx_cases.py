@@ -50,7 +50,9 @@ def run(path, batches):
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return session.run(None, {i.name: x for i, x in zip(session.get_inputs(), batches, strict=True)})
+    return session.run(
+        None, {i.name: x for i, x in zip(session.get_inputs(), batches, strict=True)}
+    )
 
 
 def agreeing(path, *arguments, rows=3, oracle=run):
@@ -59,7 +61,9 @@ def agreeing(path, *arguments, rows=3, oracle=run):
     shapes = enumerate(network.input_shapes, 100)
     batches = [3 * weights(rows, *shape, seed=seed) for seed, shape in shapes]
     ours = network(*map(torch.tensor, batches))
-    for got, wanted in zip(ours if isinstance(ours, tuple) else [ours], oracle(path, batches), strict=True):
+    for got, wanted in zip(
+        ours if isinstance(ours, tuple) else [ours], oracle(path, batches), strict=True
+    ):
         assert got.shape == wanted.shape
         np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-5 * np.abs(wanted).max())
     return network

@@ -59,7 +59,9 @@ def test_a_european_file_gives_the_same_model_and_predictions(fitted, cli, folde
     (folder / "de.csv").write_bytes(text.encode("cp1252"))
     assert cli("fit", "de.csv", *FIT, "-o", "de.dagnorm").code == 0
     assert (folder / "de.dagnorm").read_bytes() == (folder / "m.dagnorm").read_bytes()
-    assert cli("predict", "m.dagnorm", "de.csv").out == cli("predict", "m.dagnorm", "houses.csv").out
+    assert (
+        cli("predict", "m.dagnorm", "de.csv").out == cli("predict", "m.dagnorm", "houses.csv").out
+    )
 
 
 def test_predict_writes_one_row_for_each_row_in_matching_columns_by_name(fitted, cli):

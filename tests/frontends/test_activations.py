@@ -53,7 +53,9 @@ def by_quadrature(phi, base):
     """Return c0, c1, the Lipschitz constant and abs φ(0), from slopes on a fine grid."""
     step = 2.0**-14
     t = (torch.arange(-36 / step, 36 / step, dtype=torch.float64) + 0.5) * step
-    t = torch.cat([t, t.new_tensor([kink + side for kink in (-3, 0, 3) for side in (-1e-12, 1e-12)])])
+    t = torch.cat(
+        [t, t.new_tensor([kink + side for kink in (-3, 0, 3) for side in (-1e-12, 1e-12)])]
+    )
     t = t.sort().values.requires_grad_()
     (slopes,) = torch.autograd.grad(phi(t[:, None]).sum(), t)
     turns, places = slopes.diff().abs(), (t[1:] + t[:-1]).detach().abs() / 2

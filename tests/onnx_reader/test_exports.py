@@ -10,7 +10,10 @@ from torch.nn import functional as F
 import dagnorm as dn
 
 pytest.importorskip("onnxscript")
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.parametrize("dynamo", [False, True])]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.parametrize("dynamo", [False, True]),
+]
 
 
 def exported(model, shape, folder, dynamo, *, rows=None, **options):
@@ -88,7 +91,9 @@ def test_a_random_network_computes_what_onnxruntime_does(dynamo, tmp_path):
 def test_a_final_softmax_is_stripped_and_layer_norm_is_refused(dynamo, tmp_path):
     first = nn.Linear(4, 3)
     with pytest.warns(dn.DagnormWarning, match="logits"):
-        network = dn.load_onnx(exported(nn.Sequential(first, nn.Softmax(1)), (4,), tmp_path, dynamo))
+        network = dn.load_onnx(
+            exported(nn.Sequential(first, nn.Softmax(1)), (4,), tmp_path, dynamo)
+        )
     assert_measures_alike(network, first, (4,))
     with pytest.raises(dn.UnsupportedModelError, match="statistic of the input"):
         dn.load_onnx(exported(nn.Sequential(first, nn.LayerNorm(3)), (4,), tmp_path, dynamo))

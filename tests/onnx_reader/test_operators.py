@@ -17,8 +17,8 @@ def case(op, shape, *constants, **attributes):
 IMAGE = (4, 7, 6)
 SAME = ["SAME_UPPER", "SAME_LOWER", "VALID"]
 CASES = [
-    *(case(op, [9]) for op in "Abs Celu Elu HardSigmoid HardSwish Identity LeakyRelu".split()),
-    *(case(op, [9]) for op in "Dropout Mish Neg Relu Selu Sigmoid Softplus Tanh".split()),
+    *(case(op, [9]) for op in ["Abs", "Celu", "Elu", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu"]),
+    *(case(op, [9]) for op in ["Dropout", "Mish", "Neg", "Relu", "Selu", "Sigmoid", "Softplus", "Tanh"]),
     *(case(op, [9], alpha=0.3) for op in ("Celu", "Elu", "LeakyRelu", "Selu")),
     *(case("Gelu", [9], approximate=form, opset=20) for form in ("none", "tanh")),
     *(case("HardSigmoid", [9], alpha=a, beta=b) for a, b in [(0.4, 0.1), (-1.0, 1.5), (0.0, 0.3)]),
@@ -152,9 +152,9 @@ GRAPHS = {
 }
 CONSTANTS = {
     **{name: np.int64(i) for i, name in enumerate(["zero", "one", "two"])},
-    **{"front": ints(0), "last": ints(-1), "ones": ints(1, 1), "w": weights(2, 4)},
-    **{"origin": floats(0), "tenth": floats(0.1), "three": floats(3), "six": floats(6)},
-    **{"row": weights(3), "steps": (50 * weights(2, 4)).astype(np.int8), "scales": weights(2)},
+    "front": ints(0), "last": ints(-1), "ones": ints(1, 1), "w": weights(2, 4),
+    "origin": floats(0), "tenth": floats(0.1), "three": floats(3), "six": floats(6),
+    "row": weights(3), "steps": (50 * weights(2, 4)).astype(np.int8), "scales": weights(2),
 }
 
 
@@ -197,7 +197,9 @@ def test_a_keras_style_network_has_the_norm_of_its_absolute_copy(tmp_path):
     arrays |= {"w": weights(18, 3), "wb": weights(3)}
 
     def build(arrays):
-        return saved(model("(float[N,6,6,2] x) => (y)", body, flat=ints(-1, 18), **arrays), tmp_path)
+        return saved(
+            model("(float[N,6,6,2] x) => (y)", body, flat=ints(-1, 18), **arrays), tmp_path
+        )
 
     network = agreeing(build(arrays))
     absolute = build({name: np.abs(array) for name, array in arrays.items()})

@@ -89,7 +89,9 @@ class _Result:
             ("the best constant's, to compare", f"at least {text_below(certificate.baseline)}"),
         ]
         certified = describe(certificate)
-        r2 = "" if certificate.r2 is None else f", an R² of at least {text_below(certificate.r2, 3)}"
+        r2 = (
+            "" if certificate.r2 is None else f", an R² of at least {text_below(certificate.r2, 3)}"
+        )
         return Document(
             "Train, measure, certify",
             f"With no hold-out set, the risk is certified to be at most "

@@ -113,9 +113,9 @@ def batch_norm(
     shape = (node.shape[1], *[1] * (len(node.shape) - 2))
 
     def scale_of(weight: Tensor | None, variance: Tensor) -> Tensor:
-        variance = variance.double()
+        variance = variance.double() + epsilon
         # The quotient is NaN for an infinite variance, which would otherwise pass as weight 0.
-        scale = (variance + epsilon).sqrt() / (variance + epsilon)
+        scale = variance.sqrt() / variance
         return (scale if weight is None else scale * weight).view(shape)
 
     def shift_of(bias: Tensor | None, mean: Tensor, scale: Tensor) -> Tensor:

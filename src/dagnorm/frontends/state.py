@@ -18,6 +18,7 @@ from dagnorm.network.constants import without_autocast
 Observer = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
 
 _WRAPPERS = nn.DataParallel, nn.parallel.DistributedDataParallel
+_BATCH_NORM = torch.ops.aten.native_batch_norm.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _PLAIN = bool, int, float, complex, str, type(None), torch.dtype, np.generic
 
@@ -73,6 +74,8 @@ def own_tensors(module: nn.Module, *, nested: bool = False) -> Iterator[tuple[st
     """Yield a module's parameters, buffers and tensor attributes, and maybe those in lists."""
     for group in module._parameters, module._buffers, vars(module):
         for name, value in group.items():
+            if name in _BOOKKEEPING:
+                continue
             if isinstance(value, Tensor):
                 yield name, value
             elif nested and type(value) in (list, tuple, dict) and value and name[0] != "_":
@@ -90,6 +93,8 @@ def storage_id(tensor: Tensor) -> int | None:
 
 def written(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     """Return the arguments whose entries an op overwrites."""
+    if not _written_slots(op) or (op is _BATCH_NORM and not args[5]):  # that is, not training
+        return []
     found = [args[i] if i < len(args) else kwargs.get(name) for i, name in _written_slots(op)]
     flat = [item for arg in found for item in (arg if isinstance(arg, list | tuple) else [arg])]
     return [item for item in flat if isinstance(item, Tensor)]
@@ -140,8 +145,9 @@ class _Guard(TorchDispatchMode):
     def __init__(self, tensors: Sequence[Tensor], observer: Observer | None) -> None:
         super().__init__()
         self.observer = observer
-        self.tensors = [(t, t.data) for t in tensors if storage_id(t) is not None]
-        self.unsaved = {storage_id(tensor) for tensor, _ in self.tensors}
+        memory = list(map(storage_id, tensors))
+        self.tensors = [(t, t.data) for t, own in zip(tensors, memory, strict=True) if own]
+        self.unsaved = set(filter(None, memory))
         self.saved: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
 
     @classmethod

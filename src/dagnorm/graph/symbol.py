@@ -201,16 +201,15 @@ def _sweep(
             total, top, mixed = 0.0, 0, 0
             if wide:
                 top = exponent[tail[slots.start]]
-                for slot in slots:
+            for slot in slots:
+                total += _power(abs(weight[slot]) * scale[kind[slot]], q) * value[tail[slot]]
+                if wide:
                     mixed |= exponent[tail[slot]] ^ top
-            if not mixed:
-                for slot in slots:
-                    total += _power(abs(weight[slot]) * scale[kind[slot]], q) * value[tail[slot]]
-                if _LOW < total < _HIGH:
-                    value[row] = total
-                    if wide:
-                        exponent[row] = top
-                    continue
+            if not mixed and _LOW < total < _HIGH:
+                value[row] = total
+                if wide:
+                    exponent[row] = top
+                continue
 
         total, top = value[row], exponent[row]
         for slot in slots:

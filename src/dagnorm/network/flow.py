@@ -88,7 +88,7 @@ class Flow:
         while wanted:
             # The context must not stay open across a yield, where it would leak to the caller.
             with self.sweeping():
-                site, gain = next(gains)
+                site, gain = next(g for g in gains if not wanted.isdisjoint(steps[g[0]].terms))
                 found = [
                     (t, self.sweep.weight_gain(t, self._masses()[t.source], gain, shares=shares))
                     for t in steps[site].terms

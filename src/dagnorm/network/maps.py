@@ -5,6 +5,7 @@ gradient in the weights, and a max-plus form on logarithms for the heaviest path
 """
 
 import math
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.nn.functional import pad
 from dagnorm.network.layout import Indices, Layout, Shape, stored_shape
 
 _BLOCK = 2**20  # weights made non-negative at a time: no layer is ever copied whole
+_THREAD = threading.local()
 
 
 class Map:
@@ -215,7 +217,9 @@ class Contract(Map):
 
     def weight_gain(self, x: Tensor, gain: Tensor) -> Tensor:
         columns = self._columns(self.gather.forward(x.movedim(self.axis, 0), None))
-        return (self._rows(gain) @ columns.mT).view(self.weights)
+        return torch.bmm(self._rows(gain), columns.mT, out=_fresh(self.matrix, x)).view(
+            self.weights
+        )
 
     def heaviest(self, x: Tensor, w: Tensor | None) -> Tensor:
         columns = self._columns(self.gather.heaviest(x.movedim(self.axis, 0), None))
@@ -231,13 +235,10 @@ class Contract(Map):
         return gains
 
     def _blocks(self, w: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-        """Yield some outputs and ``abs(w)`` for them, which the next block overwrites.
-
-        Fresh memory for each block would cost several times the product, in page faults.
-        """
+        """Yield some outputs and ``abs(w)`` for them, which the next block overwrites."""
         groups, outputs, depth = self.matrix
         w, step = w.reshape(self.matrix), max(1, _BLOCK // (groups * depth))
-        scratch = w.new_empty(groups, min(step, outputs), depth, dtype=dtype)
+        scratch = _scratch((groups, min(step, outputs), depth), dtype, w.device)
         for start in range(0, outputs, step):
             part = slice(start, start + step)
             block = w if step >= outputs else w[:, part]
@@ -253,3 +254,22 @@ class Contract(Map):
     def _joined(self, blocks: list[Tensor]) -> Tensor:
         joined = blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1)
         return joined.reshape(-1, *self.positions).movedim(0, self.axis)
+
+
+def _scratch(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Lend this thread's 8 MiB. Fresh CPU memory costs more in page faults than a product does."""
+    size = math.prod(shape)
+    if device.type != "cpu" or size > _BLOCK:
+        return torch.empty(shape, dtype=dtype, device=device)
+    if not hasattr(_THREAD, "memory"):
+        with torch.inference_mode(False):
+            memory = torch.empty(_BLOCK, dtype=torch.float64, device=device)
+            _THREAD.memory = {kind: memory.view(kind) for kind in (torch.float32, torch.float64)}
+    return _THREAD.memory[dtype].as_strided(shape, (shape[1] * shape[2], shape[2], 1))
+
+
+def _fresh(shape: Shape, like: Tensor) -> Tensor:
+    """NumPy asks Linux for huge pages, which makes the first write to a large array far cheaper."""
+    if like.device.type != "cpu":
+        return like.new_empty(shape)
+    return torch.from_numpy(np.empty(shape, f"f{like.element_size()}"))

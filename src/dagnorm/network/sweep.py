@@ -96,7 +96,9 @@ class Sweep:
             weights = self._weights(term)
             parts = [
                 Band(
-                    term.map.weighted(part.values.clone() if weights[1:] else part.values, w.values),
+                    term.map.weighted(
+                        part.values.clone() if weights[1:] else part.values, w.values
+                    ),
                     part.exponent + w.exponent,
                 )
                 for part in parts
@@ -132,9 +134,12 @@ class Sweep:
     def _product(self, term: Term, act: Act, x: Band, w: Band, growth: int) -> Band:
         if self.single and w.values.dtype != torch.float64 and (band := _in_single(act, x, w)):
             return band
-        # A power of two moves the exponent alone.
-        free = w.low == w.high == 0 and isinstance(term.map, Scale) and w.values.ndim == 0
-        values = act(x.values, None if free else w.values)
+        if isinstance(term.map, Scale) and w.is_power_of_two:  # it moves the exponent alone
+            values = act(x.values, None)
+        elif term.source == Symbol.CONSTANT and x.is_power_of_two:
+            values = w.values
+        else:
+            values = act(x.values, w.values)
         return Band(values, x.exponent + w.exponent, x.low + w.low, x.high + w.high + growth)
 
     def _weights(self, term: Term) -> Wide:
@@ -145,14 +150,14 @@ class Sweep:
             if factor not in self._bands:
                 self._bands[factor] = wide.of_number(Magnitude(abs(factor)) ** q)
             return self._bands[factor]
-        factor = factor.to(self.symbol.device)
+        if term in self._bands:
+            return self._bands[term]
+        factor = factor if factor.device == self.symbol.device else factor.to(self.symbol.device)
         if isinstance(term.map, Contract):  # too large to keep a copy of
             if q == 1 and factor.dtype != torch.float64:
                 return [Band(factor, 0, _SINGLE_LOW, _SINGLE_HIGH)]
             return wide.of_tensor(factor, q)
-        if term not in self._bands:
-            self._bands[term] = wide.of_tensor(factor, q)
-        return self._bands[term]
+        return self._bands.setdefault(term, wide.of_tensor(factor, q))
 
     def _weight_gain(self, term: Term, x: Band, gain: Band, may_round: bool) -> Band:
         """Fold the exponents into the operands where they fit, as the result is far larger."""
@@ -172,12 +177,12 @@ class Sweep:
 
 def _in_single(act: Act, x: Band, w: Band) -> Band | None:
     """Try a matrix product in float32, and give up if range, not just rounding, was lost."""
-    x = x.measured()
+    x = x if 0 <= x.high - x.low < 100 else x.measured()
     if not 0 <= x.high - x.low < 200:
         return None
     x = x.shifted(85 - math.ceil(x.high))
     product = act(x.values.float(), w.values)
-    least, most = (end.item() for end in torch.aminmax(product))
+    least, most = map(float, torch.aminmax(product))
     # Either no term can have underflowed, or every sum dwarfs those that did.
     if most < math.inf and (least > 2.0**-70 or x.low + _SINGLE_LOW >= -126):
         low, high = (math.log2(least), math.log2(most)) if least else (_SINGLE_LOW, _SINGLE_HIGH)

@@ -32,9 +32,13 @@ class Band(NamedTuple):
     low: float = -math.inf
     high: float = math.inf
 
+    @property
+    def is_power_of_two(self) -> bool:
+        return self.low == self.high == 0 and self.values.ndim == 0
+
     def measured(self) -> "Band":
         """Return the same band with the tightest bounds. Those of zeros are (inf, −inf)."""
-        least, most = (end.item() for end in torch.aminmax(self.values))
+        least, most = map(float, torch.aminmax(self.values))
         if not most < math.inf:
             raise NotFiniteError
         if most == 0:
@@ -85,7 +89,7 @@ def of_number(number: Magnitude, device: torch.device | None = None) -> Wide:
 
 def of_tensor(tensor: Tensor, power: float) -> Wide:
     """Return ``abs(tensor)**power``."""
-    band = Band(tensor.to(torch.float64, copy=True).abs_()).measured()
+    band = Band(tensor.double().abs()).measured()
     if power == 1:
         return settled(band)
     if max(-band.low, band.high) * power < _FLOAT_REACH:

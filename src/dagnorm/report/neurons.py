@@ -83,9 +83,7 @@ def symbol(subject: Subject, example: Any = None, *, base: float = 3) -> Figure:
         for node, value in enumerate(mass):
             sheet.beside(node, value.rounded_up(3), "below", color=INK, fontsize=8, bbox=_TAG)
     labels = ["|θ|, trainable", "|γ|, fixed", "ξ, for a ReLU"]
-    return sheet.finished(
-        labels, "width shows the share of the norm; darker neurons hold more"
-    )
+    return sheet.finished(labels, "width shows the share of the norm; darker neurons hold more")
 
 
 @dataclass(frozen=True)

@@ -97,6 +97,12 @@ class _Norm(torch.autograd.Function):
         size, sign = (abs(amount), math.copysign(1, amount)) if finite else (1, amount)
         gradients = {}
         for term, gain in ctx.flow.weight_gains(ctx.terms, ctx.scale * size, shares=False):
-            gradient = credit.saturated(gain, factors[term]).mul_(factors[term].sign())
+            gradient = _signed(credit.saturated(gain, factors[term]), factors[term])
             gradients[term] = gradient if sign == 1 else gradient.mul_(sign)
         return (None, None, None, None, *(gradients[term] for term in ctx.terms))
+
+
+def _signed(gain: Tensor, weight: Tensor) -> Tensor:
+    """Multiply by ``sign(weight)`` in place, without the page faults of a tensor of signs."""
+    zero_where_zero = torch.ops.aten.hardshrink_backward.grad_input
+    return zero_where_zero(gain.copysign_(weight), weight, 0, grad_input=gain)

@@ -204,7 +204,7 @@ class Reader:
             shape = tuple(dim.dim_value for dim in tensor.shape.dim)
             results.append(Node(refusal.Refused(reason), nodes, shape))
             self._types[name] = tensor.elem_type
-            if not (tensor.HasField("shape") and 0 < min(shape, default=1)) or (
+            if not (tensor.HasField("shape") and min(shape, default=1) > 0) or (
                 math.prod(shape) > self.limit
             ):
                 self._opaque.add(results[-1])

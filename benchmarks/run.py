@@ -1,0 +1,40 @@
+"""Run benchmarks, and print their results as the Markdown tables of docs/benchmarks.md."""
+
+import argparse
+import warnings
+
+import estimator
+import graphs
+import networks
+import pruning
+import tables
+from harness import print_header
+
+PARTS = {
+    "speed": [
+        print_header,
+        networks.norms,
+        networks.bare_and_saliency,
+        networks.memory,
+        networks.training,
+        graphs.against_scipy,
+        networks.depth,
+        tables.reading,
+    ],
+    "scale": [graphs.scaling, estimator.scaling],
+    "accuracy": [estimator.accuracy],
+    "fit-time": [estimator.fit_time],
+    "certificates": [estimator.certificates],
+    "pruning": [pruning.against_magnitude],
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default speed")
+    parts = parser.parse_args().parts or ["speed"]
+    if unknown := set(parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(PARTS)}")
+    warnings.simplefilter("ignore")
+    for part in parts:
+        for benchmark in PARTS[part]:
+            benchmark()
