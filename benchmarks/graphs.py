@@ -10,8 +10,7 @@ from harness import compare, duration, markdown, medians, peak_memory, print_hea
 from scipy.sparse import eye_array
 from scipy.sparse.linalg import spsolve_triangular
 
-from dagnorm import Graph
-from dagnorm import weighted_path_norm as norm
+from dagnorm import Graph, weighted_path_norm as norm
 
 INPUTS, OUTPUTS, EDGES_PER_NODE = 100, 10, 10
 

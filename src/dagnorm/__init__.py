@@ -35,7 +35,41 @@ _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 __all__ = ["DagnormError", "DagnormWarning", "Magnitude", "Magnitudes", "UnsupportedModelError"]
 __all__ += [*_HOME_OF, *_MODULES]
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:  # the same names, for editors and type checkers
+    from dagnorm import barron as barron, bounds as bounds
+    from dagnorm.architectures import (
+        DenseNet as DenseNet,
+        FullyConnected as FullyConnected,
+        ResNet as ResNet,
+        ShortcutNetwork as ShortcutNetwork,
+        TwoLayer as TwoLayer,
+        check_assumption_1 as check_assumption_1,
+        check_assumption_2 as check_assumption_2,
+    )
+    from dagnorm.certificates import Certificate as Certificate, certify as certify
+    from dagnorm.frontends import (
+        capture as capture,
+        load_onnx as load_onnx,
+        register_activation as register_activation,
+    )
+    from dagnorm.graph import Graph as Graph
+    from dagnorm.measure import (
+        heaviest_paths as heaviest_paths,
+        layer_masses as layer_masses,
+        lipschitz_bound as lipschitz_bound,
+        output_bound as output_bound,
+        path_norm as path_norm,
+        prune as prune,
+        saliency as saliency,
+        summary as summary,
+        weighted_path_norm as weighted_path_norm,
+    )
+    from dagnorm.network import ActivationRule as ActivationRule, Network as Network
+    from dagnorm.report import plots as plots
+    from dagnorm.train.estimator import PathNormRegressor as PathNormRegressor, load as load
+    from dagnorm.train.penalty import PathPenalty as PathPenalty
+    from dagnorm.train.proximal import ProximalAdam as ProximalAdam
+else:
 
     def __getattr__(name: str) -> object:
         if name in _MODULES:

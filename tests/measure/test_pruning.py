@@ -92,5 +92,5 @@ def test_a_weight_that_a_mask_cannot_reach_alone_is_refused_and_left_as_it_was(b
     "options", [{}, {"amount": 90}, {"tolerance": -1}, {"amount": 1, "rounds": 0}]
 )
 def test_a_senseless_request_is_refused(options):
-    with pytest.raises(dn.DagnormError, match="amount|tolerance|rounds"):
+    with pytest.raises(dn.DagnormError, match=r"amount|tolerance|rounds"):
         dn.prune(model(), SHAPE, **options)

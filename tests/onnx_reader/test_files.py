@@ -55,7 +55,7 @@ def test_open_sizes_need_a_shape(tmp_path, cli):
 
 def test_one_error_lists_every_node_that_is_in_the_way(tmp_path):
     built = model("(float[N,3] x) => (y)", "a = Floor(x)  b = Mul(x, a)  y = Exp(b)")
-    with pytest.raises(dn.UnsupportedModelError, match="(?s)Floor.*Mul.*Exp"):
+    with pytest.raises(dn.UnsupportedModelError, match=r"(?s)Floor.*Mul.*Exp"):
         dn.load_onnx(saved(built, tmp_path))
 
 

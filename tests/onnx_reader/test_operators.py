@@ -17,8 +17,14 @@ def case(op, shape, *constants, **attributes):
 IMAGE = (4, 7, 6)
 SAME = ["SAME_UPPER", "SAME_LOWER", "VALID"]
 CASES = [
-    *(case(op, [9]) for op in ["Abs", "Celu", "Elu", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu"]),
-    *(case(op, [9]) for op in ["Dropout", "Mish", "Neg", "Relu", "Selu", "Sigmoid", "Softplus", "Tanh"]),
+    *(
+        case(op, [9])
+        for op in ["Abs", "Celu", "Elu", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu"]
+    ),
+    *(
+        case(op, [9])
+        for op in ["Dropout", "Mish", "Neg", "Relu", "Selu", "Sigmoid", "Softplus", "Tanh"]
+    ),
     *(case(op, [9], alpha=0.3) for op in ("Celu", "Elu", "LeakyRelu", "Selu")),
     *(case("Gelu", [9], approximate=form, opset=20) for form in ("none", "tanh")),
     *(case("HardSigmoid", [9], alpha=a, beta=b) for a, b in [(0.4, 0.1), (-1.0, 1.5), (0.0, 0.3)]),
@@ -42,12 +48,16 @@ CASES = [
     case("Einsum", IMAGE, weights(4, 2), weights(2, 6), equation="bchw,cr,rw->bh"),
     case("Einsum", IMAGE, weights(7, 5), equation="bchw,hk->bwh"),
     case("Einsum", IMAGE, equation="bchw->bwc"),
-    case("Conv", IMAGE, weights(6, 2, 3, 2), weights(6), group=2, pads=[2, 0, 1, 1], strides=[2, 1]),
+    case(
+        "Conv", IMAGE, weights(6, 2, 3, 2), weights(6), group=2, pads=[2, 0, 1, 1], strides=[2, 1]
+    ),
     case("Conv", (2, 9), weights(3, 2, 3), dilations=[2], pads=[3, 3]),
     case("Conv", (2, 4, 5, 3), weights(3, 2, 2, 2, 2), strides=[1, 2, 1]),
     *(case("Conv", IMAGE, weights(2, 4, 2, 3), auto_pad=how, strides=[2, 2]) for how in SAME),
     *(
-        case("ConvTranspose", IMAGE, weights(4, 3, 3, 4), weights(6), group=2, strides=[2, 3], **more)
+        case(
+            "ConvTranspose", IMAGE, weights(4, 3, 3, 4), weights(6), group=2, strides=[2, 3], **more
+        )
         for more in [
             {"pads": [1, 1, 1, 1], "output_padding": [1, 2]},
             {"pads": [0, 2, 2, 0], "dilations": [2, 1]},
@@ -58,8 +68,14 @@ CASES = [
         ]
     ),
     *(
-        case(op, IMAGE, kernel_shape=[3, 2], strides=[2, 3], opset=19, ceil_mode=ceil, **more, **own)
-        for op, own in [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1})]
+        case(
+            op, IMAGE, kernel_shape=[3, 2], strides=[2, 3], opset=19, ceil_mode=ceil, **more, **own
+        )
+        for op, own in [
+            ("MaxPool", {}),
+            ("AveragePool", {}),
+            ("AveragePool", {"count_include_pad": 1}),
+        ]
         for ceil in (0, 1)
         for more in [{}, {"pads": [1, 0, 2, 1]}, {"pads": [1, 1, 0, 1], "dilations": [2, 1]}]
     ),
@@ -98,11 +114,13 @@ CASES = [
     case("Upsample", IMAGE, floats([1, 1, 2, 3]), opset=9),
     case("Upsample", IMAGE, scales=[1.0, 1.0, 2.0, 1.5], mode="linear", opset=7),
     case("Resize", IMAGE, floats([1, 1, 0.6, 1.7]), opset=10),
-    case("Resize", IMAGE, None, None, ints(9, 9), axes=[2, 3], keep_aspect_ratio_policy="not_larger"),
+    case(
+        "Resize", IMAGE, None, None, ints(9, 9), axes=[2, 3], keep_aspect_ratio_policy="not_larger"
+    ),
     case("Resize", IMAGE, None, floats([1, 1, 0.5, 0.4]), mode="linear", antialias=1),
     case("Resize", IMAGE, None, floats([1, 1, 2, 1.5]), mode="cubic", exclude_outside=1),
     case("Scaler", [3], offset=[1.0, 2.0, 3.0], scale=[2.0, 0.5, 1.0], domain="ai.onnx.ml"),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("op", "shape", "constants", "attributes"), CASES)
@@ -152,9 +170,17 @@ GRAPHS = {
 }
 CONSTANTS = {
     **{name: np.int64(i) for i, name in enumerate(["zero", "one", "two"])},
-    "front": ints(0), "last": ints(-1), "ones": ints(1, 1), "w": weights(2, 4),
-    "origin": floats(0), "tenth": floats(0.1), "three": floats(3), "six": floats(6),
-    "row": weights(3), "steps": (50 * weights(2, 4)).astype(np.int8), "scales": weights(2),
+    "front": ints(0),
+    "last": ints(-1),
+    "ones": ints(1, 1),
+    "w": weights(2, 4),
+    "origin": floats(0),
+    "tenth": floats(0.1),
+    "three": floats(3),
+    "six": floats(6),
+    "row": weights(3),
+    "steps": (50 * weights(2, 4)).astype(np.int8),
+    "scales": weights(2),
 }
 
 
@@ -164,18 +190,22 @@ def test_a_graph_computes_what_onnxruntime_does(name, tmp_path):
 
 
 def test_entries_are_picked_and_overwritten_by_constant_indices(tmp_path):
-    body = "a = GatherND(x, pairs) b = Relu(a) c = ScatterND(x, others, b) y = GatherElements<axis=2>(c, at)"
+    body = """
+        a = GatherND(x, pairs)  b = Relu(a)  c = ScatterND(x, others, b)
+        y = GatherElements<axis=2>(c, at)
+    """
     indices = {"pairs": ints([[0, 3], [0, 0]]), "others": ints([[0, 1], [0, -2]])}
     built = model("(float[1,4,3] x) => (y)", body, at=ints([[2, 0]] * 4), **indices)
     agreeing(saved(built, tmp_path), rows=1)
 
 
-def test_space_to_depth_undoes_depth_to_space_in_both_orders(tmp_path):
-    for mode in "DCR", "CRD":
-        body = f'a = DepthToSpace<blocksize=2, mode="{mode}">(x) y = SpaceToDepth<blocksize=2, mode="{mode}">(a)'
-        if "mode" in onnx.defs.get_schema("SpaceToDepth").attributes:
-            built = model("(float[N,8,2,3] x) => (y)", body, opset=28)
-            agreeing(saved(built, tmp_path), oracle=lambda path, batches: batches)
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 28, reason="SpaceToDepth has no mode yet")
+@pytest.mark.parametrize("mode", ["DCR", "CRD"])
+def test_space_to_depth_undoes_depth_to_space_in_both_orders(mode, tmp_path):
+    settings = f'<blocksize=2, mode="{mode}">'
+    body = f"a = DepthToSpace{settings}(x)  y = SpaceToDepth{settings}(a)"
+    built = model("(float[N,8,2,3] x) => (y)", body, opset=28)
+    agreeing(saved(built, tmp_path), oracle=lambda path, batches: batches)
 
 
 @pytest.mark.parametrize(("slope", "shift"), [(0.2, 0.5), (0.4, 0.1), (1 / 6, 0.5)])

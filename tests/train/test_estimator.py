@@ -67,7 +67,7 @@ def test_columns_go_by_name_and_an_unseen_category_is_zeros(fitted):
     np.testing.assert_array_equal(fitted.predict(X.iloc[:, ::-1].assign(more=1)), fitted.predict(X))
     with pytest.warns(dn.DagnormWarning, match="unseen category in 20 rows.*'coal'"):
         assert not fitted.encode(X.assign(heating="coal"))[:, -3:].any()
-    with pytest.raises(dn.DagnormError, match="no column 'area'.*Did you mean 'Area'"):
+    with pytest.raises(dn.DagnormError, match=r"no column 'area'.*Did you mean 'Area'"):
         fitted.predict(X.rename(columns={"area": "Area"}))
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from itertools import count as counting
-from itertools import islice
+from itertools import count as counting, islice
 
 import numpy as np
 from numpy.typing import ArrayLike

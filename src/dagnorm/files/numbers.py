@@ -125,7 +125,8 @@ def _read_plain(cells: Cells, decimal: str | None) -> Numbers | None:
         return None
     mark, doubt = marks[0] if marks else None, None
     if mark and not decimal and all(EITHER_WAY.fullmatch(text) for text in cells if mark in text):
-        mark, doubt = None, joined.index(mark.encode()) // _PLAIN_LENGTH
+        doubt = joined.index(mark.encode()) // _PLAIN_LENGTH
+        mark = None
     words = np.isinf(values)
     return Numbers(np.where(words, np.nan, values), words, mark=mark, doubt=doubt)
 

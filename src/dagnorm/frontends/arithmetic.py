@@ -56,13 +56,13 @@ def where(condition: Value, a: Operand, b: Operand) -> Node:
     if isinstance(condition, Node):
         raise UnsupportedModelError("a choice that depends on the input cannot be followed")
     masks = condition, Constant.derived(torch.logical_not, condition)
-    parts = [
+    chosen, other = (
         multiply(x, Constant.derived(Tensor.float, mask))
         if isinstance(x, Node)
         else Constant.derived(torch.where, mask, x, 0.0)
         for x, mask in zip((a, b), masks, strict=True)
-    ]
-    return add(*parts)
+    )
+    return add(chosen, other)
 
 
 def pad(node: Node, widths: Sequence[tuple[int, int]], mode: Any, value: float = 0) -> Node:

@@ -106,7 +106,7 @@ class Check:
         if unchecked and not healthy:
             notify(
                 "The model's own output overflows or vanishes on a random input. The capture was "
-                f"compared with it op by op up to {_place(unchecked[0])}, and the rest is unchecked."
+                f"compared with it op by op up to {_place(unchecked[0])}; the rest is unchecked."
             )
 
     def _rows_apart(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:

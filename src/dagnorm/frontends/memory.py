@@ -78,7 +78,7 @@ class Memory:
     def read(self, tensor: Tensor) -> Value:
         if storage_id(tensor) is None:
             raise UnsupportedModelError(
-                "it works on a sparse, quantised or wrapped tensor; convert the model to dense floats"
+                "it works on a sparse, quantised or wrapped tensor; convert it to dense floats"
             )
         block, view = self._block(tensor), _View.of(tensor)
         if not block.written and (named := block.named.get(id(tensor))):

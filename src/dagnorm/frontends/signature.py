@@ -103,7 +103,7 @@ def _read_input(item: Any) -> tuple[Shape, Tensor | None]:
         item = item.shape[1:]
     sizes = [item] if isinstance(item, Integral) else item
     if not isinstance(sizes, list | tuple) or not all(
-        isinstance(n, Integral) and n > 0 for n in sizes
+        isinstance(n, Integral) and int(n) > 0 for n in sizes
     ):
         raise DagnormError(
             f"{item!r} is not an example input. Give a shape without the batch axis, such as "

@@ -79,7 +79,7 @@ def own_tensors(module: nn.Module, *, nested: bool = False) -> Iterator[tuple[st
             if isinstance(value, Tensor):
                 yield name, value
             elif nested and type(value) in (list, tuple, dict) and value and name[0] != "_":
-                items = value.values() if isinstance(value, dict) else value  # type: ignore[union-attr]
+                items = value.values() if isinstance(value, dict) else value
                 yield from ((name, item) for item in items if isinstance(item, Tensor))
 
 
@@ -147,7 +147,7 @@ class _Guard(TorchDispatchMode):
         self.observer = observer
         memory = list(map(storage_id, tensors))
         self.tensors = [(t, t.data) for t, own in zip(tensors, memory, strict=True) if own]
-        self.unsaved = set(filter(None, memory))
+        self.unsaved = set(memory) - {None}
         self.saved: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
 
     @classmethod
@@ -177,7 +177,7 @@ class _Guard(TorchDispatchMode):
 
 @cache
 def _is_composite(op: Any) -> bool:
-    """Ask the dispatcher alone: the compiler registers decompositions that eager mode never runs."""
+    """Ask the dispatcher alone: the compiler registers decompositions that eager mode skips."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     return op.namespace == "aten" and has_kernel(op.name(), _COMPOSITE)
 

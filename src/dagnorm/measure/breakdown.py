@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from dagnorm.errors import DagnormError
-from dagnorm.graph import Graph, symbol
-from dagnorm.graph import paths as graph_paths
+from dagnorm.graph import Graph, paths as graph_paths, symbol
 from dagnorm.magnitude import Magnitude
 from dagnorm.measure.subject import Subject, dag_inputs, graph_inputs, resolve
 from dagnorm.network import paths

@@ -89,5 +89,5 @@ def _measure(
     else:
         masses = dag_inputs(target, x_range)
         flow = Flow(target, rule, inputs=masses, single=single, plain=per == "input")
-        mass = {None: flow.total, "input": flow.by_input, "output": flow.by_output}[per]()
+        mass = flow.by_input() if per == "input" else flow.by_output() if per else flow.total()
     return mass ** (1 / rule.q)

@@ -33,7 +33,7 @@ def as_network(subject: Subject, example: Any) -> Graph | Network:
         return subject
     if not isinstance(subject, nn.Module):
         raise DagnormError(
-            f"Only a Graph, a Network or an nn.Module can be measured, not {type(subject).__name__}."
+            f"Only a Graph, Network or nn.Module can be measured, not {type(subject).__name__}."
         )
     if example is None:
         raise DagnormError(

@@ -62,10 +62,10 @@ def thresholds(dag: Dag, rule: Rule, *, log: bool) -> dict[Constant, Tensor]:
     total = flow.total(keep=True)
     if not log:
         check_fits(total, dtype)
-    owners = {weight: _owner(weight) for weight in dag.weights}
+    owners: dict[Any, Any] = {weight: _owner(weight) for weight in dag.weights}
     shaping = [c for node in dag.nodes for c in node.op.constants if node.op.nonlinear]
     indirect = {None, *ancestry([*shaping, *(c for c, owner in owners.items() if not owner)])}
-    terms = [term for term in flow.sweep.factors if owners.get(term.factor) not in indirect]  # type: ignore[arg-type]
+    terms = [term for term in flow.sweep.factors if owners.get(term.factor) not in indirect]
     found: dict[Constant, Tensor] = {}
     for term, gain in flow.weight_gains(
         terms, 1 / total if log and total else Magnitude(1), shares=False

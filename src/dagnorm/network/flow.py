@@ -132,7 +132,7 @@ class Flow:
         return self._kept
 
     def _joined(self, nodes: Sequence[Node], masses: Sequence[Wide]) -> Magnitudes:
-        """Spell stored tensors out in full: in a row's shape, or end to end if there are several."""
+        """Spell stored tensors out in full: in a row's shape, or several end to end."""
         parts = []
         for node, mass in zip(nodes, masses, strict=True):
             layout, stored = (

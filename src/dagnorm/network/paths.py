@@ -1,9 +1,10 @@
 """Single paths through a network: the deepest and the heaviest, from the max-plus sweep."""
 
 import heapq
-import math
 from collections.abc import Iterator
+from functools import reduce
 from itertools import count
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -49,9 +50,9 @@ def heaviest(flow: Flow, k: int) -> Iterator[tuple[Magnitude, list[Stop]]]:
     """
     search, order = _Search(flow), count()
     heap: list[tuple[float, int, list[Stop]]] = []
-    for node in flow.dag.outputs:
-        scores = search.best(node, np.arange(node.size))
-        heap += [(-scores[i], next(order), [Stop(node, int(i))]) for i in _top(scores, k)]
+    for end in flow.dag.outputs:
+        scores = search.best(end, np.arange(end.size))
+        heap += [(-scores[i], next(order), [Stop(end, int(i))]) for i in _top(scores, k)]
     heapq.heapify(heap)
     for remaining in range(k, 0, -1):
         if not heap:
@@ -64,7 +65,7 @@ def heaviest(flow: Flow, k: int) -> Iterator[tuple[Magnitude, list[Stop]]]:
                 heapq.heappush(heap, (cost + ways[0][0] - score, next(order), route))
             stops = routes[0]
         start = 2.0 ** search.best(node, np.array([stops[-1].position]))[0]
-        yield math.prod((stop.factor for stop in stops), start=Magnitude(start)), stops[::-1]
+        yield reduce(mul, (stop.factor for stop in stops), Magnitude(start)), stops[::-1]
 
 
 class _Search:

@@ -33,7 +33,7 @@ def importances(regressor: Any) -> Figure:
     shares = _fitted(regressor, "feature_importances_")
     names = getattr(regressor, "feature_names_in_", [f"column {j}" for j in range(len(shares))])
     order = np.argsort(-shares, kind="stable")
-    used = np.count_nonzero(shares)
+    used = int(np.count_nonzero(shares))
     shown = len(order) if len(order) <= _MOST_BARS else min(used, _MOST_BARS - 1)
     labels, values = [name_text(names[j]) for j in order[:shown]], list(shares[order[:shown]])
     colours = [BLUE] * shown

@@ -139,13 +139,14 @@ class _Sheet:
             self.panel.add_collection(lines, autolim=False)
         few, roomy = len(kinds) <= _LABELLED_EDGES, self.pitch >= 16 and self.gap >= 30
         for edge, curve in enumerate(self.curves):
-            style = {"ha": "center", "va": "center", "bbox": _TAG, "zorder": 4}
+            style: dict[str, Any] = {"ha": "center", "va": "center", "bbox": _TAG, "zorder": 4}
             if kinds[edge] == RELU and roomy:
-                self.panel.text(*curve[-9], relu, color=ORANGE, fontweight="bold", **style)
+                x, y = curve[-9]
+                self.panel.text(x, y, relu, color=ORANGE, fontweight="bold", **style)
             elif kinds[edge] != RELU and few and roomy:
                 text = f"{weights[edge]:.3g}".replace("-", "−")
-                colour = KIND_COLOURS[kinds[edge]]
-                self.panel.text(*self._clear_spot(edge), text, color=colour, fontsize=8.5, **style)
+                colour, (x, y) = KIND_COLOURS[kinds[edge]], self._clear_spot(edge)
+                self.panel.text(x, y, text, color=colour, fontsize=8.5, **style)
 
     def draw_nodes(self, colours: list[Any]) -> None:
         x, y = self.nodes.T

@@ -51,7 +51,7 @@ class Problem:
 
     def tensors(self) -> tuple[Tensor, Tensor]:
         # Workers get read-only memory maps, which torch will not wrap.
-        x = torch.from_numpy(np.require(self.x, requirements="CW"))
+        x = torch.from_numpy(np.require(self.x, requirements=["C", "W"]))
         return x.to(self.device), torch.tensor(self.y / self.spread).to(self.device, x.dtype)
 
     def network(self, teams: list[Team]) -> Stack:

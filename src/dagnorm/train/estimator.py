@@ -174,7 +174,7 @@ class PathNormRegressor(RegressorMixin, BaseEstimator):
         }
         self.target_name_ = fitted.target
         self.n_features_in_ = len(model.encoding.columns)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if fitted.named:
             self.feature_names_in_ = np.array(model.encoding.names, dtype=object)
         return self

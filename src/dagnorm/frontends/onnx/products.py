@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends import arithmetic, moves, refusal
-from dagnorm.frontends import windows as sliding
+from dagnorm.frontends import arithmetic, moves, refusal, windows as sliding
 from dagnorm.frontends.arithmetic import add, multiply
 from dagnorm.frontends.moves import Value
 from dagnorm.frontends.onnx import spelled

@@ -135,7 +135,7 @@ class Reader:
         if self._opaque.intersection(nodes):
             passes = name in RULES or name == "ConstantOfShape" or _is_registered(proto)
             op = Concatenate(0) if passes else refusal.Refused(_reason(proto))
-            results = [Node(op, tuple(nodes), ()) for _ in proto.output]
+            results: Sequence[Any] = [Node(op, tuple(nodes), ()) for _ in proto.output]
             self._opaque.update(results)
             return results
         try:
@@ -193,7 +193,7 @@ class Reader:
         return value.decode() if isinstance(value, bytes) else value
 
     def _refused(self, proto: NodeProto, inputs: list[Any], reason: str, first: int) -> list[Node]:
-        """Return stand-ins for the outputs from ``first`` on, with their shapes where ONNX can tell.
+        """Return stand-ins for the outputs from ``first`` on, with shapes where ONNX can tell.
 
         The shapes let the rules judge the nodes behind, so that one error lists every obstacle.
         """

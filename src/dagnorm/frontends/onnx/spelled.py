@@ -129,7 +129,7 @@ def _softplus(z: Node, threshold: float, above: Value, below: Value) -> Node | N
     line, argument = _polynomial(above, root), _polynomial(z, root)
     if line is None or argument is None:
         return None
-    return below if _near(line.coef, scale * argument.coef, torch.float32) else None
+    return below if _near(line.coef, (scale * argument).coef, torch.float32) else None
 
 
 def _hinged(z: Node, threshold: float, above: Value, below: Value) -> Node | None:
@@ -192,7 +192,7 @@ def _polynomial(
         terms = (scale * part for scale, part in zip(op.scales, parts, strict=True))
         return sum(terms, Polynomial([op.shift or 0]))
     if side is None or not signed:
-        return math.prod(parts)
+        return math.prod(parts, start=Polynomial([1]))
     start, trend = parts[0](side[0]), side[1] * parts[0].deriv()(0)
     if parts[0].degree() > 1 or start * trend < 0:  # it changes sign on the half line
         return None
