@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 import torchvision
@@ -80,10 +82,10 @@ def memory() -> None:
     )
 
 
-def step(model: nn.Module, x: Tensor, y: Tensor, penalised: bool) -> Callable[[], None]:
+def step(model: nn.Module, x: Tensor, y: Tensor, make_penalty: Any = None) -> Callable[[], None]:
     model = copy.deepcopy(model).train()
     optimiser = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-    penalty = dn.PathPenalty(model, x, log=True) if penalised else None
+    penalty = make_penalty and make_penalty(model, x)
 
     def run() -> None:
         optimiser.zero_grad()
@@ -94,19 +96,33 @@ def step(model: nn.Module, x: Tensor, y: Tensor, penalised: bool) -> Callable[[]
     return run
 
 
+def by_hand(mlp: nn.Sequential, x: Tensor) -> Callable[[], Tensor]:
+    """Return the penalty as a script would write it: for this model alone, and free to overflow."""
+
+    def penalty() -> Tensor:
+        mass = torch.ones(x.shape[1])
+        for layer in mlp:
+            linear = isinstance(layer, nn.Linear)
+            mass = torch.addmv(layer.bias.abs(), layer.weight.abs(), mass) if linear else 3 * mass
+        return mass.sum().log()
+
+    return penalty
+
+
 def training() -> None:
     layers = [module for _ in range(3) for module in (nn.Linear(512, 512), nn.ReLU())]
-    mlp = nn.Sequential(*layers, nn.Linear(512, 10))
-    for title, model, shape, target, repeats in (
-        ("ResNet-18, batch 64, 112 pixels", built("resnet18"), (64, 3, 112, 112), 1.08, 9),
-        ("MLP of 3 layers of 512, batch 256", mlp, (256, 512), 1.3, 201),
+    mlp, ours = nn.Sequential(*layers, nn.Linear(512, 10)), partial(dn.PathPenalty, log=True)
+    for title, model, shape, penalty, target, repeats in (
+        ("ResNet-18, batch 64, 112 pixels", built("resnet18"), (64, 3, 112, 112), ours, 1.08, 21),
+        ("MLP of 3 layers of 512, batch 256", mlp, (256, 512), ours, 1.3, 301),
+        ("the same MLP, with a hand-written penalty", mlp, (256, 512), by_hand, None, 301),
     ):
         x, y = torch.randn(shape), torch.randint(10, shape[:1])
         compare(
             f"SGD step with the penalty: {title}",
-            step(model, x, y, penalised=True),
+            step(model, x, y, penalty),
             "plain step",
-            step(model, x, y, penalised=False),
+            step(model, x, y),
             target=target,
             repeats=repeats,
         )
