@@ -69,6 +69,10 @@ class Document:
         return f'<div class="{classes}"><style>{_NOTEBOOK_STYLE}</style>{lead}{blocks}</div>'
 
 
+def counted(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'' if number == 1 else 's'}"
+
+
 def printable(text: str) -> str:
     """Spell out control characters, which a terminal would obey, and what no encoding holds."""
     return _CONTROL.sub(_spelled, text)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dagnorm.arrays import on_host
 from dagnorm.errors import DagnormError
 
 Range = Any
@@ -16,7 +17,7 @@ def read_range(
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Return the two ends of a range, each broadcast to the ``shape`` of one row."""
     try:
-        low, high = (np.asarray(_on_host(end), dtype=np.float64) for end in declared)
+        low, high = (np.asarray(on_host(end), dtype=np.float64) for end in declared)
         low, high = np.broadcast_to(low, shape), np.broadcast_to(high, shape)
     except (TypeError, ValueError):
         ends = f"a number or an array that broadcasts to {shape}" if shape else "a number"
@@ -24,7 +25,3 @@ def read_range(
     if not (np.isfinite(low).all() and np.isfinite(high).all() and (low <= high).all()):
         raise DagnormError(f"{name} must be finite, with low at most high. Pass (low, high).")
     return low, high
-
-
-def _on_host(end: Any) -> Any:
-    return end.detach().double().cpu() if hasattr(end, "detach") else end

@@ -43,7 +43,7 @@ def test_on_a_linear_model_it_finds_the_lasso():
 @pytest.mark.parametrize("middle", [[], [nn.BatchNorm1d(6)]])
 def test_useless_inputs_get_exact_zeros(middle, log):
     model = mlp(*copy.deepcopy(middle))
-    train(model, *trainer(model, 0.05 if log else 0.003, log=log), 400)
+    train(model, *trainer(model, 0.09 if log else 0.003, log=log), 400)
     reach = dn.lipschitz_bound(model, X, per="input")
     assert [bool(mass) for mass in reach] == [True] * 2 + [False] * 6
     assert (model(X) - Y).square().mean() < 0.02 * Y.var()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from dagnorm.bounds.formula import spelled
 from dagnorm.bounds.rounding import text_above, text_below
-from dagnorm.document import Document, Items, Table
+from dagnorm.document import Document, Items, Table, counted
 from dagnorm.magnitude import Magnitude
 
 if TYPE_CHECKING:
@@ -39,9 +39,8 @@ def bound_label(name: str) -> str:
 
 
 def _title(cert: Certificate) -> str:
-    rows = "hold-out" if cert.sample == "holdout" else "training"
-    rows += " row" if cert.n == 1 else " rows"
-    return f"Certificate for {cert.task} on {cert.n:,} {rows}, at delta = {cert.delta:g}"
+    rows = counted(cert.n, "hold-out row" if cert.sample == "holdout" else "training row")
+    return f"Certificate for {cert.task} on {rows}, at delta = {cert.delta:g}"
 
 
 def _certifies(cert: Certificate) -> bool:

@@ -14,9 +14,7 @@ from dagnorm.network.layout import Indices
 from dagnorm.network.ops import Concatenate, Edges, Node, Op, Permute, Reshape
 from dagnorm.network.symbol import Symbol
 
-PRODUCT = (
-    "a product of two input-dependent values, as in gating or attention, has no path norm"
-)
+PRODUCT = "a product of two input-dependent values, as in gating or attention, has no path norm"
 ATTENTION = "attention multiplies values that both depend on the input, which has no path norm"
 NORMALISATION = "it divides by a statistic of the input, which has no path norm"
 BATCH_STATISTICS = (

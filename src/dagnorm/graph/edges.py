@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dagnorm.arrays import on_host
 from dagnorm.errors import DagnormError, notify, suggestion
 
 KINDS = ("param", "fixed", "relu")
@@ -181,7 +182,7 @@ def named(
 def real_array(name: str, values: Any, *, copy: bool | None = None) -> NDArray[np.float64]:
     """Return numbers, an array or a tensor as a C-ordered float64 array."""
     try:
-        array = np.asarray(values.detach().cpu().double() if hasattr(values, "detach") else values)
+        array = np.asarray(on_host(values))
         if array.dtype.kind not in "biufO":
             raise TypeError
         return np.array(array, np.float64, copy=copy, order="C")

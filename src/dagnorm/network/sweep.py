@@ -148,7 +148,9 @@ class Sweep:
             if not math.isfinite(factor):
                 raise wide.NotFiniteError
             if factor not in self._bands:
-                self._bands[factor] = wide.of_number(Magnitude(abs(factor)) ** q)
+                self._bands[factor] = wide.of_number(
+                    Magnitude(abs(factor)) ** q, self.symbol.device
+                )
             return self._bands[factor]
         if term in self._bands:
             return self._bands[term]

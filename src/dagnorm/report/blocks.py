@@ -9,11 +9,12 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from numpy.typing import NDArray
 
+from dagnorm.document import counted
 from dagnorm.graph import FIXED, PARAM, RELU, Graph
 from dagnorm.network.constants import Constant
 from dagnorm.network.dag import Dag
 from dagnorm.network.ops import Activation, Affine, Node
-from dagnorm.report.canvas import KIND_COLOURS, counted, stages
+from dagnorm.report.canvas import KIND_COLOURS, stages
 from dagnorm.report.subjects import MOST_NEURONS, columns, node_names
 
 _POOLED_CELLS, _NAMED, _RULED, _OPENING = 160, 40, 64, 14

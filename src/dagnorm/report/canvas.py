@@ -72,10 +72,6 @@ def name_text(name: object, limit: int = 36) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[1 - limit // 2 :]}"
 
 
-def counted(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'' if number == 1 else 's'}"
-
-
 def log_ticks(axis: Axis, low: float, high: float) -> None:
     """Span ``10**low`` to ``10**high``, on a log axis or on a linear one that holds logarithms."""
     if high - low > 2.5:

@@ -7,13 +7,13 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from dagnorm.document import counted
 from dagnorm.errors import DagnormError
 from dagnorm.report.canvas import (
     BLUE,
     MUTED,
     ORANGE,
     canvas,
-    counted,
     log_ticks,
     name_text,
     styled,

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from numpy.typing import NDArray
 
+from dagnorm.document import counted
 from dagnorm.graph import FIXED, PARAM, RELU, Graph
 from dagnorm.graph.symbol import edge_masses, masses
 from dagnorm.measure.subject import Subject
@@ -23,7 +24,6 @@ from dagnorm.report.canvas import (
     ORANGE,
     WIDTH,
     canvas,
-    counted,
     name_text,
     styled,
 )

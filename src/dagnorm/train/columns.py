@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from dagnorm.document import counted
 from dagnorm.errors import DagnormError, notify
 
 Floats = NDArray[np.float64]
@@ -56,7 +57,8 @@ class Numeric:
     def read(self, cells: pd.Series) -> Floats:
         values = numbers(self.name, cells)
         if not self.flagged and (missing := int(np.isnan(values).sum())):
-            notify(f"Column {self.name!r} is missing in {_rows(missing)}, read as {self.fill:g}.")
+            rows = counted(missing, "row")
+            notify(f"Column {self.name!r} is missing in {rows}, read as {self.fill:g}.")
         return values
 
     def write(self, values: Floats, out: Floats) -> None:
@@ -112,8 +114,8 @@ class Categorical:
             found = [spellings[code] for code in np.unique(unseen)[:4]]
             shown = ["(missing)" if level is None else repr(level) for level in found[:3]]
             notify(
-                f"Column {self.name!r} has an unseen category in {_rows(len(unseen))}, encoded as "
-                f"zeros: {', '.join(shown)}{' and more' * (len(found) > 3)}."
+                f"Column {self.name!r} has an unseen category in {counted(len(unseen), 'row')}, "
+                f"encoded as zeros: {', '.join(shown)}{' and more' * (len(found) > 3)}."
             )
         return values
 
@@ -175,7 +177,3 @@ def _stretched(values: Floats, low: Any, high: Any) -> Floats:
     # Halving first keeps the width of any finite range finite.
     with np.errstate(over="ignore"):
         return ((values / 2 - low / 2) / (high / 2 - low / 2) * 2 - 1).clip(-2, 2)
-
-
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"

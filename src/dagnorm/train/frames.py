@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_array, column_or_1d
 
+from dagnorm.arrays import on_host
 from dagnorm.errors import DagnormError, suggestion
 from dagnorm.train.columns import Floats
 
@@ -20,7 +21,7 @@ def as_frame(X: Any) -> pd.DataFrame:
     if not isinstance(X, pd.DataFrame):
         with _ours("X must be a 2-d array of numbers, or a DataFrame, which may hold categories."):
             array = check_array(
-                _on_host(X), dtype=[np.float64, np.float32], ensure_all_finite="allow-nan"
+                on_host(X), dtype=[np.float64, np.float32], ensure_all_finite="allow-nan"
             )
         return pd.DataFrame(array, copy=False)
     if 0 in X.shape:
@@ -56,15 +57,11 @@ def as_labels(y: Any, rows: int) -> Floats:
     if y is None:
         raise DagnormError("PathNormRegressor requires y to be passed, but the target y is None.")
     with _ours("y must hold one finite number for each row. Drop the rows that have none."):
-        array = check_array(_on_host(y), dtype=np.float64, ensure_2d=False, input_name="y")
+        array = check_array(on_host(y), dtype=np.float64, ensure_2d=False, input_name="y")
         labels = column_or_1d(array, warn=True)
     if len(labels) != rows:
         raise DagnormError(f"X has {rows:,} rows and y has {len(labels):,}. Give one label a row.")
     return labels
-
-
-def _on_host(values: Any) -> Any:
-    return values.detach().double().cpu().numpy() if hasattr(values, "detach") else values
 
 
 @contextmanager
