@@ -114,3 +114,11 @@ def test_frozen_parameters_get_no_gradient():
     model[0].requires_grad_(False)
     dn.PathPenalty(model, (2, 5))().backward()
     assert (model[0].weight.grad, bool(model[4].weight.grad.all())) == (None, True)
+
+
+def test_a_compiled_training_step_gets_the_same_gradient():
+    model = scrambled(dn.ResNet(3, state=5, width=4, blocks=2)).double()
+    penalty = dn.PathPenalty(model)
+    wanted = torch.autograd.grad(penalty(), list(model.parameters()))
+    torch.compile(lambda: (2 * penalty()).backward(), backend="eager")()
+    torch.testing.assert_close([p.grad / 2 for p in model.parameters()], list(wanted))

@@ -29,6 +29,11 @@ class Architecture(nn.Module, ABC):
         self.has_bias = bool(bias)
 
     @property
+    def input_shape(self) -> tuple[int]:
+        """The shape of one row, by which a measurement does without an example input."""
+        return (self.d,)
+
+    @property
     def dimension(self) -> int:
         """The ``d`` of the theorems: the inputs, and the constant if there is a bias."""
         return self.d + self.has_bias

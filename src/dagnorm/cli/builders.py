@@ -15,7 +15,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dagnorm.architectures.base import Architecture
 from dagnorm.errors import DagnormError, first_line, import_extra, suggestion
 from dagnorm.files.disk import existing_file
 
@@ -125,8 +124,6 @@ def _failing(what: str, remedy: str) -> Iterator[None]:
 
 def _own_example(model: Any) -> Any:
     """Return the input shape that a model states, or that its first layer settles."""
-    if isinstance(model, Architecture):
-        return (model.d,)
     card = getattr(model, "pretrained_cfg", None)
     if isinstance(card, dict) and "input_size" in card:
         return (getattr(model, "in_chans", card["input_size"][0]), *card["input_size"][1:])

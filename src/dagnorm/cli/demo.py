@@ -38,7 +38,7 @@ def demo(as_json: JsonFlag = False, report: ReportOption = None) -> None:
     result = _Result(
         regressor,
         target.norm,
-        dn.weighted_path_norm(regressor.network_, (_INPUTS,)),
+        dn.weighted_path_norm(regressor.network_),
         float(losses.mean()),
         float(losses.std() / _FRESH_ROWS**0.5),
     )

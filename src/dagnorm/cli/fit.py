@@ -227,9 +227,7 @@ class _Result:
             "relus": regressor.n_relus_,
             "weights": sum(int(p.count_nonzero()) for p in regressor.network_.parameters()),
             "bits": None if regressor.code_ is None else len(regressor.code_),
-            "weighted_path_norm": dn.weighted_path_norm(
-                regressor.network_, (regressor.network_.d,), base=regressor.base
-            ),
+            "weighted_path_norm": dn.weighted_path_norm(regressor.network_, base=regressor.base),
             "lambda_path": path,
         }
 

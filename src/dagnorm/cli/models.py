@@ -99,7 +99,7 @@ class Request:
             self._refuse_flags("a saved model")
             model = load(path).network_
             units = "Inputs are the encoded features in [−1, 1]; the output is on the unit scale."
-            return Opened(frontends.capture(model, (model.d,)), self.spec, (units,))
+            return Opened(frontends.capture(model), self.spec, (units,))
         if suffix == ".onnx":
             self._refuse_flags("an ONNX file", allowed=("--input-shape", "--select-output"))
             network = frontends.load_onnx(path, self._example(), output=self.output)

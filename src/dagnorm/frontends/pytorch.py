@@ -16,12 +16,13 @@ from dagnorm.network.constants import ancestry, evaluate, without_autocast
 from dagnorm.network.dag import Dag
 
 
-def capture(model: nn.Module, example: Any, *, output: int | str | None = None) -> Network:
+def capture(model: nn.Module, example: Any = None, *, output: int | str | None = None) -> Network:
     """Trace a model in eval mode, check the trace on a second input, and return a `Network`.
 
     ``example`` is a shape without the batch axis, or a batched tensor, whose values are not used.
-    For several inputs it is a tuple of those, or a dict of them by keyword. ``output`` picks one
-    part of a tuple, dict or dataclass result, by position or name; by default all count.
+    For several inputs it is a tuple of those, or a dict of them by keyword. It defaults to the
+    model's ``input_shape``. ``output`` picks one part of a tuple, dict or dataclass result, by
+    position or name; by default all count.
 
     The model is left exactly as it was. `UnsupportedModelError` lists each op that is in the way.
     """
@@ -29,6 +30,11 @@ def capture(model: nn.Module, example: Any, *, output: int | str | None = None) 
         raise DagnormError(
             f"capture takes an nn.Module, not {type(model).__name__}. Wrap a function in a "
             "module, load a state dict into its model, and read an ONNX file with load_onnx."
+        )
+    if example is None and (example := getattr(model, "input_shape", None)) is None:
+        raise DagnormError(
+            "A module needs an example input after it: a shape without the batch axis, such as "
+            "(3, 224, 224), or a batched tensor."
         )
     return Network(_Capture(model, Signature.read(example, output)), model)
 

@@ -35,11 +35,6 @@ def as_network(subject: Subject, example: Any) -> Graph | Network:
         raise DagnormError(
             f"Only a Graph, Network or nn.Module can be measured, not {type(subject).__name__}."
         )
-    if example is None:
-        raise DagnormError(
-            "A module needs an example input after it: a shape without the batch axis, such as "
-            "(3, 224, 224), or a batched tensor."
-        )
     return capture(subject, example)
 
 

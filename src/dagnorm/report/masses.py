@@ -22,7 +22,6 @@ from dagnorm.report.canvas import (
     stages,
     styled,
 )
-from dagnorm.report.subjects import complete_example
 
 _MOST_ROWS = 32
 _TITLE, _AXIS = "Mass by layer", "summed mass of the layer's neurons (log scale)"
@@ -35,7 +34,7 @@ def layer_masses(subject: Subject | Sequence[Layer], example: Any = None) -> Fig
     For another base or a range of inputs, pass the list that `dagnorm.layer_masses` returns.
     """
     if not isinstance(subject, Sequence):
-        subject = measure.layer_masses(subject, complete_example(subject, example))
+        subject = measure.layer_masses(subject, example)
     if not subject or not all(isinstance(layer, Layer) for layer in subject):
         raise DagnormError("Pass a network, or the list of layers that layer_masses returned.")
     logs = np.array([layer.mass.log10 for layer in subject])

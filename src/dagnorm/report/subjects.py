@@ -17,11 +17,6 @@ MOST_NEURONS, MOST_EDGES = 300, 5000
 _NODES_PER_NEURON = 3  # An expansion gives a product, its bias and its scale a node each.
 
 
-def complete_example(subject: Subject, example: Any) -> Any:
-    """The paper's architectures know the shape of their input."""
-    return (subject.d,) if isinstance(subject, Architecture) and example is None else example
-
-
 def graph_or_network(subject: Subject, example: Any) -> Graph | Network:
     if isinstance(subject, Architecture):
         return subject.to_graph()

@@ -20,6 +20,10 @@ from dagnorm.network.flow import Flow
 from dagnorm.network.rule import Rule
 from dagnorm.network.symbol import Term
 
+# A sweep branches on values, so a compiled training step must call it as it is. This is
+# torch.compiler.disable without the import of the compiler, as torch's own optimisers use it.
+_never_compiled = torch._disable_dynamo
+
 
 class PathPenalty:
     """``penalty()`` is the model's path norm at ``base``, as a differentiable scalar.
@@ -36,6 +40,7 @@ class PathPenalty:
         Rule("norm", base)  # a bad base is refused before the capture
         self._network = None if isinstance(model, GraphModule) else capture(model, example)
 
+    @_never_compiled
     def __call__(self) -> Tensor:
         if self._network is None:
             assert isinstance(self.model, GraphModule)
@@ -49,6 +54,7 @@ class PathPenalty:
         factors = [flow.sweep.factors[term] for term in terms]
         return _Norm.apply(flow, terms, dtype, self.log, *factors)
 
+    @_never_compiled
     def thresholds(self) -> dict[nn.Parameter, Tensor]:
         """Return ``∂penalty/∂abs(w)`` for each edge weight: its soft threshold in a proximal step.
 
@@ -89,6 +95,7 @@ class _Norm(torch.autograd.Function):
         )
 
     @staticmethod
+    @_never_compiled
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         factors, amount = dict(zip(ctx.terms, ctx.saved_tensors, strict=True)), upstream.item()
