@@ -127,7 +127,11 @@ def certificates():
         ("with a hold-out", held, held.certify(X_test, y_test), 0.9),
         ("without one", small, small.certificate_, 0.5),
     ):
-        r2 = text_below(certificate.r2, 3), f"{target:g}", f"{model.score(X_test, y_test):.3f}"
+        r2 = (
+            text_below(certificate.r2, 3).ljust(5, "0"),
+            f"{target:g}",
+            f"{model.score(X_test, y_test):.3f}",
+        )
         bits = f"{len(model.code_):,}" if model.code_ else ""
         print(markdown(name, f"{certificate.n:,}", certificate.best, *r2, bits), flush=True)
 
