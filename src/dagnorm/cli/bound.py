@@ -88,7 +88,7 @@ def bound(
     label_variance: Annotated[float | None, _real("The labels' variance: R² bound.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Evaluate the bounds, or ask how many rows, ReLUs or blocks a risk needs.
+    """Evaluate the bounds, or find the rows or ReLUs a risk needs.
 
     Inputs lie in [-1, 1] and labels in [0, 1]. Risk is half the MSE, so the constant predictor
     1/2 always achieves 0.125.

@@ -18,7 +18,7 @@ _INPUTS, _ROWS, _FRESH_ROWS = 100, 200_000, 100_000
 
 
 def demo(as_json: JsonFlag = False, report: ReportOption = None) -> None:
-    """Train a DenseNet in 100 dimensions, and set its true risk beside each bound. Offline."""
+    """Train a DenseNet, and set its true risk beside each bound."""
     import numpy as np
 
     target, rng = dn.barron.block_ratio(_INPUTS), np.random.default_rng(0)

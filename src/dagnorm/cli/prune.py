@@ -57,7 +57,7 @@ def prune(
     as_json: JsonFlag = False,
     report: ReportOption = None,
 ) -> None:
-    """Remove the weights that carry least mass, and bound the change in the output."""
+    """Remove the lightest weights, and bound the output's change."""
     from dagnorm.cli.models import Request
     from dagnorm.files.checkpoint import write_checkpoint
     from dagnorm.files.model_file import is_model_file
