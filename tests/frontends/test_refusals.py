@@ -108,3 +108,10 @@ def test_the_model_is_left_exactly_as_it_was_also_after_an_error(last, measure):
     assert everything_about(model) == before
     now = [model.state_dict(), [p.grad for p in body.parameters()]]
     torch.testing.assert_close(now, tensors, rtol=0, atol=0)
+
+
+def test_a_model_whose_weights_are_all_zero_is_said_to_be_unchecked():
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.ReLU())
+    nn.init.zeros_(model[0].weight)
+    with pytest.warns(dn.DagnormWarning, match="the rest is unchecked"):
+        dn.capture(model, (2,))

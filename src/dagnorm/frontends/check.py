@@ -103,8 +103,7 @@ class Check:
         for ours, theirs in zip(self._replay(inputs, watch), outputs, strict=True):
             if _telling(theirs) and not self._close(ours, theirs):
                 raise UnsupportedModelError(f"The capture disagrees with the model. {_REMEDY}")
-        blank = self.dag.weights and not any(self.values[w].any() for w in self.dag.weights)
-        if unchecked and not healthy and not blank:  # weights that are all zero are no accident
+        if unchecked and not healthy:
             notify(
                 "The model's own output overflows or vanishes on a random input. The capture was "
                 f"compared with it op by op up to {_place(unchecked[0])}; the rest is unchecked."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from dagnorm.architectures import Architecture
 from dagnorm.certificates import Statistics, collect
 from dagnorm.certificates.certificate import Sample
+from dagnorm.errors import DagnormWarning
 from dagnorm.train.columns import Floats
 from dagnorm.train.descent import repeatable
 from dagnorm.train.encoding import OFFSET, Encoding, Values
@@ -50,7 +52,9 @@ class Model:
             "y_range": (self.encoding.y_low, self.encoding.y_high),
             "offset": OFFSET,
         }
-        with repeatable():
+        with repeatable(), warnings.catch_warnings():
+            # The zero network is a result like any other here, and its module is our own.
+            warnings.filterwarnings("ignore", "The model's own output", DagnormWarning)
             module = self.module()
             return collect(
                 module, batches(), sample=sample, task="regression", base=base, **setting
