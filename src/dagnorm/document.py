@@ -56,6 +56,11 @@ class Document:
     blocks: Sequence[Table | Items] = ()
     pictures: Sequence[Picture] = ()
 
+    @property
+    def section(self) -> list[Table | Items]:
+        """The words and tables, for a place within another document."""
+        return [Table(self.title, [(self.verdict,)]), *self.blocks]
+
     def __str__(self) -> str:
         parts = [f"{self.title}\n{_wrapped(self.verdict, '')}", *map(_as_text, self.blocks)]
         return printable("\n\n".join(part for part in parts if part))

@@ -110,13 +110,12 @@ def scale(graph: Graph, factor: float) -> Graph:
     if not 0 <= number(factor, "factor") < math.inf:
         raise DagnormError(f"factor must be finite and at least 0, not {factor}.")
     edges = _edges(graph)
-    starts = np.append(edges.inputs, edges.constant)
-    if not check_assumption_1(graph) or np.isin(edges.outputs, starts).any():
+    if not check_assumption_1(graph) or np.isin(edges.outputs, edges.starts).any():
         raise DagnormError(
             "Scaling needs Assumption 1: every path begins with a trainable edge. Put a trainable "
             "edge of weight 1 behind each input, which changes neither the function nor the norm."
         )
-    factors = np.where(np.isin(edges.source, starts), factor, 1)
+    factors = np.where(np.isin(edges.source, edges.starts), factor, 1)
     return graph.with_weights((graph.weight * factors)[graph.trainable])
 
 

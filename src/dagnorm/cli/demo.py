@@ -88,7 +88,6 @@ class _Result:
             ),
             ("the best constant's, to compare", f"at least {text_below(certificate.baseline)}"),
         ]
-        certified = describe(certificate)
         r2 = (
             "" if certificate.r2 is None else f", an R² of at least {text_below(certificate.r2, 3)}"
         )
@@ -99,8 +98,7 @@ class _Result:
             [
                 Table("The model", story),
                 Table("Its risk (half the MSE)", risks),
-                Table(certified.title, [(certified.verdict,)]),
-                *certified.blocks,
+                *describe(certificate).section,
             ],
             [
                 Picture(

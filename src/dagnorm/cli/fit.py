@@ -186,7 +186,7 @@ class _Result:
     def document(self) -> Document:
         from dagnorm.certificates.display import describe
 
-        regressor, certified = self.regressor, describe(self.certificate)
+        regressor = self.regressor
         where = f"{self.training_rows:,} training rows"
         where = f"{self.holdout_rows:,} hold-out rows" if self.holdout_rows else where
         scores = [
@@ -197,8 +197,7 @@ class _Result:
             Table(f"Accuracy on {where}", scores, ("model", "R²", "RMSE")),
             Table("Model", self._facts()),
             self._feature_table(),
-            Table(certified.title, [(certified.verdict,)]),
-            *certified.blocks,
+            *describe(self.certificate).section,
         ]
         pictures = [
             Picture("The columns that matter.", lambda: dn.plots.importances(regressor)),

@@ -101,7 +101,7 @@ def _add_matmul(call: Call, bias: Value, a: Value, b: Value, beta: float, alpha:
 @_rule("convolution", "_convolution")
 def _convolution(call: Call, x: Node, weight: Any, bias: Any, *settings: Any) -> Node:
     if isinstance(weight, Node) or isinstance(bias, Node):
-        raise UnsupportedModelError("the kernel or the bias of a convolution depends on the input")
+        raise UnsupportedModelError(refusal.KERNEL)
     stride, padding, dilation, transposed, extra, groups = settings[:6]
     extra = extra if transposed else None
     return windows.convolution(

@@ -21,6 +21,7 @@ BATCH_STATISTICS = (
     "batch norm without running statistics divides by a statistic of the batch; "
     "build it with track_running_stats=True and let it follow eval mode"
 )
+KERNEL = "the kernel or the bias of a convolution depends on the input"
 DIVISION = "a division by a value that depends on the input has no path norm"
 RANDOM = "it draws random numbers even in eval mode; make it follow self.training"
 STEEP = "its slope is unbounded, so it has no path norm"

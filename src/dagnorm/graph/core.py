@@ -179,7 +179,7 @@ class Graph:
         """For each of `nodes`, the most ReLU edges on a path to it, or −1 if no path reaches it."""
         layout, edges = self._forward, self._edges
         start = np.full(len(layout.row), -np.inf)
-        start[layout.row[np.append(edges.inputs, edges.constant)]] = 0
+        start[layout.row[edges.starts]] = 0
         relus = layout.longest(start, (layout.kind == RELU).astype(np.float64))
         return relus[layout.row].clip(-1).astype(np.int64)
 

@@ -57,11 +57,16 @@ class Edges:
     outputs: Positions
     constant: Positions  # of length 0 or 1
 
+    @property
+    def starts(self) -> Positions:
+        """Where paths begin: the inputs, and then the constant."""
+        return np.append(self.inputs, self.constant)
+
     def check(self, where: Where = _by_index) -> Edges:
         """Return the edges, or name the first that Definitions 5 and 6 do not allow."""
         if not len(self.outputs):
             raise DagnormError("A graph needs an output. Name at least one in `outputs`.")
-        fed = np.bincount(np.append(self.inputs, self.constant), minlength=len(self.nodes))
+        fed = np.bincount(self.starts, minlength=len(self.nodes))
         if fed.max() > 1:
             raise DagnormError(
                 f"Node {self.nodes[int(fed.argmax())]!r} is declared twice among the inputs and "
@@ -216,7 +221,7 @@ def _notice_strays(edges: Edges, listed: int) -> None:
     """
     count = len(edges.nodes)
     leaves, enters = (np.bincount(e, minlength=count) > 0 for e in (edges.source, edges.target))
-    starts = np.append(edges.inputs, edges.constant)
+    starts = edges.starts
     for role, declared, loose in (
         ("input", starts, leaves & ~enters),
         ("output", np.setdiff1d(edges.outputs, starts), enters & ~leaves),

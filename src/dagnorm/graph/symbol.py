@@ -112,7 +112,7 @@ def start_masses(
     mass = np.append(np.broadcast_to(given, edges.inputs.shape), [constant] * len(edges.constant))
     if not ((mass >= 0) & (mass < np.inf)).all():
         raise DagnormError("The mass of an input must be finite and at least 0.")
-    return np.append(edges.inputs, edges.constant), mass
+    return edges.starts, mass
 
 
 def check_base_and_q(base: float, q: float) -> None:

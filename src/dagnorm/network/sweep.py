@@ -154,7 +154,7 @@ class Sweep:
             return self._bands[factor]
         if term in self._bands:
             return self._bands[term]
-        factor = factor if factor.device == self.symbol.device else factor.to(self.symbol.device)
+        factor = factor.to(self.symbol.device)
         if isinstance(term.map, Contract):  # too large to keep a copy of
             if q == 1 and factor.dtype != torch.float64:
                 return [Band(factor, 0, _SINGLE_LOW, _SINGLE_HIGH)]

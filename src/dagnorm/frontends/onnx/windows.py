@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends import moves, windows
+from dagnorm.frontends import moves, refusal, windows
 from dagnorm.frontends.activations import activation
 from dagnorm.frontends.arithmetic import add
 from dagnorm.frontends.onnx.call import Call, axes_of, check_table, known, rule
@@ -85,7 +85,7 @@ class _Window:
 @rule("Conv", "ConvTranspose")
 def _convolution(call: Call, x: Any, weight: Any, bias: Any = None) -> Node:
     if isinstance(weight, Node) or isinstance(bias, Node):
-        raise UnsupportedModelError("the kernel or the bias of a convolution depends on the input")
+        raise UnsupportedModelError(refusal.KERNEL)
     window, groups = _Window.read(call, x, weight.shape[2:]), call["group"]
     channels = weight.shape[1] * groups if call.name == "Conv" else weight.shape[0]
     fits = groups > 0 and x.shape[1] == channels and weight.shape[0] % groups == 0
