@@ -25,9 +25,9 @@ _HOMES = {
         "prune", "saliency", "summary", "weighted_path_norm",
     ),
     "network": ("ActivationRule", "Network"),
-    "train.estimator": ("PathNormRegressor", "load"),
-    "train.penalty": ("PathPenalty",),
-    "train.proximal": ("ProximalAdam",),
+    "estimators.regressor": ("PathNormRegressor", "load"),
+    "optim.penalty": ("PathPenalty",),
+    "optim.proximal": ("ProximalAdam",),
 }  # fmt: skip
 _MODULES = {"barron": "barron", "bounds": "bounds", "plots": "report.plots"}
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
@@ -47,6 +47,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
         check_assumption_2 as check_assumption_2,
     )
     from dagnorm.certificates import Certificate as Certificate, certify as certify
+    from dagnorm.estimators.regressor import PathNormRegressor as PathNormRegressor, load as load
     from dagnorm.frontends import (
         capture as capture,
         load_onnx as load_onnx,
@@ -65,10 +66,9 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
         weighted_path_norm as weighted_path_norm,
     )
     from dagnorm.network import ActivationRule as ActivationRule, Network as Network
+    from dagnorm.optim.penalty import PathPenalty as PathPenalty
+    from dagnorm.optim.proximal import ProximalAdam as ProximalAdam
     from dagnorm.report import plots as plots
-    from dagnorm.train.estimator import PathNormRegressor as PathNormRegressor, load as load
-    from dagnorm.train.penalty import PathPenalty as PathPenalty
-    from dagnorm.train.proximal import ProximalAdam as ProximalAdam
 else:
 
     def __getattr__(name: str) -> object:

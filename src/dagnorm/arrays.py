@@ -1,6 +1,11 @@
-"""Taking tensors where arrays are expected, without importing torch."""
+"""Arrays of floats, and taking tensors in their place without importing torch."""
 
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
 
 
 def on_host(values: Any) -> Any:

@@ -10,7 +10,7 @@ from network_cases import norm_of, scrambled
 from safetensors.torch import load_file, save_file
 
 import dagnorm as dn
-from dagnorm.frontends.weights import load_weights
+from dagnorm.frontends.torch.weights import load_weights
 
 FACTORY = """
 from torch import nn

@@ -11,7 +11,7 @@ from torch import nn
 
 import dagnorm as dn
 from dagnorm.network.core import current_dag
-from dagnorm.network.flow import Flow
+from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model's own output overflows")
@@ -33,9 +33,9 @@ def test_shared_positions_give_the_plain_sweeps_values_and_gradients(seed):
     model, shape = random_model(seed, largest=23)
     model = model.float() if seed % 2 else model
     dag = current_dag(dn.capture(model, shape))
-    plain = Flow(dag, Rule("norm", 3), plain=True)
+    plain = MassQuery(dag, Rule("norm", 3), plain=True)
     for single, tolerance in (False, 1e-11), (True, 1e-4):
-        fast = Flow(dag, Rule("norm", 3), single=single)
+        fast = MassQuery(dag, Rule("norm", 3), single=single)
         assert float(fast.total()) == approx(float(plain.total()), rel=tolerance)
         found, wanted = map(_weight_gains, (fast, plain))
         assert found.keys() == wanted.keys()

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from dagnorm.architectures import TwoLayer
+from dagnorm.arrays import Floats
 from dagnorm.bounds.arguments import count
 from dagnorm.errors import DagnormError
 from dagnorm.graph.edges import real_array
 
-Floats = NDArray[np.float64]
 Seed = int | np.random.Generator | None
 Neurons = tuple[Floats, Floats, Floats]
 """Output weights a, input weights w with one row a neuron, and biases b."""

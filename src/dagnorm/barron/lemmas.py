@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dagnorm.architectures import check_assumption_1
-from dagnorm.barron.functions import Floats
+from dagnorm.arrays import Floats
 from dagnorm.bounds.arguments import count, number
 from dagnorm.errors import DagnormError
 from dagnorm.graph import FIXED, PARAM, RELU, Graph
-from dagnorm.graph.edges import Edges, Node, real_array
+from dagnorm.graph.edges import EdgeTable, NodeName, real_array
 from dagnorm.graph.symbol import masses
 from dagnorm.magnitude import Magnitude, Magnitudes
 
@@ -33,13 +33,13 @@ class Decomposition:
 
     linear: Floats
     constant: float
-    nodes: tuple[Node, ...]
+    nodes: tuple[NodeName, ...]
     coefficients: Floats
     norms: Magnitudes
     budget: Magnitude
     _graph: Graph = field(repr=False)
 
-    def subnetwork(self, node: Node) -> Graph:
+    def subnetwork(self, node: NodeName) -> Graph:
         """Return ``f_i``: the graph with this node as its output."""
         return Graph(_edges(self._graph, [node]))
 
@@ -50,7 +50,7 @@ class Decomposition:
         return affine + np.maximum(inner, 0) @ self.coefficients
 
 
-def decompose(graph: Graph, output: Node | None = None) -> Decomposition:
+def decompose(graph: Graph, output: NodeName | None = None) -> Decomposition:
     """Split an output of a graph into a linear part and ReLUs of smaller networks (Lemma 2)."""
     edges = _edges(graph, None if output is None else [output])
     if len(edges.outputs) > 1:
@@ -119,10 +119,10 @@ def scale(graph: Graph, factor: float) -> Graph:
     return graph.with_weights((graph.weight * factors)[graph.trainable])
 
 
-def _edges(graph: Graph, outputs: Iterable[Node] | None = None) -> Edges:
+def _edges(graph: Graph, outputs: Iterable[NodeName] | None = None) -> EdgeTable:
     if not isinstance(graph, Graph):
         raise DagnormError("The lemmas take a Graph. Pass architecture.to_graph() or net.expand().")
-    return Edges(
+    return EdgeTable(
         graph.nodes,
         graph.source.copy(),
         graph.target.copy(),

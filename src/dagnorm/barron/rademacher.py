@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from torch.nn.utils import parametrize
 
 from dagnorm.architectures import Architecture
-from dagnorm.barron.functions import Floats, Seed
+from dagnorm.arrays import Floats
+from dagnorm.barron.functions import Seed
 from dagnorm.barron.lemmas import scale
 from dagnorm.bounds.arguments import Size, count, size
 from dagnorm.errors import DagnormError

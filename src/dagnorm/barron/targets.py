@@ -11,7 +11,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dagnorm.barron.functions import BarronFunction, Floats, Neurons, distribution
+from dagnorm.arrays import Floats
+from dagnorm.barron.functions import BarronFunction, Neurons, distribution
 from dagnorm.bounds.arguments import count
 from dagnorm.errors import DagnormError
 

@@ -51,7 +51,7 @@ def fraction(value: float, name: str) -> float:
     return result
 
 
-def surprise(delta: float) -> float:
+def check_delta(delta: float) -> float:
     """Return ``log(1/δ)`` for a failure probability δ."""
     if not 0 < number(delta, "delta") < 1:
         raise DagnormError(

@@ -5,7 +5,7 @@ The paper's loss lies in [0, 1/2]: pass twice its mean, and halve the result.
 
 import math
 
-from dagnorm.bounds.arguments import count, fraction, size, surprise
+from dagnorm.bounds.arguments import check_delta, count, fraction, size
 from dagnorm.bounds.formula import Terms, summed
 from dagnorm.bounds.rounding import above, below
 
@@ -53,7 +53,7 @@ def compression(mean: float, *, bits: float, n: int, delta: float = 0.05) -> flo
     ``bits`` is the model's length b in a prefix code that was fixed beforehand, and ``mean`` is
     measured on the decoded model.
     """
-    budget = (size(bits, "bits") * math.log(2) + surprise(delta)) / count(n, "n")
+    budget = (size(bits, "bits") * math.log(2) + check_delta(delta)) / count(n, "n")
     return kl_up(fraction(mean, "mean"), budget)
 
 
@@ -68,7 +68,7 @@ def bernstein(mean: float, *, variance: float, n: int, delta: float = 0.05) -> T
 
     ``variance`` is the unbiased sample variance V of the loss.
     """
-    n, cost = count(n, "n", least=2), math.log(2) + surprise(delta)
+    n, cost = count(n, "n", least=2), math.log(2) + check_delta(delta)
     return {
         "empirical": fraction(mean, "mean"),
         "variance": math.sqrt(2 * fraction(variance, "variance") * cost / n),
@@ -80,7 +80,8 @@ def variance_low(variance: float, *, n: int, delta: float = 0.05) -> float:
     """Labels in [0, 1] have a true variance of at least ``½ low(2 V_y, log(1/δ)/⌊n/2⌋)``."""
     pairs = count(n, "n", least=2) // 2
     return (
-        kl_low(fraction(2 * size(variance, "variance"), "2·variance"), surprise(delta) / pairs) / 2
+        kl_low(fraction(2 * size(variance, "variance"), "2·variance"), check_delta(delta) / pairs)
+        / 2
     )
 
 
@@ -98,5 +99,5 @@ def r2(mse: float, *, variance: float, n: int, delta: float = 0.05) -> float | N
 
 def baseline_error(frequency: float, *, classes: int, n: int, delta: float = 0.05) -> float:
     """Each constant classifier errs at least ``1 − up(largest class frequency, log(K/δ)/n)``."""
-    budget = (math.log(count(classes, "classes", least=2)) + surprise(delta)) / count(n, "n")
+    budget = (math.log(count(classes, "classes", least=2)) + check_delta(delta)) / count(n, "n")
     return below(1 - kl_up(fraction(frequency, "frequency"), budget))

@@ -5,7 +5,7 @@ The norm P is the weighted path norm at base 3, and the loss is half the squared
 
 import math
 
-from dagnorm.bounds.arguments import Size, count, number, size, surprise
+from dagnorm.bounds.arguments import Size, check_delta, count, number, size
 from dagnorm.bounds.formula import Terms, summed
 from dagnorm.bounds.rounding import above, below
 from dagnorm.errors import DagnormError
@@ -46,7 +46,7 @@ def uniform_deviation(
 
     ``complexity`` bounds the expected Rademacher complexity of the class.
     """
-    spread = math.sqrt((math.log(2) + surprise(delta)) / (2 * count(n, "n")))
+    spread = math.sqrt((math.log(2) + check_delta(delta)) / (2 * count(n, "n")))
     return {
         "complexity": 2 * size(complexity, "complexity"),
         "confidence": size(largest_loss, "largest_loss") * spread,
@@ -59,7 +59,7 @@ def a_posteriori(norm: Size, *, d: int, n: int, delta: float = 0.05) -> Terms:
     n = count(n, "n")
     return {
         "complexity": (size(norm, "norm") + 1) * (least_lambda(d) / math.sqrt(n)),
-        "confidence": math.sqrt((math.log(math.pi**2 / 3) + surprise(delta)) / (2 * n)) / 2,
+        "confidence": math.sqrt((math.log(math.pi**2 / 3) + check_delta(delta)) / (2 * n)) / 2,
     }
 
 
@@ -90,7 +90,7 @@ def a_priori(
     return {
         "approximation": approximation(barron_norm, relus=relus),
         "complexity": (6 * size(barron_norm, "barron_norm") + 1) * ((lam + least) / math.sqrt(n)),
-        "confidence": math.sqrt((math.log(2 * math.pi**2 / 3) + surprise(delta)) / (2 * n)),
+        "confidence": math.sqrt((math.log(2 * math.pi**2 / 3) + check_delta(delta)) / (2 * n)),
         "optimisation": size(epsilon, "epsilon"),
     }
 

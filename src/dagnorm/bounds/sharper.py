@@ -6,7 +6,7 @@ Each rests on ``Rad ≤ Q C/√n`` for networks of norm at most Q, and on a unio
 import math
 from functools import lru_cache
 
-from dagnorm.bounds.arguments import Size, count, number, size, surprise
+from dagnorm.bounds.arguments import Size, check_delta, count, number, size
 from dagnorm.bounds.formula import Terms, summed
 from dagnorm.bounds.rounding import above
 from dagnorm.errors import DagnormError
@@ -100,7 +100,7 @@ def base_aware(norm: Size, *, d: int, n: int, delta: float = 0.05, base: float =
     ``norm`` is taken at ``base``, which is chosen before the data is seen. ``Q_j`` is the first
     point of the grid ``0.01 · 1.05^j`` to reach the norm, and ``w = 1/((j + 1)(j + 2))``.
     """
-    return _gap(size(norm, "norm"), _base_constant(count(d, "d"), base), n, surprise(delta), 0.5)
+    return _gap(size(norm, "norm"), _base_constant(count(d, "d"), base), n, check_delta(delta), 0.5)
 
 
 @summed
@@ -111,7 +111,7 @@ def depth_aware(norm: Size, *, d: int, n: int, delta: float = 0.05, depth: int) 
     `base_aware` is divided by ``(D + 1)(D + 2)``, so the depth may be chosen afterwards.
     """
     depth = count(depth, "depth", least=0)
-    cost = surprise(delta) + _union_cost(depth)
+    cost = check_delta(delta) + _union_cost(depth)
     return _gap(size(norm, "norm"), _depth_constant(count(d, "d"), depth), n, cost, 0.5)
 
 
@@ -125,7 +125,7 @@ def base_aware_margin(
     constant of `base_aware` with dK in place of d.
     """
     constant = _base_constant(count(d, "d") * count(classes, "classes", least=2), base)
-    return _gap(_per_margin(norm, margin), constant, n, surprise(delta), 1)
+    return _gap(_per_margin(norm, margin), constant, n, check_delta(delta), 1)
 
 
 @summed
@@ -135,4 +135,4 @@ def depth_aware_margin(
     """The bound of `base_aware_margin`, with the norm, constant and weight of `depth_aware`."""
     depth = count(depth, "depth", least=0)
     constant = _depth_constant(count(d, "d") * count(classes, "classes", least=2), depth)
-    return _gap(_per_margin(norm, margin), constant, n, surprise(delta) + _union_cost(depth), 1)
+    return _gap(_per_margin(norm, margin), constant, n, check_delta(delta) + _union_cost(depth), 1)

@@ -12,11 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from dagnorm.arrays import Floats
 from dagnorm.certificates.batches import Batch, as_numbers
-from dagnorm.certificates.scoring import Box, Floats
+from dagnorm.certificates.scoring import Box
 from dagnorm.certificates.setting import Norms
 from dagnorm.errors import DagnormError, UnsupportedModelError, first_line
-from dagnorm.frontends.state import own_tensors, storage_id, undisturbed
+from dagnorm.frontends.torch.state import own_tensors, storage_id, undisturbed
 from dagnorm.graph import Graph
 from dagnorm.magnitude import Magnitude
 from dagnorm.measure import summary, weighted_path_norm

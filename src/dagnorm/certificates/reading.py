@@ -9,13 +9,13 @@ from typing import Any, get_args
 
 from numpy.typing import NDArray
 
-from dagnorm.bounds.arguments import number, surprise
+from dagnorm.bounds.arguments import check_delta, number
 from dagnorm.certificates.batches import Batch, open_source
 from dagnorm.certificates.certificate import Certificate, Sample, Task
 from dagnorm.certificates.models import Predictor, digest, exact_outputs, measure
 from dagnorm.certificates.repeats import FirstPass
 from dagnorm.certificates.scoring import Box, score
-from dagnorm.certificates.setting import Scale, Setting, resolve_task
+from dagnorm.certificates.setting import LabelScale, Setting, resolve_task
 from dagnorm.certificates.statements import conclude
 from dagnorm.certificates.statistics import Statistics, Sums
 from dagnorm.errors import DagnormError, notify
@@ -56,7 +56,7 @@ def certify(
         base: The base of the base-aware bound. Choose it before seeing the rows.
         batch_size: The rows in a batch, where ``X`` is not in batches already.
     """
-    surprise(delta)
+    check_delta(delta)
     statistics = collect(
         model,
         X,
@@ -90,7 +90,7 @@ def collect(
     is compared with ``(y − low)/(high − low)``. The labels stay in their own units.
     """
     _check_choices(sample, task, base, offset)
-    scale = Scale.read(y_range, offset)
+    scale = LabelScale.read(y_range, offset)
     predictor, source = Predictor(model), open_source(X, y, batch_size)
     first = next(source.batches)
 

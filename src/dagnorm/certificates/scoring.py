@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dagnorm.arrays import Floats
 from dagnorm.certificates.batches import Batch
 from dagnorm.certificates.repeats import row_marks
-from dagnorm.certificates.setting import Scale, Setting
+from dagnorm.certificates.setting import LabelScale, Setting
 from dagnorm.certificates.statistics import ROW
 from dagnorm.errors import DagnormError
-
-Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ def score(batch: Batch, own: Floats, exact: Floats | None, setting: Setting) -> 
     return rows
 
 
-def _outside(y: Floats, scale: Scale) -> NDArray[np.bool_]:
+def _outside(y: Floats, scale: LabelScale) -> NDArray[np.bool_]:
     outside = (y < scale.low) | (y > scale.high)
     if outside.any() and not scale.declared:
         raise DagnormError(
@@ -87,11 +86,11 @@ def _outside(y: Floats, scale: Scale) -> NDArray[np.bool_]:
     return outside
 
 
-def _unit(values: Floats, scale: Scale) -> Floats:
+def _unit(values: Floats, scale: LabelScale) -> Floats:
     return (values.clip(scale.low, scale.high) - scale.low) / scale.width
 
 
-def _prediction(output: Floats, scale: Scale) -> Floats:
+def _prediction(output: Floats, scale: LabelScale) -> Floats:
     return _unit(output, scale) if scale.offset is None else (output + scale.offset).clip(0, 1)
 
 

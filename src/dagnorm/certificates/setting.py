@@ -24,7 +24,7 @@ class Norms:
 
 
 @dataclass(frozen=True)
-class Scale:
+class LabelScale:
     """The map of labels and predictions to the unit scale.
 
     With an ``offset``, the model's output plus that offset is on the unit scale already.
@@ -36,7 +36,7 @@ class Scale:
     offset: float | None = None
 
     @classmethod
-    def read(cls, y_range: Range | None, offset: float | None) -> Scale:
+    def read(cls, y_range: Range | None, offset: float | None) -> LabelScale:
         if y_range is None:
             return cls(offset=offset)
         low, high = map(float, read_range(y_range, (), "y_range"))
@@ -65,7 +65,7 @@ class Setting:
     task: Task
     task_declaration: bool
     outputs: int
-    y_range: Scale
+    y_range: LabelScale
     x_range: str | None
     weights: str
     norms: Norms | None
@@ -76,7 +76,7 @@ class Setting:
         return max(self.outputs, 2)
 
 
-def resolve_task(task: Task | None, outputs: int, scale: Scale) -> Task:
+def resolve_task(task: Task | None, outputs: int, scale: LabelScale) -> Task:
     """Return the task that the number of outputs implies, unless one was declared."""
     if task == "regression" and outputs > 1:
         raise DagnormError(
@@ -84,7 +84,7 @@ def resolve_task(task: Task | None, outputs: int, scale: Scale) -> Task:
             "Certify each output as a model of its own, and share delta among them."
         )
     task = task or ("regression" if outputs == 1 else "classification")
-    if task == "classification" and scale != Scale():
+    if task == "classification" and scale != LabelScale():
         raise DagnormError(
             f"y_range is for regression with one output, and this is a classifier with {outputs}. "
             "Leave y_range out."

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from dagnorm import bounds
-from dagnorm.bounds.arguments import count, surprise
+from dagnorm.bounds.arguments import check_delta, count
 from dagnorm.bounds.formula import Formula, Terms, total
 from dagnorm.bounds.means import deviation_terms
 from dagnorm.bounds.paper import A_PRIORI_CAVEAT
@@ -64,7 +64,7 @@ def conclude(
             with that reason, and none of them is the result.
         conditions: Further sentences on which the certificate rests.
     """
-    surprise(delta)
+    check_delta(delta)
     _check(statistics, trained=bits is not None or a_priori is not None)
     setting, sums, n = statistics.setting, statistics.sums, statistics.n
     largest = LARGEST_LOSS[setting.task]

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from dagnorm.bounds.formula import spelled
+from dagnorm.bounds.planner import Query, Survey, survey
 from dagnorm.bounds.rounding import text_above, text_below
-from dagnorm.bounds.survey import Query, Survey, survey
 from dagnorm.cli.output import JsonFlag, deliver
 from dagnorm.document import Document, Items, Table
 from dagnorm.magnitude import Magnitude

@@ -12,7 +12,7 @@ from dagnorm.document import Document, Picture, Table
 from dagnorm.magnitude import Magnitude
 
 if TYPE_CHECKING:
-    from dagnorm.train.estimator import PathNormRegressor
+    from dagnorm.estimators.regressor import PathNormRegressor
 
 _INPUTS, _ROWS, _FRESH_ROWS = 100, 200_000, 100_000
 

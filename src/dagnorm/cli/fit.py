@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from dagnorm.certificates import Certificate
-    from dagnorm.train.baselines import Score
-    from dagnorm.train.estimator import PathNormRegressor
+    from dagnorm.estimators.baselines import Score
+    from dagnorm.estimators.regressor import PathNormRegressor
 
 _FEWEST_ROWS = 10
 _TOP_FEATURES = 8
@@ -83,8 +83,8 @@ def fit(
     report: ReportOption = None,
 ) -> None:
     """Train a small network on a table, save it, and certify it."""
+    from dagnorm.estimators.settings import Settings
     from dagnorm.files.table import read_table
-    from dagnorm.train.settings import Settings
 
     if not 0 <= holdout < 1:
         raise DagnormError(f"--holdout is a share, from 0 to below 1, not {holdout:g}. Try 0.2.")
@@ -144,7 +144,7 @@ def _split(rows: pd.DataFrame, share: float, seed: int) -> tuple[pd.DataFrame, p
 def _fitted(
     regressor: PathNormRegressor, train: pd.DataFrame, held: pd.DataFrame, table: Path, output: Path
 ) -> _Result:
-    from dagnorm.train.baselines import Score, baselines
+    from dagnorm.estimators.baselines import Score, baselines
 
     X, y = train.iloc[:, :-1], train.iloc[:, -1]
     regressor.fit(X, y)

@@ -17,7 +17,7 @@ from dagnorm.cli.model_options import read_shape
 from dagnorm.errors import DagnormError
 from dagnorm.files.disk import existing_file
 from dagnorm.files.model_file import is_model_file
-from dagnorm.frontends.weights import load_weights
+from dagnorm.frontends.torch.weights import load_weights
 from dagnorm.graph import Graph
 from dagnorm.graph.module import GraphModule
 from dagnorm.network import Network
@@ -94,7 +94,7 @@ class Request:
         if not suffix and not path.expanduser().exists():
             raise DagnormError(f"{self.spec!r} is no file, and names no model. Give {_FORMS}.")
         if is_model_file(path):
-            from dagnorm.train.estimator import load
+            from dagnorm.estimators.regressor import load
 
             self._refuse_flags("a saved model")
             model = load(path).network_

@@ -61,7 +61,7 @@ def prune(
     from dagnorm.cli.models import Request
     from dagnorm.files.checkpoint import write_checkpoint
     from dagnorm.files.model_file import is_model_file
-    from dagnorm.frontends.weights import folded_masks
+    from dagnorm.frontends.torch.weights import folded_masks
     from dagnorm.measure.pruning import check_request
 
     check_request(amount, tolerance, rounds)

@@ -12,7 +12,7 @@ from dagnorm.errors import DagnormError
 if TYPE_CHECKING:
     import pandas as pd
 
-    from dagnorm.train.estimator import PathNormRegressor
+    from dagnorm.estimators.regressor import PathNormRegressor
 
 TableArgument = Annotated[
     Path, typer.Argument(metavar="TABLE", help="A CSV, TSV, Parquet or xlsx file with a header.")

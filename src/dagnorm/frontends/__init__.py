@@ -1,7 +1,7 @@
 """The front ends, which only translate: a PyTorch model or an ONNX file becomes a `Network`."""
 
+from dagnorm.frontends.build.registry import register_activation
 from dagnorm.frontends.onnx import load_onnx
-from dagnorm.frontends.pytorch import capture
-from dagnorm.frontends.registry import register_activation
+from dagnorm.frontends.torch.capturing import capture
 
 __all__ = ["capture", "load_onnx", "register_activation"]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from dagnorm.errors import DagnormError, import_extra
 from dagnorm.files.disk import PathLike
-from dagnorm.graph.edges import KINDS, Edges, Node, named
+from dagnorm.graph.edges import KINDS, EdgeTable, NodeName, named
 
 if TYPE_CHECKING:
     from dagnorm.graph.core import Graph
@@ -17,10 +17,10 @@ _CHUNK = 2**16
 
 def from_networkx(
     digraph: Any,
-    inputs: Iterable[Node] | None,
-    outputs: Iterable[Node] | None,
-    constant: Node | None,
-) -> Edges:
+    inputs: Iterable[NodeName] | None,
+    outputs: Iterable[NodeName] | None,
+    constant: NodeName | None,
+) -> EdgeTable:
     if not (hasattr(digraph, "is_directed") and digraph.is_directed()):
         raise DagnormError("from_networkx needs directed edges. Pass a DiGraph or a MultiDiGraph.")
     inputs = digraph.graph.get("inputs") if inputs is None else inputs
@@ -49,7 +49,7 @@ def to_networkx(graph: Graph) -> Any:
     return digraph
 
 
-def from_csv(path: PathLike, decimal: str | None, encoding: str | None) -> Edges:
+def from_csv(path: PathLike, decimal: str | None, encoding: str | None) -> EdgeTable:
     from dagnorm.files.edge_list import read_edge_list
 
     file = read_edge_list(path, decimal=decimal, encoding=encoding)
@@ -59,13 +59,13 @@ def from_csv(path: PathLike, decimal: str | None, encoding: str | None) -> Edges
 def to_csv(graph: Graph, path: PathLike) -> None:
     from dagnorm.files.edge_list import write_edge_list
 
-    roles: dict[str, Sequence[Node]] = {"inputs": graph.inputs, "outputs": graph.outputs}
+    roles: dict[str, Sequence[NodeName]] = {"inputs": graph.inputs, "outputs": graph.outputs}
     if graph.constant is not None:
         roles["constant"] = [graph.constant]
     write_edge_list(path, graph.nodes, _tuples(graph), len(graph.weight), roles)
 
 
-def _tuples(graph: Graph) -> Iterator[tuple[Node, Node, float, str]]:
+def _tuples(graph: Graph) -> Iterator[tuple[NodeName, NodeName, float, str]]:
     arrays, names = (graph.source, graph.target, graph.weight, graph.kind), graph.nodes
     for start in range(0, len(graph.weight), _CHUNK):
         columns = (array[start : start + _CHUNK].tolist() for array in arrays)

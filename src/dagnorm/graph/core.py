@@ -12,25 +12,25 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
 from dagnorm.files.disk import PathLike
 from dagnorm.graph import convert, evaluate
+from dagnorm.graph.csr import Csr
 from dagnorm.graph.edges import (
     FIXED,
     PARAM,
     RELU,
     EdgeCounts,
-    Edges,
-    Node,
+    EdgeTable,
+    NodeName,
     Positions,
     named,
     numbered,
     real_array,
 )
-from dagnorm.graph.layout import Layout
 from dagnorm.graph.matrices import Adjacency, matrix
 from dagnorm.graph.paths import Path, all_paths
-from dagnorm.graph.symbol import Floats
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -46,21 +46,21 @@ class Graph:
     without an incoming edge is 0. Build a graph with one of the ``from_`` methods.
     """
 
-    def __init__(self, edges: Edges) -> None:
-        if not isinstance(edges, Edges):
+    def __init__(self, edges: EdgeTable) -> None:
+        if not isinstance(edges, EdgeTable):
             raise DagnormError("Build a graph with Graph.from_edges or Graph.from_arrays.")
         self._edges = edges
-        self._forward = Layout.forward(edges)
-        self._reversal: list[Layout] = []  # made on first use, and shared by reweighted copies
+        self._forward = Csr.forward(edges)
+        self._reversal: list[Csr] = []  # made on first use, and shared by reweighted copies
 
     @classmethod
     def from_edges(
         cls,
         edges: Iterable[Sequence[Any]],
         *,
-        inputs: Iterable[Node],
-        outputs: Iterable[Node],
-        constant: Node | None = None,
+        inputs: Iterable[NodeName],
+        outputs: Iterable[NodeName],
+        constant: NodeName | None = None,
     ) -> Graph:
         """Build from ``(source, target, weight, kind)`` in any order, with any hashable names.
 
@@ -88,9 +88,9 @@ class Graph:
         cls,
         digraph: Any,
         *,
-        inputs: Iterable[Node] | None = None,
-        outputs: Iterable[Node] | None = None,
-        constant: Node | None = None,
+        inputs: Iterable[NodeName] | None = None,
+        outputs: Iterable[NodeName] | None = None,
+        constant: NodeName | None = None,
     ) -> Graph:
         """Build from a NetworkX graph whose edges have a ``weight`` (else 1) and a ``kind``.
 
@@ -123,20 +123,20 @@ class Graph:
     # Nodes and edges
 
     @property
-    def nodes(self) -> Sequence[Node]:
+    def nodes(self) -> Sequence[NodeName]:
         """The names, in the order of the matrices' rows and columns."""
         return self._edges.nodes
 
     @cached_property
-    def inputs(self) -> tuple[Node, ...]:
+    def inputs(self) -> tuple[NodeName, ...]:
         return self._names(self._edges.inputs)
 
     @cached_property
-    def outputs(self) -> tuple[Node, ...]:
+    def outputs(self) -> tuple[NodeName, ...]:
         return self._names(self._edges.outputs)
 
     @property
-    def constant(self) -> Node | None:
+    def constant(self) -> NodeName | None:
         return next(iter(self._names(self._edges.constant)), None)
 
     @property
@@ -183,7 +183,7 @@ class Graph:
         relus = layout.longest(start, (layout.kind == RELU).astype(np.float64))
         return relus[layout.row].clip(-1).astype(np.int64)
 
-    def positions(self, nodes: Iterable[Node]) -> Positions:
+    def positions(self, nodes: Iterable[NodeName]) -> Positions:
         """Return where the named nodes stand in `nodes`."""
         if nodes is self.nodes:
             return np.arange(len(self.nodes), dtype=np.int32)
@@ -272,7 +272,7 @@ class Graph:
     # What the sweeps of this package read
 
     @property
-    def _backward(self) -> Layout:
+    def _backward(self) -> Csr:
         if not self._reversal:
             self._reversal.append(self._forward.reversed(self._edges))
         return self._reversal[0]
@@ -286,7 +286,7 @@ class Graph:
         return self._edges.weight[self._backward.edge]
 
     @cached_property
-    def _index(self) -> dict[Node, int]:
+    def _index(self) -> dict[NodeName, int]:
         return {node: position for position, node in enumerate(self.nodes)}
 
     def _reweighted(self, weight: ArrayLike) -> Graph:
@@ -301,7 +301,7 @@ class Graph:
             other.__dict__.pop(stale, None)
         return other
 
-    def _names(self, positions: Positions) -> tuple[Node, ...]:
+    def _names(self, positions: Positions) -> tuple[NodeName, ...]:
         return tuple(map(self.nodes.__getitem__, positions.tolist()))
 
     def _rows(self, X: ArrayLike) -> Floats:

@@ -17,7 +17,7 @@ KINDS = ("param", "fixed", "relu")
 PARAM, FIXED, RELU = range(3)
 MAX_EDGES = 2**30 - 1  # so that every node and edge has a 32-bit position
 
-Node = Hashable
+NodeName = Hashable
 Positions = NDArray[np.int32]
 Where = Callable[[int], str]
 
@@ -45,10 +45,10 @@ def _by_index(edge: int) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Edges:
+class EdgeTable:
     """Every array but ``weight`` and ``kind`` holds positions in ``nodes``."""
 
-    nodes: Sequence[Node]
+    nodes: Sequence[NodeName]
     source: Positions
     target: Positions
     weight: NDArray[np.float64]
@@ -62,7 +62,7 @@ class Edges:
         """Where paths begin: the inputs, and then the constant."""
         return np.append(self.inputs, self.constant)
 
-    def check(self, where: Where = _by_index) -> Edges:
+    def check(self, where: Where = _by_index) -> EdgeTable:
         """Return the edges, or name the first that Definitions 5 and 6 do not allow."""
         if not len(self.outputs):
             raise DagnormError("A graph needs an output. Name at least one in `outputs`.")
@@ -107,7 +107,7 @@ def numbered(
     outputs: ArrayLike,
     constant: int | None,
     where: Where = _by_index,
-) -> Edges:
+) -> EdgeTable:
     """Read edges between nodes 0, 1, 2, and so on."""
     given = {"source": source, "target": target, "inputs": inputs, "outputs": outputs}
     given["constant"] = [] if constant is None else [constant]
@@ -123,27 +123,27 @@ def numbered(
         raise DagnormError(f"A Graph holds at most {MAX_EDGES:,} edges. Use a captured Network.")
     if kinds.max(initial=0) > RELU:
         raise _unknown_kind(where(int(kinds.argmax())), int(kinds.max()))
-    nodes: Sequence[Node] = range(max(int(end.max(initial=0)) for end in ends) + 1)
+    nodes: Sequence[NodeName] = range(max(int(end.max(initial=0)) for end in ends) + 1)
     if len(nodes) > 2**16 + sum(map(len, ends)):  # scattered numbers must not size the arrays
         used = np.unique(np.concatenate([end.astype(np.int64) for end in ends]))
         nodes, ends = tuple(used.tolist()), [np.searchsorted(used, end) for end in ends]
     tails, heads, *roles = (end.astype(np.int32) for end in ends)
-    return Edges(nodes, tails, heads, weights, kinds.astype(np.int8), *roles).check(where)
+    return EdgeTable(nodes, tails, heads, weights, kinds.astype(np.int8), *roles).check(where)
 
 
 def named(
     edges: Iterable[Sequence[Any]],
-    inputs: Iterable[Node],
-    outputs: Iterable[Node],
-    constant: Node | None,
+    inputs: Iterable[NodeName],
+    outputs: Iterable[NodeName],
+    constant: NodeName | None,
     where: Where = _by_index,
-    nodes: Iterable[Node] = (),
-) -> Edges:
+    nodes: Iterable[NodeName] = (),
+) -> EdgeTable:
     """Read ``(source, target, weight, kind)`` edges between nodes of any hashable names."""
     index = {node: position for position, node in enumerate(nodes)}
     listed = len(index)
 
-    def declare(role: str, names: Iterable[Node]) -> Positions:
+    def declare(role: str, names: Iterable[NodeName]) -> Positions:
         try:
             if isinstance(names, str | set | frozenset):  # letters, or names in no order
                 raise TypeError
@@ -170,7 +170,7 @@ def named(
             raise _unknown_kind(where(number), kind)
         kinds.append(code)
     last = declare("outputs", outputs)
-    result = Edges(
+    result = EdgeTable(
         tuple(index),
         np.array(tails, np.int32),
         np.array(heads, np.int32),
@@ -214,7 +214,7 @@ def _unknown_kind(where: str, kind: object) -> DagnormError:
     )
 
 
-def _notice_strays(edges: Edges, listed: int) -> None:
+def _notice_strays(edges: EdgeTable, listed: int) -> None:
     """Point out a declared node on no edge, beside a loose end that it may have meant.
 
     It is no error, for pruning leaves such nodes behind.

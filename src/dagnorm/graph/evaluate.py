@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from dagnorm.arrays import Floats
 from dagnorm.graph.compiled import kernel, on_threads
+from dagnorm.graph.csr import Indices
 from dagnorm.graph.edges import RELU, Positions
-from dagnorm.graph.layout import Indices
-from dagnorm.graph.symbol import Floats
 
 if TYPE_CHECKING:
     from dagnorm.graph.core import Graph

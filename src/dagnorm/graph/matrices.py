@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dagnorm.graph.edges import Edges
+from dagnorm.graph.edges import EdgeTable
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -30,7 +30,7 @@ class Adjacency:
         return self.param @ z + self.fixed @ z + self.relu @ np.maximum(z, 0)
 
 
-def matrix(edges: Edges, entries: NDArray[np.float64], kind: int | None = None) -> csr_array:
+def matrix(edges: EdgeTable, entries: NDArray[np.float64], kind: int | None = None) -> csr_array:
     """Put each edge's entry at (head, tail), for all edges or those of one kind."""
     from scipy.sparse import csr_array
 

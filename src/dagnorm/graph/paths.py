@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
 from dagnorm.graph.compiled import kernel
-from dagnorm.graph.edges import RELU, Node
-from dagnorm.graph.layout import Indices
-from dagnorm.graph.symbol import Floats, factors, masses, start_masses
+from dagnorm.graph.csr import Indices
+from dagnorm.graph.edges import RELU, NodeName
+from dagnorm.graph.symbol import factors, masses, start_masses
 from dagnorm.magnitude import Magnitude
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ _BATCH = 1000  # this many mantissas can be multiplied without underflow
 class Path:
     """A way from an input, or the constant, to an output: one term of Definition 2."""
 
-    nodes: tuple[Node, ...]
+    nodes: tuple[NodeName, ...]
     edges: tuple[int, ...]
     """Positions in the graph's edge arrays, which tell parallel edges apart."""
     relus: int

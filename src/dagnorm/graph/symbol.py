@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
 from dagnorm.graph.compiled import kernel
-from dagnorm.graph.edges import RELU, Node, Positions, real_array
-from dagnorm.graph.layout import Indices, Layout
+from dagnorm.graph.csr import Csr, Indices
+from dagnorm.graph.edges import RELU, NodeName, Positions, real_array
 from dagnorm.magnitude import Magnitudes
 
 if TYPE_CHECKING:
     from dagnorm.graph.core import Graph
 
-Floats = NDArray[np.float64]
 
 MAX_Q = 1e6  # keeps the exponent of the longest possible path within 64 bits
 
@@ -40,7 +40,7 @@ def masses(
     q: float = 1,
     inputs: ArrayLike | None = None,
     constant: float = 1.0,
-    at: Iterable[Node] | None = None,
+    at: Iterable[NodeName] | None = None,
 ) -> Magnitudes:
     """Return the mass that reaches each node of ``at``, by default each output.
 
@@ -52,7 +52,7 @@ def masses(
 
 
 def gains(
-    graph: Graph, *, base: float, q: float = 1, at: Iterable[Node] | None = None
+    graph: Graph, *, base: float, q: float = 1, at: Iterable[NodeName] | None = None
 ) -> Magnitudes:
     """Return the mass carried to the summed outputs from each node of ``at``, or each input."""
     return _backward(graph, base, q, graph._edges.inputs if at is None else graph.positions(at))
@@ -138,7 +138,7 @@ def _backward(graph: Graph, base: float, q: float, at: Positions) -> Magnitudes:
 
 
 def _run(
-    layout: Layout,
+    layout: Csr,
     weight: Floats,
     base: float,
     q: float,

@@ -12,8 +12,8 @@ from dagnorm.magnitude import Magnitude
 from dagnorm.measure.subject import Subject, dag_inputs, graph_inputs, resolve
 from dagnorm.network import paths
 from dagnorm.network.dag import Dag, row_shape
-from dagnorm.network.flow import Flow
 from dagnorm.network.ops import Input, Node
+from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule
 from dagnorm.ranges import Range
 
@@ -55,7 +55,7 @@ def layer_masses(
     target, rule = resolve(subject, example), Rule("norm", base)
     if isinstance(target, Graph):
         return _graph_layers(target, base, x_range)
-    flow, layers = Flow(target, rule, inputs=dag_inputs(target, x_range)), []
+    flow, layers = MassQuery(target, rule, inputs=dag_inputs(target, x_range)), []
     for node, sources in _layers(target).items():
         read = sum(map(flow.node_total, sources), Magnitude())
         mass = flow.node_total(node)
@@ -81,7 +81,7 @@ def heaviest_paths(
         found = graph_paths.heaviest_paths(target, k, base=base, inputs=inputs)
         return [HeavyPath(tuple(map(str, p.nodes)), p.mass, p.mass / norm) for p in found]
 
-    flow, shown = Flow(target, rule, inputs=dag_inputs(target, x_range)), _layers(target)
+    flow, shown = MassQuery(target, rule, inputs=dag_inputs(target, x_range)), _layers(target)
     norm = flow.total()
 
     def describe(stop: paths.Stop) -> str:

@@ -8,7 +8,7 @@ from dagnorm.errors import DagnormError
 from dagnorm.graph import Graph, symbol
 from dagnorm.magnitude import Magnitude, Magnitudes
 from dagnorm.measure.subject import Subject, dag_inputs, graph_inputs, is_single, resolve
-from dagnorm.network.flow import Flow
+from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule
 from dagnorm.ranges import Range
 
@@ -88,6 +88,6 @@ def _measure(
             mass = mass if per else mass.sum()
     else:
         masses = dag_inputs(target, x_range)
-        flow = Flow(target, rule, inputs=masses, single=single, plain=per == "input")
+        flow = MassQuery(target, rule, inputs=masses, single=single, plain=per == "input")
         mass = flow.by_input() if per == "input" else flow.by_output() if per else flow.total()
     return mass ** (1 / rule.q)

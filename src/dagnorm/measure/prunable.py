@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils import prune as masking
 
 from dagnorm.errors import DagnormError, UnsupportedModelError
-from dagnorm.frontends.state import snapshot
+from dagnorm.frontends.torch.state import snapshot
 from dagnorm.graph import Graph, symbol
 from dagnorm.graph.module import GraphModule
 from dagnorm.magnitude import Magnitude
@@ -28,8 +28,8 @@ from dagnorm.network import Network
 from dagnorm.network.constants import Constant, ancestry
 from dagnorm.network.core import current_dag
 from dagnorm.network.dag import Dag
-from dagnorm.network.flow import Flow
 from dagnorm.network.ops import Convolution, Linear
+from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule
 from dagnorm.ranges import Range, read_range
 
@@ -132,7 +132,7 @@ class _ModelWeights(Prunable):
         self.network, self.model, self.x_range = network, network.model, x_range
         self.dag = current_dag(network)
         self.inputs = dag_inputs(self.dag, x_range)
-        self.flow = Flow(self.dag, _RULE, inputs=self.inputs)
+        self.flow = MassQuery(self.dag, _RULE, inputs=self.inputs)
         self.weights = _maskable(self.dag, network.model)
         self.sizes = {name: math.prod(w.uses[0].origin.shape) for name, w in self.weights.items()}
 
@@ -158,7 +158,7 @@ class _ModelWeights(Prunable):
     def scores(self, kept: Mask) -> Floats:
         full = self.flow.values
         left = {use: full[use] * mask for use, mask in self._masks(kept).items()}
-        flow = Flow(self.dag, _RULE, inputs=self.inputs, values={**full, **left})
+        flow = MassQuery(self.dag, _RULE, inputs=self.inputs, values={**full, **left})
         total, scores = flow.total(keep=True), np.zeros(len(kept))
         parts = zip(self.weights.values(), self._parts(scores), strict=True)  # type: ignore[arg-type]
         part_of = {use: part for weight, part in parts for use in weight.uses}

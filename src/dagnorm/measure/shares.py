@@ -9,7 +9,7 @@ from torch import Tensor
 from dagnorm.errors import DagnormError
 from dagnorm.graph import Graph, symbol
 from dagnorm.measure.subject import Subject, as_network, dag_inputs, graph_inputs, is_single
-from dagnorm.network import credit
+from dagnorm.network import attribution
 from dagnorm.network.core import current_dag
 from dagnorm.network.rule import Rule
 from dagnorm.ranges import Range
@@ -35,12 +35,12 @@ def saliency(
         inputs = graph_inputs(network, x_range)
         norm = symbol.masses(network, base=base, inputs=inputs).sum()
         if not norm:
-            raise DagnormError(credit.NO_SHARES)
+            raise DagnormError(attribution.NO_SHARES)
         masses = symbol.edge_masses(network, base=base, inputs=inputs)[network.trainable]
         return {"weight": torch.tensor(np.asarray(masses * (1 / norm)), dtype=dtype)}
 
     dag = current_dag(network)
-    found = credit.shares(dag, rule, dag_inputs(dag, x_range), single=single)
+    found = attribution.shares(dag, rule, dag_inputs(dag, x_range), single=single)
     named = {str(leaf.name): share.to(dtype) for leaf, share in found.items()}
     if network.model is None:
         return dict(reversed(named.items()))

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 
+from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
 from dagnorm.frontends import capture
 from dagnorm.graph import Graph
@@ -17,7 +17,6 @@ from dagnorm.network.dag import Dag, row_shape
 from dagnorm.ranges import Range, read_range
 
 Subject = Graph | Network | nn.Module
-Floats = NDArray[np.float64]
 
 
 def as_network(subject: Subject, example: Any) -> Graph | Network:

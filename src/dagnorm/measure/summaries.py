@@ -7,7 +7,7 @@ from typing import Any
 from dagnorm.graph import EdgeCounts, Graph
 from dagnorm.measure.subject import Subject, resolve
 from dagnorm.network import paths
-from dagnorm.network.flow import Flow
+from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule
 
 
@@ -48,7 +48,7 @@ def summary(subject: Subject, example: Any = None) -> Summary:
             parameters=counts.param,
             edges=counts,
         )
-    flow = Flow(target, Rule("norm"))
+    flow = MassQuery(target, Rule("norm"))
     return Summary(
         inputs=sum(node.size for node in target.inputs),
         outputs=sum(node.size for node in target.outputs),

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from dagnorm.errors import DagnormError
-from dagnorm.network.layout import Shape
+from dagnorm.network.position_classes import Shape
 
 serials = itertools.count()
 

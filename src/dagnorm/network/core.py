@@ -11,7 +11,7 @@ from dagnorm.errors import DagnormError
 from dagnorm.network.constants import evaluate
 from dagnorm.network.dag import Dag, row_shape
 from dagnorm.network.expand import expand
-from dagnorm.network.layout import Shape
+from dagnorm.network.position_classes import Shape
 
 if TYPE_CHECKING:
     from dagnorm.graph import Graph

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from dagnorm.network.constants import Values, ancestry, evaluate
-from dagnorm.network.layout import Layout, Shape
 from dagnorm.network.ops import Input, Node
+from dagnorm.network.position_classes import PositionClasses, Shape
 from dagnorm.network.symbol import Symbol
 
 
@@ -62,7 +62,7 @@ class Dag:
                     known.pop(source, None)
         return [known[node].expand(len(inputs[0]), *node.shape) for node in self.outputs]
 
-    def plan(self, layouts: Sequence[Layout], device: torch.device) -> Plan:
+    def plan(self, layouts: Sequence[PositionClasses], device: torch.device) -> Plan:
         """Return the symbol for inputs whose axes are each flat or whole."""
         key = (device, *(tuple(axis.count for axis in layout) for layout in layouts))
         if key not in self._plans:

@@ -9,8 +9,8 @@ from torch import Tensor
 from dagnorm.errors import DagnormError, UnsupportedModelError
 from dagnorm.network.constants import Constant, not_finite
 from dagnorm.network.dag import Dag
-from dagnorm.network.layout import Indices
 from dagnorm.network.ops import Activation, Input, Node
+from dagnorm.network.position_classes import Indices
 from dagnorm.network.rule import Rule
 from dagnorm.network.symbol import Gate, factor_value
 

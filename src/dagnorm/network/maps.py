@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dagnorm.network.layout import Indices, Layout, Shape, stored_shape
+from dagnorm.network.position_classes import Indices, PositionClasses, Shape, stored_shape
 
 _BLOCK = 2**20  # weights made non-negative at a time: no layer is ever copied whole
 _THREAD = threading.local()
@@ -68,7 +68,7 @@ class Total(Map):
 
     sums = True
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    def __init__(self, layout: PositionClasses, device: torch.device) -> None:
         counts = np.ones(())
         for axis in layout:
             along = np.ones(1) if axis.count == axis.size else np.bincount(axis.classes)

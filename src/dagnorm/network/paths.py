@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dagnorm.magnitude import Magnitude
-from dagnorm.network import wide
-from dagnorm.network.flow import Flow
-from dagnorm.network.layout import Indices, stored_positions
+from dagnorm.network import scaled_sum
 from dagnorm.network.ops import Input, Node
+from dagnorm.network.position_classes import Indices, stored_positions
+from dagnorm.network.query import MassQuery
 from dagnorm.network.symbol import Gate, Symbol, Term, factor_value
 
 
@@ -28,7 +28,7 @@ class Stop(NamedTuple):
     factor: float = 1.0
 
 
-def depth(flow: Flow, *, maxima: bool) -> int:
+def depth(flow: MassQuery, *, maxima: bool) -> int:
     """Return the most activations on one path, with or without the gates of its maxima."""
 
     def cost(term: Term) -> Tensor | None:
@@ -42,7 +42,7 @@ def depth(flow: Flow, *, maxima: bool) -> int:
         return int(max(0.0, flow.sweep.heaviest(starts, cost)[flow.plan.end].item()))
 
 
-def heaviest(flow: Flow, k: int) -> Iterator[tuple[Magnitude, list[Stop]]]:
+def heaviest(flow: MassQuery, k: int) -> Iterator[tuple[Magnitude, list[Stop]]]:
     """Yield up to ``k`` paths of non-zero mass, heaviest first, each from its start.
 
     One sweep finds the heaviest way into every neuron. A further path follows an earlier one back
@@ -71,7 +71,7 @@ def heaviest(flow: Flow, k: int) -> Iterator[tuple[Magnitude, list[Stop]]]:
 class _Search:
     """log2 of the heaviest way into each neuron, and the edges that achieve it."""
 
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: MassQuery) -> None:
         self.flow = flow
 
         def cost(term: Term) -> Tensor | None:
@@ -82,7 +82,7 @@ class _Search:
 
         flow.total()  # names any weight that is not finite
         with flow.sweeping():
-            entries = {site: wide.entries(mass) for site, mass in flow.sources.items()}
+            entries = {site: scaled_sum.entries(mass) for site, mass in flow.sources.items()}
             starts = {site: m.log2() + e * (m > 0) for site, (m, e) in entries.items()}
             self.scores = flow.sweep.heaviest(starts, cost)
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from dagnorm.magnitude import Magnitude
-from dagnorm.network import wide
+from dagnorm.network import scaled_sum
 from dagnorm.network.constants import Values
 from dagnorm.network.maps import Contract, Scale
 from dagnorm.network.rule import Rule
+from dagnorm.network.scaled_sum import Band, ScaledSum
 from dagnorm.network.symbol import Symbol, Term, factor_value
-from dagnorm.network.wide import Band, Wide
 
 _SUM_BITS = 48  # a sum has fewer than 2**48 terms
 _SINGLE_LOW, _SINGLE_HIGH = -149, 128  # log2 of every non-zero float32, bfloat16 and float16
@@ -40,15 +40,15 @@ class Sweep:
             for term in step.terms
             if term.factor is not None
         }
-        self._bands: dict[Term | float, Wide] = {}
+        self._bands: dict[Term | float, ScaledSum] = {}
 
     def masses(
         self,
-        sources: Mapping[int, Wide],
+        sources: Mapping[int, ScaledSum],
         *,
         keep: Container[int],
-        extra: Mapping[Term, Wide] | None = None,
-    ) -> dict[int, Wide]:
+        extra: Mapping[Term, ScaledSum] | None = None,
+    ) -> dict[int, ScaledSum]:
         """Return the mass of the sites in ``keep`` and of the last, given that of the sources.
 
         ``extra`` is added to the result of the terms that it names.
@@ -62,32 +62,34 @@ class Sweep:
             if extra:
                 parts += [extra[term] for term in step.terms if term in extra]
             if step.axis is None:
-                masses[site] = wide.add([band for part in parts for band in part])
+                masses[site] = scaled_sum.add([band for part in parts for band in part])
             else:
-                masses[site] = wide.concatenate([wide.add(part) for part in parts], step.axis)
+                masses[site] = scaled_sum.concatenate(
+                    [scaled_sum.add(part) for part in parts], step.axis
+                )
             for term in step.terms:
                 if last_use[term.source] == site and term.source not in keep:
                     masses.pop(term.source, None)
         return masses
 
-    def carry(self, term: Term, mass: Wide) -> list[Band]:
+    def carry(self, term: Term, mass: ScaledSum) -> list[Band]:
         """Return bands that add up to one term of a step."""
         return self._apply(term, term.map.forward, mass, _SUM_BITS * term.map.sums)
 
-    def gains(self, end: int, scale: Magnitude) -> Iterator[tuple[int, Wide]]:
+    def gains(self, end: int, scale: Magnitude) -> Iterator[tuple[int, ScaledSum]]:
         """Yield each site with ``scale`` times its gain toward the scalar ``end``, last first."""
-        pending = {end: wide.of_number(scale, self.symbol.device)}
+        pending = {end: scaled_sum.of_number(scale, self.symbol.device)}
         for site in range(end, Symbol.CONSTANT, -1):
             if site not in pending:
                 continue
-            gain = wide.add(pending.pop(site))
+            gain = scaled_sum.add(pending.pop(site))
             yield site, gain
             for term in self.symbol.steps[site].terms:
                 if term.source != Symbol.CONSTANT:
                     back = self._apply(term, term.map.backward, gain, _SUM_BITS)
                     pending.setdefault(term.source, []).extend(back)
 
-    def weight_gain(self, term: Term, mass: Wide, gain: Wide, *, shares: bool) -> Tensor:
+    def weight_gain(self, term: Term, mass: ScaledSum, gain: ScaledSum, *, shares: bool) -> Tensor:
         """Return the derivative in each ``abs(w)**q`` of a term, or with ``shares`` its product
         with ``abs(w)**q``. The tensor is an ordinary one, which may hold 0 or infinity.
         """
@@ -104,7 +106,7 @@ class Sweep:
                 for part in parts
                 for w in weights
             ]
-        first, *rest = (wide.ldexp(part.values, part.exponent) for part in parts)
+        first, *rest = (scaled_sum.ldexp(part.values, part.exponent) for part in parts)
         return sum(rest, first)
 
     def heaviest(
@@ -120,7 +122,7 @@ class Sweep:
                 best[site] = torch.stack(torch.broadcast_tensors(*parts)).amax(0)
         return best
 
-    def _apply(self, term: Term, act: Act, operand: Wide, growth: int) -> list[Band]:
+    def _apply(self, term: Term, act: Act, operand: ScaledSum, growth: int) -> list[Band]:
         results = []
         for w in self._weights(term) if term.factor is not None else [None]:
             for x in operand:
@@ -128,7 +130,7 @@ class Sweep:
                     band = Band(act(x.values, None), x.exponent, x.low, x.high + growth)
                 else:
                     band = self._product(term, act, x, w, growth)
-                results += wide.settled(band)
+                results += scaled_sum.settled(band)
         return results
 
     def _product(self, term: Term, act: Act, x: Band, w: Band, growth: int) -> Band:
@@ -142,13 +144,13 @@ class Sweep:
             values = act(x.values, w.values)
         return Band(values, x.exponent + w.exponent, x.low + w.low, x.high + w.high + growth)
 
-    def _weights(self, term: Term) -> Wide:
+    def _weights(self, term: Term) -> ScaledSum:
         factor, q = self.factors[term], self.rule.q
         if not isinstance(factor, Tensor):
             if not math.isfinite(factor):
-                raise wide.NotFiniteError
+                raise scaled_sum.NotFiniteError
             if factor not in self._bands:
-                self._bands[factor] = wide.of_number(
+                self._bands[factor] = scaled_sum.of_number(
                     Magnitude(abs(factor)) ** q, self.symbol.device
                 )
             return self._bands[factor]
@@ -158,8 +160,8 @@ class Sweep:
         if isinstance(term.map, Contract):  # too large to keep a copy of
             if q == 1 and factor.dtype != torch.float64:
                 return [Band(factor, 0, _SINGLE_LOW, _SINGLE_HIGH)]
-            return wide.of_tensor(factor, q)
-        return self._bands.setdefault(term, wide.of_tensor(factor, q))
+            return scaled_sum.of_tensor(factor, q)
+        return self._bands.setdefault(term, scaled_sum.of_tensor(factor, q))
 
     def _weight_gain(self, term: Term, x: Band, gain: Band, may_round: bool) -> Band:
         """Fold the exponents into the operands where they fit, as the result is far larger."""
@@ -169,8 +171,8 @@ class Sweep:
                 top = math.ceil(x.high)
                 bits = x.exponent + gain.exponent + top
                 low, high = x.low - top + min(gain.low + bits, 0), gain.high + bits + _SUM_BITS
-                if low > -2 * wide.REACH and high < 2 * wide.REACH:
-                    operands = wide.ldexp(x.values, -top), wide.ldexp(gain.values, bits)
+                if low > -2 * scaled_sum.REACH and high < 2 * scaled_sum.REACH:
+                    operands = scaled_sum.ldexp(x.values, -top), scaled_sum.ldexp(gain.values, bits)
                     if self.single and may_round and x.low - top > -120 and high < _SINGLE_HIGH:
                         operands = operands[0].float(), operands[1].float()
                     return Band(term.map.weight_gain(*operands))

@@ -16,7 +16,15 @@ from torch import Tensor
 
 from dagnorm.network import maps
 from dagnorm.network.constants import Constant, Values
-from dagnorm.network.layout import Axis, Indices, Layout, Shape, common, read_through, stored_shape
+from dagnorm.network.position_classes import (
+    Axis,
+    Indices,
+    PositionClasses,
+    Shape,
+    common,
+    read_through,
+    stored_shape,
+)
 from dagnorm.network.rule import Rule
 
 
@@ -46,7 +54,7 @@ class Term:
 class Step:
     """The sum of its terms, or their concatenation along an axis. A source has no terms."""
 
-    layout: Layout
+    layout: PositionClasses
     terms: tuple[Term, ...] = ()
     axis: int | None = None
 
@@ -67,10 +75,10 @@ class Symbol:
         self.device = device
         self.steps = [Step(())]
 
-    def layout(self, site: int) -> Layout:
+    def layout(self, site: int) -> PositionClasses:
         return self.steps[site].layout
 
-    def source(self, layout: Layout) -> int:
+    def source(self, layout: PositionClasses) -> int:
         return self._append(layout)
 
     def combine(self, shape: Shape, links: Sequence[tuple[int, Factor]]) -> int:
@@ -153,7 +161,7 @@ class Symbol:
         """The sum of every neuron of the sites."""
         return self._append((), *(Term(s, maps.Total(self.layout(s), self.device)) for s in sites))
 
-    def _refined(self, site: int, layout: Layout) -> int:
+    def _refined(self, site: int, layout: PositionClasses) -> int:
         """Store a site under finer classes."""
         old = self.layout(site)
         changed = [i for i, (a, b) in enumerate(zip(old, layout, strict=True)) if a.count < b.count]
@@ -166,10 +174,10 @@ class Symbol:
     def _stored(self, site: int) -> Shape:
         return stored_shape(self.layout(site))
 
-    def _moved(self, site: int, layout: Layout, map: maps.Map) -> int:
+    def _moved(self, site: int, layout: PositionClasses, map: maps.Map) -> int:
         return self._append(layout, Term(site, map))
 
-    def _append(self, layout: Layout, *terms: Term, axis: int | None = None) -> int:
+    def _append(self, layout: PositionClasses, *terms: Term, axis: int | None = None) -> int:
         self.steps.append(Step(layout, terms, axis))
         return len(self.steps) - 1
 

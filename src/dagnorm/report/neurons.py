@@ -11,8 +11,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from numpy.typing import NDArray
 
+from dagnorm.arrays import Floats
 from dagnorm.document import counted
 from dagnorm.graph import FIXED, PARAM, RELU, Graph
 from dagnorm.graph.symbol import edge_masses, masses
@@ -29,8 +29,6 @@ from dagnorm.report.canvas import (
 )
 from dagnorm.report.placement import place
 from dagnorm.report.subjects import graph_or_network, node_names, small_graph, starts
-
-Floats = NDArray[np.float64]
 
 _DASHES: tuple[Any, ...] = ("solid", (0, (3, 1.5)), "solid")
 _LABELLED_EDGES, _LABELLED_NODES = 24, 48

@@ -1,7 +1,7 @@
 """What a rule is given, and the tables that the rules enter themselves in.
 
-A rule gets the `Call`, then the operator's inputs in order, with None for one left out. It returns
-the value of the first output, or a tuple for all. A sequence is a list.
+A rule gets the `OnnxCall`, then the operator's inputs in order, with None for one left out. It
+returns the value of the first output, or a tuple for all. A sequence is a list.
 """
 
 import math
@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.moves import Value
+from dagnorm.frontends.build.moves import Value
 from dagnorm.frontends.onnx.file import require
-from dagnorm.frontends.signature import MAX_INPUT_SIZE
-from dagnorm.network.layout import Shape
+from dagnorm.frontends.torch.signature import MAX_INPUT_SIZE
 from dagnorm.network.ops import Node
+from dagnorm.network.position_classes import Shape
 
 MAX_TABLE = 2**24  # positions along one axis, or entries of a table of positions
 
@@ -29,7 +29,7 @@ FOLDS: dict[str, Translation] = {}
 
 
 @dataclass(frozen=True)
-class Call:
+class OnnxCall:
     """One node of the file. Indexing gives an attribute, or its default in that opset, or None."""
 
     name: str

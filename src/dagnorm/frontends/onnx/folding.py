@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends import moves
+from dagnorm.frontends.build import moves
 from dagnorm.frontends.onnx.call import (
     FOLDS,
     RULES,
-    Call,
+    OnnxCall,
     axes_of,
     axis_of,
     check_table,
@@ -60,21 +60,21 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def fold(call: Call, *inputs: Any) -> Any:
+def fold(call: OnnxCall, *inputs: Any) -> Any:
     """Translate an operator whose inputs are all constants."""
     return FOLDS.get(call.name, _through_ops)(call, *inputs)
 
 
-def reduced_axes(call: Call, rank: int, given: Any) -> list[int]:
+def reduced_axes(call: OnnxCall, rank: int, given: Any) -> list[int]:
     axes = np.ravel(call.setting("axes", given) if given or call["axes"] else []).tolist()
     return axes_of(axes or ([] if call["noop_with_empty_axes"] else range(rank)), rank)
 
 
-def reduced_shape(call: Call, shape: tuple[int, ...], axes: list[int]) -> list[int]:
+def reduced_shape(call: OnnxCall, shape: tuple[int, ...], axes: list[int]) -> list[int]:
     return [1 if i in axes else n for i, n in enumerate(shape) if call["keepdims"] or i not in axes]
 
 
-def _through_ops(call: Call, first: Constant, *others: Any) -> Constant:
+def _through_ops(call: OnnxCall, first: Constant, *others: Any) -> Constant:
     """Run the operator's ordinary rule as a small network, whose input is the first constant."""
     source = Node(Input(), (), first.shape)
     dag = Dag([source], [RULES[call.name](call, source, *others)])
@@ -88,7 +88,7 @@ def _through_ops(call: Call, first: Constant, *others: Any) -> Constant:
     return Constant.derived(run, first, dag.weights)
 
 
-def _entrywise(call: Call, *inputs: Constant) -> Constant:
+def _entrywise(call: OnnxCall, *inputs: Constant) -> Constant:
     shape = checked(np.broadcast_shapes(*(constant.shape for constant in inputs)))
     function = _ENTRYWISE.get(call.name) or (torch.fmod if call["fmod"] else torch.remainder)
     result = Constant.derived(function, *inputs)
@@ -98,33 +98,33 @@ def _entrywise(call: Call, *inputs: Constant) -> Constant:
     return result
 
 
-def _reduction(call: Call, x: Constant, given: Constant | None = None) -> Constant:
+def _reduction(call: OnnxCall, x: Constant, given: Constant | None = None) -> Constant:
     axes = reduced_axes(call, len(x.shape), given)
     shape, function = reduced_shape(call, x.shape, axes), _REDUCTIONS[call.name]
     # To torch, no axes mean all of them, so it is always given one more, of size 1.
     return Constant.derived(lambda t: function(t[..., None], [*axes, -1]).reshape(shape), x)
 
 
-def _constant(call: Call) -> Constant:
+def _constant(call: OnnxCall) -> Constant:
     ((name, value),) = call.attributes.items()
     if name not in ("value", "value_float", "value_floats", "value_int", "value_ints"):
         raise UnsupportedModelError("sparse tensors and text are not read")
     return Constant.of(torch.as_tensor(value))
 
 
-def _filled(call: Call, sizes: Constant) -> Constant:
+def _filled(call: OnnxCall, sizes: Constant) -> Constant:
     value = torch.zeros(()) if call["value"] is None else call["value"].reshape(())
     shape = checked(known(sizes))
     return moves.rearranged(Constant.of(value), lambda tensor: tensor.expand(shape))
 
 
-def _range(call: Call, start: Constant, limit: Constant, step: Constant) -> Constant:
+def _range(call: OnnxCall, start: Constant, limit: Constant, step: Constant) -> Constant:
     count = max(math.ceil((known(limit) - known(start)) / known(step)), 0)
     check_table(count)
     return Constant.of(start.example + step.example * torch.arange(count))
 
 
-def _dequantise(call: Call, x: Constant, scale: Constant, zero: Any = None) -> Constant:
+def _dequantise(call: OnnxCall, x: Constant, scale: Constant, zero: Any = None) -> Constant:
     """Integer weights with their scales are one parameter, under the name of the integers."""
     if call["block_size"]:
         raise UnsupportedModelError("weights that are quantised in blocks are not read")

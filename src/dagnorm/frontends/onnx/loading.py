@@ -10,15 +10,15 @@ from onnx import ValueInfoProto
 
 from dagnorm.errors import DagnormError, UnsupportedModelError, notify, suggestion
 from dagnorm.files.disk import PathLike
-from dagnorm.frontends import moves, refusal
+from dagnorm.frontends.build import moves, refusal
 from dagnorm.frontends.onnx.file import File, holds_floats, require
 from dagnorm.frontends.onnx.reader import Initializers, Reader
 from dagnorm.frontends.onnx.rows import OneRow, check_rows_apart, mixed
-from dagnorm.frontends.signature import Signature
+from dagnorm.frontends.torch.signature import Signature
 from dagnorm.network.constants import Constant, not_finite, without_autocast
 from dagnorm.network.dag import Dag
-from dagnorm.network.layout import Shape
 from dagnorm.network.ops import Input, Node, Origin
+from dagnorm.network.position_classes import Shape
 
 MAX_ROWS = 2**16
 

@@ -9,13 +9,21 @@ import torch
 from torch import Tensor
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends import arithmetic, moves, refusal
-from dagnorm.frontends.moves import Value, rearranged
-from dagnorm.frontends.onnx.call import Call, axes_of, axis_of, check_table, checked, known, rule
+from dagnorm.frontends.build import arithmetic, moves, refusal
+from dagnorm.frontends.build.moves import Value, rearranged
+from dagnorm.frontends.onnx.call import (
+    OnnxCall,
+    axes_of,
+    axis_of,
+    check_table,
+    checked,
+    known,
+    rule,
+)
 from dagnorm.frontends.onnx.file import DTYPES, holds_floats, require
 from dagnorm.network.constants import Constant
-from dagnorm.network.layout import Indices
 from dagnorm.network.ops import Node
+from dagnorm.network.position_classes import Indices
 
 
 def reshape(x: Value, sizes: Sequence[int]) -> Any:
@@ -70,19 +78,19 @@ def _picked(values: Sequence[Value], positions: Indices) -> Value:
 
 
 @rule("Identity", "ai.onnx.ml.ZipMap", constants=True)
-def _identity(call: Call, x: Value) -> Value:
+def _identity(call: OnnxCall, x: Value) -> Value:
     return x
 
 
 @rule("Dropout", constants=True)
-def _dropout(call: Call, x: Value, ratio: Any = None, training: Any = None) -> Value:
+def _dropout(call: OnnxCall, x: Value, ratio: Any = None, training: Any = None) -> Value:
     if training is not None and known(training) and (ratio is None or known(ratio)):
         raise UnsupportedModelError("it draws random numbers; export the model in eval mode")
     return x
 
 
 @rule("Cast", "CastLike", constants=True)
-def _cast(call: Call, x: Value, like: Value | None = None) -> Value:
+def _cast(call: OnnxCall, x: Value, like: Value | None = None) -> Value:
     if like is None:
         if isinstance(x, Node) and not holds_floats(call["to"]):
             raise UnsupportedModelError(refusal.JUMP)
@@ -102,13 +110,13 @@ def _cast(call: Call, x: Value, like: Value | None = None) -> Value:
 
 
 @rule("Shape", "Size", constants=True)
-def _shape(call: Call, x: Value) -> Constant:
+def _shape(call: OnnxCall, x: Value) -> Constant:
     sizes = math.prod(x.shape) if call.name == "Size" else x.shape[call["start"] : call["end"]]
     return Constant.of(torch.tensor(sizes, dtype=torch.int64))
 
 
 @rule("Reshape", constants=True)
-def _reshape(call: Call, x: Value, sizes: Value) -> Value:
+def _reshape(call: OnnxCall, x: Value, sizes: Value) -> Value:
     copied = not call["allowzero"]
     shape = [x.shape[i] if n == 0 and copied else n for i, n in enumerate(known(sizes))]
     if shape.count(-1) == 1:
@@ -117,14 +125,14 @@ def _reshape(call: Call, x: Value, sizes: Value) -> Value:
 
 
 @rule("Flatten", constants=True)
-def _flatten(call: Call, x: Value) -> Value:
+def _flatten(call: OnnxCall, x: Value) -> Value:
     axis = call["axis"]
     require(abs(axis) <= len(x.shape), f"the shape {x.shape} has no axis {axis}")
     return reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 @rule("Squeeze", constants=True)
-def _squeeze(call: Call, x: Value, given: Value | None = None) -> Value:
+def _squeeze(call: OnnxCall, x: Value, given: Value | None = None) -> Value:
     axes = call.setting("axes", given)
     if axes is None:
         return reshape(x, [size for size in x.shape if size != 1])
@@ -133,7 +141,7 @@ def _squeeze(call: Call, x: Value, given: Value | None = None) -> Value:
 
 
 @rule("Unsqueeze", constants=True)
-def _unsqueeze(call: Call, x: Value, given: Value | None = None) -> Value:
+def _unsqueeze(call: OnnxCall, x: Value, given: Value | None = None) -> Value:
     axes, shape = np.ravel(call.setting("axes", given)).tolist(), list(x.shape)
     for axis in sorted(axes_of(axes, len(shape) + len(axes))):
         shape.insert(axis, 1)
@@ -141,17 +149,17 @@ def _unsqueeze(call: Call, x: Value, given: Value | None = None) -> Value:
 
 
 @rule("Transpose", constants=True)
-def _transpose(call: Call, x: Value) -> Value:
+def _transpose(call: OnnxCall, x: Value) -> Value:
     return permute(x, call["perm"] or range(len(x.shape))[::-1])
 
 
 @rule("Expand", constants=True)
-def _expand(call: Call, x: Value, sizes: Value) -> Value:
+def _expand(call: OnnxCall, x: Value, sizes: Value) -> Value:
     return expand(x, known(sizes))
 
 
 @rule("Tile", constants=True)
-def _tile(call: Call, x: Value, counts: Value) -> Value:
+def _tile(call: OnnxCall, x: Value, counts: Value) -> Value:
     for axis, (size, count) in enumerate(zip(x.shape, known(counts), strict=True)):
         if count != 1:
             check_table(size, count)
@@ -160,7 +168,7 @@ def _tile(call: Call, x: Value, counts: Value) -> Value:
 
 
 @rule("Concat", constants=True)
-def _concatenate(call: Call, *parts: Value) -> Value:
+def _concatenate(call: OnnxCall, *parts: Value) -> Value:
     filled = [part for part in parts if math.prod(part.shape)] or list(parts)
     axis = axis_of(call["axis"], len(filled[0].shape))
     others = {(len(part.shape), *part.shape[:axis], *part.shape[axis + 1 :]) for part in filled}
@@ -183,7 +191,7 @@ def _chunks(size: int, each: int) -> list[int]:
 
 
 @rule("Split", constants=True)
-def _split(call: Call, x: Value, given: Value | None = None) -> tuple[Value, ...]:
+def _split(call: OnnxCall, x: Value, given: Value | None = None) -> tuple[Value, ...]:
     axis = axis_of(call["axis"], len(x.shape))
     sizes = call.setting("split", given) or _chunks(
         x.shape[axis], -(-x.shape[axis] // call.outputs)
@@ -193,7 +201,7 @@ def _split(call: Call, x: Value, given: Value | None = None) -> tuple[Value, ...
 
 
 @rule("SplitToSequence", constants=True)
-def _split_to_sequence(call: Call, x: Value, given: Value | None = None) -> list[Value]:
+def _split_to_sequence(call: OnnxCall, x: Value, given: Value | None = None) -> list[Value]:
     axis, sizes = axis_of(call["axis"], len(x.shape)), 1 if given is None else known(given)
     parts = _parts(x, axis, _chunks(x.shape[axis], sizes) if isinstance(sizes, int) else sizes)
     if given is None and not call["keepdims"]:
@@ -202,12 +210,12 @@ def _split_to_sequence(call: Call, x: Value, given: Value | None = None) -> list
 
 
 @rule("SequenceAt", constants=True)
-def _sequence_at(call: Call, parts: list[Value], position: Value) -> Value:
+def _sequence_at(call: OnnxCall, parts: list[Value], position: Value) -> Value:
     return parts[known(position)]
 
 
 @rule("Slice", constants=True)
-def _slice(call: Call, x: Value, *given: Any) -> Value:
+def _slice(call: OnnxCall, x: Value, *given: Any) -> Value:
     names = "starts", "ends", "axes", "steps"
     starts, ends, axes, steps = map(call.setting, names, (*given, *[None] * len(names)))
     axes = axes_of(axes or range(len(starts)), len(x.shape))
@@ -222,7 +230,7 @@ def _slice(call: Call, x: Value, *given: Any) -> Value:
 
 
 @rule("Gather", constants=True)
-def _gather(call: Call, x: Value, index: Value) -> Value:
+def _gather(call: OnnxCall, x: Value, index: Value) -> Value:
     if isinstance(x, Constant) and isinstance(index, Node):
         raise UnsupportedModelError(refusal.reason_for("embedding"))
     axis = axis_of(call["axis"], len(x.shape))
@@ -231,7 +239,7 @@ def _gather(call: Call, x: Value, index: Value) -> Value:
 
 
 @rule("GatherElements", constants=True)
-def _gather_elements(call: Call, x: Value, index: Value) -> Value:
+def _gather_elements(call: OnnxCall, x: Value, index: Value) -> Value:
     axis = axis_of(call["axis"], len(x.shape))
     at = torch.tensor(_indices(index, x.shape[axis]))
     return moves.gather([x], torch.tensor(_positions(x)).gather(axis, at))
@@ -242,7 +250,7 @@ def _coordinates(x: Value, index: Value) -> tuple[Indices, ...]:
 
 
 @rule("GatherND", constants=True)
-def _gather_nd(call: Call, x: Value, index: Value) -> Value:
+def _gather_nd(call: OnnxCall, x: Value, index: Value) -> Value:
     if call["batch_dims"]:
         raise UnsupportedModelError("it is read only without batch_dims")
     check_table(*index.shape[:-1], *x.shape[index.shape[-1] :])
@@ -250,7 +258,7 @@ def _gather_nd(call: Call, x: Value, index: Value) -> Value:
 
 
 @rule("ScatterND", constants=True)
-def _scatter_nd(call: Call, x: Value, index: Value, updates: Value) -> Value:
+def _scatter_nd(call: OnnxCall, x: Value, index: Value, updates: Value) -> Value:
     if call["reduction"] not in (None, "none"):
         raise UnsupportedModelError("it is read only without a reduction")
     check_table(*index.shape[:-1], *x.shape[index.shape[-1] :])
@@ -260,13 +268,13 @@ def _scatter_nd(call: Call, x: Value, index: Value, updates: Value) -> Value:
 
 
 @rule("Trilu", constants=True)
-def _triangle(call: Call, x: Value, diagonal: Value | None = None) -> Value:
+def _triangle(call: OnnxCall, x: Value, diagonal: Value | None = None) -> Value:
     keep, offset = np.triu if call["upper"] else np.tril, 0 if diagonal is None else known(diagonal)
     return _picked([x], keep(_positions(x) + 1, offset) - 1)
 
 
 @rule("DepthToSpace", "SpaceToDepth", constants=True)
-def _shuffle(call: Call, x: Value) -> Value:
+def _shuffle(call: OnnxCall, x: Value) -> Value:
     (n, c, h, w), b = x.shape, call["blocksize"]
     crd = {None: False, "DCR": False, "CRD": True}[call["mode"]]
     if call.name == "SpaceToDepth":
@@ -292,7 +300,7 @@ def pad(
 
 
 @rule("Pad")
-def _pad(call: Call, x: Node, given: Any = None, fill: Any = None, axes: Any = None) -> Node:
+def _pad(call: OnnxCall, x: Node, given: Any = None, fill: Any = None, axes: Any = None) -> Node:
     rank, amounts = len(x.shape), call.setting("pads", given)
     axes = range(rank) if axes is None else axes_of(known(axes), rank)
     sides = zip(amounts[: len(axes)], amounts[len(axes) :], strict=True)

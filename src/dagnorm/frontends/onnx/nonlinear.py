@@ -9,21 +9,21 @@ import numpy as np
 import torch
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends import arithmetic, moves, refusal, windows as sliding
-from dagnorm.frontends.activations import activation
-from dagnorm.frontends.arithmetic import add, multiply
-from dagnorm.frontends.moves import Value
-from dagnorm.frontends.onnx.call import Call, axis_of, rule
+from dagnorm.frontends.build import arithmetic, moves, refusal, windows as sliding
+from dagnorm.frontends.build.activations import activation
+from dagnorm.frontends.build.arithmetic import add, multiply
+from dagnorm.frontends.build.moves import Value
+from dagnorm.frontends.build.registry import is_applied
+from dagnorm.frontends.onnx.call import OnnxCall, axis_of, rule
 from dagnorm.frontends.onnx.file import require
 from dagnorm.frontends.onnx.movements import expand
-from dagnorm.frontends.registry import is_applied
 from dagnorm.network.constants import Constant
 from dagnorm.network.ops import Node
 
 _FLOAT_MAX = float(str(np.finfo(np.float32).max))
 
 # The registered activation behind each operator, and its arguments.
-_ACTIVATIONS: dict[str, Callable[[Call], tuple[Any, ...]]] = {
+_ACTIVATIONS: dict[str, Callable[[OnnxCall], tuple[Any, ...]]] = {
     "Abs": lambda call: ("abs",),
     "Celu": lambda call: ("celu", call["alpha"]),
     "Elu": lambda call: ("elu", call["alpha"], 1, 1),
@@ -42,32 +42,32 @@ _ACTIVATIONS: dict[str, Callable[[Call], tuple[Any, ...]]] = {
 
 
 @rule(*_ACTIVATIONS)
-def _activation(call: Call, x: Node) -> Node:
+def _activation(call: OnnxCall, x: Node) -> Node:
     name, *arguments = _ACTIVATIONS[call.name](call)
     return activation(name, x, *arguments)
 
 
 @rule("PRelu")
-def _prelu(call: Call, x: Node, slope: Value) -> Node:
+def _prelu(call: OnnxCall, x: Node, slope: Value) -> Node:
     require(np.broadcast_shapes(x.shape, slope.shape) == x.shape, "its slope does not fit")
     return activation("_prelu_kernel", x, slope)
 
 
 @rule("Swish")
-def _swish(call: Call, x: Node) -> Node:
+def _swish(call: OnnxCall, x: Node) -> Node:
     rate = call["alpha"]
     return add(activation("silu", add(x, 0.0, rate)), 0.0, 1 / rate) if rate else multiply(x, 0.5)
 
 
 @rule("Shrink")
-def _shrink(call: Call, x: Node) -> Node:
+def _shrink(call: OnnxCall, x: Node) -> Node:
     if call["bias"] != call["lambd"] or call["lambd"] < 0:
         raise UnsupportedModelError(refusal.JUMP)
     return activation("softshrink", x, call["lambd"])
 
 
 @rule("HardSigmoid")
-def _hard_sigmoid(call: Call, x: Node) -> Node:
+def _hard_sigmoid(call: OnnxCall, x: Node) -> Node:
     """``clip(αx + β, 0, 1)``. With the shift outside, the mass is that of the function itself."""
     slope, shift = call["alpha"], call["beta"]
     if math.isclose(slope, 1 / 6, rel_tol=1e-7) and shift == 1 / 2:
@@ -76,14 +76,14 @@ def _hard_sigmoid(call: Call, x: Node) -> Node:
 
 
 @rule("Clip")
-def _clip(call: Call, x: Node, low: Any = None, high: Any = None) -> Node:
+def _clip(call: OnnxCall, x: Node, low: Any = None, high: Any = None) -> Node:
     if call.version < 11:  # the largest float32 stands for no bound
         low, high = (None if abs(call[end]) >= _FLOAT_MAX else call[end] for end in ("min", "max"))
     return x if low is None and high is None else arithmetic.clamp(x, low, high)
 
 
 @rule("Max", "Min")
-def _extreme(call: Call, *values: Value) -> Node:
+def _extreme(call: OnnxCall, *values: Value) -> Node:
     smallest, nodes = call.name == "Min", [value for value in values if isinstance(value, Node)]
     shape, x = np.broadcast_shapes(*(node.shape for node in nodes)), nodes[0]
     if len(nodes) > 1:
@@ -97,7 +97,7 @@ def _extreme(call: Call, *values: Value) -> Node:
 
 
 @rule("Softmax", "LogSoftmax")
-def _softmax(call: Call, x: Node) -> Node:
+def _softmax(call: OnnxCall, x: Node) -> Node:
     axis, shape = axis_of(call["axis"], len(x.shape)), x.shape
     if call.version < 13:  # it then ran over that axis and all the later ones
         x = moves.reshape(x, (*shape[:axis], math.prod(shape[axis:])))
@@ -106,7 +106,7 @@ def _softmax(call: Call, x: Node) -> Node:
 
 
 @rule("Log", "Exp")
-def _log_or_exp(call: Call, x: Node) -> Node:
+def _log_or_exp(call: OnnxCall, x: Node) -> Node:
     if call.name == "Log" and is_applied("sigmoid", x):
         return activation("log_sigmoid_forward", x.inputs[0])
     return refusal.other_softmax(x, log=call.name == "Log")

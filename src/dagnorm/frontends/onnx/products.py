@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends import arithmetic, moves, refusal, windows as sliding
-from dagnorm.frontends.arithmetic import add, multiply
-from dagnorm.frontends.moves import Value
+from dagnorm.frontends.build import arithmetic, moves, refusal, windows as sliding
+from dagnorm.frontends.build.arithmetic import add, multiply
+from dagnorm.frontends.build.moves import Value
 from dagnorm.frontends.onnx import spelled
-from dagnorm.frontends.onnx.call import Call, check_table, rule
+from dagnorm.frontends.onnx.call import OnnxCall, check_table, rule
 from dagnorm.frontends.onnx.file import require
 from dagnorm.frontends.onnx.movements import expand, permute, reshape
 from dagnorm.network.constants import Constant
@@ -25,41 +25,41 @@ Labelled = tuple[Any, list[str]]
 
 
 @rule("Add", "Sub")
-def _add(call: Call, a: Value, b: Value) -> Node:
+def _add(call: OnnxCall, a: Value, b: Value) -> Node:
     return add(a, b, 1, 1 if call.name == "Add" else -1)
 
 
 @rule("Sum", "Mean")
-def _sum(call: Call, *terms: Value) -> Node:
+def _sum(call: OnnxCall, *terms: Value) -> Node:
     total: Any = reduce(add, sorted(terms, key=lambda term: isinstance(term, Constant)))
     return total if call.name == "Sum" else multiply(total, 1 / len(terms))
 
 
 @rule("Neg")
-def _negate(call: Call, x: Node) -> Node:
+def _negate(call: OnnxCall, x: Node) -> Node:
     return multiply(x, -1.0)
 
 
 @rule("Mul")
-def _multiply(call: Call, a: Value, b: Value) -> Node:
+def _multiply(call: OnnxCall, a: Value, b: Value) -> Node:
     if isinstance(a, Node) and isinstance(b, Node):
         return spelled.product(a, b, call.dtype)
     return multiply(a, b)
 
 
 @rule("Div")
-def _divide(call: Call, a: Value, b: Value) -> Node:
+def _divide(call: OnnxCall, a: Value, b: Value) -> Node:
     return arithmetic.divide(a, b)
 
 
 @rule("ai.onnx.ml.Scaler")
-def _scaler(call: Call, x: Node) -> Node:
+def _scaler(call: OnnxCall, x: Node) -> Node:
     offset, scale = (Constant.of(torch.tensor(call[name])) for name in ("offset", "scale"))
     return multiply(add(x, offset, 1, -1), scale)
 
 
 @rule("BatchNormalization")
-def _batch_norm(call: Call, x: Node, *statistics: Any) -> Node:
+def _batch_norm(call: OnnxCall, x: Node, *statistics: Any) -> Node:
     if call["training_mode"] or call.outputs > 1:
         raise UnsupportedModelError(
             "batch norm in training mode divides by a statistic of the batch; keep running "
@@ -73,13 +73,13 @@ def _batch_norm(call: Call, x: Node, *statistics: Any) -> Node:
 
 
 @rule("MatMul")
-def _matmul(call: Call, a: Value, b: Value) -> Node:
+def _matmul(call: OnnxCall, a: Value, b: Value) -> Node:
     require(a.shape[-1] == b.shape[-2:][0], f"{a.shape} and {b.shape} cannot be multiplied")
     return arithmetic.matmul(a, b)
 
 
 @rule("Gemm")
-def _gemm(call: Call, a: Value, b: Value, bias: Value | None = None) -> Node:
+def _gemm(call: OnnxCall, a: Value, b: Value, bias: Value | None = None) -> Node:
     if call["transA"] and (rank := len(a.shape)) > 1:
         a = permute(a, [*range(rank - 2), -1, -2])
     b = permute(b, [1, 0]) if call["transB"] else b
@@ -92,7 +92,7 @@ def _gemm(call: Call, a: Value, b: Value, bias: Value | None = None) -> Node:
 
 
 @rule("Einsum")
-def _einsum(call: Call, *values: Value) -> Node:
+def _einsum(call: OnnxCall, *values: Value) -> Node:
     if sum(isinstance(value, Node) for value in values) > 1:
         raise UnsupportedModelError(refusal.PRODUCT)
     terms, result = _letters(call["equation"], [len(value.shape) for value in values])

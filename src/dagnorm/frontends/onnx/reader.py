@@ -12,13 +12,13 @@ import torch
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends import moves, refusal, registry
-from dagnorm.frontends.moves import Value
+from dagnorm.frontends.build import moves, refusal, registry
+from dagnorm.frontends.build.moves import Value
 from dagnorm.frontends.onnx import movements, nonlinear, products, windows  # noqa: F401
-from dagnorm.frontends.onnx.call import FOLDS, RULES, Call, checked, known
+from dagnorm.frontends.onnx.call import FOLDS, RULES, OnnxCall, checked, known
 from dagnorm.frontends.onnx.file import DTYPES, File, domain_of, holds_floats, require
 from dagnorm.frontends.onnx.folding import fold
-from dagnorm.frontends.signature import MAX_INPUT_SIZE
+from dagnorm.frontends.torch.signature import MAX_INPUT_SIZE
 from dagnorm.network.constants import Constant
 from dagnorm.network.ops import Concatenate, Node, Origin
 
@@ -113,7 +113,7 @@ class Reader:
                     for node in _nodes([value]):
                         moves.label(node, path, proto.op_type)
 
-    def translate(self, call: Call, proto: NodeProto, inputs: list[Any]) -> Any:
+    def translate(self, call: OnnxCall, proto: NodeProto, inputs: list[Any]) -> Any:
         """Apply an operator's rule."""
         if call.name == "If" and not _nodes(inputs):
             branch = call["then_branch" if np.all(known(inputs[0])) else "else_branch"]
@@ -155,7 +155,7 @@ class Reader:
             return [*results, *self._refused(proto, inputs, reason, len(results))]
         return results
 
-    def _call(self, proto: NodeProto) -> Call:
+    def _call(self, proto: NodeProto) -> OnnxCall:
         """Check a node against its operator's schema, and fill in the default attributes."""
         domain, name = domain_of(proto.domain), _name(proto)
         require(domain in self.file.opsets, f"the file has no opset for the domain {domain!r}")
@@ -181,7 +181,7 @@ class Reader:
         types = (self._types[name] for name in proto.input if name in self._types)
         dtype = DTYPES[next(filter(holds_floats, types), TensorProto.FLOAT)]
         version = schema.since_version if schema else 1
-        return Call(name, version, attributes, len(proto.output), dtype)
+        return OnnxCall(name, version, attributes, len(proto.output), dtype)
 
     def _attribute(self, setting: AttributeProto) -> Any:
         value = helper.get_attribute_value(setting)

@@ -12,15 +12,15 @@ import torch
 from onnx import NodeProto
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends import moves
-from dagnorm.frontends.check import may_mix_rows
-from dagnorm.frontends.onnx.call import Call
+from dagnorm.frontends.build import moves
+from dagnorm.frontends.onnx.call import OnnxCall
 from dagnorm.frontends.onnx.movements import expand, reshape
 from dagnorm.frontends.onnx.reader import Reader
+from dagnorm.frontends.torch.check import may_mix_rows
 from dagnorm.network.constants import Constant
 from dagnorm.network.dag import Dag
-from dagnorm.network.layout import Shape
 from dagnorm.network.ops import Node
+from dagnorm.network.position_classes import Shape
 
 
 class OneRow(Reader):
@@ -30,7 +30,7 @@ class OneRow(Reader):
         super().__init__(batch.initializers, inputs)
         self._batch, self._rows = batch, rows
 
-    def translate(self, call: Call, proto: NodeProto, inputs: list[Any]) -> Any:
+    def translate(self, call: OnnxCall, proto: NodeProto, inputs: list[Any]) -> Any:
         x, result = next(iter(inputs), None), self._batch.values.get(proto.output[0])
         if not isinstance(result, Node):
             return super().translate(call, proto, inputs)

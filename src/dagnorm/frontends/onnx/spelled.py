@@ -14,12 +14,12 @@ import torch
 from numpy.polynomial import Polynomial
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends import arithmetic, refusal
-from dagnorm.frontends.activations import activation, self_gated, unscaled
-from dagnorm.frontends.arithmetic import add, multiply
-from dagnorm.frontends.moves import Value, fixed_number
-from dagnorm.frontends.onnx.call import Call, rule
-from dagnorm.frontends.registry import is_activation, is_applied
+from dagnorm.frontends.build import arithmetic, refusal
+from dagnorm.frontends.build.activations import activation, self_gated, unscaled
+from dagnorm.frontends.build.arithmetic import add, multiply
+from dagnorm.frontends.build.moves import Value, fixed_number
+from dagnorm.frontends.build.registry import is_activation, is_applied
+from dagnorm.frontends.onnx.call import OnnxCall, rule
 from dagnorm.network.ops import Activation, Affine, Node
 
 HalfLine = tuple[float, int]
@@ -55,7 +55,7 @@ def product(a: Node, b: Node, dtype: torch.dtype) -> Node:
 
 
 @rule("Pow")
-def _power(call: Call, x: Value, exponent: Value) -> Node:
+def _power(call: OnnxCall, x: Value, exponent: Value) -> Node:
     power = _number(exponent)
     if not isinstance(x, Node) or power not in (1, 2, 3):
         raise UnsupportedModelError(refusal.PRODUCT)
@@ -64,12 +64,12 @@ def _power(call: Call, x: Value, exponent: Value) -> Node:
 
 
 @rule("Sign")
-def _sign(call: Call, x: Node) -> Node:
+def _sign(call: OnnxCall, x: Node) -> Node:
     return Node(Sign(refusal.JUMP), (x,), x.shape)
 
 
 @rule("Erf")
-def _erf(call: Call, x: Node) -> Node:
+def _erf(call: OnnxCall, x: Node) -> Node:
     if is_activation("erf"):
         return activation("erf", x)
     source, scale, shift = unscaled(x)
@@ -79,7 +79,7 @@ def _erf(call: Call, x: Node) -> Node:
 
 
 @rule("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-def _compare(call: Call, a: Value, b: Value) -> Node:
+def _compare(call: OnnxCall, a: Value, b: Value) -> Node:
     x, other, direction = (a, b, 1) if isinstance(a, Node) else (b, a, -1)
     threshold = _number(other)
     if threshold is None or np.broadcast_shapes(a.shape, b.shape) != x.shape:
@@ -90,7 +90,7 @@ def _compare(call: Call, a: Value, b: Value) -> Node:
 
 
 @rule("Where")
-def _where(call: Call, condition: Value, a: Value, b: Value) -> Node:
+def _where(call: OnnxCall, condition: Value, a: Value, b: Value) -> Node:
     if isinstance(condition, Node) and isinstance(condition.op, Comparison):
         (z,), (threshold, direction) = condition.inputs, condition.op.side
         above, below = (a, b) if direction > 0 else (b, a)

@@ -9,17 +9,17 @@ import torch
 from numpy.typing import NDArray
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends import moves, refusal, windows
-from dagnorm.frontends.activations import activation
-from dagnorm.frontends.arithmetic import add
-from dagnorm.frontends.onnx.call import Call, axes_of, check_table, known, rule
+from dagnorm.frontends.build import moves, refusal, windows
+from dagnorm.frontends.build.activations import activation
+from dagnorm.frontends.build.arithmetic import add
+from dagnorm.frontends.onnx.call import OnnxCall, axes_of, check_table, known, rule
 from dagnorm.frontends.onnx.file import require
 from dagnorm.frontends.onnx.folding import reduced_axes, reduced_shape
 from dagnorm.frontends.onnx.movements import pad, reshape
-from dagnorm.network.layout import Indices, Shape
 from dagnorm.network.ops import Node
+from dagnorm.network.position_classes import Indices, Shape
 
-Floats = NDArray[np.floating[Any]]
+AnyFloats = NDArray[np.floating[Any]]
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class _Window:
     auto_pad: str
 
     @classmethod
-    def read(cls, call: Call, x: Node, kernel: Shape) -> "_Window":
+    def read(cls, call: OnnxCall, x: Node, kernel: Shape) -> "_Window":
         rank, auto_pad = len(x.shape) - 2, call["auto_pad"]
         strides, dilations = (tuple(call[name] or [1] * rank) for name in ("strides", "dilations"))
         pads = call["pads"] or [0] * 2 * rank
@@ -83,7 +83,7 @@ class _Window:
 
 
 @rule("Conv", "ConvTranspose")
-def _convolution(call: Call, x: Any, weight: Any, bias: Any = None) -> Node:
+def _convolution(call: OnnxCall, x: Any, weight: Any, bias: Any = None) -> Node:
     if isinstance(weight, Node) or isinstance(bias, Node):
         raise UnsupportedModelError(refusal.KERNEL)
     window, groups = _Window.read(call, x, weight.shape[2:]), call["group"]
@@ -96,7 +96,7 @@ def _convolution(call: Call, x: Any, weight: Any, bias: Any = None) -> Node:
     return add(y, reshape(bias, (y.shape[1], *[1] * len(window.sizes))))
 
 
-def _plain(call: Call, x: Node, weight: Any, window: _Window) -> Node:
+def _plain(call: OnnxCall, x: Node, weight: Any, window: _Window) -> Node:
     window.outputs()
     padding = window.padding()
     both = [min(side) for side in padding]
@@ -106,7 +106,7 @@ def _plain(call: Call, x: Node, weight: Any, window: _Window) -> Node:
     )
 
 
-def _transposed(call: Call, x: Node, weight: Any, window: _Window) -> Node:
+def _transposed(call: OnnxCall, x: Node, weight: Any, window: _Window) -> Node:
     rank, wanted = len(window.sizes), call["output_shape"]
     extras = call["output_padding"] or [0] * rank
     margins, kept, cuts = [], [], []
@@ -131,7 +131,7 @@ def _transposed(call: Call, x: Node, weight: Any, window: _Window) -> Node:
 
 
 @rule("MaxPool", "AveragePool")
-def _pool(call: Call, x: Node) -> Node:
+def _pool(call: OnnxCall, x: Node) -> Node:
     window = _Window.read(call, x, tuple(call["kernel_shape"]))
     padding = window.padding()
     settings = window.outputs(ceil=bool(call["ceil_mode"])), window.kernel, window.strides
@@ -143,7 +143,7 @@ def _pool(call: Call, x: Node) -> Node:
 
 @rule("GlobalAveragePool", "GlobalMaxPool")
 @rule("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL1")
-def _reduce(call: Call, x: Node, given: Any = None) -> Node:
+def _reduce(call: OnnxCall, x: Node, given: Any = None) -> Node:
     rank, pooling = len(x.shape), call.name.startswith("Global")
     axes = list(range(2, rank)) if pooling else reduced_axes(call, rank, given)
     x = activation("abs", x) if call.name == "ReduceL1" else x
@@ -159,7 +159,7 @@ def _reduce(call: Call, x: Node, given: Any = None) -> Node:
 
 
 @rule("Resize", "Upsample")
-def _resize(call: Call, x: Node, *given: Any) -> Node:
+def _resize(call: OnnxCall, x: Node, *given: Any) -> Node:
     # Until opset 11 there was no region of interest, and no choice of sizes.
     scales, sizes = (*given[call.version >= 11 :], None, None)[:2]
     scales, sizes = call.setting("scales", scales), sizes and known(sizes)
@@ -180,7 +180,7 @@ def _resize(call: Call, x: Node, *given: Any) -> Node:
     return x
 
 
-def _resampled(call: Call, x: Node, axis: int, count: int, scale: float) -> Node:
+def _resampled(call: OnnxCall, x: Node, axis: int, count: int, scale: float) -> Node:
     size = x.shape[axis]
     if call["mode"] == "nearest":
         # Which neighbour is nearest can hinge on rounding, so this is in the runtimes' float32.
@@ -200,7 +200,7 @@ def _resampled(call: Call, x: Node, axis: int, count: int, scale: float) -> Node
     return windows.resample(x, axis, 2 * reach, lambda probes: (probes[:, index] * factors).sum(-1))
 
 
-def _coordinates(call: Call, size: int, count: int, scale: np.floating[Any]) -> Floats:
+def _coordinates(call: OnnxCall, size: int, count: int, scale: np.floating[Any]) -> AnyFloats:
     """Return where each output lies among the inputs."""
     x, mode = np.arange(count, dtype=scale.dtype), call["coordinate_transformation_mode"]
     if mode in (None, "asymmetric"):
@@ -218,7 +218,7 @@ def _coordinates(call: Call, size: int, count: int, scale: np.floating[Any]) -> 
     return (x + 0.5) / scale + offsets[mode]
 
 
-def _nearest(call: Call, at: Floats, scale: float) -> Indices:
+def _nearest(call: OnnxCall, at: AnyFloats, scale: float) -> Indices:
     rounded = {
         None: np.ceil(at) if scale < 1 else np.floor(at),
         "floor": np.floor(at),
@@ -229,7 +229,7 @@ def _nearest(call: Call, at: Floats, scale: float) -> Indices:
     return rounded[call["nearest_mode"]].astype(np.int64)
 
 
-def _filter(call: Call, distance: Floats) -> Floats:
+def _filter(call: OnnxCall, distance: AnyFloats) -> AnyFloats:
     """The triangle of linear interpolation, or Keys's cubic."""
     if call["mode"] != "cubic":
         return np.maximum(1 - distance, 0)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from dagnorm.network.constants import Constant, Values
-from dagnorm.network.layout import Indices
 from dagnorm.network.ops.base import Edges, Node, Op, entrywise_edges
+from dagnorm.network.position_classes import Indices
 from dagnorm.network.symbol import Factor, Symbol
 
 

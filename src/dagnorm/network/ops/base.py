@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dagnorm.network.constants import Constant, Values, serials
-from dagnorm.network.layout import Indices, Shape
+from dagnorm.network.position_classes import Indices, Shape
 from dagnorm.network.symbol import Factor, Symbol
 
 

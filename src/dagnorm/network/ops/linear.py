@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dagnorm.network.constants import Constant, Values
-from dagnorm.network.layout import Indices, Shape
 from dagnorm.network.ops.base import Edges, Node, Op, coordinates, flat_positions, window_indices
+from dagnorm.network.position_classes import Indices, Shape
 from dagnorm.network.symbol import Symbol
 
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from dagnorm.network.constants import Constant, Values
-from dagnorm.network.layout import Indices
 from dagnorm.network.ops.base import (
     Edges,
     Node,
@@ -20,6 +19,7 @@ from dagnorm.network.ops.base import (
     flat_positions,
     window_indices,
 )
+from dagnorm.network.position_classes import Indices
 from dagnorm.network.rule import ActivationRule
 from dagnorm.network.symbol import Factor, Gate, Symbol
 

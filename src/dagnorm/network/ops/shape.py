@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from dagnorm.network.constants import Values
-from dagnorm.network.layout import Indices
 from dagnorm.network.ops.base import Edges, Node, Op, coordinates, flat_positions
+from dagnorm.network.position_classes import Indices
 from dagnorm.network.symbol import Symbol
 
 

@@ -1,0 +1,1 @@
+"""The scikit-learn estimators: fitting a table, and all that follows from a fit."""

@@ -1,0 +1,190 @@
+"""Building blocks of the front ends that add and multiply. One side is always a constant."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dagnorm.errors import UnsupportedModelError
+from dagnorm.frontends.build import moves, refusal
+from dagnorm.frontends.build.activations import activation, self_gated
+from dagnorm.frontends.build.moves import Value, fixed_number, rearranged, reshape
+from dagnorm.frontends.build.windows import convolution
+from dagnorm.network.constants import Constant
+from dagnorm.network.ops import Affine, Linear, Maximum, Node
+
+Operand = Value | float
+
+
+def add(a: Operand, b: Operand, scale_a: float = 1.0, scale_b: float = 1.0) -> Node:
+    """Return ``scale_a · a + scale_b · b``. A constant becomes a bias edge."""
+    shape = _joint_shape(a, b)
+    terms = [(x, float(s)) for x, s in ((a, scale_a), (b, scale_b)) if isinstance(x, Node)]
+    shift = None
+    for x, scale in (a, scale_a), (b, scale_b):
+        if not isinstance(x, Node) and (number := _simplest(x)) != 0:
+            shift = number if scale == 1 else _computed(torch.mul, number, scale)
+    (node, scale), *others = terms
+    if not others and scale == 1 and shift is None:
+        return moves.broadcast(node, shape)
+    inputs = tuple(moves.with_rank(x, len(shape)) for x, _ in terms)
+    return Node(Affine(tuple(scale for _, scale in terms), shift), inputs, shape)
+
+
+def multiply(a: Operand, b: Operand) -> Node:
+    node, factor = (a, b) if isinstance(a, Node) else (b, a)
+    assert isinstance(node, Node)
+    if isinstance(factor, Node):
+        if gated := self_gated(node, factor) or self_gated(factor, node):
+            return gated
+        raise UnsupportedModelError(refusal.PRODUCT)
+    shape = _joint_shape(a, b)
+    return Node(Affine((_simplest(factor),)), (moves.with_rank(node, len(shape)),), shape)
+
+
+def divide(a: Operand, b: Operand) -> Node:
+    if isinstance(b, Node):
+        raise UnsupportedModelError(refusal.DIVISION)
+    return multiply(a, _computed(torch.div, 1.0, b))
+
+
+def where(condition: Value, a: Operand, b: Operand) -> Node:
+    """Choose entry by entry, by a mask that does not depend on the input."""
+    if isinstance(condition, Node):
+        raise UnsupportedModelError("a choice that depends on the input cannot be followed")
+    masks = condition, Constant.derived(torch.logical_not, condition)
+    chosen, other = (
+        multiply(x, Constant.derived(Tensor.float, mask))
+        if isinstance(x, Node)
+        else Constant.derived(torch.where, mask, x, 0.0)
+        for x, mask in zip((a, b), masks, strict=True)
+    )
+    return add(chosen, other)
+
+
+def pad(node: Node, widths: Sequence[tuple[int, int]], mode: Any, value: float = 0) -> Node:
+    """Pad the last axes by one of NumPy's modes. A negative width cuts, and a value is a bias."""
+    filled = np.zeros((), bool)
+    for axis, (before, after) in enumerate(widths, -len(widths)):
+        grown = np.pad(np.arange(node.shape[axis]) + 1, (max(before, 0), max(after, 0)), mode) - 1
+        positions = grown[max(-before, 0) : len(grown) - max(-after, 0)]
+        node = moves.select(node, axis, positions) if before or after else node
+        filled = filled[..., None] | (positions < 0 if before or after else False)
+    return add(node, Constant.of(torch.tensor(np.where(filled, float(value), 0.0))))
+
+
+def extreme(a: Operand, b: Operand, *, smallest: bool) -> Node:
+    """Return the entrywise maximum or minimum. Against a constant, that is a clamp."""
+    if not isinstance(a, Node):
+        a, b = b, a
+    assert isinstance(a, Node)
+    shape = _joint_shape(a, b)
+    if not isinstance(b, Node):
+        return clamp(moves.broadcast(a, shape), *((None, b) if smallest else (b, None)))
+    pair = [reshape(moves.broadcast(x, shape), (*shape, 1)) for x in (a, b)]
+    op = Maximum({len(shape): np.array([[0, 1]])}, smallest)
+    return reshape(Node(op, (moves.concatenate(pair, -1),), (*shape, 1)), shape)
+
+
+def clamp(node: Node, low: Operand | None, high: Operand | None) -> Node:
+    if isinstance(low, Node) or isinstance(high, Node) or not isinstance(node, Node):
+        for bound, smallest in (low, False), (high, True):
+            node = node if bound is None else extreme(node, bound, smallest=smallest)
+        return node
+    node = moves.broadcast(node, _joint_shape(node, low, high))
+    ends = [None if end is None else _simplest(end) for end in (low, high)]
+    if any(isinstance(end, Constant) for end in ends):  # torch takes two numbers or two tensors
+        ends = [Constant.of(torch.tensor(e)) if isinstance(e, float) else e for e in ends]
+    return activation("clamp", node, *ends)
+
+
+def batch_norm(
+    node: Node,
+    weight: Constant | None,
+    bias: Constant | None,
+    mean: Constant,
+    variance: Constant,
+    epsilon: float,
+) -> Node:
+    """Return frozen batch norm: weight ``γ / √(var + ε)``, and bias ``β − mean · weight``."""
+    shape = (node.shape[1], *[1] * (len(node.shape) - 2))
+
+    def scale_of(weight: Tensor | None, variance: Tensor) -> Tensor:
+        variance = variance.double() + epsilon
+        # The quotient is NaN for an infinite variance, which would otherwise pass as weight 0.
+        scale = variance.sqrt() / variance
+        return (scale if weight is None else scale * weight).view(shape)
+
+    def shift_of(bias: Tensor | None, mean: Tensor, scale: Tensor) -> Tensor:
+        shift = scale.view(-1) * -mean
+        return (shift if bias is None else shift + bias).view(shape)
+
+    scale = Constant.derived(scale_of, weight, variance, stands_for=weight)
+    shift = Constant.derived(shift_of, bias, mean, scale, stands_for=bias)
+    return Node(Affine((scale,), shift), (node,), node.shape)
+
+
+def matmul(a: Value, b: Value) -> Node:
+    """Return ``a @ b`` by NumPy's rules, for vectors, matrices and stacks of them."""
+    if isinstance(a, Node) and isinstance(b, Node):
+        raise UnsupportedModelError(refusal.PRODUCT)
+    if isinstance(a, Constant):
+        assert isinstance(b, Node)
+        product = matmul(_swapped(b), _swapped(a))
+        return _swapped(product) if min(len(a.shape), len(b.shape)) > 1 else product
+    assert isinstance(b, Constant)
+    if len(b.shape) == 1:
+        row = rearranged(b, lambda vector: vector.unsqueeze(0))
+        return reshape(Node(Linear(row), (a,), (*a.shape[:-1], 1)), a.shape[:-1])
+    if len(b.shape) == 2:
+        return Node(Linear(moves.transposed(b)), (a,), (*a.shape[:-1], b.shape[1]))
+
+    # A stack of matrices is a convolution with one group for each.
+    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    groups, rows, (width, outputs) = math.prod(stack), a.shape[-2:-1], b.shape[-2:]
+    columns = _swapped(moves.broadcast(a, (*stack, math.prod(rows), width)))
+    kernel = rearranged(b, lambda w: w.expand(*stack, width, outputs).mT.reshape(-1, width, 1))
+    mixed = convolution(
+        reshape(columns, (1, groups * width, math.prod(rows))), kernel, None, groups=groups
+    )
+    result = _swapped(reshape(mixed, (*stack, outputs, math.prod(rows))))
+    return reshape(result, (*stack, *rows, outputs))
+
+
+def _swapped(value: Any) -> Any:
+    """Exchange the last two axes, if there are two."""
+    rank = len(value.shape)
+    if rank < 2:
+        return value
+    if isinstance(value, Constant):
+        return rearranged(value, lambda tensor: tensor.mT)
+    return moves.permute(value, [*range(rank - 2), rank - 1, rank - 2])
+
+
+def _joint_shape(*operands: Operand | None) -> tuple[int, ...]:
+    shapes: Sequence[Any] = [getattr(operand, "shape", ()) for operand in operands]
+    return tuple(np.broadcast_shapes(*shapes))
+
+
+def _simplest(operand: Constant | float) -> Constant | float:
+    """Return a plain number for a constant that can never be anything else."""
+    if not isinstance(operand, Constant):
+        return float(operand)
+    number = fixed_number(operand)
+    if number is not None:
+        return number
+    return operand if operand.example.is_floating_point() else _computed(torch.mul, operand, 1.0)
+
+
+def _computed(function: Any, *operands: Constant | float) -> Any:
+    """Apply a torch function in float64, to get a number from numbers and otherwise a constant."""
+
+    def run(*values: Tensor | float) -> Tensor:
+        return function(*(torch.as_tensor(value, dtype=torch.float64) for value in values))
+
+    if any(isinstance(operand, Constant) for operand in operands):
+        return Constant.derived(run, *operands)
+    return run(*operands).item()  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""Capturing a PyTorch model by watching one forward pass."""

@@ -1,0 +1,127 @@
+"""Edges grouped by head, with the heads in topological order: what every sweep walks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dagnorm.errors import DagnormError
+from dagnorm.graph.compiled import kernel
+from dagnorm.graph.edges import EdgeTable, Positions
+
+# Unsigned, so that Numba emits no test for a negative index.
+Indices = NDArray[np.uint32]
+
+_CYCLE_SHOWN = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Csr:
+    """Compressed sparse rows. Row ``r`` holds the slots ``starts[r]:starts[r + 1]``."""
+
+    row: Indices  # of each node
+    starts: Indices
+    tail: Indices  # the row at which each slot's edge begins, always an earlier one
+    edge: Indices  # each slot's position in the user's order
+    kind: NDArray[np.uint8]
+
+    @classmethod
+    def forward(cls, edges: EdgeTable) -> Csr:
+        """Sort a graph's nodes, or report a cycle."""
+        row = np.arange(len(edges.nodes), dtype=np.uint32)
+        if (edges.source >= edges.target).any():
+            unsorted = cls._of(row, edges.source, edges.target, edges.kind)
+            row, cycle = _sort(unsorted.starts, unsorted.tail)
+            del unsorted
+            if len(cycle):
+                raise _cycle_error(edges, cycle)
+        return cls._of(row, edges.source, edges.target, edges.kind)
+
+    def reversed(self, edges: EdgeTable) -> Csr:
+        """Turn every edge round, so that the same kernel sweeps from the outputs."""
+        return self._of(
+            np.uint32(len(self.row) - 1) - self.row, edges.target, edges.source, edges.kind
+        )
+
+    @classmethod
+    def _of(cls, row: Indices, tails: Positions, heads: Positions, kind: NDArray[np.int8]) -> Csr:
+        starts = np.zeros(len(row) + 2, np.uint32)
+        edge = np.empty(len(heads), np.uint32)
+        _group(row[heads], starts, edge)
+        return cls(row, starts[:-1], row[tails[edge]], edge, kind[edge].view(np.uint8))
+
+    def longest(
+        self, start: NDArray[np.float64], length: NDArray[np.float64]
+    ) -> NDArray[np.float64]:
+        """Return for each row the largest sum of a ``start`` and the slots' lengths on the way."""
+        best = start.copy()
+        _longest(self.starts, self.tail, length, best)
+        return best
+
+
+def _cycle_error(edges: EdgeTable, cycle: Indices) -> DagnormError:
+    cycle = np.roll(cycle, -int(cycle.argmin()))
+    names = [repr(edges.nodes[node]) for node in cycle[:_CYCLE_SHOWN]]
+    if len(cycle) > _CYCLE_SHOWN:
+        names.append(f"... ({len(cycle) - _CYCLE_SHOWN:,} more)")
+    return DagnormError(
+        f"The graph has a cycle: {' -> '.join([*names, names[0]])}. A feed-forward network has "
+        "none; remove or reverse one of these edges."
+    )
+
+
+@kernel
+def _group(heads: Indices, starts: Indices, edge: Indices) -> None:
+    """Counting sort. Filling row r moves ``starts[r + 1]`` from its beginning to its end."""
+    for head in heads:
+        starts[head + 2] += 1
+    for r in range(2, len(starts)):
+        starts[r] += starts[r - 1]
+    for e, head in enumerate(heads):
+        edge[starts[head + 1]] = e
+        starts[head + 1] += 1
+
+
+@kernel
+def _sort(starts: Indices, tail: Indices) -> tuple[Indices, Indices]:
+    """Depth-first search against the edges. Return each node's row, and a cycle if there is one."""
+    count = len(starts) - 1
+    unseen, open_ = count, count + 1
+    row = np.full(count, unseen, np.uint32)
+    stack, cursor = np.empty(count, np.uint32), np.empty(count, np.uint32)
+    done = 0
+    for root in range(count):
+        if row[root] != unseen:
+            continue
+        top = 0
+        stack[0], cursor[0], row[root] = root, starts[root], open_
+        while top >= 0:
+            node = stack[top]
+            if cursor[top] == starts[node + 1]:
+                row[node] = done
+                done += 1
+                top -= 1
+                continue
+            before = tail[cursor[top]]
+            cursor[top] += 1
+            if row[before] == unseen:
+                top += 1
+                stack[top], cursor[top], row[before] = before, starts[before], open_
+            elif row[before] == open_:
+                size = 0
+                while size == 0 or cursor[size - 1] != before:
+                    cursor[size] = stack[top - size]
+                    size += 1
+                return row, cursor[:size]
+    return row, cursor[:0]
+
+
+@kernel
+def _longest(
+    starts: Indices, tail: Indices, length: NDArray[np.float64], best: NDArray[np.float64]
+) -> None:
+    for r in range(len(best)):
+        for slot in range(starts[r], starts[r + 1]):
+            best[r] = max(best[r], best[tail[slot]] + length[slot])

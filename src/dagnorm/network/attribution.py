@@ -1,0 +1,146 @@
+"""From edge weights back to the model's parameters: shares of the norm, and soft thresholds."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dagnorm.errors import DagnormError
+from dagnorm.magnitude import Magnitude
+from dagnorm.network.constants import Constant, ancestry, evaluate
+from dagnorm.network.dag import Dag
+from dagnorm.network.query import MassQuery
+from dagnorm.network.rule import Rule
+from dagnorm.network.symbol import Term
+
+NO_SHARES = "The norm is 0, so no weight has a share of it. Check that the weights were loaded."
+
+
+def shares(
+    dag: Dag, rule: Rule, inputs: Sequence[NDArray[np.float64]] | None, *, single: bool
+) -> dict[Constant, Tensor]:
+    """Return ``abs(w) · ∂P/∂abs(w) / P`` for each parameter that the norm depends on.
+
+    The share of an edge goes to the parameter entry that is, or stands for, its weight. The
+    factors of a reparametrisation get theirs by the chain rule, and these can be negative.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        flow, leaves = _differentiable(dag, rule, inputs, single)
+        total = flow.total(keep=True)
+        if not total:
+            raise DagnormError(NO_SHARES)
+        found: dict[Constant, Tensor] = {}
+        chained = []
+        for term, share in flow.weight_gains(trained_terms(flow), 1 / total, shares=True):
+            owner: Any = term.factor
+            credit = share
+            while isinstance(owner, Constant) and (owner.copies or owner.stands_for):
+                credit, owner = owner.pull_back(credit), owner.origin
+                if owner.stands_for:
+                    credit, owner = credit.reshape(owner.stands_for.shape), owner.stands_for
+            if owner in leaves:
+                _accumulate(found, [(owner, credit)])
+            else:
+                factor: Any = flow.sweep.factors[term]
+                chained.append((factor, torch.where(factor == 0, 0, share / factor.detach())))
+        slopes = _chain(chained, leaves)
+        _accumulate(found, ((leaf, slope * leaves[leaf].detach()) for leaf, slope in slopes))
+        return found
+
+
+def thresholds(dag: Dag, rule: Rule, *, log: bool) -> dict[Constant, Tensor]:
+    """Return ``∂P/∂abs(w)``, or that of ``log P``, for the parameters that are edge weights.
+
+    A parameter behind a pruning mask counts. One that shapes edges in any other way, through
+    batch norm, a reparametrisation or an activation, has no soft threshold.
+    """
+    dtype = model_dtype(dag)
+    flow = MassQuery(dag, rule, single=dtype == torch.float32)
+    total = flow.total(keep=True)
+    if not log:
+        check_fits(total, dtype)
+    owners: dict[Any, Any] = {weight: _owner(weight) for weight in dag.weights}
+    shaping = [c for node in dag.nodes for c in node.op.constants if node.op.nonlinear]
+    indirect = {None, *ancestry([*shaping, *(c for c, owner in owners.items() if not owner)])}
+    terms = [term for term in flow.sweep.factors if owners.get(term.factor) not in indirect]
+    found: dict[Constant, Tensor] = {}
+    for term, gain in flow.weight_gains(
+        terms, 1 / total if log and total else Magnitude(1), shares=False
+    ):
+        weight: Any = term.factor
+        gain, owner = weight.pull_back(saturated(gain, flow.values[weight])), owners[weight]
+        if owner is not weight.origin:
+            gain = gain * weight.origin.run({**flow.values, owner: torch.ones_like(gain)}).abs()
+        _accumulate(found, [(owner, gain)])
+    return {leaf: saturated(gain, flow.values[leaf]) for leaf, gain in found.items()}
+
+
+def _owner(weight: Constant) -> Constant | None:
+    """Return the parameter whose entries these are, each times a fixed number at most."""
+    origin = weight.origin
+    leaf = origin.stands_for if origin.function is torch.ops.aten.mul.Tensor else origin
+    return leaf if leaf and leaf.trainable and not leaf.inputs else None
+
+
+def model_dtype(dag: Dag) -> torch.dtype:
+    """Return float64 for a model that has such a tensor, and otherwise float32."""
+    double = any(c.function().dtype == torch.float64 for c in dag.program if c.name)
+    return torch.float64 if double else torch.float32
+
+
+def check_fits(norm: Magnitude, dtype: torch.dtype) -> None:
+    if norm > torch.finfo(dtype).max:
+        raise DagnormError(
+            f"The path norm is {norm}, which overflows {dtype}. Pass log=True to penalise its "
+            "logarithm instead."
+        )
+
+
+def saturated(gain: Tensor, like: Tensor) -> Tensor:
+    """Cast a fresh tensor of gains, with the largest finite number in place of an overflow."""
+    most = torch.finfo(like.dtype).max
+    return gain.to(like).clamp_(-most, most)
+
+
+def _differentiable(
+    dag: Dag,
+    rule: Rule,
+    inputs: Sequence[NDArray[np.float64]] | None,
+    single: bool,
+) -> tuple[MassQuery, dict[Constant, Tensor]]:
+    """Run the recipes on stand-ins for the parameters, so that the model's graph is not touched."""
+    leaves: dict[Constant, Tensor] = {}
+
+    def stand_in(constant: Constant, tensor: Tensor) -> Tensor:
+        tensor = tensor.clone() if tensor.is_inference() else tensor.detach()
+        if constant.trainable and tensor.is_floating_point():
+            leaves[constant] = tensor.requires_grad_()
+        return tensor
+
+    values = evaluate(dag.program, stand_in)
+    return MassQuery(dag, rule, inputs=inputs, values=values, single=single), leaves
+
+
+def trained_terms(flow: MassQuery) -> list[Term]:
+    """Return the terms whose weights autograd follows."""
+    factors = flow.sweep.factors.items()
+    return [term for term, factor in factors if isinstance(factor, Tensor) and factor.requires_grad]
+
+
+def _chain(
+    pairs: Sequence[tuple[Tensor, Tensor]], leaves: dict[Constant, Tensor]
+) -> list[tuple[Constant, Tensor]]:
+    """Carry derivatives in computed edge weights back to the parameters."""
+    if not pairs or not leaves:
+        return []
+    factors, slopes = [f for f, _ in pairs], [saturated(slope, f) for f, slope in pairs]
+    grads = torch.autograd.grad(factors, list(leaves.values()), slopes, allow_unused=True)
+    return [(c, g.nan_to_num()) for c, g in zip(leaves, grads, strict=True) if g is not None]
+
+
+def _accumulate(found: dict[Constant, Tensor], parts: Iterable[tuple[Constant, Tensor]]) -> None:
+    for constant, part in parts:
+        found[constant] = found[constant] + part if constant in found else part

@@ -1,0 +1,168 @@
+"""One question put to a network: a rule, the input masses and the weights, ready to sweep."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dagnorm.magnitude import Magnitude, Magnitudes
+from dagnorm.network import scaled_sum
+from dagnorm.network.constants import Constant, Values, not_finite, without_autocast
+from dagnorm.network.dag import Dag, row_shape
+from dagnorm.network.maps import Total
+from dagnorm.network.ops import Node
+from dagnorm.network.position_classes import Axis, PositionClasses, stored_shape
+from dagnorm.network.rule import Rule
+from dagnorm.network.scaled_sum import ScaledSum
+from dagnorm.network.sweep import Sweep
+from dagnorm.network.symbol import Symbol, Term
+
+
+class MassQuery:
+    """The masses and gains of a network. No result here has its q-th root taken.
+
+    ``inputs`` holds the mass of each input entry, by default 1. ``plain`` gives every neuron an
+    entry of its own, which results by input need. ``single`` allows float32 products.
+    """
+
+    def __init__(
+        self,
+        dag: Dag,
+        rule: Rule,
+        *,
+        inputs: Sequence[NDArray[np.float64]] | None = None,
+        values: Values | None = None,
+        single: bool = False,
+        plain: bool = False,
+    ) -> None:
+        self.dag, self.rule = dag, rule
+        self.values = dag.values() if values is None else values
+        self.device = _device(self.values, dag.weights)
+        given = [np.ones(())] * len(dag.inputs) if inputs is None else inputs
+        stored = [_stored(m, node, plain) for m, node in zip(given, dag.inputs, strict=True)]
+        self.plan = dag.plan([layout for layout, _ in stored], self.device)
+        self.sweep = Sweep(self.plan.symbol, rule, self.values, single=single)
+        self.sources = {
+            Symbol.CONSTANT: scaled_sum.of_number(Magnitude(rule.constant), self.device)
+        }
+        for node, (_, mass) in zip(dag.inputs, stored, strict=True):
+            tensor = torch.tensor(mass, device=self.device)
+            self.sources[self.plan.sites[node]] = scaled_sum.of_tensor(tensor, rule.q)
+        self._kept: dict[int, ScaledSum] = {}
+
+    def total(self, *, keep: bool = False) -> Magnitude:
+        """Return the summed mass of the outputs. ``keep`` saves a sweep for what follows."""
+        with self.sweeping():
+            masses = self._masses() if keep else self.sweep.masses(self.sources, keep=())
+            return scaled_sum.to_magnitude(masses[self.plan.end])
+
+    def node_total(self, node: Node) -> Magnitude:
+        """Return the summed mass of a node's neurons."""
+        site = self.plan.sites[node]
+        with self.sweeping():
+            total = Term(site, Total(self.plan.symbol.layout(site), self.device))
+            return scaled_sum.to_magnitude(self.sweep.carry(total, self._masses()[site]))
+
+    def by_output(self) -> Magnitudes:
+        sites = [self.plan.sites[node] for node in self.dag.outputs]
+        with self.sweeping():
+            masses = self.sweep.masses(self.sources, keep=sites)
+            return self._joined(self.dag.outputs, [masses[site] for site in sites])
+
+    def by_input(self) -> Magnitudes:
+        """Return the mass of the paths that start at each input entry. The flow is ``plain``."""
+        sites = [self.plan.sites[node] for node in self.dag.inputs]
+        with self.sweeping():
+            found = {s: g for s, g in self.sweep.gains(self.plan.end, Magnitude(1)) if s in sites}
+            gains = [found.get(site) or scaled_sum.of_number(Magnitude()) for site in sites]
+            masses = self._joined(self.dag.inputs, [self.sources[site] for site in sites])
+            return masses * self._joined(self.dag.inputs, gains)
+
+    def weight_gains(
+        self, terms: Sequence[Term], scale: Magnitude, *, shares: bool
+    ) -> Iterator[tuple[Term, Tensor]]:
+        """Yield ``scale · ∂total/∂abs(w)`` for some terms, times ``abs(w)`` with ``shares``."""
+        wanted, steps = set(terms), self.plan.symbol.steps
+        gains = self.sweep.gains(self.plan.end, scale)
+        while wanted:
+            # The context must not stay open across a yield, where it would leak to the caller.
+            with self.sweeping():
+                site, gain = next(g for g in gains if not wanted.isdisjoint(steps[g[0]].terms))
+                found = [
+                    (t, self.sweep.weight_gain(t, self._masses()[t.source], gain, shares=shares))
+                    for t in steps[site].terms
+                    if t in wanted
+                ]
+            wanted.difference_update(term for term, _ in found)
+            yield from found
+
+    def lost(self, kept: Mapping[Constant, Tensor]) -> Magnitude:
+        """Return the mass that goes when some weights are multiplied by masks of 0 and 1.
+
+        A path counts at the first masked edge on it, so nothing is subtracted and nothing cancels.
+        """
+        symbol, full = self.plan.symbol, self.values
+        with self.sweeping():
+            left = {**full, **{weight: full[weight] * mask for weight, mask in kept.items()}}
+            cut = {**full, **{weight: full[weight] - left[weight] for weight in kept}}
+            terms = [t for t in self.sweep.factors if t.factor in kept]
+            arriving = Sweep(symbol, self.rule, left).masses(
+                self.sources, keep={term.source for term in terms}
+            )
+            across = Sweep(symbol, self.rule, cut)
+            extra = {term: across.carry(term, arriving[term.source]) for term in terms}
+            nothing = {
+                site: scaled_sum.of_tensor(0 * m[0].values, 1) for site, m in self.sources.items()
+            }
+            return scaled_sum.to_magnitude(
+                self.sweep.masses(nothing, keep=(), extra=extra)[self.plan.end]
+            )
+
+    @contextmanager
+    def sweeping(self) -> Iterator[None]:
+        """Keep autograd and autocast out of a sweep, and name the weight behind a NaN."""
+        try:
+            with torch.no_grad(), without_autocast():
+                yield
+        except scaled_sum.NotFiniteError:
+            raise not_finite(self.values, self.dag.weights) from None
+
+    def _masses(self) -> dict[int, ScaledSum]:
+        if not self._kept:
+            self._kept = self.sweep.masses(self.sources, keep=range(self.plan.end))
+        return self._kept
+
+    def _joined(self, nodes: Sequence[Node], masses: Sequence[ScaledSum]) -> Magnitudes:
+        """Spell stored tensors out in full: in a row's shape, or several end to end."""
+        parts = []
+        for node, mass in zip(nodes, masses, strict=True):
+            layout, stored = (
+                self.plan.symbol.layout(self.plan.sites[node]),
+                scaled_sum.to_magnitudes(mass),
+            )
+            index = np.ix_(*(axis.classes for axis in layout))
+            arrays = stored.mantissas, stored.exponents
+            parts.append([np.broadcast_to(a, stored_shape(layout))[index].ravel() for a in arrays])
+        joined = Magnitudes(*map(np.concatenate, zip(*parts, strict=True)))
+        return joined.reshape(*row_shape(nodes[0]) or (1,)) if len(nodes) == 1 else joined
+
+
+def _stored(
+    mass: NDArray[np.float64], node: Node, plain: bool
+) -> tuple[PositionClasses, NDArray[np.float64]]:
+    """Keep one entry along each axis of an input on which its mass does not vary."""
+    mass = np.broadcast_to(mass, node.shape)
+    for axis in range(0 if plain else mass.ndim):
+        first = mass[(slice(None),) * axis + (slice(1),)]
+        if mass.strides[axis] == 0 or (mass == first).all():
+            mass = first
+    return tuple(map(Axis, node.shape, mass.shape)), mass
+
+
+def _device(values: Values, weights: Sequence[Constant]) -> torch.device:
+    """Sweep where the weights are, unless that device has no float64."""
+    devices = (values[weight].device for weight in weights)
+    return next((d for d in devices if d.type not in ("cpu", "mps")), torch.device("cpu"))

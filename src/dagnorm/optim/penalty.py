@@ -1,0 +1,122 @@
+"""The path norm as a term of a training loss."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from dagnorm.errors import DagnormError
+from dagnorm.frontends import capture
+from dagnorm.graph import symbol
+from dagnorm.graph.module import GraphModule
+from dagnorm.magnitude import Magnitude
+from dagnorm.network import attribution
+from dagnorm.network.constants import evaluate
+from dagnorm.network.core import current_dag
+from dagnorm.network.query import MassQuery
+from dagnorm.network.rule import Rule
+from dagnorm.network.symbol import Term
+
+# A sweep branches on values, so a compiled training step must call it as it is. This is
+# torch.compiler.disable without the import of the compiler, as torch's own optimisers use it.
+_never_compiled = torch._disable_dynamo
+
+
+class PathPenalty:
+    """``penalty()`` is the model's path norm at ``base``, as a differentiable scalar.
+
+    With ``log=True`` it is the norm's natural logarithm, which suits deep models: their norm
+    overflows. The model is captured once and read live, on its own device. Batch norm counts with
+    its running statistics, which are left alone, and autocast makes no difference.
+    """
+
+    def __init__(
+        self, model: nn.Module, example: Any = None, base: float = 3, log: bool = False
+    ) -> None:
+        self.model, self.base, self.log = model, base, log
+        Rule("norm", base)  # a bad base is refused before the capture
+        self._network = None if isinstance(model, GraphModule) else capture(model, example)
+
+    @_never_compiled
+    def __call__(self) -> Tensor:
+        if self._network is None:
+            assert isinstance(self.model, GraphModule)
+            return self.model.path_norm(self.base, log=self.log)
+        dag = current_dag(self._network)
+        # Autograd may hold on to a buffer, which the model's next forward pass overwrites.
+        values = evaluate(dag.program, lambda c, t: t.clone() if c.name and not c.trainable else t)
+        dtype = attribution.model_dtype(dag)
+        flow = MassQuery(dag, Rule("norm", self.base), values=values, single=dtype == torch.float32)
+        terms = attribution.trained_terms(flow)
+        factors = [flow.sweep.factors[term] for term in terms]
+        return _Norm.apply(flow, terms, dtype, self.log, *factors)
+
+    @_never_compiled
+    def thresholds(self) -> dict[nn.Parameter, Tensor]:
+        """Return ``∂penalty/∂abs(w)`` for each edge weight: its soft threshold in a proximal step.
+
+        It is exact for a layer that no path uses twice, and a linearisation otherwise. Parameters
+        that only shape edges, such as batch norm's, are left out.
+        """
+        if self._network is None:
+            assert isinstance(self.model, GraphModule)
+            graph, (parameter,) = self.model.to_graph(), self.model.parameters()
+            norm = symbol.masses(graph, base=self.base).sum()
+            slopes = symbol.edge_slopes(graph, base=self.base)[graph.trainable]
+            slopes *= 1 / norm if self.log and norm else Magnitude(1)
+            return {parameter: attribution.saturated(torch.tensor(np.asarray(slopes)), parameter)}
+        found = attribution.thresholds(
+            current_dag(self._network), Rule("norm", self.base), log=self.log
+        )
+        return {leaf.function(): threshold for leaf, threshold in found.items()}
+
+    def __repr__(self) -> str:
+        return f"PathPenalty({type(self.model).__name__}, base={self.base}, log={self.log})"
+
+
+class _Norm(torch.autograd.Function):
+    """The forward sweep, with the backward sweep as its gradient. Neither can overflow inside."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        flow: MassQuery,
+        terms: list[Term],
+        dtype: torch.dtype,
+        log: bool,
+        *factors: Tensor,
+    ) -> Tensor:
+        norm = flow.total(keep=bool(terms))
+        if log and not norm:
+            raise DagnormError("The path norm is 0, which has no logarithm. Use log=False.")
+        if not log:
+            attribution.check_fits(norm, dtype)
+        ctx.flow, ctx.terms, ctx.scale = flow, terms, 1 / norm if log else Magnitude(1)
+        ctx.save_for_backward(*factors)
+        value = norm.log10 * math.log(10) if log else float(norm)
+        return torch.tensor(
+            value, dtype=dtype, device=factors[0].device if factors else flow.device
+        )
+
+    @staticmethod
+    @_never_compiled
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        factors, amount = dict(zip(ctx.terms, ctx.saved_tensors, strict=True)), upstream.item()
+        # A gradient scaler probes with infinities, and must see them come through.
+        finite = math.isfinite(amount)
+        size, sign = (abs(amount), math.copysign(1, amount)) if finite else (1, amount)
+        gradients = {}
+        for term, gain in ctx.flow.weight_gains(ctx.terms, ctx.scale * size, shares=False):
+            gradient = _signed(attribution.saturated(gain, factors[term]), factors[term])
+            gradients[term] = gradient if sign == 1 else gradient.mul_(sign)
+        return (None, None, None, None, *(gradients[term] for term in ctx.terms))
+
+
+def _signed(gain: Tensor, weight: Tensor) -> Tensor:
+    """Multiply by ``sign(weight)`` in place, without the page faults of a tensor of signs."""
+    zero_where_zero = torch.ops.aten.hardshrink_backward.grad_input
+    return zero_where_zero(gain.copysign_(weight), weight, 0, grad_input=gain)

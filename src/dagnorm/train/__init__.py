@@ -1,1 +1,0 @@
-"""Training with a small path norm: the penalty, the proximal optimiser and the estimator."""

@@ -1,0 +1,1 @@
+"""From features, labels and a loss to a network with a small path norm."""
