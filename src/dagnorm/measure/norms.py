@@ -1,4 +1,4 @@
-"""Path norms, and the Lipschitz and output bounds: one sweep under three substitutions."""
+"""Path norms and the output bound: one sweep under two substitutions."""
 
 from typing import Any, Literal
 
@@ -34,7 +34,7 @@ def weighted_path_norm(
     ``per="output"`` or ``"input"`` returns `Magnitudes`: the norm of the paths that end, or
     start, at each entry. Paths that start at a bias belong to no input.
     """
-    return _measure(subject, example, Rule("norm", base, q), is_single(dtype), x_range, per)
+    return swept(subject, example, Rule("norm", base, q), is_single(dtype), x_range, per)
 
 
 def path_norm(
@@ -47,16 +47,7 @@ def path_norm(
     per: Per = None,
 ) -> Any:
     """Return the classical path norm: `weighted_path_norm` at base 1."""
-    return _measure(subject, example, Rule("norm", 1, q), is_single(dtype), x_range, per)
-
-
-def lipschitz_bound(subject: Subject, example: Any = None, *, per: Per = None) -> Any:
-    """Return an L with ``‖f(x) − f(x′)‖₁ ≤ L ‖x − x′‖∞`` for all inputs, as a `Magnitude`.
-
-    ``per="input"`` returns the ``m_j`` of ``‖f(x) − f(x′)‖₁ ≤ Σ m_j abs(x_j − x′_j)``, and
-    ``per="output"`` a constant for each output. Either sums to L.
-    """
-    return _measure(subject, example, Rule("lipschitz"), False, None, per)
+    return swept(subject, example, Rule("norm", 1, q), is_single(dtype), x_range, per)
 
 
 def output_bound(
@@ -66,10 +57,10 @@ def output_bound(
 
     ``per="output"`` bounds the size of each output.
     """
-    return _measure(subject, example, Rule("output"), False, x_range, per)
+    return swept(subject, example, Rule("output"), False, x_range, per)
 
 
-def _measure(
+def swept(
     subject: Subject, example: Any, rule: Rule, single: bool, x_range: Range, per: Per
 ) -> Magnitude | Magnitudes:
     if per not in (None, "input", "output"):
