@@ -194,3 +194,20 @@ def test_no_graph_that_lacks_or_adds_an_edge_is_vouched_for(name):
         for changed in ([], [edges[i]] * 2, [(tail, head, weight + 1, 1)]):
             assert not check_assumption_2(rebuilt(graph, edges[:i] + changed + edges[i + 1 :]))
     assert "cannot be told" in str(check_assumption_2(rebuilt(graph, edges[1:])))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: TwoLayer(3, 4, outputs=2),
+        lambda: FullyConnected(3, [4, 2], outputs=2),
+        lambda: ResNet(3, 5, 2, 2, outputs=2),
+        lambda: DenseNet(3, 5, 2, 2, 2, outputs=2),
+    ],
+)
+def test_several_outputs_reach_the_graph_and_leave_the_papers_setting(make):
+    net = make().double()
+    assert output(net).shape == (len(X), 2)
+    np.testing.assert_allclose(net.to_graph()(X), output(net), atol=1e-14)
+    for subject in (net, net.to_graph()):
+        assert "2 outputs, not one" in str(check_assumption_2(subject))

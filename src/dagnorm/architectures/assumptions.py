@@ -52,6 +52,8 @@ def check_assumption_2(network: Architecture | Graph) -> AssumptionCheck:
     a two-layer network counts as its one-block case. ``d`` counts the constant input. A graph is
     recognised, in any node order, if it has the edges that ``to_graph`` gives such a network.
     """
+    if isinstance(network, Architecture) and network.outputs != 1:
+        return AssumptionCheck(2, False, f"the network has {network.outputs} outputs, not one")
     if isinstance(network, ShortcutNetwork):
         return _check_state(network.states[0], network.dimension, network.has_bias)
     if isinstance(network, TwoLayer | FullyConnected):

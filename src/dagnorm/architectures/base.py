@@ -17,15 +17,15 @@ if TYPE_CHECKING:
 
 
 class Architecture(nn.Module, ABC):
-    """A ReLU network from ``(rows, d)`` to ``(rows, 1)``.
+    """A ReLU network from ``(rows, d)`` to ``(rows, outputs)``.
 
-    With ``bias=False`` it is exactly the paper's. With ``bias=True`` every trainable map has a
-    bias, which is an edge from one constant input.
+    With one output and ``bias=False`` it is exactly the paper's. With ``bias=True`` every
+    trainable map has a bias, which is an edge from one constant input.
     """
 
-    def __init__(self, d: int, bias: bool) -> None:
+    def __init__(self, d: int, bias: bool, outputs: int) -> None:
         super().__init__()
-        self.d = size("d", d)
+        self.d, self.outputs = size("d", d), size("outputs", outputs)
         self.has_bias = bool(bias)
 
     @property

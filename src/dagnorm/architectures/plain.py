@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 class TwoLayer(Architecture):
     """Equation 1: ``f(x) = a · relu(W x)``, with ``width`` neurons."""
 
-    def __init__(self, d: int, width: int, *, bias: bool = True) -> None:
-        super().__init__(d, bias)
+    def __init__(self, d: int, width: int, *, bias: bool = True, outputs: int = 1) -> None:
+        super().__init__(d, bias, outputs)
         self.widths = (size("width", width),)
         self.W = nn.Linear(self.d, self.widths[0], bias)
-        self.a = nn.Linear(self.widths[0], 1, bias)
+        self.a = nn.Linear(self.widths[0], self.outputs, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.a(torch.relu(self.W(x)))
@@ -34,11 +34,13 @@ class TwoLayer(Architecture):
 class FullyConnected(Architecture):
     """Equation 2: ``h_0 = x``, ``h_l = relu(W_l h_{l−1})``, ``f = u · h_L``."""
 
-    def __init__(self, d: int, widths: Iterable[int], *, bias: bool = True) -> None:
-        super().__init__(d, bias)
+    def __init__(
+        self, d: int, widths: Iterable[int], *, bias: bool = True, outputs: int = 1
+    ) -> None:
+        super().__init__(d, bias, outputs)
         self.widths = sizes("widths", widths)
         self.W = nn.ModuleList(nn.Linear(*pair, bias) for pair in pairwise((self.d, *self.widths)))
-        self.u = nn.Linear(self.widths[-1], 1, bias)
+        self.u = nn.Linear(self.widths[-1], self.outputs, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         for W in self.W:

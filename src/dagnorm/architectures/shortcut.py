@@ -65,8 +65,9 @@ class ShortcutNetwork(Architecture):
         *,
         shortcuts: Sequence[Sequence[int] | None] | None = None,
         bias: bool = True,
+        outputs: int = 1,
     ) -> None:
-        super().__init__(d, bias)
+        super().__init__(d, bias, outputs)
         self.states, self.widths = sizes("states", states), sizes("widths", widths)
         blocks = len(self.widths)
         shortcuts = [None] * blocks if shortcuts is None else shortcuts
@@ -84,7 +85,7 @@ class ShortcutNetwork(Architecture):
             self.W.append(nn.Linear(before, width, bias))
             self.U.append(nn.Linear(width, self._written(before, after), bias))
             self.S.append(Copy(before, after, positions))
-        self.u = nn.Linear(self.states[-1], 1, bias)
+        self.u = nn.Linear(self.states[-1], self.outputs, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         h = self.V(x)
@@ -114,9 +115,11 @@ class ResNet(ShortcutNetwork):
     ``state``, ``width`` and ``blocks`` are the paper's D, m and L.
     """
 
-    def __init__(self, d: int, state: int, width: int, blocks: int, *, bias: bool = True) -> None:
+    def __init__(
+        self, d: int, state: int, width: int, blocks: int, *, bias: bool = True, outputs: int = 1
+    ) -> None:
         state, width, blocks = size("state", state), size("width", width), size("blocks", blocks)
-        super().__init__(d, [state] * (blocks + 1), [width] * blocks, bias=bias)
+        super().__init__(d, [state] * (blocks + 1), [width] * blocks, bias=bias, outputs=outputs)
 
 
 class DenseNet(ShortcutNetwork):
@@ -126,12 +129,20 @@ class DenseNet(ShortcutNetwork):
     """
 
     def __init__(
-        self, d: int, state: int, growth: int, width: int, blocks: int, *, bias: bool = True
+        self,
+        d: int,
+        state: int,
+        growth: int,
+        width: int,
+        blocks: int,
+        *,
+        bias: bool = True,
+        outputs: int = 1,
     ) -> None:
         state, growth, width = size("state", state), size("growth", growth), size("width", width)
         levels = range(size("blocks", blocks) + 1)
         states, widths = [state + i * growth for i in levels], [i * width for i in levels[1:]]
-        super().__init__(d, states, widths, bias=bias)
+        super().__init__(d, states, widths, bias=bias, outputs=outputs)
 
     def _written(self, before: int, after: int) -> int:
         return after - before
