@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dagnorm.errors import DagnormError
 from dagnorm.network.constants import evaluate
-from dagnorm.network.dag import Dag, row_shape
+from dagnorm.network.dag import Dag, Opening, row_shape
 from dagnorm.network.expand import expand
 from dagnorm.network.position_classes import Shape
 
@@ -38,6 +38,11 @@ class Network:
     def output_shapes(self) -> tuple[Shape, ...]:
         """The shape of each output, without the batch axis."""
         return tuple(map(row_shape, self._current().outputs))
+
+    @property
+    def opened(self) -> tuple[Opening, ...]:
+        """Where the model was opened, in the order it runs. Empty if it was measured whole."""
+        return self._current().opened
 
     def __call__(self, *inputs: Any) -> Any:
         """Evaluate a batch, as the model does in eval mode. Several outputs come as a tuple."""

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from dagnorm.errors import UnsupportedModelError
 from dagnorm.network.constants import Values, ancestry, evaluate
 from dagnorm.network.ops import Input, Node
 from dagnorm.network.position_classes import PositionClasses, Shape
@@ -21,12 +23,34 @@ class Plan:
     end: int
 
 
+@dataclass(frozen=True)
+class Opening:
+    """A place where a model was opened, because an op there has no path norm."""
+
+    kind: Literal["gate", "attention", "normalisation", "embedding", "product", "other"]
+    """A gate passes its operand on. All other kinds are cuts."""
+    op: str
+    """The operator, such as ``layer_norm``."""
+    path: str
+    """The module or ONNX node that runs it. It is empty for the model's own forward."""
+
+
 class Dag:
     """The nodes that the outputs depend on, and the recipes of the constants that they read."""
 
-    def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
-        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
-        self.nodes = ancestry([*inputs, *outputs])
+    def __init__(
+        self,
+        inputs: Sequence[Node],
+        outputs: Sequence[Node],
+        *,
+        cuts: Sequence[Node] = (),
+        opened: Sequence[Opening] = (),
+    ) -> None:
+        self.model_inputs = tuple(inputs)
+        """The inputs that a user gives. After them come the results of cuts, each of mass 1."""
+        self.inputs, self.outputs = (*inputs, *cuts), tuple(outputs)
+        self.opened = tuple(opened)
+        self.nodes = ancestry([*self.inputs, *outputs])
         self.weights = list(dict.fromkeys(c for node in self.nodes for c in node.op.constants))
         self.program = ancestry(self.weights)
         self._plans: dict[object, Plan] = {}
@@ -74,6 +98,18 @@ class Dag:
             end = symbol.total([sites[node] for node in self.outputs])
             self._plans[key] = Plan(symbol, sites, end)
         return self._plans[key]
+
+
+def refuse_opened(dag: Dag, what: str) -> None:
+    """Raise if a network was opened. ``what`` names the result that would not hold for it."""
+    if dag.opened:
+        first, others = dag.opened[0], len(dag.opened) - 1
+        raise UnsupportedModelError(
+            f"{what} of an opened network says nothing about the model, which was opened at "
+            f"{first.op} in {first.path or 'its own forward'}"
+            f"{f' and {others} more' if others else ''}. Ask for it on a part of the model that "
+            "needs no opening."
+        )
 
 
 def row_shape(node: Node) -> Shape:
