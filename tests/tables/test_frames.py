@@ -1,0 +1,120 @@
+"""A frame's columns, whatever their dtype."""
+
+import datetime as dt
+import warnings
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from dagnorm import DagnormError, DagnormWarning
+from dagnorm.tables.cells import days, kind_of, numbers, spelled
+from dagnorm.tables.frames import as_frame, judge, matched
+
+
+def arrow(values, kind=None, encoded=False):
+    array = pa.array(values, kind)
+    return pd.Series(pd.arrays.ArrowExtensionArray(array.dictionary_encode() if encoded else array))
+
+
+NUMBERS = {
+    "floats": pd.Series([1, None, 0]),
+    "nullable": pd.Series([1, None, 0], dtype="Int8"),
+    "booleans": pd.Series([True, None, False], dtype="boolean"),
+    "objects": pd.Series([True, pd.NA, False], dtype=object),
+    "decimals": pd.Series([Decimal("1.0"), None, Decimal(0)]),
+    "Arrow": arrow([1, None, 0]),
+    "Arrow booleans": arrow([True, None, False]),
+}
+AS_TEXT = {
+    "text": pd.Series(["1", None, "0.0"]),
+    "words": pd.Series(["TRUE", None, "false"], dtype=object),
+    "categories": pd.Series([True, None, False], dtype="category"),
+    "Arrow text": arrow(["1", None, "0"], pa.large_string()),
+    "Arrow dictionary": arrow(["1", None, "0"], encoded=True),
+}
+MOMENTS = pd.Series(pd.to_datetime(["2024-01-31", None, "1969-12-01"]))
+DATES = {
+    "datetimes": MOMENTS,
+    "in a zone": MOMENTS.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo"),
+    "periods": MOMENTS.dt.to_period("D"),
+    "dates": MOMENTS.dt.date,
+    "Arrow dates": arrow([dt.date(2024, 1, 31), None, dt.date(1969, 12, 1)]),
+    "Arrow timestamps": arrow(MOMENTS),
+    **{
+        style: MOMENTS.dt.strftime(style)
+        for style in [
+            *[
+                "%Y-%m-%d",
+                "%Y/%m/%d",
+                "%Y-%m-%dT%H:%M:%SZ",
+                "%d.%m.%Y",
+                "%m/%d/%y",
+                "%d/%m/%Y %H:%M",
+            ],
+            *["%m/%d/%Y %I:%M %p", "%d %b %Y", "%B %d, %Y", "%a, %d %b %Y"],
+        ]
+    },
+}
+
+
+@pytest.mark.parametrize("name", NUMBERS | AS_TEXT)
+def test_a_column_reads_the_same_in_every_dtype(name):
+    cells = (NUMBERS | AS_TEXT)[name]
+    assert kind_of("c", cells) == ("number" if name in NUMBERS else "category")
+    np.testing.assert_array_equal(numbers("c", cells), [1, np.nan, 0])
+    for yes, no in ("True", "False"), ("1", "0"):
+        codes, texts = spelled(cells, [no, yes, None])
+        assert [texts[code] for code in codes] == [yes, None, no]
+
+
+def test_a_known_category_is_matched_only_where_that_is_beyond_doubt():
+    cells = pd.Series([1, np.float32(0.1), 7, 2**24 + 1], dtype=float)
+    known = ["01", "001", "0.1", "07", str(2**24)]
+    assert spelled(cells, known)[1] == ["1", "0.1", "07", str(2**24 + 1), None]
+
+
+@pytest.mark.parametrize("name", DATES)
+def test_dates_in_every_dtype_and_spelling_are_days(name):
+    assert kind_of("c", DATES[name]) == "date"
+    np.testing.assert_array_equal(days("c", DATES[name]), [19753, np.nan, -31])
+
+
+def test_a_day_and_month_that_could_be_swapped_are_asked_about():
+    cells = pd.Series(["01/02/2024", "03/04/2024"])
+    assert kind_of("c", cells) == "category"
+    with pytest.warns(DagnormWarning, match="dayfirst"):
+        judge(cells.to_frame("c"))
+    with pytest.raises(DagnormError, match="either way round"):
+        days("c", cells)
+
+
+@pytest.mark.parametrize("stray", ["soon", "01/25/2024", "01/25/2024 1:00 PM", "31/02/2024", 5])
+def test_a_cell_that_is_no_date_like_the_others_is_refused(stray):
+    with pytest.raises(DagnormError, match="must hold dates, but row 2"):
+        days("c", pd.Series(["25/01/2024", "26/01/2024", stray]))
+
+
+def test_an_object_array_keeps_the_type_of_each_column():
+    frame = pd.DataFrame({"x": [1.5, np.nan], "k": ["a", None], "t": MOMENTS[:2]})
+    found = as_frame(frame.to_numpy())
+    assert [kind_of("c", cells) for _, cells in found.items()] == ["number", "category", "date"]
+    assert as_frame([["1.5", 2]]).iloc[0].tolist() == [1.5, 2]
+
+
+@pytest.mark.parametrize(("fitted", "given"), [([2, 0, 1], [0, 1, 2]), ([0, 1, 2], [2, 0, 1])])
+def test_integer_names_are_names_but_an_array_goes_by_position(fitted, given):
+    frame, names = pd.DataFrame([given], columns=given), list(map(str, fitted))
+    for X, wanted in (frame, fitted), (frame.to_numpy(), given):
+        assert matched(as_frame(X), names, named=fitted[0] != 0).iloc[0].tolist() == wanted
+
+
+def test_ids_and_free_text_get_a_notice_and_other_columns_none():
+    n = np.arange(40)
+    fine = pd.DataFrame({"price": n**2 + 5, "k": ["a", "b"] * 20, "on": pd.Categorical(n)})
+    with warnings.catch_warnings(action="error"):
+        judge(fine)
+    with pytest.warns(DagnormWarning, match=r"'userId' \(an ID\), 'note' \(free text"):
+        judge(fine.assign(userId=n * 7, note=[f"visit {i}" for i in n]))
