@@ -75,3 +75,53 @@ def test_a_penalty_of_another_model_is_refused():
     model(X).sum().backward()
     with pytest.raises(dn.DagnormError, match="same model"):
         optimiser.step()
+
+
+OPTIONS = [
+    {"weight_decay": 0.3},
+    {"weight_decay": 0.3, "decoupled_weight_decay": True},
+    {"maximize": True, "weight_decay": 0.1},
+    {"amsgrad": True, "betas": (0.5, 0.5)},
+]
+
+
+def steps(model, optimiser, count):
+    train(model, optimiser, torch.optim.lr_scheduler.ConstantLR(optimiser, 1), count)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_a_group_takes_adams_options_and_adams_state(options):
+    def proximal(model, **group):
+        groups = [{"params": model.parameters(), **group}]
+        return dn.ProximalAdam(groups, dn.PathPenalty(model, X), strength=0, lr=0.03)
+
+    ours, theirs = mlp(), mlp()
+    adam = torch.optim.Adam(theirs.parameters(), 0.03, **options)
+    steps(ours, proximal(ours, **options), 10)
+    steps(theirs, adam, 10)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    resumed = proximal(ours)
+    resumed.load_state_dict(copy.deepcopy(adam.state_dict()))
+    steps(ours, resumed, 10)
+    steps(theirs, adam, 10)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_maximize_negates_the_loss_and_not_the_penalty():
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+    groups = [{"params": model.parameters(), "maximize": True}]
+    optimiser = dn.ProximalAdam(groups, dn.PathPenalty(model, (1,)), strength=1, lr=0.05)
+    for _ in range(300):
+        optimiser.zero_grad()
+        (-(model.weight - 3).square() / 2).sum().backward()
+        optimiser.step()
+    assert model.weight.item() == pytest.approx(2, abs=1e-3)
+
+
+@pytest.mark.parametrize("other", [torch.optim.SGD, torch.optim.Adamax, torch.optim.NAdam])
+def test_the_state_of_another_optimiser_is_refused(other):
+    model = mlp()
+    steps(model, theirs := other(model.parameters(), 0.01), 1)
+    with pytest.raises(dn.DagnormError, match="not the state of"):
+        trainer(model)[0].load_state_dict(theirs.state_dict())

@@ -15,7 +15,9 @@ from dagnorm.errors import DagnormError
 if TYPE_CHECKING:
     from dagnorm.optim.penalty import PathPenalty
 
-__all__ = ["ProximalAdam"]
+# Adam's other options, which a group may carry, with the values that switch them off.
+_OFF = {"weight_decay": 0, "decoupled_weight_decay": False, "maximize": False, "amsgrad": False}
+_MOMENTS = {"step", "exp_avg", "exp_avg_sq"}
 
 
 def proximal_step(
@@ -28,6 +30,7 @@ def proximal_step(
     lr: float,
     betas: tuple[float, float],
     eps: float,
+    amsgrad: bool = False,
 ) -> None:
     """Update ``weight`` and its ``state``, which starts empty, in place.
 
@@ -41,6 +44,8 @@ def proximal_step(
     mean, square = state["exp_avg"], state["exp_avg_sq"]
     mean.lerp_(gradient, 1 - betas[0])
     square.mul_(betas[1]).addcmul_(gradient, gradient, value=1 - betas[1])
+    if amsgrad:
+        square = state["max_exp_avg_sq"] = square.maximum(state.get("max_exp_avg_sq", square))
     correction = math.sqrt(1 - betas[1] ** state["step"])
     scale = square.sqrt().add_(eps * correction)
     weight.addcdiv_(mean, scale, value=-lr * correction / (1 - betas[0] ** state["step"]))
@@ -55,7 +60,8 @@ class ProximalAdam(Optimizer):
     Call ``backward`` on the loss alone. Each step soft-thresholds every edge weight by
     ``∂penalty/∂|w|``. A parameter that shapes edges without being one, such as a batch-norm
     scale, gets the penalty's gradient instead. ``strength``, ``lr``, ``betas`` and ``eps`` can
-    differ between parameter groups.
+    differ between parameter groups. A group may also set Adam's ``weight_decay``,
+    ``decoupled_weight_decay``, ``amsgrad`` and ``maximize``, which negates the loss alone.
     """
 
     def __init__(
@@ -80,8 +86,8 @@ class ProximalAdam(Optimizer):
         return {**super().__getstate__(), "penalty": self.penalty}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        group = {**self.defaults, **param_group}
-        for name in ("strength", "lr"):
+        group = _OFF | self.defaults | param_group
+        for name in ("strength", "lr", "weight_decay"):
             if not 0 <= group[name] < math.inf:
                 raise DagnormError(f"{name} must be finite and at least 0, not {group[name]}.")
         if not group["eps"] > 0:
@@ -89,6 +95,22 @@ class ProximalAdam(Optimizer):
         if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
             raise DagnormError(f"betas must be two numbers in [0, 1), not {group['betas']}.")
         super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resume this optimiser, or Adam or AdamW, whose groups keep their present strength."""
+        groups, states = state_dict["param_groups"], state_dict["state"].values()
+        if not all({"betas", "eps"} <= group.keys() for group in groups) or any(
+            state and state.keys() - {"max_exp_avg_sq"} != _MOMENTS for state in states
+        ):
+            raise DagnormError(
+                "This is not the state of ProximalAdam, Adam or AdamW. Start a new optimiser."
+            )
+        strengths = [group["strength"] for group in self.param_groups]
+        super().load_state_dict(state_dict)
+        for group, strength in zip(self.param_groups, strengths, strict=True):
+            group.setdefault("strength", strength)
+        for state in filter(None, self.state.values()):
+            state["step"] = int(state["step"])
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -98,10 +120,16 @@ class ProximalAdam(Optimizer):
         active = [(p, g) for g in self.param_groups for p in g["params"] if p.grad is not None]
         thresholds, slopes = self._penalty_terms([p for p, g in active if g["strength"] > 0])
         for parameter, group in active:
-            gradient = parameter.grad.to_dense()
+            group, gradient = _OFF | group, parameter.grad.to_dense()
+            if group["maximize"]:
+                gradient = -gradient
+            if group["decoupled_weight_decay"]:
+                parameter.mul_(1 - group["lr"] * group["weight_decay"])
+            elif group["weight_decay"]:
+                gradient = gradient.add(parameter, alpha=group["weight_decay"])
             if parameter in slopes:
                 gradient = gradient.add(slopes[parameter], alpha=group["strength"])
-            settings = {name: group[name] for name in ("strength", "lr", "betas", "eps")}
+            settings = {name: group[name] for name in ("strength", "lr", "betas", "eps", "amsgrad")}
             state = self.state[parameter]
             proximal_step(parameter, gradient, thresholds.get(parameter), state, **settings)
         return loss
