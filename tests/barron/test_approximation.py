@@ -133,6 +133,8 @@ def test_sampling_is_seeded_and_leaves_torchs_random_state_alone():
     ("template", "message"),
     [
         (lambda: FullyConnected(5, [20, 20]), "Assumption 2"),
+        (lambda: ResNet(5, 7, 4, 4, outputs=2), "2 outputs"),
+        (lambda: ResNet(5, 7, 4, 4).to_graph(), "cannot take a Graph"),
         (lambda: ResNet(5, 5, 4, 4), "at least 6"),
         (lambda: ResNet(4, 6, 4, 4), "d = 5"),
         (lambda: ResNet(5, 6, 2, 2), "12 ReLUs"),

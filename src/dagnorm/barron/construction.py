@@ -7,7 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dagnorm.architectures import Architecture, FullyConnected, ShortcutNetwork, TwoLayer
+from dagnorm.architectures import (
+    Architecture,
+    FullyConnected,
+    ShortcutNetwork,
+    TwoLayer,
+    check_assumption_2,
+)
 from dagnorm.errors import DagnormError
 
 Template = TypeVar("Template", bound=Architecture)
@@ -61,15 +67,18 @@ def _place(source: TwoLayer, first: int, layer: Any, inputs: Any, outer: Tensor)
 
 
 def _check(source: TwoLayer, architecture: Architecture) -> None:
-    if not isinstance(source, TwoLayer):
-        raise DagnormError("The source must be a TwoLayer, such as BarronFunction.sample returns.")
-    deep = isinstance(architecture, FullyConnected) and len(architecture.widths) > 1
-    if deep or not isinstance(architecture, ShortcutNetwork | TwoLayer | FullyConnected):
+    if not isinstance(source, TwoLayer) or source.outputs > 1:
+        raise DagnormError("The source must be a TwoLayer of one output, as `sample` returns.")
+    if not isinstance(architecture, Architecture):
         raise DagnormError(
-            f"Theorem 1 needs the shortcuts of Assumption 2, which this "
-            f"{type(architecture).__name__} lacks. Pass a ResNet, DenseNet, ShortcutNetwork or "
-            "TwoLayer."
+            f"construct fills in an architecture's layers, so it cannot take a "
+            f"{type(architecture).__name__}. Pass a ResNet, DenseNet, ShortcutNetwork or TwoLayer, "
+            "and call to_graph() on the result if you need a Graph."
         )
+    if architecture.outputs > 1 or (
+        isinstance(architecture, FullyConnected) and len(architecture.widths) > 1
+    ):
+        raise DagnormError(f"{check_assumption_2(architecture)} Theorem 1 needs it.")
     d, relus = source.d, source.widths[0]
     if architecture.d != d:
         raise DagnormError(f"The source has {d} inputs. Build the architecture with d = {d}.")
