@@ -126,7 +126,7 @@ def test_input_masses_and_the_base_may_leave_the_float_range():
 
 @pytest.mark.parametrize(
     "options",
-    [{"q": 0}, {"q": math.inf}, {"base": -1}, {"base": math.nan}, {"inputs": [-1]},
+    [{"q": 0}, {"q": 1e-300}, {"q": math.inf}, {"base": -1}, {"base": math.nan}, {"inputs": [-1]},
      {"inputs": [1, 2]}, {"at": ["nowhere"]}],
 )  # fmt: skip
 def test_senseless_options_are_refused(options):

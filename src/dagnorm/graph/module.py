@@ -39,6 +39,14 @@ class GraphModule(nn.Module):
         """Return the path norm at ``base``, or its natural logarithm, with its gradient."""
         return _PathNorm.apply(self._weight(), self._graph, base, log)
 
+    def thresholds(self, base: float = 3, *, log: bool = False) -> Tensor:
+        """Return the derivative of `path_norm` by each ``abs(weight)``, in float64 on the CPU."""
+        graph = self.to_graph()
+        slopes = symbol.edge_slopes(graph, base=base)[graph.trainable]
+        if log and (norm := symbol.masses(graph, base=base).sum()):
+            slopes *= 1 / norm
+        return torch.from_numpy(np.asarray(slopes))
+
     def extra_repr(self) -> str:
         return repr(self._graph)
 
@@ -95,7 +103,7 @@ class _PathNorm(torch.autograd.Function):
 
 
 def _finite(values: Any, like: Tensor) -> Tensor:
-    tensor = torch.as_tensor(values, dtype=torch.float64).to(like)
+    tensor = torch.from_numpy(np.asarray(values)).to(like.dtype).to(like.device)
     if not tensor.isfinite().all():
         raise DagnormError(
             f"The path norm or its gradient overflows {like.dtype}. Use log=True, or rescale "

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from dagnorm.graph.core import Graph
 
 
+MIN_Q = 1e-6  # the q-th root multiplies the sweep's rounding error by 1/q
 MAX_Q = 1e6  # keeps the exponent of the longest possible path within 64 bits
 
 # A mass is a value within 2^±256, times 2 to a multiple of 512. Neighbours then mostly share
@@ -119,8 +120,8 @@ def check_base_and_q(base: float, q: float) -> None:
     """Refuse a base or a power for which no path norm is defined."""
     if not (isinstance(base, Real) and 0 <= base < math.inf):
         raise DagnormError(f"The base must be a finite number, at least 0, not {base!r}.")
-    if not (isinstance(q, Real) and 0 < q <= MAX_Q):
-        raise DagnormError(f"q must be above 0 and at most {MAX_Q:,.0f}, not {q!r}.")
+    if not (isinstance(q, Real) and MIN_Q <= q <= MAX_Q):
+        raise DagnormError(f"q must be from {MIN_Q:f} to {MAX_Q:,.0f}, not {q!r}.")
 
 
 def _forward(

@@ -44,7 +44,10 @@ def saliency(
     named = {str(leaf.name): share.to(dtype) for leaf, share in found.items()}
     if network.model is None:
         return dict(reversed(named.items()))
+    device = next((share.device for share in named.values()), "cpu")  # MPS has no float64
     return {
-        name: named[name] if name in named else torch.zeros_like(parameter, dtype=dtype)
+        name: named[name]
+        if name in named
+        else torch.zeros(parameter.shape, dtype=dtype, device=device)
         for name, parameter in network.model.named_parameters()
     }
