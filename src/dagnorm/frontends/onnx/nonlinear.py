@@ -9,11 +9,10 @@ import numpy as np
 import torch
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build import arithmetic, moves, refusal, windows as sliding
+from dagnorm.frontends.build import arithmetic, moves, refusal, spelled, windows as sliding
 from dagnorm.frontends.build.activations import activation
 from dagnorm.frontends.build.arithmetic import add, multiply
 from dagnorm.frontends.build.moves import Value
-from dagnorm.frontends.build.registry import is_applied
 from dagnorm.frontends.onnx.call import OnnxCall, axis_of, rule
 from dagnorm.frontends.onnx.file import require
 from dagnorm.frontends.onnx.movements import expand
@@ -105,8 +104,21 @@ def _softmax(call: OnnxCall, x: Node) -> Node:
     return moves.reshape(Node(op, (x,), x.shape), shape)
 
 
-@rule("Log", "Exp")
-def _log_or_exp(call: OnnxCall, x: Node) -> Node:
-    if call.name == "Log" and is_applied("sigmoid", x):
-        return activation("log_sigmoid_forward", x.inputs[0])
-    return refusal.other_softmax(x, log=call.name == "Log")
+@rule("Erf", "Exp", "Log", "Reciprocal", "Sign")
+def _step(call: OnnxCall, x: Node) -> Node:
+    return spelled.function(call.name.lower(), x)
+
+
+@rule("Softsign")
+def _softsign(call: OnnxCall, x: Node) -> Node:
+    return spelled.softsign(x)
+
+
+@rule("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+def _compare(call: OnnxCall, a: Value, b: Value) -> Node:
+    return spelled.compare(a, b, greater="Greater" in call.name)
+
+
+@rule("Where")
+def _where(call: OnnxCall, condition: Value, a: Value, b: Value) -> Node:
+    return spelled.where(condition, a, b)

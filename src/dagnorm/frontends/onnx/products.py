@@ -10,10 +10,9 @@ import numpy as np
 import torch
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build import arithmetic, moves, refusal, windows as sliding
+from dagnorm.frontends.build import arithmetic, moves, refusal, spelled, windows as sliding
 from dagnorm.frontends.build.arithmetic import add, multiply
 from dagnorm.frontends.build.moves import Value
-from dagnorm.frontends.onnx import spelled
 from dagnorm.frontends.onnx.call import OnnxCall, check_table, rule
 from dagnorm.frontends.onnx.file import require
 from dagnorm.frontends.onnx.movements import expand, permute, reshape
@@ -42,14 +41,17 @@ def _negate(call: OnnxCall, x: Node) -> Node:
 
 @rule("Mul")
 def _multiply(call: OnnxCall, a: Value, b: Value) -> Node:
-    if isinstance(a, Node) and isinstance(b, Node):
-        return spelled.product(a, b, call.dtype)
-    return multiply(a, b)
+    return spelled.multiply(a, b, call.dtype)
 
 
 @rule("Div")
 def _divide(call: OnnxCall, a: Value, b: Value) -> Node:
-    return arithmetic.divide(a, b)
+    return spelled.divide(a, b)
+
+
+@rule("Pow")
+def _power(call: OnnxCall, x: Value, exponent: Value) -> Node:
+    return spelled.power(x, exponent)
 
 
 @rule("ai.onnx.ml.Scaler")

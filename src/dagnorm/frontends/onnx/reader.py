@@ -39,7 +39,6 @@ _REASONS = {
             *("Bernoulli", "Multinomial"),
         ),
         refusal.NOT_FLOAT: ("Equal", "Not", "And", "Or", "Xor", "IsNaN", "IsInf", "NonZero"),
-        refusal.DIVISION: ("Reciprocal", "Softsign"),
         refusal.JUMP: ("Hardmax", "Mod"),
         refusal.PRODUCT: ("ReduceSumSquare",),
     }.items()
