@@ -96,7 +96,7 @@ class Need:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Plan:
     """The answers to a `Query`. Each bound takes the whole of δ, and stands on its own."""
 
     query: Query
@@ -127,7 +127,7 @@ class _Bound:
     terms: Callable[..., Terms]
 
 
-def survey(query: Query) -> Survey:
+def plan(query: Query) -> Plan:
     """Evaluate each bound whose numbers are given, and invert it if there is a target risk."""
     _check(query)
     q: Any = query
@@ -157,7 +157,7 @@ def survey(query: Query) -> Survey:
     if len(used - {"approximation", "rademacher"}) > 1:
         notes.append("Each bound takes all of delta. To quote the best, split delta among them.")
     least_lambda = None if q.d is None else paper.least_lambda(q.d)
-    return Survey(query, least_lambda, answers, _r2(q), needs, notes)
+    return Plan(query, least_lambda, answers, _r2(q), needs, notes)
 
 
 def _check(query: Query) -> None:

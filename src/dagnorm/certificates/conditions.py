@@ -13,8 +13,8 @@ def standing_conditions(statistics: Statistics) -> Iterator[str]:
     )
     if setting.norms is None:
         yield (
-            "These rows chose nothing: not the weights, a hyperparameter, early stopping, a "
-            "range, an encoding, or this model among others."
+            "These rows were not used for training or tuning: they chose no weight, setting, "
+            "stopping time, range or encoding, nor this model among others."
         )
     else:
         yield (

@@ -1,16 +1,10 @@
 """A certificate as a document. Upper bounds print rounded up, and lower bounds down."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from dagnorm.bounds.formula import spelled
 from dagnorm.bounds.rounding import text_above, text_below
+from dagnorm.certificates.records import Bound, Findings
 from dagnorm.document import Document, Items, Table, counted
 from dagnorm.magnitude import Magnitude
-
-if TYPE_CHECKING:
-    from dagnorm.certificates.certificate import Bound, Certificate
 
 _HEADER = ("bound", "risk at most", "delta", "status")
 _RISK = {"regression": "risk (half the unit-scale MSE)", "classification": "error rate"}
@@ -18,7 +12,7 @@ _RMSE = "RMSE in the label's units"
 Row = tuple[str, ...]
 
 
-def describe(cert: Certificate) -> Document:
+def describe(cert: Findings) -> Document:
     """Return what a certificate says. A command may put its verdict and blocks among its own."""
     bounds = cert.bounds.values()
     rows = [_bound_row(bound, cert) for bound in bounds]
@@ -38,16 +32,16 @@ def bound_label(name: str) -> str:
     return name + {"a_posteriori": " (Theorem 2)", "a_priori": " (Theorem 3)"}.get(name, "")
 
 
-def _title(cert: Certificate) -> str:
+def _title(cert: Findings) -> str:
     rows = counted(cert.n, "hold-out row" if cert.sample == "holdout" else "training row")
     return f"Certificate for {cert.task} on {rows}, at delta = {cert.delta:g}"
 
 
-def _certifies(cert: Certificate) -> bool:
+def _certifies(cert: Findings) -> bool:
     return any(bound.status == "certified" for bound in cert.bounds.values())
 
 
-def _verdict(cert: Certificate) -> str:
+def _verdict(cert: Findings) -> str:
     if cert.informative:
         return "Informative: the model is better than the best constant predictor."
     if cert.best is not None:
@@ -57,7 +51,7 @@ def _verdict(cert: Certificate) -> str:
     return "Nothing is certified: the bounds are only indicative."
 
 
-def _results(cert: Certificate) -> list[Row]:
+def _results(cert: Findings) -> list[Row]:
     def upper(bound: float, measured: float) -> str:
         return f"at most {text_above(bound)} (measured: {text_above(measured)})"
 
@@ -71,19 +65,19 @@ def _results(cert: Certificate) -> list[Row]:
     return [*rows, ("risk of the best constant", floor), *_clipping(cert)]
 
 
-def _measurements(cert: Certificate) -> list[Row]:
+def _measurements(cert: Findings) -> list[Row]:
     """Whatever leaves the bounds indicative also leaves the baseline without a guarantee."""
     values = {_RISK[cert.task]: cert.empirical_risk, _RMSE: cert.empirical_rmse}
     rows = [(name, text_above(value)) for name, value in values.items() if value is not None]
     return [*rows, *_clipping(cert)]
 
 
-def _clipping(cert: Certificate) -> list[Row]:
+def _clipping(cert: Findings) -> list[Row]:
     counts = f"{cert.clipped_inputs:,} in their inputs, {cert.clipped_labels:,} in their label"
     return [("rows clipped", counts)] if cert.clipped_inputs or cert.clipped_labels else []
 
 
-def _bound_row(bound: Bound, cert: Certificate) -> Row:
+def _bound_row(bound: Bound, cert: Findings) -> Row:
     if bound.status == "inapplicable":
         return bound_label(bound.name), "-", "-", "does not apply"
     marks = {
@@ -109,7 +103,7 @@ def _quantity(value: float | Magnitude) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
 
 
-def _notes(cert: Certificate) -> list[str]:
+def _notes(cert: Findings) -> list[str]:
     """Return each note once, after the names of the bounds that share it."""
     names: dict[str, list[str]] = {}
     for bound in cert.bounds.values():

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from dagnorm.bounds.arguments import check_delta, number
 from dagnorm.certificates.batches import Batch, open_source
-from dagnorm.certificates.certificate import Certificate, Sample, Task
+from dagnorm.certificates.certificate import Certificate
 from dagnorm.certificates.models import Predictor, digest, exact_outputs, measure
+from dagnorm.certificates.records import Sample, Task
 from dagnorm.certificates.repeats import FirstPass
 from dagnorm.certificates.scoring import Box, score
 from dagnorm.certificates.setting import LabelScale, Setting, resolve_task
@@ -46,7 +47,7 @@ def certify(
         X: The inputs, as an array, tensor or data frame. Or, without ``y``, a ``DataLoader`` or
             other stream of ``(inputs, labels)`` batches.
         y: One label a row: a value, or the index of a class.
-        sample: ``"holdout"`` for rows that chose nothing about the model, or ``"training"``.
+        sample: ``"holdout"`` for rows not used for training or tuning, or ``"training"``.
         task: ``"regression"`` or ``"classification"``. It is required when there is one output
             and every label is 0 or 1. A single logit f is certified as the outputs (0, f).
         x_range: ``(low, high)``, to which inputs are clipped. Without it they must lie in
@@ -154,7 +155,7 @@ def _check_choices(sample: str, task: str | None, base: float, offset: float | N
     if sample not in get_args(Sample):
         raise DagnormError(
             f"sample must be 'holdout' or 'training', not {sample!r}. Say 'holdout' only for rows "
-            "that chose nothing about the model."
+            "that were not used for training or tuning."
         )
     if task not in (None, *get_args(Task)):
         raise DagnormError(f"task must be 'regression', 'classification' or None, not {task!r}.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from dagnorm.certificates.certificate import Sample, Task
+from dagnorm.certificates.records import Sample, Task
 from dagnorm.errors import DagnormError
 from dagnorm.magnitude import Magnitude
 from dagnorm.ranges import Range, read_range

@@ -16,8 +16,9 @@ from dagnorm.bounds.means import deviation_terms
 from dagnorm.bounds.paper import A_PRIORI_CAVEAT
 from dagnorm.bounds.rounding import SLACK, above, below, text_above
 from dagnorm.bounds.sharper import LEAST_BASE, radius
-from dagnorm.certificates.certificate import Bound, Certificate
+from dagnorm.certificates.certificate import Certificate
 from dagnorm.certificates.conditions import standing_conditions
+from dagnorm.certificates.records import Bound
 from dagnorm.certificates.statistics import Margins, Statistics
 from dagnorm.errors import DagnormError
 from dagnorm.magnitude import Magnitude

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from dagnorm.bounds.formula import spelled
-from dagnorm.bounds.planner import Query, Survey, survey
+from dagnorm.bounds.planner import Plan, Query, plan
 from dagnorm.bounds.rounding import text_above, text_below
 from dagnorm.cli.output import JsonFlag, deliver
 from dagnorm.document import Document, Items, Table
@@ -100,11 +100,11 @@ def bound(
       dagnorm bound --holdout-risk 0.01 --n 1000
     """
     options = {name: value for name, value in locals().items() if name != "as_json"}
-    result = survey(Query(**options))
+    result = plan(Query(**options))
     deliver(_describe(result), result, as_json=as_json)
 
 
-def _describe(result: Survey) -> Document:
+def _describe(result: Plan) -> Document:
     query = result.query
     bounds = [
         (
@@ -128,7 +128,7 @@ def _describe(result: Survey) -> Document:
     return Document("Bounds", verdict, blocks)
 
 
-def _notes(result: Survey) -> list[str]:
+def _notes(result: Plan) -> list[str]:
     query, notes = result.query, [need.note for need in result.needs if need.note]
     if query.label_variance is not None:
         known = "is not certified" if result.r2 is None else f"is at least {text_below(result.r2)}"

@@ -34,7 +34,7 @@ def certify(
     as_json: JsonFlag = False,
     report: ReportOption = None,
 ) -> None:
-    """Bound a saved model's true error from rows that chose nothing."""
+    """Bound a saved model's true error from rows not used for training or tuning."""
     from dagnorm.certificates.display import describe
 
     check_is_new(report, model, table)
