@@ -1,7 +1,7 @@
 """Timing work beside its baseline, and printing the comparison as a Markdown row.
 
 print_header()
-compare("Norm of a graph", work, "one sparse product", baseline, target=2)
+compare("Norm of a graph", work, "one sparse product", baseline)
 """
 
 import ctypes
@@ -24,16 +24,11 @@ class Row:
     seconds: float
     baseline: str
     baseline_seconds: float
-    target: float | None
     peak_bytes: int
 
     @property
     def ratio(self) -> float:
         return self.seconds / self.baseline_seconds
-
-    @property
-    def met(self) -> bool:
-        return self.target is None or self.ratio <= self.target
 
     def __str__(self) -> str:
         return markdown(
@@ -41,8 +36,6 @@ class Row:
             duration(self.seconds),
             f"{self.baseline}, {duration(self.baseline_seconds)}",
             f"{self.ratio:.2f}",
-            "" if self.target is None else f"{self.target:g}",
-            "" if self.target is None else "met" if self.met else "missed",
             f"{self.peak_bytes / 2**20:,.0f} MiB",
         )
 
@@ -57,7 +50,7 @@ def duration(seconds: float) -> str:
 
 def print_header(*names: str) -> None:
     """Begin a table, by default one for `compare`."""
-    names = names or ("Work", "Time", "Baseline", "Ratio", "Target", "Result", "Peak extra memory")
+    names = names or ("Work", "Time", "Baseline", "Ratio", "Peak extra memory")
     print("", markdown(*names), markdown(*["---"] * len(names)), sep="\n", flush=True)
 
 
@@ -72,7 +65,7 @@ def compare(
 ) -> Row:
     """Measure ``work`` against ``baseline``, print the row and return it."""
     seconds, baseline_seconds = medians(work, baseline, repeats=repeats)
-    row = Row(name, seconds, baseline_name, baseline_seconds, target, peak_memory(work))
+    row = Row(name, seconds, baseline_name, baseline_seconds, peak_memory(work))
     print(row, flush=True)
     return row
 

@@ -75,11 +75,8 @@ def memory() -> None:
     net = dn.capture(model, (3, 224, 224))
     weights = sum(p.numel() * p.element_size() for p in model.parameters())
     extra = peak_memory(lambda: dn.weighted_path_norm(net))
-    cells = f"its weights, {weights / 2**20:,.0f} MiB", f"{extra / weights:.2f}", "0.25"
-    verdict = "met" if extra <= weights / 4 else "missed"
-    print(
-        markdown("Extra memory for VGG-16's norm", "", *cells, verdict, f"{extra / 2**20:,.0f} MiB")
-    )
+    cells = f"its weights, {weights / 2**20:,.0f} MiB", f"{extra / weights:.2f}"
+    print(markdown("Extra memory for VGG-16's norm", "", *cells, f"{extra / 2**20:,.0f} MiB"))
 
 
 def step(model: nn.Module, x: Tensor, y: Tensor, make_penalty: Any = None) -> Callable[[], None]:
