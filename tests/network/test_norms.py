@@ -43,9 +43,9 @@ def test_shared_positions_give_the_plain_sweeps_values_and_gradients(seed):
             torch.testing.assert_close(found[weight].double(), gain, rtol=tolerance, atol=0)
 
 
-def _weight_gains(flow):
-    terms = [term for term in flow.sweep.factors if term.factor in flow.dag.weights]
-    gains = flow.weight_gains(terms, dn.Magnitude(1), shares=False)
+def _weight_gains(query):
+    terms = [term for term in query.sweep.factors if term.factor in query.dag.weights]
+    gains = query.weight_gains(terms, dn.Magnitude(1), shares=False)
     return {term.factor: gain.clone() for term, gain in gains}
 
 

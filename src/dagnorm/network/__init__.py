@@ -1,7 +1,7 @@
 """The tensor level: real models as DAGs of ops, and the sweep of their symbol.
 
 ``ops`` describe themselves to a ``symbol``, which is made of a few linear ``maps``. A ``sweep``
-pushes ``wide`` tensors through it, and a ``flow`` puts one question to it.
+pushes a ``scaled_sum`` through it, and a ``query`` puts one question to it.
 """
 
 from dagnorm.network.core import Network

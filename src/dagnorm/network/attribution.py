@@ -28,13 +28,13 @@ def shares(
     factors of a reparametrisation get theirs by the chain rule, and these can be negative.
     """
     with torch.inference_mode(False), torch.enable_grad():
-        flow, leaves = _differentiable(dag, rule, inputs, single)
-        total = flow.total(keep=True)
+        query, leaves = _differentiable(dag, rule, inputs, single)
+        total = query.total(keep=True)
         if not total:
             raise DagnormError(NO_SHARES)
         found: dict[Constant, Tensor] = {}
         chained = []
-        for term, share in flow.weight_gains(trained_terms(flow), 1 / total, shares=True):
+        for term, share in query.weight_gains(trained_terms(query), 1 / total, shares=True):
             owner: Any = term.factor
             credit = share
             while isinstance(owner, Constant) and (owner.copies or owner.stands_for):
@@ -44,7 +44,7 @@ def shares(
             if owner in leaves:
                 _accumulate(found, [(owner, credit)])
             else:
-                factor: Any = flow.sweep.factors[term]
+                factor: Any = query.sweep.factors[term]
                 chained.append((factor, torch.where(factor == 0, 0, share / factor.detach())))
         slopes = _chain(chained, leaves)
         _accumulate(found, ((leaf, slope * leaves[leaf].detach()) for leaf, slope in slopes))
@@ -58,24 +58,24 @@ def thresholds(dag: Dag, rule: Rule, *, log: bool) -> dict[Constant, Tensor]:
     batch norm, a reparametrisation or an activation, has no soft threshold.
     """
     dtype = model_dtype(dag)
-    flow = MassQuery(dag, rule, single=dtype == torch.float32)
-    total = flow.total(keep=True)
+    query = MassQuery(dag, rule, single=dtype == torch.float32)
+    total = query.total(keep=True)
     if not log:
         check_fits(total, dtype)
     owners: dict[Any, Any] = {weight: _owner(weight) for weight in dag.weights}
     shaping = [c for node in dag.nodes for c in node.op.constants if node.op.nonlinear]
     indirect = {None, *ancestry([*shaping, *(c for c, owner in owners.items() if not owner)])}
-    terms = [term for term in flow.sweep.factors if owners.get(term.factor) not in indirect]
+    terms = [term for term in query.sweep.factors if owners.get(term.factor) not in indirect]
     found: dict[Constant, Tensor] = {}
-    for term, gain in flow.weight_gains(
+    for term, gain in query.weight_gains(
         terms, 1 / total if log and total else Magnitude(1), shares=False
     ):
         weight: Any = term.factor
-        gain, owner = weight.pull_back(saturated(gain, flow.values[weight])), owners[weight]
+        gain, owner = weight.pull_back(saturated(gain, query.values[weight])), owners[weight]
         if owner is not weight.origin:
-            gain = gain * weight.origin.run({**flow.values, owner: torch.ones_like(gain)}).abs()
+            gain = gain * weight.origin.run({**query.values, owner: torch.ones_like(gain)}).abs()
         _accumulate(found, [(owner, gain)])
-    return {leaf: saturated(gain, flow.values[leaf]) for leaf, gain in found.items()}
+    return {leaf: saturated(gain, query.values[leaf]) for leaf, gain in found.items()}
 
 
 def _owner(weight: Constant) -> Constant | None:
@@ -124,9 +124,9 @@ def _differentiable(
     return MassQuery(dag, rule, inputs=inputs, values=values, single=single), leaves
 
 
-def trained_terms(flow: MassQuery) -> list[Term]:
+def trained_terms(query: MassQuery) -> list[Term]:
     """Return the terms whose weights autograd follows."""
-    factors = flow.sweep.factors.items()
+    factors = query.sweep.factors.items()
     return [term for term, factor in factors if isinstance(factor, Tensor) and factor.requires_grad]
 
 

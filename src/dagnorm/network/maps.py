@@ -68,12 +68,12 @@ class Total(Map):
 
     sums = True
 
-    def __init__(self, layout: PositionClasses, device: torch.device) -> None:
+    def __init__(self, axes: PositionClasses, device: torch.device) -> None:
         counts = np.ones(())
-        for axis in layout:
+        for axis in axes:
             along = np.ones(1) if axis.count == axis.size else np.bincount(axis.classes)
             counts = np.multiply.outer(counts, along)
-        self.counts, self.source = torch.as_tensor(counts, device=device), stored_shape(layout)
+        self.counts, self.source = torch.as_tensor(counts, device=device), stored_shape(axes)
 
     def forward(self, x: Tensor, w: None) -> Tensor:
         return (x * self.counts).sum()
@@ -85,7 +85,7 @@ class Total(Map):
         return x.max()
 
 
-class Reshape(Map):
+class View(Map):
     def __init__(self, source: Shape, target: Shape) -> None:
         self.source, self.target = source, target
 
@@ -96,7 +96,7 @@ class Reshape(Map):
         return gain.reshape(self.source)
 
 
-class Permute(Map):
+class Transpose(Map):
     def __init__(self, order: Sequence[int]) -> None:
         self.order, self.inverse = list(order), np.argsort(order).tolist()
 
@@ -151,7 +151,7 @@ class Gather(Map):
         return self.forward(x, None, -math.inf)
 
 
-class Stencil(Map):
+class WindowSum(Map):
     """Weighted sums along one axis, through a table. ``w`` is shaped (taps, outputs)."""
 
     sums = True

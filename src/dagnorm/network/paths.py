@@ -28,29 +28,29 @@ class Stop(NamedTuple):
     factor: float = 1.0
 
 
-def depth(flow: MassQuery, *, maxima: bool) -> int:
+def depth(query: MassQuery, *, maxima: bool) -> int:
     """Return the most activations on one path, with or without the gates of its maxima."""
 
     def cost(term: Term) -> Tensor | None:
         if not isinstance(term.factor, Gate):
             return None
         gates = term.factor.depth if maxima or term.factor.activation else 0
-        return torch.full(term.factor.shape, float(gates), device=flow.device)
+        return torch.full(term.factor.shape, float(gates), device=query.device)
 
-    with flow.sweeping():
-        starts = {site: torch.zeros_like(mass[0].values) for site, mass in flow.sources.items()}
-        return int(max(0.0, flow.sweep.heaviest(starts, cost)[flow.plan.end].item()))
+    with query.sweeping():
+        starts = {site: torch.zeros_like(mass[0].values) for site, mass in query.sources.items()}
+        return int(max(0.0, query.sweep.heaviest(starts, cost)[query.plan.end].item()))
 
 
-def heaviest(flow: MassQuery, k: int) -> Iterator[tuple[Magnitude, list[Stop]]]:
+def heaviest(query: MassQuery, k: int) -> Iterator[tuple[Magnitude, list[Stop]]]:
     """Yield up to ``k`` paths of non-zero mass, heaviest first, each from its start.
 
     One sweep finds the heaviest way into every neuron. A further path follows an earlier one back
     from its output, leaves it by one edge, and goes on by the heaviest way (Lawler's method).
     """
-    search, order = _Search(flow), count()
+    search, order = _Search(query), count()
     heap: list[tuple[float, int, list[Stop]]] = []
-    for end in flow.dag.outputs:
+    for end in query.dag.outputs:
         scores = search.best(end, np.arange(end.size))
         heap += [(-scores[i], next(order), [Stop(end, int(i))]) for i in _top(scores, k)]
     heapq.heapify(heap)
@@ -71,25 +71,25 @@ def heaviest(flow: MassQuery, k: int) -> Iterator[tuple[Magnitude, list[Stop]]]:
 class _Search:
     """log2 of the heaviest way into each neuron, and the edges that achieve it."""
 
-    def __init__(self, flow: MassQuery) -> None:
-        self.flow = flow
+    def __init__(self, query: MassQuery) -> None:
+        self.query = query
 
         def cost(term: Term) -> Tensor | None:
             if term.factor is None:
                 return None
-            factor = torch.as_tensor(flow.sweep.factors[term], dtype=torch.float64)
-            return factor.to(flow.device).abs().log2_()
+            factor = torch.as_tensor(query.sweep.factors[term], dtype=torch.float64)
+            return factor.to(query.device).abs().log2_()
 
-        flow.total()  # names any weight that is not finite
-        with flow.sweeping():
-            entries = {site: scaled_sum.entries(mass) for site, mass in flow.sources.items()}
+        query.total()  # names any weight that is not finite
+        with query.sweeping():
+            entries = {site: scaled_sum.entries(mass) for site, mass in query.sources.items()}
             starts = {site: m.log2() + e * (m > 0) for site, (m, e) in entries.items()}
-            self.scores = flow.sweep.heaviest(starts, cost)
+            self.scores = query.sweep.heaviest(starts, cost)
 
     def best(self, node: Node | None, positions: Indices) -> NDArray[np.float64]:
-        plan = self.flow.plan
+        plan = self.query.plan
         site = Symbol.CONSTANT if node is None else plan.sites[node]
-        stored = stored_positions(plan.symbol.layout(site), positions)
+        stored = stored_positions(plan.symbol.axes(site), positions)
         return _taken(self.scores[site], stored)
 
     def ways_into(self, node: Node, position: int, k: int) -> list[tuple[float, float, Stop]]:
@@ -98,7 +98,7 @@ class _Search:
         for edges in node.op.edges(node, np.array([position])):
             source = None if edges.port is None else node.inputs[edges.port]
             exists = edges.sources >= 0
-            factor = factor_value(edges.factor, self.flow.rule, self.flow.values)
+            factor = factor_value(edges.factor, self.query.rule, self.query.values)
             tails = edges.sources[exists]
             if isinstance(factor, Tensor) and edges.entries is not None:
                 factors = np.abs(_taken(factor, edges.entries[exists]))

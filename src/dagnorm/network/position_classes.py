@@ -62,8 +62,8 @@ class Axis:
 PositionClasses = tuple[Axis, ...]
 
 
-def stored_shape(layout: PositionClasses) -> Shape:
-    return tuple(axis.count for axis in layout)
+def stored_shape(axes: PositionClasses) -> Shape:
+    return tuple(axis.count for axis in axes)
 
 
 def common(axes: Sequence[Axis], size: int) -> Axis:
@@ -92,10 +92,10 @@ def read_through(
     return output, table[output.representatives]
 
 
-def stored_positions(layout: PositionClasses, positions: Indices) -> Indices:
+def stored_positions(axes: PositionClasses, positions: Indices) -> Indices:
     """Map flat positions of the full tensor to flat positions of the stored one."""
     stored, stride = np.zeros_like(positions), 1
-    for axis in reversed(layout):
+    for axis in reversed(axes):
         positions, along = np.divmod(positions, axis.size)
         stored += stride * (along if axis.count == axis.size else axis.classes[along])
         stride *= axis.count

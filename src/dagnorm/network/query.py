@@ -43,7 +43,7 @@ class MassQuery:
         self.device = _device(self.values, dag.weights)
         given = [np.ones(())] * len(dag.inputs) if inputs is None else inputs
         stored = [_stored(m, node, plain) for m, node in zip(given, dag.inputs, strict=True)]
-        self.plan = dag.plan([layout for layout, _ in stored], self.device)
+        self.plan = dag.plan([axes for axes, _ in stored], self.device)
         self.sweep = Sweep(self.plan.symbol, rule, self.values, single=single)
         self.sources = {
             Symbol.CONSTANT: scaled_sum.of_number(Magnitude(rule.constant), self.device)
@@ -63,7 +63,7 @@ class MassQuery:
         """Return the summed mass of a node's neurons."""
         site = self.plan.sites[node]
         with self.sweeping():
-            total = Term(site, Total(self.plan.symbol.layout(site), self.device))
+            total = Term(site, Total(self.plan.symbol.axes(site), self.device))
             return scaled_sum.to_magnitude(self.sweep.carry(total, self._masses()[site]))
 
     def by_output(self) -> Magnitudes:
@@ -73,7 +73,7 @@ class MassQuery:
             return self._joined(self.dag.outputs, [masses[site] for site in sites])
 
     def by_input(self) -> Magnitudes:
-        """Return the mass of the paths that start at each input entry. The flow is ``plain``."""
+        """Return the mass of the paths that start at each input entry. The query is ``plain``."""
         sites = [self.plan.sites[node] for node in self.dag.inputs]
         with self.sweeping():
             found = {s: g for s, g in self.sweep.gains(self.plan.end, Magnitude(1)) if s in sites}
@@ -139,13 +139,13 @@ class MassQuery:
         """Spell stored tensors out in full: in a row's shape, or several end to end."""
         parts = []
         for node, mass in zip(nodes, masses, strict=True):
-            layout, stored = (
-                self.plan.symbol.layout(self.plan.sites[node]),
+            axes, stored = (
+                self.plan.symbol.axes(self.plan.sites[node]),
                 scaled_sum.to_magnitudes(mass),
             )
-            index = np.ix_(*(axis.classes for axis in layout))
+            index = np.ix_(*(axis.classes for axis in axes))
             arrays = stored.mantissas, stored.exponents
-            parts.append([np.broadcast_to(a, stored_shape(layout))[index].ravel() for a in arrays])
+            parts.append([np.broadcast_to(a, stored_shape(axes))[index].ravel() for a in arrays])
         joined = Magnitudes(*map(np.concatenate, zip(*parts, strict=True)))
         return joined.reshape(*row_shape(nodes[0]) or (1,)) if len(nodes) == 1 else joined
 

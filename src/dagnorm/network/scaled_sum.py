@@ -1,6 +1,6 @@
 """Tensors of masses that never overflow or underflow.
 
-A wide tensor is a sum of *bands*. A band is a float64 tensor times one power of two, whose
+A scaled sum is a sum of *bands*. A band is a float64 tensor times one power of two, whose
 non-zero entries lie within ``2**±REACH``, so that a product of three bands still fits a float.
 The symbol is linear, which lets any op work band by band on ordinary tensors. Nearly every real
 model needs one band; entries too far apart for that are split over several.
@@ -79,7 +79,7 @@ def settled(band: Band) -> ScaledSum:
 
 
 def of_number(number: Magnitude, device: torch.device | None = None) -> ScaledSum:
-    """Return one number as a wide scalar."""
+    """Return one number as a scaled sum."""
     values = torch.full((), 2 * number.mantissa, dtype=torch.float64, device=device)
     if not number:
         return [Band(values, 0, math.inf, -math.inf)]
@@ -118,7 +118,7 @@ def add(bands: Sequence[Band]) -> ScaledSum:
 
 
 def concatenate(parts: Sequence[ScaledSum], axis: int) -> ScaledSum:
-    """Join wide tensors along an axis."""
+    """Join scaled sums along an axis."""
     bands = [band for part in parts for band in part]
     lead = max(bands, key=lambda band: band.exponent + band.high)
     low = min(band.low + band.exponent - lead.exponent for band in bands)
@@ -141,8 +141,8 @@ def entries(bands: Sequence[Band]) -> tuple[Tensor, Tensor]:
     return mantissas, exponents
 
 
-def to_magnitudes(wide: ScaledSum) -> Magnitudes:
-    mantissas, exponents = entries(wide)
+def to_magnitudes(bands: ScaledSum) -> Magnitudes:
+    mantissas, exponents = entries(bands)
     return Magnitudes(mantissas.cpu().numpy(), exponents.cpu().numpy())
 
 

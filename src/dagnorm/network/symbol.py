@@ -54,7 +54,7 @@ class Term:
 class Step:
     """The sum of its terms, or their concatenation along an axis. A source has no terms."""
 
-    layout: PositionClasses
+    axes: PositionClasses
     terms: tuple[Term, ...] = ()
     axis: int | None = None
 
@@ -75,79 +75,79 @@ class Symbol:
         self.device = device
         self.steps = [Step(())]
 
-    def layout(self, site: int) -> PositionClasses:
-        return self.steps[site].layout
+    def axes(self, site: int) -> PositionClasses:
+        return self.steps[site].axes
 
-    def source(self, layout: PositionClasses) -> int:
-        return self._append(layout)
+    def source(self, axes: PositionClasses) -> int:
+        return self._append(axes)
 
     def combine(self, shape: Shape, links: Sequence[tuple[int, Factor]]) -> int:
         """Sum sites, each times a factor. Sites and factors broadcast to ``shape``."""
-        layouts = [self.layout(site) for site, _ in links]
+        operands = [self.axes(site) for site, _ in links]
         shapes = [getattr(factor, "shape", ()) for _, factor in links]
-        layout = tuple(
+        axes = tuple(
             Axis.whole(size)
             if any(len(own) >= -i and own[i] > 1 for own in shapes)
-            else common([own[i] for own in layouts if own], size)
+            else common([own[i] for own in operands if own], size)
             for i, size in enumerate(shape, -len(shape))
         )
         terms = []
-        for (site, factor), own, weights in zip(links, layouts, shapes, strict=True):
-            finer = (new if old.count > 1 else old for old, new in zip(own, layout, strict=False))
+        for (site, factor), own, weights in zip(links, operands, shapes, strict=True):
+            finer = (new if old.count > 1 else old for old, new in zip(own, axes, strict=False))
             site = self._refined(site, tuple(finer))
             terms.append(Term(site, maps.Scale(self._stored(site), weights), factor))
-        if not any(layouts):  # the constant alone has no axes to give the result
-            flat = self._append(layout[len(shape) - len(shapes[0]) :], *terms)
-            return self._moved(flat, layout, maps.Reshape(shapes[0], stored_shape(layout)))
-        return self._append(layout, *terms)
+        if not any(operands):  # the constant alone has no axes to give the result
+            flat = self._append(axes[len(shape) - len(shapes[0]) :], *terms)
+            return self._moved(flat, axes, maps.View(shapes[0], stored_shape(axes)))
+        return self._append(axes, *terms)
 
     def stencil(self, site: int, axis: int, taps: Indices, weights: NDArray[np.float64]) -> int:
         """Along ``axis``, give position ``o`` the sum of ``weights[o] · x[taps[o]]``."""
-        layout = list(self.layout(site))
-        layout[axis], table = read_through(layout[axis], taps, weights)
-        factor = torch.as_tensor(weights[layout[axis].representatives].T, device=self.device)
-        stencil = maps.Stencil(self._stored(site), axis, table, self.device)
-        return self._append(tuple(layout), Term(site, stencil, factor))
+        axes = list(self.axes(site))
+        axes[axis], table = read_through(axes[axis], taps, weights)
+        factor = torch.as_tensor(weights[axes[axis].representatives].T, device=self.device)
+        stencil = maps.WindowSum(self._stored(site), axis, table, self.device)
+        return self._append(tuple(axes), Term(site, stencil, factor))
 
     def contract(
         self, site: int, axis: int, weight: Constant, groups: int, taps: Sequence[Indices]
     ) -> int:
         """Mix the channels on ``axis``, while the last axes are read through ``taps``."""
-        layout = list(self.layout(site))
-        layout[axis] = Axis.whole(layout[axis].size)
-        site = self._refined(site, tuple(layout))
-        others = layout[:axis] + layout[axis + 1 :]
+        axes = list(self.axes(site))
+        axes[axis] = Axis.whole(axes[axis].size)
+        site = self._refined(site, tuple(axes))
+        others = axes[:axis] + axes[axis + 1 :]
         kept = len(others) - len(taps)
         read = [(own, np.arange(own.count)[:, None]) for own in others[:kept]]
         read += map(read_through, others[kept:], taps)
         tables = [table for _, table in read]
         product = maps.Contract(self._stored(site), axis, weight.shape, groups, tables, self.device)
-        layout = [own for own, _ in read]
-        layout.insert(axis, Axis.whole(groups * product.matrix[1]))
-        return self._append(tuple(layout), Term(site, product, weight))
+        axes = [own for own, _ in read]
+        axes.insert(axis, Axis.whole(groups * product.matrix[1]))
+        return self._append(tuple(axes), Term(site, product, weight))
 
     def reshape(self, site: int, shape: Shape) -> int:
         """Axes that come through whole keep their classes. Merged or split ones lose them."""
-        layout = self.layout(site)
-        before, after = _places([axis.size for axis in layout]), _places(shape)
-        kept = {place: axis for place, axis in zip(before, layout, strict=True) if place in after}
+        axes = self.axes(site)
+        before, after = _places([axis.size for axis in axes]), _places(shape)
+        kept = {place: axis for place, axis in zip(before, axes, strict=True) if place in after}
         site = self._refined(site, tuple(kept.get(p) or Axis.whole(p[1]) for p in before))
-        layout = tuple(kept.get(place) or Axis.whole(place[1]) for place in after)
-        return self._moved(site, layout, maps.Reshape(self._stored(site), stored_shape(layout)))
+        axes = tuple(kept.get(place) or Axis.whole(place[1]) for place in after)
+        return self._moved(site, axes, maps.View(self._stored(site), stored_shape(axes)))
 
     def permute(self, site: int, order: Sequence[int]) -> int:
-        layout = self.layout(site)
-        return self._moved(site, tuple(layout[i] for i in order), maps.Permute(order))
+        axes = self.axes(site)
+        return self._moved(site, tuple(axes[i] for i in order), maps.Transpose(order))
 
     def concatenate(self, sites: Sequence[int], axis: int) -> int:
-        layouts = [self.layout(site) for site in sites]
+        operands = [self.axes(site) for site in sites]
         shared = [
             own[0] if i == axis else common(own, own[0].size)
-            for i, own in enumerate(zip(*layouts, strict=True))
+            for i, own in enumerate(zip(*operands, strict=True))
         ]
         terms, classes, start = [], [], 0
-        for site, layout in zip(sites, layouts, strict=True):
-            shared[axis] = own = layout[axis]
+        for site, axes in zip(sites, operands, strict=True):
+            shared[axis] = own = axes[axis]
             terms.append(
                 Term(self._refined(site, tuple(shared)), maps.Part(axis, start, own.count))
             )
@@ -159,26 +159,26 @@ class Symbol:
 
     def total(self, sites: Sequence[int]) -> int:
         """The sum of every neuron of the sites."""
-        return self._append((), *(Term(s, maps.Total(self.layout(s), self.device)) for s in sites))
+        return self._append((), *(Term(s, maps.Total(self.axes(s), self.device)) for s in sites))
 
-    def _refined(self, site: int, layout: PositionClasses) -> int:
+    def _refined(self, site: int, axes: PositionClasses) -> int:
         """Store a site under finer classes."""
-        old = self.layout(site)
-        changed = [i for i, (a, b) in enumerate(zip(old, layout, strict=True)) if a.count < b.count]
+        old = self.axes(site)
+        changed = [i for i, (a, b) in enumerate(zip(old, axes, strict=True)) if a.count < b.count]
         if not changed:
             return site
-        pairs = zip(old[changed[0] :], layout[changed[0] :], strict=True)
+        pairs = zip(old[changed[0] :], axes[changed[0] :], strict=True)
         tables = [coarse.classes[fine.representatives][:, None] for coarse, fine in pairs]
-        return self._moved(site, layout, maps.Gather(self._stored(site), tables, self.device))
+        return self._moved(site, axes, maps.Gather(self._stored(site), tables, self.device))
 
     def _stored(self, site: int) -> Shape:
-        return stored_shape(self.layout(site))
+        return stored_shape(self.axes(site))
 
-    def _moved(self, site: int, layout: PositionClasses, map: maps.Map) -> int:
-        return self._append(layout, Term(site, map))
+    def _moved(self, site: int, axes: PositionClasses, map: maps.Map) -> int:
+        return self._append(axes, Term(site, map))
 
-    def _append(self, layout: PositionClasses, *terms: Term, axis: int | None = None) -> int:
-        self.steps.append(Step(layout, terms, axis))
+    def _append(self, axes: PositionClasses, *terms: Term, axis: int | None = None) -> int:
+        self.steps.append(Step(axes, terms, axis))
         return len(self.steps) - 1
 
 

@@ -49,10 +49,12 @@ class PathPenalty:
         # Autograd may hold on to a buffer, which the model's next forward pass overwrites.
         values = evaluate(dag.program, lambda c, t: t.clone() if c.name and not c.trainable else t)
         dtype = attribution.model_dtype(dag)
-        flow = MassQuery(dag, Rule("norm", self.base), values=values, single=dtype == torch.float32)
-        terms = attribution.trained_terms(flow)
-        factors = [flow.sweep.factors[term] for term in terms]
-        return _Norm.apply(flow, terms, dtype, self.log, *factors)
+        query = MassQuery(
+            dag, Rule("norm", self.base), values=values, single=dtype == torch.float32
+        )
+        terms = attribution.trained_terms(query)
+        factors = [query.sweep.factors[term] for term in terms]
+        return _Norm.apply(query, terms, dtype, self.log, *factors)
 
     @_never_compiled
     def thresholds(self) -> dict[nn.Parameter, Tensor]:
@@ -83,22 +85,22 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        flow: MassQuery,
+        query: MassQuery,
         terms: list[Term],
         dtype: torch.dtype,
         log: bool,
         *factors: Tensor,
     ) -> Tensor:
-        norm = flow.total(keep=bool(terms))
+        norm = query.total(keep=bool(terms))
         if log and not norm:
             raise DagnormError("The path norm is 0, which has no logarithm. Use log=False.")
         if not log:
             attribution.check_fits(norm, dtype)
-        ctx.flow, ctx.terms, ctx.scale = flow, terms, 1 / norm if log else Magnitude(1)
+        ctx.query, ctx.terms, ctx.scale = query, terms, 1 / norm if log else Magnitude(1)
         ctx.save_for_backward(*factors)
         value = norm.log10 * math.log(10) if log else float(norm)
         return torch.tensor(
-            value, dtype=dtype, device=factors[0].device if factors else flow.device
+            value, dtype=dtype, device=factors[0].device if factors else query.device
         )
 
     @staticmethod
@@ -110,7 +112,7 @@ class _Norm(torch.autograd.Function):
         finite = math.isfinite(amount)
         size, sign = (abs(amount), math.copysign(1, amount)) if finite else (1, amount)
         gradients = {}
-        for term, gain in ctx.flow.weight_gains(ctx.terms, ctx.scale * size, shares=False):
+        for term, gain in ctx.query.weight_gains(ctx.terms, ctx.scale * size, shares=False):
             gradient = _signed(attribution.saturated(gain, factors[term]), factors[term])
             gradients[term] = gradient if sign == 1 else gradient.mul_(sign)
         return (None, None, None, None, *(gradients[term] for term in ctx.terms))
