@@ -122,3 +122,27 @@ def test_a_compiled_training_step_gets_the_same_gradient():
     wanted = torch.autograd.grad(penalty(), list(model.parameters()))
     torch.compile(lambda: (2 * penalty()).backward(), backend="eager")()
     torch.testing.assert_close([p.grad / 2 for p in model.parameters()], list(wanted))
+
+
+@pytest.mark.parametrize("log", [False, True])
+def test_a_second_derivative_is_refused_and_the_first_is_still_right(log):
+    model = small()
+    penalty, first, last = dn.PathPenalty(model, (2, 5), log=log), model[0].weight, model[4].weight
+    strength = torch.tensor(1.0, requires_grad=True)
+    loss = strength * penalty() + first.sum() * last.sum()
+    (slope,) = torch.autograd.grad(loss, first, create_graph=True)
+    torch.testing.assert_close(slope, gradients(penalty(), model)[0] + last.sum())
+    for cause in last, strength:
+        with pytest.raises(dn.DagnormError, match="no second derivative"):
+            torch.autograd.grad(slope.sum(), cause, retain_graph=True)
+
+
+def test_a_captured_network_serves_in_place_of_its_model():
+    model = small()
+    penalty = dn.PathPenalty(dn.capture(model, (2, 5)))
+    assert penalty.model is model
+    torch.testing.assert_close(
+        gradients(penalty(), model), gradients(dn.PathPenalty(model, (2, 5))(), model)
+    )
+    with pytest.raises(dn.DagnormError, match="leave the example out"):
+        dn.PathPenalty(dn.capture(model, (2, 5)), (2, 5))

@@ -45,7 +45,9 @@ def shares(
                 _accumulate(found, [(owner, credit)])
             else:
                 factor: Any = query.sweep.factors[term]
-                chained.append((factor, torch.where(factor == 0, 0, share / factor.detach())))
+                chained.append(
+                    (factor, torch.where(share == 0, 0, share / factor.detach().to(share.device)))
+                )
         slopes = _chain(chained, leaves)
         _accumulate(found, ((leaf, slope * leaves[leaf].detach()) for leaf, slope in slopes))
         return found

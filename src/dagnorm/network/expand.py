@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dagnorm.errors import DagnormError, UnsupportedModelError
 from dagnorm.network.constants import Constant, not_finite
 from dagnorm.network.dag import Dag
+from dagnorm.network.devices import in_float64
 from dagnorm.network.ops import Activation, Input, Node
 from dagnorm.network.position_classes import Indices
 from dagnorm.network.rule import Rule
@@ -59,7 +59,7 @@ def expand(dag: Dag) -> "Graph":
                     names[node][neurons] = np.maximum(names[node][neurons], tails[:, 0])
                     continue
                 factor = factor_value(edges.factor, Rule("norm"), values)
-                weights = torch.as_tensor(factor, dtype=torch.float64).detach().cpu().numpy()
+                weights = in_float64(factor).detach().cpu().numpy()
                 if isinstance(factor, Tensor):
                     weights = weights.ravel()[edges.entries]
                 trained = isinstance(edges.factor, Constant) and edges.factor.trainable

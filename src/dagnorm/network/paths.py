@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dagnorm.magnitude import Magnitude
 from dagnorm.network import scaled_sum
+from dagnorm.network.devices import in_float64
 from dagnorm.network.ops import Input, Node
 from dagnorm.network.position_classes import Indices, stored_positions
 from dagnorm.network.query import MassQuery
@@ -77,8 +78,7 @@ class _Search:
         def cost(term: Term) -> Tensor | None:
             if term.factor is None:
                 return None
-            factor = torch.as_tensor(query.sweep.factors[term], dtype=torch.float64)
-            return factor.to(query.device).abs().log2_()
+            return in_float64(query.sweep.factors[term]).to(query.device).abs().log2_()
 
         query.total()  # names any weight that is not finite
         with query.sweeping():

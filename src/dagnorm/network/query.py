@@ -12,6 +12,7 @@ from dagnorm.magnitude import Magnitude, Magnitudes
 from dagnorm.network import scaled_sum
 from dagnorm.network.constants import Constant, Values, not_finite, without_autocast
 from dagnorm.network.dag import Dag, row_shape
+from dagnorm.network.devices import CPU, float64_device
 from dagnorm.network.maps import Total
 from dagnorm.network.ops import Node
 from dagnorm.network.position_classes import Axis, PositionClasses, stored_shape
@@ -164,5 +165,5 @@ def _stored(
 
 def _device(values: Values, weights: Sequence[Constant]) -> torch.device:
     """Sweep where the weights are, unless that device has no float64."""
-    devices = (values[weight].device for weight in weights)
-    return next((d for d in devices if d.type not in ("cpu", "mps")), torch.device("cpu"))
+    devices = (values[weight].device for weight in weights if not values[weight].is_cpu)
+    return float64_device(next(devices, CPU))

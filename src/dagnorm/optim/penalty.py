@@ -6,23 +6,22 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from dagnorm.errors import DagnormError
 from dagnorm.frontends import capture
 from dagnorm.graph import symbol
 from dagnorm.graph.module import GraphModule
 from dagnorm.magnitude import Magnitude
-from dagnorm.network import attribution
+from dagnorm.network import Network, attribution
 from dagnorm.network.constants import evaluate
 from dagnorm.network.core import current_dag
 from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule
 from dagnorm.network.symbol import Term
 
-# A sweep branches on values, so a compiled training step must call it as it is. This is
-# torch.compiler.disable without the import of the compiler, as torch's own optimisers use it.
-_never_compiled = torch._disable_dynamo
+# A sweep branches on values, so a compiled training step must call it as it is. The private form,
+# which torch's own optimisers use, only saves the import of the compiler.
+_never_compiled = getattr(torch, "_disable_dynamo", torch.compiler.disable)
 
 
 class PathPenalty:
@@ -31,14 +30,18 @@ class PathPenalty:
     With ``log=True`` it is the norm's natural logarithm, which suits deep models: their norm
     overflows. The model is captured once and read live, on its own device. Batch norm counts with
     its running statistics, which are left alone, and autocast makes no difference.
+
+    ``model`` may be a `Network` from `capture`, also an opened one. The penalty has a gradient,
+    and refuses to give a second derivative.
     """
 
     def __init__(
-        self, model: nn.Module, example: Any = None, base: float = 3, log: bool = False
+        self, model: nn.Module | Network, example: Any = None, base: float = 3, log: bool = False
     ) -> None:
-        self.model, self.base, self.log = model, base, log
+        self.base, self.log = base, log
         Rule("norm", base)  # a bad base is refused before the capture
-        self._network = None if isinstance(model, GraphModule) else capture(model, example)
+        self._network = None if isinstance(model, GraphModule) else _network(model, example)
+        self.model: Any = model.model if isinstance(model, Network) else model
 
     @_never_compiled
     def __call__(self) -> Tensor:
@@ -105,7 +108,6 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     @_never_compiled
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         factors, amount = dict(zip(ctx.terms, ctx.saved_tensors, strict=True)), upstream.item()
         # A gradient scaler probes with infinities, and must see them come through.
@@ -113,9 +115,41 @@ class _Norm(torch.autograd.Function):
         size, sign = (abs(amount), math.copysign(1, amount)) if finite else (1, amount)
         gradients = {}
         for term, gain in ctx.query.weight_gains(ctx.terms, ctx.scale * size, shares=False):
-            gradient = _signed(attribution.saturated(gain, factors[term]), factors[term])
+            weight = factors[term].detach()
+            gradient = _signed(attribution.saturated(gain, weight), weight)
             gradients[term] = gradient if sign == 1 else gradient.mul_(sign)
-        return (None, None, None, None, *(gradients[term] for term in ctx.terms))
+        found = [gradients[term] for term in ctx.terms]
+        if torch.is_grad_enabled():  # create_graph=True
+            found = _LastDerivative.apply(found, upstream, *factors.values())
+        return (None, None, None, None, *found)
+
+
+class _LastDerivative(torch.autograd.Function):
+    """Tie gradients to all that they depend on, or autograd would take their derivative for 0."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Tensor], *causes: Tensor) -> tuple[Tensor, ...]:
+        return tuple(gradients)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> None:
+        raise DagnormError(
+            "PathPenalty has no second derivative. Differentiate the loss twice without the "
+            "penalty, and add the penalty's gradient on its own."
+        )
+
+
+def _network(model: nn.Module | Network, example: Any) -> Network:
+    if not isinstance(model, Network):
+        return capture(model, example)
+    if model.model is None:
+        raise DagnormError(
+            "A network that was read from a file has no parameters to train. Pass the PyTorch "
+            "model, or measure this one with weighted_path_norm."
+        )
+    if example is not None:
+        raise DagnormError("A Network knows its inputs, so leave the example out.")
+    return model
 
 
 def _signed(gain: Tensor, weight: Tensor) -> Tensor:

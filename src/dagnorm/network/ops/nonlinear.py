@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dagnorm.network.constants import Constant, Values
+from dagnorm.network.devices import in_float64
 from dagnorm.network.ops.base import (
     Edges,
     Node,
@@ -52,20 +53,20 @@ class Activation(Op):
 
         def gate(part: str) -> Gate:
             def value(rule: Any, values: Values) -> Tensor | float:
-                factor = getattr(rule, part)(self.rule(*self._filled(values, torch.float64)))
+                factor = getattr(rule, part)(self.rule(*self._filled(values, in_float64)))
                 if not shape and not isinstance(factor, Tensor):
                     return float(factor)
-                return torch.as_tensor(factor, dtype=torch.float64).expand(shape)
+                return in_float64(factor).expand(shape)
 
             return Gate(value, shape)
 
         return [(0, gate("gain")), *([(None, gate("offset"))] if self.has_offset else [])]
 
-    def _filled(self, values: Values, dtype: torch.dtype) -> list[Any]:
-        return [values[a].to(dtype) if isinstance(a, Constant) else a for a in self.arguments]
+    def _filled(self, values: Values, cast: Callable[[Tensor], Tensor]) -> list[Any]:
+        return [cast(values[a]) if isinstance(a, Constant) else a for a in self.arguments]
 
     def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
-        return self.function(inputs[0], *self._filled(values, inputs[0].dtype))
+        return self.function(inputs[0], *self._filled(values, lambda t: t.to(inputs[0])))
 
     def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
         links = [(Symbol.CONSTANT if p is None else sites[0], gate) for p, gate in self._links]
