@@ -3,13 +3,11 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dagnorm.errors import DagnormError
 from dagnorm.frontends import capture
-from dagnorm.graph import symbol
 from dagnorm.graph.module import GraphModule
 from dagnorm.magnitude import Magnitude
 from dagnorm.network import Network, attribution
@@ -68,11 +66,9 @@ class PathPenalty:
         """
         if self._network is None:
             assert isinstance(self.model, GraphModule)
-            graph, (parameter,) = self.model.to_graph(), self.model.parameters()
-            norm = symbol.masses(graph, base=self.base).sum()
-            slopes = symbol.edge_slopes(graph, base=self.base)[graph.trainable]
-            slopes *= 1 / norm if self.log and norm else Magnitude(1)
-            return {parameter: attribution.saturated(torch.tensor(np.asarray(slopes)), parameter)}
+            (parameter,) = self.model.parameters()
+            slopes = self.model.thresholds(self.base, log=self.log)
+            return {parameter: attribution.saturated(slopes, parameter)}
         found = attribution.thresholds(
             current_dag(self._network), Rule("norm", self.base), log=self.log
         )
