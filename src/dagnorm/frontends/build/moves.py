@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from dagnorm.network.constants import Constant, ancestry, evaluate
-from dagnorm.network.position_classes import Indices
 from dagnorm.network.ops import Affine, Concatenate, Node, Origin, Permute, Reshape, Stencil
+from dagnorm.network.position_classes import Indices
 
 Value = Node | Constant
 

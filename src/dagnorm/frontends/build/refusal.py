@@ -10,8 +10,8 @@ from torch import Tensor
 from dagnorm.errors import UnsupportedModelError, notify
 from dagnorm.network.constants import Values, ancestry
 from dagnorm.network.dag import Dag
-from dagnorm.network.position_classes import Indices
 from dagnorm.network.ops import Concatenate, Edges, Node, Op, Permute, Reshape
+from dagnorm.network.position_classes import Indices
 from dagnorm.network.symbol import Symbol
 
 PRODUCT = "a product of two input-dependent values, as in gating or attention, has no path norm"

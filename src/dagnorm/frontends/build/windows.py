@@ -9,9 +9,9 @@ from torch import Tensor
 from dagnorm.errors import UnsupportedModelError
 from dagnorm.frontends.build.moves import rearranged, stencil
 from dagnorm.network.constants import Constant
-from dagnorm.network.position_classes import Indices, Shape
 from dagnorm.network.ops import Affine, Convolution, Maximum, Node
 from dagnorm.network.ops.linear import swap_channels
+from dagnorm.network.position_classes import Indices, Shape
 
 
 def spread(setting: int | Sequence[int], rank: int) -> Shape:
