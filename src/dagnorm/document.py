@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from typing import TYPE_CHECKING
 
@@ -49,17 +49,40 @@ class Picture:
 
 
 @dataclass(frozen=True)
+class Paragraph:
+    title: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Folded:
+    """Details. A page folds them away, and a terminal shows them only on request."""
+
+    title: str
+    blocks: Sequence[Block]
+
+
+Block = Table | Items | Paragraph | Picture | Folded
+
+
+@dataclass(frozen=True)
 class Document:
     title: str
     verdict: str
     """The result in a sentence."""
-    blocks: Sequence[Table | Items] = ()
+    blocks: Sequence[Block] = ()
     pictures: Sequence[Picture] = ()
+    """Those that go straight under the verdict."""
 
     @property
-    def section(self) -> list[Table | Items]:
+    def section(self) -> list[Block]:
         """The words and tables, for a place within another document."""
-        return [Table(self.title, [(self.verdict,)]), *self.blocks]
+        return [Paragraph(self.title, self.verdict), *self.blocks]
+
+    def unfolded(self) -> Document:
+        """Return the document with its details in plain view."""
+        parts = (it.blocks if isinstance(it, Folded) else [it] for it in self.blocks)
+        return replace(self, blocks=[block for part in parts for block in part])
 
     def __str__(self) -> str:
         parts = [f"{self.title}\n{_wrapped(self.verdict, '')}", *map(_as_text, self.blocks)]
@@ -88,9 +111,16 @@ def _spelled(match: re.Match[str]) -> str:
     return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
 
 
-def as_html(block: Table | Items) -> str:
+def as_html(block: Block, draw: Callable[[Picture], str] = lambda _: "") -> str:
     """Return a block as an HTML fragment, or nothing if it is empty."""
+    if isinstance(block, Picture):
+        return draw(block)
+    if isinstance(block, Folded):
+        inside = "".join(as_html(part, draw) for part in block.blocks)
+        return inside and f"<details><summary>{escaped(block.title)}</summary>{inside}</details>"
     heading = f"<h2>{escaped(block.title)}</h2>" if block.title else ""
+    if isinstance(block, Paragraph):
+        return f"{heading}<p>{escaped(block.text)}</p>"
     if isinstance(block, Items):
         entries = "".join(f"<li>{escaped(item)}</li>" for item in block.items)
         return entries and f"{heading}<ul>{entries}</ul>"
@@ -106,8 +136,12 @@ def _detailed(table: Table) -> list[tuple[Sequence[object], str]]:
     return list(zip(table.rows, table.details or [""] * len(table.rows), strict=True))
 
 
-def _as_text(block: Table | Items) -> str:
-    if isinstance(block, Items):
+def _as_text(block: Block) -> str:
+    if isinstance(block, Picture | Folded):
+        return ""
+    if isinstance(block, Paragraph):
+        lines = [_wrapped(block.text, "  ")]
+    elif isinstance(block, Items):
         lines = [_wrapped(item, "  - ") for item in block.items]
     else:
         lines = _aligned(block) if block.rows else []

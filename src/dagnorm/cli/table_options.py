@@ -19,6 +19,7 @@ TableArgument = Annotated[
 ]
 SavedArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A model that fit saved.")]
 DeltaOption = Annotated[float, typer.Option(help="The probability that the certificate fails.")]
+DetailsFlag = Annotated[bool, typer.Option("--details", help="Also print each bound's terms.")]
 DecimalOption = Annotated[
     str | None,
     typer.Option(metavar="MARK", help="'.' or ',', if the table's numbers do not show it."),

@@ -39,7 +39,7 @@ _PAGE = """<!DOCTYPE html>
 
 def write_page(document: Document, path: PathLike) -> None:
     """Write the verdict, then the pictures, then the numbers and conditions."""
-    parts = [*map(_figure, document.pictures), *map(as_html, document.blocks)]
+    parts = [as_html(block, _figure) for block in (*document.pictures, *document.blocks)]
     page = _PAGE.format(
         title=escaped(document.title),
         style=resources.files(__package__).joinpath("page.css").read_text("utf-8"),
