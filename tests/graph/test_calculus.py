@@ -87,6 +87,15 @@ def test_the_modules_gradients_match_finite_differences(seed):
     assert torch.autograd.gradcheck(lambda _: module.path_norm(3), (module.weight,))
 
 
+def test_a_second_derivative_is_an_error_and_not_zero():
+    module = Case(0).graph().as_module()
+    for value in module.path_norm(), module(torch.tensor(Case(0).X)).sum():
+        loss = value + module.weight.square().sum()
+        (slope,) = torch.autograd.grad(loss, module.weight, create_graph=True)
+        with pytest.raises(dn.DagnormError, match="second derivative"):
+            slope.sum().backward()
+
+
 def test_a_module_trains_its_trainable_edges_and_leaves_the_graph_alone():
     edges = [("x", "h", 0.5, "param"), ("h", "r", None, "relu"), ("r", "y", 2.0, "fixed")]
     graph = dn.Graph.from_edges(edges, inputs=["x"], outputs=["y"])

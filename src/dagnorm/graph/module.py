@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from dagnorm.errors import DagnormError
 from dagnorm.graph import evaluate, symbol
 from dagnorm.graph.core import Graph
 from dagnorm.graph.edges import real_array
+from dagnorm.graph.first_order import first_order
 from dagnorm.magnitude import Magnitude
 
 
@@ -65,7 +65,7 @@ class _Evaluation(torch.autograd.Function):
         return torch.from_numpy(ctx.graph(X)).to(X.device, dtype)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         (X, weight), graph = ctx.saved_tensors, ctx.graph
         rows = (
@@ -89,7 +89,7 @@ class _PathNorm(torch.autograd.Function):
         return _finite(norm.log10 * math.log(10) if log else float(norm), weight)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
         (weight,), graph = ctx.saved_tensors, ctx.graph
         slopes = symbol.edge_slopes(graph, base=ctx.base)[graph.trainable] * ctx.unit
