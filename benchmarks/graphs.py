@@ -36,9 +36,7 @@ def random_graph(edges, **options):
 def norm_rows(name, graph):
     symbol = graph.symbol(3, absolute=True)
     ones = np.ones(len(graph.nodes))
-    compare(
-        name, lambda: norm(graph), "sparse matrix-vector product", lambda: symbol @ ones, target=2
-    )
+    compare(name, lambda: norm(graph), "sparse matrix-vector product", lambda: symbol @ ones)
     return symbol
 
 
@@ -52,7 +50,7 @@ def against_scipy():
         return spsolve_triangular(system, start, unit_diagonal=True)[-OUTPUTS:].sum()
 
     np.testing.assert_allclose(float(norm(graph)), solve(), rtol=1e-9)
-    compare("Norm, 10 million edges", lambda: norm(graph), "spsolve_triangular", solve, target=0.5)
+    compare("Norm, 10 million edges", lambda: norm(graph), "spsolve_triangular", solve)
 
     deep = random_graph(10**7, reach=1000)
     norm_rows(f"Norm, 10 million edges, so deep that it is {norm(deep):.0e}", deep)
@@ -66,7 +64,6 @@ def against_scipy():
         lambda: small(X),
         "sparse-dense product",
         lambda: matrix @ dense,
-        target=0.7,
     )
 
 

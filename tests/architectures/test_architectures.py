@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.nn.utils import prune
 
-from dagnorm import DagnormError
+from dagnorm import DagnormError, capture
 from dagnorm.architectures import (
     DenseNet,
     FullyConnected,
@@ -166,6 +166,8 @@ def test_a_network_and_its_shuffled_graph_get_the_same_verdicts(name, bias):
     graph = rebuilt(net.to_graph(), edge_tuples(net.to_graph()))
     assert check_assumption_1(net) and check_assumption_1(graph)
     assert check_assumption_2(net) == check_assumption_2(graph)
+    for other in capture(net), capture(net).expand():
+        assert check_assumption_2(other) == check_assumption_2(net)
     assert check_assumption_2(net).holds is (name != "fully_connected")
 
 

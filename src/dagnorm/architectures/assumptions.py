@@ -6,12 +6,12 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from dagnorm.architectures.base import Architecture
-from dagnorm.architectures.plain import FullyConnected, TwoLayer
 from dagnorm.architectures.shortcut import ShortcutNetwork
 from dagnorm.errors import DagnormError
 
 if TYPE_CHECKING:
     from dagnorm.graph import Graph
+    from dagnorm.network import Network
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ class AssumptionCheck:
         return asdict(self)
 
 
-def check_assumption_1(network: Architecture | Graph) -> AssumptionCheck:
+def check_assumption_1(network: Architecture | Graph | Network) -> AssumptionCheck:
     """Check that every edge that leaves an input, or the constant, is trainable."""
-    if isinstance(network, TwoLayer | FullyConnected | ShortcutNetwork):
+    if isinstance(network, Architecture):
         return AssumptionCheck(1, True)
     from dagnorm.architectures.recognise import untrainable_input_edge
 
@@ -45,58 +45,48 @@ def check_assumption_1(network: Architecture | Graph) -> AssumptionCheck:
     return AssumptionCheck(1, reason is None, reason)
 
 
-def check_assumption_2(network: Architecture | Graph) -> AssumptionCheck:
+def check_assumption_2(network: Architecture | Graph | Network) -> AssumptionCheck:
     """Check for shortcut connections, with states of at least ``d + 1`` entries.
 
     The form is ``h_0 = V x``, ``h_l = S_l h_{l−1} + U_l relu(W_l h_{l−1})``, ``f = u · h_L``, and
     a two-layer network counts as its one-block case. ``d`` counts the constant input. A graph is
-    recognised, in any node order, if it has the edges that ``to_graph`` gives such a network.
+    recognised, in any node order, if ``to_graph`` or ``expand`` gives its edges to such a network.
     """
-    if isinstance(network, Architecture) and network.outputs != 1:
-        return AssumptionCheck(2, False, f"the network has {network.outputs} outputs, not one")
-    if isinstance(network, ShortcutNetwork):
-        return _check_state(network.states[0], network.dimension, network.has_bias)
-    if isinstance(network, TwoLayer | FullyConnected):
-        return _check_layers(len(network.widths))
+    if isinstance(network, Architecture):
+        state = network.states[0] if isinstance(network, ShortcutNetwork) else None
+        reason = _fault(network.outputs, len(network.widths), state, network.d, network.has_bias)
+        return AssumptionCheck(2, reason is None, reason)
     from dagnorm.architectures.recognise import UnrecognisedError, recognise
 
     graph = _graph(network)
     if not (first := check_assumption_1(graph)):
         return AssumptionCheck(2, False, first.reason)
-    if len(graph.outputs) != 1:
-        return AssumptionCheck(2, False, f"the graph has {len(graph.outputs)} outputs, not one")
     try:
-        form = recognise(graph)
+        form = recognise(graph) if len(graph.outputs) == 1 else (0, None)
     except UnrecognisedError as error:
         return AssumptionCheck(2, None, f"the graph is not laid out as a shortcut network: {error}")
-    if form.state is None:
-        return _check_layers(form.layers)
-    bias = graph.constant is not None
-    return _check_state(form.state, len(graph.inputs) + bias, bias)
+    reason = _fault(len(graph.outputs), *form, len(graph.inputs), graph.constant is not None)
+    return AssumptionCheck(2, reason is None, reason)
 
 
-def _check_state(state: int, d: int, bias: bool) -> AssumptionCheck:
-    if state > d:  # no later state is smaller
-        return AssumptionCheck(2, True)
-    counted = " (d counts the constant input of the biases)" if bias else ""
-    reason = f"the state h_0 has {state} entries, fewer than d + 1 = {d + 1}{counted}"
-    return AssumptionCheck(2, False, reason)
-
-
-def _check_layers(layers: int) -> AssumptionCheck:
-    if layers == 1:
-        return AssumptionCheck(2, True)
-    return AssumptionCheck(
-        2, False, f"no fixed shortcut passes the {layers} fully connected layers"
-    )
+def _fault(outputs: int, layers: int, state: int | None, d: int, bias: bool) -> str | None:
+    if outputs != 1:
+        return f"the graph has {outputs} outputs, not one"
+    if state is None and layers > 1:
+        return f"no fixed shortcut passes the {layers} fully connected layers"
+    if state is not None and state <= d + bias:  # no later state is smaller
+        counted = " (d counts the constant input of the biases)" if bias else ""
+        return f"the state h_0 has {state} entries, fewer than d + 1 = {d + bias + 1}{counted}"
+    return None
 
 
 def _graph(network: object) -> Graph:
     from dagnorm.graph import Graph
+    from dagnorm.network import Network
 
-    if isinstance(network, Graph):
-        return network
+    if isinstance(network, Graph | Network):
+        return network.expand() if isinstance(network, Network) else network
     raise DagnormError(
-        f"The assumptions concern an architecture or a Graph, not a {type(network).__name__}."
-        " Pass capture(model, example).expand(), or module.to_graph()."
+        f"The assumptions concern an architecture, a Graph or a Network, not a "
+        f"{type(network).__name__}. Pass capture(model, example), or module.to_graph()."
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from numbers import Integral
 from typing import TYPE_CHECKING
@@ -12,16 +11,18 @@ from torch import nn
 from dagnorm.errors import DagnormError
 
 if TYPE_CHECKING:
-    from dagnorm.architectures.wiring import Nodes, Wiring
     from dagnorm.graph import Graph
 
 
-class Architecture(nn.Module, ABC):
+class Architecture(nn.Module):
     """A ReLU network from ``(rows, d)`` to ``(rows, outputs)``.
 
     With one output and ``bias=False`` it is exactly the paper's. With ``bias=True`` every
     trainable map has a bias, which is an edge from one constant input.
     """
+
+    widths: tuple[int, ...]
+    """The ReLUs of each layer or block."""
 
     def __init__(self, d: int, bias: bool, outputs: int) -> None:
         super().__init__()
@@ -44,14 +45,10 @@ class Architecture(nn.Module, ABC):
         The inputs come first, then the constant, then each layer's pre-activations, its
         activations and its state, and last the output. Skip copies are fixed edges.
         """
-        from dagnorm.architectures.wiring import Wiring  # it loads Numba, which training can skip
+        from dagnorm.architectures.neurons import neuron_graph
+        from dagnorm.frontends import capture  # it loads Numba, which training can skip
 
-        wiring = Wiring(self.d, constant=self.has_bias)
-        return wiring.graph(outputs=self._wire(wiring, wiring.inputs))
-
-    @abstractmethod
-    def _wire(self, wiring: Wiring, x: Nodes) -> Nodes:
-        """Do to nodes what ``forward`` does to tensors."""
+        return neuron_graph(capture(self))
 
 
 def size(name: str, value: int) -> int:

@@ -1,18 +1,12 @@
 """The architectures without shortcuts (equations 1 and 2)."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from dagnorm.architectures.base import Architecture, size, sizes
-
-if TYPE_CHECKING:
-    from dagnorm.architectures.wiring import Nodes, Wiring
 
 
 class TwoLayer(Architecture):
@@ -26,9 +20,6 @@ class TwoLayer(Architecture):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.a(torch.relu(self.W(x)))
-
-    def _wire(self, wiring: Wiring, x: Nodes) -> Nodes:
-        return wiring.linear(self.a, wiring.relu(wiring.linear(self.W, x)))
 
 
 class FullyConnected(Architecture):
@@ -46,8 +37,3 @@ class FullyConnected(Architecture):
         for W in self.W:
             x = torch.relu(W(x))
         return self.u(x)
-
-    def _wire(self, wiring: Wiring, x: Nodes) -> Nodes:
-        for W in self.W:
-            x = wiring.relu(wiring.linear(W, x))
-        return wiring.linear(self.u, x)

@@ -1,60 +1,54 @@
 """Finding an architecture in a bare graph, layer by layer from the inputs."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from dagnorm.architectures.wiring import Nodes
 from dagnorm.graph import FIXED, KINDS, PARAM, RELU, Graph
+from dagnorm.graph.edges import EdgeTable, Positions
 
 
 class UnrecognisedError(Exception):
     """Says where a graph departs from every architecture."""
 
 
-@dataclass(frozen=True)
-class Form:
-    layers: int
-    state: int | None
-    """The size of ``h_0``, or None for fully connected layers."""
-
-
 def untrainable_input_edge(graph: Graph) -> str | None:
     """Describe the first edge that breaks Assumption 1."""
-    bad = np.isin(graph.source, _starts(graph)) & ~graph.trainable
-    if not bad.any():
-        return None
-    edge = bad.argmax()
-    tail, head = graph.nodes[graph.source[edge]], graph.nodes[graph.target[edge]]
-    return f"the {KINDS[graph.kind[edge]]} edge {tail!r} -> {head!r} leaves an input"
+    edges = graph.arrays.edges
+    for edge in np.flatnonzero(np.isin(edges.source, edges.starts) & ~edges.trainable):
+        return f"the {KINDS[edges.kind[edge]]} edge {edges.ends(edge)} leaves an input"
+    return None
 
 
-def recognise(graph: Graph) -> Form:
-    """Account for every edge of a graph that has one output and meets Assumption 1."""
-    walk = _Walk(graph)
-    output = graph.positions(graph.outputs)
-    first = walk.claim(walk.dense(_starts(graph)[: len(graph.inputs)], "the first layer"))
-    if graph.constant is not None and not np.isin(first, walk.biased).all():
+def recognise(graph: Graph) -> tuple[int, int | None]:
+    """Account for every edge of a graph that has one output and meets Assumption 1.
+
+    Return the number of layers, and the size of ``h_0`` unless they are fully connected.
+    """
+    edges = graph.arrays.edges.without_relays()
+    walk, layers = _Walk(edges), 0
+    h = first = walk.claim(walk.dense(edges.inputs, "the first layer"))
+    if len(edges.constant) and not np.isin(first, walk.biased).all():
         raise UnrecognisedError("the constant does not feed the whole first layer")
-    layers, h = 0, first
     plain = len(walk.leaving(first, RELU)) > 0
-    while len(walk.leaving(h, RELU if plain else FIXED)):
+    read = first if plain else walk.claim(walk.dense(h, "the map after h_0"))
+    while len(walk.leaving(read, RELU)):
         layers += 1
-        if plain:
-            h = walk.claim(walk.dense(walk.each(h, RELU), f"the map after layer {layers}"))
-        else:
-            h = _block(walk, h, layers)
+        g = walk.each(read, RELU)
+        h = g if plain else _next_state(walk, h, g, layers)
+        read = walk.claim(walk.dense(h, f"the map after layer {layers}"))
     if not layers:
-        raise UnrecognisedError("neither ReLUs nor fixed copies leave the first layer")
-    if not np.array_equal(h if plain else walk.claim(walk.dense(h, "u")), output):
+        raise UnrecognisedError("no ReLUs follow the first layer")
+    if not np.array_equal(read, edges.outputs):
         raise UnrecognisedError("the last layer does not lead to the output alone")
-    walk.finish()
-    return Form(layers, None if plain else len(first))
+    if not walk.explained.all():
+        edge = int(walk.explained.argmin())
+        raise UnrecognisedError(f"the edge {edges.ends(edge)} belongs to no layer")
+    return layers, None if plain else len(first)
 
 
-def _block(walk: "_Walk", h: Nodes, number: int) -> Nodes:
-    g = walk.each(walk.claim(walk.dense(h, f"W_{number}")), RELU)
-    copies, written = walk.each(h, FIXED), walk.dense(g, f"U_{number}")
+def _next_state(walk: "_Walk", h: Positions, g: Positions, number: int) -> Positions:
+    """A state is copied by fixed edges, or else read again where it stands."""
+    copies = walk.each(h, FIXED) if len(walk.leaving(h, FIXED)) else h
+    written = walk.dense(g, f"U_{number}")
     new = walk.claim(np.setdiff1d(written, copies))
     # Theorem 1 needs U to reach an entry that does not carry the input.
     if not len(new) and len(written) < len(copies):
@@ -62,60 +56,50 @@ def _block(walk: "_Walk", h: Nodes, number: int) -> Nodes:
     return np.union1d(copies, new)
 
 
-def _starts(graph: Graph) -> Nodes:
-    constant = [] if graph.constant is None else [graph.constant]
-    return graph.positions([*graph.inputs, *constant]).astype(np.int64)
-
-
 class _Walk:
     """Which nodes have found their layer, and which edges their map."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph, starts = graph, _starts(graph)
-        self._order = np.argsort(graph.source, kind="stable")
-        self._first = np.searchsorted(graph.source[self._order], np.arange(len(graph.nodes) + 1))
-        self._claimed = np.zeros(len(graph.nodes), bool)
-        self._claimed[starts] = True
-        self._explained = np.isin(graph.source, starts[len(graph.inputs) :])
-        self.biased = graph.target[self._explained]
+    def __init__(self, edges: EdgeTable) -> None:
+        self._edges, count = edges, len(edges.nodes)
+        self._order = np.argsort(edges.source, kind="stable")
+        self._first = np.searchsorted(edges.source[self._order], np.arange(count + 1))
+        self._claimed = np.isin(np.arange(count), edges.starts)
+        self.explained = np.isin(edges.source, edges.constant)
+        self.biased = edges.target[self.explained]
+        self._fan_in = np.bincount(edges.target[edges.trainable & ~self.explained], None, count)
 
-    def leaving(self, tails: Nodes, kind: int) -> Nodes:
+    def leaving(self, tails: Positions, kind: int) -> Positions:
         spans = [self._order[self._first[tail] : self._first[tail + 1]] for tail in tails]
-        edges = np.concatenate([np.empty(0, np.int64), *spans])
-        return edges[self._graph.kind[edges] == kind]
+        found = np.concatenate([np.empty(0, np.int32), *spans])
+        return found[(self._edges.kind[found] == kind) & ~self.explained[found]]
 
-    def dense(self, tails: Nodes, name: str) -> Nodes:
-        """Return the heads of one trainable edge from every tail to every head."""
-        edges, graph = self.leaving(tails, PARAM), self._graph
-        heads = np.unique(graph.target[edges]).astype(np.int64)
-        pairs = graph.source[edges].astype(np.int64) * len(graph.nodes) + graph.target[edges]
-        if not 0 < len(edges) == len(np.unique(pairs)) == len(tails) * len(heads):
+    def dense(self, tails: Positions, name: str) -> Positions:
+        """Return the heads that read these tails alone, by one trainable edge from each."""
+        found, edges = self.leaving(tails, PARAM), self._edges
+        heads, counts = np.unique(edges.target[found], return_counts=True)
+        heads = heads[counts == self._fan_in[heads]]
+        found = found[np.isin(edges.target[found], heads)]
+        pairs = edges.source[found].astype(np.int64) * len(edges.nodes) + edges.target[found]
+        if not 0 < len(found) == len(np.unique(pairs)) == len(tails) * len(heads):
             raise UnrecognisedError(f"{name} is not a full matrix of trainable edges")
-        self._explained[edges] = True
+        self.explained[found] = True
         return heads
 
-    def each(self, tails: Nodes, kind: int) -> Nodes:
+    def each(self, tails: Positions, kind: int) -> Positions:
         """Claim the heads of one edge of weight 1 from each tail, each to a node of its own."""
-        edges, graph = self.leaving(tails, kind), self._graph
-        heads = np.unique(graph.target[edges]).astype(np.int64)
-        paired = np.array_equal(graph.source[edges], tails) and len(heads) == len(tails)
-        if not (paired and (graph.weight[edges] == 1).all()):
+        found, edges = self.leaving(tails, kind), self._edges
+        heads = np.unique(edges.target[found])
+        paired = np.array_equal(edges.source[found], tails) and len(heads) == len(tails)
+        if not (paired and (edges.weight[found] == 1).all()):
             raise UnrecognisedError(
-                f"the layer of node {graph.nodes[tails[0]]!r} does not pass each entry on by one "
+                f"the layer of node {edges.nodes[tails[0]]!r} does not pass each entry on by one "
                 f"{KINDS[kind]} edge of weight 1"
             )
-        self._explained[edges] = True
+        self.explained[found] = True
         return self.claim(heads)
 
-    def claim(self, nodes: Nodes) -> Nodes:
+    def claim(self, nodes: Positions) -> Positions:
         if (again := nodes[self._claimed[nodes]]).size:
-            raise UnrecognisedError(f"node {self._graph.nodes[again[0]]!r} is in two layers")
+            raise UnrecognisedError(f"node {self._edges.nodes[again[0]]!r} is in two layers")
         self._claimed[nodes] = True
         return nodes
-
-    def finish(self) -> None:
-        graph = self._graph
-        if not self._explained.all():
-            edge = self._explained.argmin()
-            tail, head = graph.nodes[graph.source[edge]], graph.nodes[graph.target[edge]]
-            raise UnrecognisedError(f"the edge {tail!r} -> {head!r} belongs to no layer")

@@ -1,10 +1,7 @@
 """The shortcut network of Assumption 2, and its cases ResNet and DenseNet (equations 3, 4)."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,9 +9,6 @@ from torch import Tensor, nn
 
 from dagnorm.architectures.base import Architecture, size, sizes
 from dagnorm.errors import DagnormError
-
-if TYPE_CHECKING:
-    from dagnorm.architectures.wiring import Nodes, Wiring
 
 
 class Copy(nn.Module):
@@ -98,15 +92,6 @@ class ShortcutNetwork(Architecture):
 
     def _join(self, S: nn.Module, h: Tensor, branch: Tensor) -> Tensor:
         return S(h) + branch
-
-    def _wire(self, wiring: Wiring, x: Nodes) -> Nodes:
-        h = wiring.linear(self.V, x)
-        for W, U, S, state in zip(self.W, self.U, self.S, self.states[1:], strict=True):
-            g = wiring.relu(wiring.linear(W, h))
-            before, h = h, wiring.nodes(state)
-            wiring.copy(before, h[np.array(S.positions)])
-            wiring.linear(U, g, into=h[-self._written(len(before), state) :])
-        return wiring.linear(self.u, h)
 
 
 class ResNet(ShortcutNetwork):

@@ -70,13 +70,12 @@ def decompose(graph: Graph, output: NodeName | None = None) -> Decomposition:
         raise DagnormError("A coefficient of this graph overflows a float. Scale its weights down.")
     tails, groups = np.unique(edges.source[relu], return_inverse=True)
     coefficients = np.bincount(groups, gains[edges.target[relu]], len(tails)).astype(np.float64)
-    nodes = tuple(edges.nodes[tail] for tail in tails.tolist())
     linear, constant = gains[edges.inputs], float(gains[edges.constant].sum())
-    norms = masses(graph, base=3, at=nodes)
+    norms = masses(graph.arrays, base=3, at=tails)
     affine = Magnitudes(np.abs(linear)).sum() + abs(constant)
     budget = affine + 3 * (norms * np.abs(coefficients)).sum()
-    frozen = graph.with_weights(graph.weight[graph.trainable])
-    return Decomposition(linear, constant, nodes, coefficients, norms, budget, frozen)
+    frozen = Graph(graph.arrays)  # set_weights on the original must not reach it
+    return Decomposition(linear, constant, edges.names(tails), coefficients, norms, budget, frozen)
 
 
 def pad(graph: Graph, nodes: int) -> Graph:
@@ -122,13 +121,5 @@ def scale(graph: Graph, factor: float) -> Graph:
 def _edges(graph: Graph, outputs: Iterable[NodeName] | None = None) -> EdgeTable:
     if not isinstance(graph, Graph):
         raise DagnormError("The lemmas take a Graph. Pass architecture.to_graph() or net.expand().")
-    return EdgeTable(
-        graph.nodes,
-        graph.source.copy(),
-        graph.target.copy(),
-        graph.weight.copy(),
-        graph.kind.copy(),
-        inputs=graph.positions(graph.inputs),
-        outputs=graph.positions(graph.outputs if outputs is None else outputs),
-        constant=graph.positions([] if graph.constant is None else [graph.constant]),
-    )
+    edges = graph.arrays.edges
+    return edges if outputs is None else replace(edges, outputs=graph.positions(outputs))

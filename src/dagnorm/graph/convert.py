@@ -1,16 +1,11 @@
 """To and from NetworkX and edge-list files."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from dagnorm.errors import DagnormError, import_extra
 from dagnorm.files.disk import PathLike
 from dagnorm.graph.edges import KINDS, EdgeTable, NodeName, named
-
-if TYPE_CHECKING:
-    from dagnorm.graph.core import Graph
 
 _CHUNK = 2**16
 
@@ -38,13 +33,13 @@ def from_networkx(
     return named(edges, inputs, outputs, constant, nodes=digraph.nodes)
 
 
-def to_networkx(graph: Graph) -> Any:
+def to_networkx(edges: EdgeTable) -> Any:
     networkx = import_extra("networkx", extra="networkx", feature="Graph.to_networkx")
-    digraph = networkx.MultiDiGraph(inputs=list(graph.inputs), outputs=list(graph.outputs))
-    if graph.constant is not None:
-        digraph.graph["constant"] = graph.constant
-    digraph.add_nodes_from(graph.nodes)
-    for tail, head, weight, kind in _tuples(graph):
+    digraph = networkx.MultiDiGraph(**_roles(edges))
+    if len(edges.constant):
+        (digraph.graph["constant"],) = digraph.graph["constant"]
+    digraph.add_nodes_from(edges.nodes)
+    for tail, head, weight, kind in _tuples(edges):
         digraph.add_edge(tail, head, weight=weight, kind=kind)
     return digraph
 
@@ -56,18 +51,20 @@ def from_csv(path: PathLike, decimal: str | None, encoding: str | None) -> EdgeT
     return named(file.edges, file.inputs, file.outputs, file.constant, file.where, file.nodes)
 
 
-def to_csv(graph: Graph, path: PathLike) -> None:
+def to_csv(edges: EdgeTable, path: PathLike) -> None:
     from dagnorm.files.edge_list import write_edge_list
 
-    roles: dict[str, Sequence[NodeName]] = {"inputs": graph.inputs, "outputs": graph.outputs}
-    if graph.constant is not None:
-        roles["constant"] = [graph.constant]
-    write_edge_list(path, graph.nodes, _tuples(graph), len(graph.weight), roles)
+    write_edge_list(path, edges.nodes, _tuples(edges), len(edges.weight), _roles(edges))
 
 
-def _tuples(graph: Graph) -> Iterator[tuple[NodeName, NodeName, float, str]]:
-    arrays, names = (graph.source, graph.target, graph.weight, graph.kind), graph.nodes
-    for start in range(0, len(graph.weight), _CHUNK):
+def _roles(edges: EdgeTable) -> dict[str, Any]:
+    roles = ["inputs", "outputs", "constant"][: 2 + len(edges.constant)]
+    return {role: list(edges.names(getattr(edges, role))) for role in roles}
+
+
+def _tuples(edges: EdgeTable) -> Iterator[tuple[NodeName, NodeName, float, str]]:
+    arrays, names = (edges.source, edges.target, edges.weight, edges.kind), edges.nodes
+    for start in range(0, len(edges.weight), _CHUNK):
         columns = (array[start : start + _CHUNK].tolist() for array in arrays)
         for tail, head, weight, kind in zip(*columns, strict=True):
             yield names[tail], names[head], weight, KINDS[kind]

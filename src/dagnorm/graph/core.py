@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -16,21 +14,10 @@ from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
 from dagnorm.files.disk import PathLike
 from dagnorm.graph import convert, evaluate
-from dagnorm.graph.csr import Csr
-from dagnorm.graph.edges import (
-    FIXED,
-    PARAM,
-    RELU,
-    EdgeCounts,
-    EdgeTable,
-    NodeName,
-    Positions,
-    named,
-    numbered,
-    real_array,
-)
+from dagnorm.graph.csr import Csr, SortedEdges
+from dagnorm.graph.edges import RELU, EdgeCounts, EdgeTable, NodeName, Positions, named, numbered
 from dagnorm.graph.matrices import Adjacency, matrix
-from dagnorm.graph.paths import Path, all_paths
+from dagnorm.graph.paths import GraphPath, all_paths
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -46,12 +33,13 @@ class Graph:
     without an incoming edge is 0. Build a graph with one of the ``from_`` methods.
     """
 
-    def __init__(self, edges: EdgeTable) -> None:
-        if not isinstance(edges, EdgeTable):
+    def __init__(self, edges: EdgeTable | SortedEdges) -> None:
+        if isinstance(edges, EdgeTable):
+            edges = SortedEdges(edges, Csr.forward(edges))
+        if not isinstance(edges, SortedEdges):
             raise DagnormError("Build a graph with Graph.from_edges or Graph.from_arrays.")
-        self._edges = edges
-        self._forward = Csr.forward(edges)
-        self._reversal: list[Csr] = []  # made on first use, and shared by reweighted copies
+        self.arrays = edges
+        """What the sweeps read. It is internal."""
 
     @classmethod
     def from_edges(
@@ -108,17 +96,17 @@ class Graph:
 
     def to_networkx(self) -> Any:
         """Return a ``MultiDiGraph`` that `from_networkx` reads back."""
-        return convert.to_networkx(self)
+        return convert.to_networkx(self._edges)
 
     def to_csv(self, path: PathLike) -> None:
         """Write an edge list, with the inputs, outputs and constant in leading ``#`` lines."""
-        convert.to_csv(self, path)
+        convert.to_csv(self._edges, path)
 
-    def as_module(self) -> GraphModule:
+    def as_module(self) -> GraphModule[Graph]:
         """Return an ``nn.Module`` that trains a copy of the trainable weights."""
         from dagnorm.graph.module import GraphModule
 
-        return GraphModule(self)
+        return GraphModule(self.arrays, Graph)
 
     # Nodes and edges
 
@@ -129,15 +117,15 @@ class Graph:
 
     @cached_property
     def inputs(self) -> tuple[NodeName, ...]:
-        return self._names(self._edges.inputs)
+        return self._edges.names(self._edges.inputs)
 
     @cached_property
     def outputs(self) -> tuple[NodeName, ...]:
-        return self._names(self._edges.outputs)
+        return self._edges.names(self._edges.outputs)
 
     @property
     def constant(self) -> NodeName | None:
-        return next(iter(self._names(self._edges.constant)), None)
+        return next(iter(self._edges.names(self._edges.constant)), None)
 
     @property
     def source(self) -> Positions:
@@ -162,12 +150,12 @@ class Graph:
     @property
     def trainable(self) -> NDArray[np.bool_]:
         """Which edges are trainable: ``weight[trainable]`` is the paper's θ."""
-        return self._edges.kind == PARAM
+        return self._edges.trainable
 
     @cached_property
     def counts(self) -> EdgeCounts:
         """The number of edges of each kind (Proposition 1.7)."""
-        return EdgeCounts(*(int(np.count_nonzero(self.kind == k)) for k in (PARAM, FIXED, RELU)))
+        return EdgeCounts(*(int(np.count_nonzero(self.kind == kind)) for kind in range(3)))
 
     @cached_property
     def depth(self) -> int:
@@ -177,16 +165,14 @@ class Graph:
     @property
     def node_depths(self) -> NDArray[np.int64]:
         """For each of `nodes`, the most ReLU edges on a path to it, or −1 if no path reaches it."""
-        layout, edges = self._forward, self._edges
-        start = np.full(len(layout.row), -np.inf)
-        start[layout.row[edges.starts]] = 0
-        relus = layout.longest(start, (layout.kind == RELU).astype(np.float64))
-        return relus[layout.row].clip(-1).astype(np.int64)
+        csr, edges = self.arrays.forward, self._edges
+        start = np.full(len(csr.row), -np.inf)
+        start[csr.row[edges.starts]] = 0
+        relus = csr.longest(start, (csr.kind == RELU).astype(np.float64))
+        return relus[csr.row].clip(-1).astype(np.int64)
 
     def positions(self, nodes: Iterable[NodeName]) -> Positions:
         """Return where the named nodes stand in `nodes`."""
-        if nodes is self.nodes:
-            return np.arange(len(self.nodes), dtype=np.int32)
         try:
             return np.array([self._index[node] for node in nodes], np.int32)
         except KeyError as error:
@@ -194,32 +180,25 @@ class Graph:
 
     def set_weights(self, theta: ArrayLike) -> None:
         """Replace the trainable weights in place. Arrays taken from the graph keep their values."""
-        self.__dict__ = self.with_weights(theta).__dict__
+        self.arrays = self.arrays.with_weights(theta)
 
     def with_weights(self, theta: ArrayLike) -> Graph:
         """Return a graph with other trainable weights, one for each trainable edge, in order."""
-        weight, given = self.weight.copy(), real_array("The weights", theta)
-        if given.shape != (self.counts.param,):
-            raise DagnormError(
-                f"Give one weight for each of the {self.counts.param:,} trainable edges, not an "
-                f"array of shape {given.shape}."
-            )
-        weight[self.trainable] = given
-        return self._reweighted(weight)
+        return Graph(self.arrays.with_weights(theta))
 
-    def paths(self, *, base: float = 3, limit: int = 100_000) -> list[Path]:
+    def paths(self, *, base: float = 3, limit: int = 100_000) -> list[GraphPath]:
         """List the paths of a small graph. Their masses sum to the path norm (Definition 2)."""
-        return all_paths(self, base=base, limit=limit)
+        return all_paths(self.arrays, base=base, limit=limit)
 
     # The network function and Proposition 1
 
     def __call__(self, X: ArrayLike) -> Floats:
         """Evaluate ``(rows, inputs)`` to ``(rows, outputs)``, in float64 (Definition 8)."""
-        return self._values(X, self._edges.outputs)
+        return evaluate.values(self.arrays, X, self._edges.outputs)
 
     def adjacency(self) -> Adjacency:
         """Return ``A(θ, γ, σ)`` of Definition 7, whose rows and columns are `nodes`."""
-        return Adjacency(*(matrix(self._edges, self.weight, k) for k in (PARAM, FIXED, RELU)))
+        return Adjacency(*(matrix(self._edges, self.weight, k) for k in range(3)))
 
     def symbol(self, base: float = 3, *, absolute: bool = False) -> csr_array:
         """Return ``A(θ, γ, ξ)`` of Definition 9 at ξ = ``base``, or ``A(|θ|, |γ|, ξ)``.
@@ -232,7 +211,7 @@ class Graph:
     @cached_property
     def nilpotency_index(self) -> int:
         """The least s with ``A^s = 0`` whatever the weights: the longest chain's edges, plus 1."""
-        lengths = self._forward.longest(np.zeros(len(self.nodes)), np.ones(len(self.weight)))
+        lengths = self.arrays.forward.longest(np.zeros(len(self.nodes)), np.ones(len(self.weight)))
         return int(lengths.max()) + 1
 
     def iterates(self, x: ArrayLike) -> Iterator[Floats]:
@@ -249,7 +228,7 @@ class Graph:
 
     def fixed_point(self, x: ArrayLike) -> Floats:
         """Return ``z_∞``, the value of every node, by one sweep (Proposition 1.3 to 1.5)."""
-        return self._values(x, self.positions(self.nodes))
+        return evaluate.values(self.arrays, x, np.arange(len(self.nodes), dtype=np.int32))
 
     def difference_bound(self, x: ArrayLike, s: int) -> float:
         """Return ``‖A^s(|θ|, |γ|, 1) |z_1 − z_0|‖∞``, which bounds ``‖z_{s+1} − z_s‖∞``."""
@@ -269,59 +248,18 @@ class Graph:
             f"relu={counts.relu})"
         )
 
-    # What the sweeps of this package read
-
     @property
-    def _backward(self) -> Csr:
-        if not self._reversal:
-            self._reversal.append(self._forward.reversed(self._edges))
-        return self._reversal[0]
-
-    @cached_property
-    def _forward_weight(self) -> Floats:
-        return self._edges.weight[self._forward.edge]
-
-    @cached_property
-    def _backward_weight(self) -> Floats:
-        return self._edges.weight[self._backward.edge]
+    def _edges(self) -> EdgeTable:
+        return self.arrays.edges
 
     @cached_property
     def _index(self) -> dict[NodeName, int]:
         return {node: position for position, node in enumerate(self.nodes)}
 
-    def _reweighted(self, weight: ArrayLike) -> Graph:
-        """Return the same architecture, sorted already, with a new weight on every edge."""
-        weight = real_array("The weights", weight)
-        if weight.shape != self.weight.shape:
-            raise DagnormError(f"Give one weight for each of the {len(self.weight):,} edges.")
-        other = copy.copy(self)
-        other._edges = replace(self._edges, weight=weight)
-        other._edges.check_weights()
-        for stale in ("_forward_weight", "_backward_weight"):
-            other.__dict__.pop(stale, None)
-        return other
-
-    def _names(self, positions: Positions) -> tuple[NodeName, ...]:
-        return tuple(map(self.nodes.__getitem__, positions.tolist()))
-
-    def _rows(self, X: ArrayLike) -> Floats:
-        rows, d = real_array("X", X), len(self._edges.inputs)
-        if rows.shape[-1:] != (d,):
-            raise DagnormError(
-                f"X has the shape {rows.shape}, but the graph has {d} inputs. Pass an array of "
-                f"shape (rows, {d}), without a column for the constant."
-            )
-        return rows
-
-    def _values(self, X: ArrayLike, at: Positions) -> Floats:
-        rows = self._rows(X)
-        flat = rows.reshape(int(np.prod(rows.shape[:-1])), rows.shape[-1])
-        return evaluate.values(self, flat, at).reshape(*rows.shape[:-1], len(at))
-
     def _z0(self, x: ArrayLike) -> Floats:
-        rows = self._rows(x)
-        z = np.zeros((*rows.shape[:-1], len(self.nodes)))
-        z[..., self._edges.inputs], z[..., self._edges.constant] = rows, 1
+        starts = evaluate.values(self.arrays, x, self._edges.starts)
+        z = np.zeros((*starts.shape[:-1], len(self.nodes)))
+        z[..., self._edges.starts] = starts
         return z
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
 from dagnorm.graph.compiled import kernel
-from dagnorm.graph.edges import EdgeTable, Positions
+from dagnorm.graph.edges import EdgeTable, Positions, real_array
 
 # Unsigned, so that Numba emits no test for a negative index.
 Indices = NDArray[np.uint32]
@@ -52,13 +54,48 @@ class Csr:
         _group(row[heads], starts, edge)
         return cls(row, starts[:-1], row[tails[edge]], edge, kind[edge].view(np.uint8))
 
-    def longest(
-        self, start: NDArray[np.float64], length: NDArray[np.float64]
-    ) -> NDArray[np.float64]:
+    def longest(self, start: Floats, length: Floats) -> Floats:
         """Return for each row the largest sum of a ``start`` and the slots' lengths on the way."""
         best = start.copy()
         _longest(self.starts, self.tail, length, best)
         return best
+
+
+@dataclass(frozen=True, eq=False)
+class SortedEdges:
+    """All the arrays of a graph: its edges as given, and sorted for a sweep in each direction."""
+
+    edges: EdgeTable
+    forward: Csr
+    _backward: list[Csr] = field(default_factory=list)  # made once, for all reweighted copies
+
+    @property
+    def backward(self) -> Csr:
+        if not self._backward:
+            self._backward.append(self.forward.reversed(self.edges))
+        return self._backward[0]
+
+    @cached_property
+    def forward_weight(self) -> Floats:
+        return self.edges.weight[self.forward.edge]
+
+    @cached_property
+    def backward_weight(self) -> Floats:
+        return self.edges.weight[self.backward.edge]
+
+    def with_weights(self, theta: ArrayLike) -> SortedEdges:
+        """Replace the trainable weights, without sorting again."""
+        weight, trainable = self.edges.weight.copy(), self.edges.trainable
+        given, count = real_array("The weights", theta), np.count_nonzero(trainable)
+        if given.shape != (count,):
+            raise DagnormError(
+                f"Give one weight for each of the {count:,} trainable edges, not an array of "
+                f"shape {given.shape}."
+            )
+        weight[trainable] = given
+        edges = replace(self.edges, weight=weight)
+        edges.check_weights()
+        return replace(self, edges=edges)
 
 
 def _cycle_error(edges: EdgeTable, cycle: Indices) -> DagnormError:
@@ -119,9 +156,7 @@ def _sort(starts: Indices, tail: Indices) -> tuple[Indices, Indices]:
 
 
 @kernel
-def _longest(
-    starts: Indices, tail: Indices, length: NDArray[np.float64], best: NDArray[np.float64]
-) -> None:
+def _longest(starts: Indices, tail: Indices, length: Floats, best: Floats) -> None:
     for r in range(len(best)):
         for slot in range(starts[r], starts[r + 1]):
             best[r] = max(best[r], best[tail[slot]] + length[slot])

@@ -62,6 +62,29 @@ class EdgeTable:
         """Where paths begin: the inputs, and then the constant."""
         return np.append(self.inputs, self.constant)
 
+    @property
+    def trainable(self) -> NDArray[np.bool_]:
+        return self.kind == PARAM
+
+    def names(self, positions: Positions) -> tuple[NodeName, ...]:
+        return tuple(map(self.nodes.__getitem__, positions.tolist()))
+
+    def ends(self, edge: int) -> str:
+        return f"{self.nodes[self.source[edge]]!r} -> {self.nodes[self.target[edge]]!r}"
+
+    def without_relays(self) -> EdgeTable:
+        """Merge each hidden node whose only use is to be added to another. No path changes."""
+        uses = np.bincount(np.hstack([self.source, self.starts, self.outputs]))
+        relays = (self.kind == FIXED) & (self.weight == 1) & (uses[self.source] == 1)
+        home = np.arange(len(self.nodes), dtype=np.int32)
+        home[self.source[relays]] = self.target[relays]
+        while (home != home[home]).any():
+            home = home[home]
+        left, home = (part.astype(np.int32) for part in np.unique(home, return_inverse=True))
+        ends = (home[end[~relays]] for end in (self.source, self.target))
+        roles = (home[role] for role in (self.inputs, self.outputs, self.constant))
+        return EdgeTable(self.names(left), *ends, self.weight[~relays], self.kind[~relays], *roles)
+
     def check(self, where: Where = _by_index) -> EdgeTable:
         """Return the edges, or name the first that Definitions 5 and 6 do not allow."""
         if not len(self.outputs):
@@ -94,8 +117,8 @@ class EdgeTable:
     def _refuse(self, bad: NDArray[np.bool_], where: Where, fault: str) -> None:
         if bad.any():
             edge = int(bad.argmax())
-            ends = f"{self.nodes[self.source[edge]]!r} -> {self.nodes[self.target[edge]]!r}"
-            raise DagnormError(f"{where(edge)} ({ends}) {fault.format(weight=self.weight[edge])}")
+            fault = fault.format(weight=self.weight[edge])
+            raise DagnormError(f"{where(edge)} ({self.ends(edge)}) {fault}")
 
 
 def numbered(
@@ -106,7 +129,6 @@ def numbered(
     inputs: ArrayLike,
     outputs: ArrayLike,
     constant: int | None,
-    where: Where = _by_index,
 ) -> EdgeTable:
     """Read edges between nodes 0, 1, 2, and so on."""
     given = {"source": source, "target": target, "inputs": inputs, "outputs": outputs}
@@ -122,13 +144,13 @@ def numbered(
     if len(weights) > MAX_EDGES:
         raise DagnormError(f"A Graph holds at most {MAX_EDGES:,} edges. Use a captured Network.")
     if kinds.max(initial=0) > RELU:
-        raise _unknown_kind(where(int(kinds.argmax())), int(kinds.max()))
+        raise _unknown_kind(_by_index(int(kinds.argmax())), int(kinds.max()))
     nodes: Sequence[NodeName] = range(max(int(end.max(initial=0)) for end in ends) + 1)
     if len(nodes) > 2**16 + sum(map(len, ends)):  # scattered numbers must not size the arrays
         used = np.unique(np.concatenate([end.astype(np.int64) for end in ends]))
         nodes, ends = tuple(used.tolist()), [np.searchsorted(used, end) for end in ends]
     tails, heads, *roles = (end.astype(np.int32) for end in ends)
-    return EdgeTable(nodes, tails, heads, weights, kinds.astype(np.int8), *roles).check(where)
+    return EdgeTable(nodes, tails, heads, weights, kinds.astype(np.int8), *roles).check()
 
 
 def named(

@@ -1,9 +1,8 @@
 """A `Graph` as a PyTorch module whose parameter is the trainable edges."""
 
-from __future__ import annotations
-
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -11,44 +10,43 @@ from torch import Tensor, nn
 
 from dagnorm.errors import DagnormError
 from dagnorm.graph import evaluate, symbol
-from dagnorm.graph.core import Graph
+from dagnorm.graph.csr import SortedEdges
 from dagnorm.graph.edges import real_array
 from dagnorm.graph.first_order import first_order
-from dagnorm.magnitude import Magnitude
+from dagnorm.magnitude import Magnitudes
+
+G = TypeVar("G")
 
 
-class GraphModule(nn.Module):
+class GraphModule(nn.Module, Generic[G]):
     """What `Graph.as_module` returns. ``weight`` holds the trainable edges, in the graph's order.
 
     The sweeps run on the CPU in float64. Results take the input's device and type.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, arrays: SortedEdges, as_graph: Callable[[SortedEdges], G]) -> None:
         super().__init__()
-        self._graph = graph.with_weights(graph.weight[graph.trainable])
-        self.weight = nn.Parameter(torch.from_numpy(graph.weight[graph.trainable]))
+        self._arrays, self._as_graph = arrays, as_graph
+        self.weight = nn.Parameter(torch.from_numpy(arrays.edges.weight[arrays.edges.trainable]))
 
     def forward(self, X: Tensor) -> Tensor:
-        return _Evaluation.apply(X, self.weight, self._graph)
+        return _Evaluation.apply(X, self.weight, self._arrays)
 
-    def to_graph(self) -> Graph:
+    def to_graph(self) -> G:
         """Return a new graph with the weights as they are now."""
-        return self._graph.with_weights(self._weight())
+        return self._as_graph(self._arrays.with_weights(self._weight()))
 
     def path_norm(self, base: float = 3, *, log: bool = False) -> Tensor:
         """Return the path norm at ``base``, or its natural logarithm, with its gradient."""
-        return _PathNorm.apply(self._weight(), self._graph, base, log)
+        return _PathNorm.apply(self._weight(), self._arrays, base, log)
 
     def thresholds(self, base: float = 3, *, log: bool = False) -> Tensor:
         """Return the derivative of `path_norm` by each ``abs(weight)``, in float64 on the CPU."""
-        graph = self.to_graph()
-        slopes = symbol.edge_slopes(graph, base=base)[graph.trainable]
-        if log and (norm := symbol.masses(graph, base=base).sum()):
-            slopes *= 1 / norm
+        slopes = _slopes(self._arrays.with_weights(self._weight()), base, log)
         return torch.from_numpy(np.asarray(slopes))
 
     def extra_repr(self) -> str:
-        return repr(self._graph)
+        return repr(self._as_graph(self._arrays))
 
     def _weight(self) -> Tensor:
         if "weight_mask" in self._buffers:  # a pruned module refreshes `weight` only in a call
@@ -58,48 +56,54 @@ class GraphModule(nn.Module):
 
 class _Evaluation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, X: Tensor, weight: Tensor, graph: Graph) -> Tensor:
-        ctx.graph = graph.with_weights(weight)
+    def forward(ctx: Any, X: Tensor, weight: Tensor, arrays: SortedEdges) -> Tensor:
+        ctx.arrays = arrays.with_weights(weight)
         ctx.save_for_backward(X, weight)
         dtype = X.dtype if X.is_floating_point() else weight.dtype
-        return torch.from_numpy(ctx.graph(X)).to(X.device, dtype)
+        return torch.from_numpy(evaluate.values(ctx.arrays, X, arrays.edges.outputs)).to(
+            X.device, dtype
+        )
 
     @staticmethod
     @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
-        (X, weight), graph = ctx.saved_tensors, ctx.graph
+        X, weight = ctx.saved_tensors
         rows = (
             real_array("X", tensor.reshape(math.prod(X.shape[:-1]), tensor.shape[-1]))
             for tensor in (X, upstream)
         )
-        by_input, by_edge = evaluate.gradients(graph, *rows)
-        by_weight = torch.from_numpy(by_edge[graph.trainable]).to(weight)
+        by_input, by_edge = evaluate.gradients(ctx.arrays, *rows)
+        by_weight = torch.from_numpy(by_edge[ctx.arrays.edges.trainable]).to(weight)
         return torch.from_numpy(by_input).reshape(X.shape).to(upstream), by_weight, None
 
 
 class _PathNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, graph: Graph, base: float, log: bool) -> Tensor:
-        ctx.graph, ctx.base = graph.with_weights(weight), base
+    def forward(ctx: Any, weight: Tensor, arrays: SortedEdges, base: float, log: bool) -> Tensor:
+        ctx.arrays, ctx.base, ctx.log = arrays.with_weights(weight), base, log
         ctx.save_for_backward(weight)
-        norm = symbol.masses(ctx.graph, base=base).sum()
+        norm = symbol.masses(ctx.arrays, base=base).sum()
         if log and not norm:
             raise DagnormError("The path norm is 0, which has no logarithm. Use log=False.")
-        ctx.unit = 1 / norm if log else Magnitude(1)
         return _finite(norm.log10 * math.log(10) if log else float(norm), weight)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        (weight,), graph = ctx.saved_tensors, ctx.graph
-        slopes = symbol.edge_slopes(graph, base=ctx.base)[graph.trainable] * ctx.unit
-        signs = np.sign(graph.weight[graph.trainable])
-        return (
-            upstream * _finite(np.asarray(slopes * np.abs(signs)) * signs, weight),
-            None,
-            None,
-            None,
-        )
+        (weight,), edges = ctx.saved_tensors, ctx.arrays.edges
+        signs = np.sign(edges.weight[edges.trainable])
+        slopes = np.asarray(_slopes(ctx.arrays, ctx.base, ctx.log) * np.abs(signs))
+        return upstream * _finite(slopes * signs, weight), None, None, None
+
+
+def _slopes(arrays: SortedEdges, base: float, log: bool) -> Magnitudes:
+    """Return each trainable edge's mass at the tail times its gain at the head."""
+    edges = arrays.edges
+    arriving = symbol.masses(arrays, base=base, at=slice(None))
+    slopes = arriving[edges.source[edges.trainable]]
+    slopes *= symbol.gains(arrays, base=base, at=edges.target[edges.trainable])
+    norm = arriving[edges.outputs].sum()
+    return slopes * (1 / norm) if log and norm else slopes
 
 
 def _finite(values: Any, like: Tensor) -> Tensor:

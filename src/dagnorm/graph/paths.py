@@ -1,27 +1,20 @@
 """Single paths: all those of a small graph, or the heaviest of any graph."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
-from numbers import Integral
-from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
 from dagnorm.graph.compiled import kernel
-from dagnorm.graph.csr import Indices
-from dagnorm.graph.edges import RELU, NodeName
+from dagnorm.graph.csr import Indices, SortedEdges
+from dagnorm.graph.edges import RELU, EdgeTable, NodeName
 from dagnorm.graph.symbol import factors, masses, start_masses
 from dagnorm.magnitude import Magnitude
-
-if TYPE_CHECKING:
-    from dagnorm.graph.core import Graph
 
 Slots = NDArray[np.int64]
 
@@ -30,7 +23,7 @@ _BATCH = 1000  # this many mantissas can be multiplied without underflow
 
 
 @dataclass(frozen=True)
-class Path:
+class GraphPath:
     """A way from an input, or the constant, to an output: one term of Definition 2."""
 
     nodes: tuple[NodeName, ...]
@@ -41,77 +34,75 @@ class Path:
     """``base**relus`` times the product of the absolute weights."""
 
 
-def all_paths(graph: Graph, *, base: float, limit: int) -> list[Path]:
+def all_paths(arrays: SortedEdges, *, base: float, limit: int) -> list[GraphPath]:
     """Return every path, those of mass 0 too, unless there are more than ``limit``."""
-    edges, layout, factor = graph._edges, graph._forward, factors(graph, base)
-    arriving = masses(graph._reweighted(np.ones(len(factor))), base=1, at=graph.nodes)
+    edges, csr, factor = arrays.edges, arrays.forward, factors(arrays.edges, base)
+    ones = replace(arrays, edges=replace(edges, weight=np.ones(len(factor))))
+    arriving = masses(ones, base=1, at=slice(None))
     total = arriving[edges.outputs].sum()
     if total > limit:
         raise DagnormError(
             f"This graph has {total} paths, past the limit of {limit:,}. Raise `limit`, or ask for "
             "the heaviest_paths; the norms need no list."
         )
-    _check_steps(float(total) * (graph.nilpotency_index - 1))
+    _check_steps(float(total) * int(steps_to_end(arrays).max()))
     reached, found = arriving.mantissas > 0, []
     trail: list[int] = []
     stack = [(int(node), 0, -1) for node in edges.outputs[::-1] if reached[node]]
     while stack:
         node, length, edge = stack.pop()
         trail[length:] = [edge]
-        row = layout.row[node]
-        entering = layout.edge[layout.starts[row] : layout.starts[row + 1]][::-1].tolist()
+        row = csr.row[node]
+        entering = csr.edge[csr.starts[row] : csr.starts[row + 1]][::-1].tolist()
         if not entering:
-            found.append(_path(graph, node, trail[:0:-1], factor, 1.0))
+            found.append(_path(edges, node, trail[:0:-1], factor, 1.0))
         stack += [(edges.source[e], length + 1, e) for e in entering if reached[edges.source[e]]]
     return found
 
 
 def heaviest_paths(
-    graph: Graph, k: int, *, base: float, inputs: ArrayLike | None = None, constant: float = 1.0
-) -> list[Path]:
+    arrays: SortedEdges, k: int, *, base: float, inputs: Floats | float = 1.0
+) -> list[GraphPath]:
     """Return the ``k`` paths of largest mass, heaviest first, and none of mass 0.
 
     One sweep finds the heaviest way into every node. Each further path follows an earlier one
     back from its output, leaves it by one edge, and goes on by the heaviest way (Lawler's method).
     """
-    if not isinstance(k, Integral) or k < 0:
-        raise DagnormError(f"The number of paths must be a whole number, at least 0, not {k!r}.")
-    edges, layout, factor = graph._edges, graph._forward, factors(graph, base)
-    nodes, mass = start_masses(graph, inputs, constant)
-    initial = np.zeros(len(layout.row))
-    initial[layout.row[nodes]] = mass
+    edges, csr, factor = arrays.edges, arrays.forward, factors(arrays.edges, base)
+    initial = np.zeros(len(csr.row))
+    initial[csr.row[edges.starts]] = start_masses(edges, inputs)
     with np.errstate(divide="ignore"):
-        length = np.log2(factor)[layout.edge]
-        best = layout.longest(np.log2(initial), length)
-    through = best[layout.tail] + length
+        length = np.log2(factor)[csr.edge]
+        best = csr.longest(np.log2(initial), length)
+    through = best[csr.tail] + length
 
     # A candidate: minus its log mass, a tie-break, its slots from the output, and where they end.
     order, none = count(), np.empty(0, np.int64)
-    heap = [(-best[r], next(order), none, none, r) for r in layout.row[edges.outputs]]
+    heap = [(-best[r], next(order), none, none, r) for r in csr.row[edges.outputs]]
     heapq.heapify(heap)
-    found: list[Path] = []
+    found: list[GraphPath] = []
     steps = 0
     while heap and len(found) < k and heap[0][0] < np.inf:
         cost, _, shared, turn, row = heapq.heappop(heap)
-        rest, exits, places, losses = _descend(layout.starts, layout.tail, through, row)
+        rest, exits, places, losses = _descend(csr.starts, csr.tail, through, row)
         slots = np.concatenate([shared, turn, rest])
         _check_steps(steps := steps + len(slots))
-        route = layout.edge[slots[::-1]]
-        first = layout.tail[slots[-1]] if len(slots) else row
-        node = edges.source[route[0]] if len(route) else np.flatnonzero(layout.row == row)[0]
-        found.append(_path(graph, node, route.tolist(), factor, initial[first]))
+        route = csr.edge[slots[::-1]]
+        first = csr.tail[slots[-1]] if len(slots) else row
+        node = edges.source[route[0]] if len(route) else np.flatnonzero(csr.row == row)[0]
+        found.append(_path(edges, node, route.tolist(), factor, initial[first]))
         for i in np.argsort(losses, kind="stable")[: k - len(found)]:
             kept = slots[: len(slots) - len(rest) + places[i]]
-            turned = exits[i : i + 1].copy(), layout.tail[exits[i]]
+            turned = exits[i : i + 1].copy(), csr.tail[exits[i]]
             heapq.heappush(heap, (cost + losses[i], next(order), kept, *turned))
     return sorted(found, key=lambda path: path.mass, reverse=True)
 
 
-def steps_to_end(graph: Graph) -> NDArray[np.int64]:
+def steps_to_end(arrays: SortedEdges) -> NDArray[np.int64]:
     """Return for each node the most edges on a chain that starts at it."""
-    layout = graph._backward
-    steps = layout.longest(np.zeros(len(layout.row)), np.ones(len(layout.tail)))
-    return steps[layout.row].astype(np.int64)
+    csr = arrays.backward
+    steps = csr.longest(np.zeros(len(csr.row)), np.ones(len(csr.tail)))
+    return steps[csr.row].astype(np.int64)
 
 
 def _check_steps(steps: float) -> None:
@@ -122,14 +113,16 @@ def _check_steps(steps: float) -> None:
         )
 
 
-def _path(graph: Graph, first: int, route: Sequence[int], factor: Floats, start: float) -> Path:
-    chosen, names = np.array(route, np.int64), graph.nodes
+def _path(
+    edges: EdgeTable, first: int, route: Sequence[int], factor: Floats, start: float
+) -> GraphPath:
+    chosen = np.array(route, np.int64)
     mantissas, exponents = np.frexp(factor[chosen])
     mass = Magnitude(start, exponents.sum(dtype=np.int64))
     for i in range(0, len(chosen), _BATCH):
         mass *= float(mantissas[i : i + _BATCH].prod())
-    nodes = tuple(names[node] for node in [first, *graph.target[chosen].tolist()])
-    return Path(nodes, tuple(route), int((graph.kind[chosen] == RELU).sum()), mass)
+    nodes = edges.names(np.append(first, edges.target[chosen]))
+    return GraphPath(nodes, tuple(route), int((edges.kind[chosen] == RELU).sum()), mass)
 
 
 @kernel

@@ -4,26 +4,18 @@ A path's mass is the product of its factors: ``|w|`` for a trainable or fixed ed
 for a ReLU edge, each to the power ``q``. No function here takes the q-th root.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Iterable
 from numbers import Real
-from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
 from dagnorm.graph.compiled import kernel
-from dagnorm.graph.csr import Csr, Indices
-from dagnorm.graph.edges import RELU, NodeName, Positions, real_array
+from dagnorm.graph.csr import Csr, Indices, SortedEdges
+from dagnorm.graph.edges import RELU, EdgeTable, Positions
 from dagnorm.magnitude import Magnitudes
-
-if TYPE_CHECKING:
-    from dagnorm.graph.core import Graph
-
 
 MIN_Q = 1e-6  # the q-th root multiplies the sweep's rounding error by 1/q
 MAX_Q = 1e6  # keeps the exponent of the longest possible path within 64 bits
@@ -35,85 +27,61 @@ _LOW, _HIGH = 2.0**-257, 2.0**257
 
 
 def masses(
-    graph: Graph,
+    arrays: SortedEdges,
     *,
     base: float,
     q: float = 1,
-    inputs: ArrayLike | None = None,
+    inputs: Floats | float = 1.0,
     constant: float = 1.0,
-    at: Iterable[NodeName] | None = None,
+    at: Positions | slice | None = None,
 ) -> Magnitudes:
-    """Return the mass that reaches each node of ``at``, by default each output.
+    """Return the mass that reaches the nodes ``at``, by default each output.
 
-    A path starts with the q-th power of its entry in ``inputs`` (by default 1), or of
-    ``constant``: 0 drops the bias edges.
+    A path starts with the q-th power of its entry in ``inputs``, or of ``constant``: 0 drops the
+    bias edges.
     """
-    where = graph._edges.outputs if at is None else graph.positions(at)
-    return _forward(graph, base, q, inputs, constant, where)
+    edges = arrays.edges
+    check_base_and_q(base, q)
+    seeds = Magnitudes(start_masses(edges, inputs, constant)) ** q
+    at = edges.outputs if at is None else at
+    return _run(arrays.forward, arrays.forward_weight, base, q, edges.starts, seeds, at)
 
 
 def gains(
-    graph: Graph, *, base: float, q: float = 1, at: Iterable[NodeName] | None = None
+    arrays: SortedEdges, *, base: float, q: float = 1, at: Positions | None = None
 ) -> Magnitudes:
-    """Return the mass carried to the summed outputs from each node of ``at``, or each input."""
-    return _backward(graph, base, q, graph._edges.inputs if at is None else graph.positions(at))
-
-
-def edge_slopes(
-    graph: Graph,
-    *,
-    base: float,
-    q: float = 1,
-    inputs: ArrayLike | None = None,
-    remaining: ArrayLike | None = None,
-) -> Magnitudes:
-    """Return each edge's mass at the tail times its gain at the head.
-
-    That is the derivative of the summed mass by the edge's factor, also where the weight is 0.
-    """
-    edges = graph._edges
-    upstream = graph if remaining is None else graph._reweighted(remaining)
-    arriving = _forward(upstream, base, q, inputs, 1.0, edges.source)
-    return arriving * _backward(graph, base, q, edges.target)
+    """Return the mass carried to the summed outputs from the nodes ``at``, or from each input."""
+    nodes, uses = np.unique(arrays.edges.outputs, return_counts=True)
+    at = arrays.edges.inputs if at is None else at
+    return _run(arrays.backward, arrays.backward_weight, base, q, nodes, Magnitudes(uses), at)
 
 
 def edge_masses(
-    graph: Graph,
+    arrays: SortedEdges,
     *,
     base: float,
-    q: float = 1,
-    inputs: ArrayLike | None = None,
-    remaining: ArrayLike | None = None,
+    inputs: Floats | float = 1.0,
+    pruned: SortedEdges | None = None,
 ) -> Magnitudes:
     """Return the mass of the paths through each edge.
 
-    ``remaining`` is the graph's weights with some set to 0. A path then counts only at the first
+    ``pruned`` is the graph with some weights set to 0. A path then counts only at the first
     zeroed edge on it, so the sum over those edges is the mass that pruning them takes away.
     """
-    slopes = edge_slopes(graph, base=base, q=q, inputs=inputs, remaining=remaining)
-    return slopes * Magnitudes(factors(graph, base)) ** q
+    edges = arrays.edges
+    arriving = masses(pruned or arrays, base=base, inputs=inputs, at=edges.source)
+    return arriving * gains(arrays, base=base, at=edges.target) * factors(edges, base)
 
 
-def factors(graph: Graph, base: float) -> Floats:
+def factors(edges: EdgeTable, base: float) -> Floats:
     """Return each edge's entry in the absolute symbol."""
     check_base_and_q(base, 1)
-    return np.where(graph.kind == RELU, float(base), np.abs(graph.weight))
+    return np.where(edges.kind == RELU, float(base), np.abs(edges.weight))
 
 
-def start_masses(
-    graph: Graph, inputs: ArrayLike | None, constant: float
-) -> tuple[Positions, Floats]:
-    """Return the nodes at which paths start, and the mass of each."""
-    edges = graph._edges
-    given = real_array("The inputs' masses", 1.0 if inputs is None else inputs).ravel()
-    if len(given) not in (1, len(edges.inputs)):
-        raise DagnormError(
-            f"Give one mass for each of {len(edges.inputs)} inputs, not {len(given)}."
-        )
-    mass = np.append(np.broadcast_to(given, edges.inputs.shape), [constant] * len(edges.constant))
-    if not ((mass >= 0) & (mass < np.inf)).all():
-        raise DagnormError("The mass of an input must be finite and at least 0.")
-    return edges.starts, mass
+def start_masses(edges: EdgeTable, inputs: Floats | float, constant: float = 1.0) -> Floats:
+    """Return the mass of each of ``edges.starts``."""
+    return np.append(np.broadcast_to(inputs, edges.inputs.shape), [constant] * len(edges.constant))
 
 
 def check_base_and_q(base: float, q: float) -> None:
@@ -124,34 +92,20 @@ def check_base_and_q(base: float, q: float) -> None:
         raise DagnormError(f"q must be from {MIN_Q:f} to {MAX_Q:,.0f}, not {q!r}.")
 
 
-def _forward(
-    graph: Graph, base: float, q: float, inputs: ArrayLike | None, constant: float, at: Positions
-) -> Magnitudes:
-    check_base_and_q(base, q)
-    nodes, mass = start_masses(graph, inputs, constant)
-    return _run(graph._forward, graph._forward_weight, base, q, nodes, Magnitudes(mass) ** q, at)
-
-
-def _backward(graph: Graph, base: float, q: float, at: Positions) -> Magnitudes:
-    check_base_and_q(base, q)
-    nodes, uses = np.unique(graph._edges.outputs, return_counts=True)
-    return _run(graph._backward, graph._backward_weight, base, q, nodes, Magnitudes(uses), at)
-
-
 def _run(
-    layout: Csr,
+    csr: Csr,
     weight: Floats,
     base: float,
     q: float,
     nodes: Positions,
     seeds: Magnitudes,
-    at: Positions,
+    at: Positions | slice,
 ) -> Magnitudes:
-    value, exponent = np.zeros(len(layout.row)), np.zeros(len(layout.row), np.int64)
-    seeded, wanted = layout.row[nodes], layout.row[at]
+    value, exponent = np.zeros(len(csr.row)), np.zeros(len(csr.row), np.int64)
+    seeded, wanted = csr.row[nodes], csr.row[at]
     value[seeded], exponent[seeded] = seeds.mantissas, seeds.exponents
     scale = np.array([1.0, 1.0, base], np.float64)  # by kind; a ReLU edge's weight is 1
-    _sweep(layout.starts, layout.tail, layout.kind, weight, scale, float(q), value, exponent)
+    _sweep(csr.starts, csr.tail, csr.kind, weight, scale, float(q), value, exponent)
     return Magnitudes(value[wanted], exponent[wanted])
 
 

@@ -1,15 +1,16 @@
 """Norms, Lipschitz bounds, saliency and pruning, for graphs and networks alike."""
 
-from dagnorm.measure.breakdown import HeavyPath, Layer, heaviest_paths, layer_masses
+from dagnorm.measure.breakdown import heaviest_paths, layer_masses, saliency, summary
 from dagnorm.measure.lipschitz import lipschitz_bound
 from dagnorm.measure.norms import output_bound, path_norm, weighted_path_norm
 from dagnorm.measure.pruning import Pruning, prune
-from dagnorm.measure.shares import saliency
-from dagnorm.measure.summaries import Summary, summary
+from dagnorm.measure.results import HeavyPath, LayerMass, Summary
+
+Layer = LayerMass
 
 __all__ = [
     "HeavyPath",
-    "Layer",
+    "LayerMass",
     "Pruning",
     "Summary",
     "heaviest_paths",

@@ -1,18 +1,14 @@
 """Path norms and the output bound: one sweep under two substitutions."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from dagnorm.errors import DagnormError
-from dagnorm.graph import Graph, symbol
-from dagnorm.magnitude import Magnitude, Magnitudes
-from dagnorm.measure.subject import Subject, dag_inputs, graph_inputs, is_single, resolve
-from dagnorm.network.query import MassQuery
+from dagnorm.measure.protocol import Per
+from dagnorm.measure.subject import Subject, is_single, measurable
 from dagnorm.network.rule import Rule
 from dagnorm.ranges import Range
-
-Per = Literal["input", "output"] | None
 
 
 def weighted_path_norm(
@@ -62,23 +58,10 @@ def output_bound(
 
 def swept(
     subject: Subject, example: Any, rule: Rule, single: bool, x_range: Range, per: Per
-) -> Magnitude | Magnitudes:
+) -> Any:
     if per not in (None, "input", "output"):
         raise DagnormError(f'per must be None, "input" or "output", not {per!r}.')
-    target = resolve(subject, example)
-    mass: Magnitude | Magnitudes
-    if isinstance(target, Graph):
-        inputs = graph_inputs(target, x_range)
-        if per == "input":
-            starts = Magnitudes(1.0 if inputs is None else inputs) ** rule.q
-            mass = symbol.gains(target, base=rule.base, q=rule.q) * starts
-        else:
-            mass = symbol.masses(
-                target, base=rule.base, q=rule.q, inputs=inputs, constant=rule.constant
-            )
-            mass = mass if per else mass.sum()
-    else:
-        masses = dag_inputs(target, x_range)
-        flow = MassQuery(target, rule, inputs=masses, single=single, plain=per == "input")
-        mass = flow.by_input() if per == "input" else flow.by_output() if per else flow.total()
-    return mass ** (1 / rule.q)
+    network = measurable(subject, example, x_range)
+    if rule.question != "norm":
+        network.refuse_opened("An output bound" if rule.constant else "A Lipschitz bound")
+    return network.mass(rule, per, single=single) ** (1 / rule.q)

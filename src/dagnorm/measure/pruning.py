@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
 from dagnorm.magnitude import Magnitude
-from dagnorm.measure.prunable import Mask, Prunable, prunable
-from dagnorm.measure.subject import Subject
+from dagnorm.measure.prunable import Mask, Prunable
+from dagnorm.measure.subject import Subject, measurable
+from dagnorm.network.rule import Rule
 from dagnorm.ranges import Range
 
 
@@ -72,18 +74,27 @@ def prune(
     and never on biases or batch norm. A `Graph` gets zeros on its trainable edges.
     """
     check_request(amount, tolerance, rounds)
-    weights = prunable(subject, example, x_range)
+    network = measurable(subject, example, x_range)
+    weights = network.prunable()
+    if not sum(weights.sizes.values()):
+        raise DagnormError("There is nothing to prune: no linear op has a trainable weight.")
     kept = weights.unmasked()
-    start, output_bound = int(kept.sum()), weights.output_bound()
+    start, output_bound = int(kept.sum()), network.mass(Rule("output"))
     for done in range(1, rounds + 1):
         # Each round removes the same fraction of what is left, and may spend an equal allowance.
         fraction = 1 - (1 - (1.0 if amount is None else amount)) ** (done / rounds)
         most = round(start * (amount if amount and done == rounds else fraction))
         allowance = None if tolerance is None else Magnitude.of(tolerance) * (done / rounds)
         kept = _step(weights, kept, most - (start - int(kept.sum())), allowance)
-    change, seen = weights.change(kept), weights.output_seen()
+    change, seen = weights.change(kept), _largest(weights.outputs())
     weights.apply(kept)
-    return Pruning(change, output_bound, seen, start - int(kept.sum()), weights.counts(kept))
+    counts = {name: (int(part.sum()), len(part)) for name, part in weights.parts(kept).items()}
+    return Pruning(change, output_bound, seen, start - int(kept.sum()), counts)
+
+
+def _largest(outputs: list[Floats]) -> float:
+    sizes = np.hstack([np.abs(y).reshape(len(y), -1) for y in outputs]).sum(1, dtype=np.float64)
+    return float(sizes[np.isfinite(sizes)].max(initial=0))
 
 
 def _step(weights: Prunable, kept: Mask, most: int, allowance: Magnitude | None) -> Mask:

@@ -1,20 +1,19 @@
-"""The arguments that every measurement shares."""
+"""From what a user passes to the protocol: the one place that tells the kinds of network apart."""
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
 from dagnorm.frontends import capture
 from dagnorm.graph import Graph
 from dagnorm.graph.module import GraphModule
+from dagnorm.measure.neuron_level import NeuronLevel
+from dagnorm.measure.protocol import Measurable
+from dagnorm.measure.tensor_level import TensorLevel
 from dagnorm.network import Network
-from dagnorm.network.core import current_dag
-from dagnorm.network.dag import Dag, row_shape
-from dagnorm.ranges import Range, read_range
+from dagnorm.ranges import Range
 
 Subject = Graph | Network | nn.Module
 
@@ -37,42 +36,14 @@ def as_network(subject: Subject, example: Any) -> Graph | Network:
     return capture(subject, example)
 
 
-def resolve(subject: Subject, example: Any) -> Graph | Dag:
+def measurable(subject: Subject, example: Any = None, x_range: Range = None) -> Measurable:
     network = as_network(subject, example)
-    return network if isinstance(network, Graph) else current_dag(network)
-
-
-def graph_inputs(graph: Graph, x_range: Range) -> Floats | None:
-    """Return the mass ``max(abs lo, abs hi)`` of each input, or None for the default of 1."""
-    return None if x_range is None else _mass(x_range, (len(graph.inputs),))
-
-
-def dag_inputs(dag: Dag, x_range: Range) -> list[Floats] | None:
-    """Return the masses of each input tensor, or None for the default of 1."""
-    if x_range is None:
-        return None
-    ranges = zip(input_ranges(dag, x_range), dag.inputs, strict=True)
-    return [_mass(own, row_shape(node)) for own, node in ranges]
-
-
-def input_ranges(dag: Dag, x_range: Range) -> list[Range]:
-    """Return a range for each input tensor. A list of ranges gives one to each."""
-    several = len(dag.inputs) > 1 and isinstance(x_range, list | tuple)
-    if not (several and all(isinstance(item, list | tuple) for item in x_range)):
-        return [x_range] * len(dag.inputs)
-    if len(x_range) != len(dag.inputs):
-        raise DagnormError(
-            f"x_range must be one range, or one for each of {len(dag.inputs)} inputs."
-        )
-    return list(x_range)
+    if isinstance(network, Network):
+        return TensorLevel(network, x_range)
+    return NeuronLevel(network, x_range, subject if isinstance(subject, GraphModule) else None)
 
 
 def is_single(dtype: torch.dtype) -> bool:
     if dtype not in (torch.float32, torch.float64):
         raise DagnormError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
     return dtype == torch.float32
-
-
-def _mass(x_range: Range, shape: tuple[int, ...]) -> Floats:
-    low, high = read_range(x_range, shape, "x_range")
-    return np.maximum(np.abs(low), np.abs(high))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dagnorm import measure
 from dagnorm.errors import DagnormError
-from dagnorm.measure import Layer
+from dagnorm.measure import LayerMass
 from dagnorm.measure.subject import Subject
 from dagnorm.report.canvas import (
     BLUE,
@@ -28,14 +28,14 @@ _TITLE, _AXIS = "Mass by layer", "summed mass of the layer's neurons (log scale)
 
 
 @styled
-def layer_masses(subject: Subject | Sequence[Layer], example: Any = None) -> Figure:
+def layer_masses(subject: Subject | Sequence[LayerMass], example: Any = None) -> Figure:
     """Draw the mass after each layer, at base 3.
 
     For another base or a range of inputs, pass the list that `dagnorm.layer_masses` returns.
     """
     if not isinstance(subject, Sequence):
         subject = measure.layer_masses(subject, example)
-    if not subject or not all(isinstance(layer, Layer) for layer in subject):
+    if not subject or not all(isinstance(layer, LayerMass) for layer in subject):
         raise DagnormError("Pass a network, or the list of layers that layer_masses returned.")
     logs = np.array([layer.mass.log10 for layer in subject])
     logs[np.isinf(logs)] = np.nan  # A mass of 0 has no place on the scale, and gets a mark.
@@ -45,7 +45,7 @@ def layer_masses(subject: Subject | Sequence[Layer], example: Any = None) -> Fig
     return draw(subject, logs, low - room, high + room)
 
 
-def _as_rows(layers: Sequence[Layer], logs: NDArray[Any], low: float, high: float) -> Figure:
+def _as_rows(layers: Sequence[LayerMass], logs: NDArray[Any], low: float, high: float) -> Figure:
     figure, (panel,) = canvas(_TITLE, 1.2 + 0.27 * len(layers))
     rows = np.arange(len(layers))
     panel.plot(logs, rows, "o-", color=BLUE)
@@ -62,11 +62,11 @@ def _as_rows(layers: Sequence[Layer], logs: NDArray[Any], low: float, high: floa
     return figure
 
 
-def _operator(layer: Layer) -> str:
+def _operator(layer: LayerMass) -> str:
     return f" ({name_text(layer.op, 20)})" if layer.op not in ("", layer.name) else ""
 
 
-def _as_curve(layers: Sequence[Layer], logs: NDArray[Any], low: float, high: float) -> Figure:
+def _as_curve(layers: Sequence[LayerMass], logs: NDArray[Any], low: float, high: float) -> Figure:
     title = f"{_TITLE}, from {layers[0].mass.rounded_up(3)} to {layers[-1].mass.rounded_up(3)}"
     figure, (panel,) = canvas(title, 4.2)
     order = np.arange(len(layers))

@@ -7,13 +7,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from dagnorm.architectures import Architecture
 from dagnorm.errors import DagnormError
 from dagnorm.graph import Graph
-from dagnorm.measure.subject import Subject
+from dagnorm.measure.subject import Subject, as_network
 from dagnorm.network.core import current_dag
 from dagnorm.report.blocks import Blocks, graph_blocks, layer_blocks
 from dagnorm.report.canvas import FAINT, KIND_COLOURS, MUTED, canvas, name_text, styled
-from dagnorm.report.subjects import graph_or_network, small_graph
+from dagnorm.report.subjects import small_graph
 
 
 @styled
@@ -23,7 +24,9 @@ def adjacency(subject: Subject, example: Any = None) -> Figure:
     A small network gets a cell for each pair of neurons, and a large `Graph` pools them. Any
     other network gets a block for each pair of layers, and is never expanded.
     """
-    network = graph_or_network(subject, example)
+    network = (
+        subject.to_graph() if isinstance(subject, Architecture) else as_network(subject, example)
+    )
     with suppress(DagnormError):
         network = small_graph(network)
     if isinstance(network, Graph):

@@ -28,7 +28,7 @@ from dagnorm.report.canvas import (
     styled,
 )
 from dagnorm.report.placement import place
-from dagnorm.report.subjects import graph_or_network, node_names, small_graph, starts
+from dagnorm.report.subjects import node_names, small_graph
 
 _DASHES: tuple[Any, ...] = ("solid", (0, (3, 1.5)), "solid")
 _LABELLED_EDGES, _LABELLED_NODES = 24, 48
@@ -44,7 +44,7 @@ def dag(subject: Subject, example: Any = None) -> Figure:
     ``subject`` is a `Graph`, one of the four architectures, a `Network`, or a module followed by
     its example input. It may have 300 neurons and 5,000 edges, and no activation but ReLU.
     """
-    graph = small_graph(graph_or_network(subject, example))
+    graph = small_graph(subject, example)
     title = f"A DAG of {counted(len(graph.nodes), 'neuron')} and {counted(len(graph.kind), 'edge')}"
     sheet = _Sheet.of(graph, title)
     sizes = np.abs(graph.weight)
@@ -54,7 +54,7 @@ def dag(subject: Subject, example: Any = None) -> Figure:
         strengths[own] = heaviest * (sizes[own] / (sizes[own].max(initial=0) or 1))
     sheet.draw_edges(strengths, graph.weight, "σ")
     colours = np.full(len(graph.nodes), "white", object)
-    colours[starts(graph)], colours[graph.positions(graph.outputs)] = "#cbd2d9", INK
+    colours[graph.arrays.edges.starts], colours[graph.positions(graph.outputs)] = "#cbd2d9", INK
     sheet.draw_nodes(list(colours))
     counts = graph.counts
     labels = [f"trainable ({counts.param:,})", f"fixed ({counts.fixed:,})"]
@@ -68,10 +68,13 @@ def symbol(subject: Subject, example: Any = None, *, base: float = 3) -> Figure:
     Weights are absolute and inputs are 1, so each neuron holds its mass and the outputs add up to
     the path norm at this ``base``. A line's width shows the share of the norm that it carries.
     """
-    graph = small_graph(graph_or_network(subject, example))
-    mass, norm = masses(graph, base=base, at=graph.nodes), masses(graph, base=base).sum()
+    graph = small_graph(subject, example)
+    mass, norm = (
+        masses(graph.arrays, base=base, at=slice(None)),
+        masses(graph.arrays, base=base).sum(),
+    )
     sheet = _Sheet.of(graph, f"The symbol at ξ = {base:g}: a path norm of {norm.rounded_up(4)}")
-    shares = np.asarray(edge_masses(graph, base=base) * (1 / norm if norm else 0))
+    shares = np.asarray(edge_masses(graph.arrays, base=base) * (1 / norm if norm else 0))
     sheet.draw_edges(np.sqrt(shares / (shares.max(initial=0) or 1)), np.abs(graph.weight), "ξ")
     logs = mass.log10
     low, high = logs[logs > -np.inf].min(initial=0), logs.max(initial=0)
@@ -150,7 +153,7 @@ class _Sheet:
         x, y = self.nodes.T
         size, outline = (2 * self.radius) ** 2, min(1, self.radius / 4)
         self.panel.scatter(x, y, size, colours, edgecolors=INK, linewidths=outline, zorder=3)
-        first, size = set(starts(self.graph).tolist()), min(10, 0.85 * self.pitch)
+        first, size = set(self.graph.arrays.edges.starts.tolist()), min(10, 0.85 * self.pitch)
         outputs = set(self.graph.positions(self.graph.outputs).tolist())
         for node, name in enumerate(map(name_text, node_names(self.graph))):
             if node in first and size >= 5:

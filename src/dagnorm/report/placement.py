@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy.optimize import isotonic_regression
 
 from dagnorm.graph import FIXED, Graph
-from dagnorm.report.subjects import columns, starts
+from dagnorm.report.subjects import columns
 
 _LANE_HEIGHT = 0.45  # where a node takes 1
 _SWEEPS = 12
@@ -32,7 +32,7 @@ class Placement:
 
 
 def place(graph: Graph) -> Placement:
-    count, first = len(graph.nodes), starts(graph).tolist()
+    count, first = len(graph.nodes), graph.arrays.edges.starts.tolist()
     constant = None if graph.constant is None else first[-1]
     column = columns(graph).tolist()
     band = [_BIASES if node == constant else _MIDDLE for node in range(count)]

@@ -5,47 +5,36 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dagnorm.architectures import Architecture
+from dagnorm.architectures.neurons import neuron_graph
 from dagnorm.errors import DagnormError
-from dagnorm.graph import FIXED, Graph
+from dagnorm.graph import Graph
 from dagnorm.graph.paths import steps_to_end
 from dagnorm.measure.subject import Subject, as_network
-from dagnorm.network import Network
 from dagnorm.network.core import current_dag
 
 MOST_NEURONS, MOST_EDGES = 300, 5000
 _NODES_PER_NEURON = 3  # An expansion gives a product, its bias and its scale a node each.
 
 
-def graph_or_network(subject: Subject, example: Any) -> Graph | Network:
-    if isinstance(subject, Architecture):
-        return subject.to_graph()
-    return as_network(subject, example)
-
-
-def small_graph(subject: Graph | Network) -> Graph:
+def small_graph(subject: Subject, example: Any = None) -> Graph:
     """Return a graph that can be drawn neuron by neuron, or say why there is none."""
-    if isinstance(subject, Network):
-        neurons = sum(node.size for node in current_dag(subject).nodes if not node.op.copies)
+    graph = as_network(subject, example)
+    if not isinstance(graph, Graph):
+        neurons = sum(node.size for node in current_dag(graph).nodes if not node.op.copies)
         if neurons > _NODES_PER_NEURON * MOST_NEURONS:
             raise _too_large()
-        subject = _without_relays(subject.expand())
-    if len(subject.nodes) > MOST_NEURONS or len(subject.source) > MOST_EDGES:
+        graph = neuron_graph(graph)
+    if len(graph.nodes) > MOST_NEURONS or len(graph.source) > MOST_EDGES:
         raise _too_large()
-    return subject
+    return graph
 
 
 def columns(graph: Graph) -> NDArray[np.int64]:
     """Number the layers: inputs first, and each other node as late as its edges allow."""
-    remaining = steps_to_end(graph)
+    remaining = steps_to_end(graph.arrays)
     column = remaining.max() - remaining
-    column[starts(graph)] = 0
+    column[graph.arrays.edges.starts] = 0
     return column
-
-
-def starts(graph: Graph) -> NDArray[np.int32]:
-    """Return the positions of the inputs, and then that of the constant if there is one."""
-    return graph.positions([*graph.inputs, *[graph.constant] * (graph.constant is not None)])
 
 
 def node_names(graph: Graph) -> list[str]:
@@ -57,7 +46,7 @@ def node_names(graph: Graph) -> list[str]:
         for number, position in enumerate(graph.positions(nodes), 1):
             names[position] = f"{letter}{number}" if len(nodes) > 1 else letter
     if graph.constant is not None:
-        names[starts(graph)[-1]] = "1"
+        names[graph.arrays.edges.constant[0]] = "1"
     return names
 
 
@@ -65,26 +54,4 @@ def _too_large() -> DagnormError:
     return DagnormError(
         f"This network is too large to draw neuron by neuron: the limit is {MOST_NEURONS} neurons "
         f"and {MOST_EDGES:,} edges. plots.adjacency and plots.layer_masses take any size."
-    )
-
-
-def _without_relays(graph: Graph) -> Graph:
-    """Merge each hidden node whose only use is to be added to another, which changes no path."""
-    ends = np.append(starts(graph), graph.positions(graph.outputs))
-    uses = np.bincount(graph.source, minlength=len(graph.nodes))
-    relays = (graph.kind == FIXED) & (graph.weight == 1) & (uses[graph.source] == 1)
-    relays &= ~np.isin(graph.source, ends)
-    home = np.arange(len(graph.nodes))
-    home[graph.source[relays]] = graph.target[relays]
-    while (home != home[home]).any():
-        home = home[home]
-    home = np.unique(home, return_inverse=True)[1]
-    return Graph.from_arrays(
-        home[graph.source[~relays]],
-        home[graph.target[~relays]],
-        graph.weight[~relays],
-        graph.kind[~relays],
-        inputs=home[graph.positions(graph.inputs)],
-        outputs=home[graph.positions(graph.outputs)],
-        constant=None if graph.constant is None else int(home[starts(graph)[-1]]),
     )

@@ -1,0 +1,61 @@
+"""The records that the measurements return."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from dagnorm.graph import EdgeCounts
+from dagnorm.magnitude import Magnitude
+
+
+@dataclass(frozen=True)
+class LayerMass:
+    name: str
+    """The module's path, or for a graph the number of ReLUs that lead to these nodes."""
+    op: str
+    neurons: int
+    mass: Magnitude
+    """The summed mass of its neurons."""
+    growth: Magnitude | None
+    """That mass over the mass of what the layer reads, unless that is 0."""
+
+    def to_json(self) -> dict[str, Any]:
+        growth = None if self.growth is None else self.growth.to_json()
+        return {**vars(self), "mass": self.mass.to_json(), "growth": growth}
+
+
+@dataclass(frozen=True)
+class HeavyPath:
+    neurons: tuple[str, ...]
+    """From an input or the constant to an output: node names, or ``module[index]``."""
+    mass: Magnitude
+    share: Magnitude
+    """Its mass over the norm."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "neurons": list(self.neurons),
+            "mass": self.mass.to_json(),
+            "share": self.share.to_json(),
+        }
+
+
+@dataclass(frozen=True)
+class Summary:
+    inputs: int
+    """The scalars in one row of input, without the constant."""
+    outputs: int
+    uses_constant: bool
+    """Whether a bias edge exists, even a zero one, or an activation has an offset."""
+    relu_depth: int
+    """The most activations on one path."""
+    depth: int
+    """The most gates on one path: its activations, and ⌈log2 k⌉ for each maximum of k values."""
+    nonlinear: int
+    """The neurons that are an activation or a maximum. For a graph, its ReLU edges."""
+    parameters: int
+    """The trainable numbers that the measured outputs depend on. Tied ones count once."""
+    edges: EdgeCounts | None = None
+    """A graph's edges by kind."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "edges": self.edges and self.edges.to_json()}
