@@ -111,7 +111,7 @@ def test_an_activation_without_a_norm_is_refused(phi, reason):
 def test_a_user_can_register_a_module_or_an_op():
     class Softsign(nn.Module):
         def forward(self, x):
-            return x / (1 + x.abs())
+            return x / (1 + (x * x).sqrt())
 
     model = Forward(lambda m, x: m.phi(m.layer(x)), layer=linear([5.0]), phi=Softsign())
     with pytest.raises(dn.UnsupportedModelError, match="div in phi"):

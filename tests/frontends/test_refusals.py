@@ -23,7 +23,7 @@ import dagnorm as dn
         (lifted(lambda x: x + torch.from_numpy(x.numpy() * 2)), "leaves for Python or NumPy"),
         (lifted(lambda x: x + torch.tensor(x.tolist())), "leaves for Python"),
         (lifted(lambda x: x[x > 0]), "leaves for Python|index"),
-        (lifted(lambda x: torch.where(x > 0, x, 0.0)), "depends on the input"),
+        (lifted(lambda x: torch.where(x > 1, x, 0.0)), "depends on the input"),
         (lifted(lambda x: x * x.mean(2, keepdim=True).sigmoid()), "gating"),
         (lifted(lambda x: F.scaled_dot_product_attention(x, x, x)), "attention"),
         (lifted(lambda x: x.softmax(1) * 2), "only at the very end"),

@@ -10,11 +10,10 @@ from torch import Tensor
 from dagnorm.errors import UnsupportedModelError
 from dagnorm.frontends.build import refusal
 from dagnorm.frontends.build.registry import activation, register_activation
-from dagnorm.network.ops import Activation, Affine, Node
 from dagnorm.network.ops.nonlinear import RELU
 from dagnorm.network.rule import ActivationRule
 
-__all__ = ["activation", "self_gated", "unscaled"]
+__all__ = ["activation"]
 
 aten = torch.ops.aten
 _LOG_2 = math.log(2)
@@ -159,41 +158,3 @@ def _gelu(approximate: str) -> ActivationRule:
 @register_activation(aten.mish)
 def _mish() -> ActivationRule:
     return _gated(1.0884981613, 1.4020485673, 1.4145316855, slope=3 / 5)
-
-
-def self_gated(x: Node, gate: Node) -> Node | None:
-    """Return ``x · gate`` as one activation, where the gate is a known function of that same x.
-
-    Models spell SiLU, hardswish, Mish and GELU out like this, and so do ONNX exporters.
-    """
-
-    def under(node: Node | None, rule: Any, *arguments: Any) -> Node | None:
-        if node and isinstance(node.op, Activation) and node.op.rule is rule:
-            return node.inputs[0] if node.op.arguments == arguments else None
-        return None
-
-    if under(gate, _sigmoid) is x:
-        return activation("silu", x)
-    if under(gate, _hardsigmoid) is x:
-        return activation("hardswish", x)
-    if under(under(gate, _tanh), _softplus, 1, 20) is x:
-        return activation("mish", x)
-
-    # a·z · (b + b·erf(z/√2)) is 2ab · gelu(z), wherever the constant factors were put.
-    erf, scale, shift = unscaled(gate)
-    if erf.call.casefold() != "erf" or scale != shift:
-        return None
-    (inner, rate, offset), (outer, factor, bias) = unscaled(erf.inputs[0]), unscaled(x)
-    if inner is not outer or offset or bias or not math.isclose(rate, 0.5**0.5, rel_tol=1e-7):
-        return None
-    return Node(Affine((2 * factor * scale,)), (activation("gelu", inner, "none"),), x.shape)
-
-
-def unscaled(node: Node) -> tuple[Node, float, float]:
-    """Write a node as ``scale · source + shift``, through as many fixed numbers as there are."""
-    scale, shift = 1.0, 0.0
-    while isinstance(op := node.op, Affine) and len(op.scales) == 1 and not op.constants:
-        factor: Any = op.scales[0]
-        offset: Any = op.shift or 0.0
-        node, scale, shift = node.inputs[0], scale * factor, shift + scale * offset
-    return node, scale, shift

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dagnorm.errors import UnsupportedModelError
 from dagnorm.frontends.build import moves, refusal
-from dagnorm.frontends.build.activations import activation, self_gated
+from dagnorm.frontends.build.activations import activation
 from dagnorm.frontends.build.moves import Value, fixed_number, rearranged, reshape
 from dagnorm.frontends.build.windows import convolution
 from dagnorm.network.constants import Constant
@@ -38,8 +38,6 @@ def multiply(a: Operand, b: Operand) -> Node:
     node, factor = (a, b) if isinstance(a, Node) else (b, a)
     assert isinstance(node, Node)
     if isinstance(factor, Node):
-        if gated := self_gated(node, factor) or self_gated(factor, node):
-            return gated
         raise UnsupportedModelError(refusal.PRODUCT)
     shape = _joint_shape(a, b)
     return Node(Affine((_simplest(factor),)), (moves.with_rank(node, len(shape)),), shape)

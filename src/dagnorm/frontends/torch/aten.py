@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build import arithmetic, moves, refusal, windows
+from dagnorm.frontends.build import arithmetic, moves, refusal, spelled, windows
 from dagnorm.frontends.build.activations import activation
-from dagnorm.frontends.build.arithmetic import add, matmul, multiply
+from dagnorm.frontends.build.arithmetic import add, matmul
 from dagnorm.frontends.build.moves import Value, reshape, select
 from dagnorm.frontends.build.windows import spread
 from dagnorm.network.constants import Constant
@@ -38,6 +38,7 @@ class AtenCall:
 
 
 RULES: dict[str, Callable[..., Any]] = {}
+COMPARISONS = "gt", "ge", "lt", "le"  # the only rules whose result is not a float
 
 
 def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -70,20 +71,25 @@ def _add(call: AtenCall, a: Any, b: Any, alpha: float = 1) -> Node:
 
 @_rule("mul", "neg")
 def _multiply(call: AtenCall, a: Any, b: Any = -1.0) -> Node:
-    return multiply(a, b)
+    return spelled.multiply(a, b)
 
 
 @_rule("div")
 def _divide(call: AtenCall, a: Any, b: Any, rounding: str | None = None) -> Node:
     if rounding is not None:
         raise UnsupportedModelError(refusal.JUMP)
-    return arithmetic.divide(a, b)
+    return spelled.divide(a, b)
+
+
+@_rule("pow")
+def _power(call: AtenCall, x: Any, exponent: Any) -> Node:
+    return spelled.power(x, exponent)
 
 
 @_rule("addcmul")
 def _add_product(call: AtenCall, a: Value, b: Value, c: Value, scale: float) -> Node:
     varies = isinstance(b, Node) or isinstance(c, Node)
-    return add(a, multiply(b, c) if varies else Constant.derived(torch.mul, b, c), 1, scale)
+    return add(a, spelled.multiply(b, c) if varies else Constant.derived(torch.mul, b, c), 1, scale)
 
 
 @_rule("mm", "bmm", "mv", "dot")
@@ -126,12 +132,12 @@ def _frozen_batch_norm(call: AtenCall, *arguments: Any) -> Node:
 
 @_rule("where")
 def _where(call: AtenCall, condition: Value, a: Value, b: Value) -> Node:
-    return arithmetic.where(condition, a, b)
+    return spelled.where(condition, a, b)
 
 
 @_rule("masked_fill")
 def _masked_fill(call: AtenCall, x: Value, mask: Value, value: Any) -> Node:
-    return arithmetic.where(mask, value, x)
+    return spelled.where(mask, value, x)
 
 
 # Nonlinearities besides the registered activations
@@ -162,9 +168,14 @@ def _softmax(call: AtenCall, x: Node, axis: int, *_: Any) -> Node:
     return Node(op, (x,), x.shape)
 
 
-@_rule("log", "exp")
-def _undo_softmax(call: AtenCall, x: Node) -> Node:
-    return refusal.other_softmax(x, log=call.name == "log")
+@_rule(*spelled.FUNCTIONS)
+def _step(call: AtenCall, x: Node) -> Node:
+    return spelled.function(call.name, x)
+
+
+@_rule(*COMPARISONS)
+def _compare(call: AtenCall, a: Any, b: Any) -> Node:
+    return spelled.compare(a, b, greater=call.name in ("gt", "ge"))
 
 
 # Windows

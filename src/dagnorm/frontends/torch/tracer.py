@@ -196,7 +196,7 @@ class Tracer:
             return _refused(refusal.RANDOM if reason == refusal.UNKNOWN else reason, nodes, results)
         if not nodes:
             return self._recipes(op, name, arguments, results)
-        if not results[0].is_floating_point():
+        if not results[0].is_floating_point() and name not in aten.COMPARISONS:
             return _refused(refusal.NOT_FLOAT, nodes, results)
         for value in read:
             if isinstance(value, Constant) and not value.example.is_floating_point():
