@@ -156,3 +156,39 @@ def test_several_inputs_go_by_position_or_by_name():
     for example in ((2, 3), (4,)), {"extra": torch.zeros(9, 4), "image": (2, 3)}:
         assert dn.path_norm(Two(), example) == 12 + 20
     assert dn.path_norm(Two(), ((2, 3), (4,)), x_range=[(0, 10), (0, 1)]) == 120 + 20
+
+
+def blank(x, *widths, fill=-torch.inf):
+    return F.pad(x, widths, value=fill)
+
+
+@pytest.mark.parametrize(
+    ("function", "summed"),
+    [
+        (lambda x: F.max_pool2d(blank(x, 0, 0, 0, 1), 2), 120),
+        (lambda x: F.max_pool2d(blank(x, 1, 1, 1, 1), 3, 2), 4 * 7 * 8),
+        (lambda x: F.max_pool2d(blank(blank(x, 1, 1), 0, 0, 1, 1), 3, 2), 4 * 7 * 8),
+        (lambda x: F.max_pool1d(blank(x.flatten(2), 0, 2), 4), 120),
+        (lambda x: blank(x, 0, 2, fill=torch.inf).unflatten(3, (2, 4)).amin(4), 120),
+        (lambda x: torch.cat([x, torch.full_like(x, -torch.inf)], 1).amax(1), 120),
+        (lambda x: x.masked_fill(MASK, -torch.inf).amax((1, 2)), int((~MASK).sum())),
+    ],
+)
+def test_an_infinite_fill_that_a_maximum_passes_over_is_no_edge(function, summed):
+    net = dn.capture(lifted(function), SHAPE)
+    x = -torch.rand(3, *SHAPE, generator=torch.manual_seed(1))
+    torch.testing.assert_close(net(x), function(x))
+    assert (dn.path_norm(net), dn.lipschitz_bound(net)) == (summed, summed)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: F.max_pool2d(blank(x, 0, 2), 2), "only padding"),
+        (lambda x: blank(x, 0, 1).amin(3), "infinite fill"),
+        (lambda x: blank(x, 0, 1), "infinite fill"),
+    ],
+)
+def test_an_infinite_fill_that_reaches_the_output_is_refused(function, reason):
+    with pytest.raises(dn.DagnormError, match=reason):
+        dn.capture(lifted(function), SHAPE)

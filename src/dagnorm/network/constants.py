@@ -146,9 +146,12 @@ def not_finite(values: Values, weights: Iterable[Constant]) -> DagnormError:
         for source in filter(broken, ancestry([weight])):
             if source.name is not None:
                 return DagnormError(f"{source.name} holds a NaN or infinite value. {remedy}")
-        behind = ", ".join(weight.names) or "constants in the model's code"
-        return DagnormError(f"The weight computed from {behind} is NaN or infinite. {remedy}")
-    return DagnormError(f"A constant in the model's code is NaN or infinite. {remedy}")
+        if behind := ", ".join(weight.names):
+            return DagnormError(f"The weight computed from {behind} is NaN or infinite. {remedy}")
+    return DagnormError(
+        "A constant in the model's code is NaN or infinite. An infinite fill can be measured only "
+        "where a maximum or minimum reads it directly; use a finite one elsewhere."
+    )
 
 
 def _constants_in(arg: Any) -> Iterator[Constant]:

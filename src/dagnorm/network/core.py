@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dagnorm.errors import DagnormError
 from dagnorm.network.constants import evaluate
 from dagnorm.network.dag import Dag, Opening, row_shape
+from dagnorm.network.devices import float64_device
 from dagnorm.network.expand import expand
 from dagnorm.network.position_classes import Shape
 
@@ -59,6 +60,7 @@ class Network:
         dtypes = [x.dtype for x in (*batches, *read) if x.is_floating_point()]
         dtype = reduce(torch.promote_types, dtypes, torch.float32)
         device = read[0].device if read else batches[0].device
+        device = float64_device(device) if dtype == torch.float64 else device
         pairs = zip(batches, dag.inputs, strict=True)
         results = dag.compute(
             [x.to(device, dtype).reshape(len(x), *n.shape) for x, n in pairs], values

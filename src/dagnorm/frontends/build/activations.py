@@ -10,6 +10,7 @@ from torch import Tensor
 from dagnorm.errors import UnsupportedModelError
 from dagnorm.frontends.build import refusal
 from dagnorm.frontends.build.registry import activation, register_activation
+from dagnorm.network.devices import in_float64
 from dagnorm.network.ops.nonlinear import RELU
 from dagnorm.network.rule import ActivationRule
 
@@ -59,8 +60,8 @@ def _clamp_numbers(low: float | None, high: float | None) -> ActivationRule:
 
 def _clamp_tensors(low: Any, high: Any) -> ActivationRule:
     """Each finite end is a kink where the slope changes by 1. Crossed ends give a constant."""
-    low = torch.as_tensor(-math.inf if low is None else low, dtype=torch.float64)
-    high = torch.as_tensor(math.inf if high is None else high, dtype=torch.float64)
+    low = in_float64(-math.inf if low is None else low)
+    high = in_float64(math.inf if high is None else high)
     varies = (low < high).double()
     return ActivationRule(
         lipschitz=varies,

@@ -14,6 +14,7 @@ from dagnorm.frontends.build.activations import activation
 from dagnorm.frontends.build.moves import Value, fixed_number, rearranged, reshape
 from dagnorm.frontends.build.windows import convolution
 from dagnorm.network.constants import Constant
+from dagnorm.network.devices import in_float64
 from dagnorm.network.ops import Affine, Linear, Maximum, Node
 
 Operand = Value | float
@@ -181,7 +182,7 @@ def _computed(function: Any, *operands: Constant | float) -> Any:
     """Apply a torch function in float64, to get a number from numbers and otherwise a constant."""
 
     def run(*values: Tensor | float) -> Tensor:
-        return function(*(torch.as_tensor(value, dtype=torch.float64) for value in values))
+        return function(*map(in_float64, values))
 
     if any(isinstance(operand, Constant) for operand in operands):
         return Constant.derived(run, *operands)

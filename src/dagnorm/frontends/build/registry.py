@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dagnorm.errors import DagnormError, UnsupportedModelError, first_line
 from dagnorm.network.constants import Constant
+from dagnorm.network.devices import in_float64
 from dagnorm.network.ops import Activation, Node
 from dagnorm.network.ops.nonlinear import RELU
 from dagnorm.network.rule import ActivationRule
@@ -88,7 +89,7 @@ def module_activation(module: nn.Module, rule: RuleFunction, node: Node) -> Node
 
 
 def _applied(entry: _Entry, node: Node, arguments: tuple[Any, ...], *, learned: bool) -> Node:
-    examples = [a.example.double() if isinstance(a, Constant) else a for a in arguments]
+    examples = [in_float64(a.example) if isinstance(a, Constant) else a for a in arguments]
     rule = entry.rule(*examples)
     if not isinstance(rule, ActivationRule):
         raise DagnormError(f"A registered rule must return an ActivationRule, not {rule!r}.")

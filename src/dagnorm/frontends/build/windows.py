@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dagnorm.errors import UnsupportedModelError
+from dagnorm.frontends.build.blanks import ONLY_PADDING, without_blanks
 from dagnorm.frontends.build.moves import rearranged, stencil
 from dagnorm.network.constants import Constant
 from dagnorm.network.ops import Affine, Convolution, Maximum, Node
@@ -117,11 +118,11 @@ def maximum(node: Node, windows: dict[int, Indices], *, smallest: bool = False) 
     """Take the largest value of each window, or the smallest."""
     windows = {axis % len(node.shape): taps for axis, taps in windows.items()}
     if any((taps < 0).all(axis=1).any() for taps in windows.values()):
-        raise UnsupportedModelError("a window holds only padding, so its maximum is infinite")
+        raise UnsupportedModelError(ONLY_PADDING)
     if all(taps.shape[1] == 1 for taps in windows.values()):
         return total(node, windows, mean=False)
     shape = tuple(len(windows[i]) if i in windows else n for i, n in enumerate(node.shape))
-    return Node(Maximum(windows, smallest), (node,), shape)
+    return without_blanks(Node(Maximum(windows, smallest), (node,), shape), smallest=smallest)
 
 
 def resample(node: Node, axis: int, width: int, run: Callable[[Tensor], Tensor]) -> Node:
