@@ -7,28 +7,34 @@ import pandas as pd
 import pytest
 import torch
 from certificate_cases import RNG, N, X, Y, linear, losses, regressor, values
+from scipy import stats
 from torch import nn
 
 from dagnorm import DagnormError, Magnitude, UnsupportedModelError, bounds
+from dagnorm.bounds.bets import variance_by_moments
 from dagnorm.certificates import Certificate, certify, collect, conclude
 from dagnorm.frontends import capture
 from dagnorm.graph import Graph
 
 
-def test_a_hold_out_shares_delta_among_kl_bernstein_and_the_variance():
-    cert, loss = certify(regressor(), X, Y, sample="holdout", delta=0.03), losses(regressor())
-    sizes = {"n": N, "delta": 0.01}
+def test_a_hold_out_shares_delta_among_its_six_statements():
+    cert, loss = certify(regressor(), X, Y, sample="holdout", delta=0.1), losses(regressor())
     expected = {
-        "kl": bounds.kl(loss.mean(), **sizes) / 2,
-        "bernstein": bounds.bernstein(loss.mean(), variance=loss.var(ddof=1), **sizes) / 2,
+        "betting": bounds.betting(loss, delta=0.035) / 2,
+        "kl": bounds.kl(loss.mean(), n=N, delta=0.01) / 2,
+        "bernstein": bounds.bernstein(loss.mean(), variance=loss.var(ddof=1), n=N, delta=0.005) / 2,
     }
-    floor = bounds.variance_low(Y.var(ddof=1), **sizes)
-    assert values(cert) == pytest.approx(expected)
+    floor = variance_by_moments(Y.var(ddof=1), fourth=stats.moment(Y, 4), n=N, delta=0.025)
+    assert values(cert) == pytest.approx(expected, rel=1e-8)
     assert cert.empirical_risk == pytest.approx(loss.mean() / 2, rel=1e-12)
     assert min(expected.values()) <= cert.risk == cert.bounds[cert.best].value
     assert cert.r2 == pytest.approx(1 - 2 * min(expected.values()) / floor)
-    assert cert.informative and cert.baseline == pytest.approx(floor / 2)
-    assert 0.0299 < sum(b.delta for b in cert.bounds.values()) + cert.baseline_delta <= 0.03
+    assert cert.informative and cert.baseline == pytest.approx(floor / 2, rel=1e-9)
+    assert cert.mae == pytest.approx(bounds.betting(loss**0.5, delta=0.01), rel=1e-9)
+    ranked = np.sort(loss**0.5)[int(stats.binom.isf(0.015, N, 0.9))]
+    assert ranked <= cert.error_quantile < 1.02 * ranked
+    others = cert.baseline_delta + cert.quantile_delta + cert.mae_delta
+    assert sum(b.delta for b in cert.bounds.values()) + others == pytest.approx(0.1)
 
 
 @pytest.mark.parametrize(
@@ -177,14 +183,17 @@ def test_it_follows_the_models_device(sample):
     assert values(there) == pytest.approx(values(here))
 
 
-def test_a_classifier_shares_delta_between_kl_and_the_baseline_and_a_tie_is_an_error():
+def test_a_classifier_shares_delta_with_the_baseline_and_a_tie_is_an_error():
     scores = np.array([[2, 1, 0], [0, 1, 1], [0, 0, 3], [5, 0, 0], [np.inf, np.inf, 0]] * 200)
     labels, rows = np.array([0, 1, 2, 2, 0] * 200), np.arange(1000)
     cert = certify(lambda index: scores[index], rows, labels, sample="holdout")
     assert cert.empirical_risk == 0.6 and cert.r2 is None and cert.rmse is None
-    assert cert.risk == pytest.approx(bounds.kl(0.6, n=1000, delta=0.025))
+    assert stats.binom.cdf(600, 1000, cert.risk) == pytest.approx(0.0375)
+    assert (
+        cert.risk < cert.bounds["kl"].value == pytest.approx(bounds.kl(0.6, n=1000, delta=0.0375))
+    )
     assert cert.baseline == pytest.approx(
-        bounds.baseline_error(0.4, classes=3, n=1000, delta=0.025)
+        bounds.baseline_error(0.4, classes=3, n=1000, delta=0.0125)
     )
     assert not cert.informative
 
@@ -217,7 +226,10 @@ def test_a_single_logit_is_the_outputs_0_and_f(sample):
     labels = X[:, 0] > 0.05
     one = certify(linear([[3.0, 0, 0]]), X, labels, sample=sample, task="classification")
     two = certify(linear([[0.0, 0, 0], [3, 0, 0]]), X, labels, sample=sample)
-    assert (one.bounds, one.baseline, one.informative) == (two.bounds, two.baseline, True)
+    assert (one.empirical_risk, one.baseline) == (two.empirical_risk, two.baseline)
+    assert one.informative and (
+        one.risk < two.risk if sample == "training" else one.risk == two.risk
+    )
     with pytest.raises(DagnormError, match="task="):
         certify(linear([[3.0, 0, 0]]), X, labels, sample=sample)
     assert certify(linear([[3.0, 0, 0]]), X, labels, sample=sample, task="regression").r2 < 1
@@ -227,8 +239,8 @@ def test_a_single_logit_is_the_outputs_0_and_f(sample):
 def test_one_row_has_no_variance_and_spends_no_delta_on_it(sample):
     cert = certify(regressor(), X[:1], Y[:1], sample=sample)
     assert (cert.r2, cert.informative, cert.baseline_delta) == (None, False, 0)
-    assert sum(bound.delta for bound in cert.bounds.values()) == pytest.approx(0.05)
-    assert "does not apply" in str(cert)
+    assert sum(bound.delta for bound in cert.bounds.values()) < 0.05 + 1e-12
+    assert "does not apply" in cert.details()
 
 
 def test_constant_labels_have_no_r2():

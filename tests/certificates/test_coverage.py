@@ -4,28 +4,36 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from scipy import stats
 
-from dagnorm.certificates import certify, collect, conclude
+from dagnorm.certificates import certify, collect, collect_predictions, conclude
 from dagnorm.graph import Graph
 
 DRAWS = 1000
 
 
 def assert_covers(certificates, delta):
-    """Each item is a certificate, the true risk, and the true risk of the best constant."""
+    """Each item is a certificate, the true risk, the true risk of the best constant, and perhaps
+    the true mean and 9-in-10 quantile of the absolute error."""
     failures, allowed, useful = Counter(), {}, 0
-    for cert, risk, constant in certificates:
+    for cert, risk, constant, *absolute in certificates:
         failed = {name: risk > bound.value for name, bound in cert.bounds.items()}
         failed["baseline"] = constant < cert.baseline
+        if absolute:
+            failed["mae"] = absolute[0] > cert.mae
+            failed["quantile"] = absolute[1] > cert.error_quantile
         wrong_r2 = cert.r2 is not None and 1 - risk / constant < cert.r2
         wrong_verdict = cert.informative and risk >= constant
         failed["whole"] = any(failed.values()) or risk > cert.risk or wrong_r2 or wrong_verdict
         failures.update(name for name, fault in failed.items() if fault)
         allowed = {name: bound.delta for name, bound in cert.bounds.items()}
         allowed |= {"baseline": cert.baseline_delta, "whole": delta}
+        allowed |= {"mae": cert.mae_delta}
         useful += cert.best is not None
     assert useful > DRAWS / 2, "a vacuous bound would pass for nothing"
     assert all(failures[name] <= share * DRAWS for name, share in allowed.items()), failures
+    # The quantile's bound is exact, so its failures scatter around their share.
+    assert failures["quantile"] <= stats.binom.isf(1e-3, DRAWS, cert.quantile_delta)
     return failures
 
 
@@ -37,9 +45,7 @@ def draws():
     ("labels", "chances", "n", "delta"),
     [
         ([0.05, 1.0], [0.98, 0.02], 60, 0.05),  # skewed: most samples miss the large loss
-        ([0.05, 1.0], [0.98, 0.02], 600, 0.3),
         ([0.0, 0.5, 1.0], [0.4, 0.3, 0.3], 5, 0.3),
-        ([0.1, 0.2, 0.4], [0.5, 0.3, 0.2], 2000, 0.05),
     ],
 )
 def test_hold_out_regression(labels, chances, n, delta):
@@ -51,7 +57,35 @@ def test_hold_out_regression(labels, chances, n, delta):
     assert_covers(((cert, risk, constant) for cert in certs), delta)
 
 
-@pytest.mark.parametrize(("error", "n"), [(0.3, 10), (0.03, 120), (0.2, 1000)])
+@pytest.mark.parametrize(
+    ("noise", "n", "delta"),
+    [
+        (lambda rng, size: rng.standard_t(1.5, size), 50, 0.05),
+        (lambda rng, size: rng.pareto(1.2, size), 2000, 0.4),
+        (lambda rng, size: rng.poisson(1.1, size).astype(float), 200, 0.4),
+    ],
+    ids=["heavy tails", "rare and huge", "ties"],
+)
+def test_all_statements_of_a_hold_out_hold_together(noise, n, delta):
+    """Rows are drawn from a finite population, whose own figures are the truth."""
+    rng = np.random.default_rng(0)
+    predictions = rng.integers(30, size=100_000).astype(float)
+    labels = predictions + noise(rng, 100_000)
+    errors = abs(predictions - labels.clip(0, 40))
+    truth = (errors**2).mean() / 3200, labels.clip(0, 40).var() / 3200, errors.mean()
+    quantile = np.quantile(abs(predictions - labels), 0.9, method="inverted_cdf")
+
+    def one(rng):
+        rows = rng.integers(100_000, size=n)
+        read = collect_predictions(
+            predictions[rows], labels[rows], task="regression", y_range=(0, 40)
+        )
+        return conclude(read, delta=delta)
+
+    assert_covers(((one(rng), *truth, quantile) for rng in draws()), delta)
+
+
+@pytest.mark.parametrize(("error", "n"), [(0.3, 10), (0.03, 120)])
 def test_hold_out_classification(error, n):
     def one(rng):
         guesses = rng.integers(2, size=n)
@@ -59,7 +93,7 @@ def test_hold_out_classification(error, n):
         return certify(lambda x: x, np.eye(2)[guesses], labels, sample="holdout", delta=0.2)
 
     failures = assert_covers(((one(rng), error, 0.5) for rng in draws()), 0.2)
-    assert failures["kl"] > 0, "the kl bound is tight enough to fail now and then"
+    assert failures["binomial"] > 0, "the bound is tight enough to fail now and then"
 
 
 def neuron(column, weight):

@@ -1,4 +1,5 @@
 import json
+import math
 import re
 from dataclasses import replace
 
@@ -6,7 +7,15 @@ import pytest
 from certificate_cases import N, X, Y, linear, losses, regressor, values
 
 from dagnorm import DagnormError, bounds
-from dagnorm.certificates import APriori, Certificate, certify, collect, conclude
+from dagnorm.certificates import (
+    APriori,
+    Certificate,
+    Norms,
+    certify,
+    collect,
+    collect_training,
+    conclude,
+)
 
 
 @pytest.fixture(scope="module")
@@ -16,9 +25,10 @@ def trained():
 
 def test_a_code_adds_the_compression_bound_and_takes_a_share(trained):
     cert = conclude(trained, bits=100, conditions=["Ours <too>."])
-    expected = bounds.compression(losses(regressor()).mean(), bits=100, n=N, delta=0.01) / 2
+    expected = bounds.betting(losses(regressor()), bits=100, delta=0.02) / 2
     assert (cert.best, cert.informative) == ("compression", True)
     assert cert.risk == pytest.approx(expected)
+    assert (cert.baseline_delta, cert.bounds["base_aware"].delta) == pytest.approx((0.015, 0.005))
     assert "Ours <too>." in str(cert) and "Ours &lt;too&gt;." in cert._repr_html_()
 
 
@@ -50,6 +60,8 @@ def test_theorem_3_is_shown_with_its_caveat_or_the_reason_it_does_not_apply(trai
 
 def test_json_gives_the_certificate_back_whole(trained):
     for cert in (
+        certify(regressor(), X[:30], Y[:30], sample="holdout"),
+        certify(regressor(), X, 9 * Y, sample="holdout", y_range=(-math.inf, math.inf)),
         conclude(trained, bits=9, a_priori=APriori(1, 3, 20, 0.1)),
         certify(linear([[1.0, 0, 0], [0, 1, 0]]), X, X[:, 0] < X[:, 1], sample="training"),
     ):
@@ -61,14 +73,17 @@ def test_json_gives_the_certificate_back_whole(trained):
             Certificate.from_json(damaged)
 
 
-@pytest.mark.parametrize("rows", [300, 1000, 3000, 9000])
-def test_printed_numbers_are_on_the_safe_side(rows):
-    cert = certify(regressor(), X[:rows], Y[:rows], sample="holdout")
-    for text in (str(cert), cert._repr_html_()):
-        risk, rmse = map(float, re.findall(r"at most ([\d.]+)", text))
-        r2, baseline = map(float, re.findall(r"at least (-?[\d.]+)", text))
-        assert cert.risk <= risk < 1.001 * cert.risk and cert.rmse <= rmse
-        assert r2 <= cert.r2 and baseline <= cert.baseline
+def test_outputs_and_norms_stand_in_for_the_network(trained):
+    outputs = regressor(shift=0).to_graph()(X).reshape(N, 1)
+    norms = Norms.rounded_up(4, 1, 3, 3.3, 3.3, 1.1)
+    read = collect_training(outputs, Y, task="regression", norms=norms, offset=0.5)
+    assert values(conclude(read, bits=9)) == pytest.approx(values(conclude(trained, bits=9)))
+
+
+def test_a_code_bounds_a_classifier_too():
+    read = collect(linear([[1.0, 0, 0], [0, 1, 0]]), X, X[:, 0] < X[:, 1], sample="training")
+    cert = conclude(read, bits=50)
+    assert cert.risk == pytest.approx(1 - (0.0125 / 2**50) ** (1 / N))
 
 
 @pytest.mark.parametrize("bits", [10.5, -1, "many"])

@@ -17,6 +17,27 @@ RNG = np.random.default_rng(0)
 X = RNG.uniform(-1, 1, (40_000, 2))
 Y = RNG.uniform(0, 1, 40_000)
 ROWS = data.TensorDataset(torch.tensor(X[:100]), torch.tensor(Y[:100]))
+WEIGHTED = data.WeightedRandomSampler(np.arange(100.0) + 1, 50, replacement=False)
+
+
+class Backwards(data.SequentialSampler):
+    def __iter__(self):
+        return reversed(range(100))
+
+
+class Picky(data.SequentialSampler):
+    def __iter__(self):
+        return iter(np.flatnonzero(Y[:100] < 0.5).tolist())
+
+
+class Stream(data.IterableDataset):
+    def __init__(self, divided):
+        self.divided = divided
+
+    def __iter__(self):
+        worker = data.get_worker_info()
+        part = slice(worker.id, 100, worker.num_workers) if self.divided else slice(100)
+        return zip(X[part], Y[part], strict=True)
 
 
 def first_column(rows):
@@ -102,6 +123,7 @@ def test_a_long_sum_of_float32_losses_keeps_its_digits():
         {"batch_size": 1, "shuffle": True},
         {"batch_size": 10, "drop_last": True},
         {"batch_size": 8, "sampler": data.SubsetRandomSampler(range(100))},
+        {"sampler": Backwards(ROWS)},
         {"batch_sampler": [list(range(60)), list(range(60, 100))]},
         {"batch_size": None, "sampler": data.BatchSampler(range(100), 30, False)},
     ],
@@ -122,11 +144,32 @@ def test_a_loader_that_visits_each_row_once_equals_the_arrays(options):
         ({"batch_sampler": [[0, 1], [2, 0]]}, "twice"),
         ({"dataset": data.Subset(ROWS, torch.tensor([5, 6, 5]))}, "twice"),
         ({"dataset": data.ConcatDataset([ROWS, ROWS]), "shuffle": True}, "to itself"),
+        ({"dataset": data.Subset(ROWS, range(60)) + data.Subset(ROWS, range(50, 100))}, "itself"),
+        ({"batch_size": None, "sampler": data.BatchSampler(WEIGHTED, 8, False)}, "weights"),
+        ({"batch_sampler": data.BatchSampler(WEIGHTED, 8, False)}, "weights"),
+        ({"sampler": Picky(ROWS)}, "Picky that leaves rows out"),
+        ({"sampler": iter(range(100))}, "cannot be looked at"),
     ],
 )
 def test_a_loader_that_repeats_or_weights_rows_is_refused(options, message):
     with pytest.raises(DagnormError, match=message):
         certify(first_column, data.DataLoader(**{"dataset": ROWS} | options), sample="holdout")
+
+
+@pytest.mark.parametrize("divided", [False, True])
+def test_a_stream_with_several_workers_counts_each_row_once(divided):
+    loader = data.DataLoader(Stream(divided), 8, num_workers=2)
+    expected = certify(first_column, X[:100], Y[:100], sample="holdout")
+    assert certify(first_column, loader, sample="holdout") == expected
+    assert loader.num_workers == 2
+
+
+@pytest.mark.parametrize(("rows", "times"), [(40, 2), (100, 30), (9000, 3)])
+def test_shuffled_copies_certify_nothing(rows, times):
+    order = RNG.permutation(rows * times) % rows
+    with pytest.warns(DagnormWarning, match=f"occur {times} times"):
+        cert = certify(first_column, X[order], Y[order], sample="holdout")
+    assert (cert.best, cert.error_quantile, cert.mae, cert.r2) == (None,) * 4
 
 
 def test_a_dropped_last_batch_is_not_counted_and_is_mentioned():
@@ -145,7 +188,7 @@ def test_only_the_first_of_several_passes_is_counted(rows, passes):
     assert (cert.n, cert.bounds) == (rows, once.bounds)
 
 
-@pytest.mark.parametrize("values", [1, 2, 20])
+@pytest.mark.parametrize("values", [1, 2, 20, 300, 20_000])
 def test_equal_rows_of_a_discrete_distribution_all_count(values):
     drawn = RNG.integers(values, size=50_000)
     assert certify(first_column, X[drawn], Y[drawn], sample="holdout").n == 50_000

@@ -6,6 +6,7 @@ or a `Magnitude`. Results are floats rounded to the safe side, and ``inf`` past 
 A bound that is a sum also gives its parts: ``a_posteriori.terms(6, d=11, n=10**5)``.
 """
 
+from dagnorm.bounds.bets import betting
 from dagnorm.bounds.inverse import blocks_needed, relus_needed, rows_needed
 from dagnorm.bounds.means import (
     baseline_error,
@@ -45,6 +46,7 @@ __all__ = [
     "base_aware_rademacher",
     "baseline_error",
     "bernstein",
+    "betting",
     "blocks_needed",
     "compression",
     "densenet_a_priori",

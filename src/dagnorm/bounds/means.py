@@ -7,7 +7,7 @@ import math
 
 from dagnorm.bounds.arguments import check_delta, count, fraction, size
 from dagnorm.bounds.formula import Terms, summed
-from dagnorm.bounds.rounding import above, below
+from dagnorm.bounds.rounding import above, below, outer_root
 
 
 def _divergence(q: float, p: float) -> float:
@@ -21,25 +21,18 @@ def _divergence(q: float, p: float) -> float:
     return part(q, p, q - p) + part(1 - q, 1 - p, p - q)
 
 
-def _outer_root(q: float, budget: float, outer: float) -> float:
-    """Bisect between q and ``outer`` down to neighbouring floats, and return the outer one."""
-    inner, budget = q, above(budget)
-    while inner != (middle := (inner + outer) / 2) != outer:
-        if _divergence(q, middle) <= budget:
-            inner = middle
-        else:
-            outer = middle
-    return outer
+def _kl_root(q: float, budget: float, outer: float) -> float:
+    return outer_root(lambda p: _divergence(q, p) <= above(budget), q, outer)
 
 
 def kl_up(q: float, budget: float) -> float:
     """Return the largest p with ``kl(q, p) ≤ budget``, rounded up."""
-    return min(above(_outer_root(fraction(q, "q"), size(budget, "budget"), 1.0)), 1.0)
+    return min(above(_kl_root(fraction(q, "q"), size(budget, "budget"), 1.0)), 1.0)
 
 
 def kl_low(q: float, budget: float) -> float:
     """Return the smallest p with ``kl(q, p) ≤ budget``, rounded down."""
-    return below(_outer_root(fraction(q, "q"), size(budget, "budget"), 0.0))
+    return below(_kl_root(fraction(q, "q"), size(budget, "budget"), 0.0))
 
 
 def kl(mean: float, *, n: int, delta: float = 0.05) -> float:
@@ -92,7 +85,11 @@ def r2(mse: float, *, variance: float, n: int, delta: float = 0.05) -> float | N
     variance, both on the unit scale. ``delta`` is the share of `variance_low`; the share of
     ``mse`` comes on top of it.
     """
-    mse, floor = size(mse, "mse"), variance_low(variance, n=n, delta=delta)
+    return r2_from(size(mse, "mse"), variance_low(variance, n=n, delta=delta))
+
+
+def r2_from(mse: float, floor: float) -> float | None:
+    """Return ``1 − mse/floor`` rounded down, or None where the variance's ``floor`` is 0."""
     ratio = above(mse / floor) if floor else math.inf
     return below(1 - ratio) if ratio < math.inf else None
 

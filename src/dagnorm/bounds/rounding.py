@@ -2,6 +2,7 @@
 
 import decimal
 import math
+from collections.abc import Callable
 
 SLACK = 2.0**-46
 """128 roundings of a float: more than any one formula here can lose."""
@@ -17,6 +18,16 @@ def below(value: float) -> float:
     return -above(-value)
 
 
+def outer_root(inside: Callable[[float], bool], inner: float, outer: float) -> float:
+    """Bisect down to the neighbouring floats where ``inside`` ends, and return the outer one."""
+    while inner != (middle := (inner + outer) / 2) != outer:
+        if inside(middle):
+            inner = middle
+        else:
+            outer = middle
+    return outer
+
+
 def text_above(value: float, digits: int = 4) -> str:
     """Return text that is never below the value, for an upper bound."""
     return _text(value, digits, decimal.ROUND_CEILING)
@@ -25,6 +36,11 @@ def text_above(value: float, digits: int = 4) -> str:
 def text_below(value: float, digits: int = 4) -> str:
     """Return text that is never above the value, for a lower bound."""
     return _text(value, digits, decimal.ROUND_FLOOR)
+
+
+def text_near(value: float, digits: int = 4) -> str:
+    """Return the nearest text, for a figure that was measured."""
+    return _text(value, digits, decimal.ROUND_HALF_EVEN)
 
 
 def _text(value: float, digits: int, rounding: str) -> str:

@@ -81,6 +81,11 @@ def _per_margin(norm: Size, margin: float) -> float:
     return size(norm, "norm") / float(margin)
 
 
+def _contraction(outputs: int) -> float:
+    """One output needs only the scalar contraction inequality, which saves a factor of 2."""
+    return 0.5 if outputs == 1 else 1.0
+
+
 def base_aware_rademacher(norm: Size, *, d: int, n: int, base: float = 3) -> float:
     """``Rad ≤ P √(2 log(2κd) / n)`` at any depth, with ``κ = η²/(η² − 2)`` and ``η = 2ξ − 1``."""
     constant = _base_constant(count(d, "d"), base)
@@ -122,9 +127,11 @@ def base_aware_margin(
     """``error − mean clip(1 − m/γ, 0, 1) ≤ 4 Q_j C_K/√n + √(log(1/(δw)) / (2n))``, for all γ.
 
     ``norm`` is summed over the K outputs, ``margin`` is γ, ``Q_j ≥ norm/γ``, and ``C_K`` is the
-    constant of `base_aware` with dK in place of d.
+    constant of `base_aware` with dK in place of d. ``classes=1`` stands for a single logit, for
+    which the first term is ``2 Q_j C/√n``.
     """
-    constant = _base_constant(count(d, "d") * count(classes, "classes", least=2), base)
+    classes = count(classes, "classes")
+    constant = _base_constant(count(d, "d") * classes, base) * _contraction(classes)
     return _gap(_per_margin(norm, margin), constant, n, check_delta(delta), 1)
 
 
@@ -133,6 +140,6 @@ def depth_aware_margin(
     norm: Size, *, margin: float, classes: int, d: int, n: int, delta: float = 0.05, depth: int
 ) -> Terms:
     """The bound of `base_aware_margin`, with the norm, constant and weight of `depth_aware`."""
-    depth = count(depth, "depth", least=0)
-    constant = _depth_constant(count(d, "d") * count(classes, "classes", least=2), depth)
+    depth, classes = count(depth, "depth", least=0), count(classes, "classes")
+    constant = _depth_constant(count(d, "d") * classes, depth) * _contraction(classes)
     return _gap(_per_margin(norm, margin), constant, n, check_delta(delta) + _union_cost(depth), 1)

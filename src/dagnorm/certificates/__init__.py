@@ -4,22 +4,23 @@
 applies the bounds. Call the two yourself to add up statistics from separate shards in between.
 """
 
-from typing import TYPE_CHECKING
-
 from dagnorm.certificates.certificate import Certificate
+from dagnorm.certificates.reading import certify, collect, collect_predictions, collect_training
 from dagnorm.certificates.records import Bound
-from dagnorm.certificates.statements import APriori, conclude
+from dagnorm.certificates.risk_bounds import APriori
+from dagnorm.certificates.setting import Norms
+from dagnorm.certificates.statements import conclude
 from dagnorm.certificates.statistics import Statistics
 
-__all__ = ["APriori", "Bound", "Certificate", "Statistics", "certify", "collect", "conclude"]
-
-if TYPE_CHECKING:
-    from dagnorm.certificates.reading import certify, collect
-else:
-
-    def __getattr__(name: str) -> object:  # These two load torch.
-        if name not in ("certify", "collect"):
-            raise AttributeError(name)
-        from dagnorm.certificates import reading
-
-        return getattr(reading, name)
+__all__ = [
+    "APriori",
+    "Bound",
+    "Certificate",
+    "Norms",
+    "Statistics",
+    "certify",
+    "collect",
+    "collect_predictions",
+    "collect_training",
+    "conclude",
+]

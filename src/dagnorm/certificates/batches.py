@@ -1,17 +1,19 @@
-"""Rows in batches, from arrays, tensors, data frames or a stream."""
+"""Rows in batches, from arrays, tensors, data frames, lists or a stream.
 
+Nothing here imports torch: where it is not loaded, no tensor or loader can have been passed.
+"""
+
+import sys
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, Dataset
 
 from dagnorm.bounds.arguments import count
-from dagnorm.certificates.loaders import check_loader
 from dagnorm.errors import DagnormError, first_line
 
 _BATCH_SCALARS, _FEWEST_ROWS, _MOST_ROWS = 2**20, 16, 4096
@@ -20,11 +22,23 @@ _DATASET_ROWS = 256
 
 @dataclass(frozen=True)
 class Batch:
-    """Some rows. ``given`` holds the inputs as the user did, and ``X`` the same as an array."""
+    """Some rows, from row ``start`` on. ``given`` holds the inputs as the user did.
+
+    The labels ``y`` are float64, or text.
+    """
 
     given: Any
-    X: NDArray[Any]
-    y: NDArray[np.float64]
+    y: NDArray[Any]
+    start: int = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return _shape(self.given)
+
+    @cached_property
+    def X(self) -> NDArray[Any]:
+        """The inputs as finite numbers, which a network and a declared range need."""
+        return _finite(as_numbers(self.given, "X"), "X", self.start)
 
 
 @dataclass(frozen=True)
@@ -36,13 +50,21 @@ class Source:
     remarks: tuple[str, ...] = ()
 
 
+def is_tensor(values: Any) -> bool:
+    return "torch" in sys.modules and sys.modules["torch"].is_tensor(values)
+
+
+def is_text(values: NDArray[Any]) -> bool:
+    """Tell the two results of `as_numbers_or_text` apart."""
+    return values.dtype.kind == "U"
+
+
 def as_numbers(values: Any, name: str) -> NDArray[Any]:
     """Return real numbers as an array on the host, with NaN for any that are missing."""
     try:
-        if isinstance(values, torch.Tensor):
+        if is_tensor(values):
             values = values.detach().cpu()
-            values = values.float() if values.dtype == torch.bfloat16 else values
-            array = values.numpy()
+            array = (values.float() if str(values.dtype) == "torch.bfloat16" else values).numpy()
         elif np.ma.is_masked(values):
             array = values.astype(np.float64).filled(np.nan)
         else:
@@ -58,19 +80,42 @@ def as_numbers(values: Any, name: str) -> NDArray[Any]:
     return array
 
 
+def as_numbers_or_text(values: Any, name: str, start: int = 0) -> NDArray[Any]:
+    """Return labels or predictions as numbers, or as strings if any of them is one."""
+    numeric = is_tensor(values) or getattr(getattr(values, "dtype", None), "kind", "O") in "biuf"
+    if not numeric:
+        cells = np.asarray(values, object)
+        text = np.array([isinstance(cell, str | bytes) for cell in cells.flat])
+        if text.any() and not text.all():
+            raise DagnormError(
+                f"{name} is missing or not text in row {start + text.argmin()}, counting from 0, "
+                "and text in others. Leave out such rows, by a rule that was fixed beforehand."
+            )
+        if text.any():
+            return cells.astype(str)
+    return as_numbers(values, name)
+
+
+def rows_of(values: Any, rows: slice) -> Any:
+    return getattr(values, "iloc", values)[rows]
+
+
 def open_source(X: Any, y: Any, batch_size: int | None) -> Source:
     """Read ``X`` and ``y``, or with no ``y`` a stream ``X`` of ``(inputs, labels)`` batches."""
     rows = None if batch_size is None else count(batch_size, "batch_size")
-    streamed = isinstance(X, DataLoader | Dataset | Iterator)
+    data = sys.modules.get("torch.utils.data")
+    from_torch = data is not None and isinstance(X, data.DataLoader | data.Dataset)
     if y is not None:
-        if streamed:
+        if from_torch or isinstance(X, Iterator):
             raise DagnormError("A stream yields (inputs, labels) itself. Leave y out.")
         return _sliced(X, y, rows)
-    if isinstance(X, Dataset):
-        X = DataLoader(X, rows or _DATASET_ROWS)
+    remarks: tuple[str, ...] = ()
+    if from_torch:
+        from dagnorm.certificates.loaders import safe_loader
+
+        X, remarks = safe_loader(X, rows or _DATASET_ROWS)
     if hasattr(X, "shape") or not isinstance(X, Iterable):
         raise DagnormError("The labels are missing. Pass y, or a DataLoader of (inputs, labels).")
-    remarks = check_loader(X) if isinstance(X, DataLoader) else ()
     length = None
     with suppress(TypeError):  # A DataLoader has a length only if its dataset does.
         length = len(X) if isinstance(X, Sized) else None
@@ -78,35 +123,52 @@ def open_source(X: Any, y: Any, batch_size: int | None) -> Source:
 
 
 def _sliced(X: Any, y: Any, rows: int | None) -> Source:
-    X, y = (
-        values if hasattr(values, "iloc") or torch.is_tensor(values) else _array(values, name)
-        for values, name in ((X, "X"), (y, "y"))
-    )
-    _check_lengths(X, y)
-    scalars = max(int(np.prod(X.shape[1:])), 1)
+    """An array is left as it is, so that one on disk is read a batch at a time."""
+    if hasattr(X, "tocsr"):  # Not every sparse format can be sliced.
+        X = X.tocsr()
+    elif not hasattr(X, "shape") and not (isinstance(X, list | tuple) and _holds_text(X)):
+        X = as_numbers(X, "X")
+    y = y if hasattr(y, "shape") else as_numbers_or_text(y, "y")
+    _check_lengths(_shape(X), y.shape)
+    scalars = 1 if hasattr(X, "tocsr") else max(int(np.prod(_shape(X)[1:])), 1)
     rows = rows or min(max(_BATCH_SCALARS // scalars, _FEWEST_ROWS), _MOST_ROWS)
-    starts = range(0, len(X), rows)
-    inputs, labels = getattr(X, "iloc", X), getattr(y, "iloc", y)
-    pairs = ((inputs[at : at + rows], labels[at : at + rows]) for at in starts)
-    return Source(_checked(pairs), len(starts))
+    parts = [slice(at, at + rows) for at in range(0, len(y), rows)]
+    return Source(_checked((rows_of(X, part), rows_of(y, part)) for part in parts), len(parts))
 
 
-def _array(values: Any, name: str) -> NDArray[Any]:
-    """Leave an array as it is, so that one on disk is read a batch at a time."""
-    return values if isinstance(values, np.ndarray) else as_numbers(values, name)
+def _holds_text(rows: Any) -> bool:
+    """Whether a list's first row is text, a record, or a list with text in it."""
+    cells = rows[0] if rows and isinstance(rows[0], list | tuple) else rows[:1]
+    return any(isinstance(cell, str | bytes | dict) for cell in cells)
 
 
-def _check_lengths(X: Any, y: Any) -> None:
-    if X.ndim == 0 or y.ndim == 0 or len(X) != len(y):
+def _shape(X: Any) -> tuple[int, ...]:
+    if hasattr(X, "shape"):
+        return tuple(X.shape)
+    return (len(X),) if isinstance(X, list | tuple) and _holds_text(X) else as_numbers(X, "X").shape
+
+
+def _check_lengths(X: tuple[int, ...], y: tuple[int, ...]) -> None:
+    if not X or X[:1] != y[:1]:
         raise DagnormError(
-            f"The inputs have shape {tuple(X.shape)} and the labels {tuple(y.shape)}. "
+            f"The inputs have shape {X} and the labels {tuple(y)}. "
             "Give one label for each row, with rows on the first axis."
         )
-    if any(size != 1 for size in y.shape[1:]):
+    if any(size != 1 for size in y[1:]):
         raise DagnormError(
-            f"The labels have shape {tuple(y.shape)}. Give one number for each row: a value for "
-            "regression, or a class index (the argmax of a one-hot row) for classification."
+            f"The labels have shape {tuple(y)}. Give one label for each row: a value for "
+            "regression, or a class (the argmax of a one-hot row) for classification."
         )
+
+
+def _finite(values: NDArray[Any], name: str, start: int) -> NDArray[Any]:
+    if not (finite := np.isfinite(values)).all():
+        row = start + int(finite.reshape(len(values), -1).all(axis=1).argmin())
+        raise DagnormError(
+            f"{name} is NaN or infinite in row {row}, counting from 0. "
+            "Fill in or leave out such rows, by a rule that was fixed beforehand."
+        )
+    return values
 
 
 def _checked(pairs: Iterable[Any]) -> Iterator[Batch]:
@@ -117,20 +179,14 @@ def _checked(pairs: Iterable[Any]) -> Iterator[Batch]:
                 "Without y, each batch must be a pair (inputs, labels). "
                 "Pass y, or yield such pairs."
             )
-        X, y = as_numbers(pair[0], "X"), as_numbers(pair[1], "y")
-        _check_lengths(X, y)
+        shape, y = _shape(pair[0]), as_numbers_or_text(pair[1], "y", seen)
+        _check_lengths(shape, y.shape)
         if len(y) == 0:
             continue
-        if X.size == 0:
-            raise DagnormError(f"X has shape {X.shape}, so a row is empty. Pass the inputs.")
-        for name, values in (("X", X), ("y", y)):
-            if not (finite := np.isfinite(values)).all():
-                row = seen + int(finite.reshape(len(y), -1).all(axis=1).argmin())
-                raise DagnormError(
-                    f"{name} is NaN or infinite in row {row}, counting from 0. "
-                    "Fill in or leave out such rows, by a rule that was fixed beforehand."
-                )
+        if 0 in shape:
+            raise DagnormError(f"X has shape {shape}, so a row is empty. Pass the inputs.")
+        y = y if is_text(y) else _finite(y, "y", seen).astype(np.float64)
+        yield Batch(pair[0], y.reshape(-1), seen)
         seen += len(y)
-        yield Batch(pair[0], X, y.reshape(-1).astype(np.float64))
     if seen == 0:
         raise DagnormError("There are no rows to certify on. Pass at least one.")

@@ -1,80 +1,196 @@
-"""A certificate as a document. Upper bounds print rounded up, and lower bounds down."""
+"""A certificate in plain words. Upper bounds print rounded up, and lower bounds down."""
+
+import math
+from collections.abc import Callable, Iterator
+from decimal import Decimal
 
 from dagnorm.bounds.formula import spelled
-from dagnorm.bounds.rounding import text_above, text_below
+from dagnorm.bounds.rounding import text_above, text_below, text_near
+from dagnorm.certificates.projection import rows_to_beat_a_constant
 from dagnorm.certificates.records import Bound, Findings
-from dagnorm.document import Document, Items, Table, counted
+from dagnorm.document import Block, Document, Folded, Items, Table, counted
 from dagnorm.magnitude import Magnitude
+from dagnorm.wording import argument, plain
 
-_HEADER = ("bound", "risk at most", "delta", "status")
 _RISK = {"regression": "risk (half the unit-scale MSE)", "classification": "error rate"}
-_RMSE = "RMSE in the label's units"
+_MATERIAL_RATIO, _MATERIAL_R2 = 0.02, 0.01  # what clipping must change for both to be shown
 Row = tuple[str, ...]
 
 
-def describe(cert: Findings) -> Document:
+def describe(cert: Findings, *, details: bool = False) -> Document:
     """Return what a certificate says. A command may put its verdict and blocks among its own."""
-    bounds = cert.bounds.values()
-    rows = [_bound_row(bound, cert) for bound in bounds]
-    blocks: list[Table | Items] = [
-        Table("What is certified", _results(cert))
-        if _certifies(cert)
-        else Table("What was measured", _measurements(cert)),
-        Table("Bounds", rows, _HEADER, details=[_workings(bound) for bound in bounds]),
-        Items("Notes on the bounds", _notes(cert)),
+    rows = counted(cert.n, "hold-out row" if cert.sample == "holdout" else "training row")
+    figures = _regression_tables(cert) if cert.task == "regression" else _error_table(cert)
+    blocks: list[Block] = [
+        *(table if cert.guaranteed else _measured_only(table) for table in figures),
+        Items("Notes", list(_notes(cert))),
         Items("Conditions", cert.conditions),
+        Folded("Each bound and its terms", bound_blocks(cert)),
     ]
-    return Document(_title(cert), _verdict(cert), blocks)
+    document = Document(f"Certificate for {cert.task} on {rows}", verdict(cert), blocks)
+    return document.unfolded() if details else document
+
+
+def verdict(cert: Findings) -> str:
+    """Say what was proved, in the label's units."""
+    if not cert.guaranteed:
+        reasons = (bound.note for bound in cert.bounds.values() if bound.status == "indicative")
+        return f"Nothing is certified. {cert.doubt or min(reasons, key=len, default='')}".strip()
+    sure = f"With {_percent(1 - Decimal(text_above(cert.delta, 3)))} confidence"
+    sentences = _regression_verdict if cert.task == "regression" else _class_verdict
+    return " ".join(sentences(cert, sure))
+
+
+def _regression_verdict(cert: Findings, sure: str) -> Iterator[str]:
+    measured = cert.measured
+    if cert.error_quantile is not None and measured is not None:
+        within = _number(cert.error_quantile, text_above)
+        yield f"{sure}, 9 in 10 predictions are within {within} of the truth."
+        constant = _number(measured.constant_error_quantile)
+        yield f"For the best constant the measured figure is {constant}."
+    elif cert.rows_for_quantile is not None and cert.n < cert.rows_for_quantile:
+        yield (
+            f"A bound on 9 in 10 errors needs {cert.rows_for_quantile:,} hold-out rows, and there "
+            f"{'is' if cert.n == 1 else 'are'} {cert.n:,}."
+        )
+    if cert.y_range is None:
+        return
+    if not cert.informative or cert.r2 is None:
+        yield _shortfall(cert, "R² is not yet certified to be above 0")
+        return
+    lead = "" if cert.error_quantile is not None else f"{sure}, "
+    floor = _number(cert.r2, text_below)
+    yield f"{lead}R² is at least {floor} for labels clipped to {_range(cert)}."
+    if measured is not None and _clipping_moves_r2(cert):
+        yield (
+            f"The clipping matters: these rows give {_number(cert.empirical_r2)} with it, and "
+            f"{_number(measured.r2)} without."
+        )
+
+
+def _class_verdict(cert: Findings, sure: str) -> Iterator[str]:
+    if cert.best is not None:
+        yield f"{sure}, at most {_share(cert.risk, text_above)} of predictions are wrong."
+    if cert.informative:
+        floor = _share(cert.baseline, text_below)
+        yield f"Always naming one class is wrong at least {floor} of the time."
+    else:
+        yield _shortfall(cert, "The model is not yet certified to beat always naming one class")
+
+
+def _shortfall(cert: Findings, lead: str) -> str:
+    """Say that the model is not shown to beat a constant, and what that would take."""
+    vacuous = "Vacuous: no bound is below the largest possible loss. " * (cert.best is None)
+    if (rows := rows_to_beat_a_constant(cert)) is not None:
+        return f"{vacuous}{lead}: that would take about {rows:,} rows like these."
+    if cert.means is None or not cert.baseline_delta:
+        return f"{vacuous}{lead}."
+    constant = 1 - cert.means.top_frequency if cert.means.classes else cert.means.label_variance / 2
+    if cert.empirical_risk >= constant * (1 - 1e-9):
+        return f"{vacuous}On these rows the model does no better than a constant."
+    return f"{vacuous}{lead}."
+
+
+def _regression_tables(cert: Findings) -> Iterator[Table]:
+    measured, header = cert.measured, ("", "certified", "measured")
+    if measured is not None and measured.error_quantile is not None:
+        bound = "-" if cert.error_quantile is None else _number(cert.error_quantile, text_above)
+        rows: list[Row] = [
+            ("the model", bound, _number(measured.error_quantile)),
+            ("the best constant", "-", _number(measured.constant_error_quantile)),
+        ]
+        yield Table("9 in 10 predictions are within", rows, header)
+    raw = ("-",) * 3
+    if measured is not None:
+        raw = _number(measured.mae), _number(measured.rmse), _number(measured.r2)
+    names = "mean absolute error", "RMSE", "R²"
+    if cert.y_range is None:
+        rows = [(name, "-", value) for name, value in zip(names, raw, strict=True)]
+        yield Table("Mean errors", rows, header)
+        return
+    r2 = f"at least {_number(cert.r2, text_below)}" if cert.informative else "-"
+    columns = [
+        names,
+        (_at_most(cert.mae), _at_most(cert.rmse if cert.best else None), r2),
+        (_number(cert.empirical_mae), _number(cert.empirical_rmse), _number(cert.empirical_r2)),
+        *[raw] * _clipping_matters(cert),
+    ]
+    rows = [row for row in zip(*columns, strict=True) if {*row[1:]} != {"-"}]
+    title = f"With labels and predictions clipped to {_range(cert)}"
+    yield Table(title, rows, (*header, "measured without clipping")[: len(columns)])
+
+
+def _error_table(cert: Findings) -> Iterator[Table]:
+    bound = "-" if cert.best is None else f"at most {_share(cert.risk, text_above)}"
+    constant = "-" if cert.means is None else _share(1 - cert.means.top_frequency)
+    rows = [
+        ("the model", bound, _share(cert.empirical_risk)),
+        ("always one class", f"at least {_share(cert.baseline, text_below)}", constant),
+    ]
+    yield Table("Wrong predictions", rows, ("", "certified", "measured"))
+
+
+def _measured_only(table: Table) -> Table:
+    """Whatever leaves the bounds indicative also leaves the baseline without a guarantee."""
+    header, *rows = ([str(row[0]), *map(str, row[2:])] for row in (table.header, *table.rows))
+    return Table(table.title, rows, header)
+
+
+def _clipping_matters(cert: Findings) -> bool:
+    raw = cert.measured
+    if raw is None or cert.empirical_mae is None or cert.empirical_rmse is None:
+        return False
+    noise = 1e-9 * (cert.y_range[1] - cert.y_range[0]) if cert.y_range else 0
+    pairs = (raw.mae, cert.empirical_mae), (raw.rmse, cert.empirical_rmse)
+    close = all(math.isclose(a, b, rel_tol=_MATERIAL_RATIO, abs_tol=noise) for a, b in pairs)
+    return not close or _clipping_moves_r2(cert)
+
+
+def _clipping_moves_r2(cert: Findings) -> bool:
+    raw, clipped = cert.measured and cert.measured.r2, cert.empirical_r2
+    return raw is not None and clipped is not None and abs(raw - clipped) > _MATERIAL_R2
+
+
+def _notes(cert: Findings) -> Iterator[str]:
+    if cert.task == "regression" and cert.y_range is None:
+        yield (
+            "The mean errors are not certified, as that needs a range for the labels. Pass "
+            f"{argument('y_range')}, chosen without looking at these rows."
+        )
+    if _clipping_matters(cert):
+        outside = counted(cert.clipped_labels, "label") if cert.clipped_labels else "predictions"
+        yield (
+            f"Clipping changes the measured figures, because of {outside} outside {_range(cert)}. "
+            "One large enough error can raise a mean without limit, so only the clipped means can "
+            "be certified. Declare a wider range to cover such rows."
+        )
+    counts = (cert.clipped_inputs, "an input"), (cert.clipped_labels, "the label")
+    if parts := [f"{rows:,} in {what}" for rows, what in counts if rows]:
+        yield f"The rows clipped to a range: {', and '.join(parts)}."
+
+
+def bound_blocks(cert: Findings, *, terms: bool = True) -> list[Table | Items]:
+    """Return each bound on the risk and its share of δ, for those who want the workings."""
+    bounds = cert.bounds.values()
+    table = Table(
+        f"Bounds on the {_RISK[cert.task]}, at delta = {cert.delta:g}",
+        [_bound_row(bound, cert) for bound in bounds],
+        ("bound", "at most", "delta", "status"),
+        details=[_workings(bound) for bound in bounds] if terms else (),
+    )
+    others = (
+        ("the error quantile", cert.quantile_delta),
+        ("the mean absolute error", cert.mae_delta),
+        (f"the best constant's risk, {text_below(cert.baseline)} or more", cert.baseline_delta),
+    )
+    shares = [(name, f"{delta:.4g}") for name, delta in others if delta and cert.guaranteed]
+    notes = Items("Notes on the bounds", _bound_notes(cert))
+    return [table, Table("Other shares of delta", shares), notes] if terms else [table]
 
 
 def bound_label(name: str) -> str:
     """Return a bound's key in `Certificate.bounds`, with its theorem if it is the paper's."""
     return name + {"a_posteriori": " (Theorem 2)", "a_priori": " (Theorem 3)"}.get(name, "")
-
-
-def _title(cert: Findings) -> str:
-    rows = counted(cert.n, "hold-out row" if cert.sample == "holdout" else "training row")
-    return f"Certificate for {cert.task} on {rows}, at delta = {cert.delta:g}"
-
-
-def _certifies(cert: Findings) -> bool:
-    return any(bound.status == "certified" for bound in cert.bounds.values())
-
-
-def _verdict(cert: Findings) -> str:
-    if cert.informative:
-        return "Informative: the model is better than the best constant predictor."
-    if cert.best is not None:
-        return "Not informative: it does not show that the model beats a constant predictor."
-    if _certifies(cert):
-        return "Vacuous: no bound is below the largest possible loss."
-    return "Nothing is certified: the bounds are only indicative."
-
-
-def _results(cert: Findings) -> list[Row]:
-    def upper(bound: float, measured: float) -> str:
-        return f"at most {text_above(bound)} (measured: {text_above(measured)})"
-
-    rows: list[Row] = [(_RISK[cert.task], upper(cert.risk, cert.empirical_risk))]
-    if cert.rmse is not None and cert.empirical_rmse is not None:
-        rows.append((_RMSE, upper(cert.rmse, cert.empirical_rmse)))
-        rows.append(
-            ("R²", "not certified" if cert.r2 is None else f"at least {text_below(cert.r2)}")
-        )
-    floor = f"at least {text_below(cert.baseline)} (delta: {cert.baseline_delta:.4g})"
-    return [*rows, ("risk of the best constant", floor), *_clipping(cert)]
-
-
-def _measurements(cert: Findings) -> list[Row]:
-    """Whatever leaves the bounds indicative also leaves the baseline without a guarantee."""
-    values = {_RISK[cert.task]: cert.empirical_risk, _RMSE: cert.empirical_rmse}
-    rows = [(name, text_above(value)) for name, value in values.items() if value is not None]
-    return [*rows, *_clipping(cert)]
-
-
-def _clipping(cert: Findings) -> list[Row]:
-    counts = f"{cert.clipped_inputs:,} in their inputs, {cert.clipped_labels:,} in their label"
-    return [("rows clipped", counts)] if cert.clipped_inputs or cert.clipped_labels else []
 
 
 def _bound_row(bound: Bound, cert: Findings) -> Row:
@@ -100,12 +216,39 @@ def _workings(bound: Bound) -> str:
 def _quantity(value: float | Magnitude) -> str:
     if isinstance(value, Magnitude):
         return value.rounded_up(4)
-    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+    return f"{value:,}" if isinstance(value, int) else _number(value)
 
 
-def _notes(cert: Findings) -> list[str]:
+def _bound_notes(cert: Findings) -> list[str]:
     """Return each note once, after the names of the bounds that share it."""
     names: dict[str, list[str]] = {}
     for bound in cert.bounds.values():
         names.setdefault(bound.note, []).append(bound.name)
     return [f"{', '.join(shared)}: {note}" for note, shared in names.items() if note]
+
+
+def _number(value: float | None, text: Callable[..., str] = text_near, digits: int = 3) -> str:
+    """Write 8.31 or 149,060, rounded as ``text`` rounds. Whole digits are all kept."""
+    if value is None:
+        return "-"
+    whole = len(f"{abs(value):.0f}") if abs(value) < 1e15 else 0
+    return plain(float(text(value, max(digits, whole))), digits)
+
+
+def _at_most(value: float | None) -> str:
+    return "-" if value is None else f"at most {_number(value, text_above)}"
+
+
+def _percent(share: Decimal) -> str:
+    return f"{(share * 100).normalize():f}%"
+
+
+def _share(value: float, text: Callable[..., str] = text_near) -> str:
+    return _percent(Decimal(text(value, 3)))
+
+
+def _range(cert: Findings) -> str:
+    """Use "to" between the ends, since they may hold commas."""
+    low, high = cert.y_range or (-math.inf, math.inf)
+    digits = 5 + max(round(math.log10(max(abs(low), abs(high)) / (high - low))), 0)
+    return f"the range {_number(low, digits=digits)} to {_number(high, digits=digits)}"

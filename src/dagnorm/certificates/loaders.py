@@ -1,74 +1,105 @@
-"""Refusing a DataLoader whose batches are not the independent rows that they seem to be."""
+"""Accepting a DataLoader only where its batches are known to hold each row once, unweighted."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sized
-from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
 from torch.utils import data
 
 from dagnorm.errors import DagnormError
 
 
-def check_loader(loader: data.DataLoader[Any]) -> tuple[str, ...]:
-    """Raise if the loader repeats or reweights rows. Return remarks on any that it leaves out."""
-    batches: Any = loader.batch_sampler
-    plain = batches is None or type(batches) is data.BatchSampler
-    sampler = loader.sampler if batches is None else getattr(batches, "sampler", batches)
+def safe_loader(source: Any, batch_size: int) -> tuple[data.DataLoader[Any], tuple[str, ...]]:
+    """Return a loader for a loader or a dataset, and remarks on any rows that it leaves out."""
+    loader = source if isinstance(source, data.DataLoader) else data.DataLoader(source, batch_size)
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     fault = _dataset_fault(loader.dataset)
-    if isinstance(loader.dataset, Sized) and not isinstance(loader.dataset, data.IterableDataset):
-        fault = fault or _sampler_fault(sampler, len(loader.dataset))
-        fault = fault or (None if plain else _sampler_fault(batches, len(loader.dataset)))
+    if not isinstance(loader.dataset, data.IterableDataset):
+        rows = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
+        fault = fault or _sampler_fault(sampler, rows)
+    elif loader.num_workers > 1:
+        # Each worker replays the whole stream unless the dataset divides it, which cannot be seen.
+        loader = copy.copy(loader)
+        loader.num_workers, loader._iterator = 1, None
     if fault:
         raise DagnormError(
-            f"This DataLoader {fault}, so its rows are not independent draws and a certificate "
-            "would be void. Pass one that visits each row once: DataLoader(dataset, batch_size)."
+            f"This DataLoader {fault}, so its rows may not be independent draws and a certificate "
+            "would be void. Pass one that visits each row once: DataLoader(dataset, batch_size), "
+            "with a Subset for a part of the rows."
         )
-    if plain and getattr(batches, "drop_last", False):
-        whole = isinstance(sampler, Sized) and len(sampler) % batches.batch_size == 0
-        return () if whole else ("The DataLoader drops a last, short batch, which is not counted.",)
-    return ()
+    batches = sampler if type(sampler) is data.BatchSampler else None
+    if batches is not None and batches.drop_last:
+        whole = isinstance(batches.sampler, Sized) and not len(batches.sampler) % batches.batch_size
+        if not whole:
+            return loader, ("The DataLoader drops a last, short batch, which is not counted.",)
+    return loader, ()
 
 
 def _dataset_fault(dataset: Any) -> str | None:
-    if isinstance(dataset, data.Subset):
-        if not isinstance(dataset.indices, range) and _repeats(dataset.indices, dataset.dataset):
-            return "reads a Subset that lists a row twice"
-        return _dataset_fault(dataset.dataset)
-    if isinstance(dataset, data.ConcatDataset | data.ChainDataset):
-        parts = list(dataset.datasets) if isinstance(dataset.datasets, Sized) else []
+    if isinstance(dataset, data.ChainDataset) and isinstance(dataset.datasets, Sized):
+        parts = list(dataset.datasets)
         if len(set(map(id, parts))) < len(parts):
             return "joins a dataset to itself"
         return next(filter(None, map(_dataset_fault, parts)), None)
+    if isinstance(dataset, data.Subset | data.ConcatDataset):
+        rows = np.sort(_row_numbers(dataset, {}))
+        if (rows[1:] == rows[:-1]).any():
+            joined = isinstance(dataset, data.ConcatDataset)
+            return "joins a dataset to itself" if joined else "reads a Subset that has a row twice"
     return None
 
 
-def _sampler_fault(sampler: Any, rows: int) -> str | None:
-    if isinstance(sampler, data.WeightedRandomSampler):
-        return "weights its rows"
-    if isinstance(sampler, data.RandomSampler):
+def _row_numbers(dataset: Any, numbered: dict[int, NDArray[Any]]) -> NDArray[Any]:
+    """Number the rows of the datasets underneath, and follow them through subsets and joins."""
+    if isinstance(dataset, data.ConcatDataset):
+        return np.concatenate([_row_numbers(part, numbered) for part in dataset.datasets])
+    if isinstance(dataset, data.Subset) and isinstance(dataset.dataset, Sized):
+        positions, rows = np.asarray(dataset.indices), len(dataset.dataset)
+        if positions.dtype.kind in "iu" and ((-rows <= positions) & (positions < rows)).all():
+            return _row_numbers(dataset.dataset, numbered)[positions.ravel()]
+    if id(dataset) not in numbered:
+        numbered[id(dataset)] = sum(map(len, numbered.values())) + np.arange(len(dataset))
+    return numbered[id(dataset)]
+
+
+def _sampler_fault(sampler: Any, rows: int | None) -> str | None:
+    """A subclass may sample in any way, so only torch's own classes are taken at their word."""
+    kind = type(sampler)
+    if kind is data.BatchSampler:
+        return _sampler_fault(sampler.sampler, rows)
+    if kind is data.SequentialSampler:
+        return None
+    if kind is data.RandomSampler:
         if sampler.replacement:
             return "samples with replacement"
-        return "passes over its rows more than once" if len(sampler) > rows else None
-    if isinstance(sampler, data.DistributedSampler):
-        padded = sampler.total_size > rows
-        return (
-            "pads its shards with repeated rows (set the sampler's drop_last)" if padded else None
-        )
-    if isinstance(sampler, data.SequentialSampler | Iterator):  # Looking would use an iterator up.
-        return None
-    return "visits a row twice" if _repeats(sampler, range(rows)) else None
+        again = len(sampler) > len(sampler.data_source)
+        return "passes over its rows more than once" if again else None
+    if kind is data.DistributedSampler:
+        padded = sampler.total_size > len(sampler.dataset)
+        return "pads its shards with repeats (set the sampler's drop_last)" if padded else None
+    if isinstance(sampler, data.WeightedRandomSampler):
+        return "weights its rows"
+    if isinstance(sampler, Iterator):
+        return "has a sampler that cannot be looked at without using it up"
+    listed = sampler.indices if kind is data.SubsetRandomSampler else sampler
+    visited = _visited(listed, rows)
+    if visited is None:
+        return "visits a row twice"
+    if visited != rows and not isinstance(listed, list | tuple | range | np.ndarray | Tensor):
+        return f"has a {kind.__name__} that leaves rows out by a rule of its own"
+    return None
 
 
-def _repeats(indices: Iterable[Any], rows: Any) -> bool:
-    """Whether positions, or batches of positions, name any of the rows twice."""
-    if not isinstance(rows, Sized):
-        return False
-    seen = bytearray(len(rows))
-    for index in chain.from_iterable(np.ravel(item).tolist() for item in indices):
-        if not isinstance(index, int) or not -len(seen) <= index < len(seen):
-            return False  # These are keys of the dataset's own, not positions.
-        if seen[index]:
-            return True
-        seen[index] = True
-    return False
+def _visited(indices: Iterable[Any], rows: int | None) -> int | None:
+    """Count the rows that positions or keys, or batches of them, name. None if any comes twice."""
+    seen = set()
+    for item in indices:
+        for index in [item] if isinstance(item, tuple) else np.ravel(item).tolist():
+            row = index + rows if rows and isinstance(index, int) and index < 0 else index
+            if row in seen:
+                return None
+            seen.add(row)
+    return len(seen)

@@ -13,6 +13,10 @@ Sample = Literal["holdout", "training"]
 Task = Literal["regression", "classification"]
 Status = Literal["certified", "indicative", "inapplicable"]
 
+LARGEST_LOSS = {"regression": 0.5, "classification": 1.0}
+QUANTILE = 0.9
+"""The share of predictions that the error quantile is about."""
+
 
 @dataclass(frozen=True)
 class Bound:
@@ -45,11 +49,36 @@ class Bound:
     def from_json(cls, document: dict[str, Any]) -> Bound:
         """Undo `to_json`."""
         restored: dict[str, Any] = {
-            "value": _extended(document["value"]),
-            "terms": {name: _extended(term) for name, term in document["terms"].items()},
+            "value": extended(document["value"]),
+            "terms": {name: extended(term) for name, term in document["terms"].items()},
             "given": {name: _size(value) for name, value in document["given"].items()},
         }
         return cls(**document | restored)
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A regression's scores on the rows, in the label's units and with nothing clipped.
+
+    ``constant_error_quantile`` is the ``error_quantile`` of the constant that has the least.
+    """
+
+    mae: float
+    rmse: float
+    r2: float | None
+    error_quantile: float | None
+    constant_error_quantile: float | None
+
+
+@dataclass(frozen=True)
+class SampleMeans:
+    """What the betting bound and the baseline follow from, on the unit scale, besides n and δ."""
+
+    bet_costs: tuple[float, ...] = ()
+    label_variance: float = 0.0
+    label_fourth_moment: float = 0.0
+    top_frequency: float = 0.0
+    classes: int = 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,6 +101,13 @@ class Findings:
         clipped_inputs: The rows that had an input outside ``x_range``.
         clipped_labels: The rows that had a label outside ``y_range``.
         conditions: What the certificate rests on.
+        error_quantile: At least 9 in 10 new predictions lie within this of their label, with
+            nothing clipped. It is for regression on a hold-out of ``rows_for_quantile`` or more.
+        mae: A bound on the mean absolute error in the label's units, on such a hold-out.
+        y_range: What labels and predictions are clipped to, for ``risk``, ``mae``, ``rmse``,
+            ``r2`` and their empirical values. Without one, ``risk`` is ``inf``.
+        measured: The scores without that clipping.
+        doubt: Why nothing is certified, where the rows cannot support a guarantee.
     """
 
     sample: Sample
@@ -91,11 +127,30 @@ class Findings:
     clipped_inputs: int
     clipped_labels: int
     conditions: tuple[str, ...]
+    # Version 1 model files end here.
+    error_quantile: float | None = None
+    quantile_delta: float = 0.0
+    rows_for_quantile: int | None = None
+    mae: float | None = None
+    mae_delta: float = 0.0
+    y_range: tuple[float, float] | None = None
+    empirical_mae: float | None = None
+    empirical_r2: float | None = None
+    measured: Measured | None = None
+    doubt: str | None = None
+    means: SampleMeans | None = None
+
+    @property
+    def guaranteed(self) -> bool:
+        """Whether anything is certified, and not merely indicative."""
+        certified = (bound.status == "certified" for bound in self.bounds.values())
+        return self.quantile_delta > 0 or any(certified)
 
 
 def plain(value: Any) -> Any:
+    """Return a record as values that strict JSON can hold, with None for ``inf``."""
     match value:
-        case Bound() | Findings():
+        case Bound() | Findings() | Measured() | SampleMeans():
             return {item.name: plain(getattr(value, item.name)) for item in fields(value)}
         case Magnitude():
             return value.to_json()
@@ -106,13 +161,14 @@ def plain(value: Any) -> Any:
     return finite(value)
 
 
-def _extended(value: float | None) -> float:
+def extended(value: float | None) -> float:
+    """Undo `plain` for a number."""
     return math.inf if value is None else value
 
 
 def _size(value: Any) -> float | Magnitude:
     if not isinstance(value, dict):
-        return _extended(value)
+        return extended(value)
     if value["value"] is None:
         return Magnitude.from_log10(value["log10"])
     return Magnitude(value["value"])

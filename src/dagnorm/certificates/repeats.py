@@ -4,25 +4,47 @@ Independent rows may well be equal, but 16 rows of which 12 differ recur in the 
 probability below 1e-15 at any one place. Where they do, a second pass has begun.
 """
 
+import zlib
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from dagnorm.certificates.batches import Batch, as_numbers
+from dagnorm.certificates.scoring import label_numbers
+from dagnorm.errors import DagnormError
+
 _OPENING, _DIFFERENT = 16, 12
 _COLUMNS = 64
 _CHUNK = 2**14
-_MULTIPLIERS = np.random.default_rng(0).integers(2**64, size=_COLUMNS + 1, dtype=np.uint64) | 1
 
 
-def row_marks(X: NDArray[Any], y: NDArray[np.float64]) -> NDArray[np.uint64]:
+def row_marks(batch: Batch) -> NDArray[np.uint64]:
     """Hash each row's label and an even spread of its inputs."""
-    flat = X.reshape(len(X), -1)
-    columns = np.column_stack([y, flat[:, :: -(-flat.shape[1] // _COLUMNS)]]).astype(np.float64)
+    flat = _as_columns(batch.given).reshape(len(batch.y), -1)
+    spread = flat[:, :: -(-flat.shape[1] // _COLUMNS)]
+    columns = np.column_stack([label_numbers(batch.y), spread]).astype(np.float64)
     bits = np.ascontiguousarray(columns).view(np.uint64)
-    return (bits ^ bits >> np.uint64(32)) @ _MULTIPLIERS[: bits.shape[1]]
+    return (bits ^ bits >> np.uint64(32)) @ _multipliers()[: bits.shape[1]]
+
+
+@cache
+def _multipliers() -> NDArray[np.uint64]:
+    return np.random.default_rng(0).integers(2**64, size=_COLUMNS + 1, dtype=np.uint64) | 1
+
+
+def _as_columns(inputs: Any) -> NDArray[Any]:
+    """Return numbers that are equal for equal rows, whatever the rows hold."""
+    if hasattr(inputs, "tocsr"):
+        return inputs @ np.sqrt(np.arange(inputs.shape[1]) + np.pi)
+    try:
+        return as_numbers(inputs, "X")
+    except DagnormError:
+        rows = inputs if isinstance(inputs, list | tuple) else np.asarray(inputs).tolist()
+        return np.array([zlib.crc32(ascii(row).encode()) for row in rows])
 
 
 class FirstPass:
@@ -52,7 +74,7 @@ class FirstPass:
         for chunk in _regrouped(self._batches):
             if held is None and len(np.unique(chunk["mark"][:_OPENING])) >= _DIFFERENT:
                 self._opening = chunk["mark"][:_OPENING].copy()
-            rows = chunk if held is None else np.concatenate([held, chunk])
+            rows = chunk if held is None else _joined([held, chunk])
             start = self._recurrence(rows["mark"], skip=held is None)
             if start is not None:
                 self.repeated = True
@@ -73,6 +95,11 @@ class FirstPass:
         return int(starts[0]) if len(starts) else None
 
 
+def _joined(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    """Copy records as plain bytes, which is several times faster than field by field."""
+    return np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)
+
+
 def _regrouped(batches: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:
     waiting: list[NDArray[Any]] = []
     rows = 0
@@ -80,7 +107,7 @@ def _regrouped(batches: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:
         waiting.append(batch)
         rows += len(batch)
         if rows >= _CHUNK:
-            yield np.concatenate(waiting)
+            yield _joined(waiting)
             waiting, rows = [], 0
     if waiting:
-        yield np.concatenate(waiting)
+        yield _joined(waiting)

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from dagnorm.certificates.records import Sample, Task
 from dagnorm.errors import DagnormError
 from dagnorm.magnitude import Magnitude
 from dagnorm.ranges import Range, read_range
+from dagnorm.wording import argument
+
+_NORM_BITS = 36
+NO_RANGE = (-math.inf, math.inf)
+"""The ``y_range`` of labels that have none. Only the error quantile is certified for them."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,16 @@ class Norms:
     at_base: Magnitude
     at_3: Magnitude
     at_1: Magnitude
+
+    @classmethod
+    def rounded_up(cls, d: int, depth: int, base: float, *norms: float | Magnitude) -> Norms:
+        """Cover the sweep's rounding. On this coarser grid, shards nearly always agree too."""
+
+        def raised(norm: Magnitude) -> Magnitude:
+            steps = math.ceil(math.ldexp(norm.mantissa, _NORM_BITS) + 0.5) if norm else 0
+            return Magnitude(steps, norm.exponent - _NORM_BITS)
+
+        return cls(int(d), int(depth), float(base), *map(raised, map(Magnitude.of, norms)))
 
 
 @dataclass(frozen=True)
@@ -39,13 +55,20 @@ class LabelScale:
     def read(cls, y_range: Range | None, offset: float | None) -> LabelScale:
         if y_range is None:
             return cls(offset=offset)
-        low, high = map(float, read_range(y_range, (), "y_range"))
+        plain = isinstance(y_range, tuple | list) and all(isinstance(e, float) for e in y_range)
+        if plain and tuple(y_range) == NO_RANGE and offset is None:
+            return cls(*NO_RANGE, True)
+        low, high = map(float, read_range(y_range, (), argument("y_range")))
         if not 0 < high - low < math.inf:
             raise DagnormError(
-                f"y_range must have a finite width above 0, not ({low}, {high}). "
+                f"{argument('y_range')} must have a finite width above 0, not ({low}, {high}). "
                 "Pass the lowest and the highest label that can occur."
             )
         return cls(low, high, True, offset)
+
+    @property
+    def bounded(self) -> bool:
+        return self.width < math.inf
 
     @property
     def width(self) -> float:
@@ -59,21 +82,27 @@ class LabelScale:
 
 @dataclass(frozen=True)
 class Setting:
-    """What shards must have in common. ``weights`` and ``x_range`` are digests."""
+    """What shards must have in common. ``weights`` and ``x_range`` are digests.
+
+    A classifier gives scores, unless it ``predicts_labels``. ``class_names`` are its classes in
+    the order of its scores, if it knows them.
+    """
 
     sample: Sample
     task: Task
     task_declaration: bool
     outputs: int
     y_range: LabelScale
-    x_range: str | None
-    weights: str
-    norms: Norms | None
+    x_range: str | None = None
+    weights: str = ""
+    norms: Norms | None = None
+    predicts_labels: bool = False
+    class_names: tuple[Any, ...] = ()
 
     @property
     def classes(self) -> int:
         """A single logit f stands for the two outputs (0, f)."""
-        return max(self.outputs, 2)
+        return max(self.outputs, len(self.class_names), 2)
 
 
 def resolve_task(task: Task | None, outputs: int, scale: LabelScale) -> Task:
@@ -86,7 +115,6 @@ def resolve_task(task: Task | None, outputs: int, scale: LabelScale) -> Task:
     task = task or ("regression" if outputs == 1 else "classification")
     if task == "classification" and scale != LabelScale():
         raise DagnormError(
-            f"y_range is for regression with one output, and this is a classifier with {outputs}. "
-            "Leave y_range out."
+            f"{argument('y_range')} is for regression, and this is a classifier. Leave it out."
         )
     return task

@@ -1,49 +1,45 @@
-"""From statistics to a certificate: which bounds apply, their shares of δ, and the best one."""
+"""From statistics to a certificate: the statements, their shares of δ, and the best bound."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from fractions import Fraction
-from functools import partial
 from typing import Any
 
-from dagnorm import bounds
-from dagnorm.bounds.arguments import check_delta, count
-from dagnorm.bounds.formula import Formula, Terms, total
-from dagnorm.bounds.means import deviation_terms
-from dagnorm.bounds.paper import A_PRIORI_CAVEAT
-from dagnorm.bounds.rounding import SLACK, above, below, text_above
-from dagnorm.bounds.sharper import LEAST_BASE, radius
+from dagnorm.bounds.arguments import check_delta
+from dagnorm.bounds.bets import betting_from_costs
+from dagnorm.bounds.counts import quantile_rank, quantile_rows
+from dagnorm.bounds.formula import finite
+from dagnorm.bounds.means import r2_from
+from dagnorm.bounds.rounding import above
 from dagnorm.certificates.certificate import Certificate
-from dagnorm.certificates.conditions import standing_conditions
-from dagnorm.certificates.records import Bound
-from dagnorm.certificates.statistics import Margins, Statistics
+from dagnorm.certificates.conditions import doubts, standing_conditions
+from dagnorm.certificates.projection import baseline_from
+from dagnorm.certificates.records import LARGEST_LOSS, QUANTILE, Measured, SampleMeans
+from dagnorm.certificates.risk_bounds import (
+    VARIANCE_SLACK,
+    APriori,
+    Statement,
+    demoted,
+    evaluated,
+    statements,
+    theorem_3,
+)
+from dagnorm.certificates.statistics import Statistics
 from dagnorm.errors import DagnormError
-from dagnorm.magnitude import Magnitude
 
-# A loss or a label on the unit scale is computed to within SLACK, and so is their mean.
-_VARIANCE_SLACK = 8 * SLACK
-LARGEST_LOSS = {"regression": 0.5, "classification": 1.0}
-
-Workings = tuple[Terms, dict[str, Any]]
-Statement = Callable[[float], Workings] | str
-"""A bound's terms and arguments at a share of δ, or the reason that it does not apply."""
-
-
-@dataclass(frozen=True)
-class APriori:
-    """What Theorem 3 needs to know about the training run.
-
-    ``barron_norm`` is the target's in the network's own coordinates, ``relus`` counts the ReLUs
-    that were trained, and ``objective`` is the value of J reached, which bounds ε.
-    """
-
-    barron_norm: float
-    relus: int
-    lam: float
-    objective: float
+# Twentieths of δ.
+_HOLDOUT_SHARES = {"betting": 7, "baseline": 5, "quantile": 3, "mae": 2, "kl": 2, "bernstein": 1}
+_CLASS_SHARES = {"binomial": 15, "baseline": 5}
+_CODE_SHARES = {
+    "compression": 8,
+    "baseline": 6,
+    "a_posteriori": 2,
+    "base_aware": 2,
+    "depth_aware": 2,
+}
 
 
 def conclude(
@@ -55,70 +51,74 @@ def conclude(
     indicative: str | None = None,
     conditions: Iterable[str] = (),
 ) -> Certificate:
-    """Apply every bound to the statistics, with δ split equally among those that apply.
+    """Apply every bound to the statistics, each at a share of δ that no loss had a say in.
 
     Args:
         bits: The model's length in a prefix code that was fixed beforehand. It adds the
-            compression bound to a regression on the training sample.
+            compression bound on the training sample.
         a_priori: Shows Theorem 3 beside those bounds, or gives the reason that it does not apply.
         indicative: A reason why the rows cannot support a guarantee. The bounds are then shown
             with that reason, and none of them is the result.
         conditions: Further sentences on which the certificate rests.
     """
     check_delta(delta)
-    _check(statistics, trained=bits is not None or a_priori is not None)
+    _check(statistics, bits, a_priori)
     setting, sums, n = statistics.setting, statistics.sums, statistics.n
     largest = LARGEST_LOSS[setting.task]
+    doubt = indicative if indicative is not None else " ".join(doubts(statistics)) or None
 
-    statements = _statements(statistics, bits)
-    has_baseline = setting.task == "classification" or n > 1
-    share = _share(float(delta), sum(map(callable, statements.values())) + has_baseline)
-    results = {name: _bound(name, how, share, largest) for name, how in statements.items()}
+    listed = statements(statistics, bits)
+    shares = _shares(statistics, listed, float(delta))
+    shown = {"kl": shares.get("binomial", 0.0)} | shares
+    results = {
+        name: evaluated(name, how, shown.get(name, 0), largest) for name, how in listed.items()
+    }
+    if "binomial" in results:
+        note = "It follows from the binomial bound, at the same share of delta."
+        results["kl"] = replace(results["kl"], note=f"{results['kl'].note} {note}".strip())
     if a_priori is not None:
-        results["a_priori"] = _theorem_3(a_priori, statistics, share)
-    if indicative is not None:
-        results = {name: _demoted(bound, indicative) for name, bound in results.items()}
+        results["a_priori"] = theorem_3(a_priori, statistics, shares["a_posteriori"])
+    if doubt is not None:
+        results = {name: demoted(bound, doubt) for name, bound in results.items()}
 
-    certified = [bound for bound in results.values() if bound.status == "certified"]
-    useful = [bound for bound in certified if not bound.vacuous]
+    useful = [b for b in results.values() if b.status == "certified" and not b.vacuous]
     best = min(useful, key=lambda bound: bound.value, default=None)
-    risk, empirical = best.value if best else largest, largest * sums.loss.mean(n)
+    risk, means = best.value if best else largest, _sample_means(statistics)
+    baseline_delta = shares.get("baseline", 0.0) if n > 1 or means.classes else 0.0
+    baseline = baseline_from(means, n, baseline_delta) if baseline_delta else 0.0
 
-    baseline, r2, rmse, empirical_rmse = 0.0, None, None, None
-    if setting.task == "classification":
-        frequency = max(sums.classes.values()) / n
-        baseline = bounds.baseline_error(frequency, classes=setting.classes, n=n, delta=share)
-    else:
-        width = setting.y_range.width
-        rmse = min(above(width * math.sqrt(2 * risk)), width)
-        empirical_rmse = width * math.sqrt(2 * empirical)
-        if has_baseline:
-            variance = max(sums.label.variance(n) - _VARIANCE_SLACK, 0.0)
-            baseline = bounds.variance_low(variance, n=n, delta=share) / 2
-            r2 = bounds.r2(2 * risk, variance=variance, n=n, delta=share) if certified else None
+    figures: dict[str, Any] = {"risk": risk, "empirical_risk": largest * sums.loss.mean}
+    figures |= dict.fromkeys(["r2", "rmse", "empirical_rmse"])
+    if setting.task == "regression":
+        figures["measured"] = _measured(statistics)
+        if setting.y_range.bounded:
+            figures |= _clipped_figures(statistics, risk)
+            figures["r2"] = r2_from(risk, baseline) if doubt is None else None
+        else:
+            figures |= {"risk": math.inf, "empirical_risk": math.inf}
+        if doubt is None:
+            figures |= _absolute_errors(statistics, shares)
 
     return Certificate(
         sample=setting.sample,
         task=setting.task,
         n=n,
         delta=float(delta),
-        empirical_risk=empirical,
-        risk=risk,
         best=best.name if best else None,
         baseline=baseline,
-        baseline_delta=share if has_baseline else 0.0,
+        baseline_delta=baseline_delta,
         informative=risk < baseline,
-        r2=r2,
-        empirical_rmse=empirical_rmse,
-        rmse=rmse,
         bounds=results,
         clipped_inputs=sums.clipped_inputs,
         clipped_labels=sums.clipped_labels,
         conditions=(*standing_conditions(statistics), *conditions),
+        doubt=doubt,
+        means=means,
+        **figures,
     )
 
 
-def _check(statistics: Statistics, *, trained: bool) -> None:
+def _check(statistics: Statistics, bits: int | None, a_priori: APriori | str | None) -> None:
     if not isinstance(statistics, Statistics):
         raise DagnormError("conclude takes what collect returned. For shards, pass sum(shards).")
     setting = statistics.setting
@@ -128,111 +128,76 @@ def _check(statistics: Statistics, *, trained: bool) -> None:
             "The model has one output and every label is 0 or 1. Pass task='classification' if "
             "the output is a logit, or task='regression' if it predicts the label's value."
         )
-    if trained and (setting.sample, setting.task) != ("training", "regression"):
-        raise DagnormError(
-            "bits and a_priori are for regression on the training sample. Leave them out."
-        )
+    if bits is not None and setting.sample != "training":
+        raise DagnormError("bits is for the training sample. Leave it out.")
+    if a_priori is not None and (setting.sample, setting.task) != ("training", "regression"):
+        raise DagnormError("a_priori is for regression on the training sample. Leave it out.")
 
 
-def _share(delta: float, statements: int) -> float:
-    share = delta / statements
-    return share if Fraction(share) * statements <= delta else math.nextafter(share, 0)
-
-
-def _statements(statistics: Statistics, bits: int | None) -> dict[str, Statement]:
-    """List the bounds. The list depends on the setting and on n, and on no loss."""
-    setting, sums, n = statistics.setting, statistics.sums, statistics.n
-    norms, largest = setting.norms, LARGEST_LOSS[setting.task]
-    mean = min(sums.loss.mean(n) + SLACK, 1.0)
-
-    def inverted_kl(delta: float, **given: int) -> Workings:
-        upper = bounds.compression(mean, bits=given.get("bits", 0), n=n, delta=delta)
-        return deviation_terms(sums.loss.mean(n), upper, largest), given
-
-    def bernstein(delta: float) -> Workings:
-        variance = sums.loss.variance(n) + _VARIANCE_SLACK
-        terms = bounds.bernstein.terms(mean, variance=variance, n=n, delta=delta)
-        return {name: largest * term for name, term in terms.items()}, {}
-
-    if norms is None:
-        if setting.task == "classification":
-            return {"kl": inverted_kl}
-        return {"kl": inverted_kl, "bernstein": bernstein if n > 1 else "It needs two rows."}
-
-    def gap(formula: Formula[...], norm: Magnitude, delta: float, **given: float) -> Workings:
-        terms = formula.terms(norm, d=norms.d, n=n, delta=delta, **given)
-        return {"empirical": largest * mean, **terms}, {"norm": norm, "d": norms.d, **given}
-
-    def margin(
-        formula: Formula[...], norm: Magnitude, margins: Margins, delta: float, **given: float
-    ) -> Workings:
-        given = {"d": norms.d, "classes": setting.classes, **given}
-        least = math.inf
-        chosen: Workings = {}, {}
-        for j, ramp in enumerate(margins.ramp_losses(n)):
-            terms = formula.terms(radius(j), margin=1, n=n, delta=delta, **given)
-            if total(terms) >= least:  # Both terms only grow with j.
-                break
-            terms = {"ramp loss": ramp + SLACK, **terms}
-            if total(terms) < least:
-                least = total(terms)
-                chosen = terms, {"norm": norm, "margin": norm / radius(j), **given}
-        return chosen
-
-    listed: dict[str, Statement]
-    if setting.task == "classification":
-        by_base = bounds.base_aware_margin, norms.at_base, sums.base_margins
-        by_depth = bounds.depth_aware_margin, norms.at_1, sums.depth_margins
-        listed = {
-            "base_aware": partial(margin, *by_base, base=norms.base),
-            "depth_aware": partial(margin, *by_depth, depth=norms.depth),
-        }
+def _shares(statistics: Statistics, listed: dict[str, Statement], delta: float) -> dict[str, float]:
+    """Divide δ by the setting alone. Each share is rounded down."""
+    setting = statistics.setting
+    if not setting.y_range.bounded:
+        parts = {"quantile": 1}
+    elif setting.sample == "holdout":
+        parts = _HOLDOUT_SHARES if setting.task == "regression" else _CLASS_SHARES
+    elif setting.task == "regression" and callable(listed["compression"]):
+        parts = _CODE_SHARES
     else:
-        listed = {
-            "a_posteriori": partial(gap, bounds.a_posteriori, norms.at_3),
-            "base_aware": partial(gap, bounds.base_aware, norms.at_base, base=norms.base),
-            "depth_aware": partial(gap, bounds.depth_aware, norms.at_1, depth=norms.depth),
-            "compression": "No code for the model was given."
-            if bits is None
-            else partial(inverted_kl, bits=count(bits, "bits", least=0)),
-        }
-    if norms.base <= LEAST_BASE:
-        listed["base_aware"] = f"It needs a base above 1.2071, and the base is {norms.base:g}."
-    return listed
+        parts = {name: 1 for name, how in listed.items() if callable(how)}
+        parts |= {"baseline": 1} if setting.task == "classification" or statistics.n > 1 else {}
+    exact = {name: Fraction(delta) * part / sum(parts.values()) for name, part in parts.items()}
+    return {k: float(v) if float(v) <= v else math.nextafter(v, 0) for k, v in exact.items()}
 
 
-def _bound(name: str, statement: Statement, delta: float, largest: float) -> Bound:
-    if isinstance(statement, str):
-        return Bound(name, math.inf, 0.0, "inapplicable", False, statement)
-    terms, given = statement(delta)
-    vacuous = total(terms) >= largest
-    note = f"Vacuous, because no risk can exceed {largest:g}." if vacuous else ""
-    return Bound(name, total(terms), delta, "certified", vacuous, note, terms, given)
+def _sample_means(statistics: Statistics) -> SampleMeans:
+    setting, sums, n = statistics.setting, statistics.sums, statistics.n
+    if setting.task == "classification":
+        return SampleMeans(top_frequency=max(sums.classes.values()) / n, classes=setting.classes)
+    return SampleMeans(
+        sums.loss_bets.costs(n),
+        max(sums.label.central(2) * n / max(n - 1, 1) - VARIANCE_SLACK, 0.0),
+        sums.label.central(4) + VARIANCE_SLACK,
+    )
 
 
-def _demoted(bound: Bound, reason: str) -> Bound:
-    if bound.status == "inapplicable":
-        return bound
-    return replace(bound, status="indicative", note=f"{bound.note} {reason}".strip())
-
-
-def _theorem_3(run: APriori | str, statistics: Statistics, delta: float) -> Bound:
-    """Theorem 3 holds whenever Theorem 2 does, so it is shown at that share and costs no δ."""
-    norms, largest = statistics.setting.norms, LARGEST_LOSS["regression"]
-    assert norms is not None
-    if isinstance(run, str):
-        return _bound("a_priori", run, delta, largest)
-    least = bounds.least_lambda(norms.d)
-    if norms.base != 3:
-        return _theorem_3(f"It needs base 3, and the base is {norms.base:g}.", statistics, delta)
-    if run.lam < below(least):
-        return _theorem_3(f"It needs lam of at least {text_above(least)}.", statistics, delta)
-    given: dict[str, Any] = {
-        "barron_norm": float(run.barron_norm),
-        "d": norms.d,
-        "relus": int(run.relus),
-        "lam": float(run.lam),
+def _clipped_figures(statistics: Statistics, risk: float) -> dict[str, Any]:
+    sums, scale = statistics.sums, statistics.setting.y_range
+    variance = sums.label.central(2)
+    return {
+        "y_range": (scale.low, scale.high),
+        "rmse": min(above(scale.width * math.sqrt(2 * risk)), scale.width),
+        "empirical_rmse": scale.width * math.sqrt(sums.loss.mean),
+        "empirical_mae": scale.width * sums.error.mean,
+        "empirical_r2": 1 - sums.loss.mean / variance if variance > VARIANCE_SLACK else None,
     }
-    terms = bounds.a_priori.terms(**given, n=statistics.n, delta=delta)
-    caveat = f"{A_PRIORI_CAVEAT} Here J is {text_above(run.objective)}."
-    return _demoted(_bound("a_priori", lambda _: (terms, given), delta, largest), caveat)
+
+
+def _absolute_errors(statistics: Statistics, shares: dict[str, float]) -> dict[str, Any]:
+    """Return the bounds on the absolute error's quantile and mean, where they have a share."""
+    sums, n, figures = statistics.sums, statistics.n, dict[str, Any]()
+    if delta := shares.get("quantile"):
+        rank = quantile_rank(n, share=QUANTILE, delta=delta)
+        figures["error_quantile"] = rank and finite(sums.raw_errors.ranked(rank))
+        figures["rows_for_quantile"] = quantile_rows(share=QUANTILE, delta=delta)
+        figures["quantile_delta"] = delta
+    if delta := shares.get("mae"):
+        upper = betting_from_costs(sums.error_bets.costs(n), n=n, delta=delta)
+        width = statistics.setting.y_range.width
+        figures |= {"mae": min(above(width * upper), width), "mae_delta": delta}
+    return figures
+
+
+def _measured(statistics: Statistics) -> Measured:
+    sums, n = statistics.sums, statistics.n
+    raw, r2, quantile, constant = sums.unclipped, None, None, None
+    if math.inf not in (raw.squared_errors, raw.squared_labels):
+        spread = raw.squared_labels - raw.labels**2 / n
+        if spread > Fraction(VARIANCE_SLACK) * raw.squared_labels:  # Less may be rounding.
+            r2 = 1 - float(min(raw.squared_errors / spread, 1e300))
+    if statistics.setting.sample == "holdout":
+        rank = math.ceil(n * Fraction(str(QUANTILE)))
+        quantile, constant = finite(sums.raw_errors.ranked(rank)), sums.raw_labels.least_reach(rank)
+    return Measured(
+        float(raw.errors / n), math.sqrt(raw.squared_errors / n), r2, quantile, constant
+    )

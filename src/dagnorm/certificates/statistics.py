@@ -1,8 +1,4 @@
-"""All that a certificate needs from the rows, in constant space.
-
-Sums are whole numbers of 2^−62. They add without rounding, so neither the number of rows nor
-their order nor their division into shards changes a digit.
-"""
+"""All that a certificate needs from the rows, in constant space."""
 
 from __future__ import annotations
 
@@ -14,134 +10,109 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dagnorm.bounds.sharper import radius
 from dagnorm.certificates.setting import Setting
+from dagnorm.certificates.tallies import (
+    Additive,
+    Bets,
+    Histogram,
+    Margins,
+    Moments,
+    RowCounts,
+    exact_sum,
+)
 from dagnorm.errors import DagnormError
-from dagnorm.magnitude import Magnitude, Magnitudes
 
 ROW = np.dtype(
     [
         ("mark", np.uint64),
         ("label", np.float64),
-        ("loss", np.float64),
+        ("error", np.float64),
+        ("raw_label", np.float64),
+        ("raw_error", np.float64),
         ("margin", np.float64),
         ("binary", np.bool_),
         ("clipped_input", np.bool_),
         ("clipped_label", np.bool_),
+        ("unseen_class", np.bool_),
     ],
     align=True,
 )
-"""What is kept of a row until it is summed. The loss, and a regression label, lie in [0, 1]."""
+"""What is kept of a row until it is summed.
 
-_HALF_BITS = 31
-_ONE = 1 << 2 * _HALF_BITS
-# A margin bound is vacuous past Q = √n, so this grid serves any n below 1e16.
-_RADII = np.array([radius(j) for j in range(475)])
+The error is absolute and lies in [0, 1], as a regression label does, and the loss is its square.
+The raw ones are in the label's units, and are not clipped.
+"""
 
-
-def _exact_sums(values: NDArray[np.float64], groups: Any = None) -> list[int]:
-    """Add values in [0, 1], each rounded down to a multiple of 2^−62, by group."""
-    whole = (values * _ONE).astype(np.int64)
-    groups = np.zeros(len(whole), np.intp) if groups is None else groups
-    sums = np.zeros((2, groups.max() + 1), np.int64)
-    np.add.at(sums[0], groups, whole >> _HALF_BITS)
-    np.add.at(sums[1], groups, whole & (1 << _HALF_BITS) - 1)
-    return [(high << _HALF_BITS) + low for high, low in sums.T.tolist()]
-
-
-def _by_index(values: list[int]) -> Counter[int]:
-    return Counter({index: value for index, value in enumerate(values) if value})
-
-
-class _Additive:
-    def __add__(self, other: Any) -> Any:
-        return type(self)(*(a + b for a, b in zip(*map(_values, (self, other)), strict=True)))
-
-
-def _values(record: Any) -> list[Any]:
-    return [getattr(record, item.name) for item in fields(record)]
+_ERROR_BINS, _LABEL_BINS = 1536, 384
 
 
 @dataclass(frozen=True)
-class Moments(_Additive):
-    """The sum of values in [0, 1], and the sum of their squares."""
+class Unclipped(Additive):
+    """Sums of raw errors, and of raw labels less a fixed centre."""
 
-    first: int = 0
-    second: int = 0
+    errors: Fraction | float = 0
+    squared_errors: Fraction | float = 0
+    labels: Fraction | float = 0
+    squared_labels: Fraction | float = 0
 
     @classmethod
-    def of(cls, values: NDArray[np.float64]) -> Moments:
-        return cls(*_exact_sums(values), *_exact_sums(values * values))
-
-    def mean(self, n: int) -> float:
-        return self.first / (n * _ONE)
-
-    def variance(self, n: int) -> float:
-        """The unbiased sample variance."""
-        return float((self.second - Fraction(self.first**2, n * _ONE)) / ((n - 1) * _ONE))
+    def of(cls, rows: NDArray[Any], centre: float) -> Unclipped:
+        with np.errstate(over="ignore"):
+            errors, labels = rows["raw_error"], rows["raw_label"] - centre
+            return cls(*map(exact_sum, (errors, errors * errors, labels, labels * labels)))
 
 
 @dataclass(frozen=True)
-class Margins(_Additive):
-    """Margins as shares r of a norm P, grouped so that γ can be chosen after one pass.
-
-    The best γ for the grid point ``Q_j`` is ``P/Q_j``, where a row's loss is ``1 − r Q_j`` until
-    that reaches 0. A row's group is the first j at which it does.
-    """
-
-    counts: Counter[int] = field(default_factory=Counter)
-    sums: Counter[int] = field(default_factory=Counter)
-
-    @classmethod
-    def of(cls, margins: NDArray[np.float64], norm: Magnitude) -> Margins:
-        shares = np.zeros_like(margins)
-        if norm:
-            usable = np.where(np.isfinite(margins), margins, 0)
-            shares = np.asarray(Magnitudes(usable) * (1 / norm)).clip(max=1)
-        groups = np.searchsorted(-1 / _RADII, -shares)
-        return cls(_by_index(np.bincount(groups).tolist()), _by_index(_exact_sums(shares, groups)))
-
-    def ramp_losses(self, n: int) -> list[float]:
-        """Return ``mean clip(1 − m/γ, 0, 1)`` at ``γ = P/Q_j``, for each j."""
-        rows, shares, losses = n, sum(self.sums.values()), []
-        for j, level in enumerate(_RADII.tolist()):
-            rows, shares = rows - self.counts[j], shares - self.sums[j]
-            losses.append(max(rows - level * (shares / _ONE), 0) / n)
-        return losses
-
-
-@dataclass(frozen=True)
-class Sums(_Additive):
-    """The totals over some rows."""
+class Sums(Additive):
+    """The totals over some rows. Those that the setting has no use for stay empty."""
 
     n: int = 0
     binary_labels: int = 0
     clipped_inputs: int = 0
     clipped_labels: int = 0
-    loss: Moments = Moments()
-    label: Moments = Moments()
-    classes: Counter[int] = field(default_factory=Counter)
+    unseen_classes: int = 0
+    rows: RowCounts = field(default_factory=RowCounts)
+    loss: Moments = field(default_factory=Moments)
+    error: Moments = field(default_factory=Moments)
+    label: Moments = field(default_factory=Moments)
+    loss_bets: Bets = field(default_factory=Bets)
+    error_bets: Bets = field(default_factory=Bets)
+    unclipped: Unclipped = field(default_factory=Unclipped)
+    raw_errors: Histogram = field(default_factory=Histogram)
+    raw_labels: Histogram = field(default_factory=Histogram)
+    classes: Counter[float] = field(default_factory=Counter)
     base_margins: Margins = field(default_factory=Margins)
     depth_margins: Margins = field(default_factory=Margins)
 
     @classmethod
     def of(cls, rows: NDArray[Any], setting: Setting) -> Sums:
         """Sum an array of `ROW`."""
-        by_task: dict[str, Any] = {}
+        errors = np.ascontiguousarray(rows["error"])
+        losses, scale = errors * errors, setting.y_range
+        more: dict[str, Any] = {}
         if setting.task == "regression":
-            by_task["label"] = Moments.of(rows["label"])
+            more["error"], more["label"] = Moments.of(errors, 1), Moments.of(rows["label"], 4)
+            more["loss_bets"] = Bets.of(losses)
+            more["unclipped"] = Unclipped.of(rows, scale.low if scale.bounded else 0.0)
+            if setting.sample == "holdout":
+                more["error_bets"] = Bets.of(errors)
+                more["raw_errors"] = Histogram.of(rows["raw_error"], _ERROR_BINS)
+                more["raw_labels"] = Histogram.of(rows["raw_label"], _LABEL_BINS)
         else:
-            by_task["classes"] = _by_index(np.bincount(rows["label"].astype(np.intp)).tolist())
+            classes, counts = np.unique(rows["label"], return_counts=True)
+            more["classes"] = Counter(dict(zip(classes.tolist(), counts.tolist(), strict=True)))
             if setting.norms is not None:
-                by_task["base_margins"] = Margins.of(rows["margin"], setting.norms.at_base)
-                by_task["depth_margins"] = Margins.of(rows["margin"], setting.norms.at_1)
+                more["base_margins"] = Margins.of(rows["margin"], setting.norms.at_base)
+                more["depth_margins"] = Margins.of(rows["margin"], setting.norms.at_1)
         return cls(
             n=len(rows),
             binary_labels=int(rows["binary"].sum()),
             clipped_inputs=int(rows["clipped_input"].sum()),
             clipped_labels=int(rows["clipped_label"].sum()),
-            loss=Moments.of(rows["loss"]),
-            **by_task,
+            unseen_classes=int(rows["unseen_class"].sum()),
+            rows=RowCounts.of(rows["mark"]),
+            loss=Moments.of(losses, 2),
+            **more,
         )
 
 
@@ -157,6 +128,8 @@ class Statistics:
     sums: Sums
     shard_marks: frozenset[int]
     remarks: frozenset[str]
+    doubts: frozenset[str] = frozenset()
+    """Reasons why these rows support no guarantee."""
 
     @property
     def n(self) -> int:
@@ -182,6 +155,7 @@ class Statistics:
             self.sums + other.sums,
             self.shard_marks | other.shard_marks,
             self.remarks | other.remarks,
+            self.doubts | other.doubts,
         )
 
     def __radd__(self, other: int) -> Statistics:

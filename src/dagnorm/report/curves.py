@@ -6,11 +6,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dagnorm.bounds import compression
-from dagnorm.bounds.rounding import text_above, text_below
+from dagnorm.bounds.rounding import text_above
 from dagnorm.certificates import Bound, Certificate
 from dagnorm.certificates.display import bound_label
-from dagnorm.certificates.statements import LARGEST_LOSS
+from dagnorm.certificates.projection import baseline_at, value_at
+from dagnorm.certificates.records import LARGEST_LOSS
 from dagnorm.errors import DagnormError
 from dagnorm.report.canvas import (
     BLUE,
@@ -25,6 +25,7 @@ from dagnorm.report.canvas import (
     log_ticks,
     styled,
 )
+from dagnorm.wording import plain
 
 _COLOURS = {
     "a_posteriori": ORANGE,
@@ -32,16 +33,17 @@ _COLOURS = {
     "base_aware": BLUE,
     "depth_aware": YELLOW,
     "compression": GREEN,
+    "betting": GREEN,
+    "binomial": GREEN,
     "kl": BLUE,
-    "bernstein": GREEN,
+    "bernstein": ORANGE,
 }
-_FALLING = ("complexity", "confidence", "variance")  # the terms that fall like 1/√n
 _MOST_DECADES = 9  # to the right of the user's n
 
 
 @styled
 def bounds(certificate: Certificate, *, true_risk: float | None = None) -> Figure:
-    """Draw each bound against n, for the same model and the same measured loss.
+    """Draw each bound, and the best constant's level, against n for the same measured losses.
 
     Only the points at the certificate's own n are certified. ``true_risk`` is for a simulation,
     where it is known, and is drawn in place of the measured one.
@@ -51,6 +53,8 @@ def bounds(certificate: Certificate, *, true_risk: float | None = None) -> Figur
             f"Pass a Certificate, not a {type(certificate).__name__}: what certify returned, or a "
             "regressor's certificate_."
         )
+    if certificate.risk == math.inf:
+        raise DagnormError("Labels without a range have no bounds on the risk. Pass a y_range.")
     cert, largest = certificate, LARGEST_LOSS[certificate.task]
     shown = [bound for bound in cert.bounds.values() if bound.status != "inapplicable"]
     rows = _rows(cert, shown)
@@ -71,8 +75,8 @@ def bounds(certificate: Certificate, *, true_risk: float | None = None) -> Figur
         panel.plot(rows, np.minimum(curve, 1e30), line, color=colour, linewidth=2, label=label)
         panel.plot(cert.n, min(bound.value, 1e30), "o", color=colour, mec="white", ms=8, zorder=4)
     name = "measured" if true_risk is None else "true risk"
-    panel.axhline(max(risk, 1e-30), color=INK, linestyle=":", label=f"{name}: {risk:.3g}")
-    _mark_levels(panel, cert, top)
+    panel.axhline(max(risk, 1e-30), color=INK, linestyle=":", label=f"{name}: {plain(risk)}")
+    _mark_levels(panel, cert, rows, top)
     log_ticks(panel.xaxis, math.log10(rows[0]), math.log10(rows[-1]))
     log_ticks(panel.yaxis, math.log10(bottom), math.log10(top))
     panel.grid()
@@ -80,19 +84,9 @@ def bounds(certificate: Certificate, *, true_risk: float | None = None) -> Figur
     return figure
 
 
-def value_at(cert: Certificate, bound: Bound, n: int) -> float:
-    """Return what a bound would be on n rows with the same mean loss, variance and margins."""
-    if "deviation" in bound.terms:
-        largest, bits = LARGEST_LOSS[cert.task], float(bound.given.get("bits", 0))
-        mean = cert.empirical_risk / largest
-        return largest * compression(mean, bits=bits, n=n, delta=bound.delta)
-    factors = dict.fromkeys(_FALLING, math.sqrt(cert.n / n)) | {"range": (cert.n - 1) / (n - 1)}
-    return sum(term * factors.get(name, 1) for name, term in bound.terms.items())
-
-
 def _rows(cert: Certificate, shown: list[Bound]) -> list[int]:
     """Go on until each bound that can has fallen below the best constant."""
-    goal = cert.baseline or LARGEST_LOSS[cert.task] / 4
+    goal = baseline_at(cert, cert.n * 10**_MOST_DECADES) or LARGEST_LOSS[cert.task] / 4
     decades = 2
     for bound in shown:
         further = range(1, _MOST_DECADES)
@@ -102,18 +96,19 @@ def _rows(cert: Certificate, shown: list[Bound]) -> list[int]:
     return sorted({max(cert.n, 2), *map(round, rows.tolist())})
 
 
-def _mark_levels(panel: Axes, cert: Certificate, top: float) -> None:
+def _mark_levels(panel: Axes, cert: Certificate, rows: list[int], top: float) -> None:
     largest = LARGEST_LOSS[cert.task]
     label = f"vacuous from {largest:g} up"
     panel.axhspan(largest, top, color=FAINT, alpha=0.7, linewidth=0, zorder=0, label=label)
-    if cert.baseline:
-        label = f"informative below {text_below(cert.baseline, 3)}, the best constant"
-        panel.axhspan(1e-30, cert.baseline, color=GREEN, alpha=0.1, lw=0, zorder=0, label=label)
-    rows = max(cert.n, 2)
-    panel.axvline(rows, color=MUTED, linewidth=1)
+    if any(levels := [baseline_at(cert, n) for n in rows]):
+        label = "certified to beat a constant"
+        tops = np.maximum(levels, 1e-30)
+        panel.fill_between(rows, 1e-30, tops, color=GREEN, alpha=0.12, lw=0, zorder=0, label=label)
+    here = max(cert.n, 2)
+    panel.axvline(here, color=MUTED, linewidth=1)
     panel.annotate(
         f"n = {cert.n:,}",
-        (rows, 1),
+        (here, 1),
         (0, 3),
         xycoords=panel.get_xaxis_transform(),
         textcoords="offset points",

@@ -1,0 +1,155 @@
+"""The bounds on the risk: which of them apply, and the value of each at a share of δ."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from dagnorm import bounds
+from dagnorm.bounds.arguments import count
+from dagnorm.bounds.bets import betting_from_costs
+from dagnorm.bounds.counts import binomial
+from dagnorm.bounds.formula import Formula, Terms, total
+from dagnorm.bounds.means import deviation_terms
+from dagnorm.bounds.paper import A_PRIORI_CAVEAT
+from dagnorm.bounds.rounding import SLACK, below, text_above
+from dagnorm.bounds.sharper import LEAST_BASE, radius
+from dagnorm.certificates.records import LARGEST_LOSS, Bound
+from dagnorm.certificates.statistics import Statistics
+from dagnorm.certificates.tallies import Margins
+from dagnorm.magnitude import Magnitude
+
+VARIANCE_SLACK = 8 * SLACK
+"""A loss or a label on the unit scale is computed to within SLACK, and so is their mean."""
+
+Workings = tuple[Terms, dict[str, Any]]
+Statement = Callable[[float], Workings] | str
+"""A bound's terms and arguments at a share of δ, or the reason that it does not apply."""
+
+
+@dataclass(frozen=True)
+class APriori:
+    """What Theorem 3 needs to know about the training run.
+
+    ``barron_norm`` is the target's in the network's own coordinates, ``relus`` counts the ReLUs
+    that were trained, and ``objective`` is the value of J reached, which bounds ε.
+    """
+
+    barron_norm: float
+    relus: int
+    lam: float
+    objective: float
+
+
+def statements(statistics: Statistics, bits: int | None) -> dict[str, Statement]:
+    """List the bounds. The list depends on the setting and on n, and on no loss."""
+    setting, sums, n = statistics.setting, statistics.sums, statistics.n
+    norms, largest = setting.norms, LARGEST_LOSS[setting.task]
+    mean = min(sums.loss.mean + SLACK, 1.0)
+
+    def inverted_kl(delta: float, **given: int) -> Workings:
+        upper = bounds.compression(mean, bits=given.get("bits", 0), n=n, delta=delta)
+        return deviation_terms(sums.loss.mean, upper, largest), given
+
+    def betting(delta: float, **given: int) -> Workings:
+        upper = betting_from_costs(sums.loss_bets.costs(n), n=n, delta=delta, **given)
+        return deviation_terms(sums.loss.mean, upper, largest), given
+
+    def exact(delta: float) -> Workings:
+        upper = binomial(round(sums.loss.mean * n), n=n, delta=delta)
+        return deviation_terms(sums.loss.mean, upper, largest), {}
+
+    def bernstein(delta: float) -> Workings:
+        variance = sums.loss.central(2) * n / (n - 1) + VARIANCE_SLACK
+        terms = bounds.bernstein.terms(mean, variance=variance, n=n, delta=delta)
+        return {name: largest * term for name, term in terms.items()}, {}
+
+    listed: dict[str, Statement]
+    if norms is None:
+        if setting.task == "classification":
+            return {"binomial": exact, "kl": inverted_kl}
+        listed = {"betting": betting, "kl": inverted_kl}
+        listed["bernstein"] = bernstein if n > 1 else "It needs two rows."
+        return listed if setting.y_range.bounded else dict.fromkeys(listed, "It needs a range.")
+
+    def gap(formula: Formula[...], norm: Magnitude, delta: float, **given: float) -> Workings:
+        terms = formula.terms(norm, d=norms.d, n=n, delta=delta, **given)
+        return {"empirical": largest * mean, **terms}, {"norm": norm, "d": norms.d, **given}
+
+    def margin(
+        formula: Formula[...], norm: Magnitude, margins: Margins, delta: float, **given: float
+    ) -> Workings:
+        given = {"d": norms.d, "classes": setting.outputs, **given}
+        least = math.inf
+        chosen: Workings = {}, {}
+        for j, ramp in enumerate(margins.ramp_losses(n)):
+            terms = formula.terms(radius(j), margin=1, n=n, delta=delta, **given)
+            if total(terms) >= least:  # Both terms only grow with j.
+                break
+            terms = {"ramp loss": ramp + SLACK, **terms}
+            if total(terms) < least:
+                least = total(terms)
+                chosen = terms, {"norm": norm, "margin": norm / radius(j), **given}
+        return chosen
+
+    if setting.task == "classification":
+        by_base = bounds.base_aware_margin, norms.at_base, sums.base_margins
+        by_depth = bounds.depth_aware_margin, norms.at_1, sums.depth_margins
+        listed = {
+            "base_aware": partial(margin, *by_base, base=norms.base),
+            "depth_aware": partial(margin, *by_depth, depth=norms.depth),
+        }
+        if bits is not None:  # For a loss that is 0 or 1, no bet does better than kl.
+            listed["compression"] = partial(inverted_kl, bits=count(bits, "bits", least=0))
+    else:
+        listed = {
+            "a_posteriori": partial(gap, bounds.a_posteriori, norms.at_3),
+            "base_aware": partial(gap, bounds.base_aware, norms.at_base, base=norms.base),
+            "depth_aware": partial(gap, bounds.depth_aware, norms.at_1, depth=norms.depth),
+            "compression": "No code for the model was given."
+            if bits is None
+            else partial(betting, bits=count(bits, "bits", least=0)),
+        }
+    if norms.base <= LEAST_BASE:
+        listed["base_aware"] = f"It needs a base above 1.2071, and the base is {norms.base:g}."
+    return listed
+
+
+def evaluated(name: str, statement: Statement, delta: float, largest: float) -> Bound:
+    if isinstance(statement, str):
+        return Bound(name, math.inf, 0.0, "inapplicable", False, statement)
+    terms, given = statement(delta)
+    vacuous = total(terms) >= largest
+    note = f"Vacuous, because no risk can exceed {largest:g}." if vacuous else ""
+    return Bound(name, total(terms), delta, "certified", vacuous, note, terms, given)
+
+
+def demoted(bound: Bound, reason: str) -> Bound:
+    if bound.status == "inapplicable":
+        return bound
+    return replace(bound, status="indicative", note=f"{bound.note} {reason}".strip())
+
+
+def theorem_3(run: APriori | str, statistics: Statistics, delta: float) -> Bound:
+    """Theorem 3 holds whenever Theorem 2 does, so it is shown at that share and costs no δ."""
+    norms, largest = statistics.setting.norms, LARGEST_LOSS["regression"]
+    assert norms is not None
+    if isinstance(run, str):
+        return evaluated("a_priori", run, delta, largest)
+    least = bounds.least_lambda(norms.d)
+    if norms.base != 3:
+        return theorem_3(f"It needs base 3, and the base is {norms.base:g}.", statistics, delta)
+    if run.lam < below(least):
+        return theorem_3(f"It needs lam of at least {text_above(least)}.", statistics, delta)
+    given: dict[str, Any] = {
+        "barron_norm": float(run.barron_norm),
+        "d": norms.d,
+        "relus": int(run.relus),
+        "lam": float(run.lam),
+    }
+    terms = bounds.a_priori.terms(**given, n=statistics.n, delta=delta)
+    caveat = f"{A_PRIORI_CAVEAT} Here J is {text_above(run.objective)}."
+    return demoted(evaluated("a_priori", lambda _: (terms, given), delta, largest), caveat)
