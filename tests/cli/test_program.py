@@ -1,9 +1,11 @@
+import os
 import subprocess
 import sys
 
 import pytest
 
 import dagnorm as dn
+from dagnorm.cli.app import main
 
 LIGHT = """
 import sys, dagnorm
@@ -51,3 +53,41 @@ def test_the_demo_certifies_a_risk_that_lies_between_the_truth_and_the_papers_bo
     bounds = [certificate["bounds"][name]["value"] for name in ("base_aware", "a_posteriori")]
     assert found["true_risk"] < certificate["risk"] < bounds[0] < bounds[1] < 0.5
     assert (tmp_path / "demo.html").read_text().count("<img") == 2
+
+
+BOUND = [sys.executable, "-m", "dagnorm", "bound", "--norm", "6", "--d", "11", "--n", "1000"]
+
+
+def test_output_in_a_narrow_code_page_loses_nothing(monkeypatch, tmp_path):
+    (tmp_path / "e.csv").write_text("source,target,weight,kind\nλ,y,2,param\n", encoding="utf-8")
+    with open(tmp_path / "out", "w", encoding="cp1252") as out, pytest.raises(SystemExit):
+        monkeypatch.setattr(sys, "stdout", out)
+        main(["norm", str(tmp_path / "e.csv"), "--paths", "1"])
+    assert "λ → y" in (tmp_path / "out").read_text(encoding="utf-8")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="no device that is always full")
+@pytest.mark.parametrize("command", [BOUND, [*BOUND, "--help"]])
+def test_a_full_standard_output_is_one_message(command):
+    with open("/dev/full", "w") as full:
+        run = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (run.returncode, run.stderr.count("\n")) == (2, 1) and "No space" in run.stderr
+
+
+@pytest.mark.parametrize("path", ["x" * 300 + ".csv", "x/" * 3000, "~nobody-at-all/e.csv"], ids=len)
+@pytest.mark.parametrize(
+    "command",
+    ["norm {}", "norm {}.py:f", "norm e.csv --report {}", "prune e.csv --amount 0.5 -o {}"],
+)
+def test_an_impossible_path_is_one_message(command, path, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "e.csv").write_text("source,target,weight,kind\nx,y,2,param\n")
+    run = cli(*command.format(path).split())
+    assert (run.code, run.out, run.err.count("\n")) == (2, "", 1)
+
+
+@pytest.mark.parametrize("body", ["torch.empty(2**60, dtype=torch.int8)", "bytearray(2**60)"])
+def test_memory_that_runs_out_is_one_message(body, cli, tmp_path):
+    (tmp_path / "big.py").write_text(f"import torch\ndef build(): return {body}\n")
+    run = cli("norm", f"{tmp_path}/big.py:build")
+    assert run.code == 2 and run.err.startswith("Error: Memory ran out")

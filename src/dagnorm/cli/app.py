@@ -1,7 +1,12 @@
 """The ``dagnorm`` program: its commands, and how it reports errors and notices."""
 
+import errno
+import io
+import os
+import re
 import sys
 import warnings
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -16,6 +21,9 @@ from dagnorm.cli.predict import predict
 from dagnorm.cli.prune import prune
 from dagnorm.document import printable
 from dagnorm.errors import DagnormError, DagnormWarning
+from dagnorm.wording import naming_flags
+
+_NO_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc|failed to map segment")
 
 app = typer.Typer(
     add_completion=False,
@@ -43,17 +51,58 @@ def _program(
     """Measure, train and certify feed-forward neural networks through their path norm."""
 
 
-def _show_notice(message: Warning | str, *_details: object, **_more: object) -> None:
-    print(f"Note: {printable(str(message))}", file=sys.stderr)
-
-
 def main(arguments: list[str] | None = None) -> None:
     """Run the program. Bad input exits 2 with one message and no traceback."""
-    with warnings.catch_warnings():
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):  # Windows redirects in a code page without ℓ or λ
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    with warnings.catch_warnings(), naming_flags():
         warnings.simplefilter("default", DagnormWarning)
-        warnings.showwarning = _show_notice
+        warnings.showwarning = lambda message, *_, **__: _show("Note", message)
         try:
-            app(arguments, prog_name="dagnorm")
-        except DagnormError as error:
-            print(f"Error: {printable(str(error))}", file=sys.stderr)
+            try:
+                app(arguments, prog_name="dagnorm")
+            finally:
+                _flush()
+        except BrokenPipeError:  # the reader, such as head, has seen enough
+            sys.exit(1)
+        except Exception as error:
+            if (message := _explanation(error)) is None:
+                raise
+            _show("Error", message)
             sys.exit(2)
+
+
+def _show(kind: str, message: object) -> None:
+    with suppress(OSError):
+        print(f"{kind}: {printable(str(message))}", file=sys.stderr)
+
+
+def _flush() -> None:
+    """Write what is buffered now, while a failure can still be reported, and then only once."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def _explanation(error: BaseException) -> str | None:
+    """Return the message for an error that a user can mend, or None for a fault of ours."""
+    if _ran_out_of_memory(error):
+        return "Memory ran out. Use a smaller input, model or table, or a machine with more."
+    if isinstance(error, OSError) and error.filename:
+        return f"Cannot use {error.filename}: {error.strerror}. Check the path."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
+        return f"Cannot write the output: {error.strerror}. Free some space, or send it elsewhere."
+    return str(error) if isinstance(error, DagnormError | OSError) else None
+
+
+def _ran_out_of_memory(error: BaseException | None) -> bool:
+    """Look behind our own errors too, as a reader may have taken it for damage."""
+    return error is not None and (
+        isinstance(error, MemoryError)
+        or getattr(error, "errno", None) == errno.ENOMEM
+        or (isinstance(error, RuntimeError | ImportError) and bool(_NO_MEMORY.search(str(error))))
+        or _ran_out_of_memory(error.__context__)
+    )

@@ -1,5 +1,6 @@
 """From the MODEL of a command line to a `Graph` or a `Network`."""
 
+import os
 import random
 import sys
 from contextlib import redirect_stdout
@@ -15,7 +16,7 @@ from dagnorm import frontends
 from dagnorm.cli.builders import build
 from dagnorm.cli.model_options import read_shape
 from dagnorm.errors import DagnormError
-from dagnorm.files.disk import existing_file
+from dagnorm.files.disk import existing_file, expanded
 from dagnorm.files.model_file import is_model_file
 from dagnorm.frontends.torch.weights import load_weights
 from dagnorm.graph import Graph
@@ -53,7 +54,7 @@ class Request:
         home, colon, name = self.spec.partition(":")
         if home not in ("timm", "torchvision"):
             home, colon, name = self.spec.rpartition(":")
-        if Path(self.spec).expanduser().exists() or not colon or {"/", "\\"} & set(name[:1]):
+        if os.path.exists(expanded(self.spec)) or not colon or {"/", "\\"} & set(name[:1]):
             return self._file()
         if not home or not name:
             raise DagnormError(f"{self.spec!r} names no model. Give {_FORMS}.")
@@ -89,9 +90,9 @@ class Request:
         return Opened(frontends.capture(model, example, output=self.output), source)
 
     def _file(self) -> Opened:
-        path = Path(self.spec)
+        path = expanded(self.spec)
         suffix = path.suffix.lower()
-        if not suffix and not path.expanduser().exists():
+        if not suffix and not os.path.exists(path):
             raise DagnormError(f"{self.spec!r} is no file, and names no model. Give {_FORMS}.")
         if is_model_file(path):
             from dagnorm.estimators.regressor import load

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,9 +13,14 @@ from dagnorm.errors import DagnormError, suggestion
 PathLike = str | os.PathLike[str]
 
 
+def expanded(path: PathLike) -> Path:
+    """Expand ``~``. As in a shell, the ``~name`` of no known user is an ordinary name."""
+    return Path(os.path.expanduser(path))
+
+
 def existing_file(path: PathLike, what: str, *, max_bytes: int | None = None) -> Path:
     """Return ``path`` if it is a readable file that is neither empty nor too large."""
-    file = Path(path).expanduser()
+    file = expanded(path)
     try:
         if file.is_dir():
             raise DagnormError(f"{file} is a folder. Give the path of the {what}.")
@@ -40,9 +46,14 @@ def existing_file(path: PathLike, what: str, *, max_bytes: int | None = None) ->
 
 def check_writable(path: PathLike) -> Path:
     """Refuse a destination that cannot be written, before long work is spent on its contents."""
-    target = Path(os.path.realpath(Path(path).expanduser()))
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise DagnormError(f"{path} is a folder or a device. Give a file name to write to.")
+    target = Path(os.path.realpath(expanded(path)))
+    try:
+        if not stat.S_ISREG(target.stat().st_mode):
+            raise DagnormError(f"{path} is a folder or a device. Give a file name to write to.")
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise DagnormError(f"Cannot write {path}: {error.strerror}. Check the path.") from None
     if not os.path.isdir(target.parent):
         raise DagnormError(f"The folder {target.parent} does not exist. Create it first.")
     if not os.access(target.parent, os.W_OK):

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dagnorm.errors import DagnormError, UnsupportedModelError, first_line
 from dagnorm.files.disk import PathLike, existing_file
+from dagnorm.wording import argument
 
 MAX_BYTES = 2**31 - 1  # the most that protobuf parses
 MAX_EXTERNAL_BYTES = 2**34
@@ -129,7 +130,7 @@ class File:
         if self._external_bytes > MAX_EXTERNAL_BYTES:
             raise DagnormError(
                 f"{self.path} has more than the limit of {MAX_EXTERNAL_BYTES >> 30} GiB of "
-                "external data. Measure a part of it, with output=."
+                f"external data. Measure a part of it, with {argument('output')}."
             )
         return np.fromfile(data, dtype, math.prod(proto.dims), offset=offset).reshape(proto.dims)
 

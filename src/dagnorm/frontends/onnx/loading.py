@@ -19,6 +19,7 @@ from dagnorm.network.constants import Constant, not_finite, without_autocast
 from dagnorm.network.dag import Dag
 from dagnorm.network.ops import Input, Node, Origin
 from dagnorm.network.position_classes import Shape
+from dagnorm.wording import argument
 
 MAX_ROWS = 2**16
 
@@ -141,8 +142,8 @@ def _port(file: File, info: ValueInfoProto, given: Shape | None) -> _Port:
     row = sizes[batched:]
     if given is None and not all(row):
         raise DagnormError(
-            f"{has}, which leaves sizes open. Give the shape of one row, without the batch axis: "
-            "input_shape in Python, or --input-shape."
+            f"{has}, which leaves sizes open. Give the shape of one row, without the batch axis, "
+            f"as {argument('input_shape')}."
         )
     shape = Signature.read(tuple(row), None).shapes[0] if given is None else given
     if len(shape) != len(row) or any(n and n != m for n, m in zip(row, shape, strict=True)):
