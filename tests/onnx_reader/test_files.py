@@ -74,3 +74,66 @@ def test_a_nan_is_named(tmp_path):
 def test_damage_gives_an_error_or_a_network_that_measures(tmp_path):
     norms = survivors(lambda path: dn.path_norm(dn.load_onnx(path)), saved(small(), tmp_path), 1500)
     assert all(norm >= 0 for norm in norms)
+
+
+@pytest.mark.parametrize("step", ["Compress<axis=1>(s, keep)", "Unique(s)", "Tile(s, counts)"])
+def test_an_output_of_unknown_size_is_refused_and_not_dropped(step, tmp_path):
+    signature = "(float[1,3] x, int64[2] counts) => (float[1,3] a, b)"
+    body = f"a = Relu(x)  s = Neg(x)  b = {step}"
+    path = saved(model(signature, body, keep=np.array([True, False, True])), tmp_path)
+    with pytest.raises(dn.UnsupportedModelError, match="cannot be measured"):
+        dn.load_onnx(path)
+    assert dn.path_norm(dn.load_onnx(path, output="a")) == 3
+
+
+def test_nodes_may_come_in_any_order_but_not_in_a_cycle(tmp_path):
+    wanted, built = dn.path_norm(dn.load_onnx(saved(small(), tmp_path))), small()
+    built.graph.node.reverse()
+    assert dn.path_norm(agreeing(saved(built, tmp_path))) == wanted
+    with pytest.raises(dn.DagnormError, match="cycle"):
+        dn.load_onnx(saved(model("(float[N,3] x) => (y)", "y = Add(x, a) a = Relu(y)"), tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "norm"),
+    [("float x, float s", 2), ("float[N,3] x, float s", 6), ("float[4,3] x, float[3] s", 6)],
+)
+def test_an_input_needs_no_batch_axis(inputs, norm, tmp_path):
+    path = saved(model(f"({inputs}) => (y)", "y = Sub(x, s)"), tmp_path)
+    assert dn.path_norm(dn.load_onnx(path)) == norm
+
+
+def test_rows_are_checked_beside_an_input_that_they_share(tmp_path):
+    body = "m = ReduceMean(x, a)  y = Sub(m, s)"
+    with pytest.raises(dn.UnsupportedModelError, match="rows"):
+        dn.load_onnx(saved(model("(float[N,3] x, float s) => (y)", body, a=ints(0)), tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("signature", "body", "cause"),
+    [
+        ("(float[N,3] x) => ()", "y = Relu(x)", "no output"),
+        ("(float[N,3] x) => (y)", "y = Slice(x, a, a, a)", "empty"),
+        ("(float[2,0] x) => (y)", "y = Relu(x)", "size 0"),
+        ("(float[3,4] x, float[4,3] w) => (y)", "y = MatMul(x, w)", "product of two"),
+        ("(float[3,4] x, float[2,4] w) => (y)", "y = Concat<axis=0>(x, w)", "one batch"),
+    ],
+)
+def test_a_valid_file_is_refused_with_its_true_cause(signature, body, cause, tmp_path):
+    with pytest.raises(dn.UnsupportedModelError, match=cause):
+        dn.load_onnx(saved(model(signature, body, a=ints(1)), tmp_path))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("last", ["Ridge", "MLP"])
+def test_a_pipeline_with_an_imputer_and_chosen_columns(last, tmp_path):
+    skl2onnx = pytest.importorskip("skl2onnx")
+    from sklearn import compose, impute, linear_model, neural_network, pipeline, preprocessing
+
+    X, scaler = weights(30, 4), preprocessing.StandardScaler()
+    columns = compose.make_column_transformer((scaler, [3, 0]), ("passthrough", [1]))
+    end = linear_model.Ridge() if last == "Ridge" else neural_network.MLPRegressor(max_iter=1)
+    fitted = pipeline.make_pipeline(columns, impute.SimpleImputer(), end).fit(X, X[:, 0])
+    path = saved(skl2onnx.to_onnx(fitted, X[:1]), tmp_path)
+    network = agreeing(path, oracle=lambda _, rows: [fitted.predict(rows[0])[:, None]])
+    assert np.asarray(dn.lipschitz_bound(network, per="input"))[2] == 0

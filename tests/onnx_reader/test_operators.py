@@ -143,6 +143,16 @@ def test_resizing_agrees_in_every_mode(mode, coordinates, tmp_path):
         agreeing(saved(built, tmp_path))
 
 
+@pytest.mark.parametrize(
+    ("size", "count", "rounding", "coordinates"),
+    [(14, 19, "floor", "half_pixel"), (20, 6, "ceil", "half_pixel"), (7, 2, "ceil", "asymmetric")],
+)
+def test_a_tie_between_pixels_goes_the_stated_way(size, count, rounding, coordinates, tmp_path):
+    settings = {"coordinate_transformation_mode": coordinates, "axes": [2]}
+    settings["nearest_mode"] = f"round_prefer_{rounding}"
+    agreeing(saved(single("Resize", (1, size), None, None, ints(count), **settings), tmp_path))
+
+
 GRAPHS = {
     "shape arithmetic": """
         s = Shape(x) n = Gather(s, zero) c = Gather(s, one) half = Div(c, two)

@@ -19,6 +19,7 @@ from dagnorm.network.ops import Node
 from dagnorm.network.position_classes import Shape
 
 MAX_TABLE = 2**24  # positions along one axis, or entries of a table of positions
+EMPTY = "an empty tensor is read only where it is joined to others"
 
 Translation = Callable[..., Any]
 

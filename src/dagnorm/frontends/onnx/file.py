@@ -2,15 +2,17 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
 import onnx
 import onnx.inliner
 import torch
-from onnx import NodeProto, TensorProto
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx import GraphProto, NodeProto, TensorProto
 from torch import Tensor
 
 from dagnorm.errors import DagnormError, UnsupportedModelError, first_line
@@ -64,15 +66,21 @@ class File:
                 "it, or export the model with torch.onnx.export."
             )
         with self.reading("it"):
-            model = onnx.load_model_from_string(data)
+            try:
+                model = onnx.load_model_from_string(data)
+            except DecodeError:
+                raise Damage("it is cut short, or is not ONNX") from None
             self.opsets = {domain_of(entry.domain): entry.version for entry in model.opset_import}
-            require(model.graph.output and self.opsets, "it declares no output or no opset")
+            require(model.HasField("graph") and self.opsets, "it has no graph or no opset")
             self._check_size(model)
             if model.functions:
                 model = onnx.inliner.inline_local_functions(model)
                 self.opsets |= {domain_of(e.domain): e.version for e in model.opset_import}
-            require(not model.graph.sparse_initializer, "sparse initializers are not read")
         self.graph = model.graph
+        if self.graph.sparse_initializer:
+            raise UnsupportedModelError(f"{self.path} has sparse weights. Save them as dense ones.")
+        if not self.graph.output:
+            raise UnsupportedModelError(f"{self.path} declares no output. Export it with one.")
         if self.opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
             raise DagnormError(
                 f"{self.path} uses opset {self.opsets['']}, and {OLDEST_OPSET} is the oldest that "
@@ -81,16 +89,20 @@ class File:
 
     @contextmanager
     def reading(self, part: str) -> Iterator[None]:
-        """Report any failure in the block as damage to one part of the file."""
+        """Report any failure in the block as one in that part of the file."""
         try:
             yield
         except (DagnormError, Warning):
             raise
-        except Exception as error:  # a garbled setting can make NumPy or torch raise anything
-            cause = str(error) if isinstance(error, Damage) else first_line(error)
+        except Damage as fault:
             raise DagnormError(
-                f"{self.path} is not a whole, valid ONNX model: {part} cannot be read ({cause}). "
+                f"{self.path} is not a whole, valid ONNX model: {part} cannot be read ({fault}). "
                 "Export or download it again, and check the input shape if you gave one."
+            ) from None
+        except Exception as error:  # an odd setting can make NumPy or torch raise anything
+            raise DagnormError(
+                f"In {self.path}, {part} cannot be read ({first_line(error)}). If a runtime takes "
+                "the file, export it with other operators; if none does, get it again."
             ) from None
 
     def tensor(self, proto: TensorProto) -> Tensor:
@@ -158,3 +170,26 @@ class File:
 
 def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
+
+
+def in_order(graph: GraphProto) -> Sequence[NodeProto]:
+    """Return the nodes as they stand, but each after those whose results it reads."""
+    nodes = list(graph.node)
+    maker = {name: i for i, node in enumerate(nodes) for name in node.output if name}
+    needs = {i: [maker[n] for n in names_read(node) if n in maker] for i, node in enumerate(nodes)}
+    if all(j < i for i, before in needs.items() for j in before):
+        return nodes
+    try:
+        return [nodes[i] for i in TopologicalSorter(needs).static_order()]
+    except CycleError:
+        raise Damage("its nodes form a cycle") from None
+
+
+def names_read(node: NodeProto) -> Iterator[str]:
+    """Yield a node's inputs, and what its branches or its loop read from outside them."""
+    yield from node.input
+    for body in (setting.g for setting in node.attribute if setting.HasField("g")):
+        own = {name for inner in body.node for name in inner.output}
+        own.update(part.name for part in (*body.input, *body.initializer))
+        read = [name for inner in body.node for name in names_read(inner)]
+        yield from sorted({*read, *(info.name for info in body.output)} - own)

@@ -119,7 +119,8 @@ def _filled(call: OnnxCall, sizes: Constant) -> Constant:
 
 
 def _range(call: OnnxCall, start: Constant, limit: Constant, step: Constant) -> Constant:
-    count = max(math.ceil((known(limit) - known(start)) / known(step)), 0)
+    first, end, gap = (np.ravel(known(part)).item() for part in (start, limit, step))
+    count = max(math.ceil((end - first) / gap), 0)
     check_table(count)
     return Constant.of(start.example + step.example * torch.arange(count))
 

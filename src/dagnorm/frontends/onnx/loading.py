@@ -11,7 +11,7 @@ from onnx import ValueInfoProto
 from dagnorm.errors import DagnormError, UnsupportedModelError, notify, suggestion
 from dagnorm.files.disk import PathLike
 from dagnorm.frontends.build import moves, refusal
-from dagnorm.frontends.onnx.file import File, holds_floats, require
+from dagnorm.frontends.onnx.file import File, holds_floats
 from dagnorm.frontends.onnx.reader import Initializers, Reader
 from dagnorm.frontends.onnx.rows import OneRow, check_rows_apart, mixed
 from dagnorm.frontends.torch.signature import Signature
@@ -34,6 +34,10 @@ class _Port:
     shape: Shape  # of one row
     rows: int | None  # the size of its batch axis: 0 if that is left open, None if it has none
 
+    def batch(self, rows: int) -> Shape:
+        """Return its shape for one row, or else for its own batch, which is ``rows`` if open."""
+        return (1 if rows == 1 or self.rows is None else self.rows or rows, *self.shape)
+
 
 def load(path: PathLike, input_shape: Any, output: int | str | None) -> Dag:
     file = File(path)
@@ -42,7 +46,12 @@ def load(path: PathLike, input_shape: Any, output: int | str | None) -> Dag:
         infos = [info for info in file.graph.input if info.name not in initializers.protos]
         ports = _ports(file, [info for info in infos if _is_float(info)], input_shape)
         read = partial(_read, file, infos, ports, _outputs(file, output))
-        dag = _one_row(read, initializers, ports)
+        try:
+            dag = _one_row(read, initializers, ports)
+        except DagnormError as error:
+            if input_shape is None and not isinstance(error, UnsupportedModelError):
+                _refuse_empty(file, infos, 1)  # tried first as an open batch, which some write so
+            raise
         _check_finite(dag, initializers)
     refusal.strip_softmax(dag)
     for constant in dag.program:
@@ -51,7 +60,7 @@ def load(path: PathLike, input_shape: Any, output: int | str | None) -> Dag:
 
 
 def _one_row(read: Callable[..., Any], initializers: Initializers, ports: list[_Port]) -> Dag:
-    plain, sizes = partial(Reader, initializers), {port.rows for port in ports}
+    plain, sizes = partial(Reader, initializers), {port.rows for port in ports} - {None}
     if sizes == {0}:
         _, dag = read(plain, 1)
         try:
@@ -60,17 +69,21 @@ def _one_row(read: Callable[..., Any], initializers: Initializers, ports: list[_
             return dag  # it takes one row at a time, so there is nothing to mix
         check_rows_apart(batch, dag, 2, "Work on the other axes only.")
         return dag
-    if sizes <= {0, 1, None}:
+    if sizes <= {0, 1}:
         return read(plain, 1)[1]
 
     rows = max(size or 0 for size in sizes)
+    whole = f"if it has no batch axis, give the whole shape as {argument('input_shape')}."
+    reader, batch = read(plain, rows)
+    if not sizes <= {0, rows} or rows > MAX_ROWS:
+        raise UnsupportedModelError(
+            f"The inputs' first axes, of sizes {sorted(filter(None, sizes))}, cannot be one batch. "
+            f"Export the model with a batch of 1 and its weights inside; or, {whole}"
+        )
     remedy = (
         f"The file's first axis, of size {rows}, was taken for the batch. Export it with a batch "
-        "of 1 or a dynamic one; or, if it has no batch axis, give the whole input shape."
+        f"of 1 or a dynamic one; or, {whole}"
     )
-    if not sizes <= {0, rows} or rows > MAX_ROWS:
-        raise mixed(remedy)
-    reader, batch = read(plain, rows)
     try:
         _, dag = read(partial(OneRow, reader, rows), 1)
     except DagnormError:
@@ -88,7 +101,7 @@ def _read(
     rows: int,
 ) -> tuple[Reader, Dag]:
     """Translate the graph for a batch of some rows, or list what is in the way."""
-    nodes = [Node(Input(), (), (rows, *port.shape), Origin("", "input")) for port in ports]
+    nodes = [Node(Input(), (), port.batch(rows), Origin("", "input")) for port in ports]
     inputs = {
         i.name: Node(refusal.Refused(_INTEGERS), (), (), Origin(i.name, "input")) for i in infos
     }
@@ -105,7 +118,8 @@ def _read(
             moves.label(ends[-1], name, "output")
     dag = Dag(nodes, [end for end in ends if end.size])
     refusal.refuse_unsupported(dag)
-    require(dag.outputs, "its outputs are empty")
+    if not dag.outputs:
+        raise UnsupportedModelError(f"The outputs of {file.path} are empty, so it has no path.")
     return reader, dag
 
 
@@ -141,6 +155,7 @@ def _port(file: File, info: ValueInfoProto, given: Shape | None) -> _Port:
     batched = not whole and (len(sizes) > 1 or sizes == [0])
     row = sizes[batched:]
     if given is None and not all(row):
+        _refuse_empty(file, [info], len(sizes))
         raise DagnormError(
             f"{has}, which leaves sizes open. Give the shape of one row, without the batch axis, "
             f"as {argument('input_shape')}."
@@ -154,6 +169,17 @@ def _port(file: File, info: ValueInfoProto, given: Shape | None) -> _Port:
     if whole and sizes[0] > 1:
         notify(f"{has}, and all of that was measured as one input, without a batch axis.")
     return _Port(info.name, shape, sizes[0] if batched else None)
+
+
+def _refuse_empty(file: File, infos: Sequence[ValueInfoProto], axes: int) -> None:
+    """Refuse an input that is declared to have the size 0 along one of its first axes."""
+    for info in infos:
+        dims = info.type.tensor_type.shape.dim[:axes]
+        if any(dim.HasField("dim_value") and not dim.dim_value for dim in dims):
+            raise UnsupportedModelError(
+                f"The input {info.name!r} of {file.path} has an axis of size 0, so it is empty. "
+                f"If that stands for an open size, give {argument('input_shape')}."
+            )
 
 
 def _outputs(file: File, output: int | str | None) -> list[str]:

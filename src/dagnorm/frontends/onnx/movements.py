@@ -12,6 +12,7 @@ from dagnorm.errors import UnsupportedModelError
 from dagnorm.frontends.build import arithmetic, moves, refusal
 from dagnorm.frontends.build.moves import Value, rearranged
 from dagnorm.frontends.onnx.call import (
+    EMPTY,
     OnnxCall,
     axes_of,
     axis_of,
@@ -77,7 +78,7 @@ def _picked(values: Sequence[Value], positions: Indices) -> Value:
     return moves.gather(values, torch.tensor(positions))
 
 
-@rule("Identity", "ai.onnx.ml.ZipMap", constants=True)
+@rule("Identity", constants=True)
 def _identity(call: OnnxCall, x: Value) -> Value:
     return x
 
@@ -233,7 +234,10 @@ def _slice(call: OnnxCall, x: Value, *given: Any) -> Value:
 def _gather(call: OnnxCall, x: Value, index: Value) -> Value:
     if isinstance(x, Constant) and isinstance(index, Node):
         raise UnsupportedModelError(refusal.reason_for("embedding"))
-    axis = axis_of(call["axis"], len(x.shape))
+    return take(x, axis_of(call["axis"], len(x.shape)), index)
+
+
+def take(x: Value, axis: int, index: Value) -> Value:
     picked = _select(x, axis, _indices(index, x.shape[axis]).ravel())
     return reshape(picked, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
 
@@ -295,7 +299,8 @@ def pad(
     grown = [size + max(before, 0) + max(after, 0) for size, (before, after) in axes]
     check_table(max(checked(grown), default=0))
     padded = arithmetic.pad(x, widths, mode, fill)
-    require(padded.size, "it cuts everything away")
+    if not padded.size:
+        raise UnsupportedModelError(EMPTY)
     return padded
 
 

@@ -54,12 +54,6 @@ def _power(call: OnnxCall, x: Value, exponent: Value) -> Node:
     return spelled.power(x, exponent)
 
 
-@rule("ai.onnx.ml.Scaler")
-def _scaler(call: OnnxCall, x: Node) -> Node:
-    offset, scale = (Constant.of(torch.tensor(call[name])) for name in ("offset", "scale"))
-    return multiply(add(x, offset, 1, -1), scale)
-
-
 @rule("BatchNormalization")
 def _batch_norm(call: OnnxCall, x: Node, *statistics: Any) -> Node:
     if call["training_mode"] or call.outputs > 1:

@@ -14,9 +14,9 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 from dagnorm.errors import UnsupportedModelError
 from dagnorm.frontends.build import moves, refusal, registry
 from dagnorm.frontends.build.moves import Value
-from dagnorm.frontends.onnx import movements, nonlinear, products, windows  # noqa: F401
-from dagnorm.frontends.onnx.call import FOLDS, RULES, OnnxCall, checked, known
-from dagnorm.frontends.onnx.file import DTYPES, File, domain_of, holds_floats, require
+from dagnorm.frontends.onnx import classical, movements, nonlinear, products, windows  # noqa: F401
+from dagnorm.frontends.onnx.call import EMPTY, FOLDS, RULES, OnnxCall, checked, known
+from dagnorm.frontends.onnx.file import DTYPES, File, domain_of, holds_floats, in_order, require
 from dagnorm.frontends.onnx.folding import fold
 from dagnorm.frontends.torch.signature import MAX_INPUT_SIZE
 from dagnorm.network.constants import Constant
@@ -90,7 +90,7 @@ class Reader:
         }
         self._opaque = {n for n in inputs.values() if isinstance(n.op, refusal.Refused)}
         """Nodes of unknown shape, behind which only an operator's name can be judged."""
-        self.limit = MAX_INPUT_SIZE * max(node.shape[0] for node in inputs.values() if node.shape)
+        self.limit = MAX_INPUT_SIZE * max(math.prod(node.shape[:1]) for node in inputs.values())
 
     def __getitem__(self, name: str) -> Any:
         if name in self.values:
@@ -101,7 +101,7 @@ class Reader:
         return value
 
     def walk(self, graph: GraphProto) -> None:
-        for proto in graph.node:
+        for proto in in_order(graph):
             path = str(proto.name or next(iter(proto.output), ""))
             with self.file.reading(f"the {proto.op_type} node {path!r}"):
                 results = self._node(proto, [self[name] if name else None for name in proto.input])
@@ -122,8 +122,8 @@ class Reader:
         if not _nodes(inputs) and (call.name in FOLDS or call.name in RULES):
             return fold(call, *inputs)
         if call.name in RULES:
-            empty = call.name not in ("Concat", "Shape") and not all(n.size for n in _nodes(inputs))
-            require(not empty, "it reads an empty tensor")
+            if call.name not in ("Concat", "Shape") and not all(n.size for n in _nodes(inputs)):
+                raise UnsupportedModelError(EMPTY)
             return RULES[call.name](call, *inputs)
         if _is_registered(proto):
             return registry.activation(call.name.lower(), *inputs)
@@ -177,6 +177,9 @@ class Reader:
                 require(valid, f"it has no attribute {setting.name!r} of that type")
                 given[setting.name] = setting
             attributes = {key: self._attribute(setting) for key, setting in given.items()}
+            for key, value in attributes.items():
+                if isinstance(value, float) and math.isnan(value) and key != "replaced_value_float":
+                    raise UnsupportedModelError(f"its {key} is NaN")
         types = (self._types[name] for name in proto.input if name in self._types)
         dtype = DTYPES[next(filter(holds_floats, types), TensorProto.FLOAT)]
         version = schema.since_version if schema else 1
@@ -187,7 +190,6 @@ class Reader:
         if isinstance(value, TensorProto):
             return self.file.tensor(value)
         if isinstance(value, float):
-            require(not math.isnan(value), f"its {setting.name} is NaN")
             return float(str(np.float32(value)))  # the 0.01 that was meant, not 0.009999999776
         return value.decode() if isinstance(value, bytes) else value
 
@@ -201,11 +203,12 @@ class Reader:
         for name in proto.output[first:]:
             tensor = inferred.get(name, onnx.TypeProto()).tensor_type
             shape = tuple(dim.dim_value for dim in tensor.shape.dim)
-            results.append(Node(refusal.Refused(reason), nodes, shape))
+            # An open size reads as 0, and the node must not then pass for an empty one.
+            sized = tensor.HasField("shape") and min(shape, default=1) > 0
+            sized = sized and math.prod(shape) <= self.limit
+            results.append(Node(refusal.Refused(reason), nodes, shape if sized else ()))
             self._types[name] = tensor.elem_type
-            if not (tensor.HasField("shape") and min(shape, default=1) > 0) or (
-                math.prod(shape) > self.limit
-            ):
+            if not sized:
                 self._opaque.add(results[-1])
         return results
 

@@ -70,7 +70,9 @@ def check_rows_apart(batch: Dag, single: Dag, rows: int, remedy: str) -> None:
     inputs = [torch.randn(n.shape, generator=generator, dtype=torch.float64) for n in batch.inputs]
     chosen = [0, rows - 1]
     together = batch.compute([x[None] for x in inputs], batch.values())
-    alone = single.compute([x[chosen].unsqueeze(1) for x in inputs], single.values())
+    alone = single.compute(
+        [x[chosen if len(x) > 1 else [0, 0]].unsqueeze(1) for x in inputs], single.values()
+    )
     for joint, apart, node in zip(together, alone, single.outputs, strict=True):
         if not _holds(joint[0], apart, rows):
             places = {f"{n.call} in {n.path}": None for n in single.nodes if may_mix_rows(n)}

@@ -21,6 +21,8 @@ from dagnorm.network.position_classes import Indices, Shape
 
 AnyFloats = NDArray[np.floating[Any]]
 
+_TIE = 1e-6  # how near halfway onnxruntime takes a float32 coordinate to be a tie
+
 
 @dataclass(frozen=True)
 class _Window:
@@ -209,22 +211,25 @@ def _coordinates(call: OnnxCall, size: int, count: int, scale: np.floating[Any])
         return x * (size - 1) / max(count - 1, 1)
     if mode == "tf_crop_and_resize":
         raise UnsupportedModelError("resizing a crop is not read; slice first, and then resize")
+    if mode == "half_pixel_symmetric":
+        offset = size / 2 * (1 - count / (scale * size))
+        return (offset + (x.astype(float) + 0.5) / float(scale) - 0.5).astype(x.dtype)
     offsets = {
         "half_pixel": -0.5,
         "pytorch_half_pixel": -0.5 if count > 1 else -0.5 / scale,
-        "half_pixel_symmetric": (size - count / scale) / 2 - 0.5,
         "tf_half_pixel_for_nn": 0,
     }
     return (x + 0.5) / scale + offsets[mode]
 
 
 def _nearest(call: OnnxCall, at: AnyFloats, scale: float) -> Indices:
+    tie = np.abs(at - np.floor(at) - 0.5) <= _TIE
     rounded = {
         None: np.ceil(at) if scale < 1 else np.floor(at),
         "floor": np.floor(at),
         "ceil": np.ceil(at),
-        "round_prefer_floor": np.ceil(at - 0.5),
-        "round_prefer_ceil": np.floor(at + 0.5),
+        "round_prefer_floor": np.where(tie, np.floor(at), np.round(at)),
+        "round_prefer_ceil": np.where(tie, np.ceil(at), np.round(at)),
     }
     return rounded[call["nearest_mode"]].astype(np.int64)
 
