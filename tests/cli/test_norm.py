@@ -1,13 +1,20 @@
 """``dagnorm norm`` and ``dagnorm prune``, and the checkpoints that they read and write."""
 
 import argparse
+import json
+import os
+import pickle
 import runpy
+import zipfile
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from garbling import survivors
-from network_cases import norm_of, scrambled
+from network_cases import Forward, norm_of, scrambled
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 import dagnorm as dn
 from dagnorm.frontends.torch.weights import load_weights
@@ -78,6 +85,15 @@ def prefixed(state, prefix):
         lambda s, path: torch.save({"model": prefixed(s, "module._orig_mod.")}, path),
         lambda s, path: torch.save({"net": s, "args": argparse.Namespace(lr=1)}, path),
         lambda s, path: torch.save(s, path, _use_new_zipfile_serialization=False),
+        lambda s, path: torch.save(s, path, pickle_protocol=4),
+        lambda s, path: torch.save(
+            {"model": s, "loss": np.ones(2), "to": Path("."), "seen": {1}}, path, pickle_protocol=5
+        ),
+        lambda s, path: torch.save(
+            s, path, pickle_protocol=4, _use_new_zipfile_serialization=False
+        ),
+        lambda s, path: Path(path).write_bytes(pickle.dumps(s)),
+        lambda s, path: torch.save(prefixed(s, "module.") | {"n_averaged": torch.tensor(9)}, path),
     ],
 )
 def test_a_checkpoint_as_people_save_it_is_the_one_measured(save, cli, trained):
@@ -103,7 +119,129 @@ def test_a_checkpoint_that_does_not_fit_is_never_measured(content, cause, cli, t
     assert (run.code, run.out) == (2, "") and cause in run.err
 
 
-@pytest.mark.parametrize("save", [save_file, torch.save])
+class Command:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.parametrize("form", ["archive", "old", "plain"])
+def test_code_in_a_checkpoint_never_runs(protocol, form, cli, trained):
+    content = trained.state_dict() | {"hook": Command()}
+    zipped = form == "archive"
+    torch.save(content, "w.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    if form == "plain":
+        Path("w.pt").write_bytes(pickle.dumps(content, protocol))
+    run = cli("norm", "net.py:build", "--weights", "w.pt")
+    assert "mkdir" in run.err and "could run code" in run.err and not Path("ran").exists()
+
+
+@pytest.mark.parametrize("given", ["w", "w/m.safetensors.index.json", "w/m-2-of-2.safetensors"])
+def test_shards_are_read_from_their_folder_their_index_or_one_of_them(given, cli, trained):
+    state, folder = trained.state_dict(), Path("w")
+    shard = {key: f"m-{1 + i % 2}-of-2.safetensors" for i, key in enumerate(state)}
+    folder.mkdir()
+    (folder / "m.safetensors.index.json").write_text(json.dumps({"weight_map": shard}))
+    for name in set(shard.values()):
+        save_file({key: state[key] for key in state if shard[key] == name}, folder / name)
+    arguments = "net.py:build", "--weights", given
+    found = cli("norm", *arguments, "--json").json
+    assert found["weighted_path_norm"]["value"] == pytest.approx(norm_of(trained, (3,)))
+    first = folder / "m-1-of-2.safetensors"
+    assert "overwrite" in cli("prune", *arguments, "--amount", 0.5, "-o", first).err
+    first.unlink()
+    assert "no shard" in cli("norm", *arguments).err
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dim", [0, 1, None])
+@pytest.mark.parametrize(("saved", "built"), [(0, 1), (1, 0), (0, 2), (1, 2), (0, 0)])
+def test_weight_norm_loads_into_either_form_or_a_plain_layer(saved, built, dim, tmp_path):
+    forms = nn.utils.weight_norm, nn.utils.parametrizations.weight_norm, lambda layer, dim: layer
+    source, model = (nn.Sequential(forms[i](nn.Conv1d(2, 3, 2), dim=dim)) for i in (saved, built))
+    torch.save(prefixed(scrambled(source).state_dict(), "generator."), tmp_path / "w.pt")
+    load_weights(model, tmp_path / "w.pt")
+    x = torch.randn(4, 2, 5)
+    torch.testing.assert_close(model(x), source(x))
+
+
+class Gain(nn.Module):
+    def __init__(self, gain=1.0):
+        super().__init__()
+        self.gain = gain
+
+    def forward(self, x):
+        return x * (self.gain["by"] if isinstance(self.gain, dict) else self.gain)
+
+    def get_extra_state(self):
+        return self.gain
+
+    def set_extra_state(self, state):
+        self.gain = state
+
+
+@pytest.mark.parametrize("gain", [7, {"by": 7.0}, {"by": torch.tensor(7.0)}, torch.full((1,), 7.0)])
+def test_extra_state_is_loaded(gain, tmp_path):
+    torch.save({"model": nn.Sequential(Gain(gain), Gain(2)).state_dict()}, tmp_path / "w.pt")
+    model = nn.Sequential(Gain(), Gain())
+    load_weights(model, tmp_path / "w.pt")
+    assert dn.path_norm(model, (1,)) == 14
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [(nn.Identity(), "Missing keys: 1._extra_state"), (Gain({"by": np.float32(2)}), "NumPy")],
+)
+def test_extra_state_that_cannot_be_loaded_is_an_error(second, cause, tmp_path):
+    torch.save(nn.Sequential(Gain(), second).state_dict(), tmp_path / "w.pt")
+    with pytest.raises(dn.DagnormError, match=cause):
+        load_weights(nn.Sequential(Gain(), Gain()), tmp_path / "w.pt")
+
+
+def two_heads(m, x):
+    a, b = m.body(x).clamp(max=float("inf")).chunk(2, 1)
+    token = m.token.expand(x.size(0), 1, 3)
+    flat = torch.cat([token, a, b * torch.tensor([2.0])], 1).view(x.size(0), -1)
+    return {"logits": m.head(flat), "most": flat.max(1)[0]}
+
+
+def exported(model, rows, path, **options):
+    torch.export.save(torch.export.export(model.eval(), (torch.ones(rows, 2, 3),), **options), path)
+
+
+@pytest.mark.parametrize(("rows", "dynamic"), [(1, False), (3, False), (3, True)])
+def test_an_exported_program_measures_as_its_model(rows, dynamic, cli, tmp_path):
+    body = nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2), nn.ReLU(), nn.Dropout())
+    model = scrambled(Forward(two_heads, body=body, token=torch.ones(3), head=nn.Linear(9, 2)))
+    shapes = {"inputs": ({0: torch.export.Dim.DYNAMIC},)} if dynamic else None
+    exported(model, rows, tmp_path / "m.pt2", dynamic_shapes=shapes)
+    for output in None, "logits":
+        chosen = ("--select-output", output) if output else ()
+        found = cli("norm", tmp_path / "m.pt2", *chosen, "--json").json
+        network = dn.capture(model, (2, 3), output=output)
+        assert found["path_norm"]["value"] == pytest.approx(float(dn.path_norm(network)))
+        names = [layer.name for layer in dn.layer_masses(network)]
+        assert [layer["name"] for layer in found["layers"]] == names
+
+
+def test_an_exported_program_that_mixes_rows_or_reaches_files_is_refused(cli, tmp_path):
+    path = tmp_path / "m.pt2"
+    exported(Forward(lambda m, x: x.relu() - x.mean(0)), 3, path)
+    assert "batch of 3" in cli("norm", path).err
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    for target in b"os.system", b"torch.ops.aten.from_file.default":
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, data in parts.items():
+                archive.writestr(name, data.replace(b"torch.ops.aten.relu.default", target))
+        assert "not a plain tensor operator" in cli("norm", path).err
+    path.write_bytes(path.read_bytes()[:-50])
+    assert "torch.export.save" in cli("norm", path).err
+
+
+@pytest.mark.parametrize(
+    "save", [save_file, torch.save, lambda state, path: torch.save(state, path, pickle_protocol=4)]
+)
 def test_a_damaged_checkpoint_gives_an_error_or_loads(save, trained, tmp_path):
     save(trained.state_dict(), "w.bin")
     assert set(survivors(lambda path: load_weights(trained, path), tmp_path / "w.bin")) <= {""}
@@ -121,7 +259,7 @@ def test_a_damaged_checkpoint_gives_an_error_or_loads(save, trained, tmp_path):
         (["net.py:conv", "--input-shape", "3,9"], "fails on an input of shape (1, 3, 9)"),
         (["net.py:conv", "--input-shape", "2,-1"], "is not a shape"),
         (["edges.csv", "--random-weights"], "does not apply to an edge list"),
-        (["edges.csv", "--q", "0"], "q must be above 0"),
+        (["edges.csv", "--q", "0"], "q must be from"),
     ],
 )
 def test_bad_input_exits_2_with_a_remedy(arguments, cause, cli, trained):

@@ -18,7 +18,11 @@ ShapeOption = Annotated[
 ]
 WeightsOption = Annotated[
     Path | None,
-    typer.Option("--weights", metavar="FILE", help="Load safetensors or a PyTorch checkpoint."),
+    typer.Option(
+        "--weights",
+        metavar="FILE",
+        help="Load safetensors, whole or in shards, or a PyTorch checkpoint.",
+    ),
 ]
 RandomFlag = Annotated[
     bool, typer.Option("--random-weights", help="Keep the initial weights; download nothing.")

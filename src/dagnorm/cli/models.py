@@ -16,8 +16,10 @@ from dagnorm import frontends
 from dagnorm.cli.builders import build
 from dagnorm.cli.model_options import read_shape
 from dagnorm.errors import DagnormError
+from dagnorm.files.checkpoint import checkpoint_files
 from dagnorm.files.disk import existing_file, expanded
 from dagnorm.files.model_file import is_model_file
+from dagnorm.frontends.torch.exported import load_exported
 from dagnorm.frontends.torch.weights import load_weights
 from dagnorm.graph import Graph
 from dagnorm.graph.module import GraphModule
@@ -25,9 +27,9 @@ from dagnorm.network import Network
 
 _FORMS = (
     "timm:NAME, torchvision:NAME, file.py:factory, package.module:factory, or the path of an "
-    "edge list, an ONNX file or a model that dagnorm fit saved"
+    "edge list, an ONNX file, a .pt2 file or a model that dagnorm fit saved"
 )
-_CHECKPOINTS = ".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".tar", ".pkl"
+_CHECKPOINTS = ".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".tar", ".pkl", ".json"
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Request:
     def _built(self, home: str, name: str) -> Opened:
         example = self._example()
         if self.weights:
-            existing_file(self.weights, "checkpoint")
+            checkpoint_files(self.weights)
         for seed in random.seed, np.random.seed, torch.manual_seed:
             seed(0)
         built = build(home, name, pretrained=not (self.weights or self.random_weights))
@@ -106,6 +108,11 @@ class Request:
             network = frontends.load_onnx(path, self._example(), output=self.output)
             folded = "Exporters fold batch norm into the layer before, which can lower the norm."
             return Opened(network, self.spec, (folded,))
+        if suffix == ".pt2":
+            self._refuse_flags("an exported program", allowed=("--select-output",))
+            program = load_exported(path)
+            network = frontends.capture(program, program.examples, output=self.output)
+            return Opened(network, self.spec)
         if suffix == ".py":
             raise DagnormError(f"Name the function that builds the model: {self.spec}:factory.")
         if suffix in _CHECKPOINTS:

@@ -21,7 +21,7 @@ from dagnorm.magnitude import Magnitude
 
 if TYPE_CHECKING:
     from dagnorm.cli.models import Opened
-    from dagnorm.measure import HeavyPath, Layer, Summary
+    from dagnorm.measure import HeavyPath, LayerMass, Summary
 
 _STEEPEST = 5
 _DRAWN_NEURONS = 40
@@ -34,7 +34,7 @@ def norm(
         typer.Argument(
             metavar="MODEL",
             help="timm:NAME, torchvision:NAME, file.py:factory, package.module:factory, an edge "
-            "list, an ONNX file, or a model that fit saved.",
+            "list, an ONNX or .pt2 file, or a model that fit saved.",
         ),
     ],
     input_shape: ShapeOption = None,
@@ -84,7 +84,7 @@ class _Result:
     classical: Magnitude
     lipschitz: Magnitude
     summary: Summary
-    layers: list[Layer]
+    layers: list[LayerMass]
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -59,18 +59,26 @@ def prune(
 ) -> None:
     """Remove the lightest weights, and bound the output's change."""
     from dagnorm.cli.models import Request
-    from dagnorm.files.checkpoint import write_checkpoint
+    from dagnorm.files.checkpoint import checkpoint_files, write_checkpoint
     from dagnorm.files.model_file import is_model_file
     from dagnorm.frontends.torch.weights import folded_masks
     from dagnorm.measure.pruning import check_request
 
     check_request(amount, tolerance, rounds)
-    check_is_new(output, model, model.rpartition(":")[0], weights)
+    check_is_new(
+        output,
+        model,
+        model.rpartition(":")[0],
+        weights,
+        *(checkpoint_files(weights) if weights else ()),
+    )
     if is_model_file(model):
         raise DagnormError(
             f"{model} was pruned as it was fitted, and cutting more would void its certificate. "
             "For a smaller model, fit again with a larger --lam."
         )
+    if model.lower().endswith(".pt2"):
+        raise DagnormError("An exported program is not pruned. Name its model: file.py:factory.")
     opened = Request(model, input_shape, weights, random_weights, select_output).open()
     network = opened.network
     module = getattr(network, "model", None)

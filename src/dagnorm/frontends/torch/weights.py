@@ -1,5 +1,6 @@
 """Putting a checkpoint into a model: all of it and nothing else, or an error."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import reduce
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dagnorm.errors import DagnormError, first_line, notify
-from dagnorm.files.checkpoint import State, read_checkpoint
+from dagnorm.files.checkpoint import State, check_was_read, is_extra_state, read_checkpoint
 from dagnorm.files.disk import PathLike
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -16,6 +17,9 @@ _USUAL_KEYS = {
     *("", "state_dict", "model", "model_state_dict", "model_state", "module"),
     *("net", "network", "params", "weights"),
 }
+_WEIGHT_NORM = re.compile(
+    r"(?P<module>(?:.*\.)?)(?:(?P<old>\w+)_g|parametrizations\.(?P<new>\w+)\.original0)"
+)
 _SHOWN = 4
 
 
@@ -33,64 +37,100 @@ class _Match:
 
 
 def load_weights(model: nn.Module, path: PathLike) -> str:
-    """Load a file into ``model``, and return the keys under which its weights were found."""
-    own = {k: t for k, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
+    """Load a checkpoint into ``model``, and return the keys under which its weights were found."""
+    own = model.state_dict(keep_vars=True)
+    own = {k: v for k, v in own.items() if isinstance(v, Tensor) or is_extra_state(k)}
     matches = {place: _match(group, own) for place, group in read_checkpoint(path).items()}
     place = _chosen(matches, path)
     state = matches[place].state
-    _check_tensors(state, own, path)
-    floats = [name for name in state if own[name].is_floating_point()]
-    if any(torch.promote_types(state[n].dtype, own[n].dtype) != own[n].dtype for n in floats):
+    check_was_read(state, path)
+    tensors = {name: tensor for name, tensor in state.items() if not is_extra_state(name)}
+    _check_tensors(tensors, own, path)
+    floats = [name for name in tensors if own[name].is_floating_point()]
+    if any(torch.promote_types(tensors[n].dtype, own[n].dtype) != own[n].dtype for n in floats):
         # Rounding the weights on their way in would measure other weights than the file's.
-        model.to(reduce(torch.promote_types, (state[n].dtype for n in floats), torch.float32))
+        model.to(reduce(torch.promote_types, (tensors[n].dtype for n in floats), torch.float32))
     try:
-        model.load_state_dict(state, strict=False, assign=any(t.is_meta for t in own.values()))
-    except RuntimeError as error:
+        unset = any(own[name].is_meta for name in tensors)
+        model.load_state_dict(state | tensors, strict=False, assign=unset)
+    except Exception as error:  # set_extra_state is the model's own code
         raise DagnormError(
-            f"{path} cannot be loaded ({first_line(error)}). Save dense float weights."
+            f"{path} cannot be loaded ({first_line(error)}). Save dense float weights, from the "
+            "same version of the model."
         ) from None
     return place
 
 
 def _match(group: State, own: State) -> _Match:
     """Pair the keys as they are, without wrappers' names, or without a prefix that all share."""
-    group = folded_masks(group, own)
-    readings = [({key: key for key in group}, {key: key for key in own})]
-    theirs, ours = _unwrapped(group), _unwrapped(own)
-    while len(theirs) == len(group) and len(ours) == len(own):
+    group = {key: value for key, value in group.items() if key in own or not _is_counter(key)}
+    readings = [(group, {key: key for key in own})]
+    theirs, ours = {short: group[key] for short, key in _unwrapped(group).items()}, _unwrapped(own)
+    while theirs and len(theirs) == len(group) and len(ours) == len(own):
         readings.append((theirs, ours))
         if len({key.partition(".")[0] for key in theirs}) > 1 or "." not in min(theirs):
             break
-        theirs = {short.partition(".")[2]: key for short, key in theirs.items()}
+        theirs = {key.partition(".")[2]: value for key, value in theirs.items()}
 
-    def paired(theirs: dict[str, str], ours: dict[str, str]) -> _Match:
-        state = {ours[short]: group[key] for short, key in theirs.items() if short in ours}
-        filled = {id(own[name]) for name in state}  # safetensors keeps one name of a tied weight
-        missing = [name for name, tensor in own.items() if id(tensor) not in filled]
-        unexpected = [key for short, key in theirs.items() if short not in ours]
-        return _Match(state, _that_matter(missing), _that_matter(unexpected))
+    def identity(name: str) -> object:  # safetensors keeps one name of a tied weight
+        return name if is_extra_state(name) else id(own[name])
+
+    def paired(theirs: State, ours: dict[str, str]) -> _Match:
+        theirs = folded_masks(_weight_norms(theirs, ours), ours)
+        state = {ours[key]: value for key, value in theirs.items() if key in ours}
+        filled = set(map(identity, state))
+        missing = [name for name in own if identity(name) not in filled and not _is_counter(name)]
+        return _Match(
+            state, missing, [key for key in theirs if key not in ours and not _is_counter(key)]
+        )
 
     return min((paired(*reading) for reading in readings), key=lambda match: match.faults)
 
 
 def folded_masks(state: State, own: Collection[str]) -> State:
     """Multiply each pruning mask into its weight, unless the keys ``own`` have a place for it."""
-    state, kept = dict(state), tuple(key for key in _unwrapped(own) if key.endswith("_orig"))
-    for short, key in _unwrapped(state).items():
+    state = dict(state)
+    for key in [key for key in state if key.endswith("_orig") and key not in own]:
         name = key.removesuffix("_orig")
-        mask = state.get(f"{name}_mask") if name != key and not short.endswith(kept) else None
-        if mask is not None and mask.shape == state[key].shape:
+        if f"{name}_mask" in state and state[f"{name}_mask"].shape == state[key].shape:
             state[name] = state.pop(key) * state.pop(f"{name}_mask")
     return state
+
+
+def _weight_norms(state: State, own: Collection[str]) -> State:
+    """Write each weight norm as the model has it: in PyTorch's old form, its new one, or folded."""
+    state = dict(state)
+    for key in [key for key in state if key not in own]:
+        if not (found := _WEIGHT_NORM.fullmatch(key)):
+            continue
+        module, name = found["module"], found["old"] or found["new"]
+        old = f"{module}{name}_g", f"{module}{name}_v"
+        new = tuple(f"{module}parametrizations.{name}.original{i}" for i in "01")
+        given, other = (old, new) if found["old"] else (new, old)
+        if given[1] not in state:
+            continue
+        length, direction = (state[part] for part in given)
+        if other[0] in own:
+            state |= {ours: state.pop(theirs) for ours, theirs in zip(other, given, strict=True)}
+        elif module + name in own and _is_length_of(length, direction):
+            wide = torch.promote_types(direction.dtype, torch.float32)
+            size = direction.to(wide).square().sum_to_size(length.shape).sqrt()
+            state[module + name] = state.pop(given[1]) * (state.pop(given[0]) / size)
+    return state
+
+
+def _is_length_of(length: Tensor, direction: Tensor) -> bool:
+    sizes = zip(length.shape, direction.shape, strict=False)
+    return length.ndim in (0, direction.ndim) and all(n in (1, m) for n, m in sizes)
 
 
 def _unwrapped(keys: Collection[str]) -> dict[str, str]:
     return {".".join(p for p in key.split(".") if p not in _WRAPPERS): key for key in keys}
 
 
-def _that_matter(keys: list[str]) -> list[str]:
-    """Batch norm's step counter, which older files lack, plays no part in the function."""
-    return [key for key in keys if not key.endswith("num_batches_tracked")]
+def _is_counter(key: str) -> bool:
+    """The step counts of batch norm and of `AveragedModel` play no part in the function."""
+    return key.rpartition(".")[2] in ("num_batches_tracked", "n_averaged")
 
 
 def _chosen(matches: dict[str, _Match], path: PathLike) -> str:
