@@ -1,16 +1,17 @@
 """Reading a table of a million rows, beside pandas.
 
-python benchmarks/tables.py
+python benchmarks/run.py tables
 """
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from harness import compare
 
-from dagnorm.files.table import read_table
+import dagnorm as dn
 
 ROWS = 10**6
 
@@ -27,15 +28,23 @@ def sample():
 
 
 def reading():
-    frame = sample()
+    frame, european = sample(), {"sep": ";", "decimal": ","}
+    formats = {
+        "CSV": (frame.to_csv, pd.read_csv),
+        "CSV with decimal commas": (
+            partial(frame.to_csv, **european),
+            partial(pd.read_csv, **european),
+        ),
+        "Parquet file": (frame.to_parquet, pd.read_parquet),
+    }
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "table.csv")
-        for name, style in [("CSV", {}), ("CSV with decimal commas", {"sep": ";", "decimal": ","})]:
-            frame.to_csv(path, index=False, **style)
+        path = Path(folder, "table")
+        for name, (write, read) in formats.items():
+            write(path, index=False)
             compare(
                 f"Reading a {name}, a million rows of 10 columns",
-                lambda: read_table(path, target="y"),
+                lambda: dn.read_table(path, target="y"),
                 "pandas, told the format",
-                lambda style=style: pd.read_csv(path, **style),
+                partial(read, path),
                 repeats=3,
             )

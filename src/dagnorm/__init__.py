@@ -26,6 +26,7 @@ _HOMES = {
     ),
     "network": ("ActivationRule", "Network"),
     "estimators.regressor": ("PathNormRegressor", "load"),
+    "tables.reading": ("read_table",),
     "optim.penalty": ("PathPenalty",),
     "optim.proximal": ("ProximalAdam",),
 }  # fmt: skip
@@ -69,6 +70,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from dagnorm.optim.penalty import PathPenalty as PathPenalty
     from dagnorm.optim.proximal import ProximalAdam as ProximalAdam
     from dagnorm.report import plots as plots
+    from dagnorm.tables.reading import read_table as read_table
 else:
 
     def __getattr__(name: str) -> object:

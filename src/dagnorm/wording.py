@@ -9,7 +9,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 _FLAGS = ContextVar("flags", default=False)
-_FLAG_OF = {"n_jobs": "jobs", "random_state": "seed", "sample_weight": "weight", "groups": "group"}
+_FLAG_OF = {
+    "groups": "group",
+    "n_jobs": "jobs",
+    "output": "select-output",
+    "random_state": "seed",
+    "sample_weight": "weight",
+}
 
 
 @contextmanager
@@ -26,6 +32,8 @@ def argument(name: str, value: object = None) -> str:
     """Write ``y_range=(0, 1)`` for a caller of the library, and ``--y-range 0 1`` for a command."""
     if not _FLAGS.get():
         return name if value is None else f"{name}={value!r}"
+    if name == "unsupported":
+        return f"--{value}"
     flag = f"--{'no-' * (value is False)}{_FLAG_OF.get(name, name).replace('_', '-')}"
     if value is None or isinstance(value, bool):
         return flag

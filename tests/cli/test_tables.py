@@ -86,7 +86,6 @@ def test_certify_takes_new_rows_and_sees_old_ones(fitted, cli):
     ("arguments", "cause"),
     [
         (["fit", "houses.csv", "--target", "prize", "-o", "m"], "Did you mean 'price'"),
-        (["fit", "houses.csv", "--target", "heating", "-o", "m"], "line 2"),
         (["fit", "houses.csv", "--target", "price", "-o", "houses.csv"], "overwrite"),
         (["fit", "houses.csv", "--target", "price", "-o", "no/m"], "does not exist"),
         (["fit", "houses.csv", *FIT, "-o", "m", "--holdout", 20], "Try 0.2"),

@@ -10,8 +10,8 @@ from dagnorm.document import Document
 from dagnorm.files.checkpoint import write_checkpoint
 from dagnorm.files.disk import existing_file
 from dagnorm.files.model_file import write_model
-from dagnorm.files.table import write_csv
 from dagnorm.report.page import write_page
+from dagnorm.tables.writing import write_csv
 
 WRITERS = {
     "edge list": lambda path: Case(0).graph().to_csv(path),

@@ -11,7 +11,7 @@ from table_cases import QUICK, houses
 from torch import nn
 
 import dagnorm as dn
-from dagnorm.report.curves import value_at
+from dagnorm.certificates.projection import value_at
 
 NAMES = "<b>x</b>", "[red]", "$a_$"
 

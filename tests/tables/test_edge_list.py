@@ -25,7 +25,21 @@ def test_a_written_graph_comes_back_with_its_roles_in_order(seed, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["=1+1", "#x", " a ", 'say "hi"', "a,b", "two\nlines", "NA", "007", "'q", "é", "a;b"]
+    "name",
+    [
+        "=1+1",
+        "#x",
+        " a ",
+        'say "hi"',
+        "a,b",
+        "two\nlines",
+        "NA",
+        "007",
+        "'q",
+        "é",
+        "a;b",
+        "a\u00a0b",
+    ],
 )
 def test_any_name_survives_and_none_is_a_formula(name, tmp_path):
     edges = [(name, "h", 2.0, "param"), ("h", name * 2, 1.0, "relu")]
@@ -33,6 +47,14 @@ def test_any_name_survives_and_none_is_a_formula(name, tmp_path):
     back = dn.Graph.from_csv(tmp_path / "g.csv")
     assert (back.inputs, back.outputs) == ((name,), (name * 2,))
     assert ",=" not in (tmp_path / "g.csv").read_text().replace("\n", ",")
+
+
+@pytest.mark.parametrize("space", ["\u00a0", "\u202f", " \u200b"])
+def test_an_unseen_difference_in_a_name_makes_no_new_node(space, tmp_path):
+    text = CLEAN.replace("\nx,", "\nx 1,").replace("x 1", f"x{space}1", 1)
+    for roles in "", f"# inputs,x{space}1\n# outputs,y\n":
+        graph = read(tmp_path, roles + text)
+        assert (graph.inputs, dn.weighted_path_norm(graph)) == (("x 1",), 2.5 * 3 * 0.5 + 1)
 
 
 def test_integer_names_stay_integers(tmp_path):

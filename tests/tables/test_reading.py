@@ -1,4 +1,8 @@
+import bz2
+import gzip
 import io
+import lzma
+import re
 import unicodedata
 
 import numpy as np
@@ -6,8 +10,8 @@ import pandas as pd
 import pytest
 from garbling import survivors
 
-from dagnorm import DagnormError, DagnormWarning
-from dagnorm.files.table import read_table, write_csv
+from dagnorm import DagnormError, DagnormWarning, read_table
+from dagnorm.tables.writing import write_csv
 
 quietly = pytest.mark.filterwarnings("ignore::dagnorm.DagnormWarning")
 
@@ -60,6 +64,17 @@ SAVED = {
     "spaces": lambda f: csv(f, sep=" ", na_rep="NA"),
     "a space after each comma": lambda f: csv(f, sep="|", quoting=2).replace("|", ", "),
     "a space after each quote": lambda f: csv(f, sep=";", quoting=1).replace('";', '" ;'),
+    "runs of spaces and tabs": lambda f: re.sub(
+        r"\|(.*?)\|(.*)\|", r"   \1\t\2 \t ", csv(f.astype(object).fillna("NA"), sep="|", quoting=2)
+    ),
+    "gzip": lambda f: gzip.compress(csv(f).encode()),
+    "bzip2": lambda f: bz2.compress(csv(f).encode()),
+    "xz": lambda f: lzma.compress(csv(f).encode()),
+    "R's row names": lambda f: f.to_csv(sep=" ", quoting=2, index_label=False, na_rep="NA"),
+    "R's row names and tabs": lambda f: f.rename("car {}".format).to_csv(
+        sep="\t", index_label=False
+    ),
+    "no-break spaces": lambda f: csv(f).replace(", o", ",\u00a0o", 1),
     "accents apart": lambda f: unicodedata.normalize("NFD", csv(f)),
     "NumPy's header": lambda f: "# " + csv(f),
     "byte-order mark": lambda f: csv(f).encode("utf-8-sig"),
@@ -87,17 +102,16 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(name, tmp_path):
 
 @quietly
 @pytest.mark.parametrize("name", ["clean", "German Excel", "all quoted", "stray spaces"])
-def test_a_long_table_is_split_in_blocks_to_the_same_result(name, tmp_path):
+def test_a_table_longer_than_its_head_reads_the_same(name, tmp_path):
     frame = sample(12_000).replace("oil, old", "oil")
     found = read(tmp_path, SAVED[name](frame))
     assert_same(found, frame)
     assert found.index[-1] == 12_001
 
 
-def test_ids_dates_free_text_and_rows_without_a_target_are_left_out_with_a_notice(tmp_path):
+def test_ids_free_text_and_rows_without_a_target_are_left_out_with_a_notice(tmp_path):
     frame = sample().assign(
         customer_id=np.arange(40) * 7 + 1000,
-        sold=pd.date_range("2020-01-01", periods=40),
         remark=[f"seen on visit {i}" for i in range(40)],
     )
     frame.loc[5, "price"] = np.nan
@@ -105,7 +119,7 @@ def test_ids_dates_free_text_and_rows_without_a_target_are_left_out_with_a_notic
         found = read(tmp_path, csv(frame))
     assert_same(found, sample().drop(5))
     said = " ".join(str(notice.message) for notice in notices)
-    assert all(word in said for word in ("customer_id", "sold", "remark", "line 7"))
+    assert all(word in said for word in ("customer_id", "remark", "line 7"))
 
 
 def column(tmp_path, cells, **options):
@@ -165,7 +179,7 @@ def test_codes_keep_their_leading_zeros(tmp_path):
 @pytest.mark.parametrize(
     ("save", "notice"),
     [
-        (lambda f: "House prices\n" + csv(f), "line 2; skipped the title 'House prices'"),
+        (lambda f: "House prices\n" + csv(f), "line 2: skipped the title 'House prices'"),
         (lambda f: csv(f) + "\nSource: our own survey\n", "line 43: skipped notes"),
         (lambda f: csv(f[:9]) + csv(f[9:]), "line 11: skipped a repeated header"),
         (lambda f: csv(f) + f",,Total,{f.price.sum()}\n", "line 42: left out a row of totals"),
@@ -195,6 +209,11 @@ def test_a_quote_in_tab_separated_text_may_be_a_plain_character(tmp_path):
     assert column(tmp_path, cells).tolist() == cells
 
 
+@pytest.mark.parametrize("text", ["−", "€", "é", "ß", "№ 5", "日本", "✅", "O’Neil"])
+def test_one_rare_character_does_not_hide_that_a_file_is_utf_8(text, tmp_path):
+    assert column(tmp_path, [f"a{text}", "b"]).iloc[0] == f"a{text}"
+
+
 def test_another_encoding_can_be_named(tmp_path):
     found = read(tmp_path, "k,price\nГод,1\nДом,2\n".encode("cp1251"), encoding="cp1251")
     assert found["k"].tolist() == ["Год", "Дом"]
@@ -206,6 +225,130 @@ def test_categories_that_differ_by_case_get_a_notice_and_a_model_s_are_matched(t
     with pytest.warns(DagnormWarning, match="'GAS', '1.0' read as 'gas', '1'"):
         found = column(tmp_path, ["GAS", "1.0", "new"], columns={"x": ["gas", "1"]})
     assert found.tolist() == ["gas", "1", "new"]
+
+
+@pytest.mark.parametrize(
+    ("text", "target"),
+    [
+        (csv(sample(), header=False), "4"),
+        (csv(sample(), header=False, sep=";", decimal=","), "gas"),
+        (csv(sample(), header=False), None),
+        ("".join(f"person {i},{i * i}\n" for i in range(9)), "4"),
+        ("a,x\nb,y\na,y\nb,x\n", "x"),
+        ("0,1\n1,1\n1,0\n0,0\n", "1"),
+    ],
+    ids=range(6),
+)
+def test_a_row_of_data_is_never_taken_for_the_header(text, target, tmp_path):
+    with pytest.raises(DagnormError, match=r"line 1 looks like data.*header=False"):
+        read(tmp_path, text, target=target)
+
+
+def test_without_a_header_the_columns_are_numbered(tmp_path):
+    found = read(tmp_path, csv(sample(), header=False), target=4, header=False)
+    assert list(found) == list("1234")
+    assert_same(found.set_axis(sample().columns, axis=1), sample())
+
+
+@pytest.mark.parametrize(
+    ("names", "header"),
+    [("0,1,2", None), ("2019,2020,2021", None), ("400,410.5,y", None), ("4,9,7", True)],
+)
+def test_numbers_may_be_names(names, header, tmp_path):
+    text = f"{names}\n1.5,2.5,8\n3.5,4,5\n"
+    assert list(read(tmp_path, text, target=None, header=header)) == names.split(",")
+
+
+def test_a_space_within_names_and_cells_does_not_part_them(tmp_path):
+    with pytest.warns(DagnormWarning, match="without 'kg'"):
+        found = read(tmp_path, "net weight\tprice\n70 kg\t1\n80 kg\t2\n9 kg\t3\n")
+    assert found["net weight"].tolist() == [70, 80, 9]
+
+
+def test_a_table_comes_from_standard_input(monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(csv(sample()).encode())))
+    assert_same(read_table("-", target="price"), sample())
+
+
+@pytest.mark.parametrize("end", ["", "\nA note below\n"])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ['say "hi" , then go', '5" ,6"'],
+        ["1. Basic"],
+        ["1. Klasse", "2. Klasse", "3. Klasse"],
+        ["4WD", "2WD"],
+    ],
+)
+@quietly
+def test_labels_come_back_unaltered(cells, end, tmp_path):
+    text = csv(pd.DataFrame({"x": cells * 3, "z": 7, "price": 1})) + end
+    assert read(tmp_path, text)["x"].tolist() == cells * 3
+
+
+def test_a_target_of_text_or_truth_values_is_classes(tmp_path):
+    assert read(tmp_path, csv(sample()), target="heating")["heating"].dtype == "category"
+    with pytest.warns(DagnormWarning, match="Left out 1 of 3"):
+        assert read(tmp_path, "x,price\n1,TRUE\n5,\n2,false\n")["price"].tolist() == [True, False]
+    assert read(tmp_path, "x,price\n1,0\n5,1\n", categorical=["price"])["price"].iloc[0] == "0"
+
+
+DAYS = pd.Series(pd.date_range("2024-01-05", periods=40, freq="9D"))
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        DAYS,
+        *map(DAYS.dt.strftime, ["%d.%m.%Y", "%m/%d/%y", "%d %b %Y", "%Y%m%d"]),
+        (DAYS - pd.Timestamp("1899-12-30")).dt.days,
+        (DAYS - pd.Timestamp(0)).dt.days * 86400,
+    ],
+)
+@pytest.mark.parametrize("name", ["clean", "parquet", "xlsx"])
+def test_dates_are_datetimes(name, written, tmp_path):
+    found = read(tmp_path, SAVED[name](sample().assign(sale_date=written)))
+    assert found["sale_date"].tolist() == DAYS.tolist()
+
+
+def test_a_day_and_month_that_could_be_swapped_are_asked_about(tmp_path):
+    cells = ["01/01/2024", "01/02/2024"]
+    with pytest.raises(DagnormError, match=r"line 3.*'01/02/2024'.*dayfirst=True"):
+        column(tmp_path, cells)
+    assert [column(tmp_path, cells, dayfirst=it).iloc[1].month for it in (True, False)] == [2, 1]
+    with pytest.raises(DagnormError, match=r"line 3.*not a date"):
+        column(tmp_path, ["01/02/2024", "25/02/2024"], dayfirst=False)
+
+
+def test_a_long_table_s_dates_and_free_text_are_told_from_its_top(tmp_path):
+    when = pd.date_range("2020", periods=6000, freq="97s")
+    frame = sample(6000).assign(when=when, user=[f"u{i}" for i in range(6000)])
+    with pytest.warns(DagnormWarning, match=r"'user' \(free text"):
+        found = read(tmp_path, csv(frame))
+    assert_same(found.drop(columns="when"), sample(6000))
+    assert (found["when"] == when).all()
+
+
+def test_a_stray_word_among_dates_is_missing_with_a_notice(tmp_path):
+    with pytest.warns(DagnormWarning, match="line 42: read 'soon' in 'x' as a missing date"):
+        assert column(tmp_path, [*DAYS, "soon"]).isna().sum() == 1
+
+
+def test_parquet_keeps_its_numbers_and_categories(tmp_path):
+    x = [1.234, 0.1 + 0.2, 5e-324]
+    frame = pd.DataFrame(
+        {"x": x, "k": pd.Categorical([1, 2, None]).astype(str), "price": [1, 2, 3]}
+    )
+    found = read(tmp_path, SAVED["parquet"](frame.astype({"k": "category"})))
+    assert (found["x"].tolist(), found["k"].dtype) == (x, "category")
+
+
+def test_a_stray_cell_far_out_in_a_sheet_is_past_the_limit(tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    book.active["A1"], book.active["XFD9000"] = "price", 1
+    book.save(stream := io.BytesIO())
+    with pytest.raises(DagnormError, match="past the limit"):
+        read(tmp_path, stream.getvalue())
 
 
 def workbook(rows, merge=None):
@@ -264,12 +407,14 @@ def test_a_fault_is_reported_with_its_place(text, options, cause, tmp_path):
         read(tmp_path, text, **options)
 
 
-@pytest.mark.parametrize("name", ["clean", "German Excel", "tabs in UTF-16", "parquet", "xlsx"])
+@pytest.mark.parametrize(
+    "name", ["clean", "German Excel", "tabs in UTF-16", "gzip", "parquet", "xlsx"]
+)
 def test_damage_gives_an_error_or_a_table_of_finite_labels(name, tmp_path):
     read_whole = SAVED[name](sample())
     path = tmp_path / "table"
     path.write_bytes(read_whole.encode() if isinstance(read_whole, str) else read_whole)
-    for frame in survivors(lambda file: read_table(file, target="price"), path):
+    for frame in survivors(lambda file: read_table(file, target="price"), path, 80):
         assert np.isfinite(frame["price"]).all()
 
 

@@ -84,7 +84,7 @@ def fit(
 ) -> None:
     """Train a small network on a table, save it, and certify it."""
     from dagnorm.estimators.settings import Settings
-    from dagnorm.files.table import read_table
+    from dagnorm.tables.reading import read_table
 
     if not 0 <= holdout < 1:
         raise DagnormError(f"--holdout is a share, from 0 to below 1, not {holdout:g}. Try 0.2.")

@@ -33,7 +33,7 @@ def predict(
     """Write a prediction for each row of a table, as CSV. Columns are matched by name."""
     import pandas as pd
 
-    from dagnorm.files.table import write_csv
+    from dagnorm.tables.writing import write_csv
 
     check_is_new(output, model, table)
     regressor = dn.load(model)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,7 +15,10 @@ if TYPE_CHECKING:
     from dagnorm.estimators.regressor import PathNormRegressor
 
 TableArgument = Annotated[
-    Path, typer.Argument(metavar="TABLE", help="A CSV, TSV, Parquet or xlsx file with a header.")
+    Path,
+    typer.Argument(
+        metavar="TABLE", help="A CSV, TSV, Parquet or Excel file, or - for standard input."
+    ),
 ]
 SavedArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A model that fit saved.")]
 DeltaOption = Annotated[float, typer.Option(help="The probability that the certificate fails.")]
@@ -24,6 +27,22 @@ DecimalOption = Annotated[
     str | None,
     typer.Option(metavar="MARK", help="'.' or ',', if the table's numbers do not show it."),
 ]
+HeaderOption = Annotated[
+    bool | None,
+    typer.Option(
+        "--header/--no-header",
+        help="--no-header numbers the columns from 1. --header takes names that look like data.",
+        show_default=False,
+    ),
+]
+DayfirstOption = Annotated[
+    bool | None,
+    typer.Option(
+        "--dayfirst/--no-dayfirst",
+        help="Whether 01/02/2024 is in February, if the table's dates do not show it.",
+        show_default=False,
+    ),
+]
 EncodingOption = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Of text that is neither Unicode nor Windows-1252."),
@@ -31,9 +50,9 @@ EncodingOption = Annotated[
 SheetOption = Annotated[str | None, typer.Option(metavar="NAME", help="A workbook's sheet.")]
 
 
-def read_rows(regressor: PathNormRegressor, table: Path, **options: str | None) -> pd.DataFrame:
+def read_rows(regressor: PathNormRegressor, table: Path, **options: Any) -> pd.DataFrame:
     """Read the columns that a model was fitted on, as the types that it knows them by."""
-    from dagnorm.files.table import read_table
+    from dagnorm.tables.reading import read_table
 
     if not hasattr(regressor, "feature_names_in_"):
         raise DagnormError(
@@ -44,5 +63,5 @@ def read_rows(regressor: PathNormRegressor, table: Path, **options: str | None) 
         name: [level for level in levels if level is not None]
         for name, levels in regressor.categories_.items()
     }
-    columns = {name: known.get(name) for name in regressor.feature_names_in_}
-    return read_table(table, columns=columns, **options)  # type: ignore[arg-type]
+    columns = {name: known.get(name, "number") for name in regressor.feature_names_in_}
+    return read_table(table, columns=columns, **options)

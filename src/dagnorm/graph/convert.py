@@ -45,14 +45,14 @@ def to_networkx(edges: EdgeTable) -> Any:
 
 
 def from_csv(path: PathLike, decimal: str | None, encoding: str | None) -> EdgeTable:
-    from dagnorm.files.edge_list import read_edge_list
+    from dagnorm.tables.edge_list import read_edge_list
 
     file = read_edge_list(path, decimal=decimal, encoding=encoding)
     return named(file.edges, file.inputs, file.outputs, file.constant, file.where, file.nodes)
 
 
 def to_csv(edges: EdgeTable, path: PathLike) -> None:
-    from dagnorm.files.edge_list import write_edge_list
+    from dagnorm.tables.edge_list import write_edge_list
 
     write_edge_list(path, edges.nodes, _tuples(edges), len(edges.weight), _roles(edges))
 

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from dagnorm.arrays import Floats
+
 Moments = NDArray[np.datetime64]
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
@@ -18,6 +20,12 @@ _DATE = (
     rf"(?:[a-z]{{3,9}},? )?"
     rf"(?:{_DAY}[ -]?{_MONTH},?[ -]?(?:\d\d){{1,2}}|{_MONTH}(?: {_DAY})?,?[ -]\d{{4}}))"
     r"(?:(?:t|,? )\d\d?:\d\d(?::\d\d(?:\.\d+)?)? ?(?:[ap]m)? ?(?:z|utc|gmt|[+-]\d\d:?(?:\d\d)?)?)?"
+)
+_NUMBERED = (
+    (2e4, 6e4, {"unit": "D", "origin": "1899-12-30"}),
+    (1.9e7, 2.1e7, {"format": "%Y%m%d"}),
+    (1e8, 4e9, {"unit": "s"}),
+    (1e11, 4e12, {"unit": "ms"}),
 )
 
 
@@ -53,6 +61,16 @@ def parse_dates(texts: list[str], dayfirst: bool | None = None) -> tuple[Moments
     worded &= ~cells.str.match(r"\d{4}.(?:1[3-9]|[2-9]\d)", na=False).to_numpy(bool)
     moments[worded] = _moments(cells[worded], "mixed")
     return moments, doubt
+
+
+def from_numbers(values: Floats) -> Moments | None:
+    """Read spreadsheet days from 1954 to 2064, dates written 20240131, or Unix times."""
+    known = values[~np.isnan(values)]
+    for low, high, reading in _NUMBERED:
+        if len(known) and low < known.min() and known.max() < high:
+            cells = pd.array(values.round(), "Int64").astype(str) if "format" in reading else values
+            return pd.to_datetime(cells, errors="coerce", **reading).to_numpy("datetime64[us]")
+    return None
 
 
 def _moments(cells: pd.Series, style: str) -> Moments:

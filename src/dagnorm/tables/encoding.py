@@ -12,7 +12,6 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
-from dagnorm.certificates.setting import LabelScale
 from dagnorm.errors import DagnormError, suggestion
 from dagnorm.ranges import Range, read_range
 from dagnorm.tables.cells import holds_numbers
@@ -65,8 +64,11 @@ class Declaration:
                 raise DagnormError(f"{name!r} is in both x_range and categories. Remove one.")
             low, high = map(float, read_range(pair, (), f"x_range[{name!r}]"))
             known[name] = Numeric(name, low, high, fill=low / 2 + high / 2)
-        scale = LabelScale.read(y_range, None)
-        labels = (scale.low, scale.high) if scale.declared else None
+        labels = None
+        if y_range is not None:
+            labels = low, high = tuple(map(float, read_range(y_range, (), "y_range")))
+            if low == high:
+                raise DagnormError("y_range must have a finite width above 0. Pass (low, high).")
         return cls(names, tuple(map(known.get, names)), labels)
 
     @property

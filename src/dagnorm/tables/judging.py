@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -10,11 +11,13 @@ import pandas as pd
 from dagnorm.arrays import Floats
 
 MAX_CATEGORIES = 1000
+FREE_TEXT = "free text or an ID"
 
 _ID_NAME = re.compile(r"(?:.* )?(?:id|uuid|guid)|id .*|row ?(?:names?|id)|unnamed \d+")
 _COUNTER_NAME = re.compile(r"(?:row |serial |case |record |order )?(?:no|nr|number|index|idx)|row|")
 
 
+@lru_cache(1)
 def spoken(name: str) -> str:
     """Split ``customerID`` and ``customer_id`` alike into lower-case words."""
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
@@ -22,6 +25,10 @@ def spoken(name: str) -> str:
 
 def named_as_id(name: str) -> bool:
     return bool(_ID_NAME.fullmatch(spoken(name)))
+
+
+def named_as_date(name: str) -> bool:
+    return not {"date", "datetime", "timestamp", "datum"}.isdisjoint(spoken(name).split())
 
 
 def numbers_fault(name: str, values: Floats, width: int) -> str | None:
@@ -42,7 +49,7 @@ def numbers_fault(name: str, values: Floats, width: int) -> str | None:
 
 def text_fault(distinct: int, filled: int, rows: int) -> str | None:
     many = distinct == rows > 4 or distinct > min(max(20, filled / 2), MAX_CATEGORIES)
-    return "free text or an ID" if many else None
+    return FREE_TEXT if many else None
 
 
 def with_faults(faults: dict[str, str]) -> str:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import csv
 import re
-import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -13,10 +13,12 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from dagnorm.errors import DagnormError, notify, suggestion
-from dagnorm.files.delimited import MAX_BYTES, read_delimited, write_rows
-from dagnorm.files.disk import PathLike, existing_file, replacing
-from dagnorm.files.grid import Grid, Row, fold, listed, place, shown
-from dagnorm.files.numbers import certain, read_numbers
+from dagnorm.files.disk import PathLike, replacing
+from dagnorm.tables.grid import Grid, Options, tidy
+from dagnorm.tables.header import Row, fold
+from dagnorm.tables.numbers import certain, read_numbers
+from dagnorm.tables.opening import open_grid
+from dagnorm.wording import listed, shown
 
 Edge = tuple[Hashable, Hashable, float, str]
 
@@ -41,8 +43,8 @@ def read_edge_list(
     path: PathLike, *, decimal: str | None = None, encoding: str | None = None
 ) -> EdgeList:
     """Read an edge list. Without their ``#`` lines, the inputs and outputs are the loose ends."""
-    file = existing_file(path, "edge list", max_bytes=MAX_BYTES)
-    grid = read_delimited(str(file), file.read_bytes(), COLUMNS, encoding)
+    grid = open_grid(path, COLUMNS, Options(True, decimal, encoding=encoding), "edge list")
+    file = grid.file
     source, target, weight, kind = map(grid.find, COLUMNS)
     grid, declared = _declarations(grid, source, target)
     for count in map(_integer, declared.get("edges", [])[:1]):
@@ -53,18 +55,18 @@ def read_edge_list(
             )
     if not len(grid.lines) and "outputs" not in declared:
         raise DagnormError(f"{file} has a header but no edges. Add one line for each edge.")
-    for column in (source, target, kind):
-        if (blank := grid.columns[column] == "").any():
+    *cells, kinds = (grid.texts(column) for column in (source, target, kind))
+    for column, texts in zip((source, target, kind), (*cells, kinds), strict=True):
+        if "" in texts:
             raise DagnormError(
-                f"{grid.where(int(blank.argmax()))} has no {grid.names[column]}. Fill it in, or "
+                f"{grid.where(texts.index(''))} has no {grid.names[column]}. Fill it in, or "
                 "delete the line."
             )
-    numbers = read_numbers(grid, weight, decimal)
+    numbers = read_numbers(grid, weight)
     weights = certain(grid, weight, numbers)
     if numbers.unit:
         raise DagnormError(f"{file}: the weights are in {numbers.unit!r}. Write bare numbers.")
 
-    cells = grid.columns[source].tolist(), grid.columns[target].tolist()
     roles = [declared.get(role, []) for role in _KEYS[:3]]
     read = _integer if declared.get("names") == ["integer"] else _unescape
     name = {cell: read(cell) for cell in dict.fromkeys(chain(*cells, *roles))}.__getitem__
@@ -79,7 +81,7 @@ def read_edge_list(
             f"{file}: nothing feeds {listed(unfed)}. Unless declared an input, such a node is 0."
         )
     return EdgeList(
-        zip(tails, heads, weights.tolist(), grid.columns[kind].tolist(), strict=True),
+        zip(tails, heads, weights.tolist(), kinds, strict=True),
         sorted(nodes, key=lambda node: (isinstance(node, str), node)) if read is _integer else [],
         inputs if "inputs" in declared else sources,
         # A graph without a sink has a cycle, which is reported once it has an output.
@@ -105,7 +107,7 @@ def write_edge_list(
     head += [["# names", "integer"]] * integers + [["# edges", str(count)], list(COLUMNS)]
     rows = ((cell[tail], cell[to], weight, kind) for tail, to, weight, kind in edges)
     with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as stream:
-        write_rows(stream, chain(head, rows))
+        csv.writer(stream, lineterminator="\n").writerows(chain(head, rows))
 
 
 def _declarations(grid: Grid, source: int, target: int) -> tuple[Grid, dict[str, list[str]]]:
@@ -113,10 +115,10 @@ def _declarations(grid: Grid, source: int, target: int) -> tuple[Grid, dict[str,
     declared: dict[str, list[str]] = {}
 
     def declare(row: Row) -> bool:
-        line, (first, *rest) = row[0], [cell.strip() for cell in row[1]]
+        line, (first, *rest) = row[0], [tidy(str(cell).strip()) for cell in row[1]]
         if not (match := _DECLARATION.fullmatch(first)):
             return False
-        word, where = match[1].lower(), place(grid.file, grid.separator, line)
+        word, where = match[1].lower(), grid.place(line)
         values = [value.strip() for value in re.split("[,;\t]", match[2] or "")] + rest
         key = next((key for key in _KEYS if word in (key, key[:-1], f"{key}s")), None)
         if key is None and any(values) and (hint := suggestion(word, _KEYS[:3])):
@@ -127,12 +129,12 @@ def _declarations(grid: Grid, source: int, target: int) -> tuple[Grid, dict[str,
 
     for comment in grid.comments:
         declare(comment)
-    hashed = np.strings.startswith(grid.columns[0], "#")
+    hashed = np.array([text.startswith("#") for text in grid.texts(0)], bool)
     if hashed.any():
         # It is a node's name, and no comment, if the node is known from elsewhere.
-        known = {*chain(*declared.values()), *grid.columns[source or target].tolist()}
+        known = {*chain(*declared.values()), *grid.texts(source or target)}
         for row in np.flatnonzero(hashed).tolist():
-            cells = [column[row] for column in grid.columns]
+            cells = grid.row(row)
             hashed[row] = cells[0] not in known
             if hashed[row] and not declare((grid.lines[row], cells)) and cells[0][1:2] != " ":
                 notify(f"{grid.where(row)} is a comment. To name a node, write '{cells[0][:40]}")
@@ -167,7 +169,7 @@ def _escape(name: str) -> str:
     After the apostrophe, ``%``, quotes, spaces and all that is not printable ASCII are
     percent-encoded.
     """
-    plain = name.isprintable() and name == unicodedata.normalize("NFC", name).strip()
+    plain = name.isprintable() and name == tidy(name).strip()
     if plain and name[:1] not in "=+-@#'" and '"' not in name:
         return name
     return "'" + quote(name, safe="!#$&'()*+,/:;<=>?@[\\]^`{|}", errors="surrogatepass")
@@ -181,4 +183,4 @@ def _unescape(cell: str) -> Hashable:
             return cell
         if _escape(name) == cell:
             return name
-    return unicodedata.normalize("NFC", cell)
+    return cell

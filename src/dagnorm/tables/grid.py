@@ -1,0 +1,256 @@
+"""The table within a file's rows: named columns, and the line that each row stands on."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from dagnorm.errors import DagnormError, notify, suggestion
+from dagnorm.tables.header import (
+    Row,
+    find_header,
+    fold,
+    has_row_names,
+    is_data,
+    is_remark,
+    names_in,
+)
+from dagnorm.wording import argument, listed, shown
+
+MAX_CELLS = 100_000_000
+MAX_COLUMNS = 20_000
+
+_MOST_NOTES = 30
+_UNSEEN = str.maketrans("\u00a0\u2007\u2009\u202f", "    ", "\u200b\u200e\u200f\ufeff")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a user may say about a file that does not show it. `read_table` describes each."""
+
+    header: bool | None = None
+    decimal: str | None = None
+    dayfirst: bool | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    max_columns: int = MAX_COLUMNS
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise DagnormError(f"{argument('decimal')} must be '.' or ',', not {self.decimal!r}.")
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """Arrow columns, of text unless the format has types. Only text has a ``separator``."""
+
+    file: str
+    options: Options
+    separator: str | None = None
+    names: Sequence[str] = ()
+    columns: Sequence[Any] = ()
+    lines: Any = ()
+    comments: list[Row] = field(default_factory=list)
+    _last: dict[int, Any] = field(init=False, default_factory=dict)
+
+    def check_size(self, rows: int, columns: int) -> None:
+        if columns > self.options.max_columns or rows * columns > MAX_CELLS:
+            raise DagnormError(
+                f"{self.file} is past the limit of {self.options.max_columns:,} columns or "
+                f"{MAX_CELLS:,} cells. Use a part of it."
+            )
+
+    def place(self, line: int) -> str:
+        return f"{self.file}, {'line' if self.separator else 'row'} {line}"
+
+    def where(self, row: int) -> str:
+        return self.place(self.lines[row])
+
+    def row(self, row: int) -> list[Any]:
+        return [column[row].as_py() for column in self.columns]
+
+    def select(self, rows: slice | NDArray[np.bool_]) -> Grid:
+        columns = [c[rows] if isinstance(rows, slice) else c.filter(rows) for c in self.columns]
+        return replace(self, columns=columns, lines=self.lines[rows])
+
+    def top(self, column: int, rows: int) -> Grid:
+        cells, lines = self.columns[column][:rows], self.lines[:rows]
+        return replace(self, names=[self.names[column]], columns=[cells], lines=lines)
+
+    def distinct(self, column: int) -> tuple[NDArray[np.int64], list[str]]:
+        """Return each cell's position among the column's distinct texts, and those texts."""
+        if column not in self._last:
+            cells = self.columns[column].dictionary_encode().combine_chunks()
+            texts = pc.utf8_trim_whitespace(cells.dictionary.cast("large_string")).to_pylist()
+            codes = cells.indices.cast("int64").fill_null(len(texts)).to_numpy()
+            self._last.clear()  # columns are read one at a time
+            self._last[column] = codes, [*map(tidy, texts), *[""] * bool(cells.null_count)]
+        return self._last[column]
+
+    def texts(self, column: int) -> list[str]:
+        codes, texts = self.distinct(column)
+        return np.array(texts, object)[codes].tolist()
+
+    def find(self, name: str) -> int:
+        """Return a column's position: by its exact name, or else whatever its case and spacing."""
+        if self.names.count(name) == 1:
+            return self.names.index(name)
+        found = [j for j, ours in enumerate(self.names) if fold(ours) == fold(name)]
+        if len(found) > 1:
+            raise DagnormError(f"{self.file} has {len(found)} columns named {name!r}. Rename one.")
+        if not found:
+            raise DagnormError(
+                f"{self.file} has no column {name!r}.{suggestion(name, self.names)} "
+                f"Its columns are {listed(self.names, 12)}."
+            )
+        return found[0]
+
+
+def tidy(text: str) -> str:
+    """Remove the differences that no reader can see, such as a no-break space."""
+    return text if text.isascii() else unicodedata.normalize("NFC", text).translate(_UNSEEN).strip()
+
+
+def head_of(rows: Iterable[Row]) -> list[Row]:
+    """Take the rows among which the header is sought: 200, or fewer of a very wide table."""
+    head, cells = [], 0
+    for row in rows:
+        head.append(row)
+        if len(head) == 200 or ((cells := cells + len(row[1])) > 20_000 and len(head) > 5):
+            break
+    return head
+
+
+def assemble(
+    grid: Grid,
+    rows: Iterator[Row],
+    expected: Sequence[str],
+    at_once: Callable[[int, int], Sequence[Any] | None] = lambda line, width: None,
+) -> Grid:
+    """Fill a grid from rows. ``at_once`` may give the columns from a line on, and sooner."""
+    head = head_of(rows)
+    grid, start = _named(grid, head, expected)
+    short: dict[int, int] = {}
+    if head[start:] and (columns := at_once(head[start][0], len(grid.names))):
+        lines = head[start][0] + np.arange(len(columns[0]))
+    else:
+        columns, lines = _collect(grid, chain(head[start:], rows), short)
+    grid = replace(grid, columns=list(map(_trimmed, columns)), lines=lines)
+    grid = _without_notes(_without_blanks(grid), short)
+    if cut := [line for line in short if line <= grid.lines[-1]]:
+        raise _misfit(grid, cut[0], short[cut[0]])
+    kept = [j for j, name in enumerate(grid.names) if name or not _equal(grid.columns[j], "").all()]
+    names = [grid.names[j] or f"Unnamed: {j}" for j in kept]
+    return replace(grid, names=names, columns=[grid.columns[j] for j in kept])
+
+
+def _named(grid: Grid, head: list[Row], expected: Sequence[str]) -> tuple[Grid, int]:
+    """Return the grid with its names, and the first row of data."""
+    if not any(cell.strip() for _, cells in head for cell in cells):
+        raise DagnormError(f"{grid.file} has nothing in its first rows. Save the table again.")
+    header = grid.options.header
+    at = find_header(head, () if header is False else expected)[0]
+    if header is None and is_data(head[at:]) and is_data(head[(at := find_header(head, ())[0]) :]):
+        raise DagnormError(
+            f"{grid.place(head[at][0])} looks like data, so the table has no header. Add one, or "
+            f"pass {argument('header', False)} to number the columns from 1. If these are the "
+            f"names, pass {argument('header', True)}."
+        )
+    names = names_in(head[at][1])
+    if header is False:
+        names = [str(j + 1) for j in range(len(names))]
+    elif has_row_names(head[at:]):
+        notify(f"{grid.file}: the header is one cell short, so each row starts with a row name.")
+        names.insert(0, "row names")
+    grid.check_size(1, len(names))
+    grid = replace(grid, names=names)
+    for name in expected[:1]:  # say so now, before rows are measured against a wrong header
+        grid.find(name)
+    grid.comments.extend(row for row in head[:at] if is_remark(row[1]))
+    if titles := [c for _, cells in head[:at] if not is_remark(cells) for c in cells if c.strip()]:
+        notify(f"{grid.place(head[at][0])}: skipped the title {shown(titles[0])} above it.")
+    return grid, at + (header is not False)
+
+
+def _collect(grid: Grid, rows: Iterable[Row], short: dict[int, int]) -> tuple[list[Any], Any]:
+    """Return the columns and the lines, and note in ``short`` the lines that lack cells."""
+    width = len(grid.names)
+    named = max((j + 1 for j, name in enumerate(grid.names) if name), default=width)
+    chunks, flat, lines = [], [], []
+    for line, cells in rows:
+        if len(cells) != width:
+            if is_remark(cells):
+                grid.comments.append((line, cells))
+            if is_remark(cells) or not any(map(str.strip, cells)):
+                continue
+            if any(map(str.strip, cells[width:])):
+                raise _misfit(grid, line, len(cells))
+            if len(cells) < named:
+                short[line] = len(cells)
+        flat += (cells + [""] * (width - len(cells)))[:width]
+        lines.append(line)
+        if len(flat) > 2**16:
+            grid.check_size(len(lines), width)
+            chunks.append(pa.array(flat, "large_string"))
+            flat = []
+    whole = pa.concat_arrays([*chunks, pa.array(flat, "large_string")])
+    columns = [
+        pa.chunked_array([whole.take(np.arange(j, len(whole), width))]) for j in range(width)
+    ]
+    return columns, np.array(lines, np.int64)
+
+
+def _without_blanks(grid: Grid) -> Grid:
+    """Drop the empty rows, and the header where it is repeated."""
+    blank = np.full(len(grid.lines), len(grid.names) > 1 or not grid.separator)
+    repeat = np.full(len(grid.lines), grid.options.header is not False)
+    for name, cells in zip(grid.names, grid.columns, strict=True):
+        if blank.any() or repeat.any():
+            blank &= _equal(cells, "")
+            repeat &= _equal(cells, name) | _equal(cells, f"\ufeff{name}")
+    if (repeat := repeat & (not all(map(str.isdecimal, grid.names)))).any():
+        notify(f"{grid.where(int(repeat.argmax()))}: skipped a repeated header.")
+    return grid.select(~(blank | repeat)) if (blank | repeat).any() else grid
+
+
+def _without_notes(grid: Grid, short: dict[int, int]) -> Grid:
+    """Drop the last rows that hold only a phrase, and stand apart or have no separator."""
+    end = len(grid.lines)
+    for row in range(end - 1, max(end - 1 - _MOST_NOTES, 0), -1):
+        text, *others = grid.row(row)
+        if not others or any(others) or not re.search(r"[^\W\d]|`", text):
+            break
+        apart = grid.lines[row] - grid.lines[row - 1] > 1 and len(others) > 1
+        end = row if apart or (grid.lines[row] in short and re.search(r"\s|^`", text)) else end
+    if end == len(grid.lines):
+        return grid
+    notify(f"{grid.where(end)}: skipped notes below the table.")
+    return grid.select(slice(end))
+
+
+def _trimmed(cells: Any) -> Any:
+    """Copy only a column that has white space in it."""
+    lowest = (
+        np.frombuffer(part.buffers()[2] or b"", np.uint8).min(initial=99) for part in cells.chunks
+    )
+    return pc.ascii_trim_whitespace(cells) if any(byte <= 32 for byte in lowest) else cells
+
+
+def _equal(cells: Any, text: str) -> NDArray[np.bool_]:
+    return pc.equal(cells, text).to_numpy()
+
+
+def _misfit(grid: Grid, line: int, size: int) -> DagnormError:
+    return DagnormError(
+        f"{grid.place(line)} has {size} cells, but the header has {len(grid.names)}. Put quotes "
+        "round a cell that holds the separator, or save the file again if it was cut short."
+    )

@@ -1,0 +1,85 @@
+"""Which of a file's first rows names the columns."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from statistics import median_low
+
+import numpy as np
+
+Row = tuple[int, list[str]]
+"""A line number, and the cells that begin on that line."""
+
+_NUMBER = re.compile(r"[-+$€£]?[.,]?\d(?:[\d.,]| \d{3}\b)*(?:[eE][-+]?\d+)?%?")
+_DATUM = re.compile(rf"{_NUMBER.pattern}|\d[-\d/.: TZ]+|NA|NaN|nan|\?")
+
+
+def fold(name: str) -> str:
+    """Return what is left of a name without its case, spacing and Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+def is_remark(cells: Sequence[str]) -> bool:
+    return bool(cells) and cells[0].lstrip().startswith("#")
+
+
+def names_in(cells: Sequence[str]) -> list[str]:
+    names = [unicodedata.normalize("NFC", " ".join(cell.split())) for cell in cells]
+    return [names[0].removeprefix("# "), *names[1:]] if names else []  # as NumPy writes a header
+
+
+def find_header(head: Sequence[Row], expected: Iterable[str]) -> tuple[int, int]:
+    """Return the first row with the most ``expected`` names that is no title, and how many."""
+    wanted = set(map(fold, expected))
+    filled = [sum(map(bool, map(str.strip, cells))) for _, cells in head]
+    usual = median_low(list(filter(None, filled)) or [0])
+    scores = [
+        (
+            len(
+                wanted & set(map(str.strip, fold("\0".join(cells)).removeprefix("# ").split("\0")))
+            ),
+            2 * size > usual,
+            size > 0 and not is_remark(cells),
+        )
+        for (_, cells), size in zip(head, filled, strict=True)
+    ]
+    best = max(range(len(head)), key=scores.__getitem__)
+    return best, scores[best][0]
+
+
+def fitness(head: Sequence[Row], expected: Sequence[str]) -> tuple[int, float, int, int]:
+    """Score one way to split a file: by the names that it yields, even rows, and few words."""
+    at, matches = find_header(head, expected)
+    width = len(head[at][1]) + (unnamed := has_row_names(head[at:]))
+    body = [cells for _, cells in head[at + 1 :] if cells]
+    even = (1 + sum(len(cells) == width for cells in body)) / (1 + len(body)) - unnamed / 20
+    words = sum(not _NUMBER.fullmatch(cell.strip()) for cells in body for cell in cells[:50])
+    return matches, even * (width > 1 or matches > 0), -words, width
+
+
+def has_row_names(rows: Sequence[Row]) -> bool:
+    """R starts each row with a name of its own, and gives that column no cell in the header."""
+    (_, names), body = rows[0], [cells for _, cells in rows[1:] if cells]
+    longer = all(len(cells) == len(names) + 1 for cells in body)
+    labels = {cells[0] for cells in body if not re.fullmatch(r"-?\d*[.,]\d+", cells[0])}
+    return longer and len(labels) == len(body) > 1 and any(cells[-1].strip() for cells in body)
+
+
+def is_data(rows: Sequence[Row]) -> bool:
+    """Whether the first row is like those below: numbers over numbers, or values that recur."""
+    first = [cell.strip() for cell in rows[0][1]]
+    body = [cells for _, cells in rows[1:] if len(cells) == len(first) and cells != rows[0][1]]
+    recurring, numbers = 0, []
+    for j in sorted({*range(len(first))[:25], *range(len(first))[-25:]}):
+        below = [cells[j].strip() for cells in body if cells[j].strip()]
+        recurring += first[j] in below
+        if first[j] and 2 * sum(bool(_DATUM.fullmatch(cell)) for cell in below) > len(below):
+            if not _DATUM.fullmatch(first[j]):
+                return False
+            numbers.append(first[j])
+    if 2 * recurring > min(len(first), 50):
+        return True
+    counting = all(map(str.isdecimal, numbers)) and set(np.diff(list(map(float, numbers)))) == {1}
+    return bool(numbers) and not counting  # 0, 1, 2 and 2019, 2020 are names
