@@ -26,6 +26,7 @@ from dagnorm.frontends.build.spelled_steps import (
     number,
     polynomial,
     scalings,
+    settings,
     unscaled,
     unshaped,
 )
@@ -134,7 +135,7 @@ def _gate(node: Node, root: Node, dtype: torch.dtype) -> _Gate | None:
     inner, scale, shift = unscaled(node)
     if len(inner.inputs) != 1:
         return None
-    (source,), settings = inner.inputs, getattr(inner.op, "arguments", ())
+    (source,) = inner.inputs
 
     def named(name: str, w: Polynomial, height: float, *arguments: Any) -> _Gate:
         return _Gate(lambda x: activation(name, x, *arguments), w, height)
@@ -145,7 +146,7 @@ def _gate(node: Node, root: Node, dtype: torch.dtype) -> _Gate | None:
         return _Gate(softsign, w * (rate / offset), scale / offset) if w else None
     if is_step("tanh", inner) and not shift and is_step("softplus", soft := unshaped(source)):
         w = polynomial(soft.inputs[0], root)
-        return named("mish", w, scale) if w and soft.op.arguments[0] == 1 else None  # type: ignore[attr-defined]
+        return named("mish", w, scale) if w and settings(soft)[0] == 1 else None
     if (u := polynomial(source, root)) is None or not u.degree():
         return None
     if is_step("sigmoid", inner) and not shift:
@@ -160,8 +161,8 @@ def _gate(node: Node, root: Node, dtype: torch.dtype) -> _Gate | None:
         w = Polynomial([-middle, 1]) * (u.deriv()(middle) / _GELU_TANH.coef[1])
         fits = near(u.coef, _GELU_TANH(w).coef, dtype)
         return named("gelu", w, 2 * scale, "tanh") if fits else None
-    if is_step("clamp", inner) and None not in settings:
-        low, high = settings
+    if is_step("clamp", inner) and None not in settings(inner):
+        low, high = settings(inner)
         if 0 < high - low < math.inf and scale * low + shift == 0:
             w = (u - (low + high) / 2) * (6 / (high - low))
             return named("hardswish", w, scale * (high - low))

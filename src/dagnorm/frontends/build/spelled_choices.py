@@ -17,6 +17,7 @@ from dagnorm.frontends.build.spelled_steps import (
     near,
     number,
     polynomial,
+    settings,
     unscaled,
     unshaped,
 )
@@ -56,7 +57,7 @@ def _softplus(z: Node, threshold: float, above: Operand, below: Operand) -> Node
         return None
     root = unscaled(z).source
     line, argument = polynomial(above, root), polynomial(z, root)
-    if line is None or argument is None or inner.op.arguments[0] != 1:  # type: ignore[attr-defined]
+    if line is None or argument is None or settings(inner)[0] != 1:
         return None
     return below if near(line.coef, (scale * argument).coef) else None
 

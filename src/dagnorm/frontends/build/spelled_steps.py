@@ -47,6 +47,11 @@ def is_step(name: str, node: Node) -> bool:
     return is_activation(name) and is_applied(name, node) and not node.op.constants
 
 
+def settings(node: Node) -> tuple[Any, ...]:
+    """Return an activation's arguments after the tensor."""
+    return getattr(node.op, "arguments", ())
+
+
 def scalings(node: Node) -> Iterator[Scaled]:
     """Write a node in terms of itself, and of each one before it through fixed numbers."""
     scale, shift = 1.0, 0.0
