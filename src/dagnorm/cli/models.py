@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from dagnorm import frontends
+import dagnorm as dn
 from dagnorm.cli.builders import build
 from dagnorm.cli.model_options import read_shape
 from dagnorm.errors import DagnormError
@@ -89,7 +89,7 @@ class Request:
                 f"{self.spec} does not say what input it takes. Pass --input-shape without the "
                 "batch axis, such as --input-shape 3,224,224."
             )
-        return Opened(frontends.capture(model, example, output=self.output), source)
+        return Opened(dn.capture(model, example, output=self.output), source)
 
     def _file(self) -> Opened:
         path = expanded(self.spec)
@@ -97,21 +97,19 @@ class Request:
         if not suffix and not os.path.exists(path):
             raise DagnormError(f"{self.spec!r} is no file, and names no model. Give {_FORMS}.")
         if is_model_file(path):
-            from dagnorm.estimators.regressor import load
-
             self._refuse_flags("a saved model")
-            model = load(path).network_
+            model = dn.load(path).network_
             units = "Inputs are the encoded features in [−1, 1]; the output is on the unit scale."
-            return Opened(frontends.capture(model), self.spec, (units,))
+            return Opened(dn.capture(model), self.spec, (units,))
         if suffix == ".onnx":
             self._refuse_flags("an ONNX file", allowed=("--input-shape", "--select-output"))
-            network = frontends.load_onnx(path, self._example(), output=self.output)
+            network = dn.load_onnx(path, self._example(), output=self.output)
             folded = "Exporters fold batch norm into the layer before, which can lower the norm."
             return Opened(network, self.spec, (folded,))
         if suffix == ".pt2":
             self._refuse_flags("an exported program", allowed=("--select-output",))
             program = load_exported(path)
-            network = frontends.capture(program, program.examples, output=self.output)
+            network = dn.capture(program, program.examples, output=self.output)
             return Opened(network, self.spec)
         if suffix == ".py":
             raise DagnormError(f"Name the function that builds the model: {self.spec}:factory.")

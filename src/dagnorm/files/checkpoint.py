@@ -108,8 +108,6 @@ def _shards(index: Path) -> list[Path]:
 def _content(file: Path) -> Any:
     with file.open("rb") as handle:
         opening = handle.read(32)
-    if opening.startswith(b"version https://git-lfs"):
-        raise DagnormError(f"{file} is a Git LFS pointer. Fetch the weights with git lfs pull.")
     is_safetensors = opening[8:9] == b"{" and not opening.startswith(b"PK\x03\x04")
     if not is_safetensors and not opening.startswith((b"PK", b"\x80")):
         raise DagnormError(

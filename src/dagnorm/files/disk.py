@@ -12,6 +12,8 @@ from dagnorm.errors import DagnormError, suggestion
 
 PathLike = str | os.PathLike[str]
 
+_LFS = b"version https://git-lfs"
+
 
 def expanded(path: PathLike) -> Path:
     """Expand ``~``. As in a shell, the ``~name`` of no known user is an ordinary name."""
@@ -29,6 +31,8 @@ def existing_file(path: PathLike, what: str, *, max_bytes: int | None = None) ->
             hint = suggestion(file.name, nearby) or " Check the path."
             raise DagnormError(f"There is no {what} at {file}.{hint}")
         with file.open("rb") as handle:
+            if handle.read(len(_LFS)) == _LFS:
+                raise DagnormError(f"{file} is a Git LFS pointer. Fetch it with git lfs pull.")
             size = handle.seek(0, os.SEEK_END)
     except OSError as error:
         raise DagnormError(

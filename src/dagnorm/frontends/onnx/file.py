@@ -58,18 +58,13 @@ class File:
         self.path = existing_file(path, "ONNX model", max_bytes=MAX_BYTES)
         self._external_bytes = 0
         data = self.path.read_bytes()
-        if data.startswith(b"version https://git-lfs"):
-            raise DagnormError(f"{self.path} is a Git LFS pointer. Fetch it with git lfs pull.")
         if data.startswith(b"PK\x03\x04"):
             raise DagnormError(
                 f"{self.path} is a zip archive or a PyTorch checkpoint, not an ONNX model. Unpack "
                 "it, or export the model with torch.onnx.export."
             )
         with self.reading("it"):
-            try:
-                model = onnx.load_model_from_string(data)
-            except DecodeError:
-                raise Damage("it is cut short, or is not ONNX") from None
+            model = onnx.load_model_from_string(data)
             self.opsets = {domain_of(entry.domain): entry.version for entry in model.opset_import}
             require(model.HasField("graph") and self.opsets, "it has no graph or no opset")
             self._check_size(model)
@@ -94,7 +89,7 @@ class File:
             yield
         except (DagnormError, Warning):
             raise
-        except Damage as fault:
+        except (Damage, DecodeError) as fault:
             raise DagnormError(
                 f"{self.path} is not a whole, valid ONNX model: {part} cannot be read ({fault}). "
                 "Export or download it again, and check the input shape if you gave one."
