@@ -22,7 +22,7 @@ _HOMES = {
     "graph": ("Graph",),
     "measure": (
         "heaviest_paths", "layer_masses", "lipschitz_bound", "output_bound", "path_norm",
-        "prune", "saliency", "summary", "weighted_path_norm",
+        "certified_radius", "prune", "saliency", "summary", "weighted_path_norm",
     ),
     "network": ("ActivationRule", "Network"),
     "estimators.regressor": ("PathNormRegressor", "load"),
@@ -56,6 +56,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     )
     from dagnorm.graph import Graph as Graph
     from dagnorm.measure import (
+        certified_radius as certified_radius,
         heaviest_paths as heaviest_paths,
         layer_masses as layer_masses,
         lipschitz_bound as lipschitz_bound,

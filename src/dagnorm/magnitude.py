@@ -5,7 +5,7 @@ from __future__ import annotations
 import decimal
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from numbers import Real
 from typing import Any
@@ -187,10 +187,13 @@ class Magnitudes:
 
     def sum(self) -> Magnitude:
         """Return the sum of all entries."""
-        if not self.mantissas.any():
-            return Magnitude()
-        top = int(self.exponents[self.mantissas != 0].max())
-        return Magnitude(float(_ldexp(self.mantissas, self.exponents - top).sum()), top)
+        values, top = scaled_down(self)
+        return Magnitude(float(values.sum()), top)
+
+    def largest(self) -> Magnitude:
+        """Return the largest entry."""
+        values, top = scaled_down(self)
+        return Magnitude(float(values.max(initial=0)), top)
 
     def reshape(self, *shape: int) -> Magnitudes:
         return Magnitudes(self.mantissas.reshape(shape), self.exponents.reshape(shape))
@@ -232,6 +235,21 @@ class Magnitudes:
             formatter={"int": lambda i: str(self[np.unravel_index(i, self.shape)])},
         )
         return f"Magnitudes({shown})"
+
+
+def scaled_down(magnitudes: Magnitudes) -> tuple[NDArray[np.float64], int]:
+    """Return floats below 1 and one exponent. Entries far below the largest become 0."""
+    present = magnitudes.exponents[magnitudes.mantissas != 0]
+    top = int(present.max()) if present.size else 0
+    return _ldexp(magnitudes.mantissas, magnitudes.exponents - top), top
+
+
+def joined(parts: Sequence[Magnitudes]) -> Magnitudes:
+    """Lay arrays end to end, flat."""
+    return Magnitudes(
+        np.concatenate([part.mantissas.ravel() for part in parts]),
+        np.concatenate([part.exponents.ravel() for part in parts]),
+    )
 
 
 def _ldexp(mantissas: NDArray[np.float64], exponents: NDArray[np.int64]) -> NDArray[np.float64]:

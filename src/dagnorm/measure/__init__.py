@@ -4,6 +4,7 @@ from dagnorm.measure.breakdown import heaviest_paths, layer_masses, saliency, su
 from dagnorm.measure.lipschitz import lipschitz_bound
 from dagnorm.measure.norms import output_bound, path_norm, weighted_path_norm
 from dagnorm.measure.pruning import Pruning, prune
+from dagnorm.measure.radius import certified_radius
 from dagnorm.measure.results import HeavyPath, LayerMass, Summary
 
 Layer = LayerMass
@@ -13,6 +14,7 @@ __all__ = [
     "LayerMass",
     "Pruning",
     "Summary",
+    "certified_radius",
     "heaviest_paths",
     "layer_masses",
     "lipschitz_bound",

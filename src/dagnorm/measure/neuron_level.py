@@ -11,6 +11,7 @@ from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
 from dagnorm.graph import RELU, Graph, paths, symbol
 from dagnorm.magnitude import Magnitude, Magnitudes
+from dagnorm.measure.neuron_changes import NeuronChanges
 from dagnorm.measure.protocol import Measurable, Per
 from dagnorm.measure.prunable import Mask, Prunable, corners, mask_weight
 from dagnorm.measure.results import LayerMass, Summary
@@ -69,6 +70,9 @@ class NeuronLevel(Measurable):
             raise DagnormError(NO_SHARES)
         masses = symbol.edge_masses(self.arrays, base=rule.base, inputs=self.inputs)
         return {"weight": torch.tensor(np.asarray(masses[self.network.trainable] * (1 / norm)))}
+
+    def changes(self, *, euclidean: bool) -> NeuronChanges:
+        return NeuronChanges(self.network, euclidean=euclidean)
 
     def summary(self) -> Summary:
         graph, counts = self.network, self.network.counts

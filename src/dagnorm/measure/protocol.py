@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 from torch import Tensor
 
 from dagnorm.magnitude import Magnitude
+from dagnorm.measure.changes import Changes
 from dagnorm.measure.prunable import Prunable
 from dagnorm.measure.results import LayerMass, Summary
 from dagnorm.network.rule import Rule
@@ -30,6 +31,9 @@ class Measurable(Protocol):
 
     def shares(self, rule: Rule, *, single: bool) -> dict[str, Tensor]:
         """Return the share of the mass that passes through each parameter's entries."""
+
+    def changes(self, *, euclidean: bool) -> Changes:
+        """Return how far the neurons move when the inputs change by 1, in ℓ2 or else in ℓ∞."""
 
     def summary(self) -> Summary: ...
 

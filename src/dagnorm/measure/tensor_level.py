@@ -14,6 +14,7 @@ from dagnorm.measure.model_weights import ModelWeights
 from dagnorm.measure.protocol import Measurable, Per
 from dagnorm.measure.prunable import Ends, Prunable
 from dagnorm.measure.results import LayerMass, Summary
+from dagnorm.measure.tensor_changes import TensorChanges
 from dagnorm.network import Network, attribution, paths
 from dagnorm.network.core import current_dag
 from dagnorm.network.dag import Dag, refuse_opened, row_shape
@@ -67,6 +68,9 @@ class TensorLevel(Measurable):
             name: named[name] if name in named else torch.zeros(parameter.shape, device=device)
             for name, parameter in self.network.model.named_parameters()
         }
+
+    def changes(self, *, euclidean: bool) -> TensorChanges:
+        return TensorChanges(self.network, euclidean=euclidean)
 
     def summary(self) -> Summary:
         dag, query = self.dag, MassQuery(self.dag, Rule("norm"))

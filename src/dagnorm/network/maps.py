@@ -28,6 +28,10 @@ class Map:
     def forward(self, x: Tensor, w: Any) -> Tensor:
         return x
 
+    def largest(self, x: Tensor, w: Any) -> Tensor:
+        """Like `forward`, but a maximum takes the largest of its masses and not their sum."""
+        return self.forward(x, w)
+
     def backward(self, gain: Tensor, w: Any) -> Tensor:
         return gain
 
@@ -172,6 +176,12 @@ class WindowSum(Map):
     def heaviest(self, x: Tensor, w: Tensor | None) -> Tensor:
         read = self.gather.heaviest(x.movedim(self.axis, -1), None).view(*self.rest, *self.taps)
         return (read if w is None else read + w).amax(-2).movedim(-1, self.axis)
+
+
+class WindowMaximum(WindowSum):
+    def largest(self, x: Tensor, w: Tensor) -> Tensor:
+        read = self.gather.forward(x.movedim(self.axis, -1), None)
+        return (read.view(*self.rest, *self.taps) * w).amax(-2).movedim(-1, self.axis)
 
 
 class Contract(Map):

@@ -17,7 +17,7 @@ from dagnorm.network.maps import Total
 from dagnorm.network.ops import Node
 from dagnorm.network.position_classes import Axis, PositionClasses, stored_shape
 from dagnorm.network.rule import Rule
-from dagnorm.network.scaled_sum import ScaledSum
+from dagnorm.network.scaled_sum import Band, ScaledSum
 from dagnorm.network.sweep import Sweep
 from dagnorm.network.symbol import Symbol, Term
 
@@ -66,6 +66,19 @@ class MassQuery:
         with self.sweeping():
             total = Term(site, Total(self.plan.symbol.axes(site), self.device))
             return scaled_sum.to_magnitude(self.sweep.carry(total, self._masses()[site]))
+
+    def node_length(self, node: Node) -> Magnitude:
+        """Return a bound on the Euclidean length of a node's masses, exact for a single band."""
+        site = self.plan.sites[node]
+        total = Total(self.plan.symbol.axes(site), self.device)
+        with self.sweeping():
+            bands = self._masses()[site]
+            roots = [Band(total.forward(b.values**2, None).sqrt(), b.exponent) for b in bands]
+            return scaled_sum.to_magnitude(roots)
+
+    def by_neuron(self, node: Node) -> Magnitudes:
+        with self.sweeping():
+            return self._joined([node], [self._masses()[self.plan.sites[node]]])
 
     def by_output(self) -> Magnitudes:
         sites = [self.plan.sites[node] for node in self.dag.outputs]

@@ -33,6 +33,7 @@ class Rule:
     question: Literal["norm", "lipschitz", "output"]
     base: float = 1.0
     q: float = 1.0
+    largest: bool = False  # a maximum passes on the largest of its masses; good for forward sweeps
 
     def __post_init__(self) -> None:
         check_base_and_q(self.base, self.q)

@@ -74,7 +74,8 @@ class Sweep:
 
     def carry(self, term: Term, mass: ScaledSum) -> list[Band]:
         """Return bands that add up to one term of a step."""
-        return self._apply(term, term.map.forward, mass, _SUM_BITS * term.map.sums)
+        act = term.map.largest if self.rule.largest else term.map.forward
+        return self._apply(term, act, mass, _SUM_BITS * term.map.sums)
 
     def gains(self, end: int, scale: Magnitude) -> Iterator[tuple[int, ScaledSum]]:
         """Yield each site with ``scale`` times its gain toward the scalar ``end``, last first."""

@@ -101,12 +101,22 @@ class Symbol:
             return self._moved(flat, axes, maps.View(shapes[0], stored_shape(axes)))
         return self._append(axes, *terms)
 
-    def stencil(self, site: int, axis: int, taps: Indices, weights: NDArray[np.float64]) -> int:
+    def stencil(
+        self,
+        site: int,
+        axis: int,
+        taps: Indices,
+        weights: NDArray[np.float64],
+        *,
+        maximum: bool = False,
+    ) -> int:
         """Along ``axis``, give position ``o`` the sum of ``weights[o] · x[taps[o]]``."""
         axes = list(self.axes(site))
         axes[axis], table = read_through(axes[axis], taps, weights)
         factor = torch.as_tensor(weights[axes[axis].representatives].T, device=self.device)
-        stencil = maps.WindowSum(self._stored(site), axis, table, self.device)
+        stencil = (maps.WindowMaximum if maximum else maps.WindowSum)(
+            self._stored(site), axis, table, self.device
+        )
         return self._append(tuple(axes), Term(site, stencil, factor))
 
     def contract(

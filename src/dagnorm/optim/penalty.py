@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dagnorm.errors import DagnormError
 from dagnorm.frontends import capture
+from dagnorm.graph.first_order import first_order
 from dagnorm.graph.module import GraphModule
 from dagnorm.magnitude import Magnitude
 from dagnorm.network import Network, attribution
@@ -104,6 +105,7 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     @_never_compiled
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         factors, amount = dict(zip(ctx.terms, ctx.saved_tensors, strict=True)), upstream.item()
         # A gradient scaler probes with infinities, and must see them come through.
@@ -111,28 +113,10 @@ class _Norm(torch.autograd.Function):
         size, sign = (abs(amount), math.copysign(1, amount)) if finite else (1, amount)
         gradients = {}
         for term, gain in ctx.query.weight_gains(ctx.terms, ctx.scale * size, shares=False):
-            weight = factors[term].detach()
+            weight = factors[term]
             gradient = _signed(attribution.saturated(gain, weight), weight)
             gradients[term] = gradient if sign == 1 else gradient.mul_(sign)
-        found = [gradients[term] for term in ctx.terms]
-        if torch.is_grad_enabled():  # create_graph=True
-            found = _LastDerivative.apply(found, upstream, *factors.values())
-        return (None, None, None, None, *found)
-
-
-class _LastDerivative(torch.autograd.Function):
-    """Tie gradients to all that they depend on, or autograd would take their derivative for 0."""
-
-    @staticmethod
-    def forward(ctx: Any, gradients: list[Tensor], *causes: Tensor) -> tuple[Tensor, ...]:
-        return tuple(gradients)
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> None:
-        raise DagnormError(
-            "PathPenalty has no second derivative. Differentiate the loss twice without the "
-            "penalty, and add the penalty's gradient on its own."
-        )
+        return (None, None, None, None, *(gradients[term] for term in ctx.terms))
 
 
 def _network(model: nn.Module | Network, example: Any) -> Network:

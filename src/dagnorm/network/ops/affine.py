@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dagnorm.network.constants import Constant, Values
+from dagnorm.network.devices import in_float64
 from dagnorm.network.ops.base import Edges, Node, Op, entrywise_edges
 from dagnorm.network.position_classes import Indices
 from dagnorm.network.symbol import Factor, Symbol
@@ -19,6 +20,8 @@ class Affine(Op):
 
     scales: tuple[float | Constant, ...]
     shift: float | Constant | None = None
+
+    entrywise = True
 
     @property
     def uses_constant(self) -> bool:
@@ -52,6 +55,13 @@ class Affine(Op):
     def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
         links = [(Symbol.CONSTANT if p is None else sites[p], factor) for p, factor in self._links]
         return symbol.combine(node.shape, links or [(Symbol.CONSTANT, 0.0)])
+
+    def stretches(self, node: Node, values: Values) -> Sequence[Tensor | float]:
+        scales = [values[s] if isinstance(s, Constant) else s for s in self.scales]
+        copies = [node.size // source.size for source in node.inputs]
+        return [
+            s if n == 1 else in_float64(s) * n**0.5 for s, n in zip(scales, copies, strict=True)
+        ]
 
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
         return entrywise_edges(node, neurons, self._links)

@@ -62,6 +62,7 @@ class Op(ABC):
 
     copies = False  # it only moves values, so its neurons are not new ones
     nonlinear = False
+    entrywise = False  # each neuron reads only its own position in each input
 
     @property
     def uses_constant(self) -> bool:
@@ -84,6 +85,13 @@ class Op(ABC):
     @abstractmethod
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
         """Yield the scalar edges into the given flat positions."""
+
+    def stretches(self, node: Node, values: Values) -> Sequence[Tensor | float] | None:
+        """Return the most by which a change of each input is lengthened in ℓ2, if that is known.
+
+        An entrywise op may give a tensor, with a signed factor for each entry.
+        """
+        return None
 
     def edge_count(self, node: Node) -> int:
         """Return how many edges there are, without listing them."""

@@ -21,8 +21,8 @@ from dagnorm.network.ops.base import (
     window_indices,
 )
 from dagnorm.network.position_classes import Indices
-from dagnorm.network.rule import ActivationRule
-from dagnorm.network.symbol import Factor, Gate, Symbol
+from dagnorm.network.rule import ActivationRule, Rule
+from dagnorm.network.symbol import Factor, Gate, Symbol, factor_value
 
 RELU = ActivationRule(lipschitz=1.0, bend=1.0, moment=0.0, slope=0.0, at_zero=0.0)
 
@@ -37,7 +37,7 @@ class Activation(Op):
     has_offset: bool = False  # c0 may be above 0
     is_relu: bool = False
 
-    nonlinear = True
+    nonlinear = entrywise = True
 
     @property
     def uses_constant(self) -> bool:
@@ -71,6 +71,10 @@ class Activation(Op):
     def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
         links = [(Symbol.CONSTANT if p is None else sites[0], gate) for p, gate in self._links]
         return symbol.combine(node.shape, links)
+
+    def stretches(self, node: Node, values: Values) -> Sequence[Tensor | float]:
+        slope = in_float64(factor_value(self._links[0][1], Rule("lipschitz"), values))
+        return [slope * (node.size // node.inputs[0].size) ** 0.5]
 
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
         return entrywise_edges(node, neurons, self._links)
@@ -107,8 +111,12 @@ class Maximum(Op):
     def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
         site = sites[0]
         for axis, table in self.taps.items():
-            site = symbol.stencil(site, axis, table, np.ones(table.shape))
+            site = symbol.stencil(site, axis, table, np.ones(table.shape), maximum=True)
         return symbol.combine(node.shape, [(site, self._gate)])
+
+    def stretches(self, node: Node, values: Values) -> Sequence[Tensor | float]:
+        reads = [np.bincount(table[table >= 0]).max() for table in self.taps.values()]
+        return [float(np.prod(reads, dtype=float)) ** 0.5]
 
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
         at = coordinates(node.shape, neurons)

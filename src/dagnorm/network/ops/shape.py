@@ -13,9 +13,16 @@ from dagnorm.network.position_classes import Indices
 from dagnorm.network.symbol import Symbol
 
 
-class Reshape(Op):
+class _Move(Op):
+    """Each entry of each input appears once in the result."""
+
     copies = True
 
+    def stretches(self, node: Node, values: Values) -> Sequence[Tensor | float]:
+        return [1.0] * len(node.inputs)
+
+
+class Reshape(_Move):
     def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
         return inputs[0].reshape(len(inputs[0]), *node.shape)
 
@@ -27,10 +34,8 @@ class Reshape(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Permute(Op):
+class Permute(_Move):
     order: tuple[int, ...]
-
-    copies = True
 
     def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
         return inputs[0].permute(0, *(axis + 1 for axis in self.order))
@@ -45,10 +50,8 @@ class Permute(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Concatenate(Op):
+class Concatenate(_Move):
     axis: int
-
-    copies = True
 
     def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
         rows = max(map(len, inputs))  # a part that does not depend on the input has one

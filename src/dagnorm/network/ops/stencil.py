@@ -39,6 +39,12 @@ class Stencil(Op):
     def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
         return symbol.stencil(sites[0], self.axis, self.taps, self.weights)
 
+    def stretches(self, node: Node, values: Values) -> Sequence[Tensor | float]:
+        weights = np.abs(self.weights) * (self.taps >= 0)
+        columns = np.bincount(self.taps.ravel() + 1, weights.ravel())
+        rounding = 1 + self.taps.size * 2.0**-52
+        return [float(weights.sum(axis=1).max() * columns.max()) ** 0.5 * rounding]
+
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
         at, width = coordinates(node.shape, neurons), self.taps.shape[1]
         entries = at[self.axis] * width + np.arange(width)
