@@ -235,9 +235,11 @@ def test_categories_that_differ_by_case_get_a_notice_and_a_model_s_are_matched(t
         (csv(sample(), header=False), None),
         ("".join(f"person {i},{i * i}\n" for i in range(9)), "4"),
         ("a,x\nb,y\na,y\nb,x\n", "x"),
+        ("ill,no\n" * 5 + "well,yes\n", "no"),
+        ("50+,7\n50+,3\n20-29,1\n30-39,4\n40-49,9\n", "7"),
         ("0,1\n1,1\n1,0\n0,0\n", "1"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_row_of_data_is_never_taken_for_the_header(text, target, tmp_path):
     with pytest.raises(DagnormError, match=r"line 1 looks like data.*header=False"):
@@ -263,6 +265,10 @@ def test_a_space_within_names_and_cells_does_not_part_them(tmp_path):
     with pytest.warns(DagnormWarning, match="without 'kg'"):
         found = read(tmp_path, "net weight\tprice\n70 kg\t1\n80 kg\t2\n9 kg\t3\n")
     assert found["net weight"].tolist() == [70, 80, 9]
+    text = "view,age\n" + "Too Little,44\nAbout Right,40\n" * 9
+    assert list(read(tmp_path, text, target=None)) == ["view", "age"]
+    text = "view,k,my age\n" + "Too Little,a,44\nAbout Right,b,40\n" * 9
+    assert list(read(tmp_path, text, target=None)) == ["view", "k", "my age"]
 
 
 def test_a_table_comes_from_standard_input(monkeypatch):

@@ -74,10 +74,8 @@ def _as_utf8(file: str, data: bytes, encoding: str | None) -> bytes:
 
 def _fitness(grid: Grid, data: bytes, expected: Sequence[str]) -> tuple[float, ...]:
     with suppress(_QuoteError):
-        matches, even, words, width = fitness(head_of(_rows(grid, data)) or [(1, [])], expected)
-        if grid.separator != " " or even >= 0.9:  # names and titles hold spaces too
-            return matches, even, words, grid.separator != " " and width
-    return (0, -1, 0, 0)
+        return fitness(head_of(_rows(grid, data)) or [(1, [])], expected, grid.separator == " ")
+    return (0, -1)
 
 
 def _by_arrow(data: bytes, separator: str | None, line: int, width: int) -> Sequence[Any] | None:

@@ -49,14 +49,21 @@ def find_header(head: Sequence[Row], expected: Iterable[str]) -> tuple[int, int]
     return best, scores[best][0]
 
 
-def fitness(head: Sequence[Row], expected: Sequence[str]) -> tuple[int, float, int, int]:
-    """Score one way to split a file: by the names that it yields, even rows, and few words."""
+def fitness(head: Sequence[Row], expected: Sequence[str], by_spaces: bool) -> tuple[float, ...]:
+    """Score one way to split a file: by the names that it yields, even rows, and whole cells."""
     at, matches = find_header(head, expected)
     width = len(head[at][1]) + (unnamed := has_row_names(head[at:]))
     body = [cells for _, cells in head[at + 1 :] if cells]
-    even = (1 + sum(len(cells) == width for cells in body)) / (1 + len(body)) - unnamed / 20
-    words = sum(not _NUMBER.fullmatch(cell.strip()) for cells in body for cell in cells[:50])
-    return matches, even * (width > 1 or matches > 0), -words, width
+    even = (1 + sum(len(cells) == width for cells in body)) / (1 + len(body))
+    if (by_spaces and even < 0.9) or (width < 2 and not matches):  # names and titles hold spaces
+        return (0, -1)
+    even -= unnamed / 20 + at / 2000  # of two ways that fit, the one that needs no excuse
+    whole = sum(
+        1 if _NUMBER.fullmatch(cell.strip()) else -(by_spaces or bool(re.search("[;|\t]", cell)))
+        for cells in body
+        for cell in cells[:50]
+    )
+    return matches, even, whole, 0 if by_spaces else width
 
 
 def has_row_names(rows: Sequence[Row]) -> bool:
@@ -71,15 +78,15 @@ def is_data(rows: Sequence[Row]) -> bool:
     """Whether the first row is like those below: numbers over numbers, or values that recur."""
     first = [cell.strip() for cell in rows[0][1]]
     body = [cells for _, cells in rows[1:] if len(cells) == len(first) and cells != rows[0][1]]
-    recurring, numbers = 0, []
+    recurring, numbers, copies = 0, [], sum(cells == rows[0][1] for _, cells in rows[1:])
     for j in sorted({*range(len(first))[:25], *range(len(first))[-25:]}):
         below = [cells[j].strip() for cells in body if cells[j].strip()]
         recurring += first[j] in below
         if first[j] and 2 * sum(bool(_DATUM.fullmatch(cell)) for cell in below) > len(below):
-            if not _DATUM.fullmatch(first[j]):
+            if not _DATUM.fullmatch(first[j]) and first[j] not in below:
                 return False
             numbers.append(first[j])
-    if 2 * recurring > min(len(first), 50):
+    if 2 * recurring > min(len(first), 50) or 5 * copies > len(rows):
         return True
     counting = all(map(str.isdecimal, numbers)) and set(np.diff(list(map(float, numbers)))) == {1}
     return bool(numbers) and not counting  # 0, 1, 2 and 2019, 2020 are names
