@@ -27,7 +27,6 @@ SOURCES = {
     "Chicago": ("modeldata", "ridership"),
     "txhousing": ("ggplot2", "median"),
     "Sacramento": ("modeldata", "price"),
-    "Bikeshare": ("ISLR2", "bikers", "casual", "registered"),
     "quakes": ("datasets", "depth"),
     "wa_churn": ("modeldata", "churn"),
     "OJ": ("ISLR", "Purchase"),
@@ -44,7 +43,7 @@ CLASSIFICATION = (
 )  # fmt: skip
 MORE_REGRESSION = (
     "diabetes", "Boston", "CPS1988", "Hitters", "College", "meats", "Chicago", "txhousing",
-    "Sacramento", "Bikeshare", "quakes",
+    "Sacramento", "quakes",
 )  # fmt: skip
 MORE_CLASSIFICATION = ("wa_churn", "OJ", "spam7")
 

@@ -25,8 +25,10 @@ _HOMES = {
         "certified_radius", "prune", "saliency", "summary", "weighted_path_norm",
     ),
     "network": ("ActivationRule", "Network"),
-    "estimators.regressor": ("PathNormRegressor", "load"),
     "tables.reading": ("read_table",),
+    "estimators.classifier": ("PathNormClassifier",),
+    "estimators.loading": ("load",),
+    "estimators.regressor": ("PathNormRegressor",),
     "optim.penalty": ("PathPenalty",),
     "optim.proximal": ("ProximalAdam",),
 }  # fmt: skip
@@ -48,7 +50,9 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
         check_assumption_2 as check_assumption_2,
     )
     from dagnorm.certificates import Certificate as Certificate, certify as certify
-    from dagnorm.estimators.regressor import PathNormRegressor as PathNormRegressor, load as load
+    from dagnorm.estimators.classifier import PathNormClassifier as PathNormClassifier
+    from dagnorm.estimators.loading import load as load
+    from dagnorm.estimators.regressor import PathNormRegressor as PathNormRegressor
     from dagnorm.frontends import (
         capture as capture,
         load_onnx as load_onnx,

@@ -1,5 +1,4 @@
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -9,15 +8,23 @@ import dagnorm as dn
 from dagnorm.estimators.code import decode
 from dagnorm.trainer.spec import ARCHITECTURES
 
+pytestmark = pytest.mark.filterwarnings("ignore:Some values lie outside")
 
-@parametrize_with_checks([dn.PathNormRegressor(width=8, folds=2, steps=25)])
+SMALL = {"width": 8, "folds": 2, "steps": 25}
+REPEATED_ROWS = {"check_sample_weight_equivalence_on_dense_data": "batches differ"}
+
+
+@parametrize_with_checks(
+    [dn.PathNormRegressor(**SMALL), dn.PathNormClassifier(**SMALL)],
+    expected_failed_checks=lambda _: REPEATED_ROWS,
+)
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
 
 @pytest.fixture(scope="module", params=ARCHITECTURES)
 def fitted(request):
-    return dn.PathNormRegressor(request.param, **QUICK | {"width": 16}).fit(*houses())
+    return dn.PathNormRegressor(request.param, **QUICK | {"width": 16, "steps": 150}).fit(*houses())
 
 
 def test_each_architecture_learns_a_bend_and_a_category(fitted):
@@ -31,7 +38,7 @@ def test_the_network_is_the_model_and_has_no_dead_neuron(fitted):
     output = fitted.network_(torch.tensor(fitted.encode(X)))[:, 0].detach().numpy()
     np.testing.assert_allclose(fitted.predict(X), y.min() + np.ptp(y) * (output + 0.5).clip(0, 1))
     graph = fitted.network_.to_graph()
-    through = np.asarray(dn.graph.symbol.edge_masses(graph, base=1))[graph.kind == 2]
+    through = np.asarray(dn.graph.symbol.edge_masses(graph.arrays, base=1))[graph.kind == 2]
     assert np.count_nonzero(through) == fitted.n_relus_
     assert len(through) - fitted.n_relus_ < fitted.depth  # an emptied layer keeps one neuron
 
@@ -45,7 +52,10 @@ def test_the_lipschitz_bounds_hold_in_the_users_units(fitted):
         assert np.abs(moved).max() <= 0.5 * bounds[name] + 1e-9
     moved = fitted.predict(X.assign(heating="gas")) - fitted.predict(X)
     assert 40 < np.abs(moved).max() <= bounds["heating"] + 1e-9
-    assert 3 <= bounds["area"] < 10
+    areas = np.linspace(X.area.min(), X.area.max(), 4000)
+    along = fitted.predict(X.iloc[[0] * len(areas)].assign(area=areas))
+    steepest = np.abs(np.diff(along) / np.diff(areas)).max()
+    assert 3 <= steepest <= bounds["area"] < 3 * steepest
 
 
 def test_the_path_falls_in_lambda_and_keeps_its_least_error(fitted):
@@ -120,7 +130,7 @@ def test_selecting_for_the_certificate_keeps_the_network_that_its_bits_decode_to
     features = torch.tensor(regressor.encode(X))
     assert used == len(code)
     torch.testing.assert_close(
-        quantised.network().predict(features)[0], regressor.network_(features)[:, 0]
+        torch.tensor(quantised.network().predict(features.numpy())), regressor.network_(features)
     )
 
 
@@ -137,12 +147,6 @@ def test_selecting_for_the_certificate_keeps_the_network_that_its_bits_decode_to
 def test_a_bad_setting_gets_a_remedy(options, cause):
     with pytest.raises(dn.DagnormError, match=cause):
         dn.PathNormRegressor(**options).fit(*houses(20))
-
-
-def test_a_column_of_dates_is_named():
-    X, y = houses(20)
-    with pytest.raises(dn.DagnormError, match="'sold' holds datetime"):
-        dn.PathNormRegressor().fit(X.assign(sold=pd.Timestamp(0)), y)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -12,7 +12,8 @@ from sklearn.linear_model import RidgeCV
 
 from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormWarning
-from dagnorm.tables.encoding import Declaration
+from dagnorm.estimators.labels import NumberLabels
+from dagnorm.tables.encoding import Encoding
 
 _RIDGE_CELLS = 10**7
 
@@ -37,14 +38,14 @@ def baselines(X: pd.DataFrame, y: Floats, X_new: pd.DataFrame) -> dict[str, Floa
 
     The ridge penalty is validated by leaving one out, on random rows of a very large table.
     """
-    encoding = Declaration.read(X, None, None, None).fit(X, y, slice(None))
-    targets = encoding.targets(y)
+    encoding, labels = Encoding.fit(X), NumberLabels.fit(y)
+    targets = labels.targets(y)[:, 0]
     rows = np.random.default_rng(0).permutation(len(y))[: _RIDGE_CELLS // encoding.size]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DagnormWarning)  # the model gives the same notices
         known, new = encoding.read(X.iloc[rows]), encoding.read(X_new)
     ridge = RidgeCV(np.logspace(-4, 4, 17))
-    ridge.fit(encoding.features(known).astype(np.float64), targets[rows])
-    linear = np.concatenate([ridge.predict(batch) for _, batch in encoding.batches(new)])
+    ridge.fit(encoding.lookup(known).dense(), targets[rows])
+    linear = np.concatenate([ridge.predict(batch.dense()) for batch in encoding.batches(new)])
     constant = np.full(len(X_new), targets.mean())
-    return {"linear": encoding.labels(linear), "constant": encoding.labels(constant)}
+    return {"linear": labels.predictions(linear), "constant": labels.predictions(constant)}

@@ -1,9 +1,10 @@
 """A prefix code for networks whose weights lie on grids.
 
-Given the number of inputs, no network's bit string begins another's, as the decoder always
-knows where to stop. That is all the compression bound asks. In order, the string holds:
+Given the numbers of inputs and outputs, no network's bit string begins another's, as the
+decoder always knows where to stop. That is all the compression bound asks.
+In order, the string holds:
 
-1. the architecture, in 2 bits, and then the number of layers and their sizes;
+1. the number of ReLUs of a two-layer network;
 2. for each weight matrix and each bias: how many entries are not zero and, if any are, the grid,
    the gap before each entry, and each entry as a signed multiple of the grid's step.
 
@@ -16,11 +17,10 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from dagnorm.trainer.spec import ARCHITECTURES, STATEFUL, NetworkSpec
-from dagnorm.trainer.stack import Stack
+from dagnorm.trainer.spec import NetworkSpec
+from dagnorm.trainer.weights import Weights
 
 
 def grid_step(grid: int) -> float:
@@ -30,22 +30,20 @@ def grid_step(grid: int) -> float:
 
 @dataclass(frozen=True)
 class Quantised:
-    """A network as a grid and whole multiples of its step, for each of the layout's shapes."""
+    """A network as a grid and whole multiples of its step, for each of the spec's shapes."""
 
-    layout: NetworkSpec
+    spec: NetworkSpec
     grids: tuple[int, ...]
     multiples: tuple[NDArray[np.int64], ...]
 
-    def network(self) -> Stack:
+    def network(self) -> Weights:
         weights = [m * grid_step(grid) for grid, m in zip(self.grids, self.multiples, strict=True)]
-        return Stack(self.layout, torch.from_numpy(np.concatenate(weights))[None])
+        return Weights(self.spec, np.concatenate(weights))
 
 
 def encode(quantised: Quantised) -> str:
     """Return the network as a string of 0s and 1s."""
-    layout = quantised.layout
-    parts = [f"{ARCHITECTURES.index(layout.architecture):02b}", _golomb(len(layout.widths) - 1)]
-    parts += [_golomb(size - 1) for size in layout.widths + layout.states]
+    parts = [_golomb(*quantised.spec.widths)]
     for grid, multiples in zip(quantised.grids, quantised.multiples, strict=True):
         places = np.flatnonzero(multiples)
         parts.append(_golomb(len(places)))
@@ -60,15 +58,12 @@ def encode(quantised: Quantised) -> str:
     return "".join(parts)
 
 
-def decode(bits: str, d: int) -> tuple[Quantised, int]:
+def decode(bits: str, d: int, outputs: int = 1) -> tuple[Quantised, int]:
     """Read a network on ``d`` inputs from the start of ``bits``, and say how many it took."""
     reader = _Reader(bits)
-    architecture, depth = ARCHITECTURES[reader.take(2)], reader.golomb() + 1
-    widths = tuple(reader.golomb() + 1 for _ in range(depth))
-    states = tuple(reader.golomb() + 1 for _ in range(depth + 1 if architecture in STATEFUL else 0))
-    layout, grids, tensors = NetworkSpec(architecture, d, widths, states), [], []
-    for rows, columns in layout.shapes:
-        multiples, count, grid = np.zeros(rows * columns, np.int64), reader.golomb(), 0
+    spec, grids, tensors = NetworkSpec("two_layer", d, (reader.golomb(),), outputs), [], []
+    for shape in spec.shapes:
+        multiples, count, grid = np.zeros(math.prod(shape), np.int64), reader.golomb(), 0
         if count:
             grid, order = reader.golomb(3) * reader.sign(), reader.golomb()
             gaps = [0] * count
@@ -78,7 +73,7 @@ def decode(bits: str, d: int) -> tuple[Quantised, int]:
             multiples[np.cumsum(gaps) + np.arange(count)] = values
         grids.append(grid)
         tensors.append(multiples)
-    return Quantised(layout, tuple(grids), tuple(tensors)), reader.position
+    return Quantised(spec, tuple(grids), tuple(tensors)), reader.position
 
 
 def _gap_order(size: int, count: int) -> int:

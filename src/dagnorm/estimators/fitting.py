@@ -1,81 +1,134 @@
-"""One whole fit: encode the table, choose λ, train, and certify on the training rows."""
+"""One whole fit: set rows aside, encode the table, train, and certify."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from dagnorm import bounds
 from dagnorm.arrays import Floats
-from dagnorm.certificates import APriori, Certificate, conclude
+from dagnorm.certificates import conclude
 from dagnorm.errors import DagnormError, notify
 from dagnorm.estimators.compression import fit_compressed
-from dagnorm.estimators.model import Model
-from dagnorm.estimators.path import FitContext, LambdaPath, Outcome
-from dagnorm.estimators.search import fit_at, fit_validated, forces_zero
+from dagnorm.estimators.context import SEARCH_ROWS, FitContext
+from dagnorm.estimators.error_scale import fit_error_scale
+from dagnorm.estimators.explanation import effects, sample_rows
+from dagnorm.estimators.guarantees import on_holdout, theorem_3, training_statistics
+from dagnorm.estimators.holdout import BY_GROUP, BY_ORDER, find_copies, held_rows
+from dagnorm.estimators.labels import ClassLabels, Labels
+from dagnorm.estimators.model import Fitted, Model, Outcome
+from dagnorm.estimators.search import fit_at, fit_validated
 from dagnorm.estimators.seen import Seen
 from dagnorm.estimators.settings import Settings
 from dagnorm.progress import progress
-from dagnorm.tables.encoding import OFFSET, ColumnValues, Declaration, Encoding
-from dagnorm.tables.features import Numeric
-from dagnorm.trainer.descent import repeatable
+from dagnorm.tables.encoding import ColumnValues, Encoding, check_size, declared_columns
+from dagnorm.tables.frames import has_names, judge
+from dagnorm.trainer.context import Trainer
+from dagnorm.trainer.minimise import zero_until
+from dagnorm.trainer.validation import assign_folds
+from dagnorm.trainer.workers import workers
+from dagnorm.wording import argument
 
 _MOST_ENCODING_ROWS = 2000
 _FITTED_ENCODING = (
     "The encoding was fitted on these rows. For a guarantee, certify on new rows, or fit with "
-    'select="certificate", or declare x_range, y_range and any categories.'
+    'a holdout or select="certificate", or declare all ranges and categories.'
 )
+_CHECKED_CELLS = 10**7
+_ZERO = {"regression": "the middle of the labels' range", "classification": "equal probabilities"}
+_DEPENDENT = "Rows in groups or in an order are not independent draws."
+_UNWEIGHTED = "The certificate counts every row once, whatever its weight in training."
+
+LabelReader = Callable[[NDArray[np.intp], NDArray[np.intp]], tuple[Labels, Floats]]
+"""Reads all labels, given the rows that train and those that an encoding may look at."""
 
 
-@dataclass(frozen=True)
-class Fitted:
-    """All that a fit leaves. ``named`` says whether the columns had names of their own."""
+@dataclass(frozen=True, eq=False)
+class Table:
+    """What ``fit`` was given, but for the labels."""
 
-    model: Model
-    path: LambdaPath
-    certificate: Certificate
-    seen: Seen
-    base: float
+    frame: pd.DataFrame
+    weights: Floats
+    groups: Any
+    order: Any
     target: str | None
-    named: bool
+    has_classes: bool
 
 
 def fit_table(
-    frame: pd.DataFrame, y: Floats, settings: Settings, seed: int
-) -> tuple[Model, LambdaPath, Certificate, Seen]:
-    declared = Declaration.read(frame, settings.x_range, settings.y_range, settings.categories)
-    seeds = np.random.default_rng(seed)
-    order = seeds.permutation(len(y))
-    spent = _encoding_rows(len(y), settings, declared)
-    encoding = declared.fit(frame, y, order[:spent] if spent else slice(None))
-    values = encoding.read(frame)
-    seen = Seen.fit(values, y)
+    table: Table, read_labels: LabelReader, settings: Settings, seed: int, split_seed: int
+) -> tuple[Fitted, NDArray[np.bool_]]:
+    """Return the fit, and which rows were held out."""
+    frame, seeds = table.frame, np.random.default_rng(seed)
+    check_size(*frame.shape)
+    held = held_rows(
+        len(frame), settings.holdout, split_seed, groups=table.groups, order=table.order
+    )
+    rows = seeds.permutation(np.flatnonzero(~held & (table.weights > 0)))
+    if not len(rows):
+        raise DagnormError("Every training row has weight zero. Give more rows a weight.")
+    declared = declared_columns(frame, settings.x_range, settings.categories)
+    complete = len(declared) == frame.shape[1] and (
+        table.has_classes or settings.y_range is not None
+    )
+    spent = 0 if complete else _encoding_rows(len(rows), settings)
+    labels, y = read_labels(rows, rows[: spent or None])
+    encoding = Encoding.fit(frame, declared, rows[: spent or None])
+    check_size(len(rows), labels.outputs)
+    judge(frame)
+    values, weights = encoding.read(frame), table.weights[rows]
+    if isinstance(labels, ClassLabels):
+        weights = labels.weights(y[rows], settings.class_weight, weights)
 
-    with repeatable(), progress("Fitting", 1) as advance:
-        shuffled = [cells[order] for cells in values]
-        job = FitContext(shuffled, y[order], settings, seeds, advance)
-        lam = _given_lambda(job, encoding)
-        if settings.select == "certificate":
-            outcome = fit_compressed(job, encoding, lam, len(y) - spent)
-        elif lam is None:
-            outcome = fit_validated(job, encoding, refine=not declared.complete)
-        else:
-            outcome = fit_at(job, encoding, lam)
-        del job, shuffled
+    with workers(settings.n_jobs) as run_all, progress("Fitting", 1) as advance:
+        trainer = Trainer(settings.steps_for(len(rows)), seeds, run_all, advance)
+        shuffled, folds = [cells[rows] for cells in values], _folds(table, rows, settings)
+        context = FitContext(shuffled, y[rows], weights, folds, labels, settings, trainer)
+        outcome = _search(context, encoding, complete, len(rows) - spent)
+        centre, importances = _centre_and_importances(context, outcome.model)
+        scale = None if table.has_classes else fit_error_scale(context, outcome, importances)
+        del context, shuffled
 
-    # In the order given, so that the certificate can see data that starts over.
-    counted = np.sort(order[spent:]) if spent else slice(None)
-    values = [cells[counted] for cells in values]
-    certificate = _certificate(outcome, values, y[counted], settings, declared, spent)
-    return outcome.model, outcome.path, certificate, seen
+    model, conditions = outcome.model, [_UNWEIGHTED] * bool(np.ptp(weights))
+    doubt = _doubt(table, values, y, held) if held.any() or complete or spent else _FITTED_ENCODING
+    calibration = None
+    if held.any():
+        aside = [cells[held] for cells in values]
+        certificate, calibration = on_holdout(
+            model, scale, aside, y[held], settings.delta, doubt, conditions
+        )
+    else:
+        counted = np.sort(rows[spent:])  # in the order given, which shows data that starts over
+        statistics = training_statistics(
+            model, [cells[counted] for cells in values], y[counted], settings
+        )
+        conditions += [
+            f"The encoding was fitted on {spent:,} other rows, chosen at random."
+        ] * bool(spent)
+        certificate = conclude(
+            statistics,
+            delta=settings.delta,
+            bits=None if model.code is None else len(model.code),
+            a_priori=theorem_3(outcome, statistics, settings, complete and not np.ptp(weights)),
+            indicative=doubt,
+            conditions=conditions,
+        )
+    seen = Seen.fit(values, y, held if held.any() else None)
+    facts = float(settings.base), table.target, has_names(frame)
+    return Fitted(
+        model, outcome.path, certificate, seen, *facts, centre, importances, scale, calibration
+    ), held
 
 
-def _encoding_rows(n: int, settings: Settings, declared: Declaration) -> int:
+def _encoding_rows(n: int, settings: Settings) -> int:
     """Count the rows that are spent on the encoding, and that the bounds therefore leave out."""
-    if settings.select != "certificate" or declared.complete:
+    if settings.select != "certificate":
         return 0
     if n < 10:
         raise DagnormError(
@@ -85,55 +138,81 @@ def _encoding_rows(n: int, settings: Settings, declared: Declaration) -> int:
     return min(_MOST_ENCODING_ROWS, n // 5)
 
 
-def _given_lambda(job: FitContext, encoding: Encoding) -> float | None:
-    """Return the λ that the user asked for, if any, with a notice if nothing can be learnt."""
-    asked = job.settings.lam
-    if asked == "auto":
-        return None
-    lam = bounds.least_lambda(encoding.size + 1) if asked == "theory" else float(asked)
-    labels = encoding.targets(job.y)
-    if forces_zero(labels, lam) and (distance := float(np.abs(labels).mean())):
-        notify(
-            f"At lam = {lam:.4g} and {len(labels):,} rows the zero network minimises the "
-            "objective, so the model predicts the middle of the labels' range. That lasts up to "
-            f'at least {min(lam / distance, 1e12) ** 2:,.0f} rows. Use lam="auto".'
+def _folds(table: Table, rows: NDArray[np.intp], settings: Settings) -> NDArray[np.intp]:
+    if table.groups is None:
+        return assign_folds(len(rows), settings.folds)
+    if np.shape(table.groups) != (len(table.frame),):
+        raise DagnormError(
+            f"{argument('groups')} has shape {np.shape(table.groups)}. Give one value for each row."
         )
-    return lam
+    groups = pd.factorize(pd.Series(table.groups), use_na_sentinel=False)[0][rows]
+    folds = assign_folds(len(rows), settings.folds, groups)
+    if settings.lam == "auto" and not folds[:SEARCH_ROWS].any():
+        raise DagnormError(
+            f"Validation needs two groups among the training rows, and {argument('groups')} gives "
+            "one. Add groups, or leave it out."
+        )
+    return folds
 
 
-def _certificate(
-    outcome: Outcome,
-    values: ColumnValues,
-    y: Floats,
-    settings: Settings,
-    given: Declaration,
-    spent: int,
-) -> Certificate:
-    model = outcome.model
-    statistics = model.statistics(values, y, "training", settings.base)
-    a_priori: APriori | str | None = None
-    if settings.barron_norm is not None:
-        lam = outcome.path.lam[outcome.path.chosen]
-        objective = conclude(statistics).empirical_risk
-        objective += lam * model.network.norm(settings.base) / math.sqrt(statistics.n)
-        # Mapping [0, 1] to [−1, 1] never raises a Barron norm, and the offset adds itself.
-        run = APriori(settings.barron_norm + OFFSET, outcome.relus, lam, objective)
-        a_priori = _theorem_3_obstacle(settings, given) or run
-    left_out = f"The encoding was fitted on {spent:,} other rows, chosen at random."
-    return conclude(
-        statistics,
-        delta=settings.delta,
-        bits=None if model.code is None else len(model.code),
-        a_priori=a_priori,
-        indicative=None if given.complete or spent else _FITTED_ENCODING,
-        conditions=[left_out] * bool(spent),
+def _search(context: FitContext, encoding: Encoding, complete: bool, counted: int) -> Outcome:
+    """Train as the settings ask, and give notice if nothing was learnt."""
+    asked, for_certificate = context.settings.lam, context.settings.select == "certificate"
+    context.spec(encoding)  # refuses a network that is too large, before a smaller one trains
+    lam = (
+        bounds.least_lambda(encoding.size + 1)
+        if asked == "theory"
+        else None
+        if asked == "auto"
+        else float(asked)
     )
+    if for_certificate:
+        outcome = fit_compressed(context, encoding, lam, counted)
+    elif lam is not None or len(context.y) == 1:
+        outcome = fit_at(context, encoding, lam or 0.0)
+    else:
+        outcome = fit_validated(context, encoding, refine=not complete)
+    if not outcome.model.network.input_masses(1).any():
+        _note_constant(context, encoding, lam)
+    return outcome
 
 
-def _theorem_3_obstacle(settings: Settings, declared: Declaration) -> str | None:
-    unit = all(isinstance(c, Numeric) and (c.low, c.high) == (0, 1) for c in declared.columns)
-    if not unit or declared.y_range != (0, 1):
-        return "It needs x_range=(0, 1) and y_range=(0, 1), the coordinates of the Barron norm."
-    if settings.architecture == "fully_connected" and settings.depth > 1:
-        return "It needs Assumption 2, which a deep fully connected network does not satisfy."
-    return None
+def _note_constant(context: FitContext, encoding: Encoding, lam: float | None) -> None:
+    """Say why a fit is a constant, unless no column is correlated with the labels beyond chance."""
+    problem, auto = context.problem(encoding, SEARCH_ROWS), argument("lam", "auto")
+    if lam is not None and problem.n <= (until := zero_until(problem, lam)) < math.inf:
+        notify(
+            f"At lam = {lam:.4g} and {problem.n:,} rows the zero network minimises the objective, "
+            f"so the model predicts {_ZERO[context.labels.task]}. That lasts up to at least "
+            f"{until:,.0f} rows. Use {auto}."
+        )
+        return
+    rows = slice(max(_CHECKED_CELLS // encoding.size, 1000))
+    x, targets = problem.x[rows].dense(), problem.targets[rows]
+    x, targets = x - x.mean(axis=0), targets - targets.mean(axis=0)
+    scores = np.abs(x.T @ targets) / (np.sqrt((x**2).T @ targets**2) + 1e-12)
+    if scores.max() > math.sqrt(2 * math.log(2 * scores.size)) + 2:
+        column = encoding.names[encoding.owners[scores.max(axis=1).argmax()]]
+        remedy = (
+            f"Use {auto}, or a smaller λ or depth" if lam is not None else "Use more rows or steps"
+        )
+        notify(
+            f"The fit collapsed to a constant, although a linear model of {column!r} does "
+            f"better. {remedy}."
+        )
+
+
+def _centre_and_importances(context: FitContext, model: Model) -> tuple[Floats, Floats]:
+    encoding = model.encoding
+    x = encoding.lookup(context.values, sample_rows(len(context.y), encoding)).dense()
+    found = effects(encoding, model.network, x)
+    return x.mean(axis=0), found / (found.sum() or 1)
+
+
+def _doubt(table: Table, values: ColumnValues, y: Floats, held: NDArray[np.bool_]) -> str | None:
+    """Return the reason, if any, why these rows are not independent draws."""
+    if table.groups is not None or table.order is not None:
+        return (BY_ORDER if table.groups is None else BY_GROUP) if held.any() else _DEPENDENT
+    if copies := find_copies(values, y, held if held.any() else None):
+        notify(copies.notice)
+    return copies.reason if copies else None

@@ -1,4 +1,4 @@
-"""The scikit-learn estimator."""
+"""The scikit-learn regressor."""
 
 from __future__ import annotations
 
@@ -7,37 +7,21 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted
+from numpy.typing import NDArray
+from sklearn.base import RegressorMixin
 
 from dagnorm.arrays import Floats
-from dagnorm.bounds.arguments import check_delta
-from dagnorm.certificates import Certificate, conclude
-from dagnorm.errors import DagnormError, notify
-from dagnorm.estimators.fitting import Fitted, fit_table
-from dagnorm.estimators.saving import load_fit, save_fit
-from dagnorm.estimators.settings import Settings
-from dagnorm.files.disk import PathLike
+from dagnorm.estimators.base import PathNormEstimator
+from dagnorm.estimators.intervals import calibrated
+from dagnorm.estimators.labels import NumberLabels
 from dagnorm.ranges import Range
-from dagnorm.tables.encoding import ColumnValues
-from dagnorm.tables.features import Categorical
-from dagnorm.tables.frames import as_frame, as_labels, has_names, matched
-from dagnorm.trainer.surgery import relu_count
-
-__all__ = ["PathNormRegressor", "load"]
-
-_NOT_NEW = (
-    "Some of these rows trained the model, so they are no hold-out and certify nothing. Give "
-    "only rows that it has not seen."
-)
 
 
-class PathNormRegressor(RegressorMixin, BaseEstimator):
+class PathNormRegressor(RegressorMixin, PathNormEstimator):
     """A ReLU network that minimises ``J = R_S + λ P/√n`` (equation 25), with a certificate.
 
     ``R_S`` is half the MSE with labels on the unit scale, and P is the weighted path norm.
-    ``X`` is an array of numbers or a DataFrame, which may hold categories and missing values.
+    ``X`` is an array or a DataFrame, and may hold categories, dates and missing values.
 
     Args:
         architecture: ``"two_layer"``, ``"fully_connected"``, ``"resnet"`` or ``"densenet"``.
@@ -47,15 +31,16 @@ class PathNormRegressor(RegressorMixin, BaseEstimator):
         base: The factor by which a ReLU weights the paths through it.
         width: The ReLUs of each network that is trained, or of each fully connected layer.
         depth: The hidden layers or blocks, but for ``"two_layer"``.
-        folds: The folds of the cross-validation. The model is the mean of their networks.
+        folds: The folds of the cross-validation. The model is a mean of their networks.
         steps: The optimiser's steps at each λ. By default they grow with the rows.
+        holdout: The share of rows set aside, which give ``certificate_`` and the intervals.
         x_range: ``(low, high)`` for all numeric columns, or a dict of such pairs by column.
         y_range: ``(low, high)`` for the labels. Values are clipped to their ranges.
         categories: A dict that lists the categories of each column that has them.
         barron_norm: The target's Barron norm on [0, 1]^d, to show Theorem 3 in the certificate.
         delta: The probability that ``certificate_`` fails.
         device: Where to train. The fitted model is on the CPU.
-        n_jobs: The joblib workers of the cross-validation. They do not change the result.
+        n_jobs: The threads or joblib workers, by default every core. They do not change the result.
         random_state: The same seed gives the same model.
 
     Attributes:
@@ -63,11 +48,13 @@ class PathNormRegressor(RegressorMixin, BaseEstimator):
         n_relus_: Its ReLUs.
         lam_: The λ that was used.
         lambda_path_: A `LambdaPath`: the error, norm and size at each λ that was tried.
-        feature_importances_: Each column's share of the mass of the paths from the inputs.
+        feature_importances_: Each column's share of the effect on the predictions.
+        path_shares_: Each column's share of the mass of the paths from the inputs.
         lipschitz_bounds_: For each column, the most that the prediction moves per unit of it, or
-            between two of its categories.
-        certificate_: The `Certificate` on the training rows. It is only indicative unless
-            ``select="certificate"``, or all ranges and categories were declared.
+            between two of its categories or dates, or between its only value and a missing one.
+        certificate_: The `Certificate` from the hold-out or `calibrate`. Without either it is on
+            the training rows, and only indicative unless ``select="certificate"`` or all ranges
+            and categories were declared.
         categories_: The categories that are known, by column. None stands for a missing one.
         target_name_: The name of the labels, if they came as a named Series. Else None.
         code_: Under ``select="certificate"``, the bits that decode to the network. Else None.
@@ -84,6 +71,7 @@ class PathNormRegressor(RegressorMixin, BaseEstimator):
         depth: int = 2,
         folds: int = 5,
         steps: int | None = None,
+        holdout: float = 0.0,
         x_range: Range | Mapping[Any, Range] | None = None,
         y_range: Range | None = None,
         categories: Mapping[Any, Sequence[Any]] | None = None,
@@ -101,6 +89,7 @@ class PathNormRegressor(RegressorMixin, BaseEstimator):
         self.depth = depth
         self.folds = folds
         self.steps = steps
+        self.holdout = holdout
         self.x_range = x_range
         self.y_range = y_range
         self.categories = categories
@@ -110,91 +99,31 @@ class PathNormRegressor(RegressorMixin, BaseEstimator):
         self.n_jobs = n_jobs
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any) -> PathNormRegressor:
-        """Encode the table, choose λ, train, and certify on the training rows."""
-        settings, frame = Settings(**self.get_params(deep=False)), as_frame(X)
-        labels = as_labels(y, len(frame))
-        results = fit_table(frame, labels, settings, _seed(self.random_state))
-        target = y.name if isinstance(y, pd.Series) and isinstance(y.name, str) else None
-        return self._adopt(Fitted(*results, float(self.base), target, has_names(frame)))
-
     def predict(self, X: Any) -> Floats:
         """Return a prediction for each row. A DataFrame's columns are matched by name."""
-        values = self._read(X)
-        return self._fitted.model.predict(values)
+        return self._model.predict(self._read(X, predicting=True))[:, 0]
 
-    def encode(self, X: Any) -> Floats:
-        """Return the features in [−1, 1] that ``network_`` reads.
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> Floats:
+        """Return, as (rows, 2), intervals that hold a new label with probability ``coverage``.
 
-        Its output plus 1/2, clipped to [0, 1], is the prediction on the unit scale.
+        They are wider where the model errs more, and need ``holdout`` or `calibrate`.
         """
-        values = self._read(X)
-        return np.concatenate([batch for _, batch in self._fitted.model.encoding.batches(values)])
+        model, calibration = self._model, calibrated(self._fitted.calibration)
+        values = self._read(X, predicting=True)
+        scales = model.error_scales(values, self._fitted.error_scale)
+        return calibration.intervals(model.predict(values)[:, 0], scales, coverage)
 
-    def certify(self, X: Any, y: Any, *, delta: float | None = None) -> Certificate:
-        """Bound the true risk from hold-out rows, which must have chosen nothing.
+    def explain(self, X: Any) -> pd.DataFrame:
+        """Split each prediction into a ``baseline`` and a part for each column, which add up to it.
 
-        If training rows are recognised among them, the bounds are only indicative.
+        The baseline is the prediction at the mean of the training rows' features.
         """
-        delta = self.delta if delta is None else delta
-        check_delta(delta)
-        values = self._read(X)
-        labels = as_labels(y, len(values[0]))
-        statistics = self._fitted.model.statistics(values, labels, "holdout", self._fitted.base)
-        if reused := self._fitted.seen.among(values, labels):
-            notify(_NOT_NEW)
-        return conclude(statistics, delta=delta, indicative=_NOT_NEW if reused else None)
+        return self._explain(X, lambda predictions: np.zeros(len(predictions), np.intp))
 
-    def save(self, path: PathLike) -> None:
-        """Write the model, its encoding and its certificate to one file, for `load`."""
-        check_is_fitted(self)
-        save_fit(path, self._fitted, self.get_params(deep=False))
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        return tags
-
-    def _read(self, X: Any) -> ColumnValues:
-        check_is_fitted(self)
-        encoding = self._fitted.model.encoding
-        return encoding.read(matched(as_frame(X), encoding.names, named=self._fitted.named))
-
-    def _adopt(self, fitted: Fitted) -> PathNormRegressor:
-        model, self._fitted = fitted.model, fitted
-        self.network_ = model.module()
-        self.n_relus_ = relu_count(model.network)
-        self.lambda_path_ = fitted.path
-        self.lam_ = fitted.path.lam[fitted.path.chosen]
-        self.feature_importances_ = model.importances(fitted.base)
-        self.lipschitz_bounds_ = model.lipschitz_bounds()
-        self.certificate_ = fitted.certificate
-        self.code_ = model.code
-        self.categories_ = {
-            c.name: list(c.levels) for c in model.encoding.columns if isinstance(c, Categorical)
-        }
-        self.target_name_ = fitted.target
-        self.n_features_in_ = len(model.encoding.columns)
-        self.__dict__.pop("feature_names_in_", None)
-        if fitted.named:
-            self.feature_names_in_ = np.array(model.encoding.names, dtype=object)
-        return self
-
-
-def load(path: PathLike) -> PathNormRegressor:
-    """Read a model that `PathNormRegressor.save` or ``dagnorm fit`` wrote. No code is run."""
-    fitted, parameters = load_fit(path)
-    known = PathNormRegressor().get_params()
-    return PathNormRegressor(**{k: v for k, v in parameters.items() if k in known})._adopt(fitted)
-
-
-def _seed(random_state: Any) -> int:
-    if isinstance(random_state, np.random.Generator):
-        return int(random_state.integers(2**31))
-    try:
-        return int(check_random_state(random_state).randint(2**31 - 1))
-    except ValueError:
-        raise DagnormError(
-            f"random_state must be None, a generator or a whole number from 0 to 2**32 - 1, not "
-            f"{random_state!r}."
-        ) from None
+    def _fit_labels(
+        self, y: Any, rows: int, training: NDArray[np.intp], encoding: NDArray[np.intp]
+    ) -> tuple[NumberLabels, Floats]:
+        y = NumberLabels.read(y, rows)
+        if self.y_range is None:
+            return NumberLabels.fit(y[encoding]), y
+        return NumberLabels.declared(self.y_range), y

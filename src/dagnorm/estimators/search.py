@@ -1,151 +1,126 @@
-"""Fitting for accuracy: at a given λ, or at the one that cross-validation picks."""
+"""Fitting for accuracy: at a given λ, or by cross-validation."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial, reduce
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
-from dagnorm.estimators.model import Model
-from dagnorm.estimators.path import STAGES, FitContext, LambdaPath, Outcome
+from dagnorm.estimators.context import SEARCH_ROWS, FitContext
+from dagnorm.estimators.explanation import effects, sample_rows
+from dagnorm.estimators.model import Model, Outcome
 from dagnorm.tables.encoding import Encoding
-from dagnorm.tables.features import Numeric
-from dagnorm.trainer.descent import FoldGroup, Problem, batch_rows
-from dagnorm.trainer.stack import Stack
-from dagnorm.trainer.surgery import spread_inputs, zero_network
-
-SEARCH_ROWS = 100_000
-_FAINT = 0.1  # a column is screened out below this share of the strongest one's effect
-_RAMPED_COLUMNS, _MOST_RAMPS, _ROWS_PER_RAMP = 16, 16, 50
+from dagnorm.trainer.context import ladder
+from dagnorm.trainer.minimise import minimise
+from dagnorm.trainer.problem import Regulariser
+from dagnorm.trainer.surgery import laid_out, on_other_inputs, weighted_sum
+from dagnorm.trainer.validation import Walk, blend
 
 
-def forces_zero(targets: Floats, lam: float) -> bool:
-    """Tell whether the zero network minimises J, as it does when ``λ/√n ≥ mean |y − 1/2|``."""
-    return lam / math.sqrt(len(targets)) >= float(np.abs(targets).mean())
+class _Style(NamedTuple):
+    """How one search is regularised.
+
+    Attributes:
+        sharpness: A column's paths cost its effect in the last search to this negative power.
+    """
+
+    dropout: float
+    decay: float
+    sharpness: float = 0.0
 
 
-def unit_risk(network: Stack, problem: Problem) -> float:
-    """Return half the MSE of the clipped output."""
-    single = network.like(network.flat.float())
-    output = single.predict(torch.from_numpy(problem.x))[0].numpy().clip(-0.5, 0.5)
-    return float(np.mean((output - problem.y) ** 2)) / 2
+_SMOOTH = _Style(dropout=0.1, decay=0.2)
+_SHARP = _Style(dropout=0.1, decay=0, sharpness=0.3), _Style(dropout=0.05, decay=0, sharpness=1)
+_FINE_COLUMNS, _FINE_RAMPS, _COARSE_RAMPS = 12, 64, 8
+_FAINT = 0.01  # a column is left out below this share of the strongest one's effect
 
 
-def fit_at(job: FitContext, encoding: Encoding, lam: float) -> Outcome:
-    """Minimise J at one λ with one network, warm-started from larger values."""
-    problem, layout = job.problem(encoding), job.settings.layout(encoding.size)
-    if forces_zero(problem.y, lam):
-        stops = [(lam, zero_network(layout))]
-    else:
-        teams, stops = [FoldGroup.untrained(layout, 1, problem)], []
-        ladder = [larger for larger in job.ladder(problem) if larger > lam]
-        for level in [*ladder, lam]:
-            steps = job.steps if level > lam else _final_steps(job)
-            teams, _ = job.descend(teams, problem, level, steps)
-            stops.append((level, problem.network(teams)))
-            job.advance(1 / (len(ladder) + 1))
-    risks = [(level, unit_risk(network, problem), network) for level, network in stops]
-    path = LambdaPath.through(risks, len(stops) - 1, "training", job.settings.base)
-    return Outcome(Model(encoding, stops[-1][1]), path, sum(layout.widths))
-
-
-@dataclass(frozen=True)
-class _Walk:
-    """One walk along the path, in which each fold's member reads its own choice of ``columns``."""
+class _Search(NamedTuple):
+    """A walk along the λ path on one refinement of the encoding."""
 
     encoding: Encoding
-    columns: NDArray[np.bool_]
-    features: NDArray[np.intp]
-    problem: Problem
-    stops: list[tuple[float, list[FoldGroup], Floats]]
-
-    @property
-    def best(self) -> int:
-        return int(np.argmin([errors.mean() for _, _, errors in self.stops]))
-
-    def beats(self, other: _Walk) -> bool:
-        """Tell whether its error is lower by more than one standard error, row for row."""
-        gains = other.stops[other.best][2] - self.stops[self.best][2]
-        return bool(gains.mean() > gains.std() / math.sqrt(len(gains)))
+    walk: Walk
 
     def effects(self) -> Floats:
-        """Return how much each column moves each member: its RMS slope times its spread."""
-        effects, owners = np.zeros(self.columns.shape), self.encoding.owners[self.features]
-        x = torch.tensor(self.problem.x[:2000], requires_grad=True)
-        members = [
-            t.stack.like(row[None]) for t in self.stops[self.best][1] for row in t.stack.flat
-        ]
-        for member, effect in zip(members, effects, strict=True):
-            with torch.enable_grad():
-                (slopes,) = torch.autograd.grad(member.predict(x).sum(), x)
-            np.add.at(effect, owners, (slopes.square().mean(0) * x.var(0)).numpy())
-        return np.sqrt(effects)
+        """Return each column's effect in each fold's network, as a share of the largest."""
+        x = self.walk.problem.x
+        x = x[sample_rows(len(x), self.encoding)].dense().astype(np.float64)
+        found = np.array([effects(self.encoding, member, x) for member in self.walk.best.members])
+        largest = found.max(axis=1, keepdims=True)
+        usable = np.tile([column.size > 0 for column in self.encoding.columns], (len(found), 1))
+        return np.divide(found, largest, out=usable.astype(float), where=largest > 0)
 
 
-def fit_validated(job: FitContext, encoding: Encoding, *, refine: bool) -> Outcome:
-    """Choose λ, the columns and, if it may ``refine`` the encoding, whether to add ramps.
-
-    Each fold screens the columns with its own member, so that its left-out rows stay fair. The
-    members at the best λ then go on to train on every row, and their mean is the model.
-    """
-    everything = np.ones((min(job.settings.folds, len(job.y)), len(encoding.columns)), bool)
-    kept = _walk(job, encoding, everything)
-    effects = kept.effects()
-
-    strong = effects >= _FAINT * effects.max(axis=1, keepdims=True)
-    if strong.mean() <= 0.5 and (trial := _walk(job, encoding, strong)).beats(kept):
-        kept = trial
-
-    ramps = min(_MOST_RAMPS, len(job.y) // _ROWS_PER_RAMP)
-    if refine and ramps > 1:
-        ranked = np.argsort(-effects.mean(axis=0), kind="stable").tolist()
-        numeric = [i for i in ranked if isinstance(encoding.columns[i], Numeric)]
-        chosen = [i for i in numeric if kept.columns[:, i].any()][:_RAMPED_COLUMNS]
-        finer = encoding.with_ramps(job.values, chosen, ramps)
-        if finer != encoding and (trial := _walk(job, finer, kept.columns)).beats(kept):
-            kept = trial
-
-    lam, teams, _ = kept.stops[kept.best]
-    problem = job.problem(kept.encoding, kept.features)
-    teams = [replace(team, folds=None) for team in teams]
-    teams, _ = job.descend(teams, problem, lam, _final_steps(job), grow=False)
-    network = spread_inputs(problem.network(teams), torch.tensor(kept.features), kept.encoding.size)
-    stops = [(at, float(errors.mean()) / 2, problem.network(t)) for at, t, errors in kept.stops]
-    path = LambdaPath.through(stops, kept.best, "validation", job.settings.base)
-    return Outcome(
-        Model(kept.encoding, network), path, len(everything) * sum(teams[0].stack.layout.widths)
-    )
+def fit_at(context: FitContext, encoding: Encoding, lam: float) -> Outcome:
+    """Minimise J at one λ with one network."""
+    spec, shallow = context.spec(encoding), context.spec(encoding, "two_layer")
+    network, path = minimise(context.trainer, context.problem(encoding), shallow, spec, lam)
+    return Outcome(Model(encoding, context.labels, network), path, sum(spec.widths))
 
 
-def _walk(job: FitContext, encoding: Encoding, columns: NDArray[np.bool_]) -> _Walk:
-    readable = columns[:, encoding.owners]
-    features = np.flatnonzero(readable.any(axis=0))
-    problem, layout = (
-        job.problem(encoding, features, SEARCH_ROWS),
-        job.settings.layout(len(features)),
-    )
-    # The teams depend on the data alone, never on n_jobs, so neither does the result.
-    size, teams = len(columns) if problem.n < 1000 else 3, []
-    for first in range(0, len(columns), size):
-        folds = range(first, min(first + size, len(columns)))
-        team = FoldGroup.untrained(layout, len(folds), problem)
-        team.allowed.pairs[0][0].mul_(torch.tensor(readable[folds][:, None, features]))
-        teams.append(replace(team, folds=folds, fold_count=len(columns)))
-    walk = _Walk(encoding, columns, features, problem, [])
-    for stage, lam in enumerate(job.ladder(problem)):
-        teams, errors = job.descend(teams, problem, lam, job.steps)
-        walk.stops.append((lam, teams, errors))
-        job.advance(0.3 / STAGES)
-        if stage - walk.best >= 2 and errors.mean() > 1.01 * walk.stops[walk.best][2].mean():
-            break
-    job.advance(0.3 * (1 - len(walk.stops) / STAGES))
-    return walk
+def fit_validated(context: FitContext, encoding: Encoding, *, refine: bool) -> Outcome:
+    """Search three times, and blend what validates best. Ramps are added if it may ``refine``."""
+    folds, count = int(context.folds.max()) + 1, len(encoding.columns)
+    coarse = _COARSE_RAMPS if count <= 30 else _COARSE_RAMPS // 2 if count <= 200 else 0
+    smooth = encoding.refined(context.values, [coarse * refine] * count)
+    searches = [_search(context, smooth, _SMOOTH, np.ones((folds, count)))]
+    for style in _SHARP:
+        found = searches[-1].effects()
+        fine = encoding.refined(context.values, _ramps(found.mean(axis=0), refine))
+        searches.append(_search(context, fine, style, found))
+
+    shares, mixture = blend([search.walk for search in searches])
+    if len(context.spec(encoding).widths) > 1:
+        deep = _deepened(context, searches[int(shares.argmax())])
+        with_deep = blend([search.walk for search in (*searches, deep)])
+        if with_deep[1].beats(mixture):
+            searches, (shares, mixture) = [*searches, deep], with_deep
+    return _joined(context, encoding, searches, shares, mixture.outputs)
 
 
-def _final_steps(job: FitContext) -> int:
-    """Train for longer at the end, and see every row of a large table at least twice."""
-    return max(3 * job.steps, 2 * len(job.y) // batch_rows(len(job.y)))
+def _ramps(found: Floats, refine: bool) -> list[int | None]:
+    """Give the columns with most effect most ramps, and leave out those with next to none."""
+    ranks = np.argsort(np.argsort(-found, kind="stable"))
+    tiers = [ranks < _FINE_COLUMNS, ranks < 2 * _FINE_COLUMNS]
+    counts = (refine * np.select(tiers, [_FINE_RAMPS, _COARSE_RAMPS], 0)).tolist()
+    faint = (found < _FAINT) & (ranks > 0)
+    return [None if out else count for count, out in zip(counts, faint, strict=True)]
+
+
+def _search(context: FitContext, encoding: Encoding, style: _Style, found: Floats) -> _Search:
+    """Walk the path. Each fold prices the columns by what it ``found`` without its own rows."""
+    prices = ((found + 2 * _FAINT) ** -style.sharpness)[:, encoding.owners]
+    regularisers = [Regulariser(own, style.dropout, style.decay) for own in prices]
+    problem, spec = context.problem(encoding, SEARCH_ROWS), context.spec(encoding, "two_layer")
+    walk = Walk(problem, context.folds[:SEARCH_ROWS], regularisers)
+    return _Search(encoding, walk.take(context.trainer, spec, ladder(problem)))
+
+
+def _deepened(context: FitContext, search: _Search) -> _Search:
+    """Lay a search's networks into the deep architecture, and walk on from their λ."""
+    spec = context.spec(search.encoding)
+    walk = search.walk.laid_into(spec)
+    before, levels = walk.stops[: walk.chosen], [walk.best.lam / 2**stage for stage in range(4)]
+    deep = replace(walk, stops=before).take(context.trainer, spec, levels, walk.best.members)
+    return _Search(search.encoding, deep)
+
+
+def _joined(
+    context: FitContext, plain: Encoding, searches: list[_Search], shares: Floats, left_out: Floats
+) -> Outcome:
+    """Train the chosen networks on all rows, and add them up to one."""
+    chosen = [(search, share) for search, share in zip(searches, shares, strict=True) if share]
+    encoding = reduce(Encoding.merged, [search.encoding for search, _ in chosen], plain)
+    spec, networks, factors = context.spec(encoding), [], []
+    for (own, walk), share in chosen:
+        whole = walk.problem if len(context.y) <= SEARCH_ROWS else context.problem(own)
+        for member in walk.finish(context.trainer, whole):
+            member = on_other_inputs(member, partial(own.convert, finer=encoding))
+            networks.append(laid_out(member, spec))
+            factors.append(share / len(walk.regularisers))
+    model = Model(encoding, context.labels, weighted_sum(networks, factors))
+    path = searches[int(shares.argmax())].walk.laid_into(spec).path()
+    return Outcome(model, path, len(networks) * sum(spec.widths), left_out)

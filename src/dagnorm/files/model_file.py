@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from dagnorm.errors import DagnormError, first_line
-from dagnorm.files.disk import PathLike, existing_file, replacing
+from dagnorm.files.disk import PathLike, existing_file, expanded, replacing
 
-FORMAT, VERSION = "dagnorm-model", 1
+FORMAT, VERSION = "dagnorm-model", 2
 MAX_BYTES = 2**31
 _OPENING_BYTES = 4096
 
@@ -36,7 +35,7 @@ def write_model(path: PathLike, arrays: Arrays, record: Mapping[str, Any]) -> No
 def is_model_file(path: PathLike) -> bool:
     """Tell a model file, even a damaged one, from any other file by its first bytes."""
     try:
-        file = Path(path).expanduser()
+        file = expanded(path)
         if not file.is_file():
             return False
         with file.open("rb") as handle:
@@ -46,8 +45,8 @@ def is_model_file(path: PathLike) -> bool:
     return opening[8:9] == b"{" and f'"{FORMAT}"'.encode() in opening
 
 
-def read_model(path: PathLike) -> tuple[Arrays, dict[str, Any]]:
-    """Return the arrays and the record, or refuse a file that is foreign, newer or damaged."""
+def read_model(path: PathLike) -> tuple[int, Arrays, dict[str, Any]]:
+    """Return the version, the arrays and the record. Refuse a foreign, newer or damaged file."""
     file = existing_file(path, "model file", max_bytes=MAX_BYTES)
     try:
         with safe_open(file, "np") as content:
@@ -55,7 +54,7 @@ def read_model(path: PathLike) -> tuple[Arrays, dict[str, Any]]:
             if entry is None:
                 raise DagnormError(
                     f"{file} is a safetensors file, but not a dagnorm model. Give a file that "
-                    "`dagnorm fit` or PathNormRegressor.save wrote."
+                    "`dagnorm fit` or an estimator's save wrote."
                 )
             envelope = json.loads(entry)
             if envelope["version"] > VERSION:
@@ -67,11 +66,11 @@ def read_model(path: PathLike) -> tuple[Arrays, dict[str, Any]]:
             if any(content.get_slice(name).get_dtype() != "F64" for name in names):
                 raise damaged(file, "its weights are not float64")
             arrays = {name: content.get_tensor(name) for name in names}
-        if envelope["version"] != VERSION:
+        if envelope["version"] not in range(1, VERSION + 1):
             raise damaged(file, "it has no known format version")
         if envelope["sha256"] != _checksum(json.dumps(envelope["record"]), arrays):
             raise damaged(file, "its checksum does not match")
-        return arrays, envelope["record"]
+        return envelope["version"], arrays, envelope["record"]
     except DagnormError:
         raise
     except (SafetensorError, OSError, LookupError, TypeError, ValueError, RecursionError) as error:
@@ -79,7 +78,7 @@ def read_model(path: PathLike) -> tuple[Arrays, dict[str, Any]]:
             raise damaged(file, first_line(error)) from None
         raise DagnormError(
             f"{file} is not a dagnorm model file, or its start is damaged. Give a file that "
-            "`dagnorm fit` or PathNormRegressor.save wrote."
+            "`dagnorm fit` or an estimator's save wrote."
         ) from None
 
 

@@ -40,10 +40,6 @@ def kind_of(name: str, cells: pd.Series) -> Kind:
     return _KINDS[found]
 
 
-def holds_numbers(name: str, cells: pd.Series) -> bool:
-    return kind_of(name, cells) == "number"
-
-
 def numbers(name: str, cells: pd.Series) -> Floats:
     """Return a column as floats, with NaN where it is missing. A duration is in days."""
     if _inferred(cells).startswith("timedelta"):

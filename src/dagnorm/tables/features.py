@@ -1,30 +1,49 @@
-"""How one column of a table becomes features in [−1, 1]."""
+"""How one column of a table becomes features in [−1, 1].
+
+Each kind of column *reads* a frame's cells into floats, and turns those into *blocks* of features.
+"""
 
 from __future__ import annotations
 
+import itertools
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
 from dagnorm.document import counted
 from dagnorm.errors import notify
-from dagnorm.tables.cells import numbers, spelled, spelling
+from dagnorm.tables.cells import Kind, days, numbers, spelled, spelling
 
 MOST_CATEGORIES = 256
+_FENCE = 3  # a value is extreme this many widths outside the middle nine tenths
+_YEAR = 365.2425
+
+
+class Block(NamedTuple):
+    """Some of a column's features as a `Lookup` holds them. Only a span has a ``line``."""
+
+    size: int
+    index: list[Any]
+    value: list[Any]
+    line: Floats | None = None
 
 
 @dataclass(frozen=True)
 class Numeric:
-    """A number, clipped to ``[low, high]``, with ``fill`` in place of a missing one.
+    """A number, with ``fill`` in place of a missing one.
 
-    Its first feature runs from −1 at ``low`` to 1 at ``high``. One ramp from −1 to 1 follows
-    between each two ``knots``, and then, if it is ``flagged``, a 1 where the value is missing.
+    Its first feature runs from −1 at ``low`` to 1 at ``high``, and is flat beyond. One ramp from
+    −1 to 1 follows between each two ``knots``, and then, if it is ``flagged``, a 1 where the value
+    is missing.
     """
 
+    kind: ClassVar[Kind] = "number"
     name: str
     low: float
     high: float
@@ -33,66 +52,124 @@ class Numeric:
     knots: tuple[float, ...] = ()
 
     @classmethod
-    def fit(cls, name: str, cells: pd.Series) -> Numeric:
-        values = numbers(name, cells)
-        known = values[~np.isnan(values)]
-        if not len(known):
-            return cls(name, 0.0, 0.0, 0.0, flagged=True)
-        middle = float(np.quantile(known, 0.5, method="nearest"))
-        return cls(name, float(known.min()), float(known.max()), middle, len(known) < len(values))
+    def fit(cls, name: str, values: Floats) -> Numeric:
+        """Span the bulk of the values. Extreme ones get a ramp, so that they squash nothing."""
+        known = np.sort(values[~np.isnan(values)])
+        first, middle, last = np.quantile(known, [0.05, 0.5, 0.95], method="nearest").tolist()
+        if first == last:
+            first, last = np.quantile(np.unique(known), [0.05, 0.95], method="nearest").tolist()
+        reach = _FENCE * (last - first)
+        bulk = known[(known >= first - reach) & (known <= last + reach)]
+        plain = cls(name, float(bulk[0]), float(bulk[-1]), middle, len(known) < len(values))
+        return plain.with_knots(known[[0, -1]])
 
     @property
     def size(self) -> int:
         return 1 + len(self.knots[1:]) + self.flagged
 
-    def with_ramps(self, values: Floats, count: int) -> Numeric:
-        """Put up to ``count`` ramps between the quantiles of the values."""
-        known = values[~np.isnan(values)] if self.low < self.high else [self.low]
-        knots = np.unique(np.quantile(known, np.linspace(0, 1, count + 1), method="nearest"))
+    @property
+    def ends(self) -> tuple[float, float]:
+        """The values beyond which no feature moves."""
+        return min((self.low, *self.knots[:1])), max((self.high, *self.knots[-1:]))
+
+    def with_knots(self, more: Iterable[float]) -> Numeric:
+        knots = np.unique([self.low, self.high, *self.knots, *more])
         return replace(self, knots=tuple(knots.tolist()) if len(knots) > 2 else ())
 
+    def with_ramps(self, values: Floats, count: int) -> Numeric:
+        """Add about ``count`` ramps: one for each step between few values, or else by quantiles."""
+        known = values[~np.isnan(values)].clip(*self.ends)
+        if len(knots := np.unique(known)) > count + 1:
+            knots = np.quantile(known, np.linspace(0, 1, count + 1), method="nearest")
+        return self.with_knots(knots)
+
+    def merged(self, other: Numeric) -> Numeric:
+        return self.with_knots(other.knots)
+
+    def convert(self, weights: Floats, finer: Numeric) -> Floats:
+        """Return weights on the features of a column with more knots that give the same sums."""
+        converted = np.zeros((len(weights), finer.size))
+        converted[:, 0] = weights[:, 0]
+        if self.knots:
+            old, new = np.array(self.knots) / 2, np.array(finer.knots) / 2
+            within = np.searchsorted(old, new[:-1], side="right") - 1
+            converted[:, 1 : len(new)] = weights[:, 1 + within] * (
+                np.diff(new) / np.diff(old)[within]
+            )
+        if self.flagged:
+            converted[:, -1] = weights[:, -1]
+        return converted
+
     def read(self, cells: pd.Series) -> Floats:
-        values = numbers(self.name, cells)
+        return self.noting_gaps(numbers(self.name, cells), f"{self.fill:g}")
+
+    def noting_gaps(self, values: Floats, fill: str) -> Floats:
         if not self.flagged and (missing := int(np.isnan(values).sum())):
-            rows = counted(missing, "row")
-            notify(f"Column {self.name!r} is missing in {rows}, read as {self.fill:g}.")
+            notify(f"Column {self.name!r} is missing in {counted(missing, 'row')}, read as {fill}.")
         return values
 
-    def write(self, values: Floats, out: Floats) -> None:
-        """Fill ``out`` (features, rows). The first feature still passes ±1 outside the range."""
-        missing = np.isnan(values)
-        values = np.where(missing, self.fill, values)
-        out[0] = _stretched(values, self.low, self.high) if self.low < self.high else 0
-        if self.knots:
-            knots = np.array(self.knots)[:, None]
-            out[1 : len(knots)] = _stretched(values, knots[:-1], knots[1:]).clip(-1, 1)
-        if self.flagged:
-            out[-1] = missing
+    def beyond(self, values: Floats) -> Floats:
+        """Return how far each value lies outside `ends`, as a share of their distance."""
+        low, high = self.ends
+        if low == high:
+            return (np.abs(values - low) > 0).astype(float)
+        with np.errstate(over="ignore"):
+            return np.nan_to_num(
+                np.maximum(low - values, values - high).clip(0) / 2 / (high / 2 - low / 2)
+            )
+
+    def blocks(self, values: Floats) -> list[Block]:
+        missing, knots = np.isnan(values), np.array(self.knots)
+        values, flag = (
+            np.where(missing, self.fill, values),
+            [Block(1, [0], [missing])] * self.flagged,
+        )
+        if self.low in self.knots and self.high in self.knots:
+            left = (np.searchsorted(knots, values) - 1).clip(0, len(knots) - 2)
+            past = _ramp(values, knots[left], knots[left + 1]) / 2 + 0.5
+            return [Block(len(knots), [left, left + 1], [1 - past, past], self._line(knots)), *flag]
+        # Only a version 1 file has ramps here: the first feature bends between two of its knots.
+        ramps = [_ramp(values, low, high) for low, high in itertools.pairwise(knots)]
+        return [
+            Block(1 + len(ramps), [*range(1 + len(ramps))], [self._line(values), *ramps]),
+            *flag,
+        ]
 
     def lipschitz(self, masses: Floats) -> float:
-        """Bound the slope per unit of the column, given the bound for each of its features."""
-        if self.low == self.high:
-            return 0.0
+        """Bound the slope per unit, given the bound for each feature.
+
+        A column with one value has no slope. What moves the prediction is that it is missing.
+        """
+        if self.ends[0] == self.ends[1]:
+            return float(masses[-1]) * self.flagged
         ramps = masses[1 : len(self.knots)] / np.diff(np.array(self.knots) / 2)
-        return float(masses[0] / (self.high / 2 - self.low / 2) + ramps.max(initial=0))
+        line = masses[0] / (self.high / 2 - self.low / 2) if self.low < self.high else 0
+        return float(line + ramps.max(initial=0))
+
+    def _line(self, values: Floats) -> Floats:
+        return _ramp(values, self.low, self.high) if self.low < self.high else np.zeros(len(values))
 
 
 @dataclass(frozen=True)
 class Categorical:
-    """One feature for each of ``levels``, which is 1 in its rows. None stands for missing."""
+    """One feature for each of ``levels``, and a last one for all ``pooled`` levels, if any.
 
+    A feature is 1 in its rows. None stands for missing.
+    """
+
+    kind: ClassVar[Kind] = "category"
     name: str
     levels: tuple[str | None, ...]
+    pooled: tuple[str | None, ...] = ()
 
     @classmethod
     def fit(cls, name: str, cells: pd.Series) -> Categorical:
         codes, spellings = spelled(cells)
-        counts = np.bincount(codes, minlength=len(spellings)).tolist()
-        totals: dict[str | None, int] = {}
-        for level, count in zip(spellings, counts, strict=True):
-            totals[level] = totals.get(level, 0) + count
-        levels = sorted(filter(totals.get, totals), key=lambda k: (-totals[k], k is None, k or ""))
-        return cls(name, tuple(levels[:MOST_CATEGORIES]))
+        totals: Counter[str | None] = Counter()
+        for level, count in zip(spellings, np.bincount(codes).tolist(), strict=False):
+            totals[level] += count
+        levels = sorted(+totals, key=lambda k: (-totals[k], k is None, k or ""))
+        return cls(name, tuple(levels[:MOST_CATEGORIES]), tuple(levels[MOST_CATEGORIES:]))
 
     @classmethod
     def declared(cls, name: str, levels: Iterable[Any]) -> Categorical:
@@ -100,12 +177,12 @@ class Categorical:
 
     @property
     def size(self) -> int:
-        return len(self.levels)
+        return len(self.levels) + bool(self.pooled)
 
     def read(self, cells: pd.Series) -> Floats:
-        """Return each row's position among the levels, or −1."""
-        codes, spellings = spelled(cells)
-        positions = {level: i for i, level in enumerate(self.levels)}
+        """Return each row's position among the levels and then the pooled ones, or −1."""
+        positions = {level: i for i, level in enumerate(self.levels + self.pooled)}
+        codes, spellings = spelled(cells, positions)
         values = np.array([positions.get(level, -1) for level in spellings], float)[codes]
         if len(unseen := codes[values < 0]):
             found = [spellings[code] for code in np.unique(unseen)[:4]]
@@ -116,18 +193,104 @@ class Categorical:
             )
         return values
 
-    def write(self, values: Floats, out: Floats) -> None:
-        out[:] = values == np.arange(self.size)[:, None]
+    def blocks(self, values: Floats) -> list[Block]:
+        return [Block(self.size, [values.clip(0, self.size - 1)], [values >= 0])]
 
     def lipschitz(self, masses: Floats) -> float:
         """Bound the change from one category to another, which moves two features by 1."""
         return float(np.sort(masses)[-2:].sum())
 
 
-Column = Numeric | Categorical
+def phase(part: str, values: Floats) -> Floats:
+    """Return one aspect of dates, which are given as days since 1970."""
+    if part == "weekday":
+        return (np.floor(values) + 3) % 7  # Monday is 0
+    return {"trend": lambda: values, "season": lambda: values % _YEAR, "hour": lambda: values % 1}[
+        part
+    ]()
 
 
-def _stretched(values: Floats, low: Any, high: Any) -> Floats:
+@dataclass(frozen=True)
+class Date:
+    """A date, as one `Numeric` for each `phase` that the training dates went through.
+
+    The first of the ``parts`` is the trend. The others are named weekday, season and hour.
+    """
+
+    kind: ClassVar[Kind] = "date"
+    name: str
+    parts: tuple[Numeric, ...]
+
+    @classmethod
+    def fit(cls, name: str, values: Floats) -> Date:
+        trend, known = Numeric.fit("trend", values), values[~np.isnan(values)]
+        parts = [trend]
+        for part, least_span, knots in (
+            ("weekday", 14, np.arange(7.0)),
+            ("season", _YEAR, np.linspace(0, _YEAR, 13)),
+            ("hour", 2, np.linspace(0, 1, 9)),
+        ):
+            if np.ptp(known) >= least_span and np.ptp(phase(part, known)):
+                fill = float(phase(part, np.array(trend.fill)))
+                parts.append(Numeric(part, 0.0, float(knots[-1]), fill).with_knots(knots))
+        return cls(name, tuple(parts))
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    def with_ramps(self, values: Floats, count: int) -> Date:
+        finer = (part.with_ramps(phase(part.name, values), count) for part in self.parts)
+        return replace(self, parts=tuple(finer))
+
+    def merged(self, other: Date) -> Date:
+        return replace(self, parts=tuple(map(Numeric.merged, self.parts, other.parts)))
+
+    def convert(self, weights: Floats, finer: Date) -> Floats:
+        pieces = np.split(weights, np.cumsum([part.size for part in self.parts])[:-1], axis=1)
+        return np.hstack(list(map(Numeric.convert, self.parts, pieces, finer.parts)))
+
+    def read(self, cells: pd.Series) -> Floats:
+        trend = replace(self.parts[0], name=self.name)
+        return trend.noting_gaps(
+            days(self.name, cells), str(np.datetime64(int(trend.fill // 1), "D"))
+        )
+
+    def beyond(self, values: Floats) -> Floats:
+        return self.parts[0].beyond(values)
+
+    def blocks(self, values: Floats) -> list[Block]:
+        return [block for part in self.parts for block in part.blocks(phase(part.name, values))]
+
+    def lipschitz(self, masses: Floats) -> float:
+        """Bound the change from any date to any other, which moves each feature by at most 2."""
+        return 2 * float(masses.sum())
+
+
+@dataclass(frozen=True)
+class Unused:
+    """A column without features, such as one that was empty in training. Any cell will do."""
+
+    kind: ClassVar[Kind] = "category"
+    size: ClassVar[int] = 0
+    name: str
+
+    def read(self, cells: pd.Series) -> Floats:
+        return np.full(len(cells), np.nan)
+
+    def blocks(self, values: Floats) -> list[Block]:
+        return []
+
+    def lipschitz(self, masses: Floats) -> float:
+        return 0.0
+
+
+Ordered = Numeric | Date
+"""The columns that have a range, and can take ramps."""
+Column = Numeric | Date | Categorical | Unused
+
+
+def _ramp(values: Floats, low: float | NDArray[Any], high: float | NDArray[Any]) -> Floats:
     # Halving first keeps the width of any finite range finite.
     with np.errstate(over="ignore"):
-        return ((values / 2 - low / 2) / (high / 2 - low / 2) * 2 - 1).clip(-2, 2)
+        return ((values / 2 - low / 2) / (high / 2 - low / 2) * 2 - 1).clip(-1, 1)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dagnorm.arrays import Floats, on_host
+from dagnorm.arrays import on_host
 from dagnorm.errors import DagnormError, notify, suggestion
 from dagnorm.tables.cells import either_way, kind_of, numbers
 from dagnorm.tables.dates import like_dates, parse_dates
@@ -85,7 +85,7 @@ def _from_array(X: Any) -> pd.DataFrame:
     """An array is numbers if all of it can be read so. Else each column keeps its own type."""
     from sklearn.utils.validation import check_array
 
-    with _ours("X must be a 2-d array, or a DataFrame."):
+    with with_remedy("X must be a 2-d array, or a DataFrame."):
         try:
             array = check_array(X, dtype=[np.float64, np.float32], ensure_all_finite="allow-nan")
         except (TypeError, ValueError):
@@ -98,21 +98,8 @@ def _from_array(X: Any) -> pd.DataFrame:
     return pd.DataFrame(array, copy=False)
 
 
-def as_labels(y: Any, rows: int) -> Floats:
-    from sklearn.utils.validation import check_array, column_or_1d
-
-    if y is None:
-        raise DagnormError("PathNormRegressor requires y to be passed, but the target y is None.")
-    with _ours("y must hold one finite number for each row. Drop the rows that have none."):
-        array = check_array(on_host(y), dtype=np.float64, ensure_2d=False, input_name="y")
-        labels = column_or_1d(array, warn=True)
-    if len(labels) != rows:
-        raise DagnormError(f"X has {rows:,} rows and y has {len(labels):,}. Give one label a row.")
-    return labels
-
-
 @contextmanager
-def _ours(remedy: str) -> Iterator[None]:
+def with_remedy(remedy: str) -> Iterator[None]:
     """Keep scikit-learn's wording, which its users know and its checks look for."""
     try:
         yield

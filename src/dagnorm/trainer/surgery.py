@@ -1,140 +1,152 @@
-"""Changing the neurons of a stack: drawing new ones, averaging members, removing dead ones."""
+"""Changing a network's neurons: removing dead ones, drawing new ones, and joining networks.
+
+All of it works on the *wiring*: a matrix with a row for each neuron after the inputs, and a
+column for each neuron that it may read.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
-from dagnorm.trainer.spec import INPUT, OUTPUT, STATE, NetworkSpec
-from dagnorm.trainer.stack import Stack
+from dagnorm.arrays import Floats
+from dagnorm.lookup import Lookup
+from dagnorm.trainer.spec import NetworkSpec
+from dagnorm.trainer.weights import Weights
 
 # A dense random neuron has a large path norm, and the penalty removes it before it learns.
-_NEW_EDGES = 8
+_NEW_EDGES, _NEW_LENGTH = 3, 0.4
 
 
-def _carriers(stack: Stack) -> Stack:
-    """Return 1 at each weight that lies on a path from an input to the output, else 0."""
-    pattern, through = stack.like((stack.flat != 0).double()), stack.like(stack.flat.double() * 0)
-    for _, bias in pattern.pairs:
-        bias.zero_()
-    pattern.measure(1.0, through)
-    return stack.like((pattern.flat * through.flat > 0).to(stack.flat.dtype))
+def _wiring(network: Weights) -> tuple[Floats, Floats]:
+    spec = network.spec
+    matrix = np.zeros((spec.neurons - spec.d, spec.neurons))
+    for layer, (weight, _) in zip(spec.layers, network.pairs, strict=True):
+        matrix[layer.neurons.start - spec.d : layer.neurons.stop - spec.d, layer.reads] = weight
+    return matrix, np.concatenate([bias for _, bias in network.pairs])
 
 
-def living(stack: Stack) -> dict[str, Tensor]:
-    """Mark, as (members, neurons) for each group, the neurons on a path from input to output."""
-    alive = {
-        group: stack.flat.new_zeros(len(stack), size, dtype=torch.bool)
-        for group, size in stack.layout.groups.items()
-    }
-    for layer, (carries, _) in zip(stack.layout.layers, _carriers(stack).pairs, strict=True):
-        alive[layer.source][:, : layer.fan_in] |= carries.any(1).bool()
-    alive[OUTPUT][:] = True
-    return alive
+def _wired(spec: NetworkSpec, matrix: Floats, biases: Floats) -> Weights:
+    network = Weights(spec)
+    for layer, (weight, bias) in zip(spec.layers, network.pairs, strict=True):
+        rows = slice(layer.neurons.start - spec.d, layer.neurons.stop - spec.d)
+        weight[:], bias[:] = matrix[rows, layer.reads], biases[rows]
+    network.flat += 0.0  # turns −0 into 0
+    return network
 
 
-def revive(stack: Stack, allowed: Stack, x: Tensor, generator: torch.Generator) -> None:
-    """Give each dead neuron new incoming weights and no outgoing ones, in place.
-
-    A dead neuron has no gradient, so without this a warm start could only ever lose neurons.
-    Each new ReLU bends at one of the rows of ``x``.
-    """
-    alive = living(stack)
-    alive[INPUT][:] = True
-    rows = x[torch.randint(len(x), (max(stack.layout.widths),), generator=generator)]
-    for i, layer in enumerate(stack.layout.layers):
-        weight, bias = stack.pairs[i]
-        weight *= alive[layer.source][:, None, : layer.fan_in]
-        if layer.target == STATE and not (layer.source == INPUT or layer.rows.start):
-            weight *= alive[STATE][:, :, None]  # a residual branch starts at zero
-            continue
-        order = torch.rand(weight.shape, generator=generator).to(weight) * allowed.pairs[i][0]
-        least = order.topk(min(_NEW_EDGES, layer.fan_in)).values[..., -1:]
-        drawn = torch.randn(weight.shape, generator=generator).to(weight) * (order >= least)
-        drawn = torch.nn.functional.normalize(drawn * allowed.pairs[i][0], dim=2)
-        dead = ~alive[layer.target][:, layer.rows, None]
-        weight.copy_(drawn.where(dead, weight))
-        bias.masked_fill_(dead, 0)
-        if layer.relu:
-            read = stack.forward(rows[: layer.fan_out])[1][i]
-            bias -= dead * (weight * read.mT).sum(2, keepdim=True)
+def _moved(network: Weights, spec: NetworkSpec, places: NDArray[np.intp]) -> Weights:
+    """Return a network of a larger ``spec``, with the hidden neurons at these places in it."""
+    rows = np.concatenate([places, np.arange(spec.neurons - spec.outputs, spec.neurons)])
+    matrix, biases = _wiring(Weights(spec))
+    old_matrix, biases[rows - spec.d] = _wiring(network)
+    matrix[rows - spec.d, : spec.d] = old_matrix[:, : spec.d]
+    matrix[np.ix_(rows - spec.d, rows)] = old_matrix[:, spec.d :]
+    return _wired(spec, matrix, biases)
 
 
-def mean_network(stacks: Sequence[Stack]) -> Stack:
-    """Return the one float64 network, on the CPU, that computes the mean of all members."""
-    # Dead neurons go first, as the joined layers grow with the square of their number.
-    members = [
-        without_dead(stack.like(row[None].cpu().double())) for stack in stacks for row in stack.flat
-    ]
-    first = members[0].layout
-    joined = replace(
-        first,
-        widths=tuple(map(sum, zip(*(m.layout.widths for m in members), strict=True))),
-        states=tuple(map(sum, zip(*(m.layout.states for m in members), strict=True))),
-    )
-    mean = Stack(joined, torch.zeros(1, joined.size, dtype=torch.float64))
-    taken = [layer.rows.start for layer in joined.layers]
-    for member in members:
-        places = {INPUT: torch.arange(joined.d)}
-        for i, (layer, (weight, bias)) in enumerate(
-            zip(member.layout.layers, member.pairs, strict=True)
-        ):
-            rows, share = taken[i] + torch.arange(layer.fan_out), 1.0
-            if layer.target == OUTPUT:
-                share = 1 / len(members)
-            else:
-                taken[i] += layer.fan_out
-            local = rows - joined.layers[i].rows.start
-            mean.pairs[i][0][0, local[:, None], places[layer.source]] += share * weight[0]
-            mean.pairs[i][1][0, local] += share * bias[0]
-            places[layer.target] = torch.cat([places[STATE], rows]) if layer.rows.start else rows
-    return without_dead(mean)
+def _places(spec: NetworkSpec, widths: Sequence[int], skip: Sequence[int]) -> NDArray[np.intp]:
+    """Return the places of some neurons in each hidden layer, after the first ``skip``."""
+    starts = (layer.neurons.start + k for layer, k in zip(spec.layers, skip, strict=False))
+    return np.concatenate([start + np.arange(n) for start, n in zip(starts, widths, strict=True)])
 
 
-def without_dead(network: Stack) -> Stack:
-    """Return a stack of one network with the same function and only the living neurons.
+def without_dead(network: Weights) -> Weights:
+    """Return the same function with only the neurons that lie between an input and an output.
 
     A neuron that no input reaches is a constant, and moves into the biases that it feeds, which
-    never raises the path norm. A layer with no living neuron keeps one whose weights are zero.
+    never raises the path norm.
     """
-    layout, carriers, alive = network.layout, _carriers(network), living(network)
-    constants = network.forward(network.flat.new_zeros(1, layout.d))[1]
-    alive[INPUT][:] = True
-    kept = {group: marks[0].clone() for group, marks in alive.items()}
-    for layer in layout.layers:
-        kept[layer.target][layer.rows.start] |= ~kept[layer.target][layer.rows].any()
-    pieces = []
-    for i, layer in enumerate(layout.layers):
-        (weight, bias), carries = network.pairs[i], carriers.pairs[i][0]
-        bias = bias + (weight * (1 - carries)) @ constants[i]
-        bias *= alive[layer.target][:, layer.rows, None]
-        rows, columns = kept[layer.target][layer.rows], kept[layer.source][: layer.fan_in]
-        pieces += [(weight * carries)[0, rows][:, columns].flatten(), bias[0, rows, 0]]
-    smaller = replace(
-        layout,
-        widths=tuple(int(kept[layer.target].sum()) for layer in layout.layers if layer.relu),
-        states=tuple(int(kept[STATE][:size].sum()) for size in layout.states),
+    spec, d = network.spec, network.spec.d
+    matrix, biases = _wiring(network)
+    hidden = [slice(layer.neurons.start - d, layer.neurons.stop - d) for layer in spec.layers[:-1]]
+    fed, feeding = np.ones(spec.neurons, bool), np.ones(spec.neurons, bool)
+    for rows in hidden:
+        fed[d:][rows] = matrix[rows][:, fed].any(axis=1)
+    for rows in reversed(hidden):
+        feeding[d:][rows] = matrix[:, d:][:, rows][feeding[d:]].any(axis=0)
+    constants = network.forward(np.zeros((1, d)))[0][0] * ~fed[d:]
+    biases, kept = biases + matrix[:, d:] @ constants, fed & feeding
+    smaller = replace(spec, widths=tuple(int(kept[d:][rows].sum()) for rows in hidden))
+    return _wired(smaller, matrix[kept[d:]][:, kept], biases[kept[d:]])
+
+
+def widened(
+    network: Weights, widths: tuple[int, ...], x: Lookup, chances: Floats, rng: np.random.Generator
+) -> Weights:
+    """Fill each layer up with new neurons, which have incoming weights and no outgoing ones.
+
+    A dead neuron has no gradient, so without this a warm start could only ever lose neurons. Each
+    new one bends at one of the rows of ``x``, and reads a few features, drawn by their
+    ``chances`` among those that are not zero there, and a few of the earlier ReLUs if it can.
+    """
+    old, d = network.spec.widths, x.d
+    spec = replace(network.spec, widths=widths)
+    network = _moved(network, spec, _places(spec, old, [0] * len(old)))
+    for layer, (weight, bias), kept in zip(spec.layers, network.pairs, old, strict=False):
+        if not (new := len(bias) - kept):
+            continue
+        rows = x[rng.integers(len(x), size=new)].dense()
+        later = network.forward(rows)[0] if layer.reads.stop > d else rows[:, :0]
+        values = np.hstack([rows, later])[:, layer.reads]
+        odds = np.concatenate([chances * (rows != 0), np.ones(later.shape)], axis=1)
+        odds[:, d:] *= odds[:, :d].sum(axis=1, keepdims=True) / max(layer.reads.stop - d, 1) + 1e-9
+        waits = rng.exponential(size=values.shape) / (odds[:, layer.reads] + 1e-30)
+        edges = min(_NEW_EDGES, values.shape[1])
+        chosen = waits.argpartition(edges - 1, axis=1)[:, :edges]
+        drawn = rng.normal(size=chosen.shape)
+        drawn *= _NEW_LENGTH / np.linalg.norm(drawn, axis=1, keepdims=True)
+        np.put_along_axis(weight[kept:], chosen, drawn, axis=1)
+        bias[kept:] = -(weight[kept:] * values).sum(axis=1)
+    return network
+
+
+def weighted_sum(networks: Sequence[Weights], shares: Sequence[float]) -> Weights:
+    """Return the one network that adds up the others, which share an architecture."""
+    members = [without_dead(n.scaled(share)) for n, share in zip(networks, shares, strict=True)]
+    widths = np.array([member.spec.widths for member in members])
+    spec = replace(members[0].spec, widths=tuple(widths.sum(axis=0).tolist()))
+    total = Weights(spec)
+    for member, own, before in zip(members, widths, widths.cumsum(axis=0) - widths, strict=True):
+        total.flat += _moved(member, spec, _places(spec, own, before)).flat
+    return total
+
+
+def laid_out(network: Weights, template: NetworkSpec) -> Weights:
+    """Return a two-layer network's function in the template's architecture and depth.
+
+    With shortcuts this is Theorem 1: the neurons fill the blocks in turn, and the norm stays.
+    In a fully connected network the later layers pass them on, each at the price of the base.
+    """
+    if network.spec.architecture == template.architecture:
+        return network
+    (weight, bias), (outer, offset) = network.pairs
+    width, depth = len(bias), len(template.widths)
+    if template.has_shortcuts:
+        ends = np.minimum(np.cumsum(template.widths) * -(-width // sum(template.widths)), width)
+        widths = tuple(np.diff(ends, prepend=0).tolist())
+        spec = replace(network.spec, architecture=template.architecture, widths=widths)
+        return _wired(spec, *_wiring(network))
+    deep = Weights(
+        replace(network.spec, architecture=template.architecture, widths=(width,) * depth)
     )
-    return Stack(smaller, torch.cat(pieces)[None] + 0.0)  # adding 0 turns −0 into 0
+    pairs = [(weight, bias), *[(np.eye(width), 0)] * (depth - 1), (outer, offset)]
+    for (new_weight, new_bias), pair in zip(deep.pairs, pairs, strict=True):
+        new_weight[:], new_bias[:] = pair
+    return deep
 
 
-def spread_inputs(network: Stack, positions: Tensor, d: int) -> Stack:
-    """Return the network on ``d`` inputs that reads only those at ``positions``."""
-    first = network.pairs[0][0]
-    wider = first.new_zeros(*first.shape[:2], d)
-    wider[..., positions] = first
-    flat = torch.cat([wider.flatten(1), network.flat[:, first[0].numel() :]], dim=1)
-    return Stack(replace(network.layout, d=d), flat)
+def path_price(spec: NetworkSpec, base: float) -> float:
+    """Return the factor by which `laid_out` raises a two-layer network's norm."""
+    return 1.0 if spec.has_shortcuts else base ** (len(spec.widths) - 1)
 
 
-def zero_network(layout: NetworkSpec) -> Stack:
-    return without_dead(Stack(layout, torch.zeros(1, layout.size, dtype=torch.float64)))
-
-
-def relu_count(network: Stack) -> int:
-    """Count the living ReLUs."""
-    alive = living(network)
-    return sum(int(alive[layer.target].sum()) for layer in network.layout.layers if layer.relu)
+def on_other_inputs(network: Weights, convert: Callable[[Floats], Floats]) -> Weights:
+    """Return the network with each row of input weights converted to weights on other inputs."""
+    matrix, biases = _wiring(network)
+    first = convert(matrix[:, : network.spec.d])
+    spec = replace(network.spec, d=first.shape[1])
+    return _wired(spec, np.hstack([first, matrix[:, network.spec.d :]]), biases)

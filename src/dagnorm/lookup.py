@@ -1,0 +1,80 @@
+"""A matrix of features, stored as the few numbers that determine each row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dagnorm.arrays import Floats
+
+_DENSE_ADVANTAGE = 12  # how many times faster a dense product handles an entry
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """Features in [−1, 1]. Row r has ``value[r, e]`` at feature ``index[r, e]``, and else zeros.
+
+    The exception is a *span*: one feature followed by ramps, which rise from −1 to 1 one after
+    another. Any weighted sum of those is piecewise linear, with as many knots as the span has
+    features. So a row holds only its shares in the two knots around it.
+
+    Attributes:
+        spans: Where each span starts and stops, shaped (spans, 2).
+        line: The value of its span's first feature at each knot, and 0 outside the spans.
+    """
+
+    index: NDArray[np.uint16]
+    value: NDArray[np.floating[Any]]
+    spans: NDArray[np.int64]
+    line: Floats
+
+    @classmethod
+    def of(cls, features: NDArray[Any]) -> Lookup:
+        """Store a plain matrix."""
+        rows, d = features.shape
+        index = np.tile(np.arange(d, dtype=np.uint16), (rows, 1))
+        return cls(index, np.array(features, np.float32), np.zeros((0, 2), np.int64), np.zeros(d))
+
+    @property
+    def d(self) -> int:
+        return len(self.line)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, rows: Any) -> Lookup:
+        return replace(self, index=self.index[rows], value=self.value[rows])
+
+    def dense(self) -> NDArray[Any]:
+        """Return the plain matrix."""
+        features = self._scattered()
+        for start, stop in self.spans:
+            shares = features[:, start:stop]
+            first = shares @ self.line[start:stop]
+            shares[:, 1:] = 1 - 2 * shares[:, :-1].cumsum(axis=1)
+            shares[:, 0] = first
+        return features.clip(-1, 1, out=features)
+
+    def __matmul__(self, weights: Floats) -> Floats:
+        """Multiply the plain matrix by ``weights``, without forming it."""
+        from scipy.sparse import csr_array
+
+        at_knots = np.array(weights, order="C")
+        for start, stop in self.spans:
+            ramps = weights[start + 1 : stop]
+            at_knots[start:stop] = np.outer(self.line[start:stop], weights[start]) - ramps.sum(0)
+            at_knots[start + 1 : stop] += 2 * ramps.cumsum(axis=0)
+        rows, entries = self.index.shape
+        if self.d <= _DENSE_ADVANTAGE * entries:
+            return self._scattered() @ at_knots
+        starts = np.arange(rows + 1) * entries
+        stored = self.value.ravel(), self.index.ravel().astype(np.int64), starts
+        return csr_array(stored, shape=(rows, self.d)) @ at_knots
+
+    def _scattered(self) -> NDArray[Any]:
+        matrix = np.zeros((len(self), self.d), self.value.dtype)
+        np.put_along_axis(matrix, self.index, self.value, axis=1)
+        return matrix

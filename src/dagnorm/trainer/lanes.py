@@ -1,0 +1,106 @@
+"""A Numba type for `WIDTH` float32 numbers that stay in the processor's vector registers.
+
+Left to itself, the compiler stores a running sum of rows after every addition, and checks for
+overlap before every short loop. With this type a kernel says what stays in registers. Arithmetic
+works between two of them, and with a number on either side.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+WIDTH = 32
+_VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
+
+
+class _LanesType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("Lanes")
+
+
+_LANES = _LanesType()
+
+
+@register_model(_LanesType)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _VECTOR)
+
+
+def _broadcast(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    if kind == _LANES:
+        return value
+    number, first = context.cast(builder, value, kind, types.float32), ir.IntType(32)(0)
+    single = builder.insert_element(_VECTOR(None), number, first)
+    return builder.shuffle_vector(single, single, ir.VectorType(first.type, WIDTH)(None))
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    row = context.cast(builder, arguments[1], signature.args[1], types.intp)
+    return builder.gep(builder.bitcast(start, _VECTOR.as_pointer()), [row])
+
+
+@intrinsic
+def load(_: Any, array: Any, row: Any) -> Any:
+    """Read a row of a contiguous float32 array whose rows have `WIDTH` entries."""
+    return _LANES(array, row), lambda c, b, s, given: b.load(_address(c, b, s, given), align=4)
+
+
+@intrinsic
+def store(_: Any, array: Any, row: Any, value: Any) -> Any:
+    """Write such a row."""
+
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        vector = _broadcast(context, builder, given[2], signature.args[2])
+        builder.store(vector, _address(context, builder, signature, given), align=4)
+
+    return types.void(array, row, value), emit
+
+
+def _binary(instruction: Callable[..., Any]) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        pairs = zip(given, signature.args, strict=True)
+        return instruction(builder, *(_broadcast(context, builder, *pair) for pair in pairs))
+
+    return intrinsic(lambda _, left, right: (_LANES(left, right), emit))
+
+
+def _call(builder: Any, name: str, result: Any, *given: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in given])
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{WIDTH}f32")
+    return builder.call(function, given, fastmath=("fast",))
+
+
+def _overload(symbol: Callable[..., Any], name: str) -> None:
+    apply = _binary(lambda builder, *pair: getattr(builder, name)(*pair, flags=("fast",)))
+
+    @overload(symbol, strict=False)
+    def choose(left: Any, right: Any) -> Any:
+        return (lambda left, right: apply(left, right)) if _LANES in (left, right) else None
+
+
+_overload(operator.add, "fadd")
+_overload(operator.sub, "fsub")
+_overload(operator.mul, "fmul")
+
+larger = _binary(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
+smaller = _binary(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y))
+over_root = _binary(lambda b, x, y: b.fdiv(x, _call(b, "sqrt", _VECTOR, y), flags=("fast",)))
+where_positive = _binary(
+    lambda b, x, y: b.select(b.fcmp_ordered(">", x, _VECTOR(None)), y, _VECTOR(None))
+)
+
+
+@intrinsic
+def total(_: Any, value: Any) -> Any:
+    """Add up the lanes."""
+    single = ir.FloatType()
+    return types.float32(value), lambda c, builder, s, given: _call(
+        builder, "vector.reduce.fadd", single, single(0), given[0]
+    )

@@ -1,0 +1,86 @@
+"""Minimising J at a given λ, with one network of any architecture."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import numpy as np
+
+from dagnorm.trainer.context import Trainer, ladder
+from dagnorm.trainer.descent import descend
+from dagnorm.trainer.path import LambdaPath
+from dagnorm.trainer.problem import Problem
+from dagnorm.trainer.spec import NetworkSpec
+from dagnorm.trainer.surgery import laid_out, path_price
+from dagnorm.trainer.weights import Weights
+
+_DEEP_ROUNDS = 3
+
+
+def zero_until(problem: Problem, lam: float) -> float:
+    """Return the rows up to which the zero network is sure to minimise J.
+
+    No network gains more than ``P · mean |residual|`` on it, and each pays ``λ P/√n``.
+    """
+    residuals = problem.loss.mean(np.zeros(problem.targets.shape)) - problem.targets
+    pull = float(np.average(np.abs(residuals).max(axis=1), weights=problem.weights))
+    return min(lam / pull, 1e12) ** 2 if pull else math.inf
+
+
+def minimise(
+    trainer: Trainer, problem: Problem, shallow: NetworkSpec, spec: NetworkSpec, lam: float
+) -> tuple[Weights, LambdaPath]:
+    """Return the best network of this ``spec`` that was found, and the path to it.
+
+    From a random start a deep network stalls. So a ``shallow`` one is trained first and laid into
+    it, which keeps its J. Training goes on from there, and the better J is kept.
+    """
+    price = path_price(spec, problem.base)
+    if problem.n <= zero_until(problem, lam):
+        network = problem.constant(spec).scaled(0.0)
+        return network, LambdaPath.through(
+            [(lam, problem.risk(network), [network])], 0, "training", 1
+        )
+    levels = [*(level for level in ladder(problem, top=1) if level > lam * price), lam * price]
+    network, stops = problem.constant(shallow), []
+    for level in levels:
+        steps = trainer.steps if level > levels[-1] else 2 * trainer.final_steps(problem.n)
+        network = descend(network, problem, level, steps, trainer.seed(), widths=shallow.widths)
+        stops.append((level / price, laid_out(network, spec)))
+        trainer.advance(1 / len(levels))
+    best = stops[-1][1]
+    if len(spec.widths) > 1:
+        best = min(
+            [best, *_deepened(trainer, problem, best, spec, lam)],
+            key=partial(problem.objective, lam=lam),
+        )
+    described = [(at, problem.risk(one), [one]) for at, one in [*stops[:-1], (lam, best)]]
+    return best, LambdaPath.through(described, len(stops) - 1, "training", problem.base)
+
+
+def _deepened(
+    trainer: Trainer, problem: Problem, start: Weights, spec: NetworkSpec, lam: float
+) -> list[Weights]:
+    """Train on from the start. Beside that, train from nothing, which leaves later layers free."""
+    price = path_price(spec, problem.base)
+    afresh = [level / price for level in ladder(problem, top=1)[::2] if level > lam * price]
+    plans = (start, [lam] * _DEEP_ROUNDS), (problem.constant(spec), [*afresh, lam, lam])
+    lengths = trainer.steps, trainer.final_steps(problem.n)
+    return trainer.run_all(
+        [partial(_follow, problem, spec, *plan, *lengths, trainer.seed()) for plan in plans]
+    )
+
+
+def _follow(
+    problem: Problem,
+    spec: NetworkSpec,
+    network: Weights,
+    levels: list[float],
+    steps: int,
+    final_steps: int,
+    seed: int,
+) -> Weights:
+    for stage, level in enumerate(levels, 1):
+        network = descend(network, problem, level, steps, seed + stage, widths=spec.widths)
+    return descend(network, problem, levels[-1], final_steps, seed)
