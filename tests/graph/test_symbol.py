@@ -26,7 +26,7 @@ def test_sweeps_equal_the_sums_over_enumerated_paths(seed, base, q):
     sizes = np.linspace(0.5, 2, len(case.inputs))
     start = {**dict(zip(case.inputs, sizes, strict=True)), case.constant: 1.0}
 
-    def total(paths, q=q):
+    def total(paths):
         return sum((start[first] * case.mass(route, base)) ** q for first, route in paths)
 
     paths = case.paths()
@@ -43,8 +43,8 @@ def test_sweeps_equal_the_sums_over_enumerated_paths(seed, base, q):
         [total(p for p in paths if p[0] == node) for node in case.inputs],
     )
     close(
-        edge_masses(graph.arrays, base=base, inputs=sizes),
-        [total((p for p in paths if edge in p[1]), 1) for edge in range(len(case.edges))],
+        edge_masses(graph.arrays, base=base, q=q, inputs=sizes),
+        [total(p for p in paths if edge in p[1]) for edge in range(len(case.edges))],
     )
 
 

@@ -20,10 +20,10 @@ def masks(model):
     return {name: mask for name, mask in model.named_buffers() if name.endswith("_mask")}
 
 
-def test_it_masks_the_least_salient_linear_weights_across_layers():
+def test_global_allocation_masks_the_least_salient_linear_weights():
     pruned = model()
     shares = dn.saliency(pruned, SHAPE)
-    result = dn.prune(pruned, SHAPE, amount=0.5)
+    result = dn.prune(pruned, SHAPE, amount=0.5, allocation="global")
     assert list(masks(pruned)) == ["0.weight_mask", "4.weight_mask", "6.weight_mask"]
     kept = torch.cat([mask.flatten() for mask in masks(pruned).values()]).bool()
     scores = torch.cat([shares[f"{i}.weight"].flatten() for i in (0, 4, 6)])
@@ -56,7 +56,8 @@ def test_a_tolerance_is_kept_and_one_more_weight_would_break_it(rounds):
     result = dn.prune(model(), SHAPE, tolerance=20, rounds=rounds)
     assert result.removed > 0 and result.output_change <= 20
     if rounds == 1:
-        assert dn.prune(model(), SHAPE, amount=(result.removed + 1) / 118).output_change > 20
+        more = dn.prune(model(), SHAPE, amount=(result.removed + 1) / 118, allocation="global")
+        assert more.output_change > 20 and result.allocation == "global"
 
 
 def test_the_bound_has_no_cancellation():
@@ -89,8 +90,47 @@ def test_a_weight_that_a_mask_cannot_reach_alone_is_refused_and_left_as_it_was(b
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"amount": 90}, {"tolerance": -1}, {"amount": 1, "rounds": 0}]
+    ("options", "cause"),
+    [
+        ({}, "how much"),
+        ({"amount": 90}, "amount"),
+        ({"tolerance": -1}, "tolerance"),
+        ({"amount": 1, "rounds": 0}, "rounds"),
+        ({"amount": 0.5, "rounds": 60}, "At most 59 weights"),
+        ({"tolerance": 1, "rounds": 10**9}, "At most 118 weights"),
+        ({"amount": 0.5, "allocation": "lamp"}, "allocation"),
+        ({"amount": 0.5, "exclude": ["4.wieght"]}, "Did you mean '4.weight'"),
+        ({"amount": 0.5, "exclude": [nn.Linear(1, 1)]}, "a Linear, which names no weights"),
+        ({"amount": 0.5, "exclude": "*"}, "nothing to prune"),
+    ],
 )
-def test_a_senseless_request_is_refused(options):
-    with pytest.raises(dn.DagnormError, match=r"amount|tolerance|rounds"):
+def test_a_senseless_request_is_refused(options, cause):
+    with pytest.raises(dn.DagnormError, match=cause):
         dn.prune(model(), SHAPE, **options)
+
+
+def test_removing_nothing_takes_any_number_of_rounds():
+    assert dn.prune(model(), SHAPE, amount=0, rounds=10**9).removed == 0
+
+
+@pytest.mark.parametrize(
+    "exclude", [lambda m: "4", lambda m: ["4.weight"], lambda m: m[4], lambda m: iter(["[34].*"])]
+)
+def test_excluded_weights_get_no_mask_and_count_for_nothing(exclude):
+    pruned = model()
+    result = dn.prune(pruned, SHAPE, amount=0.5, exclude=exclude(pruned))
+    assert list(masks(pruned)) == ["0.weight_mask", "6.weight_mask"]
+    assert (result.removed, list(result.weights)) == (19, ["0.weight", "6.weight"])
+    X = 2 * torch.rand(99, *SHAPE).double() - 1
+    assert result.output_change >= (pruned(X) - model()(X)).abs().sum(1).max().item()
+
+
+def test_a_masked_weight_is_excluded_by_its_plain_name():
+    pruned = model()
+    dn.prune(pruned, SHAPE, amount=0.3)
+    assert "4.weight" not in dn.prune(pruned, SHAPE, amount=0.3, exclude=["4.weight"]).weights
+
+
+def test_excluding_a_computed_weight_lets_the_rest_be_pruned():
+    mixed = nn.Sequential(parametrizations.weight_norm(nn.Linear(3, 4)), nn.ReLU(), nn.Linear(4, 2))
+    assert dn.prune(mixed, (3,), amount=0.5, exclude=["0"]).weights == {"2.weight": (4, 8)}

@@ -82,10 +82,14 @@ def _fault(outputs: int, layers: int, state: int | None, d: int, bias: bool) -> 
 
 def _graph(network: object) -> Graph:
     from dagnorm.graph import Graph
-    from dagnorm.network import Network
+    from dagnorm.network.core import Network, current_dag
+    from dagnorm.network.dag import refuse_opened
 
-    if isinstance(network, Graph | Network):
-        return network.expand() if isinstance(network, Network) else network
+    if isinstance(network, Graph):
+        return network
+    if isinstance(network, Network):
+        refuse_opened(current_dag(network), "A check of the assumptions")
+        return network.expand()
     raise DagnormError(
         f"The assumptions concern an architecture, a Graph or a Network, not a "
         f"{type(network).__name__}. Pass capture(model, example), or module.to_graph()."

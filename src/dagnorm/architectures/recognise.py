@@ -13,7 +13,7 @@ class UnrecognisedError(Exception):
 def untrainable_input_edge(graph: Graph) -> str | None:
     """Describe the first edge that breaks Assumption 1."""
     edges = graph.arrays.edges
-    for edge in np.flatnonzero(np.isin(edges.source, edges.starts) & ~edges.trainable):
+    for edge in np.flatnonzero(np.isin(edges.source, edges.starts) & ~edges.trainable).tolist():
         return f"the {KINDS[edges.kind[edge]]} edge {edges.ends(edge)} leaves an input"
     return None
 

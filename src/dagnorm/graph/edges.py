@@ -81,9 +81,10 @@ class EdgeTable:
         while (home != home[home]).any():
             home = home[home]
         left, home = (part.astype(np.int32) for part in np.unique(home, return_inverse=True))
-        ends = (home[end[~relays]] for end in (self.source, self.target))
+        tails, heads = home[self.source[~relays]], home[self.target[~relays]]
+        weight, kind = self.weight[~relays], self.kind[~relays]
         roles = (home[role] for role in (self.inputs, self.outputs, self.constant))
-        return EdgeTable(self.names(left), *ends, self.weight[~relays], self.kind[~relays], *roles)
+        return EdgeTable(self.names(left), tails, heads, weight, kind, *roles)
 
     def check(self, where: Where = _by_index) -> EdgeTable:
         """Return the edges, or name the first that Definitions 5 and 6 do not allow."""

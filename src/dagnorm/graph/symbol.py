@@ -60,6 +60,7 @@ def edge_masses(
     arrays: SortedEdges,
     *,
     base: float,
+    q: float = 1,
     inputs: Floats | float = 1.0,
     pruned: SortedEdges | None = None,
 ) -> Magnitudes:
@@ -69,8 +70,9 @@ def edge_masses(
     zeroed edge on it, so the sum over those edges is the mass that pruning them takes away.
     """
     edges = arrays.edges
-    arriving = masses(pruned or arrays, base=base, inputs=inputs, at=edges.source)
-    return arriving * gains(arrays, base=base, at=edges.target) * factors(edges, base)
+    arriving = masses(pruned or arrays, base=base, q=q, inputs=inputs, at=edges.source)
+    leaving = gains(arrays, base=base, q=q, at=edges.target)
+    return arriving * leaving * Magnitudes(factors(edges, base)) ** q
 
 
 def factors(edges: EdgeTable, base: float) -> Floats:

@@ -7,8 +7,6 @@ from dagnorm.measure.pruning import Pruning, prune
 from dagnorm.measure.radius import certified_radius
 from dagnorm.measure.results import HeavyPath, LayerMass, Summary
 
-Layer = LayerMass
-
 __all__ = [
     "HeavyPath",
     "LayerMass",

@@ -1,6 +1,6 @@
 """The measurements of a `Graph`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
-from dagnorm.graph import RELU, Graph, paths, symbol
+from dagnorm.graph import PARAM, RELU, Graph, paths, symbol
+from dagnorm.graph.edges import Positions
 from dagnorm.magnitude import Magnitude, Magnitudes
+from dagnorm.measure.allocation import Totals, layer_scores
 from dagnorm.measure.neuron_changes import NeuronChanges
 from dagnorm.measure.protocol import Measurable, Per
 from dagnorm.measure.prunable import Mask, Prunable, corners, mask_weight
@@ -18,6 +20,7 @@ from dagnorm.measure.results import LayerMass, Summary
 from dagnorm.network.attribution import NO_SHARES
 from dagnorm.network.rule import Rule
 from dagnorm.ranges import Range, read_range
+from dagnorm.wording import argument
 
 _MOST_LAYERS = 200
 
@@ -87,7 +90,12 @@ class NeuronLevel(Measurable):
             edges=counts,
         )
 
-    def prunable(self) -> Prunable:
+    def prunable(self, exclude: Sequence[str | nn.Module]) -> Prunable:
+        if exclude:
+            raise DagnormError(
+                f"A graph has no named layers for {argument('exclude')}. Make the edges that must "
+                "stay fixed ones."
+            )
         return _GraphWeights(self)
 
 
@@ -104,9 +112,21 @@ class _GraphWeights(Prunable):
         with np.errstate(all="ignore"):
             return [self.level.network(*corners(self.level.ranges))]
 
-    def scores(self, kept: Mask) -> Floats:
+    def scores(self, kept: Mask, q: float = 1) -> Floats:
         left = self.arrays.with_weights(self.theta * kept)
-        return symbol.edge_masses(left, base=1, inputs=self.level.inputs)[self.trainable].log10
+        return symbol.edge_masses(left, base=1, q=q, inputs=self.level.inputs)[self.trainable].log10
+
+    def layer_scores(self, kept: Mask) -> Floats:
+        """A layer is the edges whose heads lie equally many trainable edges deep."""
+        csr, edges, scores = self.arrays.forward, self.arrays.edges, self.scores(kept, q=2)
+        tails, heads = edges.source[self.trainable], edges.target[self.trainable]
+        depths = csr.longest(np.zeros(len(csr.row)), 1.0 * (csr.kind == PARAM))[csr.row[heads]]
+        layers = (depths - 1) // np.ceil(depths.max() / _MOST_LAYERS)
+        order = np.argsort(layers, kind="stable")
+        for own in np.split(order, np.flatnonzero(np.diff(layers[order])) + 1):
+            shares = 10 ** (scores[own] - scores[own].max(initial=-1e300))
+            scores[own] = layer_scores(shares, [_by_node(tails[own]), _by_node(heads[own])])
+        return scores
 
     def change(self, kept: Mask) -> Magnitude:
         left = self.arrays.with_weights(self.theta * kept)
@@ -118,3 +138,8 @@ class _GraphWeights(Prunable):
             self.level.network.set_weights(np.where(kept, self.theta, 0))
         else:
             mask_weight(self.level.module, "weight", kept)
+
+
+def _by_node(nodes: Positions) -> Totals:
+    group = np.unique(nodes, return_inverse=True)[1]
+    return lambda entries: np.bincount(group, entries).astype(float)[group]

@@ -1,14 +1,15 @@
 """What a measurement may ask of a network, at the level of neurons or of tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from dagnorm.magnitude import Magnitude
 from dagnorm.measure.changes import Changes
 from dagnorm.measure.prunable import Prunable
 from dagnorm.measure.results import LayerMass, Summary
+from dagnorm.network.dag import Opening
 from dagnorm.network.rule import Rule
 
 Per = Literal["input", "output"] | None
@@ -16,6 +17,8 @@ Per = Literal["input", "output"] | None
 
 class Measurable(Protocol):
     """A `Graph` or a `Network` as it is now, with the range of its inputs."""
+
+    opened: tuple[Opening, ...] = ()
 
     def refuse_opened(self, what: str) -> None:
         """Raise if the network was opened, so that ``what`` would not hold for its model."""
@@ -37,4 +40,4 @@ class Measurable(Protocol):
 
     def summary(self) -> Summary: ...
 
-    def prunable(self) -> Prunable: ...
+    def prunable(self, exclude: Sequence[str | nn.Module]) -> Prunable: ...

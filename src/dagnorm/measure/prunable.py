@@ -33,6 +33,10 @@ class Prunable(ABC):
         """Return numbers that order the weights by the mass through them, under a mask."""
 
     @abstractmethod
+    def layer_scores(self, kept: Mask) -> Floats:
+        """Return the `allocation.layer_scores` of all layers, under a mask."""
+
+    @abstractmethod
     def change(self, kept: Mask) -> Magnitude:
         """Return the mass that a mask takes away."""
 

@@ -1,19 +1,24 @@
-"""Global pruning by saliency, with a certified bound on how far the output moves."""
+"""Pruning by path mass, with a certified bound on how far the output moves."""
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
+from torch import nn
 
 from dagnorm.arrays import Floats
-from dagnorm.errors import DagnormError
+from dagnorm.errors import DagnormError, UnsupportedModelError
 from dagnorm.magnitude import Magnitude
 from dagnorm.measure.prunable import Mask, Prunable
 from dagnorm.measure.subject import Subject, measurable
 from dagnorm.network.rule import Rule
 from dagnorm.ranges import Range
+from dagnorm.wording import argument
+
+Allocation = Literal["layers", "global"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,9 @@ class Pruning:
     """The weights masked by this call."""
     weights: dict[str, tuple[int, int]]
     """For each weight tensor, how many entries are still unmasked, and how many it has."""
+    allocation: Allocation = "global"
+    """The ranking that was used."""
+    opened: ClassVar[bool] = False
 
     @property
     def sparsity(self) -> float:
@@ -44,14 +52,36 @@ class Pruning:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "output_change": self.output_change.to_json(),
-            "output_bound": self.output_bound.to_json(),
-            "output_seen": self.output_seen,
-            "vacuous": self.vacuous,
+            "output_change": None if self.opened else self.output_change.to_json(),
+            "output_bound": None if self.opened else self.output_bound.to_json(),
+            "output_seen": None if self.opened else self.output_seen,
+            "vacuous": None if self.opened else self.vacuous,
             "removed": self.removed,
             "sparsity": self.sparsity,
             "weights": {name: {"kept": k, "total": n} for name, (k, n) in self.weights.items()},
+            "allocation": self.allocation,
+            "opened": self.opened,
         }
+
+
+class OpenedPruning(Pruning):
+    """What `prune` did to an opened network. It has no bounds, and says so when asked for one."""
+
+    opened = True
+
+    def __init__(self, **fields: Any) -> None:
+        vars(self).update(fields)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("output_change", "output_bound", "output_seen"):
+            raise AttributeError(name)
+        raise UnsupportedModelError(
+            f"There is no {name}: the network was opened, and a bound on an opened network says "
+            "nothing about the model. Check the pruned model on data."
+        )
+
+    def __repr__(self) -> str:
+        return f"OpenedPruning(removed={self.removed}, sparsity={self.sparsity:.4g})"
 
 
 def prune(
@@ -62,34 +92,76 @@ def prune(
     tolerance: float | Magnitude | None = None,
     rounds: int = 1,
     x_range: Range = None,
+    allocation: Allocation = "layers",
+    exclude: Iterable[str | nn.Module] | str | nn.Module = (),
 ) -> Pruning:
-    """Mask the weights that carry least mass, in place and across all layers at once.
+    """Mask the weights that matter least, in place and across all layers at once.
 
     It removes the fraction ``amount`` of the weights not yet masked, or as many as keep the bound
     on the output's change within ``tolerance``; given both, whichever is fewer. With several
     ``rounds`` it scores again between steps. The bound holds for inputs in ``x_range``, by
     default [−1, 1].
 
+    ``allocation="layers"`` scores each weight against the rest of its layer. ``"global"`` ranks by
+    raw path mass, which keeps the bound low and can wreck a deep model; a ``tolerance`` always
+    ranks so. ``exclude`` spares modules, given as such or by name, or weights; ``*`` is a wildcard.
+
     A model gets ``torch.nn.utils.prune`` masks on the weights of its linear and convolution ops,
     and never on biases or batch norm. A `Graph` gets zeros on its trainable edges.
     """
     check_request(amount, tolerance, rounds)
+    if allocation not in ("layers", "global"):
+        raise DagnormError(f'{argument("allocation")} is "layers" or "global", not {allocation!r}.')
     network = measurable(subject, example, x_range)
-    weights = network.prunable()
+    if tolerance is not None:
+        network.refuse_opened(f"A pruning {argument('tolerance')} on the outputs")
+        allocation = "global"
+    single = isinstance(exclude, str | nn.Module) or not isinstance(exclude, Iterable)
+    weights = network.prunable([exclude] if single else list(exclude))  # type: ignore[arg-type, list-item]
     if not sum(weights.sizes.values()):
-        raise DagnormError("There is nothing to prune: no linear op has a trainable weight.")
-    kept = weights.unmasked()
-    start, output_bound = int(kept.sum()), network.mass(Rule("output"))
-    for done in range(1, rounds + 1):
-        # Each round removes the same fraction of what is left, and may spend an equal allowance.
-        fraction = 1 - (1 - (1.0 if amount is None else amount)) ** (done / rounds)
-        most = round(start * (amount if amount and done == rounds else fraction))
-        allowance = None if tolerance is None else Magnitude.of(tolerance) * (done / rounds)
-        kept = _step(weights, kept, most - (start - int(kept.sum())), allowance)
-    change, seen = weights.change(kept), _largest(weights.outputs())
+        raise DagnormError(
+            "There is nothing to prune: no linear op has a trainable weight that is not excluded."
+        )
+    score = weights.layer_scores if allocation == "layers" else weights.scores
+    start = weights.unmasked()
+    kept = _remaining(weights, score, start, 1.0 if amount is None else amount, tolerance, rounds)
+    done: dict[str, Any] = {
+        "removed": int(start.sum() - kept.sum()),
+        "weights": {name: (int(own.sum()), len(own)) for name, own in weights.parts(kept).items()},
+        "allocation": allocation,
+    }
+    if network.opened:
+        result: Pruning = OpenedPruning(**done)
+    else:
+        bound, seen = network.mass(Rule("output")), _largest(weights.outputs())
+        result = Pruning(weights.change(kept), bound, seen, **done)
     weights.apply(kept)
-    counts = {name: (int(part.sum()), len(part)) for name, part in weights.parts(kept).items()}
-    return Pruning(change, output_bound, seen, start - int(kept.sum()), counts)
+    return result
+
+
+def _remaining(
+    weights: Prunable,
+    score: Callable[[Mask], Floats],
+    kept: Mask,
+    amount: float,
+    tolerance: float | Magnitude | None,
+    rounds: int,
+) -> Mask:
+    """Each round removes the same fraction of what is left, and may spend an equal allowance."""
+    start = int(kept.sum())
+    if not (goal := round(start * amount)):
+        return kept
+    if rounds > goal:
+        raise DagnormError(
+            f"At most {goal:,} weights can go, so {argument('rounds', rounds)} is more than can "
+            "change anything. Ten rounds are nearly always enough."
+        )
+    for done in range(1, rounds + 1):
+        gone = goal if done == rounds else round(start * (1 - (1 - amount) ** (done / rounds)))
+        allowance = None if tolerance is None else Magnitude.of(tolerance) * (done / rounds)
+        if (most := gone - (start - int(kept.sum()))) > 0:
+            kept = _step(weights, kept, score(kept), most, allowance)
+    return kept
 
 
 def _largest(outputs: list[Floats]) -> float:
@@ -97,12 +169,12 @@ def _largest(outputs: list[Floats]) -> float:
     return float(sizes[np.isfinite(sizes)].max(initial=0))
 
 
-def _step(weights: Prunable, kept: Mask, most: int, allowance: Magnitude | None) -> Mask:
-    """Remove up to ``most`` more weights, lightest first."""
-    if most <= 0:
-        return kept
+def _step(
+    weights: Prunable, kept: Mask, scores: Floats, most: int, allowance: Magnitude | None
+) -> Mask:
+    """Remove up to ``most`` more weights, lowest score first."""
     candidates = np.flatnonzero(kept)
-    scores = weights.scores(kept)[candidates]
+    scores = scores[candidates]
 
     def without(count: int) -> Mask:
         if count == 0:

@@ -5,6 +5,7 @@ from typing import Any
 
 from dagnorm.graph import EdgeCounts
 from dagnorm.magnitude import Magnitude
+from dagnorm.network.dag import Opening
 
 
 @dataclass(frozen=True)
@@ -17,10 +18,12 @@ class LayerMass:
     """The summed mass of its neurons."""
     growth: Magnitude | None
     """That mass over the mass of what the layer reads, unless that is 0."""
+    opened: bool = False
+    """Whether these are masses of an opened network, which bound nothing about its model."""
 
     def to_json(self) -> dict[str, Any]:
         growth = None if self.growth is None else self.growth.to_json()
-        return {**vars(self), "mass": self.mass.to_json(), "growth": growth}
+        return _opened_only_if_so({**vars(self), "mass": self.mass.to_json(), "growth": growth})
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,12 @@ class Summary:
     """The trainable numbers that the measured outputs depend on. Tied ones count once."""
     edges: EdgeCounts | None = None
     """A graph's edges by kind."""
+    opened: tuple[Opening, ...] = ()
+    """Where the model was opened. Depths, neurons and parameters are the opened network's."""
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "edges": self.edges and self.edges.to_json()}
+        return _opened_only_if_so(asdict(self))
+
+
+def _opened_only_if_so(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name != "opened" or value}

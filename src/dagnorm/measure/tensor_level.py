@@ -1,12 +1,12 @@
 """The measurements of a `Network`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dagnorm.errors import DagnormError
 from dagnorm.magnitude import Magnitude
@@ -27,7 +27,7 @@ from dagnorm.ranges import Range, read_range
 class TensorLevel(Measurable):
     def __init__(self, network: Network, x_range: Range) -> None:
         self.network, self.dag, self.x_range = network, current_dag(network), x_range
-        self.inputs = None
+        self.opened, self.inputs = self.dag.opened, None
         if x_range is not None:
             cuts = [np.ones(())] * (len(self.dag.inputs) - len(self.dag.model_inputs))
             self.inputs = [np.maximum(-low, high) for low, high in self._ranges()] + cuts
@@ -43,9 +43,8 @@ class TensorLevel(Measurable):
         query = MassQuery(self.dag, rule, inputs=self.inputs)
         for node, sources in _layers(self.dag).items():
             mass, read = query.node_total(node), sum(map(query.node_total, sources), Magnitude())
-            yield LayerMass(
-                self._name(node), node.call, node.size, mass, mass / read if read else None
-            )
+            growth = mass / read if read else None
+            yield LayerMass(self._name(node), node.call, node.size, mass, growth, bool(self.opened))
 
     def heaviest(self, rule: Rule, k: int) -> Iterator[tuple[tuple[str, ...], Magnitude]]:
         def describe(stop: paths.Stop) -> str:
@@ -82,10 +81,11 @@ class TensorLevel(Measurable):
             depth=paths.depth(query, maxima=True),
             nonlinear=sum(node.size for node in dag.nodes if node.op.nonlinear),
             parameters=sum(math.prod(c.shape) for c in dag.program if c.trainable and c.name),
+            opened=self.opened,
         )
 
-    def prunable(self) -> Prunable:
-        return ModelWeights(self.network, self.inputs, self._ranges())
+    def prunable(self, exclude: Sequence[str | nn.Module]) -> Prunable:
+        return ModelWeights(self.network, self.inputs, self._ranges(), exclude)
 
     def _ranges(self) -> list[Ends]:
         """Return the range of each of the model's inputs. A list of ranges gives one to each."""

@@ -16,7 +16,12 @@ if TYPE_CHECKING:
     from dagnorm.optim.penalty import PathPenalty
 
 # Adam's other options, which a group may carry, with the values that switch them off.
-_OFF = {"weight_decay": 0, "decoupled_weight_decay": False, "maximize": False, "amsgrad": False}
+_OFF: dict[str, Any] = {
+    "weight_decay": 0,
+    "decoupled_weight_decay": False,
+    "maximize": False,
+    "amsgrad": False,
+}
 _MOMENTS = {"step", "exp_avg", "exp_avg_sq"}
 
 

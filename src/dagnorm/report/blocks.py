@@ -130,7 +130,7 @@ def _links(dag: Dag) -> tuple[list[str], Links]:
             continue
         if (key := node if node in dag.inputs else node.origin or node) not in index:
             index[key] = len(names)
-            names.append("input" if node in dag.inputs else node.path or node.call)
+            names.append("input" if node in dag.model_inputs else node.path or node.call)
         to = index[key]
         holds[node] = {to}
         for edges in node.op.edges(node, np.zeros(1, np.int64)):

@@ -24,7 +24,7 @@ from dagnorm.report.canvas import (
 )
 
 _MOST_ROWS = 32
-_TITLE, _AXIS = "Mass by layer", "summed mass of the layer's neurons (log scale)"
+_AXIS = "summed mass of the layer's neurons (log scale)"
 
 
 @styled
@@ -46,7 +46,7 @@ def layer_masses(subject: Subject | Sequence[LayerMass], example: Any = None) ->
 
 
 def _as_rows(layers: Sequence[LayerMass], logs: NDArray[Any], low: float, high: float) -> Figure:
-    figure, (panel,) = canvas(_TITLE, 1.2 + 0.27 * len(layers))
+    figure, (panel,) = canvas(_title(layers), 1.2 + 0.27 * len(layers))
     rows = np.arange(len(layers))
     panel.plot(logs, rows, "o-", color=BLUE)
     _mark_zeros(panel, np.full(len(layers), low)[np.isnan(logs)], rows[np.isnan(logs)])
@@ -62,13 +62,17 @@ def _as_rows(layers: Sequence[LayerMass], logs: NDArray[Any], low: float, high: 
     return figure
 
 
+def _title(layers: Sequence[LayerMass]) -> str:
+    return "Mass by layer" + " of the opened network" * layers[0].opened
+
+
 def _operator(layer: LayerMass) -> str:
     return f" ({name_text(layer.op, 20)})" if layer.op not in ("", layer.name) else ""
 
 
 def _as_curve(layers: Sequence[LayerMass], logs: NDArray[Any], low: float, high: float) -> Figure:
-    title = f"{_TITLE}, from {layers[0].mass.rounded_up(3)} to {layers[-1].mass.rounded_up(3)}"
-    figure, (panel,) = canvas(title, 4.2)
+    ends = f", from {layers[0].mass.rounded_up(3)} to {layers[-1].mass.rounded_up(3)}"
+    figure, (panel,) = canvas(_title(layers) + ends, 4.2)
     order = np.arange(len(layers))
     panel.plot(order, logs, color=BLUE, marker="." if len(layers) <= 200 else "", markersize=4)
     _mark_zeros(panel, order[np.isnan(logs)], np.full(len(layers), low)[np.isnan(logs)])

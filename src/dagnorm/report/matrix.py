@@ -14,7 +14,7 @@ from dagnorm.measure.subject import Subject, as_network
 from dagnorm.network.core import current_dag
 from dagnorm.report.blocks import Blocks, graph_blocks, layer_blocks
 from dagnorm.report.canvas import FAINT, KIND_COLOURS, MUTED, canvas, name_text, styled
-from dagnorm.report.subjects import small_graph
+from dagnorm.report.subjects import small_graph, titled
 
 
 @styled
@@ -34,7 +34,7 @@ def adjacency(subject: Subject, example: Any = None) -> Figure:
     else:
         blocks, relu = layer_blocks(current_dag(network)), "activation or maximum"
 
-    figure, (panel,) = canvas(blocks.title, 7)
+    figure, (panel,) = canvas(titled(blocks.title, subject), 7)
     _paint(panel, blocks, 9)
     places, names = _ticks(blocks)
     panel.set_xticks(places, names, rotation=90 if max(map(len, names), default=0) > 2 else 0)

@@ -28,7 +28,7 @@ from dagnorm.report.canvas import (
     styled,
 )
 from dagnorm.report.placement import place
-from dagnorm.report.subjects import node_names, small_graph
+from dagnorm.report.subjects import node_names, small_graph, titled
 
 _DASHES: tuple[Any, ...] = ("solid", (0, (3, 1.5)), "solid")
 _LABELLED_EDGES, _LABELLED_NODES = 24, 48
@@ -46,7 +46,7 @@ def dag(subject: Subject, example: Any = None) -> Figure:
     """
     graph = small_graph(subject, example)
     title = f"A DAG of {counted(len(graph.nodes), 'neuron')} and {counted(len(graph.kind), 'edge')}"
-    sheet = _Sheet.of(graph, title)
+    sheet = _Sheet.of(graph, titled(title, subject))
     sizes = np.abs(graph.weight)
     strengths = np.where(graph.kind == RELU, 0.7, 0.0)
     for kind, heaviest in ((PARAM, 1), (FIXED, 0.4)):
@@ -73,7 +73,8 @@ def symbol(subject: Subject, example: Any = None, *, base: float = 3) -> Figure:
         masses(graph.arrays, base=base, at=slice(None)),
         masses(graph.arrays, base=base).sum(),
     )
-    sheet = _Sheet.of(graph, f"The symbol at ξ = {base:g}: a path norm of {norm.rounded_up(4)}")
+    title = f"The symbol at ξ = {base:g}: a path norm of {norm.rounded_up(4)}"
+    sheet = _Sheet.of(graph, titled(title, subject))
     shares = np.asarray(edge_masses(graph.arrays, base=base) * (1 / norm if norm else 0))
     sheet.draw_edges(np.sqrt(shares / (shares.max(initial=0) or 1)), np.abs(graph.weight), "ξ")
     logs = mass.log10

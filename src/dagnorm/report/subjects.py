@@ -10,6 +10,7 @@ from dagnorm.errors import DagnormError
 from dagnorm.graph import Graph
 from dagnorm.graph.paths import steps_to_end
 from dagnorm.measure.subject import Subject, as_network
+from dagnorm.network import Network
 from dagnorm.network.core import current_dag
 
 MOST_NEURONS, MOST_EDGES = 300, 5000
@@ -27,6 +28,11 @@ def small_graph(subject: Subject, example: Any = None) -> Graph:
     if len(graph.nodes) > MOST_NEURONS or len(graph.source) > MOST_EDGES:
         raise _too_large()
     return graph
+
+
+def titled(title: str, subject: Subject) -> str:
+    """Mark the picture of an opened network, which is not the model itself."""
+    return f"{title} (opened network)" if isinstance(subject, Network) and subject.opened else title
 
 
 def columns(graph: Graph) -> NDArray[np.int64]:

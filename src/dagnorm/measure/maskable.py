@@ -1,0 +1,103 @@
+"""Finding the parameter behind each linear op, where a mask on it would change that op alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+
+from dagnorm.errors import DagnormError, UnsupportedModelError, notify, suggestion
+from dagnorm.network.constants import Constant, ancestry
+from dagnorm.network.dag import Dag
+from dagnorm.network.ops import Convolution, Linear
+from dagnorm.wording import argument
+
+
+@dataclass
+class Maskable:
+    """A parameter that linear ops read as it is, or through a mask that it has already."""
+
+    owners: list[tuple[nn.Module, str]]  # more than one where it is tied
+    uses: list[Constant] = field(default_factory=list)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.uses[0].origin.shape
+
+
+def maskable(dag: Dag, model: nn.Module, exclude: Sequence[str | nn.Module]) -> dict[str, Maskable]:
+    """Return the weights by name, or refuse if a mask on one would change other edges."""
+    owners: dict[int, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            masked = name.endswith("_orig") and f"{name[:-5]}_mask" in module._buffers
+            owners.setdefault(id(parameter), []).append((module, name[:-5] if masked else name))
+
+    spared = {id(parameter) for item in exclude for parameter in _selected(model, item)}
+    weights: dict[Constant, Maskable] = {}
+    elsewhere: list[Constant] = []
+    refused: dict[str, None] = {}
+    for node in dag.nodes:
+        if not isinstance(node.op, Linear | Convolution):
+            elsewhere += node.op.constants
+            continue
+        use = node.op.weight
+        if all(id(c.function()) in spared for c in ancestry([use]) if c.name and c.trainable):
+            continue
+        leaf = _parameter_behind(use.origin)
+        own = owners.get(id(leaf.function())) if leaf else None
+        if not (leaf and own) or any(map(_is_reparametrised, own)):
+            refused[f"{node.path or node.call} (computed from {', '.join(use.names)})"] = None
+        elif dag.opened and any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m, _ in own):
+            notify(f"{node.path or node.call} is not pruned, as its weight is also an embedding.")
+        else:
+            uses = weights.setdefault(leaf, Maskable(own)).uses
+            uses += [] if use in uses else [use]
+    shared = weights.keys() & set(ancestry(elsewhere))
+    refused |= {f"{leaf.name} (also used outside linear ops)": None for leaf in shared}
+    if refused:
+        raise UnsupportedModelError(
+            f"Cannot mask the effective weights of {'; '.join(refused)}. A mask there would change "
+            f"other edges and make the bound false. Name each in {argument('exclude')}, or fold it "
+            "into a plain parameter first, with remove_parametrizations, remove_weight_norm, "
+            "remove_spectral_norm or a merge."
+        )
+    return {str(leaf.name).removesuffix("_orig"): weight for leaf, weight in weights.items()}
+
+
+def _selected(model: nn.Module, item: str | nn.Module) -> list[nn.Parameter]:
+    """Return the parameters of a module, or those whose name or module a pattern matches."""
+    if any(item is module for module in model.modules()):
+        assert isinstance(item, nn.Module)
+        return list(item.parameters())
+    found = [
+        parameter
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if isinstance(item, str)
+        and any(fnmatchcase(name, item + tail) for tail in ("", "_orig", ".*"))
+    ]
+    if not found:
+        names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
+        shown = repr(item) if isinstance(item, str) else f"a {type(item).__name__}"
+        raise DagnormError(
+            f"{argument('exclude')} has {shown}, which names no weights of this model."
+            f"{suggestion(str(item), names)} Give modules, or the names of modules or weights."
+        )
+    return found
+
+
+def _parameter_behind(weight: Constant) -> Constant | None:
+    """Return the parameter that a weight is, alone or times its pruning mask."""
+    if weight.name is not None:
+        return weight
+    leaf = weight.stands_for
+    if leaf and leaf.name and leaf.name.endswith("_orig"):
+        others = [source.origin.name or "" for source in weight.inputs if source is not leaf]
+        return leaf if all(name.endswith("_mask") for name in others) else None
+    return None
+
+
+def _is_reparametrised(owner: tuple[nn.Module, str]) -> bool:
+    module, _ = owner
+    return isinstance(module, nn.utils.parametrize.ParametrizationList | torch.jit.ScriptModule)
