@@ -37,7 +37,7 @@ class Constant:
     serial: int = field(default_factory=serials.__next__)
 
     def __post_init__(self) -> None:
-        self.inputs = tuple(_constants_in([self.args, list(self.kwargs.values())]))
+        self.inputs = tuple(constants_in([self.args, list(self.kwargs.values())]))
         self.trainable = self.trainable or any(source.trainable for source in self.inputs)
         if isinstance(self.example, Tensor):
             self.shape = tuple(self.example.shape)
@@ -154,12 +154,12 @@ def not_finite(values: Values, weights: Iterable[Constant]) -> DagnormError:
     )
 
 
-def _constants_in(arg: Any) -> Iterator[Constant]:
+def constants_in(arg: Any) -> Iterator[Constant]:
     if isinstance(arg, Constant):
         yield arg
     elif isinstance(arg, list | tuple):
         for item in arg:
-            yield from _constants_in(item)
+            yield from constants_in(item)
 
 
 def _filled(arg: Any, value_of: Callable[[Constant], Any]) -> Any:

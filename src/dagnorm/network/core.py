@@ -1,6 +1,6 @@
 """A real model as a DAG of tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dagnorm.errors import DagnormError
 from dagnorm.network.constants import evaluate
-from dagnorm.network.dag import Dag, Opening, row_shape
+from dagnorm.network.dag import Dag, IntegerInput, Opening, as_real, row_shape
 from dagnorm.network.devices import float64_device
 from dagnorm.network.expand import expand
 from dagnorm.network.position_classes import Shape
@@ -33,12 +33,12 @@ class Network:
     @property
     def input_shapes(self) -> tuple[Shape, ...]:
         """The shape of each input, without the batch axis."""
-        return tuple(map(row_shape, self._current().inputs))
+        return tuple(map(row_shape, self._current().whole.inputs))
 
     @property
     def output_shapes(self) -> tuple[Shape, ...]:
         """The shape of each output, without the batch axis."""
-        return tuple(map(row_shape, self._current().outputs))
+        return tuple(map(row_shape, self._current().whole.outputs))
 
     @property
     def opened(self) -> tuple[Opening, ...]:
@@ -47,8 +47,8 @@ class Network:
 
     def __call__(self, *inputs: Any) -> Any:
         """Evaluate a batch, as the model does in eval mode. Several outputs come as a tuple."""
-        dag = self._current()
-        batches = [x if isinstance(x, Tensor) else torch.tensor(x) for x in inputs]
+        dag = self._current().whole
+        batches = [x if isinstance(x, Tensor) else torch.tensor(x) for x in _flattened(inputs)]
         given, wanted = [tuple(x.shape[1:]) for x in batches], [row_shape(n) for n in dag.inputs]
         if given != wanted or len({x.shape[:1] for x in batches}) != 1 or not batches[0].ndim:
             raise DagnormError(
@@ -61,11 +61,14 @@ class Network:
         dtype = reduce(torch.promote_types, dtypes, torch.float32)
         device = read[0].device if read else batches[0].device
         device = float64_device(device) if dtype == torch.float64 else device
-        pairs = zip(batches, dag.inputs, strict=True)
-        results = dag.compute(
-            [x.to(device, dtype).reshape(len(x), *n.shape) for x, n in pairs], values
-        )
-        rows = [y.reshape(len(y), *row_shape(n)) for y, n in zip(results, dag.outputs, strict=True)]
+        fed = [
+            as_real(x.to(device)) if isinstance(node.op, IntegerInput) else x.to(device, dtype)
+            for x, node in zip(batches, dag.inputs, strict=True)
+        ]
+        pairs = zip(fed, dag.inputs, strict=True)
+        results = dag.compute([x.reshape(len(x), *n.shape) for x, n in pairs], values)
+        ends = zip(results, dag.outputs, strict=True)
+        rows = [y.reshape(len(y), *row_shape(n)).to(dtype) for y, n in ends]
         return rows[0] if len(rows) == 1 else tuple(rows)
 
     def expand(self) -> "Graph":
@@ -76,9 +79,22 @@ class Network:
         return expand(self._current())
 
     def __repr__(self) -> str:
-        return f"Network(inputs={list(self.input_shapes)}, outputs={list(self.output_shapes)})"
+        shapes = f"inputs={list(self.input_shapes)}, outputs={list(self.output_shapes)}"
+        return f"Network({shapes}{f', opened={len(self.opened)}' if self.opened else ''})"
 
 
 def current_dag(network: Network) -> Dag:
     """Return the structure of a network, captured again first if the model has changed."""
     return network._current()
+
+
+def _flattened(inputs: Iterable[Any]) -> Iterator[Any]:
+    """Take the batches out of any lists and dicts in which the model wants them."""
+    for item in inputs:
+        parts = list(item.values()) if isinstance(item, Mapping) else item
+        inner = list(_flattened(parts)) if isinstance(parts, list | tuple) else []
+        yield from (
+            inner
+            if inner and getattr(inner[0], "ndim", 0) and torch.is_tensor(inner[0])
+            else [item]
+        )

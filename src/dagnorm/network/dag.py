@@ -1,6 +1,6 @@
 """The structure of a network: its nodes in order, apart from the values of its weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dagnorm.errors import UnsupportedModelError
 from dagnorm.network.constants import Values, ancestry, evaluate
+from dagnorm.network.devices import float64_device
 from dagnorm.network.ops import Input, Node
 from dagnorm.network.position_classes import PositionClasses, Shape
 from dagnorm.network.symbol import Symbol
@@ -35,6 +36,10 @@ class Opening:
     """The module or ONNX node that runs it. It is empty for the model's own forward."""
 
 
+class IntegerInput(Input):
+    """Token ids or a mask. Only an opened network takes one, and no path starts there."""
+
+
 class Dag:
     """The nodes that the outputs depend on, and the recipes of the constants that they read."""
 
@@ -45,15 +50,25 @@ class Dag:
         *,
         cuts: Sequence[Node] = (),
         opened: Sequence[Opening] = (),
+        whole: "Dag | None" = None,
     ) -> None:
         self.model_inputs = tuple(inputs)
         """The inputs that a user gives. After them come the results of cuts, each of mass 1."""
         self.inputs, self.outputs = (*inputs, *cuts), tuple(outputs)
-        self.opened = tuple(opened)
+        self.opened, self._whole = tuple(opened), whole
         self.nodes = ancestry([*self.inputs, *outputs])
         self.weights = list(dict.fromkeys(c for node in self.nodes for c in node.op.constants))
         self.program = ancestry(self.weights)
         self._plans: dict[object, Plan] = {}
+
+    @property
+    def whole(self) -> "Dag":
+        """The DAG that computes the model: this one, or the one that was opened to give it."""
+        return self._whole or self
+
+    @whole.setter
+    def whole(self, dag: "Dag") -> None:
+        self._whole = dag
 
     @property
     def uses_constant(self) -> bool:
@@ -65,13 +80,8 @@ class Dag:
         with torch.no_grad():
             return evaluate(self.program)
 
-    def compute(
-        self,
-        inputs: Sequence[Tensor],
-        values: Values,
-        watch: Callable[[Node, list[Tensor], Tensor], Tensor] | None = None,
-    ) -> list[Tensor]:
-        """Evaluate rows shaped (rows, *node shape). ``watch`` may replace each node's value."""
+    def compute(self, inputs: Sequence[Tensor], values: Values) -> list[Tensor]:
+        """Evaluate rows shaped (rows, *node shape)."""
         known = dict(zip(self.inputs, inputs, strict=True))
         last_use = {source: node for node in self.nodes for source in node.inputs}
         for node in self.nodes:
@@ -79,8 +89,7 @@ class Dag:
                 continue
             operands = [known[source] for source in node.inputs]
             value = node.op.compute(node, operands, values)
-            value = value if operands else value.to(inputs[0])
-            known[node] = watch(node, operands, value) if watch else value
+            known[node] = value if operands else value.to(inputs[0])
             for source in node.inputs:
                 if last_use[source] is node and source not in self.outputs:
                     known.pop(source, None)
@@ -110,6 +119,13 @@ def refuse_opened(dag: Dag, what: str) -> None:
             f"{f' and {others} more' if others else ''}. Ask for it on a part of the model that "
             "needs no opening."
         )
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """Return a tensor as a node holds it: integers exactly, and floats in 32 bits or more."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.double() if float64_device(tensor.device) == tensor.device else tensor.float()
 
 
 def row_shape(node: Node) -> Shape:

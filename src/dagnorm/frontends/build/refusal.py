@@ -13,6 +13,7 @@ from dagnorm.network.dag import Dag
 from dagnorm.network.ops import Concatenate, Edges, Node, Op, Permute, Reshape
 from dagnorm.network.position_classes import Indices
 from dagnorm.network.symbol import Symbol
+from dagnorm.wording import argument
 
 PRODUCT = "a product of two input-dependent values, as in gating or attention, has no path norm"
 ATTENTION = "attention multiplies values that both depend on the input, which has no path norm"
@@ -32,14 +33,16 @@ ESCAPE = (
     "a value that depends on the input leaves for Python or NumPy, where a branch on it cannot "
     "be followed; keep it in tensors"
 )
+EMBEDDING = "a lookup by an integer input has no path norm; measure the layers after it"
 UNKNOWN = "there is no rule for it; if it is an activation, see dagnorm.register_activation"
+OPENING = "to open the model there, and measure the ReLU network inside it"
 
 _BY_WORD = {
     ATTENTION: ("attention", "transformer"),
     NORMALISATION: ("norm", "var", "std", "lrn"),
     PRODUCT: ("glu", "lstm", "gru", "pow", "prod", "trilinear"),
     "a recurrent layer is not feed-forward": ("rnn",),
-    "a lookup by an integer input has no path norm; measure the layers after it": ("embedding",),
+    EMBEDDING: ("embedding",),
     JUMP: ("hardshrink", "sign", "round", "floor", "ceil", "argmax", "argmin", "topk", "sort"),
 }
 
@@ -58,7 +61,10 @@ class Refused(Op):
     reason: str
 
     def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
-        raise UnsupportedModelError(self.reason)
+        raise UnsupportedModelError(
+            f"This network was opened at {node.call} in {node.path}, which it cannot evaluate. "
+            "Run the model itself."
+        )
 
     def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
         raise UnsupportedModelError(self.reason)
@@ -87,12 +93,17 @@ def other_softmax(x: Node, *, log: bool) -> Node:
 
 def refuse_unsupported(dag: Dag, also: Iterable[Node] = ()) -> None:
     """Raise one error that lists every refused op behind an output, and those in ``also``."""
-    final = _final_softmaxes(dag)
+    final = final_softmaxes(dag)
+    refuse([n for n in (*dag.nodes, *also) if isinstance(n.op, Refused) and n not in final])
+
+
+def refuse(nodes: Sequence[Node]) -> None:
+    """Raise one error that lists some refused nodes, if there are any."""
     places: dict[str, dict[str, dict[str, None]]] = {}
-    for node in [*dag.nodes, *also]:
-        if isinstance(node.op, Refused) and node not in final:
-            paths = places.setdefault(node.op.reason, {}).setdefault(node.call, {})
-            paths[node.path or "the model's own forward"] = None
+    for node in nodes:
+        assert isinstance(node.op, Refused)
+        paths = places.setdefault(node.op.reason, {}).setdefault(node.call, {})
+        paths[node.path or "the model's own forward"] = None
     if not places:
         return
     lines = ["This model cannot be measured."]
@@ -108,19 +119,27 @@ def refuse_unsupported(dag: Dag, also: Iterable[Node] = ()) -> None:
                 break_on_hyphens=False,
             )
     lines.append("Replace these, or measure a part of the model that does without them.")
+    if all(map(can_be_cut, nodes)):
+        lines.append(f"Or pass {argument('unsupported', 'open')} {OPENING}.")
     raise UnsupportedModelError("\n".join(lines))
+
+
+def can_be_cut(node: Node) -> bool:
+    """Whether a refused node is a function of operands that are known."""
+    assert isinstance(node.op, Refused)
+    return bool(node.inputs) and node.op.reason not in (ESCAPE, RANDOM)
 
 
 def strip_softmax(dag: Dag) -> None:
     """Let each final softmax pass its logits through, and say so."""
-    final = _final_softmaxes(dag)
+    final = [*final_softmaxes(dag), *final_softmaxes(dag.whole)]
     for node in final:
         node.op = Reshape()
     if final:
         notify("The model ends in a softmax, which was stripped: the logits were measured.")
 
 
-def _final_softmaxes(dag: Dag) -> list[Node]:
+def final_softmaxes(dag: Dag) -> list[Node]:
     ends = Reshape | Permute | Concatenate
     inner = set(
         ancestry(n for node in dag.nodes if not isinstance(node.op, ends) for n in node.inputs)

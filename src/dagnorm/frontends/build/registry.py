@@ -72,13 +72,17 @@ def activation(name: str, node: Node, *arguments: Any) -> Node:
 
 def module_rule(module: nn.Module) -> RuleFunction | None:
     """Return the rule of a module's class, or of a base class whose forward it inherits."""
+    if not _MODULES:
+        return None
     kind = type(module)
     bases = (base for base in kind.__mro__ if base in _MODULES and base.forward is kind.forward)
     return _MODULES.get(next(bases, nn.Module))
 
 
-def module_activation(module: nn.Module, rule: RuleFunction, node: Node) -> Node:
+def module_activation(module: nn.Module, node: Node) -> Node:
     """Apply a registered module to a node."""
+    rule = module_rule(module)
+    assert rule is not None
 
     def function(x: Tensor) -> Tensor:
         # Flat, so that a module that is not entrywise fails the capture's check.

@@ -38,6 +38,8 @@ class AtenCall:
 
 
 RULES: dict[str, Callable[..., Any]] = {}
+NORMALISATIONS = "layer_norm", "group_norm", "batch_norm", "fused_rms_norm"
+LEARNED = "weight", "bias", "running_mean", "running_var"  # their arguments that a cut leaves out
 COMPARISONS = "gt", "ge", "lt", "le"  # the only rules whose result is not a float
 
 
@@ -84,6 +86,12 @@ def _divide(call: AtenCall, a: Any, b: Any, rounding: str | None = None) -> Node
 @_rule("pow")
 def _power(call: AtenCall, x: Any, exponent: Any) -> Node:
     return spelled.power(x, exponent)
+
+
+@_rule("glu")
+def _glu(call: AtenCall, x: Node, axis: int) -> Node:
+    value, gate = moves.split(x, axis, [x.shape[axis] // 2] * 2)
+    return spelled.multiply(value, activation("sigmoid", gate))
 
 
 @_rule("addcmul")
@@ -310,7 +318,9 @@ def _select(call: AtenCall, x: Node, axis: int, position: int) -> Node:
 
 
 @_rule("index_select")
-def _index_select(call: AtenCall, x: Node, axis: int, index: Value) -> Node:
+def _index_select(call: AtenCall, x: Value, axis: int, index: Value) -> Node:
+    if isinstance(x, Constant):
+        raise UnsupportedModelError(refusal.EMBEDDING)
     positions = _positions(index).numpy()
     return reshape(select(x, axis, positions), call.shape)
 
@@ -366,7 +376,8 @@ def _move(call: AtenCall, x: Value, *settings: Any) -> Value:
             return [known(item) for item in setting]
         return _positions(setting) if isinstance(setting, Value) else setting
 
+    if isinstance(x, Constant):
+        raise UnsupportedModelError(refusal.EMBEDDING)
     arguments = known(settings[:2] if call.name == "gather" else settings)
-    assert isinstance(x, Node)
     function = getattr(torch.ops.aten, call.name)
     return moves.moved(x, lambda positions: function(positions, *arguments))

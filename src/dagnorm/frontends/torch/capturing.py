@@ -5,26 +5,37 @@ from typing import Any
 import torch
 from torch import nn
 
-from dagnorm.errors import DagnormError
-from dagnorm.frontends.build import moves, refusal
-from dagnorm.frontends.torch.check import Check
+from dagnorm.errors import DagnormError, UnsupportedModelError
+from dagnorm.frontends.build import opening, refusal, rerun
+from dagnorm.frontends.torch import check
 from dagnorm.frontends.torch.signature import Signature
-from dagnorm.frontends.torch.state import fingerprint
+from dagnorm.frontends.torch.state import LOCK, Sandbox, own_tensors
 from dagnorm.frontends.torch.tracer import Tracer
 from dagnorm.network import Network
 from dagnorm.network.constants import ancestry, evaluate, without_autocast
 from dagnorm.network.dag import Dag
+from dagnorm.wording import argument
 
 
-def capture(model: nn.Module, example: Any = None, *, output: int | str | None = None) -> Network:
+def capture(
+    model: nn.Module,
+    example: Any = None,
+    *,
+    output: int | str | None = None,
+    unsupported: opening.Unsupported = "refuse",
+    check: bool = True,
+) -> Network:
     """Trace a model in eval mode, check the trace on a second input, and return a `Network`.
 
     ``example`` is a shape without the batch axis, or a batched tensor, whose values are not used.
-    For several inputs it is a tuple of those, or a dict of them by keyword. It defaults to the
-    model's ``input_shape``. ``output`` picks one part of a tuple, dict or dataclass result, by
-    position or name; by default all count.
+    For several arguments it is a tuple of those, or a dict of them by keyword. They may be nested
+    in lists and dicts, and a number or flag among them is passed on as it is. It defaults to the
+    model's ``input_shape``. ``output`` picks one part of the result, by position or name; by
+    default all count.
 
-    The model is left exactly as it was. `UnsupportedModelError` lists each op that is in the way.
+    `UnsupportedModelError` lists each op that has no path norm. With ``unsupported="open"`` the
+    model is opened there instead, and may take token ids. ``check=False`` trusts the trace, which
+    is faster. The model is left exactly as it was.
     """
     if not isinstance(model, nn.Module):
         raise DagnormError(
@@ -36,61 +47,91 @@ def capture(model: nn.Module, example: Any = None, *, output: int | str | None =
             "A module needs an example input after it: a shape without the batch axis, such as "
             "(3, 224, 224), or a batched tensor."
         )
-    return Network(_Capture(model, Signature.read(example, output)), model)
+    opens, signature = opening.wants_opening(unsupported), Signature.read(example, output, model)
+    for given in signature.examples:
+        if given is not None and not given.is_floating_point() and not opens:
+            raise UnsupportedModelError(
+                f"The example holds {given.dtype}, and a path norm is for real inputs. Pass a "
+                "float tensor or a shape; with an embedding, measure the layers after it. Or pass "
+                f"{argument('unsupported', 'open')} {refusal.OPENING}."
+            )
+    return Network(_Capture(model, signature, opens, check), model)
 
 
 class _Capture:
     """Called at each use of a network, it returns a DAG that is true of the model now."""
 
-    def __init__(self, model: nn.Module, signature: Signature) -> None:
-        self.model, self.signature = model, signature
-        self._trace()
+    def __init__(self, model: nn.Module, signature: Signature, opens: bool, checks: bool) -> None:
+        self.model, self.signature, self.opens, self.checks = model, signature, opens, checks
+        with LOCK:
+            self._capture()
 
     def __call__(self) -> Dag:
-        if fingerprint(self.model) != self._fingerprint or not self._constants_hold():
-            self._trace()
-        return self._dag
+        with LOCK:
+            snapshot = self._snapshot.renewed(self._fixed)
+            if snapshot is None or not self._pinned_hold():
+                self._capture()
+            else:
+                self._snapshot = snapshot
+            return self._dag
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Capture, (self.model, self.signature)  # recipes do not pickle, so trace again
+        # Recipes do not pickle, so trace again.
+        return _Capture, (self.model, self.signature, self.opens, self.checks)
 
-    def _constants_hold(self) -> bool:
-        """Whether tensor attributes have their shapes, and those that Python read their values."""
-        if any(leaf.function().shape != leaf.shape for leaf in self._attributes):
-            return False
+    def _pinned_hold(self) -> bool:
+        """Whether the tensors that Python read still have their values."""
+        if not self._pinned:
+            return True
         with torch.no_grad():
             values = evaluate(self._pinned_program)
         return all(torch.equal(values[constant], was) for constant, was in self._pinned.items())
 
-    def _trace(self) -> None:
-        _check_materialised(self.model)
+    def _capture(self) -> None:
         with torch.inference_mode(False), torch.no_grad(), without_autocast():
-            inputs = self.signature.sample(self.model, seed=0)
-            tracer, copies = Tracer(self.model), [x.clone() for x in inputs]
-            with tracer.watching(copies) as nodes:
-                outputs = [y for y in self.signature.call(self.model, copies) if y.numel()]
-                ends = [tracer.read(y) for y in outputs]
-                with tracer.working():
-                    outputs = [y.clone() for y in outputs]
-            dag = Dag(nodes, [moves.broadcast(end, end.shape) for end in ends])
-            refusal.refuse_unsupported(dag, tracer.escapes)
-            Check(self.signature, tracer, dag, inputs, outputs).run()
+            sandbox = Sandbox(self.model)
+            _check_materialised(sandbox)
+            tracer, dag = self._quickly_traced(sandbox) or self._traced(sandbox, compute=True)
         refusal.strip_softmax(dag)
 
-        self._dag, self._fingerprint = dag, fingerprint(self.model)
+        self._dag, self._snapshot = dag, sandbox.snapshot
         self._pinned, self._pinned_program = tracer.pinned, ancestry(tracer.pinned)
-        program = [*dag.program, *self._pinned_program]
-        registered = {id(t) for t in (*self.model.parameters(), *self.model.buffers())}
-        self._attributes = [c for c in program if c.name and id(c.example) not in registered]
+        program = [*dag.program, *dag.whole.program, *self._pinned_program]
+        self._fixed = {id(c.example) for c in program if c.name and c not in tracer.live}
         for constant in program:
             constant.example = None
 
+    def _quickly_traced(self, sandbox: Sandbox) -> tuple[Tracer, Dag] | None:
+        try:
+            return self._traced(sandbox, compute=False)
+        except DagnormError as error:
+            if type(error) is UnsupportedModelError:
+                raise
+            return None  # it may have tripped over the zeros, or done something on its first call
 
-def _check_materialised(model: nn.Module) -> None:
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if nn.parameter.is_lazy(tensor):
-            raise DagnormError(f"{name} has no value yet. Run the lazy model once, then measure.")
-        if tensor.is_meta:
+    def _traced(self, sandbox: Sandbox, *, compute: bool) -> tuple[Tracer, Dag]:
+        inputs = self.signature.sample(sandbox.registered, seed=0)
+        tracer = Tracer(sandbox, compute=compute)
+        dag = tracer.trace(self.signature, inputs)
+        if not self.opens:
+            refusal.refuse_unsupported(dag, tracer.escapes)
+        elif (opened := opening.open_dag(dag, tracer.escapes)) is not dag:
+            opened.whole = rerun.computable(dag, tracer.reruns)
+            dag = opened
+        if self.checks:
+            check.check(self.signature, tracer, dag, inputs)
+        return tracer, dag
+
+
+def _check_materialised(sandbox: Sandbox) -> None:
+    lacking = [t for t in sandbox.registered if nn.parameter.is_lazy(t) or t.is_meta]
+    for path, module in sandbox.modules.items() if lacking else ():
+        for name in (name for name, tensor in own_tensors(module) if tensor is lacking[0]):
+            named = f"{path}.{name}".lstrip(".")
+            if nn.parameter.is_lazy(lacking[0]):
+                raise DagnormError(
+                    f"{named} has no value yet. Run the lazy model once, then measure."
+                )
             raise DagnormError(
-                f"{name} is on the meta device and has no value. Load weights first."
+                f"{named} is on the meta device and has no value. Load weights first."
             )

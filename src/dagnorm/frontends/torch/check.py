@@ -1,20 +1,30 @@
-"""Testing a capture against its model on an input that the trace did not see."""
+"""Testing a capture against its model on an input that the trace did not see.
 
+The model runs once, and the result of each operator is compared with what its nodes give on the
+model's own values, so that no rounding builds up.
+"""
+
+import math
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dagnorm.errors import DagnormError, UnsupportedModelError, notify
+from dagnorm.errors import UnsupportedModelError, notify
+from dagnorm.frontends.build.windows import spread
+from dagnorm.frontends.torch import rows
+from dagnorm.frontends.torch.operators import Operator, tensors_in
+from dagnorm.frontends.torch.rows import may_mix_rows  # noqa: F401
 from dagnorm.frontends.torch.signature import Signature
-from dagnorm.frontends.torch.state import undisturbed
 from dagnorm.frontends.torch.tracer import Tracer
-from dagnorm.network.constants import ancestry, not_finite
-from dagnorm.network.dag import Dag
-from dagnorm.network.ops import Concatenate, Maximum, Node, Stencil
+from dagnorm.frontends.torch.watcher import Watcher
+from dagnorm.network.constants import Values, ancestry, not_finite
+from dagnorm.network.dag import Dag, as_real
+from dagnorm.network.ops import Convolution, Node
 
 _REMEDY = (
     "Its forward may use randomness, keep state between calls, or compute outside PyTorch's "
@@ -22,140 +32,181 @@ _REMEDY = (
 )
 
 
-@dataclass
-class Check:
-    """A finished trace: the model's ``outputs`` on ``inputs``, and the ``dag`` made of it."""
-
-    signature: Signature
-    tracer: Tracer
-    dag: Dag
-    inputs: Sequence[Tensor]
-    outputs: Sequence[Tensor]
-
-    def __post_init__(self) -> None:
-        self.model: nn.Module = self.tracer.model
-        self.values = self.dag.values()
-        eps = max(self.tracer.precision, *(torch.finfo(x.dtype).eps for x in self.inputs))
-        self.tolerance = eps**0.45
-
-    def run(self) -> None:
-        """Raise unless the DAG computes what the model does, one row at a time."""
-        inputs = [2 * x for x in self.signature.sample(self.model, seed=1)]
-        outputs = self._model(inputs)
-        if not all(map(_telling, outputs)):  # a small network may just be switched off there
-            inputs = [-x for x in inputs]
-            outputs = self._model(inputs)
-        replayed = self._replay(inputs)
-        agrees = all(map(self._close, replayed, outputs))
-        # An output that hardly moves with the input would agree with almost any DAG.
-        moves = not any(self._close(a, b, 10) for a, b in zip(self.outputs, outputs, strict=True))
-        healthy = all(map(_telling, outputs))
-        if not (agrees and moves and healthy):
-            self._op_by_op(inputs, outputs, healthy)
-        if any(map(may_mix_rows, self.dag.nodes)):
-            self._rows_apart(inputs, outputs)
-
-    def _model(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        with undisturbed(self.model):
-            _reseed()
-            return [y.clone() for y in self.signature.call(self.model, [x.clone() for x in inputs])]
-
-    def _replay(self, inputs: Sequence[Tensor], watch: object = None) -> list[Tensor]:
-        rows = [_widened(x)[None] for x in inputs]
-        return [y[0] for y in self.dag.compute(rows, self.values, watch)]  # type: ignore[arg-type]
-
-    def _close(self, ours: Tensor, theirs: Tensor, slack: float = 1, floor: float = 0) -> bool:
-        if ours.shape != theirs.shape:
-            return False
-        theirs = _widened(theirs)
-        scale = max(float(theirs.abs().max()), floor)
-        return float((ours.to(theirs) - theirs).abs().max()) <= slack * self.tolerance * scale
-
-    def _op_by_op(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], healthy: bool) -> None:
-        """Compare each op on the model's own values, so that no rounding builds up."""
-        if not all(self.values[weight].isfinite().all() for weight in self.dag.weights):
-            raise not_finite(self.values, self.dag.weights)
-        second, copies = Tracer(self.model, keep=True), [x.clone() for x in inputs]
-        with second.watching(copies):
-            _reseed()
-            self.signature.call(self.model, copies)
-        routes = [[(n.call, n.shape) for n, _ in t.results] for t in (self.tracer, second)]
-        if routes[0] != routes[1]:
-            raise UnsupportedModelError(f"The model ran other ops on a second input. {_REMEDY}")
-        pairs = zip(self.tracer.results, second.results, strict=True)
-        expected = {node: value for (node, _), (_, value) in reversed(list(pairs))}
-        unchecked: list[Node] = []
-
-        def watch(node: Node, operands: list[Tensor], value: Tensor) -> Tensor:
-            theirs = expected.get(node)
-            if theirs is None:
-                return value
-            floor = torch.finfo(theirs.dtype).tiny / self.tolerance
-            in_range = all(x.isfinite().all() for x in (theirs, value, *operands))
-            if not in_range or (operands and not any(map(_telling, operands))):
-                unchecked.append(node)
-            if in_range and not self._close(value[0], theirs, floor=floor):
-                raise UnsupportedModelError(
-                    f"The capture disagrees with the model at {_place(node)}. {_REMEDY}"
-                )
-            return _widened(theirs)[None]
-
-        for ours, theirs in zip(self._replay(inputs, watch), outputs, strict=True):
-            if _telling(theirs) and not self._close(ours, theirs):
-                raise UnsupportedModelError(f"The capture disagrees with the model. {_REMEDY}")
-        if unchecked and not healthy:
-            notify(
-                "The model's own output overflows or vanishes on a random input. The capture was "
-                f"compared with it op by op up to {_place(unchecked[0])}; the rest is unchecked."
-            )
-
-    def _rows_apart(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        """Two rows in one batch must give what each gives alone, in whatever arrangement."""
-        try:
-            joint = self._model([torch.cat(pair) for pair in zip(self.inputs, inputs, strict=True)])
-        except DagnormError:
-            return  # it takes one row at a time, so there is nothing to mix
-        fixed = [not any(n in self.dag.inputs for n in ancestry([y])) for y in self.dag.outputs]
-        for both, first, second, same in zip(joint, self.outputs, outputs, fixed, strict=True):
-            apart = torch.cat([first.flatten(), second.flatten()]).sort().values
-            # A row that is centred on its batch is zero when it comes alone.
-            telling = _telling(apart) or (_telling(both) and not apart.any())
-            if telling and not same and not self._close(both.flatten().sort().values, apart):
-                places = dict.fromkeys(_place(n) for n in self.dag.nodes if _acts_on_rows(n))
-                raise UnsupportedModelError(
-                    "The model mixes the rows of a batch, so one row has no path norm. Look at "
-                    f"{', '.join(places) or 'its reshapes'}, and work on the other axes only."
-                )
+class DisagreementError(UnsupportedModelError):
+    """A capture that does not compute what its model does."""
 
 
-def _acts_on_rows(node: Node) -> bool:
-    """Whether an op works along an axis that could be the batch, which was traced with one row."""
-    if isinstance(node.op, Maximum):
-        axes = list(node.op.taps)
-    else:
-        axes = [node.op.axis] if isinstance(node.op, Stencil | Concatenate) else []
-    return 0 in axes
+def check(signature: Signature, tracer: Tracer, dag: Dag, seen: Sequence[Tensor]) -> None:
+    """Raise unless the DAG computes what the model does, row by row. It was traced on ``seen``."""
+    sandbox, whole, values = tracer.sandbox, dag.whole, dag.whole.values()
+    floats = [dtype for dtype in tracer.dtypes if dtype.is_floating_point] or [torch.float32]
+    tolerance = max(torch.finfo(dtype).eps for dtype in floats) ** 0.45
+    sample = signature.sample(sandbox.registered, seed=1)
+    for factor in 2, -2:  # a small network may just be switched off on one side
+        inputs = [factor * x if x.is_floating_point() else x for x in sample]
+        follower = _Follower(tracer, whole, values, tolerance)
+        outputs = follower.follow(signature, inputs)
+        healthy = all(_telling(y, rows.size(y)) for y in outputs)
+        if healthy or follower.problem:
+            break
+
+    if follower.problem or not healthy:
+        own = dag.values()
+        if not all(own[weight].isfinite().all() for weight in dag.weights):
+            raise not_finite(own, dag.weights)
+    if follower.problem:
+        # One op may lose its digits to cancellation. That is harmless if the ends agree, and the
+        # output moves with the input: otherwise it would agree with almost any DAG.
+        replayed = [y[0] for y in whole.compute([as_real(x)[None] for x in inputs], values)]
+        others = Watcher(sandbox).outputs(signature, seen)
+        agrees = all(rows.close(*pair, tolerance) for pair in zip(replayed, outputs, strict=False))
+        moves = not any(rows.close(*p, 10 * tolerance) for p in zip(others, outputs, strict=False))
+        if not (agrees and moves and healthy and len(replayed) == len(outputs)):
+            raise DisagreementError(f"{follower.problem} {_REMEDY}")
+    elif follower.unchecked and not healthy:
+        notify(
+            "The model's own output overflows or vanishes on a random input. The capture was "
+            f"compared with it op by op up to {rows.place(follower.unchecked)}; the rest is "
+            "unchecked."
+        )
+    rows.check_apart(signature, follower, whole, inputs, outputs, seen, tolerance)
 
 
-def may_mix_rows(node: Node) -> bool:
-    """Whether a node that was built for one row could read other rows in a batch."""
-    return node.shape[:1] != (1,) or _acts_on_rows(node) or getattr(node.op, "order", (0,))[0] != 0
+class _Follower(rows.Outliner):
+    """Runs the model for real, and the DAG in step with it."""
+
+    def __init__(self, tracer: Tracer, dag: Dag, values: Values, tolerance: float) -> None:
+        super().__init__(tracer.sandbox)
+        self.dag, self.values, self.tolerance = dag, values, tolerance
+        self.problem: str | None = None
+        self.unchecked: Node | None = None  # the first whose values tell nothing
+        self._calls, self._position = tracer.calls, 0
+        self._pending = set(dag.nodes)
+        self._known: dict[Node, Tensor] = {}
+        self._uses = Counter([*dag.outputs, *(n for node in dag.nodes for n in node.inputs)])
+        self._vanished: set[Node] = set()
+        # What only convolutions read is compared when they do.
+        others = (node for node in dag.nodes if not isinstance(node.op, Convolution))
+        self._compared = {*dag.outputs, *(source for node in others for source in node.inputs)}
+
+    def follow(self, signature: Signature, inputs: Sequence[Tensor]) -> list[Tensor]:
+        self._like = as_real(inputs[0])
+        for node, x in zip(self.dag.inputs, inputs, strict=True):
+            self._keep(node, as_real(x)[None])
+        outputs = self.outputs(signature, inputs)
+        if not self.problem and (self._position, len(outputs)) != (
+            len(self._calls),
+            len(self.dag.outputs),
+        ):
+            self.problem = "The model ran other ops on a second input."
+        for node, theirs in zip(self.dag.outputs, outputs, strict=False):
+            if not self.problem and _telling(theirs, rows.size(theirs)):
+                self._compare(node, theirs)
+        return outputs
+
+    def before_call(self, inputs: list[Tensor]) -> None:
+        super().before_call(inputs)
+        # Give Python's and NumPy's generators another state than the trace saw.
+        random.seed(random.random())
+        np.random.seed(np.random.randint(2**31))
+
+    def takes_whole(self, module: nn.Module, x: Tensor) -> bool:
+        ahead = self._calls[self._position : self._position + 1]
+        return bool(self.problem) or any(call.what is module for call in ahead)
+
+    def on_activation(self, module: nn.Module, x: Tensor) -> Tensor:
+        nodes, result = self._next(module), super().on_activation(module, x)
+        self._compare_all(nodes, [result])
+        return result
+
+    def result_of(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        nodes = self._next(operator)
+        if operator.is_view or not any(node in self._pending for node in nodes):
+            return operator.op(*args, **kwargs)
+        shared = (
+            self._convolve(operator, nodes[0], args) if "convolution" in operator.name else None
+        )
+        result = operator.op(*args, **kwargs) if shared is None else shared
+        self._compare_all(nodes, tensors_in(result) or operator.targets(args, kwargs))
+        return result
+
+    def _next(self, what: Operator | nn.Module) -> Sequence[Any]:
+        """Return what the trace made of this call."""
+        position, self._position = self._position, self._position + 1
+        if not self.problem and (
+            position >= len(self._calls) or self._calls[position].what is not what
+        ):
+            self.problem = "The model ran other ops on a second input."
+        return () if self.problem else self._calls[position].values
+
+    def _convolve(self, operator: Operator, last: Node, args: Sequence[Any]) -> Tensor | None:
+        """Convolve once for both, if the DAG would make the very same call on the same operand."""
+        node = last if isinstance(last.op, Convolution) or not last.inputs else last.inputs[0]
+        if not isinstance(op := node.op, Convolution) or node.origin is not last.origin:
+            return None
+        x, weight, bias, stride, padding, dilation, transposed, _, groups = args[:9]
+        self._compare(node.inputs[0], x)
+        ours, rank = self.values[op.weight], len(op.stride)
+        settings = [*(spread(s, rank) for s in (stride, padding, dilation)), groups, transposed]
+        if (
+            settings != [op.stride, op.padding, op.dilation, op.groups, False]
+            or op.output_padding is not None
+            or x.dtype not in (torch.float32, torch.float64)
+            or not (ours is weight or torch.equal(ours, weight))
+        ):
+            return None
+        result = operator.op(x, weight, None, *args[3:])
+        if result.shape != node.shape:
+            return None
+        self._keep(node, result[None])
+        if not _telling(result, rows.size(result)):
+            self._vanished.add(node)
+        return result.clone() if bias is None else result + bias.view(-1, *[1] * rank)
+
+    def _compare_all(self, nodes: Sequence[Any], results: Sequence[Tensor]) -> None:
+        for node, theirs in zip(nodes, results, strict=False):
+            if node in self._pending and node in self._compared and not self.problem:
+                self._compare(node, theirs)
+
+    def _compare(self, node: Node, theirs: Tensor) -> None:
+        """Compare a node with the model's value, and go on from the model's."""
+        ours, real = self._value(node)[0], as_real(theirs)
+        if ours.shape != real.shape:
+            self.problem = f"The capture disagrees with the model at {rows.place(node)}."
+            return
+        gap = ours.to(real.device) - real
+        error, size = rows.size(gap), rows.size(real)
+        if not _telling(theirs, size):
+            self._vanished.add(node)
+        if not math.isfinite(error):
+            self.unchecked = self.unchecked or node
+        elif error > max(self.tolerance * size, _tiny(theirs)):
+            self.problem = f"The capture disagrees with the model at {rows.place(node)}."
+        if error:
+            self._known[node] = (gap.copy_(real) if gap.dtype == real.dtype else real.clone())[None]
+
+    def _value(self, wanted: Node) -> Tensor:
+        for node in ancestry([wanted], stop=lambda node: node not in self._pending):
+            operands = [self._known[source] for source in node.inputs]
+            value = node.op.compute(node, operands, self.values)
+            self._keep(node, value if operands else value.to(self._like))
+        return self._known[wanted]
+
+    def _keep(self, node: Node, value: Tensor) -> None:
+        self._known[node] = value
+        self._pending.discard(node)
+        if node.inputs and self._vanished.issuperset(node.inputs):
+            self.unchecked = self.unchecked or node
+        for source in node.inputs:
+            self._uses[source] -= 1
+            if not self._uses[source]:
+                del self._known[source]
 
 
-def _telling(tensor: Tensor) -> bool:
+def _tiny(tensor: Tensor) -> float:
+    return torch.finfo(tensor.dtype if tensor.is_floating_point() else torch.float32).tiny
+
+
+def _telling(tensor: Tensor, size: float) -> bool:
     """Whether a tensor is finite and clear of underflow, so that a comparison means something."""
-    return 1e3 * torch.finfo(tensor.dtype).tiny < float(tensor.abs().max()) < float("inf")
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def _place(node: Node) -> str:
-    return f"{node.call} in {node.path or 'its own forward'}"
-
-
-def _reseed() -> None:
-    """Give Python's and NumPy's generators another state than the trace saw."""
-    random.seed(random.random())
-    np.random.seed(np.random.randint(2**31))
+    return 1e3 * _tiny(tensor) < size < math.inf

@@ -5,9 +5,11 @@ that filled it, so a view can be read correctly however it was made and whoever 
 """
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -18,6 +20,7 @@ from dagnorm.frontends.build.moves import Value
 from dagnorm.frontends.torch.state import storage_id
 from dagnorm.network.constants import Constant
 from dagnorm.network.ops import Node
+from dagnorm.network.position_classes import Indices
 
 _OUTSIDE = "a tensor from outside the model"
 
@@ -30,19 +33,46 @@ class _View(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "_View":
-        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+        return cls(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)  # type: ignore[arg-type]
 
-    def within(self, memory: Tensor) -> Tensor:
-        return memory.as_strided(self.shape, self.strides, self.offset)
+    def within(self, memory: Indices) -> Indices:
+        return torch.from_numpy(memory).as_strided(self.shape, self.strides, self.offset).numpy()
 
 
-@dataclass
+@dataclass(slots=True)
 class _Block:
     anchor: StorageWeakRef  # keeps the identifier from being reused, but not the data alive
     writes: list[tuple[_View, Value]] = field(default_factory=list)
     views: dict[_View, Value] = field(default_factory=dict)  # known since the last write
     named: dict[int, Constant] = field(default_factory=dict)  # parameters may share all memory
     written: bool = False
+    varies: bool = False  # a node has been put there
+    owners: "_Owners | None" = None
+
+    def underlay(self, view: _View, value: Value) -> None:
+        """Record what was there before any write."""
+        self.writes.insert(0, (view, value))
+        self.owners = None
+
+
+class _Owners:
+    """For each entry of a block, its position among the entries of all writes laid end to end.
+
+    Each write is entered once, so a loop that writes and reads slices takes linear time.
+    """
+
+    def __init__(self, size: int, dtype: torch.dtype) -> None:
+        self.positions, self.dtype = np.full(size, -1), dtype
+        self.starts = [0]
+
+    def update(self, writes: list[tuple[_View, Value]]) -> None:
+        for view, _ in writes[len(self.starts) - 1 :]:
+            start, size = self.starts[-1], math.prod(view.shape)
+            self.starts.append(start + size)
+            if view.dtype == self.dtype:
+                view.within(self.positions)[...] = start + np.arange(size).reshape(view.shape)
+            else:
+                self.positions[:] = -1
 
 
 class Memory:
@@ -51,69 +81,84 @@ class Memory:
 
     def name(self, tensor: Tensor, constant: Constant) -> None:
         """Record a tensor of the model. A tied one keeps its first name."""
-        if storage_id(tensor) is not None and id(tensor) not in self._block(tensor).named:
-            block, view = self._block(tensor), _View.of(tensor)
+        if (block := self._block(tensor)) and id(tensor) not in block.named:
+            view = _View.of(tensor)
             block.named[id(tensor)] = constant
-            block.writes.insert(0, (view, constant))
+            block.underlay(view, constant)
             block.views.setdefault(view, constant)
 
     def define(self, tensor: Tensor, value: Value) -> None:
         """Record the result of an op: new memory, or a new view of old memory."""
-        if storage_id(tensor) is None:
-            return
-        block, view = self._block(tensor), _View.of(tensor)
-        if not block.writes:
-            block.writes.append((view, value))
-        block.views.setdefault(view, value)
+        if block := self._block(tensor):
+            view = _View.of(tensor)
+            if not block.writes:
+                block.writes.append((view, value))
+                block.varies = isinstance(value, Node)
+            block.views.setdefault(view, value)
 
     def write(self, tensor: Tensor, value: Value) -> None:
         """Record an in-place write. Other views of the block are worked out again when read."""
-        block, view = self._block(tensor), _View.of(tensor)
-        block.writes = [*(write for write in block.writes if write[0] != view), (view, value)]
-        block.views, block.written = {view: value}, True
+        if block := self._block(tensor):
+            view = _View.of(tensor)
+            if not block.owners and block.writes and block.writes[-1][0] == view:
+                block.writes.pop()
+            block.writes.append((view, value))
+            block.views, block.written = {view: value}, True
+            block.varies |= isinstance(value, Node)
 
     def knows(self, tensor: Tensor) -> bool:
         return storage_id(tensor) in self._blocks
 
+    def is_patched(self, tensor: Tensor) -> bool:
+        """Whether reading a tensor would mean piecing it together from writes of the input."""
+        block = self._blocks.get(storage_id(tensor))
+        return bool(
+            block and block.written and block.varies and _View.of(tensor) not in block.views
+        )
+
     def read(self, tensor: Tensor) -> Value:
-        if storage_id(tensor) is None:
+        if not (block := self._block(tensor)):
             raise UnsupportedModelError(
                 "it works on a sparse, quantised or wrapped tensor; convert it to dense floats"
             )
-        block, view = self._block(tensor), _View.of(tensor)
         if not block.written and (named := block.named.get(id(tensor))):
             return named
+        view = _View.of(tensor)
         if view not in block.views:
             block.views[view] = self._traced(block, view, tensor)
         return block.views[view]
 
-    def _block(self, tensor: Tensor) -> _Block:
-        key = storage_id(tensor)
-        if key not in self._blocks:
+    def _block(self, tensor: Tensor) -> _Block | None:
+        if (key := storage_id(tensor)) is not None and key not in self._blocks:
             self._blocks[key] = _Block(StorageWeakRef(tensor.untyped_storage()))
-        return self._blocks[key]
+        return self._blocks.get(key)
 
     def _traced(self, block: _Block, view: _View, tensor: Tensor) -> Value:
         """Find which write each entry of a view came from."""
         if not tensor.numel():
             return Constant.of(tensor.detach())
-        writes = [write for write in block.writes if write[0].dtype == view.dtype]
-        if writes and len(writes) == len(block.writes):
-            owners = torch.full((tensor.untyped_storage().nbytes() // tensor.element_size(),), -1)
-            sizes = torch.tensor([math.prod(where.shape) for where, _ in writes])
-            starts = sizes.cumsum(0) - sizes
-            for (where, _), start, size in zip(writes, starts, sizes, strict=True):
-                places = where.within(torch.arange(len(owners))).flatten()
-                owners[places] = start + torch.arange(int(size))
-            index = view.within(owners).contiguous()
-            if bool((index >= 0).all()):
-                # Leave out what was overwritten since: it may be uninitialised, or refused.
-                origin = torch.bucketize(index, starts, right=True) - 1
-                used = origin.flatten().bincount(minlength=len(writes)) > 0
-                index = index - (sizes * ~used).cumsum(0)[origin]
-                return moves.gather([w[1] for w, u in zip(writes, used, strict=True) if u], index)
-        if block.written or any(isinstance(value, Node) for _, value in block.writes):
+        if block.writes:
+            size, owners = tensor.untyped_storage().nbytes() // tensor.element_size(), block.owners
+            if not owners or len(owners.positions) != size or owners.dtype != view.dtype:
+                owners = block.owners = _Owners(size, view.dtype)
+            owners.update(block.writes)
+            index = view.within(owners.positions)
+            if index.min() >= 0:
+                return _gathered(block.writes, owners.starts, index)
+        if block.written or block.varies:
             raise UnsupportedModelError("it reads memory through an alias that cannot be followed")
         outside = Constant.of(tensor, _OUTSIDE)
-        block.writes.insert(0, (view, outside))
+        block.underlay(view, outside)
         return outside
+
+
+def _gathered(writes: list[tuple[_View, Value]], starts: list[int], index: Indices) -> Value:
+    """Pick from the writes that are still there. Others may be uninitialised, or refused."""
+    first, last = (bisect_right(starts, int(end)) - 1 for end in (index.min(), index.max()))
+    edges = np.array(starts[first : last + 2])
+    origin = np.searchsorted(edges, index, side="right") - 1
+    used = np.bincount(origin.ravel(), minlength=len(edges) - 1) > 0
+    index = np.array(index - edges[0] - (np.diff(edges) * ~used).cumsum()[origin])
+    values = [writes[first + i][1] for i in np.flatnonzero(used).tolist()]
+    whole = values[0].shape == index.shape and (index.ravel() == np.arange(index.size)).all()
+    return values[0] if whole else moves.gather(values, torch.from_numpy(index))

@@ -1,18 +1,28 @@
-"""How a model is called: its inputs from a user's example, and its outputs from its result."""
+"""How a model is called: its inputs and settings, from a user's example."""
 
+import inspect
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dagnorm.errors import DagnormError, UnsupportedModelError, first_line, suggestion
+from dagnorm.errors import DagnormError, first_line
+from dagnorm.frontends.torch.outputs import chosen_tensors
+from dagnorm.frontends.torch.reachable import holds_tensors
 from dagnorm.network.position_classes import Shape
 
 MAX_INPUT_SIZE = 2**28
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Where an input goes among the arguments."""
+
+    index: int
 
 
 @dataclass(frozen=True)
@@ -20,43 +30,79 @@ class Signature:
     """The shape of each input without the batch axis, and the output that was chosen."""
 
     shapes: tuple[Shape, ...]
-    examples: tuple[Tensor | None, ...]  # empty tensors, for their dtype and device
+    examples: tuple[Tensor | None, ...]  # empty but for integers, whose valid values matter
+    arguments: tuple[Any, ...]  # settings as they are, and a slot for each input
     keywords: tuple[str, ...]
     output: int | str | None
 
     @classmethod
-    def read(cls, example: Any, output: int | str | None) -> "Signature":
-        """Read a shape, a batched tensor, or a tuple or dict of those."""
+    def read(
+        cls, example: Any, output: int | str | None, model: nn.Module | None = None
+    ) -> "Signature":
+        """Read a shape, a batched tensor, or a tuple or dict of arguments that hold those.
+
+        Anything else among a model's arguments is a setting, and is passed on as it is.
+        """
         keywords = tuple(example) if isinstance(example, Mapping) else ()
         if keywords:
             items = list(example.values())
-        elif isinstance(example, list | tuple) and not all(
-            isinstance(n, Integral) for n in example
-        ):
-            items = list(example)
         else:
-            items = [example]
-        shapes, examples = zip(*map(_read_input, items), strict=True)
-        return cls(shapes, examples, keywords, output)
+            several = isinstance(example, list | tuple) and not _is_shape(example)
+            items = list(example) if several else [example]
+        if model is None:
+            items = [(item,) if _is_size(item) else item for item in items]
+        else:
+            items = _sizes_as_shapes(items, keywords, model)
+        inputs: list[tuple[Shape, Tensor | None]] = []
 
-    def sample(self, model: nn.Module, seed: int) -> list[Tensor]:
-        """Return one random row for each input, of the model's dtype and on its device."""
-        own = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
+        def slot(item: Any) -> Any:
+            if _is_shape(item) or _is_batch(item) or model is None:
+                inputs.append(_read_input(item))
+                return _Slot(len(inputs) - 1)
+            if not isinstance(item, Tensor | nn.Module) and holds_tensors(item):
+                raise DagnormError(
+                    f"The tensors in a {type(item).__name__} cannot be taken as inputs. Pass them "
+                    "in a list or dict, to a module that builds the object and calls the model."
+                )
+            return item
+
+        arguments = tuple(_mapped(item, slot) for item in items)
+        if not inputs:
+            raise _no_example(example)
+        shapes, examples = zip(*inputs, strict=True)
+        return cls(shapes, examples, arguments, keywords, output)
+
+    def sample(self, tensors: Iterable[Tensor], seed: int) -> list[Tensor]:
+        """Return one random row for each input, of the dtype and device of a model's tensors."""
+        first: dict[torch.dtype, Tensor] = {}
+        for tensor in tensors:
+            first.setdefault(tensor.dtype, tensor)
+        floats = {dtype: tensor for dtype, tensor in first.items() if dtype.is_floating_point}
         generator = torch.Generator().manual_seed(seed)
         rows = []
         for shape, example in zip(self.shapes, self.examples, strict=True):
-            matching = [t for t in own if example is not None and t.dtype == example.dtype]
-            like = next(iter(matching or own), torch.empty(0) if example is None else example)
-            row = torch.randn(1, *shape, generator=generator, device="cpu")
-            rows.append(row.to(like.device, like.dtype))
+            given = torch.empty(0) if example is None else example
+            like = floats.get(getattr(example, "dtype", None), next(iter(floats.values()), given))  # type: ignore[arg-type]
+            if given.is_floating_point():
+                row = torch.randn(1, *shape, generator=generator, dtype=torch.float, device="cpu")
+                rows.append(row.to(like.device, like.dtype))
+            else:
+                rows.append(given[seed % 2][None].to(like.device))
         return rows
 
     def call(self, model: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run the model, and return the tensors of the chosen output."""
+
+        def filled(item: Any) -> Any:
+            if isinstance(item, _Slot):
+                return inputs[item.index]
+            return item.clone() if isinstance(item, Tensor) else item
+
+        arguments = [_mapped(argument, filled) for argument in self.arguments]
         try:
-            named = dict(zip(self.keywords, inputs, strict=False))
-            result = model(**named) if named else model(*inputs)
-        except DagnormError:
+            named = dict(zip(self.keywords, arguments, strict=False))
+            result = model(**named) if named else model(*arguments)
+        except (DagnormError, MemoryError):
             raise
         except Exception as error:
             shapes = ", ".join(str(tuple(x.shape)) for x in inputs)
@@ -64,52 +110,80 @@ class Signature:
                 f"The model fails on an input of shape {shapes} ({first_line(error)}). Give the "
                 "shape of one row without the batch axis, or a batched tensor."
             ) from error
-        found = dict(_named_tensors(result, ""))
-        if not found:
-            raise UnsupportedModelError(
-                f"The model returns {type(result).__name__}. Make it return tensors, on their own "
-                "or in a tuple, dict or dataclass."
-            )
-        return self._chosen(found)
+        return chosen_tensors(result, self.output)
 
-    def _chosen(self, found: dict[str, Tensor]) -> list[Tensor]:
-        if self.output is None:
-            return list(found.values())
-        key, tops = str(self.output), list(dict.fromkeys(name.split(".")[0] for name in found))
-        if (
-            key.removeprefix("-").isdecimal()
-            and key not in tops
-            and -len(tops) <= int(key) < len(tops)
-        ):
-            key = tops[int(key)]
-        chosen = [tensor for name, tensor in found.items() if f"{name}.".startswith(f"{key}.")]
-        if not chosen:
+
+def _is_size(item: Any) -> bool:
+    return isinstance(item, Integral) and not isinstance(item, bool)
+
+
+def _is_shape(item: Any) -> bool:
+    return isinstance(item, list | tuple) and all(map(_is_size, item))
+
+
+def _is_batch(item: Any) -> bool:
+    return hasattr(item, "dtype") and getattr(item, "ndim", 0) > 0
+
+
+def _mapped(item: Any, function: Callable[[Any], Any]) -> Any:
+    """Rebuild nested lists, tuples and dicts, with a function applied to what they hold."""
+    if isinstance(item, Mapping) and (isinstance(item, dict) or holds_tensors(item)):
+        entries = {key: _mapped(value, function) for key, value in item.items()}
+        unchanged = all(entries[key] is value for key, value in item.items())
+        return item if unchanged and type(item) is not dict else entries
+    if isinstance(item, list | tuple) and not _is_shape(item):
+        parts = [_mapped(part, function) for part in item]
+        return getattr(type(item), "_make", type(item))(parts)
+    return function(item)
+
+
+def _sizes_as_shapes(items: list[Any], keywords: Sequence[str], model: nn.Module) -> list[Any]:
+    """Decide whether each bare integer is the size of an input or a setting.
+
+    Beside a tensor it is a setting. Among shapes, the declaration of ``forward`` has to tell.
+    """
+    batches: list[bool] = []
+    for item in items:
+        _mapped(item, lambda part: batches.append(_is_batch(part)))
+    if any(batches) or not any(map(_is_size, items)):
+        return items
+    try:
+        declared = dict(inspect.signature(model.forward).parameters)
+    except ValueError:  # TorchScript
+        declared = {}
+    names = [*(keywords or declared), *[""] * len(items)]
+    decided = []
+    for name, item in zip(names, items, strict=False):
+        parameter = declared.get(name, inspect.Parameter("_", inspect.Parameter.KEYWORD_ONLY))
+        hint, default = str(parameter.annotation), parameter.default
+        if not _is_size(item) or isinstance(default, int | float):
+            decided.append(item)
+        elif "Tensor" in hint or len(items) == 1:
+            decided.append((item,))
+        elif "int" in hint or "float" in hint:
+            decided.append(item)
+        elif all(map(_is_size, items)):
+            decided.append((item,))
+        else:
             raise DagnormError(
-                f"The model has no output {self.output!r}.{suggestion(key, found)} "
-                f"Choose from: {', '.join(name or '0' for name in found)}."
+                f"The {item} in the example could be a setting or the size of an input. For an "
+                f"input write ({item},). For a setting, give the inputs as batched tensors."
             )
-        return chosen
+    return decided
 
 
 def _read_input(item: Any) -> tuple[Shape, Tensor | None]:
     example = None
-    if hasattr(item, "dtype") and getattr(item, "ndim", 0) > 0:
+    if _is_batch(item):
         example = torch.as_tensor(item[:0]).new_empty(0)
+        if example.is_complex() or not (example.is_floating_point() or len(item)):
+            raise _no_example(item)
         if not example.is_floating_point():
-            raise UnsupportedModelError(
-                f"The example holds {example.dtype}, and a path norm is for real inputs. Pass a "
-                "float tensor or a shape; with an embedding, measure the layers after it."
-            )
-        item = item.shape[1:]
-    sizes = [item] if isinstance(item, Integral) else item
-    if not isinstance(sizes, list | tuple) or not all(
-        isinstance(n, Integral) and int(n) > 0 for n in sizes
-    ):
-        raise DagnormError(
-            f"{item!r} is not an example input. Give a shape without the batch axis, such as "
-            "(3, 224, 224), or a batched tensor; for several inputs, a tuple or dict of those."
-        )
-    shape = tuple(int(size) for size in sizes)
+            example = _two_rows(torch.as_tensor(item[:2]))
+        item = tuple(item.shape[1:])
+    if not _is_shape(item) or min(item, default=1) < 1:
+        raise _no_example(item)
+    shape = tuple(int(size) for size in item)
     if math.prod(shape) > MAX_INPUT_SIZE:
         raise DagnormError(
             f"An input of shape {shape} is past the limit of {MAX_INPUT_SIZE:,} entries. "
@@ -118,15 +192,17 @@ def _read_input(item: Any) -> tuple[Shape, Tensor | None]:
     return shape, example
 
 
-def _named_tensors(result: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    items: Any = ()
-    if isinstance(result, Tensor):
-        yield name, result
-    elif isinstance(result, Mapping):
-        items = result.items()
-    elif is_dataclass(result):
-        items = [(part.name, getattr(result, part.name)) for part in fields(result)]
-    elif isinstance(result, list | tuple):
-        items = zip(getattr(result, "_fields", range(len(result))), result, strict=True)
-    for key, item in items:
-        yield from _named_tensors(item, f"{name}.{key}" if name else str(key))
+def _two_rows(ids: Tensor) -> Tensor:
+    """Return two rows of valid integers. One less than an index is an index too."""
+    first, second = ids[0], ids[-1]
+    if torch.equal(first, second) and ids.dtype != torch.bool:
+        second = torch.where(first > 1, first - 1, first)
+    return torch.stack([first, second])
+
+
+def _no_example(item: Any) -> DagnormError:
+    return DagnormError(
+        f"{item!r} is not an example input. Give a shape without the batch axis, such as "
+        "(3, 224, 224), or a batched tensor of real numbers; for several inputs, a tuple or dict "
+        "of those."
+    )

@@ -1,0 +1,199 @@
+"""Opening a model at the ops that have no path norm, which leaves the ReLU network inside it.
+
+A bounded gate passes its operand on. Any other such op is cut: its operands become outputs, and
+its result an input. Both front ends call `open_dag` on a DAG that still holds its refused nodes.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+
+from dagnorm.errors import DagnormError
+from dagnorm.frontends.build import moves, refusal
+from dagnorm.frontends.build.gates import Gated, gated
+from dagnorm.frontends.build.refusal import Refused, Softmax
+from dagnorm.network.constants import Constant
+from dagnorm.network.dag import Dag, IntegerInput, Opening
+from dagnorm.network.ops import Affine, Convolution, Input, Linear, Node, Permute, Reshape
+
+Unsupported = Literal["refuse", "open"]
+
+_MASKED = -1e4  # a bias this low before a softmax only switches an entry off
+
+
+def wants_opening(unsupported: Any) -> bool:
+    if not isinstance(unsupported, str) or unsupported not in ("refuse", "open"):
+        raise DagnormError(f'unsupported must be "refuse" or "open", not {unsupported!r}.')
+    return unsupported == "open"
+
+
+def scaled_and_shifted(
+    cut: Node, scale: Constant | None, shift: Constant | None, *, by_channel: bool = False
+) -> Node:
+    """Apply a normalisation's learned factors after its cut, as ordinary edges.
+
+    They broadcast over the last axes, or with ``by_channel`` hold one entry for each channel.
+    """
+    if by_channel:
+        shape = -1, *[1] * (len(cut.shape) - 2)
+        scale, shift = (c and moves.rearranged(c, lambda t: t.view(shape)) for c in (scale, shift))
+    return Node(Affine((scale or 1.0,), shift), (cut,), cut.shape) if scale or shift else cut
+
+
+def open_dag(dag: Dag, also: Iterable[Node] = ()) -> Dag:
+    """Return the opened network, or the same DAG if it needs no opening.
+
+    What cannot be cut is refused, along with the refused nodes in ``also``.
+    """
+    final = refusal.final_softmaxes(dag)
+    refused = [node for node in dag.nodes if isinstance(node.op, Refused) and node not in final]
+    refusal.refuse([*(node for node in refused if not refusal.can_be_cut(node)), *also])
+    integers = [node for node in dag.inputs if isinstance(node.op, IntegerInput)]
+    if not refused and not integers:
+        return dag
+    gates = {node: gate for node in refused if (gate := gated(node))}
+    cuts = _Cuts(dag.nodes, {*integers, *refused} - gates.keys())
+    kept, absorbed, operands = _reached(dag, cuts, gates)
+
+    copies: dict[Node, Node] = {}
+    scores = _scores(dag)
+    for node in filter(kept.__contains__, dag.nodes):
+        if node in cuts.nodes:
+            copies[node] = Node(Input(), (), node.shape, node.origin)
+        elif node in gates:
+            passed = moves.with_rank(copies[gates[node].operand], len(node.shape))
+            passed.origin = passed.origin or node.origin
+            copies[node] = Node(Affine((gates[node].bound,)), (passed,), node.shape, node.origin)
+        else:
+            op = _unmasked(node.op) if node in scores else node.op
+            copies[node] = Node(
+                op, tuple(map(copies.__getitem__, node.inputs)), node.shape, node.origin
+            )
+
+    counted = set(map(_unmoved, dag.outputs))
+    more = [node for node in dag.nodes if node in operands and node not in counted]
+    places = [node for node in dag.nodes if node in absorbed or (node in gates and node in kept)]
+    return Dag(
+        [copies[node] for node in dag.inputs if node not in cuts.nodes],
+        [copies[node] for node in (*dag.outputs, *more)],
+        cuts=[copy for node, copy in copies.items() if node in cuts.nodes],
+        opened=list(_openings(places, cuts, kept)),
+        whole=dag,
+    )
+
+
+class _Cuts:
+    """Which cuts are one, because no parameter and no other input lies between them."""
+
+    def __init__(self, nodes: Sequence[Node], cuts: set[Node]) -> None:
+        self.nodes = cuts
+        self.inside: dict[Node, Node | None] = {}
+        """For each node that follows from one cut alone, that cut. None marks what follows from
+        integer inputs alone, such as an attention mask, which may join any cut."""
+        self._joined: dict[Node, Node] = {}
+        calls: dict[Any, Node] = {}
+        for node in nodes:
+            behind = {self.group(self.inside[n]) for n in node.inputs if self.inside.get(n)}  # type: ignore[arg-type]
+            alone = all(source in self.inside for source in node.inputs)
+            if node in cuts:
+                if alone and not behind and _reason(node) != refusal.EMBEDDING:
+                    self.inside[node] = None
+                    continue
+                self.inside[node] = node
+                sibling = calls.setdefault((node.inputs, node.path, node.call), node)
+                self._joined.update(dict.fromkeys({*behind, self.group(sibling)} - {node}, node))
+            elif alone and len(behind) < 2 and not _stands_apart(node):
+                self.inside[node] = next(iter(behind), None)
+
+    def group(self, cut: Node) -> Node:
+        """Return the last of the cuts that are one with this."""
+        path = []
+        while cut in self._joined:
+            path.append(cut)
+            cut = self._joined[cut]
+        self._joined.update(dict.fromkeys(path, cut))
+        return cut
+
+
+def _stands_apart(node: Node) -> bool:
+    """Whether a node is an input or a gate, or has parameters."""
+    own = isinstance(node.op, Input | Refused | Linear | Convolution)
+    return own or any(constant.trainable for constant in node.op.constants)
+
+
+def _reached(
+    dag: Dag, cuts: _Cuts, gates: dict[Node, Gated]
+) -> tuple[set[Node], set[Node], set[Node]]:
+    """Return the nodes of the opened network, those inside its cuts, and its new outputs."""
+    kept, absorbed = {*dag.outputs, *(set(dag.inputs) - cuts.nodes)}, set[Node]()
+    operands: set[Node] = set()
+    for node in reversed(dag.nodes):
+        read: Sequence[Node] = ()
+        if node in absorbed or (node in kept and node in cuts.nodes):
+            absorbed |= {node, *(source for source in node.inputs if source in cuts.inside)}
+            read = [source for source in node.inputs if source not in cuts.inside]
+        if node in kept and node in gates:
+            kept.add(gates[node].operand)
+            read = gates[node].arguments
+        elif node in kept and node not in cuts.nodes:
+            kept.update(node.inputs)
+        operands.update(map(_unmoved, read))
+        kept.update(map(_unmoved, read))
+    return kept, absorbed & cuts.nodes, operands
+
+
+def _unmoved(node: Node) -> Node:
+    """Look through changes of shape, so that an operand counts once however it is read."""
+    while isinstance(node.op, Reshape | Permute):
+        node = node.inputs[0]
+    return node
+
+
+def _scores(dag: Dag) -> set[Node]:
+    """Return the nodes that reach a softmax entry by entry."""
+    found: set[Node] = set()
+    for node in reversed(dag.nodes):
+        passes = node in found and isinstance(node.op, Affine | Reshape | Permute)
+        if passes or isinstance(node.op, Softmax):
+            found.update(node.inputs)
+    return found
+
+
+def _unmasked(op: Any) -> Any:
+    """Leave an attention mask to the softmax, of which it is a part, and not count it as a bias."""
+    shift = op.shift if isinstance(op, Affine) else None
+    if not isinstance(shift, Constant) or not (shift.example <= _MASKED).any():
+        return op
+    return replace(op, shift=Constant.derived(lambda t: torch.where(t <= _MASKED, 0, t), shift))
+
+
+def _openings(places: list[Node], cuts: _Cuts, kept: set[Node]) -> Iterator[Opening]:
+    groups: dict[Node, list[Node]] = {}
+    for node in places:
+        if node in kept or cuts.inside.get(node):
+            groups.setdefault(cuts.group(node), []).append(node)
+    for last, members in groups.items():
+        kind, node = _kind(members) if last in cuts.nodes else ("gate", last)
+        yield Opening(kind, node.call, node.path)
+
+
+def _kind(members: list[Node]) -> tuple[Any, Node]:
+    """Name a cut after the most telling of the ops in it."""
+    reasons = {_reason(node): node for node in reversed(members)}
+    roots = [node for node in members if "sqrt" in node.call.casefold()]
+    softmax = refusal.PRODUCT in reasons and reasons.get(refusal.INNER_SOFTMAX)
+    batch = next((n for r, n in reasons.items() if r.startswith(refusal.BATCH_STATISTICS)), None)
+    candidates = {
+        "attention": reasons.get(refusal.ATTENTION) or softmax,
+        "embedding": reasons.get(refusal.EMBEDDING),
+        "normalisation": reasons.get(refusal.NORMALISATION) or batch or next(iter(roots), None),
+        "product": reasons.get(refusal.PRODUCT),
+        "other": members[0],
+    }
+    return next((kind, node) for kind, node in candidates.items() if node)
+
+
+def _reason(node: Node) -> str:
+    return node.op.reason if isinstance(node.op, Refused) else ""

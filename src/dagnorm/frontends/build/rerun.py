@@ -1,0 +1,90 @@
+"""Computing the ops at which a model is opened, so that the whole can be checked and evaluated."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from dagnorm.frontends.build import refusal
+from dagnorm.frontends.build.spelled_steps import Step
+from dagnorm.network.constants import Constant, Values, constants_in
+from dagnorm.network.dag import Dag, as_real
+from dagnorm.network.ops import Node
+
+
+class Runnable(Protocol):
+    """An operator of either front end."""
+
+    @property
+    def keywords(self) -> Sequence[str]:
+        """The arguments that go by name. The others go by position."""
+
+    def results(self, *args: Any, **kwargs: Any) -> Sequence[Tensor]: ...
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """A call of an operator as the model made it, and which of its results is meant."""
+
+    operator: Runnable
+    arguments: dict[str, Any]
+    dtypes: dict[Node, torch.dtype]  # of the operands that depend on the input
+    result: int
+
+    def __call__(self, row: Sequence[Tensor], values: Values) -> Tensor:
+        given = dict(zip(self.dtypes, row, strict=True))
+
+        def filled(arg: Any) -> Any:
+            if isinstance(arg, Node):
+                return given[arg].to(self.dtypes[arg]).contiguous()
+            if isinstance(arg, list):
+                return [filled(item) for item in arg]
+            return values[arg] if isinstance(arg, Constant) else arg
+
+        named = {key: filled(arg) for key, arg in self.arguments.items()}
+        keywords = {key: named.pop(key) for key in self.operator.keywords}
+        return as_real(self.operator.results(*named.values(), **keywords)[self.result])
+
+
+@dataclass(frozen=True, eq=False)
+class _Called(refusal.Refused):
+    rerun: Rerun
+
+    @property
+    def constants(self) -> Sequence[Constant]:
+        return list(constants_in(list(self.rerun.arguments.values())))
+
+    def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
+        if not (count := max(map(len, inputs)) * all(map(len, inputs))):
+            return inputs[0].new_zeros(0, *node.shape)
+        rows = zip(*(x.expand(count, *x.shape[1:]) for x in inputs), strict=True)
+        return torch.stack([self.rerun(row, values) for row in rows])
+
+
+@dataclass(frozen=True, eq=False)
+class _Entrywise(refusal.Refused):
+    """A step that a builder made, such as the product inside ``glu``."""
+
+    name: str
+
+    def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
+        if self.name != "product":
+            return getattr(torch, self.name)(inputs[0])  # type: ignore[no-any-return]
+        lacking = [len(node.shape) + 1 - x.ndim for x in inputs]
+        ranked = [x[(slice(None), *[None] * n)] for x, n in zip(inputs, lacking, strict=True)]
+        return reduce(torch.mul, ranked)
+
+
+def computable(dag: Dag, reruns: Mapping[Node, Rerun]) -> Dag:
+    """Give each refused node the means to compute its value. This changes the nodes."""
+    for node, rerun in reruns.items():
+        if isinstance(node.op, refusal.Refused) and not isinstance(node.op, refusal.Softmax):
+            node.op, node.inputs = _Called(node.op.reason, rerun), tuple(rerun.dtypes)
+    whole = Dag(dag.inputs, dag.outputs)
+    for node in whole.nodes:
+        if isinstance(node.op, Step):
+            node.op = _Entrywise(node.op.reason, node.op.name)
+    return whole

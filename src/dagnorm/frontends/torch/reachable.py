@@ -1,0 +1,215 @@
+"""Looking inside Python objects, and putting their contents back, without running their code.
+
+Containers are read and written through their base type. So one that forbids changes, or fills
+itself lazily, is never asked.
+"""
+
+import gc
+import inspect
+import types
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Items = dict[Any, Any]
+
+ATOMS = bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, np.generic
+
+# Their objects run the training or the process. They change all the time, some in other threads.
+_MACHINERY = tuple(
+    f"{name}."
+    for name in (
+        *("asyncio", "concurrent", "dagnorm", "logging", "multiprocessing", "queue", "threading"),
+        *("torch._C", "torch._dynamo", "torch._ops", "torch.distributed", "torch.futures"),
+        *("torch.fx", "torch.jit", "torch.optim", "torch.utils", "lightning", "pytorch_lightning"),
+    )
+)
+_BUILT_IN_MEMBERS: dict[type, list[Any]] = {
+    partial: [partial.func, partial.args, partial.keywords],
+    types.MethodType: [types.MethodType.__func__, types.MethodType.__self__],
+}
+_WRITTEN_IN_PYTHON = 1 << 9
+
+
+class Store(NamedTuple):
+    """One way in which an object holds others."""
+
+    read: Callable[[Any], Items]
+    write: Callable[[Any, Items, Items], None] | None = None
+    """``write(owner, then, now)`` puts earlier items back. An immutable store has none."""
+    views: Callable[[Any], Iterable[Any]] | None = None
+    """Live views of all its keys and values, where it has them."""
+    named: bool = False  # its keys are attribute names
+
+
+def stores(kind: type) -> list[Store]:
+    """Return the ways in which the objects of a type hold others."""
+    if issubclass(kind, ATOMS):
+        return []
+    for special, store in _SPECIAL.items():
+        if issubclass(kind, special):
+            return [store]
+    found = [store for base, store in _CONTAINERS.items() if issubclass(kind, base)][:1]
+    if not found and is_machinery(kind):
+        return []
+    if issubclass(kind, torch.jit.ScriptModule):
+        found.append(SCRIPT)
+    if kind.__dictoffset__:
+        found.append(ATTRIBUTES)
+    slotted = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    members = [m for c in slotted for m in vars(c).values() if inspect.ismemberdescriptor(m)]
+    members += [m for base, own in _BUILT_IN_MEMBERS.items() if issubclass(kind, base) for m in own]
+    return [*found, _members(members)] if members else found
+
+
+def is_machinery(kind: type) -> bool:
+    homes = (f"{base.__module__}." for base in kind.__mro__)
+    return not issubclass(kind, Tensor | nn.Module) and any(h.startswith(_MACHINERY) for h in homes)
+
+
+def has_own_attributes(kind: type) -> bool:
+    """Whether a class can hold settings that its objects share."""
+    settable = bool(kind.__flags__ & _WRITTEN_IN_PYTHON)
+    return settable and not issubclass(kind, Tensor) and not is_machinery(kind)
+
+
+def holds_tensors(start: Any) -> bool:
+    seen, pending = {}, [start]
+    while pending:
+        if isinstance(value := pending.pop(), Tensor):
+            return True
+        if id(value) not in seen and not isinstance(value, type):
+            seen[id(value)] = value
+            pending += [v for store in stores(type(value)) for v in store.read(value).values()]
+    return False
+
+
+def _differences(then: Items, now: Items) -> Iterator[tuple[Any, Any]]:
+    return ((key, value) for key, value in then.items() if now.get(key, now) is not value)
+
+
+def _mapping(base: Any) -> Store:
+    def write(owner: Any, then: Items, now: Items) -> None:
+        for key in now.keys() - then.keys():
+            base.__delitem__(owner, key)
+        for key, value in _differences(then, now):
+            base.__setitem__(owner, key, value)
+        if list(base.keys(owner)) != list(then):
+            for key, value in then.items():
+                base.__delitem__(owner, key)
+                base.__setitem__(owner, key, value)
+
+    return Store(lambda d: dict(base.items(d)), write, lambda d: (base.keys(d), base.values(d)))
+
+
+def _collection(base: Any, fill: Callable[..., None] | None = None) -> Store:
+    def read(owner: Any) -> Items:
+        return dict(enumerate(base.__iter__(owner)))
+
+    def write(owner: Any, then: Items, now: Items) -> None:
+        base.clear(owner)
+        fill(owner, then.values())  # type: ignore[misc]
+
+    return Store(read, write, lambda owner: (owner,)) if fill else Store(read)
+
+
+def _members(descriptors: list[Any]) -> Store:
+    """Slots, and attributes of built-in types."""
+    by_name = {descriptor.__name__: descriptor for descriptor in descriptors}
+
+    def read(owner: Any) -> Items:
+        items = {}
+        for name, descriptor in by_name.items():
+            with suppress(AttributeError, ValueError):  # it is not set
+                items[name] = descriptor.__get__(owner)
+        return items
+
+    def write(owner: Any, then: Items, now: Items) -> None:
+        for name in now.keys() - then.keys():
+            by_name[name].__delete__(owner)
+        for name, value in _differences(then, now):
+            by_name[name].__set__(owner, value)
+
+    return Store(read, write, named=True)
+
+
+def _own(owner: Any) -> Items:
+    return object.__getattribute__(owner, "__dict__")
+
+
+def _read_class(kind: type) -> Items:
+    if not has_own_attributes(kind):
+        return {}
+    own = {key: value for key, value in vars(kind).items() if not key.startswith("__")}
+    return {**own, "__bases__": kind.__bases__}
+
+
+def _write_class(kind: type, then: Items, now: Items) -> None:
+    for key in now.keys() - then.keys():
+        type.__delattr__(kind, key)
+    for key, value in _differences(then, now):
+        type.__setattr__(kind, key, value)
+
+
+def _read_function(function: Any) -> Items:
+    if f"{function.__globals__.get('__name__')}.".startswith(_MACHINERY):
+        return {}
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    defaults = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
+    return {**vars(function), **dict(cells), **defaults}
+
+
+def _read_array(array: Any) -> Items:
+    if array.dtype == object:
+        return dict(enumerate(array.flat))
+    return {} if isinstance(array, np.memmap) else {(array.shape, array.dtype): array.tobytes()}
+
+
+def _write_array(array: Any, then: Items, now: Items) -> None:
+    if array.dtype != object and array.flags.writeable and then.keys() == now.keys():
+        array.flat = np.frombuffer(*then.values(), array.dtype)
+
+
+def _read_script(module: Any) -> Items:
+    attributes = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
+    return {key: value for key, value in attributes if not isinstance(value, torch.ScriptObject)}
+
+
+def _write_script(module: Any, then: Items, now: Items) -> None:
+    for key, value in _differences(then, now):
+        module._c.setattr(key, value)
+
+
+_DICT = _mapping(dict)
+_CONTAINERS: dict[type, Store] = {
+    OrderedDict: _mapping(OrderedDict),
+    dict: _DICT,
+    list: _collection(list, list.extend),
+    deque: _collection(deque, deque.extend),
+    set: _collection(set, set.update),
+    frozenset: _collection(frozenset),
+    tuple: _collection(tuple),
+}
+ATTRIBUTES = Store(
+    lambda owner: dict.copy(_own(owner)),
+    lambda owner, then, now: _DICT.write(_own(owner), then, now),  # type: ignore[misc]
+    lambda owner: (dict.keys(own := _own(owner)), dict.values(own)),
+    named=True,
+)
+CLASS = Store(_read_class, _write_class, lambda c: (vars(c).keys(), vars(c).values()), named=True)
+FUNCTION = Store(_read_function, named=True)
+SCRIPT = Store(_read_script, _write_script, named=True)
+_SPECIAL: dict[type, Store] = {
+    type: CLASS,
+    types.FunctionType: FUNCTION,
+    types.CellType: _members([types.CellType.cell_contents]),
+    types.ModuleType: Store(lambda _: {}),
+    types.MappingProxyType: Store(lambda view: {"mapping": gc.get_referents(view)[0]}, named=True),
+    np.ndarray: Store(_read_array, _write_array),
+}

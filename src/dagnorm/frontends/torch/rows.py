@@ -1,0 +1,180 @@
+"""Whether a model treats each row of a batch on its own, as a capture of one row assumes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dagnorm.errors import DagnormError, UnsupportedModelError
+from dagnorm.frontends.build import refusal
+from dagnorm.frontends.torch import hollow
+from dagnorm.frontends.torch.operators import Operator, tensors_in
+from dagnorm.frontends.torch.signature import Signature
+from dagnorm.frontends.torch.state import Sandbox, storage_id
+from dagnorm.frontends.torch.watcher import Watcher
+from dagnorm.network.dag import Dag, as_real
+from dagnorm.network.ops import Concatenate, Maximum, Node, Stencil
+
+_TAKES_SIZES = frozenset(["view", "_unsafe_view", "expand", "_reshape_alias"])
+_LOUD = 4096  # times the usual size, for a row that must not be heard in another
+
+
+class Outliner(Watcher):
+    """Notes what a run does, in terms that do not depend on how many rows it has."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        super().__init__(sandbox)
+        self.outline: list[Any] = []
+        self._made: dict[int | None, tuple[int, bool]] = {}  # by which call, and if from the input
+        self._rows = 1
+
+    def result_of(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        batches = hollow.batches(operator, args)
+        if any(map(self._varies, batches)):
+            return hollow.run(operator, args, kwargs, batches)
+        return operator.op(*args, **kwargs)
+
+    def before_call(self, inputs: list[Tensor]) -> None:
+        self._rows = len(inputs[0])
+        self._made = {storage_id(x): (-i, True) for i, x in enumerate(inputs, 1)}
+
+    def takes_whole(self, module: nn.Module, x: Tensor) -> bool:
+        return self._varies(x)
+
+    def on_activation(self, module: nn.Module, x: Tensor) -> Tensor:
+        result = super().on_activation(module, x)
+        self._note(module, [x], [result])
+        return result
+
+    def on_operator(
+        self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        if operator.is_incidental:
+            return operator.op(*args, **kwargs)
+        result = self.result_of(operator, args, kwargs)
+        arguments = [*args, *kwargs.values()]
+        if operator.name == "lift_fresh":  # numbers from Python
+            arguments = [args[0].tolist()]
+        elif operator.name in _TAKES_SIZES:  # the size of the result shows where it is read
+            arguments = [args[0]]
+        aliases = operator.is_view and operator.name != "lift_fresh"
+        self._note(operator, arguments, [] if aliases else tensors_in(result))
+        return result
+
+    def on_output(self, tensor: Tensor) -> Any:
+        self._note(None, [tensor], [])
+        return super().on_output(tensor)
+
+    def _varies(self, tensor: Tensor) -> bool:
+        return self._made.get(storage_id(tensor), (0, False))[1]
+
+    def _note(self, what: Any, arguments: list[Any], results: list[Tensor]) -> None:
+        varies = False
+
+        def mark(arg: Any) -> Any:
+            nonlocal varies
+            if type(arg) is list:
+                return arg if not arg or type(arg[0]) is int else [mark(item) for item in arg]
+            if type(arg) in (int, bool, float) or not isinstance(arg, Tensor):
+                return arg
+            key, shape = storage_id(arg), arg.shape
+            call, own = self._made.get(key, (key, False))
+            varies |= own
+            per_row = (shape[0] / self._rows, *shape[1:]) if own and shape else shape
+            return call, per_row, key and arg.storage_offset()
+
+        marks = [mark(arg) for arg in arguments]
+        for result in results:
+            self._made[storage_id(result)] = len(self.outline), varies
+        self.outline.append((what, marks))
+
+
+def check_apart(
+    signature: Signature,
+    single: Outliner,
+    dag: Dag,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    others: Sequence[Tensor],
+    tolerance: float,
+) -> None:
+    """Refuse a model unless a row gives in a batch the ``outputs`` that it gives alone.
+
+    That is sure if two rows take the steps that one does, and none works along the first axis.
+    Otherwise the row is run beside another, which is large enough to show any leak.
+    """
+    reasons = (node.op.reason for node in dag.nodes if isinstance(node.op, refusal.Refused))
+    if any(reason.startswith(refusal.BATCH_STATISTICS) for reason in reasons):
+        return  # it was opened just where it mixes them
+    suspects = [node for node in dag.nodes if _acts_on_rows(node)]
+    loud = [_LOUD * x if x.is_floating_point() else x for x in others]
+    batches = [
+        [torch.cat(pair) for pair in zip(*order, strict=True)]
+        for order in ((loud, inputs), (inputs, loud))
+    ]
+    if not suspects and _outline(signature, single.sandbox, batches[0]) == single.outline:
+        return
+    for row, batch in zip((1, 0), batches if suspects else batches[:1], strict=False):
+        try:
+            joint = Watcher(single.sandbox).outputs(signature, batch)
+        except DagnormError:
+            return  # it takes one row at a time, so there is nothing to mix
+        pairs = zip(joint, outputs, strict=False)
+        if len(joint) != len(outputs) or not all(_holds(*pair, row, tolerance) for pair in pairs):
+            places = ", ".join(dict.fromkeys(map(place, suspects)))
+            raise UnsupportedModelError(
+                "The model mixes the rows of a batch, or reads how many there are, so one row has "
+                f"no path norm. Look at {places or 'its reshapes and its uses of the batch size'}, "
+                "and work on the other axes only."
+            )
+
+
+def may_mix_rows(node: Node) -> bool:
+    """Whether a node that was built for one row could read other rows in a batch."""
+    return node.shape[:1] != (1,) or _acts_on_rows(node) or getattr(node.op, "order", (0,))[0] != 0
+
+
+def size(tensor: Tensor) -> float:
+    """Return the largest absolute value, or NaN."""
+    low, high = torch.aminmax(tensor.abs() if tensor.is_complex() else tensor)
+    return max(float(high), -float(low))
+
+
+def close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+    real = as_real(theirs)
+    return ours.shape == real.shape and size(ours.to(real) - real) <= tolerance * size(real)
+
+
+def place(node: Node) -> str:
+    return f"{node.call} in {node.path or 'its own forward'}"
+
+
+def _outline(signature: Signature, sandbox: Sandbox, inputs: list[Tensor]) -> list[Any] | None:
+    outliner = Outliner(sandbox)
+    try:
+        outliner.outputs(signature, inputs)
+    except DagnormError:
+        return None
+    return outliner.outline
+
+
+def _holds(joint: Tensor, alone: Tensor, row: int, tolerance: float) -> bool:
+    """Whether the output for two rows holds that for one, along whichever axis."""
+    if not math.isfinite(size(alone)):
+        return True
+    if joint.numel() != 2 * alone.numel():  # only what ignores the input may lack a batch axis
+        return close(joint, alone, tolerance)
+    floor = torch.finfo(alone.dtype).tiny if alone.is_floating_point() else 0
+    outers = {math.prod(joint.shape[:axis]) for axis in range(joint.ndim)}
+    parts = (joint.reshape(n, 2, -1)[:, row].flatten() for n in outers if alone.numel() % n == 0)
+    wanted = as_real(alone).flatten()
+    return any(size(as_real(part) - wanted) <= tolerance * size(wanted) + floor for part in parts)
+
+
+def _acts_on_rows(node: Node) -> bool:
+    """Whether an op works along an axis that could be the batch, which was traced with one row."""
+    if isinstance(node.op, Maximum):
+        return 0 in list(node.op.taps)
+    return isinstance(node.op, Stencil | Concatenate | refusal.Softmax) and node.op.axis == 0

@@ -1,0 +1,113 @@
+"""Running a model's forward so that every operator passes through us."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
+
+from dagnorm.frontends.build import registry
+from dagnorm.frontends.torch.operators import Operator
+from dagnorm.frontends.torch.signature import Signature
+from dagnorm.frontends.torch.state import Sandbox
+
+_READS_VALUES = frozenset(["numpy", "tolist", "__array__", "__dlpack__", "apply_", "map_"])
+_READS_MEMORY = frozenset(
+    ["data_ptr", "untyped_storage", "storage", "__deepcopy__", "__reduce_ex__"]
+)
+_GRADIENT_HOOKS = frozenset(["register_hook", "register_post_accumulate_grad_hook", "retain_grad"])
+_SPECIAL = _READS_VALUES | _READS_MEMORY | _GRADIENT_HOOKS | {"pad"}
+
+
+class Watcher:
+    """Lets everything pass. Each subclass sees the same calls of a model in the same order."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
+        self.activations = list(filter(registry.module_rule, sandbox.modules.values()))
+        self.busy = False  # while we are at work, our own tensor operations pass unseen
+
+    def on_operator(
+        self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Run an ATen operator."""
+        return operator.op(*args, **kwargs)
+
+    def on_activation(self, module: nn.Module, x: Tensor) -> Tensor:
+        """Run a module that is registered as an activation."""
+        return type(module).forward(module, x)
+
+    def on_escape(self, tensor: Tensor, call: str, by_value: bool) -> None:
+        """Note that Python reads a tensor's values, or its memory, past the dispatcher."""
+
+    def takes_whole(self, module: nn.Module, x: Tensor) -> bool:
+        """Whether a registered module's call counts as one, or is followed op by op."""
+        return True
+
+    def before_call(self, inputs: list[Tensor]) -> None:
+        """Note the tensors that the model is about to get."""
+
+    def on_output(self, tensor: Tensor) -> Any:
+        """Return what is kept of an output, which may be memory that the sandbox puts back."""
+        return tensor.clone()
+
+    def outputs(self, signature: Signature, inputs: Sequence[Tensor]) -> list[Any]:
+        """Run the model on copies of some inputs."""
+        copies = [x.clone() for x in inputs]
+        forwards = {module: partial(self._activation, module) for module in self.activations}
+        with self.sandbox.running(self._operator, forwards), _Functions(self):
+            self.unseen(self.before_call, copies)
+            outputs = signature.call(self.sandbox.model, copies)
+            return [self.unseen(self.on_output, y) for y in outputs]
+
+    def unseen(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function whose tensor operations are not the model's."""
+        was_busy, self.busy = self.busy, True
+        try:
+            return function(*args)
+        finally:
+            self.busy = was_busy
+
+    def _operator(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self.busy:
+            return operator.op(*args, **kwargs)
+        return self.unseen(self.on_operator, operator, args, kwargs)
+
+    def _activation(self, module: nn.Module, x: Tensor) -> Tensor:
+        if self.busy or not self.unseen(self.takes_whole, module, x):
+            return type(module).forward(module, x)
+        return self.unseen(self.on_activation, module, x)
+
+
+class _Functions(TorchFunctionMode):
+    """Sees the calls on a tensor that do not reach the dispatcher as they are."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()
+        self.watcher = watcher
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs, watcher = getattr(func, "__name__", ""), kwargs or {}, self.watcher
+        if name in _GRADIENT_HOOKS:  # no gradient will come
+            return None if name == "retain_grad" else RemovableHandle(OrderedDict())
+        if name in _SPECIAL and not watcher.busy:
+            if name != "pad":
+                watcher.unseen(watcher.on_escape, args[0], name, name in _READS_VALUES)
+            elif func is functional.pad and "circular" in (*args[2:3], kwargs.get("mode")):
+                return _wrapped(args[0], args[1] if len(args) > 1 else kwargs["pad"])
+        return func(*args, **kwargs)
+
+
+def _wrapped(x: Tensor, widths: Sequence[int]) -> Tensor:
+    """Pad circularly, axis by axis. PyTorch fills in slices, which makes the sweep slow."""
+    for axis, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
+        size = x.shape[-axis]
+        kept = torch.arange(max(-before, 0), size - max(-after, 0), device=x.device)
+        order = torch.arange(-max(before, 0), len(kept) + max(after, 0), device=x.device)
+        x = x.index_select(-axis, kept[order % len(kept)])
+    return x
