@@ -112,7 +112,7 @@ class Encoding:
         columns = list(self.columns)
         for j, (column, count) in enumerate(zip(self.columns, ramps, strict=True)):
             if count is None:
-                columns[j] = Unused(column.name)
+                columns[j] = Unused(column.name, column.kind)
             elif count > 1 and isinstance(column, Ordered):
                 columns[j] = column.with_ramps(values[j], count)
         return Encoding(tuple(columns))
@@ -200,7 +200,7 @@ def _fitted(name: str, cells: pd.Series, rows: Any) -> Column:
         return Unused(name) if column.levels == (None,) else column
     values = (days if kind == "date" else numbers)(name, cells)
     if np.isnan(values).all():
-        return Unused(name)
+        return Unused(name, kind)
     return (Date if kind == "date" else Numeric).fit(name, values)
 
 

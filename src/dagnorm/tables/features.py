@@ -22,7 +22,7 @@ from dagnorm.tables.cells import Kind, days, numbers, spelled, spelling
 
 MOST_CATEGORIES = 256
 _FENCE = 3  # a value is extreme this many widths outside the middle nine tenths
-_YEAR = 365.2425
+YEAR = 365.2425
 
 
 class Block(NamedTuple):
@@ -205,7 +205,7 @@ def phase(part: str, values: Floats) -> Floats:
     """Return one aspect of dates, which are given as days since 1970."""
     if part == "weekday":
         return (np.floor(values) + 3) % 7  # Monday is 0
-    return {"trend": lambda: values, "season": lambda: values % _YEAR, "hour": lambda: values % 1}[
+    return {"trend": lambda: values, "season": lambda: values % YEAR, "hour": lambda: values % 1}[
         part
     ]()
 
@@ -227,7 +227,7 @@ class Date:
         parts = [trend]
         for part, least_span, knots in (
             ("weekday", 14, np.arange(7.0)),
-            ("season", _YEAR, np.linspace(0, _YEAR, 13)),
+            ("season", YEAR, np.linspace(0, YEAR, 13)),
             ("hour", 2, np.linspace(0, 1, 9)),
         ):
             if np.ptp(known) >= least_span and np.ptp(phase(part, known)):
@@ -271,9 +271,9 @@ class Date:
 class Unused:
     """A column without features, such as one that was empty in training. Any cell will do."""
 
-    kind: ClassVar[Kind] = "category"
     size: ClassVar[int] = 0
     name: str
+    kind: Kind = "category"
 
     def read(self, cells: pd.Series) -> Floats:
         return np.full(len(cells), np.nan)
