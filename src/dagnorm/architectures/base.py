@@ -48,7 +48,7 @@ class Architecture(nn.Module):
         from dagnorm.architectures.neurons import neuron_graph
         from dagnorm.frontends import capture  # it loads Numba, which training can skip
 
-        return neuron_graph(capture(self))
+        return neuron_graph(capture(self, check=False))
 
 
 def size(name: str, value: int) -> int:

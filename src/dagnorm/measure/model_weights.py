@@ -12,7 +12,7 @@ from torch.nn.utils.prune import BasePruningMethod
 
 from dagnorm.arrays import Floats, on_host
 from dagnorm.errors import DagnormError, UnsupportedModelError
-from dagnorm.frontends.torch.state import snapshot
+from dagnorm.frontends.torch.snapshot import Snapshot
 from dagnorm.magnitude import Magnitude
 from dagnorm.measure.allocation import layer_scores
 from dagnorm.measure.maskable import maskable
@@ -86,7 +86,7 @@ class ModelWeights(Prunable):
         return self.query.lost(self._masks(kept))
 
     def apply(self, kept: Mask) -> None:
-        restore = snapshot(list(self.model.modules()))
+        restore = Snapshot(self.model).restore
         try:
             for weight, part in zip(self.weights.values(), self.parts(kept).values(), strict=True):
                 for module, name in weight.owners:

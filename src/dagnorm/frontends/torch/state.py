@@ -96,10 +96,6 @@ class Sandbox:
                 tensor.requires_grad = requires_grad
 
 
-def snapshot(modules: Sequence[nn.Module]) -> Callable[[], None]:
-    return Snapshot(modules[0]).restore
-
-
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yield a module's parameters, buffers and tensor attributes."""
     for group in module._parameters, module._buffers, vars(module):
