@@ -25,6 +25,7 @@ _HOMES = {
         "certified_radius", "prune", "saliency", "summary", "weighted_path_norm",
     ),
     "network": ("ActivationRule", "Network"),
+    "report.summary": ("evaluate",),
     "tables.reading": ("read_table",),
     "estimators.classifier": ("PathNormClassifier",),
     "estimators.loading": ("load",),
@@ -75,6 +76,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from dagnorm.optim.penalty import PathPenalty as PathPenalty
     from dagnorm.optim.proximal import ProximalAdam as ProximalAdam
     from dagnorm.report import plots as plots
+    from dagnorm.report.summary import evaluate as evaluate
     from dagnorm.tables.reading import read_table as read_table
 else:
 

@@ -30,6 +30,10 @@ class Table:
     header: Sequence[str] = ()
     details: Sequence[str] = ()
     """A longer remark for each row, which goes under it."""
+    caption: str = ""
+    """How to read the table."""
+    bars: Sequence[float] = ()
+    """A size for each row, which HTML draws beside it."""
 
 
 @dataclass(frozen=True)
@@ -69,10 +73,12 @@ Block = Table | Items | Paragraph | Picture | Folded
 class Document:
     title: str
     verdict: str
-    """The result in a sentence."""
+    """The result in a few sentences. A line break starts a paragraph."""
     blocks: Sequence[Block] = ()
     pictures: Sequence[Picture] = ()
     """Those that go straight under the verdict."""
+    page: Callable[[], Sequence[Block]] | None = None
+    """Gives the blocks for a page, if they differ."""
 
     @property
     def section(self) -> list[Block]:
@@ -85,12 +91,13 @@ class Document:
         return replace(self, blocks=[block for part in parts for block in part])
 
     def __str__(self) -> str:
-        parts = [f"{self.title}\n{_wrapped(self.verdict, '')}", *map(_as_text, self.blocks)]
+        verdict = "\n".join(_wrapped(part, "") for part in self.verdict.split("\n"))
+        parts = [f"{self.title}\n{verdict}", *map(_as_text, self.blocks)]
         return printable("\n\n".join(part for part in parts if part))
 
     def _repr_html_(self) -> str:
         """Return the words and tables for a notebook. Pictures are for pages alone."""
-        lead = f"<p><strong>{escaped(self.title)}</strong><br>{escaped(self.verdict)}</p>"
+        lead = f"<p><strong>{escaped(self.title)}</strong></p>{paragraphs(self.verdict)}"
         blocks = "".join(map(as_html, self.blocks))
         # The two "ignore" classes keep MathJax from reading a name like $a_$ as a formula.
         classes = "dagnorm tex2jax_ignore mathjax_ignore"
@@ -125,11 +132,17 @@ def as_html(block: Block, draw: Callable[[Picture], str] = lambda _: "") -> str:
         entries = "".join(f"<li>{escaped(item)}</li>" for item in block.items)
         return entries and f"{heading}<ul>{entries}</ul>"
     lines = [_html_row(block.header, "th")] if block.header else []
-    for row, detail in _detailed(block):
-        lines.append(_html_row(row, "td"))
+    for i, (row, detail) in enumerate(_detailed(block)):
+        lines.append(_html_row(row, "td", block.bars[i] / max(block.bars) if block.bars else None))
         if detail:
             lines.append(f'<tr class="detail"><td colspan="{len(row)}">{escaped(detail)}</td></tr>')
-    return f'{heading}<div class="table"><table>{"".join(lines)}</table></div>' * bool(block.rows)
+    caption = block.caption and f'<p class="detail">{escaped(block.caption)}</p>'
+    table = f'<div class="table{" bars" * bool(block.bars)}"><table>{"".join(lines)}</table></div>'
+    return f"{heading}{table}{caption}" * bool(block.rows)
+
+
+def paragraphs(text: str) -> str:
+    return "".join(f"<p>{escaped(part)}</p>" for part in text.split("\n"))
 
 
 def _detailed(table: Table) -> list[tuple[Sequence[object], str]]:
@@ -140,11 +153,12 @@ def _as_text(block: Block) -> str:
     if isinstance(block, Picture | Folded):
         return ""
     if isinstance(block, Paragraph):
-        lines = [_wrapped(block.text, "  ")]
+        lines = [_wrapped(block.text, "  " * bool(block.title))]
     elif isinstance(block, Items):
         lines = [_wrapped(item, "  - ") for item in block.items]
     else:
         lines = _aligned(block) if block.rows else []
+        lines += [_wrapped(block.caption, "  ")] * bool(lines and block.caption)
     return "\n".join([block.title, *lines] if block.title and lines else lines)
 
 
@@ -180,8 +194,11 @@ def _wrapped(text: str, lead: str) -> str:
     )
 
 
-def _html_row(row: Sequence[object], tag: str) -> str:
-    return f"<tr>{''.join(f'<{tag}>{escaped(cell)}</{tag}>' for cell in row)}</tr>"
+def _html_row(row: Sequence[object], tag: str, bar: float | None = None) -> str:
+    cells = [escaped(cell) for cell in row]
+    if bar is not None:
+        cells[-1] = f'<span class="bar" style="width:{0.7 * bar:.1%}"></span>{cells[-1]}'
+    return f"<tr>{''.join(f'<{tag}>{cell}</{tag}>' for cell in cells)}</tr>"
 
 
 def escaped(cell: object) -> str:

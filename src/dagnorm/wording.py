@@ -51,6 +51,13 @@ def listed(texts: Sequence[object], most: int = 5) -> str:
     return ", ".join(map(shown, texts[:most])) + more
 
 
+def percent(share: float) -> str:
+    """Write 12.3%, and never round to 0% or 100%."""
+    if 0 < share < 0.001 or 0.999 < share < 1:
+        return "under 0.1%" if share < 0.5 else "over 99.9%"
+    return f"{share:.1%}" if 0 < share < 1 else f"{share:.0%}"
+
+
 def plain(value: float, digits: int = 3) -> str:
     """Write a number as people do: 149,060 and 8.3 and 0.00412. Whole digits are all kept."""
     value = float(value)

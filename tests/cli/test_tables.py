@@ -1,15 +1,17 @@
 """``dagnorm fit``, ``predict`` and ``certify``, from file to file."""
 
 import io
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
 import pytest
-from table_cases import houses
+from table_cases import QUICK, houses
 
 import dagnorm as dn
 
-FIT = "--target", "price", "--lam", 0.003, "--width", 16
+FIT = "--target", "price", "--lam", 0.003, "--width", 16, "--jobs", 1
 
 
 def table(rows=400, seed=0):
@@ -39,13 +41,14 @@ def test_fit_scores_and_certifies_on_rows_that_it_set_aside(fitted, cli):
     )
 
 
-def test_the_hold_out_chooses_nothing(fitted, cli, folder):
+def test_the_hold_out_chooses_nothing(fitted, cli):
     changed = table()
     aside = np.random.default_rng(0).permutation(400) < 80
     changed.loc[aside, ["area", "heating", "price"]] = 999.5, "coal", -1
     changed.to_csv("other.csv", index=False)
     assert cli("fit", "other.csv", *FIT, "-o", "o.dagnorm").code == 0
-    assert (folder / "o.dagnorm").read_bytes() == (folder / "m.dagnorm").read_bytes()
+    ours, other = (dn.load(name).predict(table()[~aside]) for name in ("m.dagnorm", "o.dagnorm"))
+    np.testing.assert_array_equal(ours, other)
 
 
 def test_without_a_hold_out_the_certificate_is_on_the_training_rows(cli):
@@ -82,6 +85,138 @@ def test_certify_takes_new_rows_and_sees_old_ones(fitted, cli):
     assert "Nothing is certified" in run.out and "trained the model" in run.err
 
 
+def written(run):
+    assert run.code == 0, run.err
+    return pd.read_csv(io.StringIO(run.out), dtype={"ref": str})
+
+
+def test_the_library_gives_what_the_command_does_and_the_file_keeps_the_certificate(fitted):
+    rows = dn.read_table("houses.csv", target="price")
+    regressor = dn.PathNormRegressor(lam=0.003, width=16, holdout=0.2)
+    found = dn.evaluate(regressor, rows.drop(columns="price"), rows["price"]).to_json()
+    assert (found["scores"], found["features"]) == (fitted["scores"], fitted["features"])
+    assert dn.load("m.dagnorm").certificate_.to_json() == fitted["certificate"]
+    assert fitted["certificate"]["measured"]["mae"] == pytest.approx(
+        found["scores"]["network"]["mae"]
+    )
+
+
+def test_the_workings_are_printed_only_on_request(cli):
+    short, long = (
+        cli("fit", "houses.csv", *FIT, "-o", "m", *flag).out for flag in ([], ["--details"])
+    )
+    assert "9 in 10" in short and "λ" not in short and "λ" in long
+
+
+def test_predict_keeps_ids_and_adds_intervals_and_explanations(fitted, cli):
+    new = table(600, seed=1).assign(ref=["007", "=1+1", "1e3"] * 200)
+    new.to_csv("new.csv", index=False)
+    flags = "--keep", "ref", "--coverage", 0.9, "--explain"
+    found = written(cli("predict", "m.dagnorm", "new.csv", *flags))
+    assert list(found)[:5] == ["ref", "predicted_price", "lower", "upper", "baseline"]
+    assert found["ref"][:3].tolist() == ["007", "'=1+1", "1e3"]
+    assert 0.8 < new["price"].between(found["lower"], found["upper"]).mean() < 0.98
+    np.testing.assert_allclose(found.iloc[:, 4:].sum(axis=1), found["predicted_price"])
+    as_json = cli("predict", "m.dagnorm", "new.csv", *flags, "--json").json
+    np.testing.assert_allclose(as_json["intervals"], found[["lower", "upper"]])
+    assert as_json["kept"]["ref"] == new["ref"].tolist()
+
+
+def test_intervals_without_a_hold_out_name_the_flag_that_gives_one(cli):
+    X, y = houses()
+    dn.PathNormRegressor(**QUICK).fit(X, y).save("m")
+    assert "fit --holdout" in cli("predict", "m", "houses.csv", "--coverage", 0.9).err
+
+
+def test_predict_loads_neither_torch_numba_nor_matplotlib(fitted):
+    script = (
+        "import atexit, sys; from dagnorm.cli.app import main;"
+        "atexit.register(lambda: print({'torch', 'numba', 'matplotlib'} & set(sys.modules)));"
+        "main('predict m.dagnorm - -o p.csv --explain --coverage 0.8'.split())"
+    )
+    piped = table().to_csv(index=False).encode()
+    run = subprocess.run([sys.executable, "-c", script], input=piped, capture_output=True)
+    assert (run.returncode, run.stdout.strip(), len(pd.read_csv("p.csv"))) == (0, b"set()", 400)
+
+
+@pytest.mark.parametrize(
+    ("labels", "flags"),
+    [
+        (["cheap", "fair", "dear"], []),
+        ([False, True], []),
+        ([2, 10], ["--task", "classification"]),
+        (["01", "02"], ["--task", "classification"]),
+    ],
+)
+def test_classes_are_fitted_predicted_and_certified(labels, flags, cli):
+    for name, seed in ("a.csv", 0), ("b.csv", 1):
+        rows = table(seed=seed)
+        rows["price"] = pd.qcut(rows["price"], len(labels), labels).astype(str)
+        rows.to_csv(name, index=False)
+    found = cli("fit", "a.csv", *FIT, *flags, "-o", "m", "--json").json
+    assert (found["classes"], found["holdout_r2"]) == (list(map(str, sorted(labels))), None)
+    loss = {name: score["log_loss"] for name, score in found["scores"].items()}
+    assert max(loss["network"], loss["linear"]) < loss["constant"]
+    out = pd.read_csv(io.StringIO(cli("predict", "m", "b.csv", "--coverage", 0.9).out), dtype=str)
+    wrong = (out["predicted_price"] != rows["price"]).mean()
+    assert wrong == pytest.approx(
+        cli("certify", "m", "b.csv", "--json").json["certificate"]["empirical_risk"]
+    )
+    assert wrong < 0.25
+    shares = out[[f"probability_{label}" for label in labels]].astype(float)
+    np.testing.assert_allclose(shares.sum(axis=1), 1)
+    assert np.mean([out[f"in_set_{y}"][i] == "True" for i, y in enumerate(rows["price"])]) > 0.8
+
+
+def test_a_boolean_or_0_1_target_may_be_numbers(cli):
+    table().assign(price=lambda t: t["price"] > 400, flag=np.arange(400) % 2).to_csv("t.csv")
+    assert (
+        cli("fit", "t.csv", *FIT, "--task", "regression", "-o", "m", "--json").json["holdout_r2"]
+        > 0.5
+    )
+    assert "--task classification" in cli("fit", "t.csv", *FIT, "--target", "flag", "-o", "m").err
+
+
+def test_rows_of_weight_zero_train_neither_the_model_nor_the_baselines(cli):
+    rows = table().assign(w=np.arange(400) % 2)
+    rows.loc[(rows["w"] == 0) & (np.random.default_rng(0).permutation(400) >= 80), "price"] = 1e6
+    rows.to_csv("t.csv", index=False)
+    found = cli("fit", "t.csv", *FIT, "--weight", "w", "-o", "m", "--json").json
+    assert found["scores"]["linear"]["r2"] > 0.7 and found["holdout_r2"] > 0.7
+    assert "w" not in [feature["name"] for feature in found["features"]]
+
+
+@pytest.mark.parametrize("flags", [("--group", "street"), ("--order-by", "sold")])
+def test_whole_groups_or_the_latest_rows_are_held_out_and_not_certified(flags, cli):
+    """The label is a jump for each street, which rows of other streets or days cannot show."""
+    street = np.arange(400) // 20
+    rows = table().assign(street=street, sold=pd.Timestamp("2020") + pd.to_timedelta(street, "D"))
+    rows["price"] = np.random.default_rng(1).normal(size=20)[street] + 3 * (street > 15)
+    rows.loc[0, "price"] = np.nan
+    rows.iloc[::-1].assign(street=lambda t: "s" + t["street"].astype(str)).to_csv(
+        "t.csv", index=False
+    )
+    at_random = cli("fit", "t.csv", *FIT, "-o", "m", "--json").json
+    found = cli("fit", "t.csv", *FIT, *flags, "-o", "m", "--json").json
+    assert found["holdout_r2"] < 0.5 < 0.8 < at_random["holdout_r2"]
+    assert found["holdout_rows"] in (79, 80) and not found["certificate"]["informative"]
+
+
+def test_copies_of_the_table_are_noticed_once_and_discrete_rows_not_at_all(cli):
+    pd.concat([table(100)] * 4).to_csv("t.csv", index=False)
+    run = cli("fit", "t.csv", *FIT, "-o", "m")
+    assert run.err.count("are copies") == 1 and "Nothing is certified" in run.out
+    coarse = table().assign(area=lambda t: t["area"] // 50, price=lambda t: t["price"] // 200)
+    coarse[["area", "heating", "price"]].to_csv("t.csv", index=False)
+    run = cli("fit", "t.csv", *FIT, "-o", "m")
+    assert "copies" not in run.err and "confidence" in run.out
+
+
+def test_a_table_with_too_many_columns_is_refused_at_its_header(cli, folder):
+    (folder / "t.csv").write_text("price" + "".join(f",c{j}" for j in range(10_010)) + "\nbroken\n")
+    assert "past the limit" in cli("fit", "t.csv", *FIT, "-o", "m").err
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -89,6 +224,19 @@ def test_certify_takes_new_rows_and_sees_old_ones(fitted, cli):
         (["fit", "houses.csv", "--target", "price", "-o", "houses.csv"], "overwrite"),
         (["fit", "houses.csv", "--target", "price", "-o", "no/m"], "does not exist"),
         (["fit", "houses.csv", *FIT, "-o", "m", "--holdout", 20], "Try 0.2"),
+        (
+            ["fit", "houses.csv", *FIT, "-o", "m", "--target", "heating", "--task", "regression"],
+            "line 2",
+        ),
+        (
+            ["fit", "houses.csv", *FIT, "-o", "m", "--target", "heating", "--y-range", 0, 1],
+            "classes",
+        ),
+        (["fit", "houses.csv", *FIT, "-o", "m", "--task", "ranking"], "--task must be"),
+        (["fit", "houses.csv", *FIT, "-o", "m", "--width", 0], "--width must be"),
+        (["fit", "houses.csv", *FIT, "-o", "m", "--weight", "age"], "line 2: 'age' is missing"),
+        (["fit", "houses.csv", *FIT, "-o", "m", "--order-by", "heating"], "numbers or dates"),
+        (["fit", "houses.csv", *FIT, "-o", "m", "--group", "Price"], "is the target"),
         (["predict", "houses.csv", "houses.csv"], "not a dagnorm model"),
     ],
 )

@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import dagnorm as dn
 from dagnorm.bounds.rounding import text_above, text_below
 from dagnorm.cli.output import JsonFlag, ReportOption, deliver
-from dagnorm.document import Document, Picture, Table
+from dagnorm.cli.table_options import DetailsFlag
+from dagnorm.document import Document, Folded, Paragraph, Picture, Table
 from dagnorm.magnitude import Magnitude
+from dagnorm.wording import percent, plain
 
 if TYPE_CHECKING:
+    from dagnorm.certificates import Bound
     from dagnorm.estimators.regressor import PathNormRegressor
 
 _INPUTS, _ROWS, _FRESH_ROWS = 100, 200_000, 100_000
+_BOUNDS = {
+    "a_posteriori": "Theorem 2, the paper's bound",
+    "base_aware": "base-aware bound, ours",
+    "depth_aware": "depth-aware bound, ours",
+    "compression": "compression bound",
+}
 
 
-def demo(as_json: JsonFlag = False, report: ReportOption = None) -> None:
+def demo(
+    details: DetailsFlag = False, as_json: JsonFlag = False, report: ReportOption = None
+) -> None:
     """Train a DenseNet, and set its true risk beside each bound."""
     import numpy as np
 
@@ -34,15 +46,18 @@ def demo(as_json: JsonFlag = False, report: ReportOption = None) -> None:
     X = rng.random((_ROWS, _INPUTS), np.float32)
     regressor.fit(X, target(X))
     X = rng.random((_FRESH_ROWS, _INPUTS), np.float32)
-    losses = (regressor.predict(X) - target(X)) ** 2 / 2
+    y = target(X)
+    losses = (regressor.predict(X) - y) ** 2 / 2
     result = _Result(
         regressor,
         target.norm,
         dn.weighted_path_norm(regressor.network_),
         float(losses.mean()),
         float(losses.std() / _FRESH_ROWS**0.5),
+        float(1 - 2 * losses.mean() / y.var()),
     )
-    deliver(result.document(), result, as_json=as_json, report=report)
+    document = result.document()
+    deliver(document.unfolded() if details else document, result, as_json=as_json, report=report)
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,7 @@ class _Result:
     norm: Magnitude
     true_risk: float
     standard_error: float
+    true_r2: float
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -61,6 +77,7 @@ class _Result:
             "weighted_path_norm": self.norm,
             "true_risk": self.true_risk,
             "true_risk_standard_error": self.standard_error,
+            "true_r2": self.true_r2,
             "certificate": self.regressor.certificate_,
         }
 
@@ -68,7 +85,6 @@ class _Result:
         from dagnorm.certificates.display import describe
 
         regressor, certificate = self.regressor, self.regressor.certificate_
-        bounds = {name: text_above(bound.value) for name, bound in certificate.bounds.items()}
         used = [str(j) for j, share in enumerate(regressor.feature_importances_) if share]
         story = [
             ("target", f"a function of 2 of {_INPUTS} inputs, of Barron norm {self.barron_norm:g}"),
@@ -78,33 +94,45 @@ class _Result:
             ("weighted path norm", f"{self.norm:.4g}"),
         ]
         risks = [
-            ("Theorem 2, the paper's bound", f"at most {bounds['a_posteriori']}"),
-            ("base-aware bound, ours", f"at most {bounds['base_aware']}"),
-            ("depth-aware bound, ours", f"at most {bounds['depth_aware']}"),
-            ("compression bound", f"at most {bounds['compression']}"),
+            *((label, _at_most(certificate.bounds[name])) for name, label in _BOUNDS.items()),
             (
                 f"true risk, from {_FRESH_ROWS:,} fresh rows",
-                f"{self.true_risk:.3g} ± {self.standard_error:.1g}",
+                f"{plain(self.true_risk)} ± {percent(self.standard_error / self.true_risk)}",
             ),
             ("the best constant's, to compare", f"at least {text_below(certificate.baseline)}"),
         ]
-        r2 = (
-            "" if certificate.r2 is None else f", an R² of at least {text_below(certificate.r2, 3)}"
+        curves = Picture(
+            "Each bound against the number of rows, above the true risk.",
+            lambda: dn.plots.bounds(certificate, true_risk=self.true_risk),
         )
         return Document(
             "Train, measure, certify",
-            f"With no hold-out set, the risk is certified to be at most "
-            f"{text_above(certificate.risk, 3)}{r2}. The true risk is {self.true_risk:.2g}.",
+            f"A network learns a known function from {_ROWS:,} rows. Its error on new rows is then "
+            "bounded from the training rows alone, and checked on fresh ones.",
             [
                 Table("The model", story),
-                Table("Its risk (half the MSE)", risks),
-                *describe(certificate).section,
-            ],
-            [
-                Picture(
-                    "Each bound against the number of rows, above the true risk.",
-                    lambda: dn.plots.bounds(certificate, true_risk=self.true_risk),
-                ),
                 Picture("The inputs that it found.", lambda: dn.plots.importances(regressor)),
+                Table("Its risk (half the mean squared error)", risks),
+                curves,
+                Folded("The certificate", describe(certificate).unfolded().section),
+                Paragraph("Verdict", self._verdict(len(used))),
             ],
         )
+
+    def _verdict(self, used: int) -> str:
+        certificate = self.regressor.certificate_
+        found = f"The network reads {used} of the {_INPUTS} inputs, and the function depends on 2."
+        checked = f"On {_FRESH_ROWS:,} fresh rows it explains {percent(self.true_r2)}"
+        if not certificate.informative or certificate.r2 is None:
+            return f"{found} Nothing useful was proved about it. {checked} of the variation."
+        held = "held" if self.true_r2 >= certificate.r2 else "failed"
+        return (
+            f"{found} Without any test set, dagnorm proved with {1 - certificate.delta:.0%} "
+            f"confidence that it explains at least {math.floor(1000 * certificate.r2) / 10:g}% of "
+            f"the variation in new labels, which lie from 0 to 1. {checked}, so the guarantee "
+            f"{held}."
+        )
+
+
+def _at_most(bound: Bound) -> str:
+    return f"at most {text_above(bound.value)}{' (vacuous)' * bound.vacuous}"

@@ -2,42 +2,42 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import dagnorm as dn
-from dagnorm.bounds.rounding import text_above, text_below
 from dagnorm.cli.output import JsonFlag, ReportOption, check_is_new, deliver
 from dagnorm.cli.table_options import (
+    DayfirstOption,
     DecimalOption,
     DeltaOption,
+    DetailsFlag,
     EncodingOption,
+    HeaderOption,
     SheetOption,
     TableArgument,
 )
-from dagnorm.document import Document, Picture, Table
-from dagnorm.errors import DagnormError
+from dagnorm.document import Paragraph
+from dagnorm.errors import DagnormError, DagnormWarning
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from dagnorm.certificates import Certificate
-    from dagnorm.estimators.baselines import Score
-    from dagnorm.estimators.regressor import PathNormRegressor
-
-_FEWEST_ROWS = 10
-_TOP_FEATURES = 8
 _TYPES = (
     "Which columns are numbers, categories or left out was read from the whole file, and is taken "
     "as known beforehand."
 )
 
 
+def _column(help: str) -> Any:
+    return typer.Option(metavar="COLUMN", help=help)
+
+
 def _columns(help: str) -> Any:
-    return typer.Option(metavar="COLUMN", help=f"{help} Repeat for several.")
+    return _column(f"{help} Repeat for several.")
 
 
 def _range(help: str) -> Any:
@@ -46,10 +46,17 @@ def _range(help: str) -> Any:
 
 def fit(
     table: TableArgument,
-    target: Annotated[str, typer.Option(metavar="COLUMN", help="The numbers to predict.")],
+    target: Annotated[str, _column("The numbers or classes to predict.")],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="MODEL", help="The model file to write.")
     ],
+    task: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="regression or classification. Default: classes if the target is text or boolean.",
+        ),
+    ] = None,
     holdout: Annotated[
         float,
         typer.Option(
@@ -58,6 +65,9 @@ def fit(
             "chosen for its certificate on the training rows.",
         ),
     ] = 0.2,
+    weight: Annotated[str | None, _column("Each row's weight in training.")] = None,
+    group: Annotated[str | None, _column("Hold out whole groups, such as patients.")] = None,
+    order_by: Annotated[str | None, _column("Hold out the latest rows by this.")] = None,
     architecture: Annotated[
         str, typer.Option(metavar="NAME", help="two_layer, fully_connected, resnet or densenet.")
     ] = "two_layer",
@@ -74,50 +84,85 @@ def fit(
     numeric: Annotated[list[str] | None, _columns("Read it as numbers.")] = None,
     categorical: Annotated[list[str] | None, _columns("Read it as categories.")] = None,
     ignore: Annotated[list[str] | None, _columns("Leave it out.")] = None,
+    header: HeaderOption = None,
     decimal: DecimalOption = None,
+    dayfirst: DayfirstOption = None,
     encoding: EncodingOption = None,
     sheet: SheetOption = None,
-    jobs: Annotated[int, typer.Option(help="Processes for the folds; -1 uses every core.")] = 1,
+    jobs: Annotated[int, typer.Option(help="The cores to train on; -1 uses them all.")] = -1,
     device: Annotated[str, typer.Option(metavar="NAME", help="Where to train.")] = "cpu",
+    details: DetailsFlag = False,
     as_json: JsonFlag = False,
     report: ReportOption = None,
 ) -> None:
     """Train a small network on a table, save it, and certify it."""
-    from dagnorm.estimators.settings import Settings
-    from dagnorm.tables.reading import read_table
+    from dagnorm.cli.training_rows import Roles, read_training_rows
+    from dagnorm.tables.grid import Options
 
-    if not 0 <= holdout < 1:
-        raise DagnormError(f"--holdout is a share, from 0 to below 1, not {holdout:g}. Try 0.2.")
     check_is_new(output, table)
     check_is_new(report, table, output)
-    regressor = dn.PathNormRegressor(
-        architecture,
-        lam=_number_or_word(lam),
-        select="accuracy" if holdout else "certificate",
-        base=base,
-        width=width,
-        depth=depth,
-        x_range=x_range,
-        y_range=y_range,
-        delta=delta,
-        device=device,
-        n_jobs=jobs,
-        random_state=seed,
-    )
-    Settings(**regressor.get_params())  # refuse a bad option before a large table is read
-    rows = read_table(
-        table,
-        target=target,
-        numeric=numeric or (),
-        categorical=categorical or (),
-        ignore=ignore or (),
-        decimal=decimal,
-        encoding=encoding,
-        sheet=sheet,
-    )
-    result = _fitted(regressor, *_split(rows, holdout, seed), table, output)
-    regressor.save(output)
-    deliver(result.document(), result, as_json=as_json, report=report)
+    settings: dict[str, Any] = {
+        "architecture": architecture,
+        "lam": _number_or_word(lam),
+        "select": "accuracy" if holdout else "certificate",
+        "base": base,
+        "width": width,
+        "depth": depth,
+        "holdout": holdout,
+        "x_range": x_range,
+        "delta": delta,
+        "device": device,
+        "n_jobs": jobs,
+        "random_state": seed,
+    }
+    _check(settings)
+    told = {"number": numeric, "category": categorical, "ignore": ignore}
+    kinds = {name: kind for kind, names in told.items() for name in names or ()}
+    options = Options(header, decimal, dayfirst, encoding, sheet)
+    with _noted() as notices:
+        rows = read_training_rows(
+            table, Roles(target, weight, group, order_by), task, kinds, options
+        )
+        if rows.has_classes and y_range:
+            raise DagnormError(f"--y-range is for numbers, and {target!r} holds classes. Drop it.")
+        estimator: Any = (
+            dn.PathNormClassifier(**settings)
+            if rows.has_classes
+            else dn.PathNormRegressor(**settings, y_range=y_range)
+        )
+        estimator.fit(rows.X, rows.y, rows.weights, rows.groups, order=rows.order)
+    from dagnorm.report.summary import FitReport
+
+    found = FitReport.of(estimator, rows.X, rows.y, rows.weights, [_TYPES])
+    estimator.save(output)
+    source = "standard input" if str(table) == "-" else table.name
+    document = found.document(source, notices)
+    saved = Paragraph("", f"The model is saved as {output}, for dagnorm predict and export.")
+    document = replace(document, blocks=[*document.blocks, saved])
+    data = {"table": str(table), "model": str(output), **found.to_json()}
+    deliver(document.unfolded() if details else document, data, as_json=as_json, report=report)
+
+
+def _check(settings: dict[str, Any]) -> None:
+    """Refuse a bad option before a large table is read."""
+    from dagnorm.estimators.settings import Settings
+
+    Settings(**settings, folds=2, steps=None, categories=None)
+
+
+@contextmanager
+def _noted() -> Iterator[list[str]]:
+    """Show notices as usual, and keep them for the page."""
+    notices, show = [], warnings.showwarning
+
+    def keep(message: Warning | str, category: type[Warning], *more: Any, **named: Any) -> None:
+        if issubclass(category, DagnormWarning):
+            notices.append(str(message))
+        show(message, category, *more, **named)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = keep
+        yield notices
 
 
 def _number_or_word(text: str) -> float | str:
@@ -125,148 +170,3 @@ def _number_or_word(text: str) -> float | str:
         return float(text)
     except ValueError:
         return text
-
-
-def _split(rows: pd.DataFrame, share: float, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Return the training rows and the hold-out, each in the order of the file."""
-    import numpy as np
-
-    held = max(round(share * len(rows)), 2) if share else 0
-    if len(rows) - held < _FEWEST_ROWS:
-        raise DagnormError(
-            f"Training needs {_FEWEST_ROWS} rows, and the table has {len(rows):,} with a target, "
-            f"of which the hold-out takes {held:,}. Add rows{' or lower --holdout' * bool(held)}."
-        )
-    aside = np.random.default_rng(seed).permutation(len(rows)) < held
-    return rows[~aside], rows[aside]
-
-
-def _fitted(
-    regressor: PathNormRegressor, train: pd.DataFrame, held: pd.DataFrame, table: Path, output: Path
-) -> _Result:
-    from dagnorm.estimators.baselines import Score, baselines
-
-    X, y = train.iloc[:, :-1], train.iloc[:, -1]
-    regressor.fit(X, y)
-    scored = held if len(held) else train
-    X_new, y_new = scored.iloc[:, :-1], scored.iloc[:, -1].to_numpy()
-    predictions = {"network": regressor.predict(X_new), **baselines(X, y.to_numpy(), X_new)}
-    scores = {name: Score.of(predicted, y_new) for name, predicted in predictions.items()}
-    certificate = regressor.certify(X_new, y_new) if len(held) else regressor.certificate_
-    certificate = replace(certificate, conditions=(*certificate.conditions, _TYPES))
-    return _Result(table, output, regressor, len(train), len(held), scores, certificate)
-
-
-@dataclass(frozen=True)
-class _Result:
-    table: Path
-    output: Path
-    regressor: PathNormRegressor
-    training_rows: int
-    holdout_rows: int
-    scores: dict[str, Score]
-    """On the hold-out, or on the training rows if there is none."""
-    certificate: Certificate
-
-    def to_json(self) -> dict[str, Any]:
-        regressor = self.regressor
-        return {
-            "table": str(self.table),
-            "target": regressor.target_name_,
-            "model": str(self.output),
-            "training_rows": self.training_rows,
-            "holdout_rows": self.holdout_rows,
-            "holdout_r2": self.scores["network"].r2 if self.holdout_rows else None,
-            "scores": {name: asdict(score) for name, score in self.scores.items()},
-            **self._size(),
-            "features": self._features(),
-            "certificate": self.certificate,
-        }
-
-    def document(self) -> Document:
-        from dagnorm.certificates.display import describe
-
-        regressor = self.regressor
-        where = f"{self.training_rows:,} training rows"
-        where = f"{self.holdout_rows:,} hold-out rows" if self.holdout_rows else where
-        scores = [
-            (name, "-" if score.r2 is None else f"{score.r2:.4f}", f"{score.rmse:.5g}")
-            for name, score in self.scores.items()
-        ]
-        blocks = [
-            Table(f"Accuracy on {where}", scores, ("model", "R²", "RMSE")),
-            Table("Model", self._facts()),
-            self._feature_table(),
-            *describe(self.certificate).section,
-        ]
-        pictures = [
-            Picture("The columns that matter.", lambda: dn.plots.importances(regressor)),
-            Picture("How λ was chosen.", lambda: dn.plots.lambda_path(regressor)),
-            Picture("How each bound falls with n.", lambda: dn.plots.bounds(self.certificate)),
-        ]
-        title = f"Model of {regressor.target_name_} from {self.table}"
-        return Document(title, self._verdict(where), blocks, pictures)
-
-    def _verdict(self, where: str) -> str:
-        r2, certificate = self.scores["network"].r2, self.certificate
-        if r2 is None:
-            return f"The {where} all have the same label, so there is no R²."
-        measured = f"R² is {r2:.3f} on {where}"
-        if not certificate.informative or certificate.r2 is None:
-            return f"{measured}, which does not certify that the model beats a constant."
-        floor = text_below(certificate.r2, 3)
-        return f"{measured}, and certified to be at least {floor} at delta = {certificate.delta:g}."
-
-    def _size(self) -> dict[str, Any]:
-        regressor, path = self.regressor, self.regressor.lambda_path_
-        return {
-            "architecture": regressor.architecture,
-            "lam": regressor.lam_,
-            "base": regressor.base,
-            "relus": regressor.n_relus_,
-            "weights": sum(int(p.count_nonzero()) for p in regressor.network_.parameters()),
-            "bits": None if regressor.code_ is None else len(regressor.code_),
-            "weighted_path_norm": dn.weighted_path_norm(regressor.network_, base=regressor.base),
-            "lambda_path": path,
-        }
-
-    def _facts(self) -> list[tuple[str, object]]:
-        size = self._size()
-        code = "" if size["bits"] is None else f", in a code of {size['bits']:,} bits"
-        return [
-            ("written to", self.output),
-            ("trained on", f"{self.training_rows:,} rows, at λ = {size['lam']:.4g}"),
-            ("architecture", size["architecture"]),
-            ("ReLUs", f"{size['relus']:,}"),
-            ("non-zero weights", f"{size['weights']:,}{code}"),
-            (f"weighted path norm (base {size['base']:g})", f"{size['weighted_path_norm']:.4g}"),
-        ]
-
-    def _features(self) -> list[dict[str, Any]]:
-        from dagnorm.bounds.formula import finite
-
-        regressor = self.regressor
-        features = [
-            {
-                "name": name,
-                "type": "categorical" if name in regressor.categories_ else "numeric",
-                "importance": float(regressor.feature_importances_[j]),
-                "lipschitz_bound": finite(float(regressor.lipschitz_bounds_[j])),
-            }
-            for j, name in enumerate(regressor.feature_names_in_)
-        ]
-        return sorted(features, key=lambda feature: -feature["importance"])
-
-    def _feature_table(self) -> Table:
-        features = self._features()
-        used = [feature for feature in features if feature["importance"]]
-        rows = [(it["name"], f"{it['importance']:.1%}", _slope(it)) for it in used[:_TOP_FEATURES]]
-        header = "column", "share of the path mass", "moves the prediction by at most"
-        return Table(f"Top features ({len(used):,} of {len(features):,} are used)", rows, header)
-
-
-def _slope(feature: dict[str, Any]) -> str:
-    if feature["lipschitz_bound"] is None:
-        return "-"
-    step = "per unit" if feature["type"] == "numeric" else "between categories"
-    return f"{text_above(feature['lipschitz_bound'], 3)} {step}"

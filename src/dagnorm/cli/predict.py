@@ -1,21 +1,30 @@
 """``dagnorm predict``: a saved model's prediction for each row of a table."""
 
+from __future__ import annotations
+
 import sys
+import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import dagnorm as dn
 from dagnorm.cli.output import JsonFlag, check_is_new, print_json
 from dagnorm.cli.table_options import (
+    DayfirstOption,
     DecimalOption,
     EncodingOption,
+    HeaderOption,
     SavedArgument,
     SheetOption,
     TableArgument,
-    read_rows,
+    model_columns,
 )
+from dagnorm.errors import DagnormError, DagnormWarning
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def predict(
@@ -25,23 +34,94 @@ def predict(
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="Write the CSV here instead."),
     ] = None,
+    coverage: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE",
+            help="Add intervals, or sets of classes, that hold this share of the true labels.",
+        ),
+    ] = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Add each column's part of the prediction.")
+    ] = False,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Copy it to the output, as text. Repeat for several."),
+    ] = None,
+    header: HeaderOption = None,
     decimal: DecimalOption = None,
+    dayfirst: DayfirstOption = None,
     encoding: EncodingOption = None,
     sheet: SheetOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a prediction for each row of a table, as CSV. Columns are matched by name."""
-    import pandas as pd
-
+    from dagnorm.tables.grid import Options
+    from dagnorm.tables.reading import as_typed, open_table
     from dagnorm.tables.writing import write_csv
 
     check_is_new(output, model, table)
-    regressor = dn.load(model)
-    rows = read_rows(regressor, table, decimal=decimal, encoding=encoding, sheet=sheet)
-    target, predictions = regressor.target_name_, regressor.predict(rows)
+    estimator = dn.load(model)
+    if coverage is not None and estimator._fitted.calibration is None:
+        raise DagnormError(
+            f"{model} has no calibration rows, which --coverage needs. Fit it again with "
+            "dagnorm fit --holdout 0.2, or in Python call calibrate(X, y) and save it."
+        )
+    columns = model_columns(estimator)
+    grid = open_table(table, list(columns), Options(header, decimal, dayfirst, encoding, sheet))
+    kept = {name: grid.verbatim(grid.find(name)) for name in keep or ()}
+    rows = as_typed(grid, None, columns, {})
+    results = _results(estimator, rows, coverage, explain)
     if output is not None or not as_json:
-        name = "prediction" if target is None else f"predicted_{target}"
-        write_csv(pd.DataFrame({name: predictions}), output or sys.stdout)
+        write_csv(_as_table(estimator, kept, results), output or sys.stdout)
     if as_json:
-        lines = rows.index.tolist()
-        print_json({"target": target, "predictions": predictions.tolist(), "lines": lines})
+        lists = {
+            key: found.to_dict("list") if key == "explanations" else found.tolist()
+            for key, found in results.items()
+        }
+        named = {"classes": _classes(estimator), "kept": kept}
+        lines = {"target": estimator.target_name_, "lines": rows.index.tolist()}
+        print_json(lines | lists | {key: value for key, value in named.items() if value})
+
+
+def _results(estimator: Any, rows: pd.DataFrame, coverage: float | None, explain: bool) -> Any:
+    """Return each result under its key in the JSON."""
+    results = {"predictions": estimator.predict(rows)}
+    if results["predictions"].dtype.kind in "mM":  # classes that JSON cannot hold
+        results["predictions"] = results["predictions"].astype(str)
+    with warnings.catch_warnings(action="ignore", category=DagnormWarning):  # each was just given
+        if classes := _classes(estimator):
+            results["probabilities"] = estimator.predict_proba(rows)
+        if coverage is not None and classes:
+            results["sets"] = estimator.predict_set(rows, coverage)
+        elif coverage is not None:
+            results["intervals"] = estimator.predict_interval(rows, coverage)
+        return results | ({"explanations": estimator.explain(rows)} if explain else {})
+
+
+def _as_table(estimator: Any, kept: dict[str, list[str]], results: dict[str, Any]) -> pd.DataFrame:
+    import pandas as pd
+
+    target, classes = estimator.target_name_, _classes(estimator)
+    names = {
+        "predictions": ["prediction" if target is None else f"predicted_{target}"],
+        "probabilities": [f"probability_{label}" for label in classes],
+        "intervals": ["lower", "upper"],
+        "sets": [f"in_set_{label}" for label in classes],
+        "explanations": ["baseline", *(f"effect_{name}" for name in estimator.column_kinds_)],
+    }
+    parts = [
+        pd.DataFrame(found).set_axis(names[key], axis=1).reset_index(drop=True)
+        for key, found in results.items()
+    ]
+    for name in kept.keys() & {name for part in parts for name in part}:
+        raise DagnormError(
+            f"The output has a column {name!r} of its own. Rename the one to --keep."
+        )
+    return pd.concat([pd.DataFrame(kept, index=parts[0].index), *parts], axis=1)
+
+
+def _classes(estimator: Any) -> list[str]:
+    from dagnorm.tables.cells import spelling
+
+    return [str(spelling(label)) for label in getattr(estimator, "classes_", ())]

@@ -12,7 +12,7 @@ from dagnorm.errors import DagnormError
 if TYPE_CHECKING:
     import pandas as pd
 
-    from dagnorm.estimators.regressor import PathNormRegressor
+    from dagnorm.estimators.base import PathNormEstimator
 
 TableArgument = Annotated[
     Path,
@@ -22,7 +22,9 @@ TableArgument = Annotated[
 ]
 SavedArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A model that fit saved.")]
 DeltaOption = Annotated[float, typer.Option(help="The probability that the certificate fails.")]
-DetailsFlag = Annotated[bool, typer.Option("--details", help="Also print each bound's terms.")]
+DetailsFlag = Annotated[
+    bool, typer.Option("--details", help="Also print the workings and each bound.")
+]
 DecimalOption = Annotated[
     str | None,
     typer.Option(metavar="MARK", help="'.' or ',', if the table's numbers do not show it."),
@@ -50,18 +52,26 @@ EncodingOption = Annotated[
 SheetOption = Annotated[str | None, typer.Option(metavar="NAME", help="A workbook's sheet.")]
 
 
-def read_rows(regressor: PathNormRegressor, table: Path, **options: Any) -> pd.DataFrame:
-    """Read the columns that a model was fitted on, as the types that it knows them by."""
-    from dagnorm.tables.reading import read_table
-
-    if not hasattr(regressor, "feature_names_in_"):
+def model_columns(estimator: PathNormEstimator) -> dict[str, str | list[str]]:
+    """Return the columns that a model was fitted on, as `read_table` should read them."""
+    if not hasattr(estimator, "feature_names_in_"):
         raise DagnormError(
             "This model was fitted on an array, so it has no column names to look for in a "
             "table. Fit it on a DataFrame, or use it from Python."
         )
-    known = {
-        name: [level for level in levels if level is not None]
-        for name, levels in regressor.categories_.items()
-    }
-    columns = {name: known.get(name, "number") for name in regressor.feature_names_in_}
-    return read_table(table, columns=columns, **options)
+    levels = {name: list(filter(None, known)) for name, known in estimator.categories_.items()}
+    return {**estimator.column_kinds_, **levels}
+
+
+def read_rows(
+    estimator: PathNormEstimator, table: Path, target: str, **options: Any
+) -> pd.DataFrame:
+    """Read a model's columns, and then its labels as numbers or as its classes."""
+    from dagnorm.tables.cells import spelling
+    from dagnorm.tables.grid import Options
+    from dagnorm.tables.reading import as_typed, open_table
+
+    columns = model_columns(estimator)
+    classes = [str(spelling(label)) for label in getattr(estimator, "classes_", ())]
+    grid = open_table(table, [target, *columns], Options(**options))
+    return as_typed(grid, target, columns, {target: classes or "number"})

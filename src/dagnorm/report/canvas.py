@@ -7,14 +7,19 @@ from itertools import groupby
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from dagnorm.arrays import Floats
 from dagnorm.document import one_line
+from dagnorm.wording import plain
 
 WIDTH = 7.0  # inches
+NARROW = 3.8  # two side by side on a page, and one at full size on a phone
+_MOST_DOTS = 3000
 INK, MUTED, FAINT = "#1f2933", "#616e7c", "#e4e7eb"
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 BLUE, ORANGE, GREEN, PURPLE, YELLOW = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"
@@ -72,6 +77,39 @@ def name_text(name: object, limit: int = 36) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[1 - limit // 2 :]}"
 
 
+def dots(panel: Axes, x: Floats, y: Floats) -> None:
+    """Scatter rows, or a sample of very many."""
+    rows = np.random.default_rng(0).permutation(len(x))[:_MOST_DOTS]
+    few = len(rows) <= 300
+    style: Any = {"markersize": 4 if few else 2.8, "alpha": 0.55 if few else 0.3}
+    panel.plot(x[rows], y[rows], "o", color=BLUE, markeredgewidth=0, rasterized=not few, **style)
+
+
+def equal_parts(values: Floats, least: int, most: int) -> list[Any]:
+    """Split rows by value into at ``most`` groups of about ``least`` or more, with ties in one."""
+    count = min(max(len(values) // least, 2), most)
+    edges = np.unique(values)
+    if len(edges) > count:
+        edges = np.unique(np.quantile(values, np.arange(count) / count, method="lower"))
+    group = np.searchsorted(edges, values, side="right") - 1
+    return [np.flatnonzero(group == k) for k in range(len(edges))]
+
+
+def plain_ticks(panel: Axes, x: Floats | None = None) -> None:
+    """Give a narrow panel a few ticks that read as people write numbers. Years get no comma."""
+    whole = x is not None and not (x % 1).any()
+    years = whole and x is not None and x.min() >= 1500 and x.max() <= 2200
+    long = max(map(abs, panel.get_xlim())) >= 1e5
+    panel.xaxis.set_major_locator(
+        MaxNLocator(4 if long else 6, steps=[1, 2, 2.5, 5, 10], integer=whole)
+    )
+    panel.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    panel.xaxis.set_major_formatter(lambda value, _: f"{value:.0f}" if years else plain(value, 10))
+    panel.yaxis.set_major_formatter(lambda value, _: plain(value, 10))
+    panel.tick_params(color=MUTED, labelsize=9.5, grid_color=FAINT)
+    panel.grid()
+
+
 def log_ticks(axis: Axis, low: float, high: float) -> None:
     """Span ``10**low`` to ``10**high``, on a log axis or on a linear one that holds logarithms."""
     if high - low > 2.5:
@@ -80,8 +118,8 @@ def log_ticks(axis: Axis, low: float, high: float) -> None:
         decades = range(math.floor(low), math.ceil(high))
         ticks = [decade + math.log10(digit) for decade in decades for digit in (1, 2, 5)]
     ticks = [tick for tick in ticks if low <= tick <= high]
-    plain = low > -4.5 and high < 5.5
-    labels = [f"{10**tick:,.4g}" if plain and tick < 3 else _power(tick, plain) for tick in ticks]
+    short = low > -4.5 and high < 5.5
+    labels = [f"{10**tick:,.4g}" if short and tick < 3 else _power(tick, short) for tick in ticks]
     places = [10**at if axis.get_scale() == "log" else at for at in (low, high, *ticks)]
     axis.set_ticks(places[2:], labels)
     axis.set_ticks([], minor=True)
@@ -89,8 +127,8 @@ def log_ticks(axis: Axis, low: float, high: float) -> None:
     axis.axes.set(**{"xlim" if axis is axis.axes.xaxis else "ylim": places[:2]})
 
 
-def _power(log10: float, plain: bool) -> str:
-    if plain:
+def _power(log10: float, short: bool) -> str:
+    if short:
         return f"{10**log10:,.0f}"
     exponent = math.floor(log10 + 1e-9)
     digit = round(10 ** (log10 - exponent))

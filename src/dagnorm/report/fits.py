@@ -1,4 +1,4 @@
-"""What a fitted regressor learnt: the columns that it reads, and its λ path."""
+"""What a fitted estimator learnt: the columns that it reads, and its λ path."""
 
 import math
 from typing import Any
@@ -18,6 +18,7 @@ from dagnorm.report.canvas import (
     name_text,
     styled,
 )
+from dagnorm.wording import percent
 
 _MOST_BARS = 20
 _ERRORS = {
@@ -29,8 +30,8 @@ _ERRORS = {
 
 @styled
 def importances(regressor: Any) -> Figure:
-    """Draw each column's share of the mass of the paths from the inputs, largest first."""
-    shares = _fitted(regressor, "feature_importances_")
+    """Draw each column's share of the effect on the predictions, largest first."""
+    shares = fitted(regressor, "feature_importances_")
     names = getattr(regressor, "feature_names_in_", [f"column {j}" for j in range(len(shares))])
     order = np.argsort(-shares, kind="stable")
     used = int(np.count_nonzero(shares))
@@ -42,13 +43,14 @@ def importances(regressor: Any) -> Figure:
         values.append(shares[order[shown:]].sum())
         colours.append(MUTED)
 
-    title = f"The network reads {used:,} of {counted(len(order), 'column')}"
+    title = f"The model reads {used:,} of {counted(len(order), 'column')}"
     figure, (panel,) = canvas(title, 1.2 + 0.27 * len(values))
     bars = panel.barh(range(len(values)), values, 0.7, color=colours)
     panel.bar_label(bars, list(map(_percent, values)), padding=4, color=MUTED, fontsize=9.5)
     panel.set_yticks(range(len(values)), labels)
     panel.set(xlim=(0, 1.15 * max(values) or 1), ylim=(len(values) - 0.4, -0.6))
-    panel.set(xlabel="share of the path mass")
+    by_effect = regressor._fitted.importances is not None  # a version 1 file has no effects
+    panel.set(xlabel="share of the effect" if by_effect else "share of the path mass")
     panel.set_xticks([tick for tick in panel.get_xticks() if tick <= min(panel.get_xlim()[1], 1)])
     panel.xaxis.set_major_formatter(PercentFormatter(1))
     panel.tick_params(axis="y", length=0)
@@ -57,13 +59,13 @@ def importances(regressor: Any) -> Figure:
 
 
 def _percent(share: float) -> str:
-    return "unused" if share == 0 else f"{share:.1%}" if share >= 0.001 else "under 0.1%"
+    return percent(share) if share else "unused"
 
 
 @styled
 def lambda_path(regressor: Any) -> Figure:
     """Draw the error, the norm and the size at each λ that was tried, and mark the one kept."""
-    path = _fitted(regressor, "lambda_path_")
+    path = fitted(regressor, "lambda_path_")
     figure, panels = canvas(f"The λ path, on which λ = {regressor.lam_:.3g} was kept", 5.6, rows=3)
     lam = np.array(path.lam, float)
     lam[lam == 0] = lam[lam > 0].min(initial=4) / 4  # A log scale has no 0: see the tick below.
@@ -96,10 +98,10 @@ def lambda_path(regressor: Any) -> Figure:
     return figure
 
 
-def _fitted(regressor: Any, attribute: str) -> Any:
+def fitted(regressor: Any, attribute: str) -> Any:
     if not hasattr(regressor, "lambda_path_"):
         raise DagnormError(
-            f"This {type(regressor).__name__} is not a fitted PathNormRegressor. Call fit first; "
-            "from a pipeline, pass its last step."
+            f"This {type(regressor).__name__} is not a fitted PathNormRegressor or "
+            "PathNormClassifier. Call fit first; from a pipeline, pass its last step."
         )
     return getattr(regressor, attribute)

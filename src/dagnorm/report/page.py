@@ -9,9 +9,10 @@ from typing import Any
 import matplotlib as mpl
 
 from dagnorm import __version__
-from dagnorm.document import Document, Picture, as_html, escaped
+from dagnorm.document import Document, Picture, as_html, escaped, paragraphs
 from dagnorm.errors import DagnormError
 from dagnorm.files.disk import PathLike, replacing
+from dagnorm.report.canvas import NARROW
 
 _PAGE = """<!DOCTYPE html>
 <html lang="en">
@@ -28,7 +29,7 @@ _PAGE = """<!DOCTYPE html>
 <body>
 <main>
 <h1>{title}</h1>
-<p class="verdict">{verdict}</p>
+<div class="verdict">{verdict}</div>
 {body}
 </main>
 <footer>Written by dagnorm {version}</footer>
@@ -39,12 +40,13 @@ _PAGE = """<!DOCTYPE html>
 
 def write_page(document: Document, path: PathLike) -> None:
     """Write the verdict, then the pictures, then the numbers and conditions."""
-    parts = [as_html(block, _figure) for block in (*document.pictures, *document.blocks)]
+    blocks = document.page() if document.page else document.blocks
+    parts = [as_html(block, _figure) for block in (*document.pictures, *blocks)]
     page = _PAGE.format(
         title=escaped(document.title),
         style=resources.files(__package__).joinpath("page.css").read_text("utf-8"),
-        verdict=escaped(document.verdict),
-        body="\n".join(filter(None, parts)),
+        verdict=paragraphs(document.verdict),
+        body="".join(filter(None, parts)),
         version=__version__,
     )
     with replacing(path) as draft:
@@ -62,7 +64,9 @@ def _figure(picture: Picture) -> str:
     svg: Any = {"svg.fonttype": "none", "svg.hashsalt": "dagnorm"}
     with mpl.rc_context(svg), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
-        figure.savefig(drawn, format="svg", metadata={"Date": None})
+        figure.savefig(drawn, format="svg", dpi=200, metadata={"Date": None})
     source = f"data:image/svg+xml;base64,{base64.b64encode(drawn.getvalue()).decode()}"
     title = escaped(figure.get_suptitle())
-    return f'<figure><img alt="{title}" src="{source}"><figcaption>{caption}</figcaption></figure>'
+    size = "narrow" if figure.get_figwidth() <= NARROW else "wide"
+    caption = caption and f"<figcaption>{caption}</figcaption>"
+    return f'<figure class="{size}"><img alt="{title}" src="{source}">{caption}</figure>'

@@ -4,9 +4,20 @@ A figure shows when it is the value of a notebook cell, and ``figure.savefig(pat
 """
 
 from dagnorm.report.curves import bounds
+from dagnorm.report.effects import effects, explanation
 from dagnorm.report.fits import importances, lambda_path
 from dagnorm.report.masses import layer_masses
 from dagnorm.report.matrix import adjacency
 from dagnorm.report.neurons import dag, symbol
 
-__all__ = ["adjacency", "bounds", "dag", "importances", "lambda_path", "layer_masses", "symbol"]
+__all__ = [
+    "adjacency",
+    "bounds",
+    "dag",
+    "effects",
+    "explanation",
+    "importances",
+    "lambda_path",
+    "layer_masses",
+    "symbol",
+]

@@ -100,6 +100,9 @@ class Grid:
         codes, texts = self.distinct(column)
         return np.array(texts, object)[codes].tolist()
 
+    def verbatim(self, column: int) -> list[str]:
+        return self.columns[column].cast("large_string").fill_null("").to_pylist()
+
     def find(self, name: str) -> int:
         """Return a column's position: by its exact name, or else whatever its case and spacing."""
         if self.names.count(name) == 1:

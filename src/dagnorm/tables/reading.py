@@ -110,7 +110,8 @@ def _read(grid: Grid, column: int, kind: str | Sequence[str] | None) -> Any:
     if kind == "either" and numbers.unit == TRUTH:
         return pd.array(numbers.values, dtype="boolean")
     if kind in (None, "either"):
-        kind = infer(grid, column, numbers)
+        clean = kind == "either" and not numbers.words.any()  # codes too can be predicted
+        kind = "number" if clean else infer(grid, column, numbers)
         remedy = f"; or, for categories, pass {argument('categorical', [grid.names[column]])}"
     if kind == "number":
         return as_numbers(grid, column, numbers, remedy)

@@ -1,0 +1,46 @@
+"""The pictures on a fit's page, with their captions."""
+
+from functools import cache, partial
+
+from matplotlib.figure import Figure
+
+from dagnorm.document import Picture
+from dagnorm.estimators.evaluation import Evaluation
+from dagnorm.report import accuracy
+from dagnorm.report.curves import bounds
+from dagnorm.report.effects import Effects
+from dagnorm.report.fits import lambda_path
+
+_MOST_EFFECTS, _LEAST_EFFECT = 6, 0.01
+_FOR_NUMBERS = {
+    accuracy.predicted_against_actual: "Each point is a row. A perfect one lies on the line.",
+    accuracy.residuals: "Above zero the model guessed too low. The band holds 8 rows in 10.",
+}
+_FOR_CLASSES = {
+    accuracy.confusion: "Rows counted by their true class. Right answers lie on the diagonal.",
+    accuracy.calibration: "Points near the line mean that a stated chance can be trusted.",
+}
+
+
+def of_accuracy(found: Evaluation) -> list[Picture]:
+    captions = _FOR_CLASSES if found.classes else _FOR_NUMBERS
+    return [Picture(caption, partial(draw, found)) for draw, caption in captions.items()]
+
+
+def of_effects(found: Evaluation) -> list[Picture]:
+    effects = cache(lambda: Effects.of(found.estimator, found.X))
+
+    def draw(name: str) -> Figure:
+        return effects().figure([name])
+
+    top = [it["name"] for it in found.features if it["importance"] >= _LEAST_EFFECT]
+    return [Picture("", partial(draw, name)) for name in top[:_MOST_EFFECTS]]
+
+
+def of_workings(found: Evaluation) -> list[Picture]:
+    return [
+        Picture("How λ, the penalty, was chosen.", partial(lambda_path, found.estimator)),
+        Picture(
+            "How each bound falls with the rows.", partial(bounds, found.estimator.certificate_)
+        ),
+    ]

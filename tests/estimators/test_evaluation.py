@@ -1,0 +1,56 @@
+"""The scores and baselines, against scikit-learn's."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import metrics
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from table_cases import QUICK, houses
+
+import dagnorm as dn
+from dagnorm.estimators.baselines import baselines
+from dagnorm.estimators.labels import ClassLabels, NumberLabels
+
+
+def test_the_scores_of_numbers_are_the_usual_ones():
+    X, y = houses()
+    found = dn.evaluate(regressor := dn.PathNormRegressor(holdout=0.25, **QUICK), X, y)
+    pair, score = (y[found.X.index], regressor.predict(found.X)), found.scores["network"]
+    wanted = metrics.r2_score, metrics.root_mean_squared_error, metrics.mean_absolute_error
+    assert [score.r2, score.rmse, score.mae] == pytest.approx([it(*pair) for it in wanted])
+    assert found.predictions["constant"][0] == pytest.approx(y.drop(found.X.index).mean())
+
+
+def test_the_scores_of_classes_are_the_usual_ones():
+    X, y = houses()
+    y = y + 200 * X["noise"] > 500
+    found = dn.evaluate(classifier := dn.PathNormClassifier(holdout=0.25, **QUICK), X[["area"]], y)
+    truth, chance = y[found.X.index], classifier.predict_proba(found.X)[:, 1]
+    score, wanted = found.scores["network"], (metrics.log_loss, metrics.roc_auc_score)
+    assert [score.log_loss, score.auc] == pytest.approx([it(truth, chance) for it in wanted])
+    assert score.accuracy == classifier.score(found.X, truth)
+    assert found.scores["constant"].auc == 0.5
+
+
+@pytest.mark.parametrize("levels", [3, 100])  # dense features, and sparse ones
+def test_the_linear_baselines_are_as_good_as_fits_on_the_true_features(levels):
+    rng, n = np.random.default_rng(0), 4000
+    X = pd.DataFrame(
+        {"x": rng.lognormal(size=n), "k": pd.Categorical(rng.integers(levels, size=n))}
+    )
+    truth = np.c_[X["x"], rng.normal(size=levels)[X["k"]]]
+    y, old, new = truth @ [0.5, 1] + rng.normal(size=n), slice(3000), slice(3000, None)
+    ours = baselines(NumberLabels.fit(y[old]), X[old], y[old], np.ones(3000), X[new])["linear"]
+    best = LinearRegression().fit(truth[old], y[old]).predict(truth[new])
+    assert metrics.mean_squared_error(y[new], ours) < 1.08 * metrics.mean_squared_error(
+        y[new], best
+    )
+    y = np.digitize(y, [0, 2]).astype(float)
+    ours = baselines(ClassLabels(np.arange(3)), X[old], y[old], np.ones(3000), X[new])["linear"]
+    best = LogisticRegression().fit(truth[old], y[old]).predict_proba(truth[new])
+    assert metrics.log_loss(y[new], ours) < 1.1 * metrics.log_loss(y[new], best)
+
+
+def test_another_library_s_estimator_is_sent_to_certify():
+    with pytest.raises(dn.DagnormError, match=r"use dn\.certify"):
+        dn.evaluate(LinearRegression(), *houses())
