@@ -125,6 +125,8 @@ def test_a_model_without_an_output_gets_a_message(result):
         lambda x: x + x.view(1, -1).sum(1),
         lambda x: x.unsqueeze(0).mean(1),
         lambda x: torch.ones(len(x), len(x)) @ x,
+        lambda x: x.mean(1) + x.mean(1, keepdim=True),
+        lambda x: x.flatten().mean(-1),
         lambda x: x.flip(0),
         lambda x: x.softmax(0),
     ],
@@ -228,3 +230,11 @@ def test_a_loop_of_writes_makes_a_network_of_linear_size(start):
         return sum(len(node.inputs) for node in current_dag(net).nodes)
 
     assert links(40) < 2.1 * links(20)
+
+
+def test_a_plain_network_is_checked_by_one_more_run():
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.AdaptiveAvgPool2d(1)
+    model, runs = nn.Sequential(*layers, nn.Flatten(), nn.Linear(8, 2)), []
+    model.register_forward_pre_hook(lambda *_: runs.append(1))
+    dn.capture(model, (3, 40, 40))
+    assert len(runs) == 2

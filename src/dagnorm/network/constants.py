@@ -37,8 +37,10 @@ class Constant:
     serial: int = field(default_factory=serials.__next__)
 
     def __post_init__(self) -> None:
-        self.inputs = tuple(constants_in([self.args, list(self.kwargs.values())]))
-        self.trainable = self.trainable or any(source.trainable for source in self.inputs)
+        self.inputs: tuple[Constant, ...] = ()
+        if self.args or self.kwargs:
+            self.inputs = tuple(constants_in([*self.args, *self.kwargs.values()]))
+            self.trainable = self.trainable or any(source.trainable for source in self.inputs)
         if isinstance(self.example, Tensor):
             self.shape = tuple(self.example.shape)
 
@@ -56,8 +58,13 @@ class Constant:
     def run(self, values: Values) -> Any:
         if not self.inputs:
             return self.function(*self.args, **self.kwargs)
-        kwargs = {key: _filled(arg, values.__getitem__) for key, arg in self.kwargs.items()}
-        return self.function(*_filled(self.args, values.__getitem__), **kwargs)
+        value_of = values.__getitem__
+        args = [
+            values[arg] if type(arg) is Constant else _filled(arg, value_of) for arg in self.args
+        ]
+        if not self.kwargs:
+            return self.function(*args)
+        return self.function(*args, **{k: _filled(a, value_of) for k, a in self.kwargs.items()})
 
     @property
     def origin(self) -> Constant:
@@ -159,7 +166,7 @@ def constants_in(arg: Any) -> Iterator[Constant]:
         yield arg
     elif isinstance(arg, list | tuple):
         for item in arg:
-            yield from constants_in(item)
+            yield from (item,) if type(item) is Constant else constants_in(item)
 
 
 def _filled(arg: Any, value_of: Callable[[Constant], Any]) -> Any:

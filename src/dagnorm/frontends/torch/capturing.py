@@ -1,5 +1,8 @@
 """Capturing a PyTorch model, and capturing it again when it changes."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -63,14 +66,15 @@ class _Capture:
 
     def __init__(self, model: nn.Module, signature: Signature, opens: bool, checks: bool) -> None:
         self.model, self.signature, self.opens, self.checks = model, signature, opens, checks
-        with LOCK:
+        with LOCK, _collector_paused():
             self._capture()
 
     def __call__(self) -> Dag:
         with LOCK:
             snapshot = self._snapshot.renewed(self._fixed)
             if snapshot is None or not self._pinned_hold():
-                self._capture()
+                with _collector_paused():
+                    self._capture()
             else:
                 self._snapshot = snapshot
             return self._dag
@@ -121,6 +125,18 @@ class _Capture:
         if self.checks:
             check.check(self.signature, tracer, dag, inputs)
         return tracer, dag
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A trace makes many short-lived objects, which would set off scans of the whole process."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _check_materialised(sandbox: Sandbox) -> None:

@@ -45,6 +45,7 @@ def check(signature: Signature, tracer: Tracer, dag: Dag, seen: Sequence[Tensor]
     for factor in 2, -2:  # a small network may just be switched off on one side
         inputs = [factor * x if x.is_floating_point() else x for x in sample]
         follower = _Follower(tracer, whole, values, tolerance)
+        follower.thorough = factor < 0
         outputs = follower.follow(signature, inputs)
         healthy = all(_telling(y, rows.size(y)) for y in outputs)
         if healthy or follower.problem:
@@ -76,8 +77,9 @@ class _Follower(rows.Outliner):
     """Runs the model for real, and the DAG in step with it."""
 
     def __init__(self, tracer: Tracer, dag: Dag, values: Values, tolerance: float) -> None:
-        super().__init__(tracer.sandbox)
+        super().__init__(tracer.sandbox, notes=not tracer.row_by_row)
         self.dag, self.values, self.tolerance = dag, values, tolerance
+        self.thorough = False  # whether to look for the place where values vanish
         self.problem: str | None = None
         self.unchecked: Node | None = None  # the first whose values tell nothing
         self._calls, self._position = tracer.calls, 0
@@ -159,7 +161,7 @@ class _Follower(rows.Outliner):
         if result.shape != node.shape:
             return None
         self._keep(node, result[None])
-        if not _telling(result, rows.size(result)):
+        if self.thorough and not _telling(result, rows.size(result)):
             self._vanished.add(node)
         return result.clone() if bias is None else result + bias.view(-1, *[1] * rank)
 
@@ -175,12 +177,12 @@ class _Follower(rows.Outliner):
             self.problem = f"The capture disagrees with the model at {rows.place(node)}."
             return
         gap = ours.to(real.device) - real
-        error, size = rows.size(gap), rows.size(real)
-        if not _telling(theirs, size):
+        error = rows.size(gap)
+        if self.thorough and not _telling(theirs, rows.size(real)):
             self._vanished.add(node)
         if not math.isfinite(error):
             self.unchecked = self.unchecked or node
-        elif error > max(self.tolerance * size, _tiny(theirs)):
+        elif error > _tiny(theirs) and not _reaches(real, error / self.tolerance):
             self.problem = f"The capture disagrees with the model at {rows.place(node)}."
         if error:
             self._known[node] = (gap.copy_(real) if gap.dtype == real.dtype else real.clone())[None]
@@ -201,6 +203,11 @@ class _Follower(rows.Outliner):
             self._uses[source] -= 1
             if not self._uses[source]:
                 del self._known[source]
+
+
+def _reaches(tensor: Tensor, size: float) -> bool:
+    """Whether some entry is that large. One of the first usually is."""
+    return rows.size(tensor.reshape(-1)[:1024]) >= size or rows.size(tensor) >= size
 
 
 def _tiny(tensor: Tensor) -> float:

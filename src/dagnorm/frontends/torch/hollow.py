@@ -1,7 +1,7 @@
 """Running a costly operator for the shape of its result alone.
 
-A trace needs no values that depend on the input, since a model that reads one is refused. The
-operator still runs, on a batch of no rows, so PyTorch itself checks its arguments and shapes it.
+A trace needs no values that depend on the input, since a model that reads one is refused. An
+operator that changes shapes still runs, on a batch of no rows, so PyTorch checks its arguments.
 """
 
 import math
@@ -23,7 +23,7 @@ _ENTRYWISE = frozenset(
     ["add", "mul", "relu", "leaky_relu", "hardtanh", "hardswish", "silu", "gelu"]
 )
 _PRODUCTS = frozenset(["addmm", "mm", "convolution"])
-_SMALL = 2**14  # entries, below which it is quicker to compute a light operator
+_SMALL = 2**12  # entries, below which it is quicker to compute a light operator
 
 
 def batches(operator: Operator, args: Sequence[Any]) -> list[Tensor]:
@@ -35,30 +35,36 @@ def batches(operator: Operator, args: Sequence[Any]) -> list[Tensor]:
         found = tensors_in(args)
     else:
         return []
-    if operator.outs or not found or (name not in _PRODUCTS and found[0].numel() < _SMALL):
+    if operator.outs or not found or not all(map(_is_plain, found)):
         return []
-    plain = all(type(x) is Tensor and x.is_cpu and x.layout == torch.strided for x in found)
-    if not (plain and all(x.ndim > 1 and x.is_contiguous() for x in found)):
+    if name not in _PRODUCTS and found[0].numel() < _SMALL:
         return []
-    shapes = {x.shape[0] if name == "cat" else x.shape for x in found}
-    return found if len(shapes) == 1 and _keeps_rows(name, args, found[0]) else []
+    forms = {(x.shape[0] if name == "cat" else x.shape, x.dtype) for x in found}
+    return found if len(forms) == 1 and _keeps_rows(name, args, found[0]) else []
 
 
 def run(
     operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], operands: list[Tensor]
 ) -> Any:
     """Return zeros in place of an operator's result, given its `batches`."""
+    first = operands[0]
+    if operator.name in _ENTRYWISE:
+        return first if operator.is_mutable else _zeros(first.shape, first.dtype)
+    if operator.name == "native_batch_norm":  # its caller has checked the sizes
+        return _zeros(first.shape, first.dtype), first.new_empty(0), first.new_empty(0)
     empty = {id(x): x[:0] for x in operands}
     if operator.name == "cat":
         emptied = [[empty[id(x)] for x in operands], *args[1:]]
     else:
         emptied = [empty.get(id(arg), arg) for arg in args]
-    result, rows = operator.op(*emptied, **kwargs), operands[0].shape[0]
-    if operator.is_mutable:
-        return args[0]
-    if isinstance(result, Tensor):
-        return _zeros(rows, result)
-    return tuple(_zeros(rows, part) if part.ndim > 1 else part for part in result)
+    result, rows = operator.op(*emptied, **kwargs), first.shape[0]
+    filled = [_zeros((rows, *part.shape[1:]), part.dtype) for part in tensors_in(result)]
+    return filled[0] if isinstance(result, Tensor) else tuple(filled)
+
+
+def _is_plain(x: Tensor) -> bool:
+    ordinary = type(x) is Tensor and x.is_cpu and x.layout == torch.strided and not x.is_nested
+    return ordinary and x.is_floating_point() and x.ndim > 1 and x.is_contiguous()
 
 
 def _keeps_rows(name: str, args: Sequence[Any], x: Tensor) -> bool:
@@ -70,14 +76,15 @@ def _keeps_rows(name: str, args: Sequence[Any], x: Tensor) -> bool:
         return bool(args[0].ndim < 2)
     if name == "native_batch_norm":
         return not args[5]
+    if name in _ENTRYWISE:
+        return not any(isinstance(arg, complex) for arg in args)
     return "pool" not in name or x.ndim == 4
 
 
-def _zeros(rows: int, like: Tensor) -> Tensor:
+def _zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Mapped memory is zero without being touched."""
-    shape = rows, *like.shape[1:]
-    size = math.prod(shape) * like.element_size()
-    if size < 2**19:
-        return like.new_zeros(shape)
+    size = math.prod(shape) * dtype.itemsize
+    if size < 2**18:
+        return torch.zeros(shape, dtype=dtype, device="cpu")
     memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    return torch.frombuffer(memory, dtype=like.dtype).view(shape)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)

@@ -44,7 +44,6 @@ class _Block:
     anchor: StorageWeakRef  # keeps the identifier from being reused, but not the data alive
     writes: list[tuple[_View, Value]] = field(default_factory=list)
     views: dict[_View, Value] = field(default_factory=dict)  # known since the last write
-    named: dict[int, Constant] = field(default_factory=dict)  # parameters may share all memory
     written: bool = False
     varies: bool = False  # a node has been put there
     owners: "_Owners | None" = None
@@ -78,14 +77,12 @@ class _Owners:
 class Memory:
     def __init__(self) -> None:
         self._blocks: dict[int | None, _Block] = {}
+        # Most of a model's tensors are only ever read whole, and need no block.
+        self._named: dict[int | None, dict[int, Constant]] = {}
 
-    def name(self, tensor: Tensor, constant: Constant) -> None:
-        """Record a tensor of the model. A tied one keeps its first name."""
-        if (block := self._block(tensor)) and id(tensor) not in block.named:
-            view = _View.of(tensor)
-            block.named[id(tensor)] = constant
-            block.underlay(view, constant)
-            block.views.setdefault(view, constant)
+    def name(self, key: int, tensor: Tensor, constant: Constant) -> None:
+        """Record a tensor of the model, with its `storage_id`. A tied one keeps its first name."""
+        self._named.setdefault(key, {}).setdefault(id(tensor), constant)
 
     def define(self, tensor: Tensor, value: Value) -> None:
         """Record the result of an op: new memory, or a new view of old memory."""
@@ -107,7 +104,7 @@ class Memory:
             block.varies |= isinstance(value, Node)
 
     def knows(self, tensor: Tensor) -> bool:
-        return storage_id(tensor) in self._blocks
+        return (key := storage_id(tensor)) in self._blocks or key in self._named
 
     def is_patched(self, tensor: Tensor) -> bool:
         """Whether reading a tensor would mean piecing it together from writes of the input."""
@@ -117,12 +114,15 @@ class Memory:
         )
 
     def read(self, tensor: Tensor) -> Value:
-        if not (block := self._block(tensor)):
+        key = storage_id(tensor)
+        block = self._blocks.get(key)
+        named = key in self._named and self._named[key].get(id(tensor))
+        if named and not (block and block.written):
+            return named
+        if not (block := block or self._block(tensor)):
             raise UnsupportedModelError(
                 "it works on a sparse, quantised or wrapped tensor; convert it to dense floats"
             )
-        if not block.written and (named := block.named.get(id(tensor))):
-            return named
         view = _View.of(tensor)
         if view not in block.views:
             block.views[view] = self._traced(block, view, tensor)
@@ -130,7 +130,10 @@ class Memory:
 
     def _block(self, tensor: Tensor) -> _Block | None:
         if (key := storage_id(tensor)) is not None and key not in self._blocks:
-            self._blocks[key] = _Block(StorageWeakRef(tensor.untyped_storage()))
+            block = self._blocks[key] = _Block(StorageWeakRef(tensor.untyped_storage()))
+            for constant in self._named.get(key, {}).values():
+                block.underlay(view := _View.of(constant.example), constant)
+                block.views.setdefault(view, constant)
         return self._blocks.get(key)
 
     def _traced(self, block: _Block, view: _View, tensor: Tensor) -> Value:

@@ -17,7 +17,7 @@ _UNSETTLED = types.FunctionType | types.MethodType | partial | nn.Module | Set
 
 
 def chosen_tensors(result: Any, output: int | str | None) -> list[Tensor]:
-    """Return the tensors of a result that have entries, or those of the part named ``output``."""
+    """Return the tensors of a result, or those of the part named ``output``."""
     parts = list(_parts(result, "", {}))
     if not parts:
         raise UnsupportedModelError(f"The model returns {type(result).__name__}. {_REMEDY}.")
@@ -30,7 +30,11 @@ def chosen_tensors(result: Any, output: int | str | None) -> list[Tensor]:
                 f"whose tensors cannot be counted. {_REMEDY}, or choose another part with "
                 f"{argument('output')}."
             )
-    tensors = [part for _, part in parts if part.numel()]
+    return [part for _, part in parts]
+
+
+def with_entries(outputs: list[Tensor]) -> list[Tensor]:
+    tensors = [tensor for tensor in outputs if tensor.numel()]
     if not tensors:
         raise UnsupportedModelError("The model's output has no entries, so there is no path.")
     return tensors

@@ -18,17 +18,39 @@ from dagnorm.network.dag import Dag, as_real
 from dagnorm.network.ops import Concatenate, Maximum, Node, Stencil
 
 _TAKES_SIZES = frozenset(["view", "_unsafe_view", "expand", "_reshape_alias"])
+_ROW_BY_ROW = frozenset(
+    [
+        *("dim", "linear", "batch_norm", "dropout", "contiguous", "cat", "mean"),
+        *("relu", "relu_", "relu6", "hardtanh", "leaky_relu", "elu", "gelu", "silu", "mish"),
+        *("hardswish", "hardsigmoid", "sigmoid", "tanh"),
+        *(f"{name}{n}d" for name in ("conv", "conv_transpose", "dropout") for n in "123"),
+        *(f"{name}_pool{n}d" for name in ("max", "avg", "adaptive_avg") for n in "123"),
+    ]
+)
 _LOUD = 4096  # times the usual size, for a row that must not be heard in another
+
+
+def is_row_by_row(function: str, args: Sequence[Any]) -> bool:
+    """Whether a torch function is sure to leave the batch on the first axis, and its size unread.
+
+    One that works along that axis is found among the nodes.
+    """
+    if function in ("add", "add_", "mul", "mul_", "sub"):
+        return len({arg.ndim for arg in args if isinstance(arg, Tensor)}) == 1
+    if function == "flatten":
+        return args[1:] in ((1,), (1, -1))
+    return function in _ROW_BY_ROW
 
 
 class Outliner(Watcher):
     """Notes what a run does, in terms that do not depend on how many rows it has."""
 
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: Sandbox, *, notes: bool = True) -> None:
         super().__init__(sandbox)
+        self.notes = notes
         self.outline: list[Any] = []
         self._made: dict[int | None, tuple[int, bool]] = {}  # by which call, and if from the input
-        self._rows = 1
+        self._rows, self._read_input = 1, False
 
     def result_of(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         batches = hollow.batches(operator, args)
@@ -54,6 +76,8 @@ class Outliner(Watcher):
         if operator.is_incidental:
             return operator.op(*args, **kwargs)
         result = self.result_of(operator, args, kwargs)
+        if not self.notes:
+            return result
         arguments = [*args, *kwargs.values()]
         if operator.name == "lift_fresh":  # numbers from Python
             arguments = [args[0].tolist()]
@@ -71,24 +95,21 @@ class Outliner(Watcher):
         return self._made.get(storage_id(tensor), (0, False))[1]
 
     def _note(self, what: Any, arguments: list[Any], results: list[Tensor]) -> None:
-        varies = False
-
-        def mark(arg: Any) -> Any:
-            nonlocal varies
-            if type(arg) is list:
-                return arg if not arg or type(arg[0]) is int else [mark(item) for item in arg]
-            if type(arg) in (int, bool, float) or not isinstance(arg, Tensor):
-                return arg
-            key, shape = storage_id(arg), arg.shape
-            call, own = self._made.get(key, (key, False))
-            varies |= own
-            per_row = (shape[0] / self._rows, *shape[1:]) if own and shape else shape
-            return call, per_row, key and arg.storage_offset()
-
-        marks = [mark(arg) for arg in arguments]
+        self._read_input = False
+        self.outline.append((what, list(map(self._mark, arguments))))
         for result in results:
-            self._made[storage_id(result)] = len(self.outline), varies
-        self.outline.append((what, marks))
+            self._made[storage_id(result)] = len(self.outline), self._read_input
+
+    def _mark(self, arg: Any) -> Any:
+        if type(arg) is list:
+            return arg if not arg or type(arg[0]) is int else list(map(self._mark, arg))
+        if type(arg) in (int, bool, float) or not isinstance(arg, Tensor):
+            return arg
+        key, shape = storage_id(arg), arg.shape
+        call, varies = self._made.get(key, (key, False))
+        self._read_input |= varies
+        per_row = (shape[0] / self._rows, *shape[1:]) if varies and shape else shape
+        return call, per_row, key and arg.storage_offset()
 
 
 def check_apart(
@@ -109,6 +130,8 @@ def check_apart(
     if any(reason.startswith(refusal.BATCH_STATISTICS) for reason in reasons):
         return  # it was opened just where it mixes them
     suspects = [node for node in dag.nodes if _acts_on_rows(node)]
+    if not (suspects or single.notes):
+        return
     loud = [_LOUD * x if x.is_floating_point() else x for x in others]
     batches = [
         [torch.cat(pair) for pair in zip(*order, strict=True)]

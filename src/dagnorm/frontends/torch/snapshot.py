@@ -19,6 +19,7 @@ BOOKKEEPING = frozenset(vars(nn.Module()))
 
 _PLAIN_ATOMS = frozenset(ATOMS)
 _PLAIN_CONTAINERS = frozenset([dict, OrderedDict, list, set, tuple, torch.Size])
+_PLAIN_TENSORS = Tensor, nn.Parameter
 _FORM = attrgetter("shape", "dtype", "device")
 _DEEPEST = 32  # levels on which two new containers are compared
 
@@ -159,6 +160,9 @@ class Snapshot:
                 self.tensors.append(owner)
                 self._paths.append(path)
             in_closure = in_closure and not issubclass(kind, nn.Module)
+            if kind in _PLAIN_TENSORS and not in_closure and not (own := vars(owner)):
+                self._empty.append(own)
+                continue
             for store in known[kind]:
                 items = store.read(owner)
                 self._places.append(_Place(owner, store, items, in_closure))

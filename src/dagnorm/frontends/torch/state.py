@@ -37,8 +37,9 @@ class Sandbox:
         self.model, self.snapshot = model, Snapshot(model)
         self.modules = self.snapshot.modules
         memory = [(tensor, storage_id(tensor)) for tensor in self.snapshot.tensors]
-        self._memory = {key for _, key in memory if key}
-        self._tensors = [(t, t.data, t.requires_grad) for t, key in memory if key]
+        self.memory = {id(tensor): key for tensor, key in memory if key}
+        """The `storage_id` of each tensor, by its own id."""
+        self._tensors = [(t, t.data, _placement(t), t.requires_grad) for t, key in memory if key]
         groups = (own for m in self.modules.values() for own in (m._parameters, m._buffers))
         self.registered = [t for own in groups for _, t in own.items() if t is not None]
         self.registered.sort(key=lambda tensor: not isinstance(tensor, nn.Parameter))
@@ -67,7 +68,7 @@ class Sandbox:
             stack.enter_context(_random_state_kept(self._devices))
             if "torch._dynamo" in sys.modules:  # otherwise nothing has been compiled
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            guard = _Guard(self._memory, observer)
+            guard = _Guard(set(self.memory.values()), observer)
             stack.callback(self._restore, guard)
             self._set_training(False)
             for module, forward in {**self._forwards, **(forwards or {})}.items():
@@ -89,8 +90,8 @@ class Sandbox:
             if storage.nbytes() != contents.nbytes():  # memory shared with NumPy cannot resize
                 storage.resize_(contents.nbytes())
             storage.copy_(contents)
-        for tensor, data, requires_grad in self._tensors:
-            if _placement(tensor) != _placement(data):
+        for tensor, data, placement, requires_grad in self._tensors:
+            if _placement(tensor) != placement:
                 tensor.data = data
             if tensor.requires_grad != requires_grad:
                 tensor.requires_grad = requires_grad
@@ -105,7 +106,7 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 def storage_id(tensor: Tensor) -> int | None:
     """Identify the memory of an ordinary tensor. A sparse, quantised or wrapped one has none."""
     wrapped = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if wrapped or tensor.layout != torch.strided or tensor.is_quantized:
+    if wrapped or tensor.layout is not torch.strided or tensor.is_quantized:
         return None
     return tensor.untyped_storage()._cdata
 
@@ -119,7 +120,7 @@ class _Guard(private("utils._python_dispatch.TorchDispatchMode")):  # type: igno
 
     def __init__(self, memory: set[int], observer: Observer | None) -> None:
         super().__init__()
-        self.observer, self.unsaved = observer, set(memory)
+        self.observer, self.unsaved = observer, memory
         self.saved: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
 
     @classmethod

@@ -16,6 +16,7 @@ from dagnorm.frontends.build.rerun import Rerun
 from dagnorm.frontends.torch import aten, hollow
 from dagnorm.frontends.torch.memory import Memory
 from dagnorm.frontends.torch.operators import Operator, tensors_in
+from dagnorm.frontends.torch.rows import is_row_by_row
 from dagnorm.frontends.torch.signature import Signature
 from dagnorm.frontends.torch.state import Sandbox, own_tensors, storage_id
 from dagnorm.frontends.torch.watcher import Watcher
@@ -30,6 +31,7 @@ _SHAPE_ONLY = frozenset(
 _UNINITIALISED = frozenset(
     ["empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"]
 )
+_SETTINGS = frozenset([int, float, bool, type(None)])
 _OVERWRITES = frozenset(["copy", "fill", "zero"])
 _COPIES = frozenset(
     [
@@ -49,19 +51,22 @@ class Call(NamedTuple):
 class _Operands:
     """An operator's arguments by name, with the value of each tensor in its place."""
 
-    def __init__(self, tracer: "Tracer", arguments: dict[str, Any]) -> None:
+    def __init__(self, read: Callable[[Tensor], Value], arguments: dict[str, Any]) -> None:
         self.read: list[Value] = []
         self.dtypes: dict[Node, torch.dtype] = {}  # of those that depend on the input
-        self._tracer = tracer
-        self.named = {key: self._resolved(value) for key, value in arguments.items()}
+        self._read = read
+        self.named = {
+            key: value if type(value) in _SETTINGS else self._resolved(value)
+            for key, value in arguments.items()
+        }
         self.nodes = tuple(value for value in self.read if isinstance(value, Node))
 
     def _resolved(self, arg: Any) -> Any:
         if isinstance(arg, list | tuple):
             return [item if type(item) is int else self._resolved(item) for item in arg]
-        if type(arg) in (int, float, bool) or not isinstance(arg, Tensor):
+        if not isinstance(arg, Tensor):
             return arg
-        self.read.append(value := self._tracer.read(arg))
+        self.read.append(value := self._read(arg))
         if isinstance(value, Node):
             self.dtypes[value] = arg.dtype
         return value
@@ -80,6 +85,7 @@ class Tracer(Watcher):
         self.pinned: dict[Constant, Tensor] = {}  # constants whose values shaped the trace
         self.live: set[Constant] = set()  # those that are looked up on their module at each use
         self.dtypes: set[torch.dtype] = set()  # that the input went through
+        self.row_by_row = True  # so far it has called only what treats each row alike
         self._inputs: list[Node] = []
         self._paths = {id(module): path for path, module in sandbox.modules.items()}
         self._module_call = nn.Module._call_impl.__code__
@@ -105,6 +111,9 @@ class Tracer(Watcher):
         if isinstance(value, Node) and value.origin is None:
             moves.label(value, self._path(), "view")
         return value
+
+    def on_function(self, name: str, args: Sequence[Any]) -> None:
+        self.row_by_row = self.row_by_row and is_row_by_row(name, args)
 
     def takes_whole(self, module: nn.Module, x: Tensor) -> bool:
         return isinstance(self.read(x), Node)
@@ -132,6 +141,7 @@ class Tracer(Watcher):
     def on_operator(
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
+        self.row_by_row &= self.in_function  # TorchScript's calls cannot be seen
         result, values = self._followed(operator, args, kwargs)
         if not operator.is_incidental:
             self.calls.append(Call(operator, values))
@@ -149,7 +159,7 @@ class Tracer(Watcher):
             return operator.op(*args, **kwargs), ()
         if name in _OVERWRITES and memory.is_patched(args[0]):
             arguments["self"] = None
-        operands = _Operands(self, arguments)
+        operands = _Operands(self.read, arguments)
         batches = [] if self.compute or not operands.nodes else hollow.batches(operator, args)
         if batches:
             result = hollow.run(operator, args, kwargs, batches)
@@ -164,20 +174,23 @@ class Tracer(Watcher):
         return result, values
 
     def _name_tensors(self) -> None:
-        named = set()
+        named, keys = set(), self.sandbox.memory
         for path, module in self.sandbox.modules.items():
             for name, tensor in own_tensors(module):
+                if id(tensor) in named or id(tensor) not in keys:
+                    continue
                 leaf = Constant(
                     partial(getattr, module, name),
                     example=tensor,
                     name=f"{path}.{name}" if path else name,
                     trainable=name in module._parameters,
                 )
-                self.memory.name(tensor, leaf)
+                self.memory.name(keys[id(tensor)], tensor, leaf)
                 self.live.add(leaf)
                 named.add(id(tensor))
         for name, tensor in self.sandbox.snapshot.named_tensors(leave_out=named):
-            self.memory.name(tensor, Constant.of(tensor, name))
+            if id(tensor) in keys:
+                self.memory.name(keys[id(tensor)], tensor, Constant.of(tensor, name))
 
     def on_output(self, tensor: Tensor) -> Node:
         value = self.read(tensor)
@@ -212,7 +225,7 @@ class Tracer(Watcher):
         """Return what each result of an op holds. None leaves a view to be followed by strides."""
         name, nodes = operator.name, operands.nodes
         if name in _UNINITIALISED:
-            return [Constant.of(torch.zeros_like(results[0]))]
+            return [None] if not results[0].numel() else [Constant.of(torch.zeros_like(results[0]))]
         if name in _SHAPE_ONLY and (nodes or operands.named.get("self", 0) is None):
             return [Constant.of(results[0].clone())]
         refused = partial(self._refused, operator, operands, results)
@@ -244,6 +257,8 @@ class Tracer(Watcher):
             return value
         if isinstance(value, Node) and isinstance(value.op, refusal.Refused) and not value.origin:
             self.reruns[value] = Rerun(operator, operands.named, operands.dtypes, 0)
+        if not any(result.numel() for result in results[1:]):
+            return [value, *[None] * len(results[1:])]
         return [value, *refused("only its first result can be followed", first=1)]
 
     def _refused(

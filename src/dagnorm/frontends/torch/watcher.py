@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from dagnorm.frontends.build import registry
 from dagnorm.frontends.torch.operators import Operator
+from dagnorm.frontends.torch.outputs import with_entries
 from dagnorm.frontends.torch.signature import Signature
 from dagnorm.frontends.torch.state import Sandbox
 
@@ -30,6 +31,7 @@ class Watcher:
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
         self.activations = list(filter(registry.module_rule, sandbox.modules.values()))
+        self.in_function = False  # within a torch function that Python called
         self.busy = False  # while we are at work, our own tensor operations pass unseen
 
     def on_operator(
@@ -44,6 +46,9 @@ class Watcher:
 
     def on_escape(self, tensor: Tensor, call: str, by_value: bool) -> None:
         """Note that Python reads a tensor's values, or its memory, past the dispatcher."""
+
+    def on_function(self, name: str, args: Sequence[Any]) -> None:
+        """Note that the model's code calls a torch function or reads a tensor's attribute."""
 
     def takes_whole(self, module: nn.Module, x: Tensor) -> bool:
         """Whether a registered module's call counts as one, or is followed op by op."""
@@ -62,7 +67,7 @@ class Watcher:
         forwards = {module: partial(self._activation, module) for module in self.activations}
         with self.sandbox.running(self._operator, forwards), _Functions(self):
             self.unseen(self.before_call, copies)
-            outputs = signature.call(self.sandbox.model, copies)
+            outputs = self.unseen(with_entries, signature.call(self.sandbox.model, copies))
             return [self.unseen(self.on_output, y) for y in outputs]
 
     def unseen(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -95,12 +100,19 @@ class _Functions(TorchFunctionMode):
         name, kwargs, watcher = getattr(func, "__name__", ""), kwargs or {}, self.watcher
         if name in _GRADIENT_HOOKS:  # no gradient will come
             return None if name == "retain_grad" else RemovableHandle(OrderedDict())
-        if name in _SPECIAL and not watcher.busy:
+        if watcher.busy:
+            return func(*args, **kwargs)
+        watcher.on_function(name, (*args, *kwargs.values()))
+        if name in _SPECIAL:
             if name != "pad":
                 watcher.unseen(watcher.on_escape, args[0], name, name in _READS_VALUES)
             elif func is functional.pad and "circular" in (*args[2:3], kwargs.get("mode")):
                 return _wrapped(args[0], args[1] if len(args) > 1 else kwargs["pad"])
-        return func(*args, **kwargs)
+        watcher.in_function = True
+        try:
+            return func(*args, **kwargs)
+        finally:
+            watcher.in_function = False
 
 
 def _wrapped(x: Tensor, widths: Sequence[int]) -> Tensor:
