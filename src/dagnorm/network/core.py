@@ -93,8 +93,5 @@ def _flattened(inputs: Iterable[Any]) -> Iterator[Any]:
     for item in inputs:
         parts = list(item.values()) if isinstance(item, Mapping) else item
         inner = list(_flattened(parts)) if isinstance(parts, list | tuple) else []
-        yield from (
-            inner
-            if inner and getattr(inner[0], "ndim", 0) and torch.is_tensor(inner[0])
-            else [item]
-        )
+        batched = inner and isinstance(inner[0], Tensor) and inner[0].ndim > 0
+        yield from inner if batched else [item]

@@ -61,17 +61,20 @@ def _range(node: Node) -> tuple[float, float] | None:
     if isinstance(op, Softmax):
         return None if op.log else (0, 1)
     if is_step("clamp", node):
-        return op.arguments if None not in op.arguments else None  # type: ignore[no-any-return]
+        return op.arguments if None not in op.arguments else None
     return next((ends for name, ends in _RANGES.items() if is_step(name, node)), None)
 
 
 def _mapped(node: Node, ranges: list[tuple[float, float]]) -> tuple[float, float]:
     op: Any = node.op
-    if isinstance(op, Affine):
-        ends = [
-            sorted((s * low, s * high)) for s, (low, high) in zip(op.scales, ranges, strict=True)
-        ]  # type: ignore[operator,type-var]
-        return tuple(sum(part[i] for part in ends) + (op.shift or 0) for i in (0, 1))  # type: ignore[return-value]
+    if isinstance(node.op, Affine):
+        low = high = op.shift or 0.0
+        for scale, ends in zip(op.scales, ranges, strict=True):
+            low, high = (
+                low + min(scale * end for end in ends),
+                high + max(scale * end for end in ends),
+            )
+        return low, high
     if isinstance(op, Stencil):
         sums = op.compute(node, [torch.ones(1, *node.inputs[0].shape, dtype=torch.float64)], {})
         corners = [float(total) * end for total in sums.aminmax() for end in ranges[0]]

@@ -175,24 +175,23 @@ def _openings(places: list[Node], cuts: _Cuts, kept: set[Node]) -> Iterator[Open
         if node in kept or cuts.inside.get(node):
             groups.setdefault(cuts.group(node), []).append(node)
     for last, members in groups.items():
-        kind, node = _kind(members) if last in cuts.nodes else ("gate", last)
-        yield Opening(kind, node.call, node.path)
+        yield _named(members) if last in cuts.nodes else Opening("gate", last.call, last.path)
 
 
-def _kind(members: list[Node]) -> tuple[Any, Node]:
+def _named(members: list[Node]) -> Opening:
     """Name a cut after the most telling of the ops in it."""
     reasons = {_reason(node): node for node in reversed(members)}
     roots = [node for node in members if "sqrt" in node.call.casefold()]
     softmax = refusal.PRODUCT in reasons and reasons.get(refusal.INNER_SOFTMAX)
     batch = next((n for r, n in reasons.items() if r.startswith(refusal.BATCH_STATISTICS)), None)
-    candidates = {
+    candidates: dict[Any, Any] = {
         "attention": reasons.get(refusal.ATTENTION) or softmax,
         "embedding": reasons.get(refusal.EMBEDDING),
         "normalisation": reasons.get(refusal.NORMALISATION) or batch or next(iter(roots), None),
         "product": reasons.get(refusal.PRODUCT),
         "other": members[0],
     }
-    return next((kind, node) for kind, node in candidates.items() if node)
+    return next(Opening(kind, node.call, node.path) for kind, node in candidates.items() if node)
 
 
 def _reason(node: Node) -> str:

@@ -72,7 +72,7 @@ class _Entrywise(refusal.Refused):
 
     def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
         if self.name != "product":
-            return getattr(torch, self.name)(inputs[0])  # type: ignore[no-any-return]
+            return getattr(torch, self.name)(inputs[0])
         lacking = [len(node.shape) + 1 - x.ndim for x in inputs]
         ranked = [x[(slice(None), *[None] * n)] for x, n in zip(inputs, lacking, strict=True)]
         return reduce(torch.mul, ranked)

@@ -12,6 +12,7 @@ from dagnorm.errors import DagnormError, UnsupportedModelError
 from dagnorm.frontends.build import opening, refusal, rerun
 from dagnorm.frontends.torch import check
 from dagnorm.frontends.torch.signature import Signature
+from dagnorm.frontends.torch.snapshot import Snapshot
 from dagnorm.frontends.torch.state import LOCK, Sandbox, own_tensors
 from dagnorm.frontends.torch.tracer import Tracer
 from dagnorm.network import Network
@@ -63,6 +64,9 @@ def capture(
 
 class _Capture:
     """Called at each use of a network, it returns a DAG that is true of the model now."""
+
+    _snapshot: Snapshot
+    _fixed: set[int]  # the ids of tensors that are held, where others are looked up on a module
 
     def __init__(self, model: nn.Module, signature: Signature, opens: bool, checks: bool) -> None:
         self.model, self.signature, self.opens, self.checks = model, signature, opens, checks

@@ -173,7 +173,8 @@ def _read_array(array: Any) -> Items:
 
 def _write_array(array: Any, then: Items, now: Items) -> None:
     if array.dtype != object and array.flags.writeable and then.keys() == now.keys():
-        array.flat = np.frombuffer(*then.values(), array.dtype)
+        (contents,) = then.values()
+        array.flat = np.frombuffer(contents, array.dtype)
 
 
 def _read_script(module: Any) -> Items:

@@ -99,7 +99,8 @@ class Sandbox:
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yield a module's parameters, buffers and tensor attributes."""
-    for group in module._parameters, module._buffers, vars(module):
+    groups: list[Any] = [module._parameters, module._buffers, vars(module)]
+    for group in groups:
         yield from [item for item in group.items() if issubclass(type(item[1]), Tensor)]
 
 
