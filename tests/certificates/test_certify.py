@@ -176,6 +176,15 @@ def test_token_ids_stay_integers():
     assert certify(model, tokens[:, None], tokens, sample="holdout").empirical_risk == 0
 
 
+def test_an_opened_network_is_certified_on_a_hold_out_only():
+    layers = nn.Embedding.from_pretrained(torch.eye(3)), nn.LayerNorm(3), nn.Flatten()
+    tokens = RNG.integers(3, size=(100, 1))
+    opened = capture(nn.Sequential(*layers), torch.tensor(tokens[:2]), unsupported="open")
+    assert certify(opened, tokens, tokens, sample="holdout").empirical_risk == 0
+    with pytest.raises(UnsupportedModelError, match="opened network"):
+        certify(opened, tokens, tokens, sample="training", x_range=(0, 2))
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("sample", ["holdout", "training"])
 def test_it_follows_the_models_device(sample):

@@ -147,7 +147,7 @@ def _clipping_matters(cert: Findings) -> bool:
 
 
 def _clipping_moves_r2(cert: Findings) -> bool:
-    raw, clipped = cert.measured and cert.measured.r2, cert.empirical_r2
+    raw, clipped = cert.measured.r2 if cert.measured else None, cert.empirical_r2
     return raw is not None and clipped is not None and abs(raw - clipped) > _MATERIAL_R2
 
 

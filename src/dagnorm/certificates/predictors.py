@@ -37,7 +37,7 @@ class Predictor:
     noise, gives_scores, rows_are_separate = 0.01, False, False
 
     def __init__(self, model: Any) -> None:
-        self._model = model if callable(model) else getattr(model, "predict", None)
+        self._model: Any = model if callable(model) else getattr(model, "predict", None)
         if not callable(self._model):
             raise DagnormError(
                 f"A {type(model).__name__} cannot be called on a batch. Pass an nn.Module, a "

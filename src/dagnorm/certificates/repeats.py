@@ -27,7 +27,7 @@ def row_marks(batch: Batch) -> NDArray[np.uint64]:
     flat = _as_columns(batch.given).reshape(len(batch.y), -1)
     spread = flat[:, :: -(-flat.shape[1] // _COLUMNS)]
     columns = np.column_stack([label_numbers(batch.y), spread]).astype(np.float64)
-    bits = np.ascontiguousarray(columns).view(np.uint64)
+    bits: Any = np.ascontiguousarray(columns).view(np.uint64)
     return (bits ^ bits >> np.uint64(32)) @ _multipliers()[: bits.shape[1]]
 
 

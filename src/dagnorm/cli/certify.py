@@ -1,52 +1,141 @@
-"""``dagnorm certify``: bound a saved model's true risk from new rows."""
+"""``dagnorm certify``: bound the true error of a saved model, or of a table's predictions."""
+
+from __future__ import annotations
 
 from dataclasses import replace
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import dagnorm as dn
 from dagnorm.cli.output import JsonFlag, ReportOption, check_is_new, deliver
 from dagnorm.cli.table_options import (
+    DayfirstOption,
     DecimalOption,
     DeltaOption,
+    DetailsFlag,
     EncodingOption,
-    SavedArgument,
+    HeaderOption,
     SheetOption,
-    TableArgument,
     read_rows,
 )
-from dagnorm.document import Picture
+from dagnorm.document import Folded, Picture
 from dagnorm.errors import DagnormError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from dagnorm.certificates import Certificate
+
+_MOST_NUMBERED_CLASSES = 20
+_FORMS = (
+    "Give a model and a table, or one table with --predictions COLUMN and --target COLUMN. "
+    "--y-range and --task go with --predictions, as a model knows its own."
+)
 
 
 def certify(
-    model: SavedArgument,
-    table: TableArgument,
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="[MODEL] TABLE",
+            help="A model that fit saved and a table of new rows, or just a table of predictions.",
+        ),
+    ],
     target: Annotated[
         str | None,
         typer.Option(metavar="COLUMN", help="The labels. Default: the column that fit learnt."),
     ] = None,
+    predictions: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="Any model's predictions, in place of MODEL."),
+    ] = None,
+    y_range: Annotated[
+        tuple[float, float] | None,
+        typer.Option(metavar="LOW HIGH", help="Clip to this, to certify the mean errors and R²."),
+    ] = None,
+    task: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="regression or classification, if numbers may be either."
+        ),
+    ] = None,
     delta: DeltaOption = 0.05,
+    header: HeaderOption = None,
     decimal: DecimalOption = None,
+    dayfirst: DayfirstOption = None,
     encoding: EncodingOption = None,
     sheet: SheetOption = None,
+    details: DetailsFlag = False,
     as_json: JsonFlag = False,
     report: ReportOption = None,
 ) -> None:
-    """Bound a saved model's true error from rows not used for training or tuning."""
+    """Bound a model's true error from rows not used for training or tuning.
+
+    \b
+      dagnorm certify houses.dagnorm new.csv
+      dagnorm certify scored.csv --predictions guess --target price
+    """
     from dagnorm.certificates.display import describe
 
-    check_is_new(report, model, table)
-    regressor = dn.load(model)
-    target = target or regressor.target_name_
-    if target is None:
-        raise DagnormError(f"{model} does not know the name of its labels. Pass --target COLUMN.")
-    rows = read_rows(
-        regressor, table, target=target, decimal=decimal, encoding=encoding, sheet=sheet
-    )
-    certificate = regressor.certify(rows, rows[target], delta=delta)
-    picture = Picture("How each bound falls with the rows.", lambda: dn.plots.bounds(certificate))
-    document = replace(describe(certificate), pictures=[picture])
-    data = {"model": str(model), "table": str(table), "target": target, "certificate": certificate}
-    deliver(document, data, as_json=as_json, report=report)
+    check_is_new(report, *files)
+    reading = {"header": header, "decimal": decimal, "dayfirst": dayfirst}
+    options: dict[str, Any] = {**reading, "encoding": encoding, "sheet": sheet}
+    if predictions is None and len(files) == 2 and y_range is None and task is None:
+        model = dn.load(files[0])
+        if (target := target or model.target_name_) is None:
+            raise DagnormError(
+                f"{files[0]} does not know the name of its labels. Pass --target COLUMN."
+            )
+        rows = read_rows(model, files[1], target=target, **options)
+        certificate = model.certify(rows, rows[target], delta=delta)
+        source = {"model": str(files[0])}
+    elif predictions is not None and target is not None and len(files) == 1:
+        if predictions == target:
+            raise DagnormError("--predictions and --target name the same column. Name two.")
+        rows = dn.read_table(files[0], target=target, columns={predictions: "either"}, **options)
+        certificate = _of_predictions(rows.iloc[:, 0], rows.iloc[:, -1], task, y_range, delta)
+        source = {"predictions": predictions}
+    else:
+        raise DagnormError(_FORMS)
+
+    document = describe(certificate)
+    *plain, folded = document.blocks
+    if isinstance(folded, Folded) and (certificate.y_range or certificate.task != "regression"):
+        curves = Picture("Each bound against the rows.", lambda: dn.plots.bounds(certificate))
+        document = replace(
+            document, blocks=[*plain, replace(folded, blocks=[*folded.blocks, curves])]
+        )
+    data = source | {"table": str(files[-1]), "target": target, "certificate": certificate}
+    deliver(document.unfolded() if details else document, data, as_json=as_json, report=report)
+
+
+def _of_predictions(
+    predicted: pd.Series, y: pd.Series, task: Any, y_range: tuple[float, float] | None, delta: float
+) -> Certificate:
+    from dagnorm.certificates import collect_predictions, conclude
+    from dagnorm.certificates.setting import NO_RANGE
+    from dagnorm.tables.cells import spelling
+
+    if (missing := predicted.isna()).any():
+        raise DagnormError(
+            f"Line {missing.idxmax()} has a label and no prediction. Leaving out the rows that a "
+            "model could not answer would flatter it, so fill them in."
+        )
+    if predicted.dtype.kind != "f" or y.dtype.kind != "f":
+        if task == "regression":
+            raise DagnormError("Regression needs numbers in both columns, and one holds classes.")
+        if "b" not in (predicted.dtype.kind, y.dtype.kind):
+            predicted, y = (column.astype(object).map(spelling) for column in (predicted, y))
+        task = task or "classification"
+    elif task is None:
+        whole = (y % 1 == 0).all() and (predicted % 1 == 0).all()
+        if y.isin([0, 1]).all() or (whole and y.nunique() <= _MOST_NUMBERED_CLASSES):
+            raise DagnormError(
+                "The labels are a few whole numbers, which may be classes or amounts. Pass --task "
+                "classification or --task regression."
+            )
+        task = "regression"
+    labels = NO_RANGE if y_range is None and task == "regression" else y_range
+    return conclude(collect_predictions(predicted, y, task=task, y_range=labels), delta=delta)
