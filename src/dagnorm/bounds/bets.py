@@ -18,7 +18,7 @@ from dagnorm.errors import DagnormError
 RATES = np.array([0.99, *(2.0**-j for j in range(1, 11))])
 """The shares η of the stake that the bets on a mean put at risk."""
 
-_LOG_WEIGHTS = np.log([1 / 2, *[1 / 20] * 10])
+LOG_WEIGHTS = np.log([1 / 2, *[1 / 20] * 10])
 _VARIANCE_RATES = 2.0 ** np.arange(-4, 16)
 
 
@@ -53,7 +53,7 @@ def betting_from_costs(costs: Sequence[float], *, n: int, delta: float, bits: fl
     spent = np.array(costs) * (1 + 4 * SLACK)
 
     def possible(p: float) -> bool:
-        return bool(np.logaddexp.reduce(_LOG_WEIGHTS - n * (spent + np.log1p(-RATES * p))) < goal)
+        return bool(np.logaddexp.reduce(LOG_WEIGHTS - n * (spent + np.log1p(-RATES * p))) < goal)
 
     return min(above(outer_root(possible, 0.0, 1.0)), 1.0)
 
