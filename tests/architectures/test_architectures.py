@@ -119,6 +119,19 @@ def test_the_symbol_is_the_block_matrix_of_examples_3_and_4(name):
     np.testing.assert_array_equal(graph.adjacency().fixed.toarray(), expected[1])
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_two_layer_network_can_be_scripted():
+    net = build("two_layer")
+    np.testing.assert_allclose(output(torch.jit.script(net)), output(net))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_dead_network_has_a_graph_and_gives_no_notice():
+    net = build("resnet")
+    torch.nn.init.zeros_(net.V.weight)
+    assert not net.to_graph()(X).any()
+
+
 def test_a_densenet_has_the_papers_shapes():
     net = DenseNet(3, 5, 2, 4, 3)
     assert [matrix(W).shape for W in net.W] == [(4, 5), (8, 7), (12, 9)]

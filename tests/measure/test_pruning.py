@@ -100,7 +100,7 @@ def test_a_weight_that_a_mask_cannot_reach_alone_is_refused_and_left_as_it_was(b
         ({"tolerance": 1, "rounds": 10**9}, "At most 118 weights"),
         ({"amount": 0.5, "allocation": "lamp"}, "allocation"),
         ({"amount": 0.5, "exclude": ["4.wieght"]}, "Did you mean '4.weight'"),
-        ({"amount": 0.5, "exclude": [nn.Linear(1, 1)]}, "a Linear, which names no weights"),
+        ({"amount": 0.5, "exclude": [nn.Linear(1, 1)]}, "the Linear holds no weights"),
         ({"amount": 0.5, "exclude": "*"}, "nothing to prune"),
     ],
 )
@@ -114,7 +114,14 @@ def test_removing_nothing_takes_any_number_of_rounds():
 
 
 @pytest.mark.parametrize(
-    "exclude", [lambda m: "4", lambda m: ["4.weight"], lambda m: m[4], lambda m: iter(["[34].*"])]
+    "exclude",
+    [
+        lambda m: "4",
+        lambda m: ["4.weight"],
+        lambda m: m[4],
+        lambda m: [m[4].weight],
+        lambda m: iter(["[34].*"]),
+    ],
 )
 def test_excluded_weights_get_no_mask_and_count_for_nothing(exclude):
     pruned = model()

@@ -21,13 +21,13 @@ class Architecture(nn.Module):
     trainable map has a bias, which is an edge from one constant input.
     """
 
-    widths: tuple[int, ...]
-    """The ReLUs of each layer or block."""
+    outputs = 1  # for a pickled module that predates the argument
 
     def __init__(self, d: int, bias: bool, outputs: int) -> None:
         super().__init__()
         self.d, self.outputs = size("d", d), size("outputs", outputs)
         self.has_bias = bool(bias)
+        self.widths: tuple[int, ...] = ()  # the ReLUs of each layer or block
 
     @property
     def input_shape(self) -> tuple[int]:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from dagnorm.errors import DagnormError, UnsupportedModelError, notify, suggestion
+from dagnorm.measure.prunable import Spared
 from dagnorm.network.constants import Constant, ancestry
 from dagnorm.network.dag import Dag
 from dagnorm.network.ops import Convolution, Linear
@@ -26,7 +27,7 @@ class Maskable:
         return self.uses[0].origin.shape
 
 
-def maskable(dag: Dag, model: nn.Module, exclude: Sequence[str | nn.Module]) -> dict[str, Maskable]:
+def maskable(dag: Dag, model: nn.Module, exclude: Sequence[Spared]) -> dict[str, Maskable]:
     """Return the weights by name, or refuse if a mask on one would change other edges."""
     owners: dict[int, list[tuple[nn.Module, str]]] = {}
     for module in model.modules():
@@ -66,23 +67,22 @@ def maskable(dag: Dag, model: nn.Module, exclude: Sequence[str | nn.Module]) -> 
     return {str(leaf.name).removesuffix("_orig"): weight for leaf, weight in weights.items()}
 
 
-def _selected(model: nn.Module, item: str | nn.Module) -> list[nn.Parameter]:
-    """Return the parameters of a module, or those whose name or module a pattern matches."""
-    if any(item is module for module in model.modules()):
-        assert isinstance(item, nn.Module)
-        return list(item.parameters())
+def _selected(model: nn.Module, item: Spared) -> list[nn.Parameter]:
+    """Return the parameters that are this item, belong to it, or match it as a pattern."""
+    own = {id(part) for part in (item.parameters() if isinstance(item, nn.Module) else [item])}
+    patterns = [item, f"{item}_orig", f"{item}.*"] if isinstance(item, str) else []
+    named = dict(model.named_parameters(remove_duplicate=False))
     found = [
         parameter
-        for name, parameter in model.named_parameters(remove_duplicate=False)
-        if isinstance(item, str)
-        and any(fnmatchcase(name, item + tail) for tail in ("", "_orig", ".*"))
+        for name, parameter in named.items()
+        if id(parameter) in own or any(fnmatchcase(name, pattern) for pattern in patterns)
     ]
     if not found:
-        names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
-        shown = repr(item) if isinstance(item, str) else f"a {type(item).__name__}"
+        shown = repr(item) if patterns else f"the {type(item).__name__}"
+        near = suggestion(str(item), [*named, *(name.rpartition(".")[0] for name in named)])
         raise DagnormError(
-            f"{argument('exclude')} has {shown}, which names no weights of this model."
-            f"{suggestion(str(item), names)} Give modules, or the names of modules or weights."
+            f"In {argument('exclude')}, {shown} holds no weights of this model.{near} Give its "
+            "modules or weights, or their names."
         )
     return found
 

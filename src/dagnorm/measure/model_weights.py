@@ -16,7 +16,7 @@ from dagnorm.frontends.torch.snapshot import Snapshot
 from dagnorm.magnitude import Magnitude
 from dagnorm.measure.allocation import layer_scores
 from dagnorm.measure.maskable import maskable
-from dagnorm.measure.prunable import Ends, Mask, Prunable, corners, mask_weight
+from dagnorm.measure.prunable import Ends, Mask, Prunable, Spared, corners, mask_weight
 from dagnorm.network import Network
 from dagnorm.network.constants import Constant
 from dagnorm.network.core import current_dag
@@ -33,7 +33,7 @@ class ModelWeights(Prunable):
         network: Network,
         inputs: list[Floats] | None,
         ranges: list[Ends],
-        exclude: Sequence[str | nn.Module],
+        exclude: Sequence[Spared],
     ) -> None:
         if network.model is None:
             raise DagnormError("An ONNX file has no modules to mask. Prune the PyTorch model.")

@@ -15,7 +15,7 @@ from dagnorm.magnitude import Magnitude, Magnitudes
 from dagnorm.measure.allocation import Totals, layer_scores
 from dagnorm.measure.neuron_changes import NeuronChanges
 from dagnorm.measure.protocol import Measurable, Per
-from dagnorm.measure.prunable import Mask, Prunable, corners, mask_weight
+from dagnorm.measure.prunable import Mask, Prunable, Spared, corners, mask_weight
 from dagnorm.measure.results import LayerMass, Summary
 from dagnorm.network.attribution import NO_SHARES
 from dagnorm.network.rule import Rule
@@ -90,7 +90,7 @@ class NeuronLevel(Measurable):
             edges=counts,
         )
 
-    def prunable(self, exclude: Sequence[str | nn.Module]) -> Prunable:
+    def prunable(self, exclude: Sequence[Spared]) -> Prunable:
         if exclude:
             raise DagnormError(
                 f"A graph has no named layers for {argument('exclude')}. Make the edges that must "

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Protocol
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from dagnorm.magnitude import Magnitude
 from dagnorm.measure.changes import Changes
-from dagnorm.measure.prunable import Prunable
+from dagnorm.measure.prunable import Prunable, Spared
 from dagnorm.measure.results import LayerMass, Summary
 from dagnorm.network.dag import Opening
 from dagnorm.network.rule import Rule
@@ -40,4 +40,4 @@ class Measurable(Protocol):
 
     def summary(self) -> Summary: ...
 
-    def prunable(self, exclude: Sequence[str | nn.Module]) -> Prunable: ...
+    def prunable(self, exclude: Sequence[Spared]) -> Prunable: ...

@@ -13,6 +13,7 @@ from dagnorm.arrays import Floats
 from dagnorm.magnitude import Magnitude
 
 Mask = NDArray[np.bool_]
+Spared = str | nn.Module | nn.Parameter
 Ends = tuple[Floats, Floats]
 
 

@@ -7,12 +7,11 @@ from numbers import Integral, Real
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-from torch import nn
 
 from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError, UnsupportedModelError
 from dagnorm.magnitude import Magnitude
-from dagnorm.measure.prunable import Mask, Prunable
+from dagnorm.measure.prunable import Mask, Prunable, Spared
 from dagnorm.measure.subject import Subject, measurable
 from dagnorm.network.rule import Rule
 from dagnorm.ranges import Range
@@ -93,7 +92,7 @@ def prune(
     rounds: int = 1,
     x_range: Range = None,
     allocation: Allocation = "layers",
-    exclude: Iterable[str | nn.Module] | str | nn.Module = (),
+    exclude: Iterable[Spared] | Spared = (),
 ) -> Pruning:
     """Mask the weights that matter least, in place and across all layers at once.
 
@@ -104,7 +103,7 @@ def prune(
 
     ``allocation="layers"`` scores each weight against the rest of its layer. ``"global"`` ranks by
     raw path mass, which keeps the bound low and can wreck a deep model; a ``tolerance`` always
-    ranks so. ``exclude`` spares modules, given as such or by name, or weights; ``*`` is a wildcard.
+    ranks so. ``exclude`` spares modules or weights, given as such or by name; ``*`` is a wildcard.
 
     A model gets ``torch.nn.utils.prune`` masks on the weights of its linear and convolution ops,
     and never on biases or batch norm. A `Graph` gets zeros on its trainable edges.
@@ -114,10 +113,12 @@ def prune(
         raise DagnormError(f'{argument("allocation")} is "layers" or "global", not {allocation!r}.')
     network = measurable(subject, example, x_range)
     if tolerance is not None:
-        network.refuse_opened(f"A pruning {argument('tolerance')} on the outputs")
+        network.refuse_opened(f"Pruning by {argument('tolerance')} needs the output bound. That")
         allocation = "global"
-    single = isinstance(exclude, str | nn.Module) or not isinstance(exclude, Iterable)
-    weights = network.prunable([exclude] if single else list(exclude))  # type: ignore[arg-type, list-item]
+    spared: Any = (
+        [exclude] if isinstance(exclude, Spared) or not isinstance(exclude, Iterable) else exclude
+    )
+    weights = network.prunable([item for item in spared if item is not None])
     if not sum(weights.sizes.values()):
         raise DagnormError(
             "There is nothing to prune: no linear op has a trainable weight that is not excluded."

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dagnorm.errors import DagnormError
 from dagnorm.magnitude import Magnitude
 from dagnorm.measure.model_weights import ModelWeights
 from dagnorm.measure.protocol import Measurable, Per
-from dagnorm.measure.prunable import Ends, Prunable
+from dagnorm.measure.prunable import Ends, Prunable, Spared
 from dagnorm.measure.results import LayerMass, Summary
 from dagnorm.measure.tensor_changes import TensorChanges
 from dagnorm.network import Network, attribution, paths
@@ -44,7 +44,9 @@ class TensorLevel(Measurable):
         for node, sources in _layers(self.dag).items():
             mass, read = query.node_total(node), sum(map(query.node_total, sources), Magnitude())
             growth = mass / read if read else None
-            yield LayerMass(self._name(node), node.call, node.size, mass, growth, bool(self.opened))
+            cut = isinstance(node.op, Input) and node not in self.dag.model_inputs
+            op = f"cut at {node.call}" if cut else node.call
+            yield LayerMass(self._name(node), op, node.size, mass, growth, bool(self.opened))
 
     def heaviest(self, rule: Rule, k: int) -> Iterator[tuple[tuple[str, ...], Magnitude]]:
         def describe(stop: paths.Stop) -> str:
@@ -84,7 +86,7 @@ class TensorLevel(Measurable):
             opened=self.opened,
         )
 
-    def prunable(self, exclude: Sequence[str | nn.Module]) -> Prunable:
+    def prunable(self, exclude: Sequence[Spared]) -> Prunable:
         return ModelWeights(self.network, self.inputs, self._ranges(), exclude)
 
     def _ranges(self) -> list[Ends]:

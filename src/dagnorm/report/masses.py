@@ -72,7 +72,7 @@ def _operator(layer: LayerMass) -> str:
 
 def _as_curve(layers: Sequence[LayerMass], logs: NDArray[Any], low: float, high: float) -> Figure:
     ends = f", from {layers[0].mass.rounded_up(3)} to {layers[-1].mass.rounded_up(3)}"
-    figure, (panel,) = canvas(_title(layers) + ends, 4.2)
+    figure, (panel,) = canvas(_title(layers) + ends * (not layers[0].opened), 4.2)
     order = np.arange(len(layers))
     panel.plot(order, logs, color=BLUE, marker="." if len(layers) <= 200 else "", markersize=4)
     _mark_zeros(panel, order[np.isnan(logs)], np.full(len(layers), low)[np.isnan(logs)])
