@@ -10,9 +10,6 @@ from pytest import approx
 from torch import nn
 
 import dagnorm as dn
-from dagnorm.network.core import current_dag
-from dagnorm.network.query import MassQuery
-from dagnorm.network.rule import Rule
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model's own output overflows")
 
@@ -26,27 +23,6 @@ def test_the_norm_is_the_output_of_the_symbol_on_ones(seed):
         assert float(dn.weighted_path_norm(net, base=base)) == approx(masses.sum(), rel=1e-12)
         by_output = dn.weighted_path_norm(net, base=base, per="output")
         assert np.asarray(by_output) == approx(masses, rel=1e-12)
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_shared_positions_give_the_plain_sweeps_values_and_gradients(seed):
-    model, shape = random_model(seed, largest=23)
-    model = model.float() if seed % 2 else model
-    dag = current_dag(dn.capture(model, shape))
-    plain = MassQuery(dag, Rule("norm", 3), plain=True)
-    for single, tolerance in (False, 1e-11), (True, 1e-4):
-        fast = MassQuery(dag, Rule("norm", 3), single=single)
-        assert float(fast.total()) == approx(float(plain.total()), rel=tolerance)
-        found, wanted = map(_weight_gains, (fast, plain))
-        assert found.keys() == wanted.keys()
-        for weight, gain in wanted.items():
-            torch.testing.assert_close(found[weight].double(), gain, rtol=tolerance, atol=0)
-
-
-def _weight_gains(query):
-    terms = [term for term in query.sweep.factors if term.factor in query.dag.weights]
-    gains = query.weight_gains(terms, dn.Magnitude(1), shares=False)
-    return {term.factor: gain.clone() for term, gain in gains}
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -36,7 +36,14 @@ class TensorLevel(Measurable):
         refuse_opened(self.dag, what)
 
     def mass(self, rule: Rule, per: Per = None, *, single: bool = False) -> Any:
-        query = MassQuery(self.dag, rule, inputs=self.inputs, single=single, plain=per == "input")
+        query = MassQuery(
+            self.dag,
+            rule,
+            inputs=self.inputs,
+            single=single,
+            plain=per == "input",
+            total_only=not per,
+        )
         return query.by_input() if per == "input" else query.by_output() if per else query.total()
 
     def layers(self, rule: Rule) -> Iterator[LayerMass]:

@@ -49,7 +49,9 @@ def shares(
                     (factor, torch.where(share == 0, 0, share / factor.detach().to(share.device)))
                 )
         slopes = _chain(chained, leaves)
-        _accumulate(found, ((leaf, slope * leaves[leaf].detach()) for leaf, slope in slopes))
+        _accumulate(
+            found, ((c, (slope * leaves[c].detach()).to(query.device)) for c, slope in slopes)
+        )
         return found
 
 
@@ -60,7 +62,7 @@ def thresholds(dag: Dag, rule: Rule, *, log: bool) -> dict[Constant, Tensor]:
     batch norm, a reparametrisation or an activation, has no soft threshold.
     """
     dtype = model_dtype(dag)
-    query = MassQuery(dag, rule, single=dtype == torch.float32)
+    query = MassQuery(dag, rule, single=dtype == torch.float32, total_only=True)
     total = query.total(keep=True)
     if not log:
         check_fits(total, dtype)
@@ -123,7 +125,9 @@ def _differentiable(
         return tensor
 
     values = evaluate(dag.program, stand_in)
-    return MassQuery(dag, rule, inputs=inputs, values=values, single=single), leaves
+    return MassQuery(
+        dag, rule, inputs=inputs, values=values, single=single, total_only=True
+    ), leaves
 
 
 def trained_terms(query: MassQuery) -> list[Term]:

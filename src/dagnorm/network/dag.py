@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,17 +11,7 @@ from dagnorm.errors import UnsupportedModelError
 from dagnorm.network.constants import Values, ancestry, evaluate
 from dagnorm.network.devices import float64_device
 from dagnorm.network.ops import Input, Node
-from dagnorm.network.position_classes import PositionClasses, Shape
-from dagnorm.network.symbol import Symbol
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A symbol, with the site of each node and of the summed outputs."""
-
-    symbol: Symbol
-    sites: dict[Node, int]
-    end: int
+from dagnorm.network.position_classes import Shape
 
 
 @dataclass(frozen=True)
@@ -59,7 +49,7 @@ class Dag:
         self.nodes = ancestry([*self.inputs, *outputs])
         self.weights = list(dict.fromkeys(c for node in self.nodes for c in node.op.constants))
         self.program = ancestry(self.weights)
-        self._plans: dict[object, Plan] = {}
+        self.plans: dict[object, Any] = {}  # filled in by `plan.planned`
 
     @property
     def whole(self) -> "Dag":
@@ -94,19 +84,6 @@ class Dag:
                 if last_use[source] is node and source not in self.outputs:
                     known.pop(source, None)
         return [known[node].expand(len(inputs[0]), *node.shape) for node in self.outputs]
-
-    def plan(self, layouts: Sequence[PositionClasses], device: torch.device) -> Plan:
-        """Return the symbol for inputs whose axes are each flat or whole."""
-        key = (device, *(tuple(axis.count for axis in layout) for layout in layouts))
-        if key not in self._plans:
-            symbol = Symbol(device)
-            sites = dict(zip(self.inputs, map(symbol.source, layouts), strict=True))
-            for node in self.nodes:
-                if node not in sites:
-                    sites[node] = node.op.carry(node, symbol, [sites[n] for n in node.inputs])
-            end = symbol.total([sites[node] for node in self.outputs])
-            self._plans[key] = Plan(symbol, sites, end)
-        return self._plans[key]
 
 
 def refuse_opened(dag: Dag, what: str) -> None:

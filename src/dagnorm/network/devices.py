@@ -23,3 +23,8 @@ def in_float64(value: Tensor | float) -> Tensor:
     if not isinstance(value, Tensor):
         return torch.tensor(value, dtype=torch.float64)
     return (value if value.is_cpu else value.to(float64_device(value.device))).double()
+
+
+def beside(tensor: Tensor, other: Tensor) -> Tensor:
+    """Return a tensor on the device of another. It is quick where both are on the CPU."""
+    return tensor if tensor.is_cpu and other.is_cpu else tensor.to(other.device)

@@ -1,7 +1,8 @@
 """One question put to a network: a rule, the input masses and the weights, ready to sweep."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,18 +16,23 @@ from dagnorm.network.dag import Dag, row_shape
 from dagnorm.network.devices import CPU, float64_device
 from dagnorm.network.maps import Total
 from dagnorm.network.ops import Node
+from dagnorm.network.plan import planned
 from dagnorm.network.position_classes import Axis, PositionClasses, stored_shape
+from dagnorm.network.quick import QuickSweep
 from dagnorm.network.rule import Rule
 from dagnorm.network.scaled_sum import Band, ScaledSum
 from dagnorm.network.sweep import Sweep
 from dagnorm.network.symbol import Symbol, Term
+
+_T = TypeVar("_T")
 
 
 class MassQuery:
     """The masses and gains of a network. No result here has its q-th root taken.
 
     ``inputs`` holds the mass of each input entry, by default 1. ``plain`` gives every neuron an
-    entry of its own, which results by input need. ``single`` allows float32 products.
+    entry of its own, which results by input need. ``total_only`` is faster, and right
+    for `total`, `weight_gains` and `lost` alone. ``single`` lets the first two work in float32.
     """
 
     def __init__(
@@ -38,14 +44,15 @@ class MassQuery:
         values: Values | None = None,
         single: bool = False,
         plain: bool = False,
+        total_only: bool = False,
     ) -> None:
         self.dag, self.rule = dag, rule
         self.values = dag.values() if values is None else values
         self.device = _device(self.values, dag.weights)
         given = [np.ones(())] * len(dag.inputs) if inputs is None else inputs
         stored = [_stored(m, node, plain) for m, node in zip(given, dag.inputs, strict=True)]
-        self.plan = dag.plan([axes for axes, _ in stored], self.device)
-        self.sweep = Sweep(self.plan.symbol, rule, self.values, single=single)
+        self.plan = planned(dag, [axes for axes, _ in stored], self.device, total_only=total_only)
+        self.sweep = Sweep(self.plan.symbol, rule, self.values)
         self.sources = {
             Symbol.CONSTANT: scaled_sum.of_number(Magnitude(rule.constant), self.device)
         }
@@ -53,9 +60,14 @@ class MassQuery:
             tensor = torch.tensor(mass, device=self.device)
             self.sources[self.plan.sites[node]] = scaled_sum.of_tensor(tensor, rule.q)
         self._kept: dict[int, ScaledSum] = {}
+        self._dtypes = [torch.float64]  # those that the quick sweep has yet to fail in, next last
+        self._dtypes += [torch.float32] * (single and _float32_is_exact(self.device))
+        self._quick: QuickSweep | None = None
 
     def total(self, *, keep: bool = False) -> Magnitude:
         """Return the summed mass of the outputs. ``keep`` saves a sweep for what follows."""
+        if (total := self._quickly(lambda quick: quick.total(keep=keep))) is not None:
+            return total
         with self.sweeping():
             masses = self._masses() if keep else self.sweep.masses(self.sources, keep=())
             return scaled_sum.to_magnitude(masses[self.plan.end])
@@ -99,19 +111,15 @@ class MassQuery:
         self, terms: Sequence[Term], scale: Magnitude, *, shares: bool
     ) -> Iterator[tuple[Term, Tensor]]:
         """Yield ``scale · ∂total/∂abs(w)`` for some terms, times ``abs(w)`` with ``shares``."""
-        wanted, steps = set(terms), self.plan.symbol.steps
-        gains = self.sweep.gains(self.plan.end, scale)
-        while wanted:
+        results = self._quickly(lambda quick: quick.weight_gains(terms, scale, shares=shares))
+        results = results or self._plain_weight_gains(terms, scale, shares)
+        while True:
             # The context must not stay open across a yield, where it would leak to the caller.
             with self.sweeping():
-                site, gain = next(g for g in gains if not wanted.isdisjoint(steps[g[0]].terms))
-                found = [
-                    (t, self.sweep.weight_gain(t, self._masses()[t.source], gain, shares=shares))
-                    for t in steps[site].terms
-                    if t in wanted
-                ]
-            wanted.difference_update(term for term, _ in found)
-            yield from found
+                result = next(results, None)
+            if result is None:
+                return
+            yield result
 
     def lost(self, kept: Mapping[Constant, Tensor]) -> Magnitude:
         """Return the mass that goes when some weights are multiplied by masks of 0 and 1.
@@ -144,6 +152,31 @@ class MassQuery:
         except scaled_sum.NotFiniteError:
             raise not_finite(self.values, self.dag.weights) from None
 
+    def _quickly(self, ask: Callable[[QuickSweep], _T]) -> _T | None:
+        """Return the answer in the narrowest dtype that is sure of it, or None if none is."""
+        with self.sweeping():
+            while self._dtypes:
+                try:
+                    self._quick = self._quick or QuickSweep(
+                        self.sweep, self.sources, self._dtypes[-1]
+                    )
+                    return ask(self._quick)
+                except ArithmeticError:
+                    self._quick, self._dtypes = None, self._dtypes[:-1]
+        return None
+
+    def _plain_weight_gains(
+        self, terms: Sequence[Term], scale: Magnitude, shares: bool
+    ) -> Iterator[tuple[Term, Tensor]]:
+        wanted = set(terms)
+        for site, gain in self.sweep.gains(self.plan.end, scale):
+            for term in filter(wanted.__contains__, self.plan.symbol.steps[site].terms):
+                wanted.remove(term)
+                mass = self._masses()[term.source]
+                yield term, self.sweep.weight_gain(term, mass, gain, shares=shares)
+            if not wanted:
+                return
+
     def _masses(self) -> dict[int, ScaledSum]:
         if not self._kept:
             self._kept = self.sweep.masses(self.sources, keep=range(self.plan.end))
@@ -173,10 +206,17 @@ def _stored(
         first = mass[(slice(None),) * axis + (slice(1),)]
         if mass.strides[axis] == 0 or (mass == first).all():
             mass = first
-    return tuple(map(Axis, node.shape, mass.shape)), mass
+    sizes = zip(node.shape, mass.shape, strict=True)
+    return tuple(Axis.flat(n) if kept == 1 else Axis.whole(n) for n, kept in sizes), mass
 
 
 def _device(values: Values, weights: Sequence[Constant]) -> torch.device:
     """Sweep where the weights are, unless that device has no float64."""
     devices = (values[weight].device for weight in weights if not values[weight].is_cpu)
     return float64_device(next(devices, CPU))
+
+
+def _float32_is_exact(device: torch.device) -> bool:
+    """Whether float32 products keep all 24 bits. A user may have allowed TF32 or bfloat16."""
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return backend.matmul.fp32_precision in ("none", "ieee")

@@ -13,10 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dagnorm.errors import DagnormError
 from dagnorm.magnitude import Magnitude, Magnitudes
 
 REACH = 300
 _FLOAT_REACH = 1000
+_FEW_BANDS, _MOST_WORK = 8, 2**24  # a product multiplies each band by each
 _ABSENT = -(2**60)  # the exponent of a zero, below every real one
 
 
@@ -164,6 +166,11 @@ def _split(mantissas: Tensor, exponents: Tensor) -> ScaledSum:
     """Cut entries into as few bands as hold them, largest first."""
     bands = []
     while (top := int(exponents.max())) > _ABSENT:
+        if len(bands) > _FEW_BANDS and len(bands) ** 2 * (mantissas.numel() + 4096) > _MOST_WORK:
+            raise DagnormError(
+                "The weights, raised to the power q, spread over too wide a range to add up in "
+                "reasonable time. Use a smaller q; heaviest_paths gives the limit of large q."
+            )
         centre = top - REACH
         inside = exponents > centre - REACH
         shifts = (exponents - centre).clamp(min=-REACH).double()

@@ -35,7 +35,7 @@ class Lengths:
         for node in moves.dag.outputs:
             self._readers[node].append(None)
         self._found, self._folded = dict(starts), set[Node]()
-        moves.total(keep=True)  # names any weight that is not finite
+        moves.node_length(nodes[0])  # names any weight that is not finite
         with moves.sweeping():
             for node in nodes:
                 if node not in self._found and node not in self._folded:
@@ -121,7 +121,7 @@ class Lengths:
 def _as_matrix(kernel: Tensor, op: Convolution, sizes: tuple[int, ...]) -> Tensor:
     """Write a convolution out for each group. Each entry is a weight or zero, so none rounds."""
     which = np.zeros((1, 1), np.int64)  # the tap that joins an output to an input, or −1
-    for table, size in zip(op.taps, sizes, strict=True):
+    for table, size in zip((windows.table for windows in op.taps), sizes, strict=True):
         along = np.full((len(table), size + 1), -1)
         along[np.arange(len(table))[:, None], table] = np.arange(table.shape[1])
         outer, inner = which[:, None, :, None], along[None, :, None, :-1]

@@ -1,4 +1,4 @@
-"""The one sweep of the tensor level: masses forward through the symbol, and gains backward.
+"""The plain sweep of the tensor level: masses forward through the symbol, and gains backward.
 
 The *gain* of a neuron is the mass that one unit there would bring to the summed outputs.
 """
@@ -13,7 +13,8 @@ from torch import Tensor
 from dagnorm.magnitude import Magnitude
 from dagnorm.network import scaled_sum
 from dagnorm.network.constants import Values
-from dagnorm.network.maps import Contract, Scale
+from dagnorm.network.contract import Contract
+from dagnorm.network.maps import Scale
 from dagnorm.network.rule import Rule
 from dagnorm.network.scaled_sum import Band, ScaledSum
 from dagnorm.network.symbol import Symbol, Term, factor_value
@@ -25,21 +26,11 @@ Act = Callable[[Tensor, Any], Tensor]
 
 
 class Sweep:
-    """A symbol with its weights under one rule.
+    """A symbol with its weights under one rule, in float64 and with no limit on range."""
 
-    Masses are always held in float64. With ``single``, matrix products run in float32 wherever
-    that provably loses nothing but rounding.
-    """
-
-    def __init__(self, symbol: Symbol, rule: Rule, values: Values, *, single: bool = False) -> None:
+    def __init__(self, symbol: Symbol, rule: Rule, values: Values) -> None:
         self.symbol, self.rule = symbol, rule
-        self.single = single and _float32_is_exact(symbol.device)
-        self.factors = {
-            term: factor_value(term.factor, rule, values)
-            for step in symbol.steps
-            for term in step.terms
-            if term.factor is not None
-        }
+        self.factors = {t: factor_value(t.factor, rule, values) for t in symbol.weighted_terms}
         self._bands: dict[Term | float, ScaledSum] = {}
 
     def masses(
@@ -54,7 +45,6 @@ class Sweep:
         ``extra`` is added to the result of the terms that it names.
         """
         steps, masses = self.symbol.steps, dict(sources)
-        last_use = {term.source: site for site, step in enumerate(steps) for term in step.terms}
         for site, step in enumerate(steps):
             if not step.terms:
                 continue
@@ -67,15 +57,15 @@ class Sweep:
                 masses[site] = scaled_sum.concatenate(
                     [scaled_sum.add(part) for part in parts], step.axis
                 )
-            for term in step.terms:
-                if last_use[term.source] == site and term.source not in keep:
-                    masses.pop(term.source, None)
+            for source in self.symbol.last_reads[site]:
+                if source not in keep:
+                    del masses[source]
         return masses
 
     def carry(self, term: Term, mass: ScaledSum) -> list[Band]:
         """Return bands that add up to one term of a step."""
         act = term.map.largest if self.rule.largest else term.map.forward
-        return self._apply(term, act, mass, _SUM_BITS * term.map.sums)
+        return self._apply(term, act, mass, _SUM_BITS * (term.map.fan > 1))
 
     def gains(self, end: int, scale: Magnitude) -> Iterator[tuple[int, ScaledSum]]:
         """Yield each site with ``scale`` times its gain toward the scalar ``end``, last first."""
@@ -94,7 +84,7 @@ class Sweep:
         """Return the derivative in each ``abs(w)**q`` of a term, or with ``shares`` its product
         with ``abs(w)**q``. The tensor is an ordinary one, which may hold 0 or infinity.
         """
-        parts = [self._weight_gain(term, x, g, not shares) for x in mass for g in gain]
+        parts = [self._weight_gain(term, x, g) for x in mass for g in gain]
         if shares:
             weights = self._weights(term)
             parts = [
@@ -135,8 +125,6 @@ class Sweep:
         return results
 
     def _product(self, term: Term, act: Act, x: Band, w: Band, growth: int) -> Band:
-        if self.single and w.values.dtype != torch.float64 and (band := _in_single(act, x, w)):
-            return band
         if isinstance(term.map, Scale) and w.is_power_of_two:  # it moves the exponent alone
             values = act(x.values, None)
         elif term.source == Symbol.CONSTANT and x.is_power_of_two:
@@ -164,7 +152,7 @@ class Sweep:
             return scaled_sum.of_tensor(factor, q)
         return self._bands.setdefault(term, scaled_sum.of_tensor(factor, q))
 
-    def _weight_gain(self, term: Term, x: Band, gain: Band, may_round: bool) -> Band:
+    def _weight_gain(self, term: Term, x: Band, gain: Band) -> Band:
         """Fold the exponents into the operands where they fit, as the result is far larger."""
         if isinstance(term.map, Contract):
             x, gain = x.measured(), gain.measured()
@@ -174,28 +162,5 @@ class Sweep:
                 low, high = x.low - top + min(gain.low + bits, 0), gain.high + bits + _SUM_BITS
                 if low > -2 * scaled_sum.REACH and high < 2 * scaled_sum.REACH:
                     operands = scaled_sum.ldexp(x.values, -top), scaled_sum.ldexp(gain.values, bits)
-                    if self.single and may_round and x.low - top > -120 and high < _SINGLE_HIGH:
-                        operands = operands[0].float(), operands[1].float()
                     return Band(term.map.weight_gain(*operands))
         return Band(term.map.weight_gain(x.values, gain.values), x.exponent + gain.exponent)
-
-
-def _in_single(act: Act, x: Band, w: Band) -> Band | None:
-    """Try a matrix product in float32, and give up if range, not just rounding, was lost."""
-    x = x if 0 <= x.high - x.low < 100 else x.measured()
-    if not 0 <= x.high - x.low < 200:
-        return None
-    x = x.shifted(85 - math.ceil(x.high))
-    product = act(x.values.float(), w.values)
-    least, most = map(float, torch.aminmax(product))
-    # Either no term can have underflowed, or every sum dwarfs those that did.
-    if most < math.inf and (least > 2.0**-70 or x.low + _SINGLE_LOW >= -126):
-        low, high = (math.log2(least), math.log2(most)) if least else (_SINGLE_LOW, _SINGLE_HIGH)
-        return Band(product.double(), x.exponent, low, high)
-    return None
-
-
-def _float32_is_exact(device: torch.device) -> bool:
-    """Whether float32 products keep all 24 bits. A user may have allowed TF32 or bfloat16."""
-    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    return backend.matmul.fp32_precision in ("none", "ieee")

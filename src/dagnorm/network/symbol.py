@@ -4,10 +4,11 @@ Ops describe themselves through the methods of `Symbol`, in terms of full shapes
 share an entry is worked out here, once, so that no op and no sweep has to know.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from operator import mul
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,16 +17,23 @@ from torch import Tensor
 
 from dagnorm.network import maps
 from dagnorm.network.constants import Constant, Values
+from dagnorm.network.contract import Contract
 from dagnorm.network.position_classes import (
     Axis,
-    Indices,
     PositionClasses,
+    Reading,
     Shape,
+    class_means,
     common,
     read_through,
+    reshaped,
     stored_shape,
 )
+from dagnorm.network.readers import MeanReader, Reader, TableReader
 from dagnorm.network.rule import Rule
+from dagnorm.network.windows import ENTRIES_AT_ONCE, Windows, sliding
+
+_WORTH_AVERAGING = 2**18  # multiplications saved
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +49,7 @@ class Gate:
 Factor = float | Tensor | Constant | Gate
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Term:
     """``map(mass of the source step, abs(factor)**q)``."""
 
@@ -50,16 +58,16 @@ class Term:
     factor: Factor | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(NamedTuple):
     """The sum of its terms, or their concatenation along an axis. A source has no terms."""
 
     axes: PositionClasses
+    stored: Shape
     terms: tuple[Term, ...] = ()
     axis: int | None = None
 
 
-def factor_value(factor: Factor, rule: Rule, values: Values) -> Tensor | float:
+def factor_value(factor: Any, rule: Rule, values: Values) -> Tensor | float:
     """Return the signed weights that a factor has now."""
     if isinstance(factor, Constant):
         return values[factor]
@@ -67,13 +75,33 @@ def factor_value(factor: Factor, rule: Rule, values: Values) -> Tensor | float:
 
 
 class Symbol:
-    """Steps in topological order. A *site* is the index of one; site 0 is the constant input."""
+    """Steps in topological order. A *site* is the index of one; site 0 is the constant input.
+
+    ``gain_classes`` names, for some nodes, the positions whose gain is equal. Averaging masses over
+    those changes neither the total nor its gradient, and can spare most of a product. The masses
+    of later neurons are then only averages.
+    """
 
     CONSTANT = 0
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.steps = [Step(())]
+    def __init__(self, device: torch.device, gain_classes: Mapping[Any, PositionClasses]) -> None:
+        self.device, self.gain_classes = device, gain_classes
+        self.steps = [Step((), ())]
+        self._known: dict[tuple[Any, ...], Any] = {}  # deep models repeat the same few shapes
+        self._joined: dict[tuple[int, ...], int] = {}
+
+    @cached_property
+    def weighted_terms(self) -> list[Term]:
+        return [term for step in self.steps for term in step.terms if term.factor is not None]
+
+    @cached_property
+    def last_reads(self) -> list[list[int]]:
+        """For each step, the sites that no later one reads."""
+        last = {term.source: site for site, step in enumerate(self.steps) for term in step.terms}
+        found: list[list[int]] = [[] for _ in self.steps]
+        for source, site in last.items():
+            found[site].append(source)
+        return found
 
     def axes(self, site: int) -> PositionClasses:
         return self.steps[site].axes
@@ -83,89 +111,86 @@ class Symbol:
 
     def combine(self, shape: Shape, links: Sequence[tuple[int, Factor]]) -> int:
         """Sum sites, each times a factor. Sites and factors broadcast to ``shape``."""
-        operands = [self.axes(site) for site, _ in links]
-        shapes = [getattr(factor, "shape", ()) for _, factor in links]
-        axes = tuple(
-            Axis.whole(size)
-            if any(len(own) >= -i and own[i] > 1 for own in shapes)
-            else common([own[i] for own in operands if own], size)
-            for i, size in enumerate(shape, -len(shape))
-        )
-        terms = []
-        for (site, factor), own, weights in zip(links, operands, shapes, strict=True):
-            finer = (new if old.count > 1 else old for old, new in zip(own, axes, strict=False))
-            site = self._refined(site, tuple(finer))
-            terms.append(Term(site, maps.Scale(self._stored(site), weights), factor))
-        if not any(operands):  # the constant alone has no axes to give the result
-            flat = self._append(axes[len(shape) - len(shapes[0]) :], *terms)
-            return self._moved(flat, axes, maps.View(shapes[0], stored_shape(axes)))
-        return self._append(axes, *terms)
+        operands = tuple([(self.steps[s].axes, getattr(f, "shape", ())) for s, f in links])
+        axes, inputs = self._once(_summed_axes, shape, operands)
+        terms = [
+            Term(self._refined(site, finer), scale, None if _is_one(factor) else factor)
+            for (site, factor), (finer, scale) in zip(links, inputs, strict=True)
+        ]
+        if any(own for own, _ in operands):
+            return self._append(axes, *terms)
+        weights = operands[0][1]  # the constant alone has no axes to give the result
+        flat = self._append(axes[len(shape) - len(weights) :], *terms)
+        return self._append(axes, Term(flat, maps.View(weights, stored_shape(axes))))
 
     def stencil(
         self,
         site: int,
         axis: int,
-        taps: Indices,
-        weights: NDArray[np.float64],
+        windows: Windows,
+        weights: NDArray[np.float64] | None = None,
         *,
         maximum: bool = False,
     ) -> int:
-        """Along ``axis``, give position ``o`` the sum of ``weights[o] · x[taps[o]]``."""
-        axes = list(self.axes(site))
-        axes[axis], table = read_through(axes[axis], taps, weights)
-        factor = torch.as_tensor(weights[axes[axis].representatives].T, device=self.device)
-        stencil = (maps.WindowMaximum if maximum else maps.WindowSum)(
-            self._stored(site), axis, table, self.device
-        )
-        return self._append(tuple(axes), Term(site, stencil, factor))
+        """Along ``axis``, sum each window, times ``weights`` of shape (outputs, taps or 1)."""
+        axes, source = list(self.axes(site)), self.steps[site].stored
+        axes[axis], reading = read_through(axes[axis], windows, weights)
+        reader = TableReader((source[axis],), [reading], self.device)
+        target, factor = stored_shape(tuple(axes)), None
+        if weights is None and windows.width == 1:
+            return self._append(
+                tuple(axes), Term(site, maps.Gather(source, target, [axis], reader))
+            )
+        if weights is not None:
+            factor = torch.as_tensor(weights[reading.chosen, :, None], device=self.device)
+        kind = maps.WindowMaximum if maximum else maps.WindowSum
+        return self._append(tuple(axes), Term(site, kind(source, target, axis, reader), factor))
 
     def contract(
-        self, site: int, axis: int, weight: Constant, groups: int, taps: Sequence[Indices]
+        self,
+        site: int,
+        axis: int,
+        weight: Constant,
+        groups: int,
+        windows: tuple[Windows, ...],
+        gains: PositionClasses | None,
     ) -> int:
-        """Mix the channels on ``axis``, while the last axes are read through ``taps``."""
-        axes = list(self.axes(site))
-        axes[axis] = Axis.whole(axes[axis].size)
-        site = self._refined(site, tuple(axes))
-        others = axes[:axis] + axes[axis + 1 :]
-        kept = len(others) - len(taps)
-        read = [(own, np.arange(own.count)[:, None]) for own in others[:kept]]
-        read += map(read_through, others[kept:], taps)
-        tables = [table for _, table in read]
-        product = maps.Contract(self._stored(site), axis, weight.shape, groups, tables, self.device)
-        axes = [own for own, _ in read]
-        axes.insert(axis, Axis.whole(groups * product.matrix[1]))
-        return self._append(tuple(axes), Term(site, product, weight))
+        """Mix the channels on ``axis``, while the last axes are read through ``windows``."""
+        own = self.axes(site)
+        own = (*own[:axis], Axis.whole(own[axis].size), *own[axis + 1 :])
+        axes, product = self._once(
+            _product, own, axis, weight.shape, groups, windows, gains, self.device
+        )
+        return self._append(axes, Term(self._refined(site, own), product, weight))
 
     def reshape(self, site: int, shape: Shape) -> int:
-        """Axes that come through whole keep their classes. Merged or split ones lose them."""
-        axes = self.axes(site)
-        before, after = _places([axis.size for axis in axes]), _places(shape)
-        kept = {place: axis for place, axis in zip(before, axes, strict=True) if place in after}
-        site = self._refined(site, tuple(kept.get(p) or Axis.whole(p[1]) for p in before))
-        axes = tuple(kept.get(place) or Axis.whole(place[1]) for place in after)
-        return self._moved(site, axes, maps.View(self._stored(site), stored_shape(axes)))
+        before, after = reshaped(self.axes(site), shape)
+        view = maps.View(stored_shape(before), stored_shape(after))
+        return self._append(after, Term(self._refined(site, before), view))
 
     def permute(self, site: int, order: Sequence[int]) -> int:
         axes = self.axes(site)
-        return self._moved(site, tuple(axes[i] for i in order), maps.Transpose(order))
+        return self._append(tuple(axes[i] for i in order), Term(site, maps.Transpose(order)))
 
     def concatenate(self, sites: Sequence[int], axis: int) -> int:
+        key = (axis, *sites)
+        if key[:-1] in self._joined:  # a growing list, as in a DenseNet, is not joined anew
+            sites = [self._joined[key[:-1]], sites[-1]]
         operands = [self.axes(site) for site in sites]
         shared = [
-            own[0] if i == axis else common(own, own[0].size)
+            own[0] if i == axis else self._once(common, own, own[0].size)
             for i, own in enumerate(zip(*operands, strict=True))
         ]
         terms, classes, start = [], [], 0
         for site, axes in zip(sites, operands, strict=True):
             shared[axis] = own = axes[axis]
-            terms.append(
-                Term(self._refined(site, tuple(shared)), maps.Part(axis, start, own.count))
-            )
+            part = maps.Part(axis, start, own.count)
+            terms.append(Term(self._refined(site, tuple(shared)), part))
             classes.append(own.classes + start)
             start += own.count
-        index = np.concatenate(classes)
-        shared[axis] = Axis(len(index), start, index)
-        return self._append(tuple(shared), *terms, axis=axis)
+        shared[axis] = Axis.of_index(np.concatenate(classes), start)
+        self._joined[key] = self._append(tuple(shared), *terms, axis=axis)
+        return self._joined[key]
 
     def total(self, sites: Sequence[int]) -> int:
         """The sum of every neuron of the sites."""
@@ -173,25 +198,88 @@ class Symbol:
 
     def _refined(self, site: int, axes: PositionClasses) -> int:
         """Store a site under finer classes."""
-        old = self.axes(site)
-        changed = [i for i, (a, b) in enumerate(zip(old, axes, strict=True)) if a.count < b.count]
-        if not changed:
+        old = self.steps[site].axes
+        if old == axes:
             return site
-        pairs = zip(old[changed[0] :], axes[changed[0] :], strict=True)
-        tables = [coarse.classes[fine.representatives][:, None] for coarse, fine in pairs]
-        return self._moved(site, axes, maps.Gather(self._stored(site), tables, self.device))
+        return self._append(axes, Term(site, self._once(_refinement, old, axes, self.device)))
 
-    def _stored(self, site: int) -> Shape:
-        return stored_shape(self.axes(site))
-
-    def _moved(self, site: int, axes: PositionClasses, map: maps.Map) -> int:
-        return self._append(axes, Term(site, map))
+    def _once(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        key = (function, *arguments)
+        if (found := self._known.get(key)) is None:
+            found = self._known[key] = function(*arguments)
+        return found
 
     def _append(self, axes: PositionClasses, *terms: Term, axis: int | None = None) -> int:
-        self.steps.append(Step(axes, terms, axis))
+        self.steps.append(Step(axes, stored_shape(axes), terms, axis))
         return len(self.steps) - 1
 
 
-def _places(shape: Sequence[int]) -> list[tuple[int, int]]:
-    """Name each axis by the number of blocks before it and its size, which a reshape keeps."""
-    return list(zip(accumulate(shape, mul, initial=1), shape, strict=False))
+def _is_one(factor: Factor) -> bool:
+    return isinstance(factor, float) and factor == 1
+
+
+def _summed_axes(
+    shape: Shape, operands: Sequence[tuple[PositionClasses, Shape]]
+) -> tuple[PositionClasses, list[tuple[PositionClasses, maps.Scale]]]:
+    """Return the classes of a sum, and for each operand the classes that it needs and its map."""
+    axes = []
+    for i, size in enumerate(shape, -len(shape)):
+        varied = {own[i] for own, _ in operands if own and own[i].count > 1}
+        if any(len(weights) >= -i and weights[i] > 1 for _, weights in operands):
+            axes.append(Axis.whole(size))
+        else:
+            axes.append(varied.pop() if len(varied) == 1 else common(list(varied), size))
+    inputs = []
+    for own, weights in operands:
+        finer = tuple([new if old.count > 1 else old for old, new in zip(own, axes, strict=False)])
+        inputs.append((finer, maps.Scale(stored_shape(finer), weights)))
+    return tuple(axes), inputs
+
+
+def _refinement(old: PositionClasses, new: PositionClasses, device: torch.device) -> maps.Map:
+    changed = [i for i, (a, b) in enumerate(zip(old, new, strict=True)) if a.count < b.count]
+    if not changed:
+        return maps.Map()
+    readings = [Reading.picking(old[i].classes[new[i].representatives]) for i in changed]
+    reader = TableReader(tuple(old[i].count for i in changed), readings, device)
+    return maps.Gather(stored_shape(old), stored_shape(new), changed, reader)
+
+
+def _product(
+    source: PositionClasses,
+    axis: int,
+    weights: Shape,
+    groups: int,
+    windows: Sequence[Windows],
+    gains: PositionClasses | None,
+    device: torch.device,
+) -> tuple[PositionClasses, Contract]:
+    """Return the classes of a linear layer's or a convolution's outputs, and its map."""
+    inputs = source[:axis] + source[axis + 1 :]
+    kept = inputs[: len(inputs) - len(windows)]
+    windows = [*(sliding(own.size, own.size, 1, 1, 0, 1) for own in kept), *windows]
+    reader: Reader | None = None
+    if all(
+        w is sliding(own.size, own.size, 1, 1, 0, 1) for own, w in zip(inputs, windows, strict=True)
+    ):
+        outputs, reader, readings = inputs, Reader(), ()
+    else:
+        outputs, readings = zip(*map(read_through, inputs, windows), strict=True)
+
+    if gains:
+        others = gains[:axis] + gains[axis + 1 :]
+        fewest = tuple(
+            min(pair, key=lambda a: a.count) for pair in zip(outputs, others, strict=True)
+        )
+        before, fine, coarse = (math.prod(stored_shape(a)) for a in (inputs, outputs, fewest))
+        # For each weight, the product costs one multiplication a position, and the means more.
+        cost = coarse * (1 + before * groups / weights[0])
+        fits = coarse * before * math.prod(w.width for w in windows) <= ENTRIES_AT_ONCE
+        if fits and (0.8 * fine - cost) * math.prod(weights) > _WORTH_AVERAGING:
+            means: Any = list(map(class_means, inputs, windows, fewest))
+            if all(along is not None for along in means):
+                outputs, reader = fewest, MeanReader(means, device)
+
+    axes = (*outputs[:axis], Axis.whole(weights[0]), *outputs[axis:])
+    reader = reader or TableReader(stored_shape(inputs), readings, device)
+    return axes, Contract(stored_shape(source), stored_shape(axes), axis, weights, groups, reader)

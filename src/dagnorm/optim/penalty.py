@@ -52,7 +52,11 @@ class PathPenalty:
         values = evaluate(dag.program, lambda c, t: t.clone() if c.name and not c.trainable else t)
         dtype = attribution.model_dtype(dag)
         query = MassQuery(
-            dag, Rule("norm", self.base), values=values, single=dtype == torch.float32
+            dag,
+            Rule("norm", self.base),
+            values=values,
+            single=dtype == torch.float32,
+            total_only=True,
         )
         terms = attribution.trained_terms(query)
         factors = [query.sweep.factors[term] for term in terms]

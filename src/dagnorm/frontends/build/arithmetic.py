@@ -14,8 +14,9 @@ from dagnorm.frontends.build.activations import activation
 from dagnorm.frontends.build.moves import Value, fixed_number, rearranged, reshape
 from dagnorm.frontends.build.windows import convolution
 from dagnorm.network.constants import Constant
-from dagnorm.network.devices import in_float64
+from dagnorm.network.devices import beside, in_float64
 from dagnorm.network.ops import Affine, Linear, Maximum, Node
+from dagnorm.network.windows import Windows
 
 Operand = Value | float
 
@@ -84,7 +85,7 @@ def extreme(a: Operand, b: Operand, *, smallest: bool) -> Node:
     if not isinstance(b, Node):
         return clamp(moves.broadcast(a, shape), *((None, b) if smallest else (b, None)))
     pair = [reshape(moves.broadcast(x, shape), (*shape, 1)) for x in (a, b)]
-    op = Maximum({len(shape): np.array([[0, 1]])}, smallest)
+    op = Maximum({len(shape): Windows.of_table(np.array([[0, 1]]))}, smallest)
     return reshape(Node(op, (moves.concatenate(pair, -1),), (*shape, 1)), shape)
 
 
@@ -112,14 +113,14 @@ def batch_norm(
     shape = (node.shape[1], *[1] * (len(node.shape) - 2))
 
     def scale_of(weight: Tensor | None, variance: Tensor) -> Tensor:
-        variance = variance.double() + epsilon
+        variance = in_float64(variance) + epsilon
         # The quotient is NaN for an infinite variance, which would otherwise pass as weight 0.
         scale = variance.sqrt() / variance
-        return (scale if weight is None else scale * weight).view(shape)
+        return (scale if weight is None else scale * beside(weight, scale)).view(shape)
 
     def shift_of(bias: Tensor | None, mean: Tensor, scale: Tensor) -> Tensor:
-        shift = scale.view(-1) * -mean
-        return (shift if bias is None else shift + bias).view(shape)
+        start = scale.new_zeros(()) if bias is None else beside(bias, scale)
+        return torch.addcmul(start, scale.view(-1), beside(mean, scale), value=-1).view(shape)
 
     scale = Constant.derived(scale_of, weight, variance, stands_for=weight)
     shift = Constant.derived(shift_of, bias, mean, scale, stands_for=bias)

@@ -13,6 +13,7 @@ from torch import Tensor
 from dagnorm.network.constants import Constant, ancestry, evaluate
 from dagnorm.network.ops import Affine, Concatenate, Node, Origin, Permute, Reshape, Stencil
 from dagnorm.network.position_classes import Indices
+from dagnorm.network.windows import Windows
 
 Value = Node | Constant
 
@@ -73,16 +74,16 @@ def permute(node: Node, order: Sequence[int]) -> Node:
     return Node(Permute(order), (node,), tuple(node.shape[axis] for axis in order))
 
 
-def stencil(node: Node, axis: int, taps: Indices, weights: np.ndarray | float = 1.0) -> Node:
-    """Along an axis, give position ``o`` the sum of ``weights[o] · x[taps[o]]``."""
+def stencil(node: Node, axis: int, taps: Windows, weights: np.ndarray | float = 1.0) -> Node:
+    """Along an axis, sum each window times ``weights``, which broadcast to (outputs, taps)."""
     axis %= len(node.shape)
-    op = Stencil(axis, taps, np.broadcast_to(weights, taps.shape).astype(np.float64))
-    return Node(op, (node,), (*node.shape[:axis], len(taps), *node.shape[axis + 1 :]))
+    op = Stencil(axis, taps, np.ones((taps.outputs, 1)) * weights)
+    return Node(op, (node,), (*node.shape[:axis], taps.outputs, *node.shape[axis + 1 :]))
 
 
 def select(node: Node, axis: int, positions: Sequence[int] | Indices) -> Node:
     """Pick positions along an axis, in any order. A position of −1 gives zeros."""
-    return stencil(node, axis, np.asarray(positions, np.int64).reshape(-1, 1))
+    return stencil(node, axis, Windows.of_table(np.array(positions, np.int64).reshape(-1, 1)))
 
 
 def split(node: Node, axis: int, sizes: Sequence[int]) -> list[Node]:

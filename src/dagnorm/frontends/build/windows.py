@@ -12,7 +12,8 @@ from dagnorm.frontends.build.moves import rearranged, stencil
 from dagnorm.network.constants import Constant
 from dagnorm.network.ops import Affine, Convolution, Maximum, Node
 from dagnorm.network.ops.linear import swap_channels
-from dagnorm.network.position_classes import Indices, Shape
+from dagnorm.network.position_classes import Shape
+from dagnorm.network.windows import Windows, sliding, spreading
 
 
 def spread(setting: int | Sequence[int], rank: int) -> Shape:
@@ -41,16 +42,15 @@ def convolution(
     for i, (size, kernel, step, margin, gap) in enumerate(axes):
         span = gap * (kernel - 1) + 1
         if extra is None:
-            reach = _reach((size + 2 * margin - span) // step + 1, kernel, step, margin, gap)
+            outputs = (size + 2 * margin - span) // step + 1
+            taps.append(sliding(size, outputs, kernel, step, margin, gap))
         else:
             outputs = (size - 1) * step - 2 * margin + span + extra[i]
-            reach, between = np.divmod(_reach(outputs, kernel, 1, -margin, -gap), step)
-            reach[between > 0] = -1
-        taps.append(_inside(reach, size))
+            taps.append(spreading(size, outputs, kernel, step, margin, gap))
     if extra is not None:
         weight = rearranged(weight, lambda tensor: swap_channels(tensor, groups))
     op = Convolution(weight, tuple(taps), stride, padding, dilation, groups, extra)
-    result = Node(op, (node,), (node.shape[0], weight.shape[0], *map(len, taps)))
+    result = Node(op, (node,), (node.shape[0], weight.shape[0], *(own.outputs for own in taps)))
     if bias is None:
         return result
     by_channel = rearranged(bias, lambda tensor: tensor.view(-1, *[1] * rank))
@@ -62,8 +62,8 @@ def max_pool(
 ) -> Node:
     """Take maxima over the last axes. ``before`` is the padding at the start of each."""
     sizes = node.shape[-len(kernel) :]
-    reaches = map(_reach, outputs, kernel, stride, before, dilation)
-    return maximum(node, dict(enumerate(map(_inside, reaches, sizes), -len(kernel))))
+    windows = map(sliding, sizes, outputs, kernel, stride, before, dilation)
+    return maximum(node, dict(enumerate(windows, -len(kernel))))
 
 
 def average_pool(
@@ -81,47 +81,47 @@ def average_pool(
     for i, (before, after) in enumerate(padding):
         axis = i - len(kernel)
         size = node.shape[axis]
-        reach = _reach(outputs[i], kernel[i], stride[i], before, dilation[i])
-        taps = _inside(reach, size)
-        counted = reach < size + after if count_padding else taps >= 0
-        counts = np.maximum(counted.sum(axis=1, keepdims=True), 1)
+        taps = sliding(size, outputs[i], kernel[i], stride[i], before, dilation[i])
+        padded = sliding(before + size + after, outputs[i], kernel[i], stride[i], 0, dilation[i])
+        counts = np.maximum((padded if count_padding else taps).real_taps(), 1)[:, None]
         if divisor:
             counts = np.array(divisor if i == 0 else 1)
         node = stencil(node, axis, taps, 1 / counts)
     return node
 
 
-def adaptive_taps(node: Node, outputs: Shape) -> dict[int, Indices]:
+def adaptive_taps(node: Node, outputs: Shape) -> dict[int, Windows]:
     """Return the windows of adaptive pooling over the last axes, padded to the largest."""
     windows = {}
     for axis, count in enumerate(outputs, -len(outputs)):
         size, at = node.shape[axis], np.arange(count)[:, None]
         starts, ends = at * size // count, -(-(at + 1) * size // count)
         reach = starts + np.arange((ends - starts).max())
-        windows[axis] = np.where(reach < ends, reach, -1)
+        windows[axis] = Windows.of_table(np.where(reach < ends, reach, -1))
     return windows
 
 
-def whole_axes(node: Node, axes: Sequence[int] | None) -> dict[int, Indices]:
+def whole_axes(node: Node, axes: Sequence[int] | None) -> dict[int, Windows]:
     """Return one window over each of some axes, or over all if none is named."""
-    return {axis: np.arange(node.shape[axis])[None] for axis in axes or range(len(node.shape))}
+    sizes = {axis: node.shape[axis] for axis in axes or range(len(node.shape))}
+    return {axis: sliding(size, 1, size, 1, 0, 1) for axis, size in sizes.items()}
 
 
-def total(node: Node, windows: dict[int, Indices], *, mean: bool) -> Node:
+def total(node: Node, windows: dict[int, Windows], *, mean: bool) -> Node:
     """Sum or average each window."""
     for axis, taps in windows.items():
-        node = stencil(node, axis, taps, 1 / (taps >= 0).sum(axis=1, keepdims=True) if mean else 1)
+        node = stencil(node, axis, taps, 1 / taps.real_taps()[:, None] if mean else 1)
     return node
 
 
-def maximum(node: Node, windows: dict[int, Indices], *, smallest: bool = False) -> Node:
+def maximum(node: Node, windows: dict[int, Windows], *, smallest: bool = False) -> Node:
     """Take the largest value of each window, or the smallest."""
     windows = {axis % len(node.shape): taps for axis, taps in windows.items()}
-    if any((taps < 0).all(axis=1).any() for taps in windows.values()):
+    if not all(taps.real_taps().all() for taps in windows.values()):
         raise UnsupportedModelError(ONLY_PADDING)
-    if all(taps.shape[1] == 1 for taps in windows.values()):
+    if all(taps.width == 1 for taps in windows.values()):
         return total(node, windows, mean=False)
-    shape = tuple(len(windows[i]) if i in windows else n for i, n in enumerate(node.shape))
+    shape = tuple(windows[i].outputs if i in windows else n for i, n in enumerate(node.shape))
     return without_blanks(Node(Maximum(windows, smallest), (node,), shape), smallest=smallest)
 
 
@@ -135,13 +135,4 @@ def resample(node: Node, axis: int, width: int, run: Callable[[Tensor], Tensor])
     combs = (positions % width == torch.arange(width)[:, None]).double()
     weights, moments = run(torch.cat([combs, combs * positions])).double().T.split(width, 1)
     taps = torch.where(weights == 0, -1, (moments / weights).round()).long()
-    return stencil(node, axis, taps.numpy(), weights.numpy())
-
-
-def _reach(outputs: int, kernel: int, stride: int, before: int, dilation: int) -> Indices:
-    """Return the position that each output reads with each tap, padding included."""
-    return np.arange(outputs)[:, None] * stride - before + np.arange(kernel) * dilation
-
-
-def _inside(reach: Indices, size: int) -> Indices:
-    return np.where((reach >= 0) & (reach < size), reach, -1)
+    return stencil(node, axis, Windows.of_table(taps.numpy()), weights.numpy())

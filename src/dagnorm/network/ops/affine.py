@@ -9,9 +9,10 @@ from torch import Tensor
 
 from dagnorm.network.constants import Constant, Values
 from dagnorm.network.devices import in_float64
-from dagnorm.network.ops.base import Edges, Node, Op, entrywise_edges
-from dagnorm.network.position_classes import Indices
+from dagnorm.network.ops.base import Edges, Node, Op, entrywise_edges, entrywise_gains
+from dagnorm.network.position_classes import PositionClasses
 from dagnorm.network.symbol import Factor, Symbol
+from dagnorm.network.windows import Indices
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,9 @@ class Affine(Op):
     def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
         links = [(Symbol.CONSTANT if p is None else sites[p], factor) for p, factor in self._links]
         return symbol.combine(node.shape, links or [(Symbol.CONSTANT, 0.0)])
+
+    def carry_back(self, node: Node, gains: PositionClasses) -> Sequence[PositionClasses] | None:
+        return entrywise_gains(node, gains)
 
     def stretches(self, node: Node, values: Values) -> Sequence[Tensor | float]:
         scales = [values[s] if isinstance(s, Constant) else s for s in self.scales]

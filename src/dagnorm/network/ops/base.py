@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dagnorm.network.constants import Constant, Values, serials
-from dagnorm.network.position_classes import Indices, Shape
+from dagnorm.network.position_classes import Axis, PositionClasses, Shape
 from dagnorm.network.symbol import Factor, Symbol
+from dagnorm.network.windows import Indices, Windows
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +87,10 @@ class Op(ABC):
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
         """Yield the scalar edges into the given flat positions."""
 
+    def carry_back(self, node: Node, gains: PositionClasses) -> Sequence[PositionClasses] | None:
+        """Given the node's classes of equal gain, return each input's, or None if none is known."""
+        return None
+
     def stretches(self, node: Node, values: Values) -> Sequence[Tensor | float] | None:
         """Return the most by which a change of each input is lengthened in ℓ2, if that is known.
 
@@ -139,7 +144,18 @@ def entrywise_edges(
         yield Edges(port, flat_positions(source, at, rows), factor, entries)
 
 
-def window_indices(at: Sequence[Indices], taps: Sequence[Indices]) -> list[Indices]:
+def entrywise_gains(node: Node, gains: PositionClasses) -> Sequence[PositionClasses] | None:
+    """Pass classes of gain through an entrywise op, but for the axes on which its factors vary."""
+    if any(source.shape != node.shape for source in node.inputs):
+        return None
+    axes = list(gains)
+    for constant in node.op.constants:
+        for i, size in enumerate(constant.shape, -len(constant.shape)):
+            axes[i] = Axis.whole(size) if size > 1 else axes[i]
+    return [tuple(axes)] * len(node.inputs)
+
+
+def window_indices(at: Sequence[Indices], windows: Sequence[Windows]) -> list[Indices]:
     """Return the index along each axis of every tap of the windows at some outputs."""
-    which = np.indices([table.shape[1] for table in taps]).reshape(len(taps), -1) if taps else ()
-    return [table[index, tap] for table, index, tap in zip(taps, at, which, strict=True)]
+    which = np.indices([own.width for own in windows]).reshape(len(windows), -1) if windows else ()
+    return [own.table[index, tap] for own, index, tap in zip(windows, at, which, strict=True)]

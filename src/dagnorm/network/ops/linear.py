@@ -10,8 +10,9 @@ from torch import Tensor
 
 from dagnorm.network.constants import Constant, Values
 from dagnorm.network.ops.base import Edges, Node, Op, coordinates, flat_positions, window_indices
-from dagnorm.network.position_classes import Indices, Shape
+from dagnorm.network.position_classes import Axis, PositionClasses, Shape, read_back
 from dagnorm.network.symbol import Symbol
+from dagnorm.network.windows import Indices, Windows
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +29,11 @@ class Linear(Op):
         return torch.nn.functional.linear(inputs[0], values[self.weight].to(inputs[0]))
 
     def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
-        return symbol.contract(sites[0], len(node.shape) - 1, self.weight, 1, ())
+        gains = symbol.gain_classes.get(node)
+        return symbol.contract(sites[0], len(node.shape) - 1, self.weight, 1, (), gains)
+
+    def carry_back(self, node: Node, gains: PositionClasses) -> Sequence[PositionClasses] | None:
+        return [(*gains[:-1], Axis.whole(self.weight.shape[1]))]
 
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
         outputs, width = self.weight.shape
@@ -46,7 +51,7 @@ class Convolution(Op):
     """
 
     weight: Constant
-    taps: tuple[Indices, ...]
+    taps: tuple[Windows, ...]
     stride: Shape
     padding: Shape
     dilation: Shape
@@ -74,7 +79,12 @@ class Convolution(Op):
         return y.unflatten(0, x.shape[:2])
 
     def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
-        return symbol.contract(sites[0], 1, self.weight, self.groups, self.taps)
+        gains = symbol.gain_classes.get(node)
+        return symbol.contract(sites[0], 1, self.weight, self.groups, self.taps, gains)
+
+    def carry_back(self, node: Node, gains: PositionClasses) -> Sequence[PositionClasses] | None:
+        _, channels, *space = node.inputs[0].shape
+        return [(gains[0], Axis.whole(channels), *map(read_back, gains[2:], self.taps, space))]
 
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
         outputs, width, *kernel = self.weight.shape
@@ -87,7 +97,7 @@ class Convolution(Op):
         yield Edges(0, sources, self.weight, unit * depth + np.arange(depth))
 
     def edge_count(self, node: Node) -> int:
-        inside = math.prod(int((table >= 0).sum()) for table in self.taps)
+        inside = math.prod(int(windows.real_taps().sum()) for windows in self.taps)
         return node.shape[0] * math.prod(self.weight.shape[:2]) * inside
 
 

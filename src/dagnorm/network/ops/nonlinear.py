@@ -1,5 +1,6 @@
 """Activations and maxima."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -17,14 +18,17 @@ from dagnorm.network.ops.base import (
     Op,
     coordinates,
     entrywise_edges,
+    entrywise_gains,
     flat_positions,
     window_indices,
 )
-from dagnorm.network.position_classes import Indices
+from dagnorm.network.position_classes import PositionClasses, read_back
 from dagnorm.network.rule import ActivationRule, Rule
 from dagnorm.network.symbol import Factor, Gate, Symbol, factor_value
+from dagnorm.network.windows import Indices, Windows
 
 RELU = ActivationRule(lipschitz=1.0, bend=1.0, moment=0.0, slope=0.0, at_zero=0.0)
+_FEW_TAPS = 16  # up to here a pass for each tap is faster than one reduction
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +76,9 @@ class Activation(Op):
         links = [(Symbol.CONSTANT if p is None else sites[0], gate) for p, gate in self._links]
         return symbol.combine(node.shape, links)
 
+    def carry_back(self, node: Node, gains: PositionClasses) -> Sequence[PositionClasses] | None:
+        return entrywise_gains(node, gains)
+
     def stretches(self, node: Node, values: Values) -> Sequence[Tensor | float]:
         slope = in_float64(factor_value(self._links[0][1], Rule("lipschitz"), values))
         return [slope * (node.size // node.inputs[0].size) ** 0.5]
@@ -82,41 +89,47 @@ class Activation(Op):
 
 @dataclass(frozen=True, eq=False)
 class Maximum(Op):
-    """The largest value, or the smallest, of a window. ``taps`` has a table for some axes.
+    """The largest value, or the smallest, of a window. ``taps`` has windows for some axes.
 
     A maximum of k values is a tree of ⌈log2 k⌉ pairwise ones, each of which costs what a ReLU
     does. k is the nominal size of the window, padding included.
     """
 
-    taps: dict[int, Indices]
+    taps: dict[int, Windows]
     smallest: bool = False
 
     nonlinear = True
 
     @cached_property
     def _gate(self) -> Gate:
-        size = np.prod([table.shape[1] for table in self.taps.values()], dtype=np.int64)
-        depth = int(size - 1).bit_length()
+        size = math.prod(windows.width for windows in self.taps.values())
+        depth = (size - 1).bit_length()
         return Gate(lambda rule, values: rule.maximum(depth), depth=depth, activation=False)
 
     def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
         x, pick = inputs[0], torch.minimum if self.smallest else torch.maximum
-        for axis, table in self.taps.items():
-            # Reading a real tap twice in place of padding changes no maximum.
-            filled = np.where(table < 0, table.max(axis=1, keepdims=True), table)
-            columns = torch.as_tensor(filled.T.copy(), device=x.device)
-            x = reduce(pick, [x.index_select(axis + 1, column) for column in columns])
+        for axis, windows in self.taps.items():
+            x = windows.unfolded(x, axis + 1, math.inf if self.smallest else -math.inf)
+            if windows.width <= _FEW_TAPS:
+                x = reduce(pick, x.unbind(-1))
+            else:
+                x = x.amin(-1) if self.smallest else x.amax(-1)
         return x
 
     def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
         site = sites[0]
-        for axis, table in self.taps.items():
-            site = symbol.stencil(site, axis, table, np.ones(table.shape), maximum=True)
+        for axis, windows in self.taps.items():
+            site = symbol.stencil(site, axis, windows, maximum=True)
         return symbol.combine(node.shape, [(site, self._gate)])
 
+    def carry_back(self, node: Node, gains: PositionClasses) -> Sequence[PositionClasses] | None:
+        axes = list(gains)
+        for axis, windows in self.taps.items():
+            axes[axis] = read_back(axes[axis], windows, node.inputs[0].shape[axis], alike=True)
+        return [tuple(axes)]
+
     def stretches(self, node: Node, values: Values) -> Sequence[Tensor | float]:
-        reads = [np.bincount(table[table >= 0]).max() for table in self.taps.values()]
-        return [float(np.prod(reads, dtype=float)) ** 0.5]
+        return [math.prod(windows.most_read(np.ones(())) for windows in self.taps.values()) ** 0.5]
 
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
         at = coordinates(node.shape, neurons)

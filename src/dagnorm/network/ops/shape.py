@@ -9,8 +9,9 @@ from torch import Tensor
 
 from dagnorm.network.constants import Values
 from dagnorm.network.ops.base import Edges, Node, Op, coordinates, flat_positions
-from dagnorm.network.position_classes import Indices
+from dagnorm.network.position_classes import Axis, PositionClasses, reshaped
 from dagnorm.network.symbol import Symbol
+from dagnorm.network.windows import Indices
 
 
 class _Move(Op):
@@ -29,6 +30,9 @@ class Reshape(_Move):
     def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
         return symbol.reshape(sites[0], node.shape)
 
+    def carry_back(self, node: Node, gains: PositionClasses) -> Sequence[PositionClasses] | None:
+        return [reshaped(gains, node.inputs[0].shape)[1]]
+
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
         yield Edges(0, neurons[:, None], 1.0)
 
@@ -42,6 +46,9 @@ class Permute(_Move):
 
     def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
         return symbol.permute(sites[0], self.order)
+
+    def carry_back(self, node: Node, gains: PositionClasses) -> Sequence[PositionClasses] | None:
+        return [tuple(gains[axis] for axis in np.argsort(self.order))]
 
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
         at = coordinates(node.shape, neurons)
@@ -59,6 +66,11 @@ class Concatenate(_Move):
 
     def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
         return symbol.concatenate(sites, self.axis)
+
+    def carry_back(self, node: Node, gains: PositionClasses) -> Sequence[PositionClasses] | None:
+        before, joined, after = gains[: self.axis], gains[self.axis], gains[self.axis + 1 :]
+        along = Axis.flat if joined.count == 1 else Axis.whole
+        return [(*before, along(part.shape[self.axis]), *after) for part in node.inputs]
 
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
         at = coordinates(node.shape, neurons)

@@ -10,47 +10,57 @@ from torch import Tensor
 
 from dagnorm.network.constants import Values
 from dagnorm.network.ops.base import Edges, Node, Op, coordinates, flat_positions
-from dagnorm.network.position_classes import Indices
+from dagnorm.network.position_classes import PositionClasses, read_back
 from dagnorm.network.symbol import Symbol
+from dagnorm.network.windows import Indices, Windows
 
 
 @dataclass(eq=False)
 class Stencil(Op):
-    """``y[o] = Σ_k weights[o, k] · x[taps[o, k]]`` along ``axis``. A tap of −1 reads zero."""
+    """Along ``axis``, the sum of each window, times ``weights`` of shape (outputs, taps or 1)."""
 
     axis: int
-    taps: Indices
+    taps: Windows
     weights: NDArray[np.float64]
 
     def __post_init__(self) -> None:
-        self.copies = self.taps.shape[1] == 1 and bool((self.weights == 1).all())
+        self.unweighted = bool((self.weights == 1).all())
+        self.copies = self.unweighted and self.taps.width == 1
 
     def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
-        x, axis = inputs[0], self.axis + 1
-        if (self.taps < 0).any():
-            x = torch.cat([x, torch.zeros_like(x.narrow(axis, 0, 1))], axis)
-        index = torch.as_tensor(self.taps.ravel() % x.shape[axis], device=x.device)
-        read = x.index_select(axis, index)
+        axis = self.axis + 1
+        x = self.taps.unfolded(inputs[0], axis, 0)
         if self.copies:
-            return read
-        weights = torch.tensor(self.weights).view(*self.taps.shape, *[1] * (x.ndim - axis - 1))
-        return (read.unflatten(axis, self.taps.shape) * weights.to(x)).sum(axis + 1)
+            return x[..., 0]
+        weights = torch.tensor(self.weights).to(x)
+        weights = weights.view(len(weights), *[1] * (x.ndim - axis - 2), -1)
+        return x.sum(-1) * weights[..., 0] if weights.shape[-1] == 1 else (x * weights).sum(-1)
 
     def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
-        return symbol.stencil(sites[0], self.axis, self.taps, self.weights)
+        weights = None if self.unweighted else self.weights
+        return symbol.stencil(sites[0], self.axis, self.taps, weights)
+
+    def carry_back(self, node: Node, gains: PositionClasses) -> Sequence[PositionClasses] | None:
+        if (self.weights != self.weights.flat[0]).any():
+            return None
+        along = read_back(gains[self.axis], self.taps, node.inputs[0].shape[self.axis], alike=True)
+        return [(*gains[: self.axis], along, *gains[self.axis + 1 :])]
 
     def stretches(self, node: Node, values: Values) -> Sequence[Tensor | float]:
-        weights = np.abs(self.weights) * (self.taps >= 0)
-        columns = np.bincount(self.taps.ravel() + 1, weights.ravel())
-        rounding = 1 + self.taps.size * 2.0**-52
-        return [float(weights.sum(axis=1).max() * columns.max()) ** 0.5 * rounding]
+        weights = np.abs(self.weights)
+        if weights.shape[1] == 1:
+            rows = weights[:, 0] * self.taps.real_taps()
+        else:
+            rows = (weights * (self.taps.table >= 0)).sum(axis=1)
+        rounding = 1 + self.taps.table.size * 2.0**-52
+        return [(float(rows.max()) * self.taps.most_read(weights)) ** 0.5 * rounding]
 
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
-        at, width = coordinates(node.shape, neurons), self.taps.shape[1]
-        entries = at[self.axis] * width + np.arange(width)
-        at[self.axis] = self.taps.ravel()[entries]
+        at, columns = coordinates(node.shape, neurons), self.weights.shape[1]
+        entries = at[self.axis] * columns + np.arange(self.taps.width) % columns
+        at[self.axis] = self.taps.table[at[self.axis][:, 0]]
         sources = flat_positions(node.inputs[0].shape, at, len(neurons))
         yield Edges(0, sources, torch.tensor(self.weights), entries)
 
     def edge_count(self, node: Node) -> int:
-        return node.size // len(self.taps) * int((self.taps >= 0).sum())
+        return node.size // self.taps.outputs * int(self.taps.real_taps().sum())

@@ -1,0 +1,156 @@
+"""The map of a linear layer or a convolution: one matrix product, where the time goes."""
+
+import math
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dagnorm.network.maps import Map
+from dagnorm.network.position_classes import Shape
+from dagnorm.network.readers import MeanReader, Reader, RowView
+
+_BLOCK = 2**20  # weights made non-negative at a time: no layer is ever copied whole
+_FEW_POSITIONS = 64  # below it a product is bound by memory, and smaller blocks stay in the cache
+_THREAD = threading.local()
+
+
+class Contract(Map):
+    """A grouped matrix product over the channels on one axis and the taps of the others.
+
+    ``w`` is read as (groups, outputs of a group, inputs of a group · taps). Unlike the other maps
+    it may be signed and of any dtype, and is made non-negative block by block.
+    """
+
+    copies = one_to_one = False
+
+    def __init__(
+        self, source: Shape, target: Shape, axis: int, weights: Shape, groups: int, reader: Reader
+    ) -> None:
+        others = [i for i in range(len(source)) if i != axis]
+        self.source, self.target = RowView(source, others), RowView(target, others)
+        self.weights, self.groups, self.reader, self.taps = weights, groups, reader, reader.taps
+        self.averages = isinstance(reader, MeanReader)
+        self.channels, self.fan = source[axis], math.prod(weights[1:])
+        self.matrix = (groups, weights[0] // groups, self.fan)[groups == 1 :]
+        positions = self.target.matrix[0]
+        block = _BLOCK // 4 if positions < _FEW_POSITIONS else _BLOCK
+        pieces = math.ceil(math.prod(weights) / block)
+        self.step = math.ceil(self.matrix[-2] / pieces)
+        self.depthwise = groups == self.channels == weights[0] > 1 and self.taps > 1
+        # Rows are read tap by tap, and weights lie channel by channel. The smaller is reordered.
+        self.reorders_weights = groups == 1 and self.taps > 1 and weights[0] < positions
+
+    def forward(self, x: Tensor, w: Tensor) -> Tensor:
+        runs = (read for _, read in self.reader.read(self.source.rows(x)))
+        if self.depthwise:
+            by_tap = w.reshape(self.channels, -1).T.contiguous().to(x.dtype).abs()
+            return self.target.tensor([r.view(-1, *by_tap.shape).mul_(by_tap).sum(1) for r in runs])
+        if self.reorders_weights:
+            w = _swapped(w.reshape(self.matrix), self.channels)
+        parts = []
+        for read in runs:
+            columns = read if self.reorders_weights else self._columns(read)
+            pieces = [columns @ block.mT for _, block in self._blocks(w, x.dtype)]
+            parts.append(self._ungrouped(pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)))
+        return self.target.tensor(parts)
+
+    def backward(self, gain: Tensor, w: Tensor) -> Tensor:
+        rows = self._grouped(self.target.rows(gain))
+
+        def by_tap(run: slice) -> Tensor:
+            total = None
+            for part, block in self._blocks(w, gain.dtype):
+                whole = self.step == self.matrix[-2] and run.stop is None
+                piece = (rows if whole else rows[..., run, part]) @ block
+                total = piece if total is None else total.add_(piece)
+            assert total is not None
+            return _swapped(self._ungrouped(total), self.channels)
+
+        return self.source.tensor([self.reader.spread(self.channels, by_tap)])
+
+    def weight_gain(self, x: Tensor, gain: Tensor) -> Tensor:
+        rows, total = self._grouped(self.target.rows(gain)).mT, None
+        for run, read in self.reader.read(self.source.rows(x)):
+            operands = rows if run.stop is None else rows[..., run], self._columns(read)
+            if total is None:
+                product = torch.mul if len(read) == 1 else torch.matmul
+                total = product(*operands, out=_fresh(self.matrix, x))
+            else:
+                total += torch.matmul(*operands)
+        assert total is not None
+        return total.view(self.weights)
+
+    def heaviest(self, x: Tensor, w: Tensor | None) -> Tensor:
+        parts = []
+        for _, read in self.reader.read(self.source.rows(x), -math.inf):
+            columns = self._columns(read).unsqueeze(-2)
+            if w is None:
+                best = columns.amax(-1).expand(*columns.shape[:-2], self.matrix[-2])
+            else:
+                step = max(1, _BLOCK // columns.numel())
+                blocks = w.reshape(self.matrix).unsqueeze(-3).split(step, -2)
+                best = torch.cat([(block + columns).amax(-1) for block in blocks], -1)
+            parts.append(self._ungrouped(best))
+        return self.target.tensor(parts)
+
+    def weighted(self, gains: Tensor, w: Tensor) -> Tensor:
+        for part, block in self._blocks(w, gains.dtype):
+            gains.view(self.matrix)[..., part, :].mul_(block)
+        return gains
+
+    def _blocks(self, w: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+        """Yield some outputs and ``abs(w)`` for them, which the next block overwrites."""
+        w = w if w.shape == self.matrix else w.reshape(self.matrix)
+        whole = self.step == self.matrix[-2]
+        for start in range(0, self.matrix[-2], self.step):
+            part = slice(start, start + self.step)
+            block = w if whole else w[..., part, :]
+            into = _scratch(block, dtype)
+            yield part, torch.abs(block, out=into) if w.dtype == dtype else into.copy_(block).abs_()
+
+    def _columns(self, read: Tensor) -> Tensor:
+        """Put what was read in the order of the weights."""
+        return self._grouped(_swapped(read, self.taps))
+
+    def _grouped(self, rows: Tensor) -> Tensor:
+        if self.groups == 1:
+            return rows
+        return rows.reshape(len(rows), self.groups, -1).transpose(0, 1)
+
+    def _ungrouped(self, rows: Tensor) -> Tensor:
+        return rows if self.groups == 1 else rows.transpose(0, 1).flatten(1)
+
+
+def _swapped(matrix: Tensor, outer: int) -> Tensor:
+    """Read each row as a matrix of ``outer`` rows, and transpose that."""
+    rows, width = matrix.shape
+    if outer in (1, width):
+        return matrix
+    if matrix.is_cpu and matrix.dtype == torch.float32:  # four times as fast as a strided copy
+        image = matrix.reshape(1, rows, 1, width).permute(0, 3, 1, 2)
+        return torch.native_channel_shuffle(image, outer).permute(0, 2, 3, 1).reshape(rows, width)
+    return matrix.reshape(rows, outer, -1).mT.reshape(rows, width)
+
+
+def _scratch(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Lend this thread's 16 MiB. Fresh CPU memory costs more in page faults than a product does."""
+    shape = like.shape
+    if not like.is_cpu or like.numel() > 2 * _BLOCK:
+        return torch.empty(shape, dtype=dtype, device=like.device)
+    if not hasattr(_THREAD, "memory"):
+        with torch.inference_mode(False):
+            memory = torch.empty(2 * _BLOCK, dtype=torch.float64, device=like.device)
+            _THREAD.memory = {kind: memory.view(kind) for kind in (torch.float32, torch.float64)}
+    # A transposed weight, as ONNX and ``x @ W`` give, is copied in its own order.
+    inner = (1, shape[-2]) if like.stride(-2) == 1 else (shape[-1], 1)
+    return _THREAD.memory[dtype].as_strided(shape, (shape[-2] * shape[-1], *inner)[-len(shape) :])
+
+
+def _fresh(shape: Shape, like: Tensor) -> Tensor:
+    """NumPy asks Linux for huge pages, which makes the first write to a large array far cheaper."""
+    if not like.is_cpu:
+        return like.new_empty(shape)
+    return torch.from_numpy(np.empty(shape, f"f{like.element_size()}"))

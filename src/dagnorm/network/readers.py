@@ -1,0 +1,133 @@
+"""Reading a stored tensor through windows, as a matrix with one row for each position.
+
+Rows are copied whole, which is many times faster than picking entries. So that they are
+contiguous, the sweep's tensors keep their channels last in memory.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dagnorm.network.position_classes import Reading, Shape
+from dagnorm.network.windows import ENTRIES_AT_ONCE, blocks
+
+_ALL = slice(None)
+
+
+def channels_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1] if rank > 1 else list(range(rank))
+
+
+class RowView:
+    """A shape as a matrix whose rows run over some of its axes, and columns over the others."""
+
+    def __init__(self, shape: Shape, axes: Sequence[int]) -> None:
+        order = [*axes, *(axis for axis in channels_last(len(shape)) if axis not in axes)]
+        self.order = None if order == sorted(order) else order
+        self.inverse = sorted(range(len(order)), key=order.__getitem__)
+        self.shape = tuple([shape[axis] for axis in order])
+        self.matrix = math.prod(self.shape[: len(axes)]), math.prod(self.shape[len(axes) :])
+
+    def rows(self, x: Tensor) -> Tensor:
+        x = x.permute(self.order) if self.order else x
+        return x if self.shape == self.matrix else x.reshape(self.matrix)
+
+    def tensor(self, parts: Sequence[Tensor]) -> Tensor:
+        """Return the tensor whose rows are these, run after run."""
+        x = parts[0] if len(parts) == 1 else torch.cat(list(parts))
+        x = x if self.shape == self.matrix else x.reshape(self.shape)
+        return x.permute(self.inverse) if self.order else x
+
+
+class Reader:
+    """Gives each output the rows that its taps read, side by side. This one reads its own row."""
+
+    taps = 1
+    padded = False
+
+    def read(self, rows: Tensor, nothing: float = 0.0) -> Iterator[tuple[slice, Tensor]]:
+        """Yield runs of outputs, each with a matrix of shape (outputs, taps · columns)."""
+        yield _ALL, rows
+
+    def spread(self, columns: int, gains: Callable[[slice], Tensor]) -> Tensor:
+        """Apply the transpose of `read` to the matrices that ``gains`` gives for its runs."""
+        return gains(_ALL)
+
+
+class TableReader(Reader):
+    """Reads through a table for each axis. A large index is made run by run, and never kept."""
+
+    def __init__(self, sizes: Shape, readings: Sequence[Reading], device: torch.device) -> None:
+        self.sizes, self.readings, self.device = sizes, readings, device
+        self.positions = [len(reading.chosen) for reading in readings]
+        self.inputs, self.outputs = math.prod(sizes), math.prod(self.positions)
+        self.taps = math.prod(reading.table.shape[1] for reading in readings)
+        self.padded = any(reading.padded for reading in readings)
+        small = self.outputs * self.taps <= ENTRIES_AT_ONCE
+        self._whole = self._made(slice(0, self.outputs)) if small else None
+
+    def read(self, rows: Tensor, nothing: float = 0.0) -> Iterator[tuple[slice, Tensor]]:
+        columns = rows.shape[1]
+        if self.padded:
+            rows = torch.constant_pad_nd(rows, (0, 0, 0, 1), nothing)
+        rows = rows.contiguous() if columns > 1 else rows[:, 0]
+        for part, index in self._runs(columns):
+            yield part, rows.index_select(0, index).view(-1, self.taps * columns)
+
+    def spread(self, columns: int, gains: Callable[[slice], Tensor]) -> Tensor:
+        total = None
+        for part, index in self._runs(columns):
+            rows = gains(part).reshape(-1, columns).squeeze(1)
+            total = rows.new_zeros(self.inputs + 1, *rows.shape[1:]) if total is None else total
+            total.index_add_(0, index, rows)
+        assert total is not None
+        return total[:-1].view(-1, columns)
+
+    def _runs(self, columns: int) -> Iterator[tuple[slice, Tensor]]:
+        if self._whole is not None and len(self._whole) * columns <= ENTRIES_AT_ONCE:
+            yield _ALL, self._whole
+            return
+        for part in blocks(self.outputs, self.taps * columns):
+            if self._whole is None:
+                yield part, self._made(part)
+            else:
+                yield part, self._whole[part.start * self.taps : part.stop * self.taps]
+
+    def _made(self, part: slice) -> Tensor:
+        """Return the row for each tap of some outputs. Padding reads one row past the last."""
+        places = np.unravel_index(np.arange(part.start, part.stop), self.positions)
+        index, stride = None, self.inputs
+        for (table, chosen, padded), at, size in zip(
+            self.readings, places, self.sizes, strict=True
+        ):
+            along, stride = table[chosen[at]], stride // size
+            along = np.where(along < 0, self.inputs, along * stride) if padded else along * stride
+            index = along if index is None else index.reshape(len(at), -1, 1) + along[:, None]
+        assert index is not None
+        return torch.as_tensor(
+            np.minimum(index, self.inputs, out=index).ravel(), device=self.device
+        )
+
+
+class MeanReader(Reader):
+    """Gives each class of outputs the mean of what its members read. See `class_means`."""
+
+    def __init__(self, means: Sequence[NDArray[np.float64]], device: torch.device) -> None:
+        joint = np.ones((1, 1, 1))
+        for along in means:
+            joint = joint[:, None, :, None, :, None] * along[None, :, None, :, None, :]
+            joint = joint.reshape(*(math.prod(joint.shape[i : i + 2]) for i in (0, 2, 4)))
+        self.taps = joint.shape[1]
+        matrix = torch.as_tensor(joint.reshape(-1, joint.shape[2]), device=device)
+        self.matrix = {torch.float64: matrix, torch.float32: matrix.float()}
+
+    def read(self, rows: Tensor, nothing: float = 0.0) -> Iterator[tuple[slice, Tensor]]:
+        yield _ALL, (self.matrix[rows.dtype] @ rows).view(-1, self.taps * rows.shape[1])
+
+    def spread(self, columns: int, gains: Callable[[slice], Tensor]) -> Tensor:
+        rows = gains(_ALL).reshape(-1, columns)
+        return self.matrix[rows.dtype].T @ rows
