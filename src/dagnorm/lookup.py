@@ -31,13 +31,6 @@ class Lookup:
     spans: NDArray[np.int64]
     line: Floats
 
-    @classmethod
-    def of(cls, features: NDArray[Any]) -> Lookup:
-        """Store a plain matrix."""
-        rows, d = features.shape
-        index = np.tile(np.arange(d, dtype=np.uint16), (rows, 1))
-        return cls(index, np.array(features, np.float32), np.zeros((0, 2), np.int64), np.zeros(d))
-
     @property
     def d(self) -> int:
         return len(self.line)

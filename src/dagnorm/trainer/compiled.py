@@ -26,7 +26,7 @@ from dagnorm.trainer.lanes import (
     where_positive,
 )
 from dagnorm.trainer.losses import SIGMOID, SOFTMAX
-from dagnorm.trainer.problem import BETAS, EPSILON, REFRESH, Float32s, Problem, Run
+from dagnorm.trainer.problem import BETAS, EPSILON, REFRESH, TINY, Float32s, Problem, Run
 from dagnorm.trainer.weights import Array, Weights
 
 _OPTIONS: dict[str, Any] = {"fastmath": True, "error_model": "numpy"}
@@ -38,23 +38,28 @@ def train(network: Weights, problem: Problem, run: Run) -> Weights:
     """Return the network after the run."""
     (width,), d, x = network.spec.widths, network.spec.d, problem.x
     blocks = -(-width // WIDTH)
-    weights, speeds, *scratch = _aligned(6, blocks, d + 1 + network.spec.outputs, WIDTH)
-    weights[:], speeds[:] = _blocked(network, blocks), _blocked(run.speeds, blocks)
+    weights, table, *moments, speeds = _aligned(6, blocks, d + 1 + network.spec.outputs, WIDTH)
+    weights[:] = table[:] = _blocked(network, blocks)
+    speeds[:] = _blocked(run.speeds, blocks)
+    state = weights, table, *moments, speeds, _aligned(blocks, run.batches.shape[1], WIDTH)
     offsets = network.pairs[1][1].astype(np.float32)
     prices = np.append(run.prices.pairs[0][0][0], 1).astype(np.float32)
     masks = np.zeros((len(run.masks), blocks * WIDTH), np.float32)
     masks[:, :width] = run.masks
-    # Workers may hold read-only maps, for which Numba would compile everything again.
-    own = partial(np.require, requirements="CW")
-    rows = own(x.index), own(x.value, np.float32), own(run.targets), problem.weights.astype("f4")
-    spans = own(x.spans), x.line.astype(np.float32)
-    plan = run.batches, run.rates, masks, speeds, prices
+    masks = masks.reshape(-1, blocks, WIDTH).transpose(1, 0, 2).copy()
+    rows = _own(x.index), _own(x.value, "f4"), _own(run.targets), _own(problem.weights, "f4")
+    knots, plan = (_own(x.spans), _own(x.line, "f4")), (run.batches, run.rates, masks, prices)
     numbers = problem.loss.link, float(run.strength), float(problem.base), float(run.decay)
-    _train(weights, offsets, tuple(scratch), rows, spans, plan, *numbers)
+    _train(state, offsets, rows, knots, plan, *numbers)
 
     by_neuron = weights.transpose(0, 2, 1).reshape(blocks * WIDTH, -1)[:width]
     parts = by_neuron[:, :d], by_neuron[:, d], by_neuron[:, d + 1 :].T, offsets
     return network.like(np.concatenate([part.ravel() for part in parts], dtype=float))
+
+
+def _own(array: Array, dtype: str | None = None) -> Array:
+    """Workers may hold read-only maps, for which Numba would compile everything again."""
+    return np.array(array, dtype, order="C", copy=None if array.flags.writeable else True)
 
 
 def _aligned(*shape: int) -> Float32s:
@@ -71,136 +76,172 @@ def _blocked(network: Weights, blocks: int) -> Array:
 
 
 @_inlined
-def _tabulate(weights: Array, table: Array, top: int, spans: Array, line: Array) -> None:
-    """Write the value at each knot of each span, for the block whose first row is ``top``."""
+def _tabulate(weights: Array, table: Array, spans: Array, line: Array) -> None:
+    """Write the value at each knot of each span of one block."""
     for span in range(len(spans)):
         start, stop = spans[span, 0], spans[span, 1]
-        first = load(weights, top + start)
+        first = load(weights, start)
         level = first * 0
         for j in range(start + 1, stop):
-            level = level - load(weights, top + j)
-        store(table, top + start, level + first * line[start])
+            level = level - load(weights, j)
+        store(table, start, level + first * line[start])
         for j in range(start + 1, stop):
-            level = level + load(weights, top + j) * 2
-            store(table, top + j, level + first * line[j])
+            level = level + load(weights, j) * 2
+            store(table, j, level + first * line[j])
 
 
 @_inlined
-def _untabulate(gradient: Array, top: int, spans: Array, line: Array) -> None:
+def _untabulate(gradient: Array, spans: Array, line: Array) -> None:
     """Turn the gradient by the values at the knots into that by the weights."""
     for span in range(len(spans)):
         start, stop = spans[span, 0], spans[span, 1]
-        passed = load(gradient, top + start)
+        passed = load(gradient, start)
         whole, first = passed, passed * line[start]
         for j in range(start + 1, stop):
-            here = load(gradient, top + j)
+            here = load(gradient, j)
             whole, first = whole + here, first + here * line[j]
-        store(gradient, top + start, first)
+        store(gradient, start, first)
         for j in range(start + 1, stop):
-            here = load(gradient, top + j)
-            store(gradient, top + j, whole - passed * 2)
+            here = load(gradient, j)
+            store(gradient, j, whole - passed * 2)
             passed = passed + here
+
+
+@_inlined
+def _thresholds(weights: Array, into: Array, block: int, prices: Array, factor: float) -> None:
+    """Write the threshold of each ReLU's incoming weights, and then that of its outgoing ones."""
+    height = weights.shape[1]
+    mass = gain = load(weights, 0) * 0
+    for j in range(height):
+        w = load(weights, block * height + j)
+        if j < len(prices):
+            mass = mass + larger(w, 0 - w) * prices[j]
+        else:
+            gain = gain + larger(w, 0 - w)
+    store(into, 2 * block, gain * factor)
+    store(into, 2 * block + 1, mass * factor)
+
+
+@_inlined
+def _forward(
+    table: Array, index: Array, value: Array, masks: Array, hidden: Array, outputs: Array
+) -> None:
+    """Write one block's ReLUs for each row, and add its part to the outputs."""
+    first_output = len(table) - outputs.shape[1]
+    for i in range(len(index)):
+        z = load(table, first_output - 1)
+        for e in range(index.shape[1]):
+            z = z + load(table, index[i, e]) * value[i, e]
+        z = larger(z, 0) * load(masks, i)
+        store(hidden, i, z)
+        for k in range(outputs.shape[1]):
+            outputs[i, k] += total(z * load(table, first_output + k))
+
+
+@_inlined
+def _backward(
+    table: Array,
+    index: Array,
+    value: Array,
+    masks: Array,
+    hidden: Array,
+    slopes: Array,
+    gradient: Array,
+) -> None:
+    """Add up one block's gradient, given the slopes at the outputs."""
+    first_output = len(table) - slopes.shape[1]
+    by_bias = load(table, 0) * 0
+    for i in range(len(index)):
+        h = load(hidden, i)
+        slope = h * 0
+        for k in range(slopes.shape[1]):
+            j = first_output + k
+            slope = slope + load(table, j) * slopes[i, k]
+            store(gradient, j, load(gradient, j) + h * slopes[i, k])
+        slope = where_positive(h, slope) * load(masks, i)
+        by_bias = by_bias + slope
+        for e in range(index.shape[1]):
+            store(gradient, index[i, e], load(gradient, index[i, e]) + slope * value[i, e])
+    store(gradient, first_output - 1, by_bias)
 
 
 @_inlined
 def _link(outputs: Array, link: int) -> None:
     """Turn the outputs into the targets that they expect."""
     least, one = np.float32(-30), np.float32(1)
-    if link == SIGMOID:
-        outputs[0] = one / (one + np.exp(-max(outputs[0], least)))
-    elif link == SOFTMAX:
-        highest, odds = outputs[0], np.float32(0)
-        for k in range(len(outputs)):
-            highest = max(highest, outputs[k])
-        for k in range(len(outputs)):
-            outputs[k] = np.exp(max(outputs[k] - highest, least))
-            odds += outputs[k]
-        for k in range(len(outputs)):
-            outputs[k] /= odds
+    for i in range(len(outputs) if link == SIGMOID else 0):
+        outputs[i, 0] = one / (one + np.exp(-max(outputs[i, 0], least)))
+    for i in range(len(outputs) if link == SOFTMAX else 0):
+        highest, odds = outputs[i, 0], np.float32(0)
+        for k in range(outputs.shape[1]):
+            highest = max(highest, outputs[i, k])
+        for k in range(outputs.shape[1]):
+            outputs[i, k] = np.exp(max(outputs[i, k] - highest, least))
+            odds += outputs[i, k]
+        for k in range(outputs.shape[1]):
+            outputs[i, k] /= odds
+
+
+@_inlined
+def _gather(source: Array, rows: Array, into: Array) -> None:
+    for i in range(len(rows)):
+        row = np.uintp(rows[i])
+        for e in range(into.shape[1]):
+            into[i, e] = source[row, e]
 
 
 @partial(kernel, **_OPTIONS)
 def _train(
-    weights: Array,
-    offsets: Array,
-    scratch: Any,
-    rows: Any,
-    knots: Any,
-    plan: Any,
-    link: int,
-    strength: float,
-    base: float,
-    decay: float,
-) -> None:
-    table, gradient, means, squares = scratch
-    index, value, targets, row_weights = rows
-    spans, line = knots
-    batches, rates, masks, speeds, prices = plan
+    state: Any, offsets: Array, rows: Any, knots: Any, plan: Any,
+    link: int, strength: float, base: float, decay: float,
+) -> None:  # fmt: skip
+    weights, table, gradient, means, squares, speeds, hidden = state
+    (all_index, all_value, all_targets, row_weights), (spans, line) = rows, knots
+    batches, rates, masks, prices = plan
     (blocks, height, _), count, size = weights.shape, len(offsets), batches.shape[1]
-    d, entries = height - 1 - count, index.shape[1]
-    hidden, thresholds = (
-        np.empty((blocks, WIDTH), np.float32),
-        np.empty((2 * blocks, WIDTH), np.float32),
+    index, value, targets = (
+        all_index[:size].copy(),
+        all_value[:size].copy(),
+        all_targets[:size].copy(),
     )
-    outputs, offset_state = np.empty(count, np.float32), np.zeros((3, count), np.float32)
-    table[:] = weights
+    outputs, thresholds = np.empty_like(targets), np.empty((2 * blocks, WIDTH), np.float32)
+    offset_means, offset_squares = np.zeros_like(offsets), np.zeros_like(offsets)
 
     for step in range(len(batches)):
-        for block in range(blocks):
-            top = block * height
-            _tabulate(weights, table, top, spans, line)
-            if step % REFRESH == 0:
-                mass = gain = load(weights, top) * 0
-                for j in range(height):
-                    w = load(weights, top + j)
-                    if j <= d:
-                        mass = mass + larger(w, 0 - w) * prices[j]
-                    else:
-                        gain = gain + larger(w, 0 - w)
-                store(thresholds, 2 * block, gain * (base * strength))
-                store(thresholds, 2 * block + 1, mass * (base * strength))
-
+        batch, first_mask = batches[step], step % (masks.shape[1] - size)
+        _gather(all_index, batch, index)
+        _gather(all_value, batch, value)
+        _gather(all_targets, batch, targets)
         for i in range(size):
-            row, mask = batches[step, i], (i + step) % len(masks) * blocks
             for k in range(count):
-                outputs[k] = offsets[k]
-            for block in range(blocks):
-                top = block * height
-                z = load(table, top + d)
-                for e in range(entries):
-                    z = z + load(table, top + index[row, e]) * value[row, e]
-                z = larger(z, 0) * load(masks, mask + block)
-                store(hidden, block, z)
-                for k in range(count):
-                    outputs[k] += total(z * load(table, top + d + 1 + k))
-            _link(outputs, link)
+                outputs[i, k] = offsets[k]
+        for block in range(blocks):
+            if step % REFRESH == 0:
+                _thresholds(weights, thresholds, block, prices, base * strength)
+            _tabulate(weights[block], table[block], spans, line)
+            _forward(table[block], index, value, masks[block, first_mask:], hidden[block], outputs)
+        _link(outputs, link)
+        for i in range(size):
+            share = row_weights[batch[i]] / np.float32(size)
             for k in range(count):
-                outputs[k] = (outputs[k] - targets[row, k]) * row_weights[row] / np.float32(size)
-                offset_state[0, k] += outputs[k]
-            for block in range(blocks):
-                top, h = block * height, load(hidden, block)
-                slope = h * 0
-                for k in range(count):
-                    j = top + d + 1 + k
-                    slope = slope + load(table, j) * outputs[k]
-                    store(gradient, j, load(gradient, j) + h * outputs[k])
-                slope = where_positive(h, slope) * load(masks, mask + block)
-                store(gradient, top + d, load(gradient, top + d) + slope)
-                for e in range(entries):
-                    j = top + index[row, e]
-                    store(gradient, j, load(gradient, j) + slope * value[row, e])
+                outputs[i, k] = (outputs[i, k] - targets[i, k]) * share
 
         rate = rates[step] * math.sqrt(1 - BETAS[1] ** (step + 1))
         unbias, shrink = 1 / (1 - BETAS[0] ** (step + 1)), 1 - rates[step] * decay
         for block in range(blocks):
-            _untabulate(gradient, block * height, spans, line)
+            own_masks = masks[block, first_mask:]
+            _backward(
+                table[block], index, value, own_masks, hidden[block], outputs, gradient[block]
+            )
+            _untabulate(gradient[block], spans, line)
             for place in range(height):
-                j = block * height + place
-                g = load(gradient, j) + 1e-25  # keeps a dead weight's mean from going subnormal
+                j, outgoing = block * height + place, place >= len(prices)
+                g = load(gradient, j) + TINY
                 mean = load(means, j) * BETAS[0] + g * (1 - BETAS[0])
                 square = load(squares, j) * BETAS[1] + (g * g + EPSILON**2) * (1 - BETAS[1])
                 stride = over_root(load(speeds, j) * rate, square)
-                reach = stride * load(thresholds, 2 * block + (place > d)) * prices[min(place, d)]
+                threshold = load(thresholds, 2 * block + outgoing)
+                reach = stride * threshold * prices[min(place, len(prices) - 1)]
                 w = load(weights, j) * shrink - stride * mean * unbias
                 w = w - smaller(larger(w, 0 - reach), reach)
                 store(gradient, j, 0)
@@ -209,10 +250,9 @@ def _train(
                 store(weights, j, w)
                 store(table, j, w)
         for k in range(count):
-            slope_k, mean_k, square_k = offset_state[0, k], offset_state[1, k], offset_state[2, k]
-            mean_k = mean_k * BETAS[0] + slope_k * (1 - BETAS[0])
-            square_k = square_k * BETAS[1] + (slope_k**2 + EPSILON**2) * (1 - BETAS[1])
-            offset_state[0, k], offset_state[1, k], offset_state[2, k] = 0, mean_k, square_k
-            stride_k = rate / math.sqrt(square_k)
-            offset = offsets[k] * shrink - stride_k * mean_k * unbias
-            offsets[k] = offset - min(max(offset, -stride_k * strength), stride_k * strength)
+            slope = outputs[:, k].sum()
+            offset_means[k] += (slope - offset_means[k]) * (1 - BETAS[0])
+            offset_squares[k] += (slope**2 + EPSILON**2 - offset_squares[k]) * (1 - BETAS[1])
+            pace = rate / math.sqrt(offset_squares[k])
+            offset = offsets[k] * shrink - pace * offset_means[k] * unbias
+            offsets[k] = offset - min(max(offset, -pace * strength), pace * strength)

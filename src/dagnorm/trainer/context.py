@@ -11,7 +11,7 @@ from dagnorm.trainer.descent import batch_rows
 from dagnorm.trainer.problem import Problem
 from dagnorm.trainer.workers import RunAll
 
-STAGES = 14
+_STAGES, _RATIO = 9, 3
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ class Trainer:
 
 
 def ladder(problem: Problem, top: float = 0.5) -> list[float]:
-    """Return values of λ that halve from ``top`` times the level of pure noise.
+    """Return falling values of λ, from ``top`` times the level of pure noise.
 
     A neuron pays for itself when its correlation with the residual exceeds ``λ ξ/√n``, and noise
     has a correlation of about ``spread/√n``.
     """
-    return [top * problem.spread / problem.base / 2**stage for stage in range(STAGES)]
+    return [top * problem.spread / problem.base / _RATIO**stage for stage in range(_STAGES)]

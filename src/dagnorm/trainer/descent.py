@@ -15,7 +15,7 @@ from dagnorm.trainer.surgery import widened, without_dead
 from dagnorm.trainer.weights import Weights
 
 _WARM_UP = 10
-_MASKS = 251
+_SPARE_MASKS = 61
 
 
 def batch_rows(n: int) -> int:
@@ -59,9 +59,11 @@ def descend(
     # The network learns targets of variance 1, which suits one learning rate on every table.
     # That divides J by unit², and leaves its minimisers alone.
     unit = problem.loss.unit(problem.spread)
-    dropped = rng.random((_MASKS, sum(network.spec.widths))) < regulariser.dropout
+    batches = _batches(rows, steps, rng)
+    shape = batches.shape[1] + _SPARE_MASKS, sum(network.spec.widths)
+    dropped = rng.random(shape) < regulariser.dropout
     run = Run(
-        batches=_batches(rows, steps, rng),
+        batches=batches,
         rates=_rates(steps),
         speeds=_by_input(network, speeds, keep_zeros),
         prices=_by_input(network, prices),
@@ -76,9 +78,12 @@ def descend(
 
 
 def _batches(rows: NDArray[np.intp], steps: int, rng: np.random.Generator) -> NDArray[np.intp]:
+    """Go round a few shuffles of the rows. A new one for each epoch would only cost time."""
     size = batch_rows(len(rows))
-    epochs = np.tile(rows, (-(-steps * size // len(rows)), 1))
-    return rng.permuted(epochs, axis=1).ravel()[: steps * size].reshape(steps, size)
+    shuffles = np.concatenate(
+        [rng.permutation(rows) for _ in range(min(-(-steps * size // len(rows)), 4))]
+    )
+    return np.resize(shuffles, (steps, size))
 
 
 def _rates(steps: int) -> Floats:

@@ -8,12 +8,11 @@ from functools import partial
 
 import numpy as np
 
-from dagnorm.trainer.problem import BETAS, EPSILON, REFRESH, Problem, Run
+from dagnorm.trainer.problem import BETAS, EPSILON, REFRESH, TINY, Problem, Run
 from dagnorm.trainer.spec import Layer
 from dagnorm.trainer.weights import Array, Weights
 
 _CELLS_AT_ONCE = 2**20
-_TINY = 1e-25  # keeps the moments of dead weights from becoming subnormal, which is slow
 
 
 def train(network: Weights, problem: Problem, run: Run) -> Weights:
@@ -33,7 +32,7 @@ def _loop(network: Weights, problem: Problem, run: Run, place: Callable[..., Arr
     network, d = network.like(place(network.flat)), network.spec.d
     flat, speeds, prices = network.flat, place(run.speeds.flat), place(run.prices.flat)
     mean, square, size = flat * 0, flat * 0, run.batches.shape[1]
-    masks = place(np.resize(run.masks, (len(run.masks) + size, run.masks.shape[1])))
+    masks = place(run.masks)
     at_once = max(_CELLS_AT_ONCE // (size * d), 1)
     for step, rate in enumerate(run.rates.tolist()):
         if step % at_once == 0:
@@ -44,11 +43,11 @@ def _loop(network: Weights, problem: Problem, run: Run, place: Callable[..., Arr
             priced = network.like(flat * prices).thresholds(problem.base)
             thresholds = priced.flat * prices * run.strength
         x, targets, shares = (part[step % at_once * size :][:size] for part in chunk)
-        rule = partial(_dropped, masks[step % len(run.masks) :][:size], d)
+        rule = partial(_dropped, masks[step % (len(masks) - size) :][:size], d)
         values, slopes = network.forward(x, rule)
         residuals = problem.loss.mean(values[:, -network.spec.outputs :]) - targets
         gradient = network.gradient(x, values, network.backward(residuals * shares, slopes)).flat
-        mean += (gradient + _TINY - mean) * (1 - BETAS[0])
+        mean += (gradient + TINY - mean) * (1 - BETAS[0])
         square += (gradient * gradient + EPSILON**2 - square) * (1 - BETAS[1])
         stride = speeds * (rate * math.sqrt(1 - BETAS[1] ** (step + 1))) / square**0.5
         flat *= 1 - rate * run.decay

@@ -64,7 +64,7 @@ def _deepened(
 ) -> list[Weights]:
     """Train on from the start. Beside that, train from nothing, which leaves later layers free."""
     price = path_price(spec, problem.base)
-    afresh = [level / price for level in ladder(problem, top=1)[::2] if level > lam * price]
+    afresh = [level / price for level in ladder(problem, top=1) if level > lam * price]
     plans = (start, [lam] * _DEEP_ROUNDS), (problem.constant(spec), [*afresh, lam, lam])
     lengths = trainer.steps, trainer.final_steps(problem.n)
     return trainer.run_all(

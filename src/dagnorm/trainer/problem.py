@@ -19,6 +19,8 @@ Float32s = NDArray[np.float32]
 
 BETAS = 0.9, 0.99
 EPSILON = 1e-8
+TINY = 1e-25
+"""Added to each gradient, so that a dead weight's mean never turns subnormal, which is slow."""
 REFRESH = 8
 """The steps between new thresholds, which move slowly."""
 
@@ -91,7 +93,7 @@ class Run:
         rates: The learning rate of each step.
         speeds: A factor on that rate for each weight. With 0 a weight stays as it is.
         prices: A factor on each weight in the penalty.
-        masks: Factors on the ReLUs. Row i of step t takes the mask ``(i + t) mod len(masks)``.
+        masks: Factors on the ReLUs. Each step takes one for each row, starting one further on.
         targets: In the units of the network's outputs during the run.
         strength: The penalty's factor, in those units.
     """

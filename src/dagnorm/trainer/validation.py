@@ -22,6 +22,7 @@ from dagnorm.trainer.spec import NetworkSpec
 from dagnorm.trainer.surgery import laid_out, path_price
 from dagnorm.trainer.weights import Weights
 
+_NOISE = 1.005  # errors that differ by less than this factor count as level
 _BLEND_PARTS = 4
 _PRICE_OF_A_WALK = 1.005  # each one in a blend makes the model larger, and must earn that
 
@@ -81,7 +82,7 @@ class Walk:
         levels: Sequence[float],
         start: Sequence[Weights] = (),
     ) -> Walk:
-        """Train at each level in turn, each time from the last, until the error rises."""
+        """Train at each level in turn, each time from the last, until the error stops falling."""
         members = list(start) or [self.problem.constant(spec)] * len(self.regularisers)
         for lam in levels:
             results = trainer.run_all(
@@ -97,8 +98,9 @@ class Walk:
                 outputs[self.folds == fold] = left_out
             self.stops.append(Stop(lam, members, outputs, self.problem.errors(outputs)))
             trainer.advance(0.02)
-            worse = self.stops[-1].error > 1.005 * self.best.error
-            if len(self.stops) - self.chosen > 3 or (len(self.stops) > 2 and worse):
+            errors = [stop.error for stop in self.stops]
+            rises = errors[-1] > _NOISE * min(errors)
+            if len(errors) > 2 and (rises or _NOISE * min(errors) > min(errors[:-2])):
                 break
         return self
 
