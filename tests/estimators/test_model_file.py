@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from garbling import survivors
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -17,7 +18,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 @pytest.fixture(scope="module")
 def regressor():
-    return dn.PathNormRegressor("densenet", **QUICK).fit(*houses())
+    return dn.PathNormRegressor("densenet", holdout=0.2, **QUICK).fit(*houses())
 
 
 @pytest.fixture
@@ -30,6 +31,9 @@ def test_a_model_comes_back_whole(regressor, path):
     loaded, (X, _) = dn.load(path), houses(seed=1)
     np.testing.assert_array_equal(loaded.predict(X), regressor.predict(X))
     np.testing.assert_array_equal(loaded.lipschitz_bounds_, regressor.lipschitz_bounds_)
+    np.testing.assert_array_equal(loaded.predict_interval(X), regressor.predict_interval(X))
+    np.testing.assert_array_equal(loaded.feature_importances_, regressor.feature_importances_)
+    assert loaded.explain(X).equals(regressor.explain(X))
     assert loaded.get_params() == regressor.get_params()
     for name in "lambda_path_", "categories_", "target_name_", "n_relus_":
         assert getattr(loaded, name) == getattr(regressor, name)
@@ -43,9 +47,34 @@ def test_a_file_of_each_format_version_predicts_as_it_did(version, kind):
     table = pd.read_csv(FIXTURES / f"v{version}.csv", keep_default_na=False, na_values=[""])
     loaded = dn.load(FIXTURES / f"v{version}-{kind}.dagnorm")
     np.testing.assert_allclose(loaded.predict(table), table[kind], rtol=1e-12)
-    assert (loaded.code_ is not None) == loaded.certificate_.informative == (kind == "certificate")
+    assert (loaded.code_ is not None) == (kind == "certificate")
+    assert loaded.certificate_.informative == (kind == "certificate")
     with pytest.warns(dn.DagnormWarning, match="trained the model"):
         loaded.certify(*houses(6000))
+
+
+def test_version_2_files_keep_their_intervals_and_classes():
+    table = pd.read_csv(FIXTURES / "v2.csv", keep_default_na=False, na_values=[""])
+    upper = dn.load(FIXTURES / "v2-accuracy.dagnorm").predict_interval(table)[:, 1]
+    np.testing.assert_allclose(upper, table["upper"], rtol=1e-12)
+    classifier = dn.load(FIXTURES / "v2-classes.dagnorm")
+    assert classifier.predict(table).tolist() == table["class"].tolist()
+    np.testing.assert_allclose(classifier.predict_proba(table)[:, 0], table["high"], rtol=1e-9)
+
+
+@pytest.mark.parametrize("kind", ["accuracy", "certificate"])
+def test_a_version_1_file_keeps_its_tensors_and_has_only_path_shares(kind, tmp_path):
+    dn.load(FIXTURES / f"v1-{kind}.dagnorm").save(tmp_path / "again")
+    loaded, (X, _) = dn.load(tmp_path / "again"), houses(50)
+    module = loaded.network_
+    for name, stored in load_file(FIXTURES / f"v1-{kind}.dagnorm").items():
+        found = module.get_parameter(name).detach().numpy()[-len(stored) :]
+        np.testing.assert_array_equal(found.ravel(), stored.ravel())
+    outputs = module(torch.tensor(loaded.encode(X))).detach()
+    np.testing.assert_allclose(loaded._model.outputs(loaded._read(X)), outputs, atol=1e-12)
+    np.testing.assert_allclose(loaded.explain(X).sum(axis=1), loaded.predict(X))
+    with pytest.warns(dn.DagnormWarning, match="version 1.*path_shares_"):
+        np.testing.assert_array_equal(loaded.feature_importances_, loaded.path_shares_)
 
 
 def test_a_newer_or_foreign_file_is_refused(path):
