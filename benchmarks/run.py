@@ -22,8 +22,10 @@ PARTS = {
         tables.reading,
     ],
     "scale": [graphs.scaling, estimator.scaling],
-    "accuracy": [estimator.accuracy],
-    "fit-time": [estimator.fit_time],
+    "accuracy": [estimator.against_catboost],
+    "more-tables": [estimator.more_tables],
+    "architectures": [estimator.architectures],
+    "importances": [estimator.importances],
     "certificates": [estimator.certificates],
     "pruning": [pruning.against_magnitude],
 }

@@ -5,6 +5,7 @@ To add one, write a module with ``draw() -> Figure`` and put its name in `NAMES`
 
 NAMES = (
     "approximation",
+    "depth",
     "rademacher",
     "risk",
 )
