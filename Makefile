@@ -17,7 +17,7 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/dev
+bench: .venv/bench
 	$(BIN)/python benchmarks/run.py $(PARTS)
 
 figures: .venv/core
@@ -30,6 +30,10 @@ figures: .venv/core
 .venv/dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet -e ".[dev]"
 	touch $@ .venv/core
+
+.venv/bench: .venv/dev
+	$(BIN)/pip install --quiet -e ".[bench]"
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('dagnorm needs Python 3.11 or later: make PYTHON=python3.11')"

@@ -3,8 +3,10 @@
 import argparse
 import warnings
 
+import certificates
 import estimator
 import graphs
+import lipschitz
 import networks
 import pruning
 import tables
@@ -26,8 +28,14 @@ PARTS = {
     "more-tables": [estimator.more_tables],
     "architectures": [estimator.architectures],
     "importances": [estimator.importances],
-    "certificates": [estimator.certificates],
-    "pruning": [pruning.against_magnitude],
+    "certificates": [
+        certificates.on_a_holdout,
+        certificates.without_a_holdout,
+        certificates.intervals,
+        certificates.streaming,
+    ],
+    "pruning": [pruning.pretrained, pruning.against_magnitude],
+    "lipschitz": [lipschitz.tightness, lipschitz.radius, lipschitz.cost],
 }
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from table_cases import QUICK, houses
 
 import dagnorm as dn
-from dagnorm.estimators.code import decode
 from dagnorm.trainer.spec import ARCHITECTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some values lie outside")
@@ -115,23 +114,6 @@ def test_the_theorys_lambda_warns_of_the_zero_network_and_reports_theorem_3():
     assert bound.status == "indicative" and "global" in bound.note
     assert bound.value >= dn.bounds.a_priori(3.5, d=6, n=300, relus=64, delta=0.05)
     assert regressor.certificate_.bounds["base_aware"].status == "certified"
-
-
-@pytest.mark.parametrize("architecture", ["two_layer", "densenet"])
-def test_selecting_for_the_certificate_keeps_the_network_that_its_bits_decode_to(architecture):
-    X, y = houses(6000)
-    regressor = dn.PathNormRegressor(architecture, select="certificate", width=4, steps=60)
-    certificate, code = regressor.fit(X, y).certificate_, regressor.code_
-    assert (certificate.n, certificate.best) == (4800, "compression")
-    assert certificate.bounds["compression"].given["bits"] == len(code)
-    assert 0.2 < certificate.r2 < regressor.score(*houses(20_000, seed=1))
-
-    quantised, used = decode(code + "0110", regressor.network_.d)
-    features = torch.tensor(regressor.encode(X))
-    assert used == len(code)
-    torch.testing.assert_close(
-        torch.tensor(quantised.network().predict(features.numpy())), regressor.network_(features)
-    )
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from dagnorm import bounds
 from dagnorm.arrays import Floats
 from dagnorm.certificates import conclude
 from dagnorm.errors import DagnormError, notify
-from dagnorm.estimators.compression import fit_compressed
+from dagnorm.estimators.compression import fit_compressed, with_ranked_levels
 from dagnorm.estimators.context import SEARCH_ROWS, FitContext
 from dagnorm.estimators.error_scale import fit_error_scale
 from dagnorm.estimators.explanation import effects, sample_rows
@@ -80,6 +80,11 @@ def fit_table(
     spent = 0 if complete else _encoding_rows(len(rows), settings)
     labels, y = read_labels(rows, rows[: spent or None])
     encoding = Encoding.fit(frame, declared, rows[: spent or None])
+    if spent:
+        first = rows[:spent]
+        encoding = with_ranked_levels(
+            encoding, declared, frame.iloc[first], labels.targets(y[first])
+        )
     check_size(len(rows), labels.outputs)
     judge(frame)
     values, weights = encoding.read(frame), table.weights[rows]
@@ -193,9 +198,10 @@ def _note_constant(context: FitContext, encoding: Encoding, lam: float | None) -
     scores = np.abs(x.T @ targets) / (np.sqrt((x**2).T @ targets**2) + 1e-12)
     if scores.max() > math.sqrt(2 * math.log(2 * scores.size)) + 2:
         column = encoding.names[encoding.owners[scores.max(axis=1).argmax()]]
-        remedy = (
-            f"Use {auto}, or a smaller λ or depth" if lam is not None else "Use more rows or steps"
-        )
+        if context.settings.select == "certificate":
+            remedy = f"No network earns its bits on so few rows: use {argument('holdout', 0.2)}"
+        else:
+            remedy = "Use more steps" if lam is None else f"Use {auto}, or a smaller λ or depth"
         notify(
             f"The fit collapsed to a constant, although a linear model of {column!r} does "
             f"better. {remedy}."

@@ -189,7 +189,7 @@ class Categorical:
             shown = ["(missing)" if level is None else repr(level) for level in found[:3]]
             notify(
                 f"Column {self.name!r} has an unseen category in {counted(len(unseen), 'row')}, "
-                f"encoded as zeros: {', '.join(shown)}{' and more' * (len(found) > 3)}."
+                f"which adds nothing: {', '.join(shown)}{' and more' * (len(found) > 3)}."
             )
         return values
 
