@@ -55,9 +55,9 @@ def run(path, batches):
     )
 
 
-def agreeing(path, *arguments, rows=3, oracle=run):
+def agreeing(path, *arguments, rows=3, oracle=run, **options):
     """Load a file, and check that the network computes what the oracle does."""
-    network = load_onnx(path, *arguments)
+    network = load_onnx(path, *arguments, **options)
     shapes = enumerate(network.input_shapes, 100)
     batches = [3 * weights(rows, *shape, seed=seed) for seed, shape in shapes]
     ours = network(*map(torch.tensor, batches))

@@ -174,6 +174,8 @@ GRAPHS = {
                        else_branch = b () => (q) { q = Relu(x) }>""",
     "time first": "t = Transpose<perm=[1,0,2]>(x) r = Relu(t) y = Transpose<perm=[1,2,0]>(r)",
     "quantised weights": "real = DequantizeLinear<axis=0>(steps, scales) y = MatMul(real, x)",
+    "minus infinity before a maximum": """
+        p = Pad(x, edges, lowest) y = MaxPool<kernel_shape=[2], strides=[2]>(p)""",
     "leaky by choice": "up = Greater(x, origin) low = Mul(x, tenth) y = Where(up, x, low)",
     "hardswish by relu6": """
         a = Add(x, three) b = Clip(a, origin, six) c = Mul(x, b) y = Div(c, six)""",
@@ -185,6 +187,8 @@ CONSTANTS = {
     "ones": ints(1, 1),
     "w": weights(2, 4),
     "origin": floats(0),
+    "edges": ints(0, 0, 0, 0, 0, 1),
+    "lowest": floats(-np.inf),
     "tenth": floats(0.1),
     "three": floats(3),
     "six": floats(6),

@@ -4,13 +4,18 @@ from typing import Any
 
 from dagnorm.errors import import_extra
 from dagnorm.files.disk import PathLike
+from dagnorm.frontends.build.opening import Unsupported, wants_opening
 from dagnorm.network import Network
 
 __all__ = ["load_onnx"]
 
 
 def load_onnx(
-    path: PathLike, input_shape: Any = None, *, output: int | str | None = None
+    path: PathLike,
+    input_shape: Any = None,
+    *,
+    output: int | str | None = None,
+    unsupported: Unsupported = "refuse",
 ) -> Network:
     """Read an ONNX file as a `Network`, whose parameters are named as its initializers.
 
@@ -18,10 +23,11 @@ def load_onnx(
     open. For several inputs it is a tuple of shapes, or a dict of them by name. ``output`` picks
     one output, by position or name; by default all that hold floats count.
 
-    `UnsupportedModelError` lists each node that is in the way.
+    `UnsupportedModelError` lists each node that has no path norm. With ``unsupported="open"`` the
+    model is opened there instead, and may take token ids.
     """
     import_extra("onnx", extra="onnx", feature="Reading an ONNX file")
     from dagnorm.frontends.onnx.loading import load
 
-    dag = load(path, input_shape, output)
+    dag = load(path, input_shape, output, opens=wants_opening(unsupported))
     return Network(lambda: dag)

@@ -20,6 +20,7 @@ from dagnorm.network.position_classes import Shape
 
 MAX_TABLE = 2**24  # positions along one axis, or entries of a table of positions
 EMPTY = "an empty tensor is read only where it is joined to others"
+RANDOM = "it draws random numbers; export the model in eval mode"
 
 Translation = Callable[..., Any]
 

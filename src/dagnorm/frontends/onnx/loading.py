@@ -11,26 +11,27 @@ from onnx import ValueInfoProto
 from dagnorm.errors import DagnormError, UnsupportedModelError, notify, suggestion
 from dagnorm.files.disk import PathLike
 from dagnorm.frontends.build import moves, refusal
-from dagnorm.frontends.onnx.file import File, holds_floats
+from dagnorm.frontends.build.opening import open_dag
+from dagnorm.frontends.build.rerun import computable
+from dagnorm.frontends.onnx.file import DTYPES, File, holds_floats
 from dagnorm.frontends.onnx.reader import Initializers, Reader
-from dagnorm.frontends.onnx.rows import OneRow, check_rows_apart, mixed
+from dagnorm.frontends.onnx.rows import OneRow, check_rows_apart
 from dagnorm.frontends.torch.signature import Signature
 from dagnorm.network.constants import Constant, not_finite, without_autocast
-from dagnorm.network.dag import Dag
+from dagnorm.network.dag import Dag, IntegerInput
 from dagnorm.network.ops import Input, Node, Origin
 from dagnorm.network.position_classes import Shape
 from dagnorm.wording import argument
 
 MAX_ROWS = 2**16
 
-_INTEGERS = "a path norm is for real inputs; with an embedding, measure the layers after it"
-
 
 @dataclass(frozen=True)
 class _Port:
-    """One float input of a file."""
+    """One input of a file."""
 
     name: str
+    op: Input
     shape: Shape  # of one row
     rows: int | None  # the size of its batch axis: 0 if that is left open, None if it has none
 
@@ -39,13 +40,14 @@ class _Port:
         return (1 if rows == 1 or self.rows is None else self.rows or rows, *self.shape)
 
 
-def load(path: PathLike, input_shape: Any, output: int | str | None) -> Dag:
+def load(path: PathLike, input_shape: Any, output: int | str | None, *, opens: bool) -> Dag:
     file = File(path)
     with file.reading("it"), torch.inference_mode(False), torch.no_grad(), without_autocast():
         initializers = Initializers(file)
         infos = [info for info in file.graph.input if info.name not in initializers.protos]
-        ports = _ports(file, [info for info in infos if _is_float(info)], input_shape)
-        read = partial(_read, file, infos, ports, _outputs(file, output))
+        taken = [i for i in infos if _is_float(i) or (opens and _type(i) in DTYPES)]
+        ports = _ports(file, taken, input_shape)
+        read = partial(_read, file, infos, ports, _outputs(file, output), opens)
         try:
             dag = _one_row(read, initializers, ports)
         except DagnormError as error:
@@ -54,7 +56,7 @@ def load(path: PathLike, input_shape: Any, output: int | str | None) -> Dag:
             raise
         _check_finite(dag, initializers)
     refusal.strip_softmax(dag)
-    for constant in dag.program:
+    for constant in *dag.program, *dag.whole.program:
         constant.example = None
     return dag
 
@@ -87,7 +89,10 @@ def _one_row(read: Callable[..., Any], initializers: Initializers, ports: list[_
     try:
         _, dag = read(partial(OneRow, reader, rows), 1)
     except DagnormError:
-        raise mixed(remedy) from None
+        raise UnsupportedModelError(
+            f"The model cannot be read for one row: it mixes the rows of a batch, or their number "
+            f"is written into its constants. {remedy}"
+        ) from None
     check_rows_apart(batch, dag, rows, remedy)
     return dag
 
@@ -97,13 +102,14 @@ def _read(
     infos: Sequence[ValueInfoProto],
     ports: Sequence[_Port],
     outputs: Sequence[str],
+    opens: bool,
     make_reader: Callable[[dict[str, Node]], Reader],
     rows: int,
 ) -> tuple[Reader, Dag]:
     """Translate the graph for a batch of some rows, or list what is in the way."""
-    nodes = [Node(Input(), (), port.batch(rows), Origin("", "input")) for port in ports]
+    nodes = [Node(port.op, (), port.batch(rows), Origin("", "input")) for port in ports]
     inputs = {
-        i.name: Node(refusal.Refused(_INTEGERS), (), (), Origin(i.name, "input")) for i in infos
+        i.name: Node(refusal.Refused(_integers()), (), (), Origin(i.name, "input")) for i in infos
     }
     for port, node in zip(ports, nodes, strict=True):
         inputs[port.name] = moves.reshape(node, port.shape) if port.rows is None else node
@@ -117,20 +123,47 @@ def _read(
             ends.append(moves.broadcast(value, value.shape))
             moves.label(ends[-1], name, "output")
     dag = Dag(nodes, [end for end in ends if end.size])
-    refusal.refuse_unsupported(dag)
+    dag = _supported(dag, reader, opens)
     if not dag.outputs:
         raise UnsupportedModelError(f"The outputs of {file.path} are empty, so it has no path.")
     return reader, dag
 
 
+def _supported(dag: Dag, reader: Reader, opens: bool) -> Dag:
+    """Refuse what is in the way, or open the network there."""
+    why = ". It cannot be opened, as it branches, is random or has an unknown size" * opens
+    uncut = [
+        Node(refusal.Refused(node.op.reason + why), (), (), node.origin)  # type: ignore[attr-defined]
+        for node in dag.nodes
+        if node in reader.uncut
+    ]
+    if not opens:
+        refusal.refuse_unsupported(dag, uncut)
+    elif (opened := open_dag(dag, uncut)) is not dag:
+        opened.whole = computable(dag, reader.reruns)
+        return opened
+    return dag
+
+
+def _type(info: ValueInfoProto) -> int:
+    return int(info.type.tensor_type.elem_type)
+
+
 def _is_float(info: ValueInfoProto) -> bool:
-    return holds_floats(info.type.tensor_type.elem_type)
+    return holds_floats(_type(info))
+
+
+def _integers() -> str:
+    return (
+        "a path norm is for real inputs; with an embedding, measure the layers after it, or pass "
+        f"{argument('unsupported', 'open')}"
+    )
 
 
 def _ports(file: File, infos: Sequence[ValueInfoProto], input_shape: Any) -> list[_Port]:
     names = [info.name for info in infos]
     if not names:
-        raise UnsupportedModelError(f"{file.path} has no input of floats, and {_INTEGERS}.")
+        raise UnsupportedModelError(f"{file.path} has no input of floats, and {_integers()}.")
     given: dict[str, Shape] = {}
     if input_shape is not None:
         signature = Signature.read(input_shape, None)
@@ -168,7 +201,12 @@ def _port(file: File, info: ValueInfoProto, given: Shape | None) -> _Port:
         )
     if whole and sizes[0] > 1:
         notify(f"{has}, and all of that was measured as one input, without a batch axis.")
-    return _Port(info.name, shape, sizes[0] if batched else None)
+    return _Port(
+        info.name,
+        Input() if _is_float(info) else IntegerInput(),
+        shape,
+        sizes[0] if batched else None,
+    )
 
 
 def _refuse_empty(file: File, infos: Sequence[ValueInfoProto], axes: int) -> None:
@@ -187,7 +225,7 @@ def _outputs(file: File, output: int | str | None) -> list[str]:
     names = list(infos)
     if output is None:
         # Such as a classifier's label beside its probabilities. A map or a sequence has type 0.
-        labels = [n for n, i in infos.items() if i.type.tensor_type.elem_type and not _is_float(i)]
+        labels = [n for n, i in infos.items() if _type(i) and not _is_float(i)]
         if labels and len(labels) < len(names):
             notify(f"Left out {', '.join(map(repr, labels))}: only outputs of floats are measured.")
             return [name for name in names if name not in labels]

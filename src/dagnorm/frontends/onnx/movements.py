@@ -13,6 +13,7 @@ from dagnorm.frontends.build import arithmetic, moves, refusal
 from dagnorm.frontends.build.moves import Value, rearranged
 from dagnorm.frontends.onnx.call import (
     EMPTY,
+    RANDOM,
     OnnxCall,
     axes_of,
     axis_of,
@@ -86,7 +87,7 @@ def _identity(call: OnnxCall, x: Value) -> Value:
 @rule("Dropout", constants=True)
 def _dropout(call: OnnxCall, x: Value, ratio: Any = None, training: Any = None) -> Value:
     if training is not None and known(training) and (ratio is None or known(ratio)):
-        raise UnsupportedModelError("it draws random numbers; export the model in eval mode")
+        raise UnsupportedModelError(RANDOM)
     return x
 
 

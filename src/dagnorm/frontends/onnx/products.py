@@ -46,26 +46,14 @@ def _multiply(call: OnnxCall, a: Value, b: Value) -> Node:
 
 @rule("Div")
 def _divide(call: OnnxCall, a: Value, b: Value) -> Node:
+    if any(isinstance(x, Constant) and not x.example.is_floating_point() for x in (a, b)):
+        raise UnsupportedModelError(refusal.JUMP)  # integers are rounded
     return spelled.divide(a, b)
 
 
 @rule("Pow")
 def _power(call: OnnxCall, x: Value, exponent: Value) -> Node:
     return spelled.power(x, exponent)
-
-
-@rule("BatchNormalization")
-def _batch_norm(call: OnnxCall, x: Node, *statistics: Any) -> Node:
-    if call["training_mode"] or call.outputs > 1:
-        raise UnsupportedModelError(
-            "batch norm in training mode divides by a statistic of the batch; keep running "
-            "statistics, and export the model in eval mode"
-        )
-    if any(isinstance(part, Node) for part in statistics):
-        raise UnsupportedModelError(refusal.NORMALISATION)
-    require(all(part.shape == x.shape[1:2] for part in statistics), "its sizes do not match")
-    weight, bias, mean, variance = statistics
-    return arithmetic.batch_norm(x, weight, bias, mean, variance, call["epsilon"])
 
 
 @rule("MatMul")

@@ -14,10 +14,20 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 from dagnorm.errors import UnsupportedModelError
 from dagnorm.frontends.build import moves, refusal, registry
 from dagnorm.frontends.build.moves import Value
-from dagnorm.frontends.onnx import classical, movements, nonlinear, products, windows  # noqa: F401
-from dagnorm.frontends.onnx.call import EMPTY, FOLDS, RULES, OnnxCall, checked, known
+from dagnorm.frontends.build.rerun import Rerun
+from dagnorm.frontends.build.spelled_steps import Step
+from dagnorm.frontends.onnx import (  # noqa: F401 (they enter their rules)
+    classical,
+    movements,
+    nonlinear,
+    normalisations,
+    products,
+    windows,
+)
+from dagnorm.frontends.onnx.call import EMPTY, FOLDS, RANDOM, RULES, OnnxCall, checked, known
 from dagnorm.frontends.onnx.file import DTYPES, File, domain_of, holds_floats, in_order, require
 from dagnorm.frontends.onnx.folding import fold
+from dagnorm.frontends.onnx.reference import ReferenceOperator
 from dagnorm.frontends.torch.signature import MAX_INPUT_SIZE
 from dagnorm.network.constants import Constant
 from dagnorm.network.ops import Concatenate, Node, Origin
@@ -25,16 +35,18 @@ from dagnorm.network.ops import Concatenate, Node, Origin
 NEWEST_OPSET = 29  # an operator that changes after it may mean something else
 
 _ROLE = "pkg.torch.export.graph_signature.InputSpec.kind"
+_BRANCH = "a branch or loop that depends on the input cannot be followed"
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
 _REASONS = {
     name: reason
     for reason, names in {
-        "a branch or loop that depends on the input cannot be followed": ("If", "Loop", "Scan"),
+        _BRANCH: ("If", "Loop", "Scan"),
         refusal.STEEP: ("Sqrt", "ReduceL2", "LpPool"),
         "it rounds to integers; measure the model before it is quantised": (
             *("QuantizeLinear", "DynamicQuantizeLinear", "DequantizeLinear"),
             *("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"),
         ),
-        "it draws random numbers": (
+        RANDOM: (
             *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
             *("Bernoulli", "Multinomial"),
         ),
@@ -90,6 +102,9 @@ class Reader:
         }
         self._opaque = {n for n in inputs.values() if isinstance(n.op, refusal.Refused)}
         """Nodes of unknown shape, behind which only an operator's name can be judged."""
+        self.uncut: set[Node] = set()
+        """Refused nodes at which the file cannot be opened."""
+        self.reruns: dict[Node, Rerun] = {}
         self.limit = MAX_INPUT_SIZE * max(math.prod(node.shape[:1]) for node in inputs.values())
 
     def __getitem__(self, name: str) -> Any:
@@ -104,12 +119,15 @@ class Reader:
         for proto in in_order(graph):
             path = str(proto.name or next(iter(proto.output), ""))
             with self.file.reading(f"the {proto.op_type} node {path!r}"):
-                results = self._node(proto, [self[name] if name else None for name in proto.input])
-                for name, value in zip(proto.output, results, strict=True):
+                inputs = [self[name] if name else None for name in proto.input]
+                results = self._node(proto, inputs)
+                for i, (name, value) in enumerate(zip(proto.output, results, strict=True)):
                     require(name not in self.values, f"{name!r} is defined twice")
                     if name:
                         self.values[name] = value
                     for node in _nodes([value]):
+                        if node.origin is None and type(node.op) in (refusal.Refused, Step):
+                            self.reruns[node] = self._rerun(proto, inputs, i)
                         moves.label(node, path, proto.op_type)
 
     def translate(self, call: OnnxCall, proto: NodeProto, inputs: list[Any]) -> Any:
@@ -145,14 +163,31 @@ class Reader:
                 checked(node.shape, self.limit)
         except UnsupportedModelError as error:
             return self._refused(proto, inputs, str(error), 0)
-        own = call["to"] or next((self._types.get(n) for n in proto.input if n in self._types), 0)
-        floats = own if holds_floats(own or 0) else TensorProto.FLOAT
-        pairs = zip(proto.output, results, strict=False)
-        self._types.update((name, floats) for name, value in pairs if _nodes([value]))
+        for name, value in zip(proto.output, results, strict=False):
+            if _nodes([value]):
+                self._types[name] = self._result_type(call, proto, inputs)
         if len(results) < len(proto.output):
             reason = "only its first result can be followed"
             return [*results, *self._refused(proto, inputs, reason, len(results))]
         return results
+
+    def _result_type(self, call: OnnxCall, proto: NodeProto, inputs: list[Any]) -> int:
+        if call.name.startswith(("Greater", "Less")):
+            return TensorProto.BOOL
+        like = 1 if call.name in ("Where", "CastLike") else 0
+        if isinstance(inputs[like], Constant):
+            return TensorProto.FLOAT if call.name == "If" else _CODES[inputs[like].example.dtype]
+        return int(call["to"] or self._types.get(proto.input[like], TensorProto.FLOAT))
+
+    def _rerun(self, proto: NodeProto, inputs: list[Any], result: int) -> Rerun:
+        dtypes = {}
+        for name, value in zip(proto.input, inputs, strict=True):
+            dtype = DTYPES.get(self._types.get(name, 0), torch.float64)
+            dtypes |= dict.fromkeys(
+                _nodes([value]), torch.float64 if dtype.is_floating_point else dtype
+            )
+        arguments = {str(i): value for i, value in enumerate(inputs)}
+        return Rerun(ReferenceOperator(proto, self.file.opsets), arguments, dtypes, result)
 
     def _call(self, proto: NodeProto) -> OnnxCall:
         """Check a node against its operator's schema, and fill in the default attributes."""
@@ -210,17 +245,21 @@ class Reader:
             self._types[name] = tensor.elem_type
             if not sized:
                 self._opaque.add(results[-1])
+            if not sized or reason in (_BRANCH, RANDOM):
+                self.uncut.add(results[-1])
         return results
 
     def _inferred(self, proto: NodeProto, inputs: list[Any]) -> dict[str, onnx.TypeProto]:
-        domain, codes = domain_of(proto.domain), {dtype: code for code, dtype in DTYPES.items()}
+        domain = domain_of(proto.domain)
         with suppress(Exception):  # whatever stops the inference, the shapes are just unknown
             types, data = {}, {}
             for name, value in filter(all, zip(proto.input, inputs, strict=True)):
                 if isinstance(value, Node):
                     types[name] = helper.make_tensor_type_proto(self._types[name], value.shape)
                     continue
-                types[name] = helper.make_tensor_type_proto(codes[value.example.dtype], value.shape)
+                types[name] = helper.make_tensor_type_proto(
+                    _CODES[value.example.dtype], value.shape
+                )
                 if value.example.dtype == torch.int64 and len(value.shape) < 2:
                     data[name] = onnx.numpy_helper.from_array(value.example.numpy())
             schema = onnx.defs.get_schema(proto.op_type, self.file.opsets[domain], domain)

@@ -13,12 +13,13 @@ from onnx import NodeProto
 
 from dagnorm.errors import UnsupportedModelError
 from dagnorm.frontends.build import moves
+from dagnorm.frontends.build.refusal import Refused
 from dagnorm.frontends.onnx.call import OnnxCall
 from dagnorm.frontends.onnx.movements import expand, reshape
 from dagnorm.frontends.onnx.reader import Reader
-from dagnorm.frontends.torch.check import may_mix_rows
+from dagnorm.frontends.torch.rows import may_mix_rows
 from dagnorm.network.constants import Constant
-from dagnorm.network.dag import Dag
+from dagnorm.network.dag import Dag, IntegerInput
 from dagnorm.network.ops import Node
 from dagnorm.network.position_classes import Shape
 
@@ -29,6 +30,8 @@ class OneRow(Reader):
     def __init__(self, batch: Reader, rows: int, inputs: Mapping[str, Node]) -> None:
         super().__init__(batch.initializers, inputs)
         self._batch, self._rows = batch, rows
+        self._leading: dict[int, int] = {}
+        """For the size of an axis that the batch was merged into, the size of what precedes it."""
 
     def translate(self, call: OnnxCall, proto: NodeProto, inputs: list[Any]) -> Any:
         x, result = next(iter(inputs), None), self._batch.values.get(proto.output[0])
@@ -38,8 +41,10 @@ class OneRow(Reader):
             axis = next(i for i, size in enumerate(before) if size != x.shape[i])
             if call.name in ("Reshape", "Squeeze"):
                 # The batch stays on the axis that has as many entries before it.
-                outer, ends = math.prod(before[:axis]), range(1, len(result.shape) + 1)
+                outer = math.prod(before[:axis]) * self._leading.get(before[axis], 1)
+                ends = range(1, len(result.shape) + 1)
                 axis = next(end - 1 for end in ends if math.prod(result.shape[:end]) > outer)
+                self._leading[result.shape[axis]] = outer // math.prod(result.shape[:axis])
                 return reshape(x, self._narrowed(result.shape, axis))
             if call.name == "Expand":
                 return expand(x, self._narrowed(result.shape, axis - len(before)))
@@ -64,10 +69,13 @@ class OneRow(Reader):
 
 def check_rows_apart(batch: Dag, single: Dag, rows: int, remedy: str) -> None:
     """Refuse a file unless each row of a batch gives what it gives alone."""
-    if not any(map(may_mix_rows, single.nodes)):
+    if not single.opened and not any(map(may_mix_rows, single.nodes)):
         return
-    generator = torch.Generator().manual_seed(0)
+    batch, single, generator = batch.whole, single.whole, torch.Generator().manual_seed(0)
     inputs = [torch.randn(n.shape, generator=generator, dtype=torch.float64) for n in batch.inputs]
+    for x, node in zip(inputs, batch.inputs, strict=True):
+        if isinstance(node.op, IntegerInput):  # 0 and 1 are valid as ids, and as a mask
+            x.gt_(0)[..., :1] = 1
     chosen = [0, rows - 1]
     together = batch.compute([x[None] for x in inputs], batch.values())
     alone = single.compute(
@@ -75,7 +83,11 @@ def check_rows_apart(batch: Dag, single: Dag, rows: int, remedy: str) -> None:
     )
     for joint, apart, node in zip(together, alone, single.outputs, strict=True):
         if not _holds(joint[0], apart, rows):
-            places = {f"{n.call} in {n.path}": None for n in single.nodes if may_mix_rows(n)}
+            places = {
+                f"{n.call} in {n.path}": None
+                for n in single.nodes
+                if may_mix_rows(n) or isinstance(n.op, Refused)
+            }
             raise mixed(f"Look at {', '.join(list(places)[:5])}, before {node.path}. {remedy}")
 
 
@@ -87,6 +99,7 @@ def mixed(remedy: str) -> UnsupportedModelError:
 
 def _holds(joint: torch.Tensor, apart: torch.Tensor, rows: int) -> bool:
     """Whether a batch's output holds its first and last rows' own, along any one axis."""
+    joint, apart = (y.nan_to_num(0, 0, 0) for y in (joint, apart))  # a cut may be a logarithm
     size, tolerance = apart[0].numel(), 1e-6 * float(apart.abs().max())
     if joint.numel() == size:  # only an output that ignores the input may lack a batch axis
         return all(torch.allclose(joint.flatten(), y.flatten(), 0, tolerance) for y in apart)
