@@ -31,6 +31,9 @@ def conv():
 
 def broken():
     return 1 / 0
+
+def normalised():
+    return nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 4), nn.LayerNorm(4), nn.Linear(4, 2))
 """
 EDGES = "source,target,weight,kind\nx,h,-2,param\nh,r,,relu\nr,y,0.5,fixed\nx,y,0.25,param\n"
 
@@ -283,3 +286,40 @@ def test_prune_writes_an_edge_list_for_an_edge_list(cli, trained):
     run = cli("prune", "edges.csv", "--tolerance", 0.3, "-o", "small.csv")
     assert "at most 0.25" in run.out
     assert dn.path_norm(dn.Graph.from_csv("small.csv")) == 1
+
+
+OPENED = "net.py:normalised", "--input-shape", "2:int", "--open"
+
+
+def test_an_opened_model_says_where_and_has_no_lipschitz_bound(cli, trained):
+    assert "--open" in cli("norm", *OPENED[:-1]).err
+    found, text = cli("norm", *OPENED, "--json").json, cli("norm", *OPENED).out
+    torch.manual_seed(0)
+    _, first, _, last = runpy.run_path("net.py")["normalised"]()
+    mass = sum(p.abs().sum().item() for layer in (first, last) for p in layer.parameters())
+    assert found["path_norm"]["value"] == pytest.approx(2 * mass)
+    assert [place["kind"] for place in found["opened"]] == ["embedding", "normalisation"]
+    assert found["lipschitz_bound"] is found["tight_lipschitz_bound"] is None
+    assert "norm of the opened network is" in text and "layer_norm" in text and "ℓ∞" not in text
+
+
+def test_an_opened_model_is_pruned_by_amount_and_without_a_bound(cli, trained):
+    run = cli("prune", *OPENED, "--amount", 0.5, "-o", "w.pt")
+    assert "opened network" in run.out and "at most" not in run.out
+    assert sum(int((torch.load("w.pt")[f"{i}.weight"] == 0).sum()) for i in (1, 3)) == 10
+    assert "--tolerance" in cli("prune", *OPENED, "--tolerance", 1, "-o", "w.pt").err
+
+
+def test_the_tight_lipschitz_bound_stands_beside_the_default(cli, tmp_path):
+    (tmp_path / "pool.py").write_text("import torch\nmodel = torch.nn.MaxPool2d(4)")
+    found = cli("norm", f"{tmp_path}/pool.py:model", "--input-shape", "1,4,4", "--json").json
+    assert found["lipschitz_bound"]["value"] == 16
+    assert found["tight_lipschitz_bound"]["value"] == pytest.approx(1)
+
+
+def test_prune_takes_an_allocation_and_spares_what_is_excluded(cli, trained):
+    arguments = "prune", "net.py:build", "--amount", 0.5, "-o", "w.pt", "--json"
+    assert cli(*arguments).json["allocation"] == "layers"
+    found = cli(*arguments, "--allocation", "global", "--exclude", "3").json
+    assert (found["allocation"], found["removed"]) == ("global", 6)
+    assert torch.load("w.pt")["3.weight"].all()

@@ -13,7 +13,8 @@ ShapeOption = Annotated[
     typer.Option(
         "--input-shape",
         metavar="3,224,224",
-        help="One input, without the batch axis; repeat for several. Default: the model's own.",
+        help="One input, without the batch axis; repeat for several. Token ids are 128:int. "
+        "Default: the model's own.",
     ),
 ]
 WeightsOption = Annotated[
@@ -30,6 +31,12 @@ RandomFlag = Annotated[
 OutputOption = Annotated[
     str | None,
     typer.Option("--select-output", metavar="NAME", help="One output, by name or position."),
+]
+OpenFlag = Annotated[
+    bool,
+    typer.Option(
+        "--open", help="Open the model at gates, attention and normalisation, in place of refusing."
+    ),
 ]
 RangeOption = Annotated[
     tuple[float, float] | None,

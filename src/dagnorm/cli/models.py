@@ -15,6 +15,7 @@ from torch import nn
 import dagnorm as dn
 from dagnorm.cli.builders import build
 from dagnorm.cli.model_options import read_shape
+from dagnorm.document import Table
 from dagnorm.errors import DagnormError
 from dagnorm.files.checkpoint import checkpoint_files
 from dagnorm.files.disk import existing_file, expanded
@@ -24,20 +25,39 @@ from dagnorm.frontends.torch.weights import load_weights
 from dagnorm.graph import Graph
 from dagnorm.graph.module import GraphModule
 from dagnorm.network import Network
+from dagnorm.network.dag import Opening
 
 _FORMS = (
     "timm:NAME, torchvision:NAME, file.py:factory, package.module:factory, or the path of an "
     "edge list, an ONNX file, a .pt2 file or a model that dagnorm fit saved"
 )
+_PLACES = 3
 _CHECKPOINTS = ".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".tar", ".pkl", ".json"
 
 
 @dataclass(frozen=True)
-class Opened:
+class Loaded:
     network: Graph | Network
     weights: str
     """Where the weights came from."""
     conditions: tuple[str, ...] = ()
+
+    @property
+    def opened(self) -> tuple[Opening, ...]:
+        return getattr(self.network, "opened", ())
+
+    def openings(self) -> Table:
+        """Say where the model was opened, with one row for each kind of place."""
+        kinds: dict[str, list[Opening]] = {}
+        for place in self.opened:
+            kinds.setdefault(place.kind, []).append(place)
+        rows, details = [], []
+        for kind, places in kinds.items():
+            rows.append((kind, f"{len(places):,}", ", ".join(dict.fromkeys(p.op for p in places))))
+            paths = list(dict.fromkeys(p.path or "the model's own forward" for p in places))
+            more = f" and {len(paths) - _PLACES:,} more" * (len(paths) > _PLACES)
+            details.append(f"in {', '.join(paths[:_PLACES])}{more}")
+        return Table("Where the model was opened", rows, ("kind", "places", "op"), details)
 
 
 @dataclass(frozen=True)
@@ -49,8 +69,9 @@ class Request:
     weights: Path | None
     random_weights: bool
     output: str | None
+    opens: bool
 
-    def open(self) -> Opened:
+    def load(self) -> Loaded:
         if self.weights and self.random_weights:
             raise DagnormError("--weights and --random-weights contradict each other. Drop one.")
         home, colon, name = self.spec.partition(":")
@@ -63,7 +84,7 @@ class Request:
         with redirect_stdout(sys.stderr):  # what a model prints must not mix with the result
             return self._built(home, name)
 
-    def _built(self, home: str, name: str) -> Opened:
+    def _built(self, home: str, name: str) -> Loaded:
         example = self._example()
         if self.weights:
             checkpoint_files(self.weights)
@@ -73,7 +94,7 @@ class Request:
         model, source = built.model, built.weights
         if isinstance(model, Graph | Network):
             self._refuse_flags(f"a {type(model).__name__}")
-            return Opened(model, source)
+            return Loaded(model, source)
         if not isinstance(model, nn.Module):
             raise DagnormError(
                 f"{self.spec} gives {type(model).__name__}. It must give an nn.Module or a Graph."
@@ -81,17 +102,17 @@ class Request:
         if self.weights:
             place = load_weights(model, self.weights)
             source = f"{self.weights}, under {place!r}" if place else str(self.weights)
-        example = example or built.example
+        example = built.example if example is None else example
         if isinstance(model, GraphModule):
-            return Opened(model.to_graph(), source)
+            return Loaded(model.to_graph(), source)
         if example is None:
             raise DagnormError(
                 f"{self.spec} does not say what input it takes. Pass --input-shape without the "
                 "batch axis, such as --input-shape 3,224,224."
             )
-        return Opened(dn.capture(model, example, output=self.output), source)
+        return Loaded(dn.capture(model, example, **self._options()), source)
 
-    def _file(self) -> Opened:
+    def _file(self) -> Loaded:
         path = expanded(self.spec)
         suffix = path.suffix.lower()
         if not suffix and not os.path.exists(path):
@@ -100,17 +121,17 @@ class Request:
             self._refuse_flags("a saved model")
             model = dn.load(path).network_
             units = "Inputs are the encoded features in [−1, 1]; the output is on the unit scale."
-            return Opened(dn.capture(model), self.spec, (units,))
+            return Loaded(dn.capture(model), self.spec, (units,))
         if suffix == ".onnx":
             self._refuse_flags("an ONNX file", allowed=("--input-shape", "--select-output"))
-            network = dn.load_onnx(path, self._example(), output=self.output)
+            network = dn.load_onnx(path, self._example(), **self._options())
             folded = "Exporters fold batch norm into the layer before, which can lower the norm."
-            return Opened(network, self.spec, (folded,))
+            return Loaded(network, self.spec, (folded,))
         if suffix == ".pt2":
             self._refuse_flags("an exported program", allowed=("--select-output",))
             program = load_exported(path)
-            network = dn.capture(program, program.examples, output=self.output)
-            return Opened(network, self.spec)
+            network = dn.capture(program, program.examples, **self._options())
+            return Loaded(network, self.spec)
         if suffix == ".py":
             raise DagnormError(f"Name the function that builds the model: {self.spec}:factory.")
         if suffix in _CHECKPOINTS:
@@ -121,10 +142,13 @@ class Request:
                 'The file must come from torch.save(model.state_dict(), "weights.pt").'
             )
         self._refuse_flags("an edge list")
-        return Opened(Graph.from_csv(path), self.spec)
+        return Loaded(Graph.from_csv(path), self.spec)
+
+    def _options(self) -> dict[str, Any]:
+        return {"output": self.output, "unsupported": "open" if self.opens else "refuse"}
 
     def _example(self) -> Any:
-        shapes = tuple(map(read_shape, self.shapes or ()))
+        shapes = tuple(map(_input, self.shapes or ()))
         return shapes[0] if len(shapes) == 1 else shapes or None
 
     def _refuse_flags(self, kind: str, allowed: tuple[str, ...] = ()) -> None:
@@ -137,3 +161,9 @@ class Request:
         for flag, value in given.items():
             if value and flag not in allowed:
                 raise DagnormError(f"{flag} does not apply to {kind}. Leave it out.")
+
+
+def _input(text: str) -> Any:
+    """Read a shape, or make token ids of one that ends in ``:int``."""
+    shape = read_shape(text.removesuffix(":int"))
+    return torch.ones((), dtype=torch.long).expand(1, *shape) if text.endswith(":int") else shape

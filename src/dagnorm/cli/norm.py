@@ -9,18 +9,19 @@ import typer
 
 import dagnorm as dn
 from dagnorm.cli.model_options import (
+    OpenFlag,
     OutputOption,
     RandomFlag,
     RangeOption,
     ShapeOption,
     WeightsOption,
 )
-from dagnorm.cli.output import JsonFlag, ReportOption, deliver
+from dagnorm.cli.output import JsonFlag, ReportOption, check_is_new, deliver
 from dagnorm.document import Document, Items, Picture, Table
 from dagnorm.magnitude import Magnitude
 
 if TYPE_CHECKING:
-    from dagnorm.cli.models import Opened
+    from dagnorm.cli.models import Loaded
     from dagnorm.measure import HeavyPath, LayerMass, Summary
 
 _STEEPEST = 5
@@ -41,6 +42,7 @@ def norm(
     weights: WeightsOption = None,
     random_weights: RandomFlag = False,
     select_output: OutputOption = None,
+    opens: OpenFlag = False,
     base: Annotated[float, typer.Option(help="The factor for each ReLU on a path.")] = 3,
     q: Annotated[float, typer.Option("--q", "-q", help="Take the ℓq norm over paths.")] = 1,
     x_range: RangeOption = None,
@@ -53,19 +55,21 @@ def norm(
     from dagnorm.cli.models import Request
     from dagnorm.network.rule import Rule
 
+    check_is_new(report, model, weights)
     Rule("norm", base, q)  # refuse a bad base or q before anything is downloaded
-    opened = Request(model, input_shape, weights, random_weights, select_output).open()
-    network = opened.network
+    loaded = Request(model, input_shape, weights, random_weights, select_output, opens).load()
+    network = loaded.network
     result = _Result(
         model,
-        opened,
+        loaded,
         base,
         q,
         x_range or (-1, 1),
         heaviest=dn.heaviest_paths(network, k=paths, base=base, x_range=x_range),
         weighted=dn.weighted_path_norm(network, base=base, q=q, x_range=x_range),
         classical=dn.path_norm(network, q=q, x_range=x_range),
-        lipschitz=dn.lipschitz_bound(network),
+        lipschitz=None if loaded.opened else dn.lipschitz_bound(network),
+        tight=None if loaded.opened else dn.lipschitz_bound(network, tight=True),
         summary=dn.summary(network),
         layers=dn.layer_masses(network, base=base, x_range=x_range),
     )
@@ -75,21 +79,22 @@ def norm(
 @dataclass(frozen=True)
 class _Result:
     name: str
-    opened: Opened
+    loaded: Loaded
     base: float
     q: float
     x_range: tuple[float, float]
     heaviest: list[HeavyPath]
     weighted: Magnitude
     classical: Magnitude
-    lipschitz: Magnitude
+    lipschitz: Magnitude | None
+    tight: Magnitude | None
     summary: Summary
     layers: list[LayerMass]
 
     def to_json(self) -> dict[str, Any]:
         return {
             "model": self.name,
-            "weights": self.opened.weights,
+            "weights": self.loaded.weights,
             "input_shapes": self._shapes(),
             "base": self.base,
             "q": self.q,
@@ -97,6 +102,7 @@ class _Result:
             "weighted_path_norm": self.weighted,
             "path_norm": self.classical,
             "lipschitz_bound": self.lipschitz,
+            "tight_lipschitz_bound": self.tight,
             **self.summary.to_json(),
             "layers": self.layers,
             "heaviest_paths": self.heaviest,
@@ -104,17 +110,22 @@ class _Result:
 
     def document(self, *, all_layers: bool) -> Document:
         power = "" if self.q == 1 else f", q = {self.q:g}"
-        norms = [
+        norms: list[tuple[str, object, Magnitude]] = [
             (f"weighted path norm (base {self.base:g}{power})", self.weighted, self.weighted),
             (f"path norm (base 1{power})", self.classical, self.classical),
-            ("Lipschitz bound (ℓ∞ to ℓ1)", self.lipschitz.rounded_up(), self.lipschitz),
         ]
+        bounds = {"Lipschitz bound": self.lipschitz, "tight Lipschitz bound": self.tight}
+        norms += [
+            (f"{k} (ℓ∞ to ℓ1)", m.rounded_up(), m) for k, m in bounds.items() if m is not None
+        ]
+        inside = " of the opened network" * bool(self.loaded.opened)
         rows = [(name, text, f"{m.log10:.10g}" if m else "-") for name, text, m in norms]
         return Document(
-            f"Path norm of {self.name}",
-            f"The weighted path norm is {self.weighted}, at base {self.base:g}{power}.",
+            f"Path norm{inside} of {self.name}",
+            f"The weighted path norm{inside} is {self.weighted}, at base {self.base:g}{power}.",
             [
-                Table("", rows, ("", "value", "log10")),
+                Table("", rows, ("opened network" * bool(inside), "value", "log10")),
+                self.loaded.openings(),
                 Table("Model", self._facts()),
                 self._layer_table(all_layers),
                 self._path_table(),
@@ -124,13 +135,13 @@ class _Result:
         )
 
     def _shapes(self) -> list[tuple[int, ...]]:
-        return list(getattr(self.opened.network, "input_shapes", [(self.summary.inputs,)]))
+        return list(getattr(self.loaded.network, "input_shapes", [(self.summary.inputs,)]))
 
     def _facts(self) -> list[tuple[str, str]]:
         summary, edges = self.summary, self.summary.edges
         maxima = f" ({summary.depth:,} with the maxima)" * (summary.depth != summary.relu_depth)
         facts = [
-            ("weights", self.opened.weights),
+            ("weights", self.loaded.weights),
             ("input", ", ".join(" × ".join(map(str, shape or (1,))) for shape in self._shapes())),
             ("outputs", f"{summary.outputs:,}"),
             ("ReLU depth", f"{summary.relu_depth:,}{maxima}"),
@@ -159,10 +170,16 @@ class _Result:
 
     def _conditions(self) -> list[str]:
         low, high = self.x_range
-        conditions = [f"The norms take inputs in [{low:g}, {high:g}].", *self.opened.conditions]
+        conditions = [f"The norms take inputs in [{low:g}, {high:g}].", *self.loaded.conditions]
         if self.q != 1:
-            conditions.append("The Lipschitz bound, the layers and the paths are for q = 1.")
-        elif self.classical > _VACUOUS:
+            conditions.append(f"Only the two norms are for q = {self.q:g}; all else is for q = 1.")
+        if self.loaded.opened:
+            conditions.append(
+                "Every figure is the opened network's, where what a cut reads is one more output, "
+                "and what it gives an input of mass 1. It serves to compare, penalise and prune. "
+                "It bounds nothing about the model, so there is no Lipschitz bound."
+            )
+        elif self.q == 1 and self.classical > _VACUOUS:
             conditions.append(
                 "A generalisation bound from a norm this large is vacuous. Use the norm to compare "
                 "models and layers, or to prune, and certify on a hold-out set."
@@ -170,7 +187,7 @@ class _Result:
         return conditions
 
     def _pictures(self) -> list[Picture]:
-        network, summary = self.opened.network, self.summary
+        network, summary = self.loaded.network, self.summary
         pictures = [
             Picture("The mass after each layer.", lambda: dn.plots.layer_masses(self.layers)),
             Picture("Which neurons feed which.", lambda: dn.plots.adjacency(network)),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +11,7 @@ import typer
 
 import dagnorm as dn
 from dagnorm.cli.model_options import (
+    OpenFlag,
     OutputOption,
     RandomFlag,
     RangeOption,
@@ -20,8 +23,13 @@ from dagnorm.document import Document, Items, Picture, Table
 from dagnorm.errors import DagnormError
 
 if TYPE_CHECKING:
-    from dagnorm.cli.models import Opened
+    from dagnorm.cli.models import Loaded
     from dagnorm.measure import Pruning
+
+
+class _Allocation(StrEnum):
+    LAYERS = "layers"
+    GLOBAL = "global"
 
 
 def prune(
@@ -49,15 +57,26 @@ def prune(
         float | None, typer.Option(help="The most that the outputs may move, in ℓ1.")
     ] = None,
     rounds: Annotated[int, typer.Option(help="Prune in this many steps, scoring anew.")] = 1,
+    allocation: Annotated[
+        _Allocation,
+        typer.Option(help="Score each weight against its own layer, or by raw path mass."),
+    ] = _Allocation.LAYERS,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Spare a module or weight, with * as a wildcard; repeat."
+        ),
+    ] = None,
     x_range: RangeOption = None,
     input_shape: ShapeOption = None,
     weights: WeightsOption = None,
     random_weights: RandomFlag = False,
     select_output: OutputOption = None,
+    opens: OpenFlag = False,
     as_json: JsonFlag = False,
     report: ReportOption = None,
 ) -> None:
-    """Remove the lightest weights, and bound the output's change."""
+    """Remove the weights that matter least, and bound the output's change."""
     from dagnorm.cli.models import Request
     from dagnorm.files.checkpoint import checkpoint_files, write_checkpoint
     from dagnorm.files.model_file import is_model_file
@@ -72,6 +91,7 @@ def prune(
         weights,
         *(checkpoint_files(weights) if weights else ()),
     )
+    check_is_new(report, model, weights, output)
     if is_model_file(model):
         raise DagnormError(
             f"{model} was pruned as it was fitted, and cutting more would void its certificate. "
@@ -79,51 +99,68 @@ def prune(
         )
     if model.lower().endswith(".pt2"):
         raise DagnormError("An exported program is not pruned. Name its model: file.py:factory.")
-    opened = Request(model, input_shape, weights, random_weights, select_output).open()
-    network = opened.network
+    loaded = Request(model, input_shape, weights, random_weights, select_output, opens).load()
+    network = loaded.network
     module = getattr(network, "model", None)
     names = [] if module is None else list(module.state_dict())
-    result = dn.prune(network, amount=amount, tolerance=tolerance, rounds=rounds, x_range=x_range)
+    result = dn.prune(
+        network,
+        amount=amount,
+        tolerance=tolerance,
+        rounds=rounds,
+        x_range=x_range,
+        allocation=allocation.value,
+        exclude=exclude or (),
+    )
     if isinstance(network, dn.Graph):
         network.to_csv(output)
     elif module is not None:
         write_checkpoint(output, folded_masks(module.state_dict(), names))
     x_range = x_range or (-1, 1)
     data = {"model": model, "output": str(output), "x_range": x_range, **result.to_json()}
-    deliver(_document(model, opened, result, output, x_range), data, as_json=as_json, report=report)
+    if loaded.opened:
+        data["opened"] = [asdict(place) for place in loaded.opened]
+    deliver(_document(model, loaded, result, output, x_range), data, as_json=as_json, report=report)
 
 
 def _document(
-    name: str, opened: Opened, result: Pruning, output: Path, x_range: tuple[float, float]
+    name: str, loaded: Loaded, result: Pruning, output: Path, x_range: tuple[float, float]
 ) -> Document:
-    change = result.output_change.rounded_up()
-    verdict = (
-        f"{result.removed:,} weights were removed, which leaves {result.sparsity:.1%} of them "
-        f"masked, and the outputs move by at most {change}."
-    )
-    if result.vacuous:
-        verdict += " That bound is vacuous, so check the pruned model on data."
-    facts = [
-        ("weights", opened.weights),
-        ("written to", output),
-        ("change in the outputs (ℓ1)", f"at most {change}"),
-        ("size of the outputs before (ℓ1)", f"at most {result.output_bound.rounded_up()}"),
-        ("largest seen on random inputs", f"{result.output_seen:.4g}"),
-    ]
-    kept = [(n, f"{k:,}", f"{t:,}", f"{k / t:.1%}") for n, (k, t) in result.weights.items() if t]
+    masked = f"which leaves {result.sparsity:.1%} of them masked"
+    verdict = f"{result.removed:,} weights were removed, {masked}"
+    ranking = "within each layer" if result.allocation == "layers" else "by raw path mass"
+    facts = [("weights", loaded.weights), ("ranked", ranking), ("written to", output)]
     conditions = [
-        f"The bounds hold for every input with entries in [{x_range[0]:g}, {x_range[1]:g}], in "
-        "eval mode and in exact arithmetic.",
-        "Only the weights of linear ops and convolutions were cut, and nothing was retrained.",
+        "Only the weights of linear ops and convolutions were cut, and nothing was retrained."
     ]
+    if result.opened:
+        verdict += (
+            ". They were ranked by the norm of the opened network, which gives no bound on the "
+            "change, so check the pruned model on data."
+        )
+    else:
+        change = result.output_change.rounded_up()
+        verdict += f", and the outputs move by at most {change}."
+        verdict += " That bound is vacuous, so check the pruned model on data." * result.vacuous
+        facts += [
+            ("change in the outputs (ℓ1)", f"at most {change}"),
+            ("size of the outputs before (ℓ1)", f"at most {result.output_bound.rounded_up()}"),
+            ("largest seen on random inputs", f"{result.output_seen:.4g}"),
+        ]
+        conditions.append(
+            f"The bounds hold for every input with entries in [{x_range[0]:g}, {x_range[1]:g}], in "
+            "eval mode and in exact arithmetic."
+        )
+    kept = [(n, f"{k:,}", f"{t:,}", f"{k / t:.1%}") for n, (k, t) in result.weights.items() if t]
     if emptied := [n for n, (k, t) in result.weights.items() if t and not k]:
-        conditions.append(f"Nothing is left of {', '.join(emptied)}. More --rounds can avoid that.")
+        conditions.append(f"Nothing is left of {', '.join(emptied)}. --exclude spares a layer.")
     picture = Picture(
         "The mass after each layer of the pruned model.",
-        lambda: dn.plots.layer_masses(dn.layer_masses(opened.network, base=1, x_range=x_range)),
+        lambda: dn.plots.layer_masses(dn.layer_masses(loaded.network, base=1, x_range=x_range)),
     )
     blocks: list[Table | Items] = [
         Table("", facts),
+        loaded.openings(),
         Table("What is left", kept, ("weight", "kept", "of", "share")),
         Items("Conditions", conditions),
     ]
