@@ -15,6 +15,7 @@ from dagnorm import __version__
 from dagnorm.cli.bound import bound
 from dagnorm.cli.certify import certify
 from dagnorm.cli.demo import demo
+from dagnorm.cli.export import export
 from dagnorm.cli.fit import fit
 from dagnorm.cli.norm import norm
 from dagnorm.cli.predict import predict
@@ -32,7 +33,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, norm, bound, fit, predict, certify, prune):
+for command in (demo, norm, bound, fit, predict, certify, export, prune):
     app.command()(command)
 
 

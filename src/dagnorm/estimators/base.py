@@ -105,6 +105,12 @@ class PathNormEstimator(BaseEstimator):
         check_is_fitted(self)
         save_fit(path, self._fitted, self.get_params(deep=False))
 
+    def to_onnx(self, path: PathLike) -> None:
+        """Write the whole model for onnxruntime, with a (rows, 1) input for each column."""
+        from dagnorm.estimators.export import write_onnx
+
+        write_onnx(self._model, path)
+
     @property
     def network_(self) -> Architecture:
         """A float64 PyTorch copy of the network. It is built, and torch loaded, on first use."""

@@ -1,0 +1,43 @@
+"""``dagnorm export``: a saved model as an ONNX file, which runs without Python."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import dagnorm as dn
+from dagnorm.cli.output import JsonFlag, check_is_new, deliver
+from dagnorm.cli.table_options import SavedArgument
+from dagnorm.document import Document, Table
+from dagnorm.files.disk import expanded
+
+
+def export(
+    model: SavedArgument,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Default: MODEL, ending in .onnx."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a saved model, with its encoding, as an ONNX file."""
+    fitted = dn.load(model)
+    output = output or model.with_suffix(".onnx")
+    check_is_new(output, model)
+    fitted.to_onnx(output)
+
+    import onnx
+
+    graph = onnx.load_model_from_string(expanded(output).read_bytes()).graph
+    inputs, outputs = (
+        {it.name: it.doc_string for it in side} for side in (graph.input, graph.output)
+    )
+    blocks = [
+        Table("Inputs, each shaped (rows, 1)", list(inputs.items())),
+        Table("Outputs", list(outputs.items())),
+    ]
+    document = Document(
+        f"Export of {model}", f"Wrote {output}, which onnxruntime runs alone.", blocks
+    )
+    data = {"model": str(model), "output": str(output), "inputs": inputs, "outputs": outputs}
+    deliver(document, data, as_json=as_json)

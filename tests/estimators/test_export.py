@@ -1,0 +1,113 @@
+"""Exported table models, run by onnxruntime alone, against the estimator's own predictions."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from onnx_cases import onnx, onnxruntime
+
+import dagnorm as dn
+from dagnorm.estimators.export import write_onnx
+from dagnorm.estimators.labels import NumberLabels
+from dagnorm.estimators.model import Model
+from dagnorm.tables.encoding import Encoding
+from dagnorm.trainer.spec import ARCHITECTURES, NetworkSpec
+from dagnorm.trainer.weights import Weights
+
+pytestmark = pytest.mark.filterwarnings("ignore::dagnorm.DagnormWarning")
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def table(rows, new=False):
+    """Every kind of column. New rows also leave the ranges, and hold unseen and missing values."""
+    rng, spread = np.random.default_rng(new), 1 + new
+    days = pd.to_timedelta(rng.uniform(-900, 900, rows) * spread, "D")
+    X = pd.DataFrame(
+        {
+            "size": rng.normal(size=rows) * spread,
+            "prediction": np.where(rng.random(rows) < 0.2, np.nan, rng.random(rows) * 1e9),
+            "Wärme art": rng.choice(["gas", "öl", None, *["new"] * new], rows),
+            "shop": pd.Categorical(rng.integers(400 * spread, size=rows)),
+            "lit": rng.random(rows) < 0.5,
+            "when": pd.Timestamp("1970-06-01") + days.round("s"),
+            "same": 7.0 * spread,
+            "empty": rng.random(rows) if new else np.nan,
+        }
+    )
+    return X.mask(rng.random(X.shape) < 0.05 * new * (X.dtypes != np.dtype(bool)).to_numpy())
+
+
+def served(path, X):
+    onnx.checker.check_model(str(path), full_check=True)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session, inputs = onnxruntime.InferenceSession(path, options), {}
+    for port, (name, cells) in zip(session.get_inputs(), X.items(), strict=True):
+        if cells.dtype.kind == "M":
+            cells = (cells - pd.Timestamp(0)) / pd.Timedelta(days=1)
+        if cells.dtype.kind in "fib":
+            inputs[str(name)] = cells.to_numpy(float)[:, None]
+        else:
+            texts = ["" if pd.isna(cell) else str(cell) for cell in cells]
+            inputs[str(name)] = np.array(texts, object).reshape(-1, 1)
+        assert port.name == str(name)
+    return session.run(None, inputs)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_feature_reaches_a_network_without_zeros(architecture, tmp_path):
+    X, new = table(1500), table(500, new=True)
+    plain = Encoding.fit(X)
+    encoding = plain.refined(plain.read(X), [5] * X.shape[1])
+    assert encoding.columns[0].knots and encoding.columns[3].pooled
+    spec = NetworkSpec.plan(architecture, encoding.size, 6, 3, 1)
+    weights = Weights(spec, np.random.default_rng(0).normal(size=spec.size)).scaled(1e-3)
+    model = Model(encoding, NumberLabels(-5, 95), weights)
+    write_onnx(model, tmp_path / "m.onnx")
+    wanted = model.predict(encoding.read(new))
+    assert len(np.unique(wanted)) > 250
+    np.testing.assert_allclose(served(tmp_path / "m.onnx", new)[0], wanted, rtol=0, atol=1e-10)
+
+
+def test_a_fitted_regressor_takes_any_number_of_rows(tmp_path):
+    X, new = table(300), table(300, new=True)
+    model = dn.PathNormRegressor(lam=1e-3, width=8).fit(X, X["size"].abs() + X.lit)
+    model.to_onnx(tmp_path / "m.onnx")
+    for rows in 300, 1, 0:
+        (found,) = served(tmp_path / "m.onnx", new[:rows])
+        np.testing.assert_allclose(found, model.predict(new)[:rows, None], rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("classes", [[False, True], [7, 3, 5], ["yes", "no", "vielleicht"]])
+def test_a_classifier_gives_its_probabilities_and_its_labels(classes, tmp_path):
+    X = pd.DataFrame(np.random.default_rng(0).random((200, 3)))
+    y = np.array(classes)[X.to_numpy()[:, : len(classes)].argmax(1)]
+    model = dn.PathNormClassifier(lam=1e-3, width=8).fit(X.to_numpy(), y)
+    model.to_onnx(tmp_path / "m.onnx")
+    probabilities, labels = served(tmp_path / "m.onnx", X)
+    np.testing.assert_allclose(probabilities, model.predict_proba(X.to_numpy()), atol=1e-10)
+    assert labels.tolist() == model.predict(X.to_numpy()).tolist()
+    (entry,) = onnx.load(tmp_path / "m.onnx").metadata_props
+    assert json.loads(entry.value) == sorted(classes)
+
+
+def test_a_category_may_be_spelled_as_another_type_would_be(tmp_path):
+    X = pd.DataFrame({"k": pd.Categorical([1, 2, None] * 20)})
+    model = dn.PathNormRegressor(lam=1e-4, width=4).fit(X, [1, 5, 9] * 20)
+    model.to_onnx(tmp_path / "m.onnx")
+    (found,) = served(tmp_path / "m.onnx", pd.DataFrame({"k": ["1.0", "2", "nan"]}))
+    np.testing.assert_allclose(found[:, 0], model.predict(X[:3]))
+
+
+@pytest.mark.parametrize("kind", ["accuracy", "certificate"])
+def test_the_command_exports_a_version_1_file(kind, cli, tmp_path):
+    rows, path = (
+        pd.read_csv(FIXTURES / "v1.csv", keep_default_na=False, na_values=""),
+        tmp_path / "m.onnx",
+    )
+    found = cli("export", FIXTURES / f"v1-{kind}.dagnorm", "-o", path, "--json").json
+    assert list(found["outputs"]) == ["prediction"]
+    np.testing.assert_allclose(served(path, rows[list(found["inputs"])])[0][:, 0], rows[kind])
