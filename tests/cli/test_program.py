@@ -34,7 +34,7 @@ def test_every_public_name_resolves_and_is_documented():
         ("timm", ["norm", "timm:resnet18"], "vision"),
         ("torchvision.models", ["norm", "torchvision:resnet18"], "vision"),
         ("onnx", ["norm", "t.onnx"], "onnx"),
-        ("openpyxl", ["fit", "t.xlsx", "--target", "y", "-o", "m"], "tables"),
+        ("python_calamine", ["fit", "t.xlsx", "--target", "y", "-o", "m"], "tables"),
     ],
 )
 def test_a_missing_extra_is_named(module, arguments, extra, cli, monkeypatch, tmp_path):

@@ -119,9 +119,10 @@ class Request:
             raise DagnormError(f"{self.spec!r} is no file, and names no model. Give {_FORMS}.")
         if is_model_file(path):
             self._refuse_flags("a saved model")
-            model = dn.load(path).network_
-            units = "Inputs are the encoded features in [−1, 1]; the output is on the unit scale."
-            return Loaded(dn.capture(model), self.spec, (units,))
+            fitted = dn.load(path)
+            ends = "s are logits" if hasattr(fitted, "classes_") else " is on the unit scale"
+            units = f"Inputs are the encoded features in [−1, 1]; the output{ends}."
+            return Loaded(dn.capture(fitted.network_), self.spec, (units,))
         if suffix == ".onnx":
             self._refuse_flags("an ONNX file", allowed=("--input-shape", "--select-output"))
             network = dn.load_onnx(path, self._example(), **self._options())

@@ -103,6 +103,7 @@ class _Result:
             "path_norm": self.classical,
             "lipschitz_bound": self.lipschitz,
             "tight_lipschitz_bound": self.tight,
+            "opened": [],
             **self.summary.to_json(),
             "layers": self.layers,
             "heaviest_paths": self.heaviest,

@@ -118,15 +118,14 @@ def prune(
         write_checkpoint(output, folded_masks(module.state_dict(), names))
     x_range = x_range or (-1, 1)
     data = {"model": model, "output": str(output), "x_range": x_range, **result.to_json()}
-    if loaded.opened:
-        data["opened"] = [asdict(place) for place in loaded.opened]
+    data["opened"] = [asdict(place) for place in loaded.opened]
     deliver(_document(model, loaded, result, output, x_range), data, as_json=as_json, report=report)
 
 
 def _document(
     name: str, loaded: Loaded, result: Pruning, output: Path, x_range: tuple[float, float]
 ) -> Document:
-    masked = f"which leaves {result.sparsity:.1%} of them masked"
+    masked = f"which leaves {result.sparsity:.1%} of the eligible ones masked"
     verdict = f"{result.removed:,} weights were removed, {masked}"
     ranking = "within each layer" if result.allocation == "layers" else "by raw path mass"
     facts = [("weights", loaded.weights), ("ranked", ranking), ("written to", output)]

@@ -180,7 +180,7 @@ class Reader:
         return int(call["to"] or self._types.get(proto.input[like], TensorProto.FLOAT))
 
     def _rerun(self, proto: NodeProto, inputs: list[Any], result: int) -> Rerun:
-        dtypes = {}
+        dtypes: dict[Node, torch.dtype] = {}
         for name, value in zip(proto.input, inputs, strict=True):
             dtype = DTYPES.get(self._types.get(name, 0), torch.float64)
             dtypes |= dict.fromkeys(
