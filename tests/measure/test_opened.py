@@ -83,3 +83,12 @@ def test_an_embedding_is_not_pruned_through_the_layer_that_is_tied_to_it():
     with pytest.warns(dn.DagnormWarning, match="head is not pruned"):
         result = dn.prune(opened(model, torch.ones(1, 3, dtype=torch.long)), amount=0.5)
     assert list(result.weights) == ["mix.weight"] and not prune.is_pruned(model.table)
+
+
+def test_a_gru_is_pruned_in_both_of_its_weights():
+    gru, X = nn.GRU(3, 4, batch_first=True), torch.randn(2, 5, 3)
+    plain = copy.deepcopy(gru)
+    for name in dn.prune(opened(gru, (5, 3)), amount=0.5).weights:
+        getattr(plain, name).data *= getattr(gru, f"{name}_mask")
+    assert not plain.weight_hh_l0.all() and not plain.weight_ih_l0.all()
+    torch.testing.assert_close(gru(X), plain(X))

@@ -55,7 +55,8 @@ def maskable(dag: Dag, model: nn.Module, exclude: Sequence[Spared]) -> dict[str,
         else:
             uses = weights.setdefault(leaf, Maskable(own)).uses
             uses += [] if use in uses else [use]
-    shared = weights.keys() & set(ancestry(elsewhere))
+    # An opened network has no bound to keep true. A GRU's first step reads its weight this way.
+    shared = set() if dag.opened else weights.keys() & set(ancestry(elsewhere))
     refused |= {f"{leaf.name} (also used outside linear ops)": None for leaf in shared}
     if refused:
         raise UnsupportedModelError(
