@@ -13,7 +13,9 @@ class Transformer(nn.Module):
     def __init__(self, width: int = 32) -> None:
         super().__init__()
         self.embed, self.position = nn.Linear(8, width), nn.Parameter(torch.randn(8, width) / 10)
-        block = nn.TransformerEncoderLayer(width, 4, 2 * width, 0, batch_first=True, norm_first=True)
+        block = nn.TransformerEncoderLayer(
+            width, 4, 2 * width, 0, batch_first=True, norm_first=True
+        )
         self.blocks = nn.TransformerEncoder(block, 2, enable_nested_tensor=False)
         self.head = nn.Linear(8 * width, 10)
 

@@ -182,3 +182,25 @@ def test_the_refusal_offers_opening():
         dn.capture(nn.LayerNorm(4), (4,))
     with pytest.raises(dn.DagnormError, match='"refuse" or "open"'):
         dn.capture(nn.ReLU(), (4,), unsupported=True)
+
+
+@pytest.mark.parametrize("call", [dn.lipschitz_bound, dn.output_bound, dn.Network.expand])
+def test_what_would_not_hold_for_the_model_is_refused(call):
+    with pytest.raises(dn.UnsupportedModelError, match=r"opened network.*layer_norm in 1"):
+        call(opened(nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3)), (3,)))
+
+
+def test_the_penalty_trains_a_transformers_blocks_to_exact_zeros():
+    torch.manual_seed(0)
+    model, x = nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True), torch.randn(64, 3, 8)
+    net = opened(model, x)
+    optimiser = dn.ProximalAdam(model.parameters(), dn.PathPenalty(net), strength=3e-3, lr=0.02)
+    losses = []
+    for _ in range(40):
+        optimiser.zero_grad()
+        losses.append(F.mse_loss(model(x)[..., 0], x[..., 0].relu()))
+        losses[-1].backward()
+        optimiser.step()
+    assert losses[-1] < losses[0] / 3
+    for weight in (p for p in model.parameters() if p.ndim == 2):
+        assert (weight == 0).float().mean() > 0.3

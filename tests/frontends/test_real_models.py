@@ -1,6 +1,7 @@
 """Published architectures, with the sizes and ops that they really have."""
 
 import math
+from collections import Counter
 
 import pytest
 import torch
@@ -131,3 +132,86 @@ def test_an_audio_network_on_a_long_signal():
     model = scrambled(nn.Sequential(*front, *back, nn.Flatten(), nn.Linear(8, 5)))
     wanted = norm_of(model, (1, 16_000))
     assert float(dn.weighted_path_norm(model, (1, 16_000))) == approx(wanted, rel=1e-11)
+
+
+def kinds_opened(model, example, x, **options):
+    """Open a model, compare what it evaluates with the model's output, and count the openings."""
+    net = dn.capture(model.eval(), example, unsupported="open", **options)
+    with torch.no_grad():
+        theirs = model(x)
+        torch.testing.assert_close(net(x), getattr(theirs, "logits", theirs), rtol=1e-3, atol=1e-3)
+    assert 0 < dn.path_norm(net).log10 < math.inf
+    return Counter(opening.kind for opening in net.opened)
+
+
+def small_swin(models, **options):
+    return models.SwinTransformer([4, 4], 8, [2, 2], [2, 2], [4, 4], **options)
+
+
+@pytest.mark.parametrize(
+    ("build", "kinds"),
+    [
+        (lambda _: vision("efficientnet_b0"), {"gate": 16}),
+        (lambda _: vision("mobilenet_v3_small"), {"gate": 9}),
+        (lambda models: models.regnet_y_400mf(), {"gate": 16}),
+        (
+            lambda models: models.ConvNeXt([models.convnext.CNBlockConfig(8, None, 2)]),
+            {"normalisation": 4},
+        ),
+        (
+            lambda models: scrambled(models.VisionTransformer(32, 8, 2, 2, 8, 16)),
+            {"normalisation": 5, "attention": 2},
+        ),
+        (small_swin, {"normalisation": 11, "product": 4, "attention": 4}),
+        (
+            lambda models: small_swin(models, block=models.swin_transformer.SwinTransformerBlockV2),
+            {"normalisation": 15, "attention": 4},
+        ),
+        (
+            lambda models: models.MaxVit((32, 32), 8, 4, [16], [1], 8, 0.0),
+            {"gate": 1, "normalisation": 5, "product": 2, "attention": 2},
+        ),
+    ],
+)
+def test_each_other_torchvision_family_opens(build, kinds):
+    model = build(pytest.importorskip("torchvision.models"))
+    assert kinds_opened(model, (3, 32, 32), torch.rand(2, 3, 32, 32)) == kinds
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "kinds"),
+    [
+        ("hgnetv2_b0", {}, set()),
+        ("test_efficientnet", {}, {"gate"}),
+        ("test_convnext", {}, {"normalisation"}),
+        ("test_vit", {"img_size": 32}, {"normalisation", "attention"}),
+        (
+            "swin_tiny_patch4_window7_224",
+            {
+                "img_size": 32,
+                "embed_dim": 12,
+                "depths": (2, 2),
+                "num_heads": (2, 2),
+                "window_size": 4,
+            },
+            {"normalisation", "product", "attention"},
+        ),
+    ],
+)
+def test_a_timm_model_opens(name, options, kinds):
+    model = pytest.importorskip("timm").create_model(name, **options)
+    assert set(kinds_opened(model, (3, 32, 32), torch.rand(2, 3, 32, 32))) == kinds
+
+
+def test_gpt2_opens_from_token_ids_to_one_norm_with_either_attention():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"n_layer": 2, "n_embd": 16, "n_head": 2, "vocab_size": 50, "n_positions": 8}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    model, ids = transformers.GPT2LMHeadModel(config), torch.tensor([[7, 49, 0, 3], [1, 1, 8, 2]])
+    norms = []
+    for attention in "sdpa", "eager":
+        model.set_attn_implementation(attention)
+        kinds = kinds_opened(model, ids, ids.flip(1), output="logits")
+        assert kinds == {"embedding": 1, "normalisation": 5, "attention": 2}
+        norms.append(float(dn.path_norm(dn.capture(model, ids, unsupported="open"))))
+    assert norms[0] == approx(norms[1])

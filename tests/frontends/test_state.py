@@ -3,6 +3,7 @@
 import functools
 import logging
 import threading
+from array import array
 from collections import OrderedDict, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -104,6 +105,8 @@ def put(holder, key, value):
             lambda h: put(h["a"]["b"], "c", 4),
         ),
         (list, lambda h: 1 + 3 * len(h), lambda h: h.append(0)),
+        (lambda: bytearray([1]), max, lambda h: put(h, 0, 4)),
+        (lambda: array("d", [1]), max, lambda h: put(h, 0, 4)),
         (lambda: {1}, max, lambda h: h.add(4)),
         (lambda: deque([1]), lambda h: h[-1], lambda h: h.append(4)),
         (lambda: np.ones(1), lambda h: torch.from_numpy(h).float(), lambda h: h.fill(4)),

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dagnorm.errors import DagnormError
 from dagnorm.network.constants import evaluate
-from dagnorm.network.dag import Dag, IntegerInput, Opening, as_real, row_shape
+from dagnorm.network.dag import Dag, IntegerInput, Opening, as_real, refuse_opened, row_shape
 from dagnorm.network.devices import float64_device
 from dagnorm.network.expand import expand
 from dagnorm.network.position_classes import Shape
@@ -74,9 +74,10 @@ class Network:
     def expand(self) -> "Graph":
         """Unroll linear ops and ReLUs into a `Graph` with the same function and norm.
 
-        It refuses other nonlinearities, and more than 50 million edges.
+        It refuses other nonlinearities, an opened network, and more than 50 million edges.
         """
-        return expand(self._current())
+        refuse_opened(dag := self._current(), "An expansion")
+        return expand(dag)
 
     def __repr__(self) -> str:
         shapes = f"inputs={list(self.input_shapes)}, outputs={list(self.output_shapes)}"

@@ -4,9 +4,11 @@ Containers are read and written through their base type. So one that forbids cha
 itself lazily, is never asked.
 """
 
+import array
 import gc
 import inspect
 import types
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -165,16 +167,24 @@ def _read_function(function: Any) -> Items:
     return {**vars(function), **dict(cells), **defaults}
 
 
-def _read_array(array: Any) -> Items:
-    if array.dtype == object:
-        return dict(enumerate(array.flat))
-    return {} if isinstance(array, np.memmap) else {(array.shape, array.dtype): array.tobytes()}
+def _read_array(entries: Any) -> Items:
+    if entries.dtype == object:
+        return dict(enumerate(entries.flat))
+    return (
+        {}
+        if isinstance(entries, np.memmap)
+        else {(entries.shape, entries.dtype): entries.tobytes()}
+    )
 
 
-def _write_array(array: Any, then: Items, now: Items) -> None:
-    if array.dtype != object and array.flags.writeable and then.keys() == now.keys():
+def _write_array(entries: Any, then: Items, now: Items) -> None:
+    if entries.dtype != object and entries.flags.writeable and then.keys() == now.keys():
         (contents,) = then.values()
-        array.flat = np.frombuffer(contents, array.dtype)
+        entries.flat = np.frombuffer(contents, entries.dtype)
+
+
+def _write_numbers(numbers: Any, then: Items, now: Items) -> None:
+    numbers[:] = array.array(numbers.typecode, then[0])
 
 
 def _read_script(module: Any) -> Items:
@@ -193,6 +203,7 @@ _CONTAINERS: dict[type, Store] = {
     dict: _DICT,
     list: _collection(list, list.extend),
     deque: _collection(deque, deque.extend),
+    bytearray: _collection(bytearray, bytearray.extend),
     set: _collection(set, set.update),
     frozenset: _collection(frozenset),
     tuple: _collection(tuple),
@@ -212,5 +223,7 @@ _SPECIAL: dict[type, Store] = {
     types.CellType: _members([types.CellType.cell_contents]),
     types.ModuleType: Store(lambda _: {}),
     types.MappingProxyType: Store(lambda view: {"mapping": gc.get_referents(view)[0]}, named=True),
+    weakref.ref: Store(lambda ref: {"target": ref()}, named=True),
+    array.array: Store(lambda numbers: {0: numbers.tobytes()}, _write_numbers),
     np.ndarray: Store(_read_array, _write_array),
 }

@@ -202,7 +202,9 @@ class Tracer(Watcher):
         """Note that a value has been read by Python."""
         if isinstance(value, Node):
             origin = Origin(self._path(), call)
-            self.escapes.append(Node(refusal.Refused(refusal.ESCAPE), (), (), origin))
+            masked = sum(isinstance(node.op, IntegerInput) for node in self._inputs) > 1
+            reason = refusal.ESCAPE + ", or leave out an attention mask that it inspects" * masked
+            self.escapes.append(Node(refusal.Refused(reason), (), (), origin))
             if not self.compute:  # a loop that waits for a value might never end
                 raise DagnormError("The model reads a value that was not computed.")
         elif value not in self.pinned and value.names:
