@@ -22,7 +22,8 @@ def _divergence(q: float, p: float) -> float:
 
 
 def _kl_root(q: float, budget: float, outer: float) -> float:
-    return outer_root(lambda p: _divergence(q, p) <= above(budget), q, outer)
+    budget = above(budget)
+    return outer_root(lambda p: _divergence(q, p) <= budget, q, outer)
 
 
 def kl_up(q: float, budget: float) -> float:

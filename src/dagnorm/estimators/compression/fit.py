@@ -25,7 +25,7 @@ from dagnorm.trainer.weights import Weights
 from dagnorm.wording import argument
 
 MOST_CLASSES = 32
-_FITTED_ROWS, _JUDGED_ROWS = 5000, 50_000
+_FITTED_ROWS, _JUDGED_ROWS = 4000, 50_000
 _FEATURES, _SCREENED_CELLS = 160, 10**7
 _MOST_RELUS, _FIRST_RELUS, _FIRST_WEIGHTS = 24, 6, 12
 _SHAKES = 2
@@ -37,8 +37,8 @@ def fit_compressed(
     """Return the decoded network with the best bound on ``counted`` rows.
 
     At a given λ the trained network is only pruned and rounded. Otherwise networks are grown from
-    the constant and from narrow ones at a few λ. The code holds a two-layer network, which is laid
-    into a deeper architecture afterwards.
+    the constant, and from the best of some narrow ones along the λ path. The code holds a two-layer
+    network, which is laid into a deeper architecture afterwards.
     """
     outputs, trainer = context.labels.outputs, context.trainer
     if outputs > MOST_CLASSES:
@@ -57,8 +57,8 @@ def fit_compressed(
     search = _search(context, encoding, problem, counted, [*starts.values()])
     stops = [search.rounded(_as_ridges(start, search), bits=50) for start in starts.values()]
     if lam is None:
-        stops = [search.grown(stop, patience=0) for stop in stops[1:]]
-        stops.insert(0, search.from_nothing())
+        promising = 1 + int(np.argmin([stop.score for stop in stops[1:]]))
+        stops[0], stops[promising] = search.from_nothing(), search.grown(stops[promising])
         trainer.advance(0.5)
     chosen = int(np.argmin([stop.score for stop in stops]))
     for _ in range(_SHAKES if lam is None else 0):
@@ -98,7 +98,7 @@ def _search(
     weights = problem.weights / problem.weights.sum()
     x = np.ascontiguousarray((problem.x @ basis.T).T, np.float64)
     many = Sample(x, np.ascontiguousarray(problem.targets.T), weights, problem.loss)
-    few = many.first_rows(max(_FITTED_ROWS // min(outputs, 3), 2000))
+    few = many.first_rows(max(_FITTED_ROWS // min(outputs, 3), 1500))
     code = replace(code_for(encoding, outputs), kept=tuple(kept.tolist()))
     delta = settings.delta * (0.4 if context.labels.task == "regression" else 0.25)
     most = min(settings.width, _MOST_RELUS)

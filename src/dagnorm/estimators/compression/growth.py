@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from dagnorm.estimators.compression.ridges import Mask, Ridges, Sample
 from dagnorm.estimators.compression.rounding import Rounder
 from dagnorm.trainer.losses import IDENTITY
 
-_PATIENCE = 2
+_PATIENCE = 1
 _NEW_FEATURES = 32
 _RANDOM_DIRECTIONS = 48
 _QUANTILES = np.array([0, 0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95])
@@ -53,6 +53,7 @@ class Search:
     delta: float
     most_relus: int
     rng: np.random.Generator
+    _explored: set[bytes] = field(default_factory=set, init=False)
 
     def _bound(self, outputs: Floats, sample: Sample, bits: float) -> float:
         """Return the kl bound on errors, or nearly the betting bound: that of its best one bet."""
@@ -95,7 +96,8 @@ class Search:
     def grown(self, start: Found, patience: int = _PATIENCE) -> Found:
         """Take the best of a few changes in turn, until several have led to nothing better."""
         best, last, waited = start, start, 0
-        while waited <= patience:
+        while waited <= patience and (key := last.coded.flat.tobytes()) not in self._explored:
+            self._explored.add(key)
             ridges, bits = self.code.expanded(last.coded), self.code.length(last.coded)
             tried = [
                 self.rounded(change, bits) for change in self._changes(ridges, grow_only=waited > 0)
@@ -135,7 +137,7 @@ class Search:
         lesser, bits = self._blind_to(banned), self.code.length(found.coded)
         ridges = replace(ridges, directions=ridges.directions * ~banned).tidied()
         start = lesser.rounded(lesser._widened(ridges, range(len(ridges.directions))), bits)
-        return self.grown(lesser.grown(start, patience=0), patience=1)
+        return self.grown(lesser.grown(start, patience=0), patience=0)
 
     def _changes(self, ridges: Ridges, grow_only: bool) -> Iterator[Ridges]:
         few, d = self.few, len(self.few.x)

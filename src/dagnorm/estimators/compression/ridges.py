@@ -157,7 +157,7 @@ class Sample:
         curvature[np.diag_indices(count)] += _DAMPING * curvature.diagonal() + _RIDGE
         return gradient, curvature
 
-    def fitted(self, ridges: Ridges, free: Mask, tolerance: float, steps: int = 8) -> Ridges:
+    def fitted(self, ridges: Ridges, free: Mask, tolerance: float, steps: int = 6) -> Ridges:
         """Lower the risk by Levenberg-Marquardt steps, until one gains less than ``tolerance``."""
         risk, caution = self.risk(ridges.outputs(self.x)), 1e-3
         for _ in range(steps if free.any() else 0):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from dagnorm.estimators.compression.code import Code, fraction_choices, number_c
 from dagnorm.estimators.compression.ridges import Mask, Ridges, Sample
 
 _SCALES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48)  # for a direction's anchor
-_MOST_DIGITS = 10
+_MOST_DIGITS = 8
 Options = Callable[[float], Iterable[tuple[float, float]]]
 """Gives the values that the code has near a real one, each with its bits."""
 
@@ -74,7 +75,7 @@ class Rounder:
         return self._with_short_numbers(self._with_whole_directions(ridges))
 
     def _around(self, sample: Sample, ridges: Ridges, free: Mask) -> _Quadratic:
-        ridges = sample.fitted(ridges, free, self.price / 4)
+        ridges = sample.fitted(ridges, free, self.price / 2)
         inverse = (
             np.linalg.inv(sample.derivatives(ridges, free)[1]) if free.any() else np.zeros((0, 0))
         )
@@ -140,6 +141,8 @@ class Rounder:
                     added += trial.fix_best(entry, options, self.price)
                 bits = length(self.code.direction_choices((trial.flat[own] * scale).round()))
                 trials.append((added + self.price * bits, scale, trial))
+                if self.price * (bits - 3) > min(it[0] for it in trials):  # Finer ones cost more.
+                    break
             _, scales[unit], model = min(trials, key=lambda it: it[:2])
         ridges = ridges.like(model.flat).rescaled(scales)
         return replace(ridges, directions=ridges.directions.round() + 0.0)
@@ -173,6 +176,16 @@ def _whole_bits(value: int, naming: float) -> float:
     return naming + 1 + math.log2(abs(value) * (abs(value) + 1)) if value else 0.0
 
 
+@lru_cache(maxsize=4096)
+def _place_bits(place: float) -> float:
+    return length(fraction_choices(place))
+
+
+@lru_cache(maxsize=4096)
+def _number_bits(value: float) -> float:
+    return length(number_choices(value))
+
+
 def _fractions_near(value: float) -> set[float]:
     steps = (2**digits for digits in range(_MOST_DIGITS + 1))
     return {(math.floor(value * step) + up) / step for step in steps for up in (0, 1)}
@@ -180,11 +193,11 @@ def _fractions_near(value: float) -> set[float]:
 
 def _places(real: float) -> list[tuple[float, float]]:
     near = sorted(_fractions_near(min(max(real, 0), 0.999)) - {1.0})
-    return [(place, length(fraction_choices(place))) for place in near]
+    return [(place, _place_bits(place)) for place in near]
 
 
 def _numbers_near(real: float) -> list[tuple[float, float]]:
     exponent = math.frexp(real)[1] - 1
     near = sorted(_fractions_near(math.ldexp(real, -exponent)) - {0.0})
     values = (math.ldexp(mantissa, exponent) for mantissa in near)
-    return [(0.0, 0.0), *((value, length(number_choices(value))) for value in values)]
+    return [(0.0, 0.0), *((value, _number_bits(value)) for value in values)]
