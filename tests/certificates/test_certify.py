@@ -101,7 +101,7 @@ def test_hold_out_inputs_pass_untouched_and_declared_labels_are_clipped():
     cert = certify(lambda x: x[:, 0] / 100, rows, labels, sample="holdout", y_range=(0, 1))
     assert cert.empirical_risk == pytest.approx(0.01 / 6)
     assert (cert.clipped_inputs, cert.clipped_labels) == (0, 1)
-    assert "rows clipped" in str(cert)
+    assert "In 1 row, the label lies outside" in str(cert)
 
 
 @pytest.mark.parametrize(

@@ -104,6 +104,7 @@ def test_a_classifier_is_compared_with_naming_one_class():
 def test_a_certificate_of_the_first_release_still_names_its_range():
     document = certified(*rows(3000)).to_json()
     first = dict(list(document.items())[: list(document).index("conditions") + 1])
+    first["conditions"] = ["Labels and predictions are clipped to [0, 1e+02]."]
     cert = Certificate.from_json(first)
     assert (cert.r2, cert.error_quantile, cert.y_range) == (document["r2"], None, (0, 100))
     assert re.fullmatch(r"With 95% confidence, R² is at least .* range 0 to 100\.", verdict(cert))

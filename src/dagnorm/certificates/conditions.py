@@ -40,7 +40,7 @@ def standing_conditions(statistics: Statistics) -> Iterator[str]:
     if setting.task == "regression":
         if scale.bounded:
             but = ", except for the 9 in 10 statement" * (setting.sample == "holdout")
-            span = f"[{scale.low:.12g}, {scale.high:.12g}]"
+            span = f"the range {scale.low:,.12g} to {scale.high:,.12g}"
             yield f"Labels and predictions are clipped to {span}{but}."
     elif setting.predicts_labels:
         yield "The output is the predicted class, and it is an error unless it equals the label."

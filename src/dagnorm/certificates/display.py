@@ -164,9 +164,9 @@ def _notes(cert: Findings) -> Iterator[str]:
             "One large enough error can raise a mean without limit, so only the clipped means can "
             "be certified. Declare a wider range to cover such rows."
         )
-    counts = (cert.clipped_inputs, "an input"), (cert.clipped_labels, "the label")
-    if parts := [f"{rows:,} in {what}" for rows, what in counts if rows]:
-        yield f"The rows clipped to a range: {', and '.join(parts)}."
+    for rows, what in (cert.clipped_inputs, "an input"), (cert.clipped_labels, "the label"):
+        if rows:
+            yield f"In {counted(rows, 'row')}, {what} lies outside its range and was clipped to it."
 
 
 def bound_blocks(cert: Findings, *, terms: bool = True) -> list[Table | Items]:

@@ -13,6 +13,7 @@ from dagnorm.bounds.arguments import number
 from dagnorm.certificates.copies import times_copied
 from dagnorm.errors import DagnormError
 from dagnorm.estimators.seen import mixed
+from dagnorm.wording import argument
 
 Mask = NDArray[np.bool_]
 
@@ -34,24 +35,25 @@ def held_rows(n: int, share: float, seed: int, *, groups: Any = None, order: Any
 
     Rows with the same group, or the same place in the order, stay on one side.
     """
-    if not 0 <= number(share, "holdout") < 1:
-        raise DagnormError(f"holdout is a share, from 0 to below 1, not {share:g}. Try 0.2.")
+    name = argument("holdout")
+    if not 0 <= number(share, name) < 1:
+        raise DagnormError(f"{name} is a share, from 0 to below 1, not {share:g}. Try 0.2.")
     if not share:
         return np.zeros(n, bool)
     if groups is not None and order is not None:
         raise DagnormError("Rows are held out by group or by order, not by both. Give one.")
     wanted, rng = max(round(share * n), 2), np.random.default_rng(seed)
     if groups is not None:
-        codes = _codes(groups, n, "groups", sort=False)
+        codes = _codes(groups, n, argument("groups"), sort=False)
         held = _last_blocks(rng.permutation(codes.max() + 1)[codes], wanted)
     elif order is not None:
-        held = _last_blocks(_codes(order, n, "order", sort=True), wanted)
+        held = _last_blocks(_codes(order, n, argument("order"), sort=True), wanted)
     else:
         held = rng.permutation(n) < wanted
     if n - held.sum() < FEWEST_TRAINING_ROWS:
         raise DagnormError(
             f"Training needs {FEWEST_TRAINING_ROWS} rows, and the table has {n:,} with a target, "
-            f"of which the hold-out takes {held.sum():,}. Add rows or lower holdout."
+            f"of which the hold-out takes {held.sum():,}. Add rows or lower {name}."
         )
     return held
 
