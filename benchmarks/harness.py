@@ -60,7 +60,6 @@ def compare(
     baseline_name: str,
     baseline: Work,
     *,
-    target: float | None = None,
     repeats: int = 9,
 ) -> Row:
     """Measure ``work`` against ``baseline``, print the row and return it."""

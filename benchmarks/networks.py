@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torchvision
-from harness import compare, markdown, peak_memory
+from harness import compare
 from torch import Tensor, nn
 
 import dagnorm as dn
@@ -25,7 +25,7 @@ def forward(model: nn.Module, shape: tuple[int, ...]) -> Callable[[], Tensor]:
     return torch.no_grad()(lambda: model(x))
 
 
-def captured(title: str, name: str, side: int, dtype: torch.dtype, target: float | None) -> None:
+def captured(title: str, name: str, dtype: torch.dtype, side: int = 224) -> None:
     model, shape = built(name), (3, side, side)
     net = dn.capture(model, shape)
     error = abs(dn.weighted_path_norm(net, dtype=dtype).log10 - dn.weighted_path_norm(net).log10)
@@ -36,47 +36,52 @@ def captured(title: str, name: str, side: int, dtype: torch.dtype, target: float
         lambda: dn.weighted_path_norm(net, dtype=dtype),
         FORWARD,
         forward(model, shape),
-        target=target,
         repeats=15,
     )
 
 
 def norms() -> None:
-    captured("ResNet-50", "resnet50", 224, torch.float64, 1.5)
-    captured("ResNet-50", "resnet50", 224, torch.float32, 0.8)
-    captured("ResNet-50", "resnet50", 512, torch.float32, 0.3)
-    captured("VGG-16", "vgg16", 224, torch.float64, 1)
-    captured("MobileNetV2", "mobilenet_v2", 224, torch.float64, 3)
-    captured("AlexNet", "alexnet", 224, torch.float64, None)
-    captured("DenseNet-121", "densenet121", 224, torch.float64, None)
+    captured("ResNet-50", "resnet50", torch.float64)
+    captured("ResNet-50", "resnet50", torch.float32)
+    captured("ResNet-50", "resnet50", torch.float32, side=512)
+    captured("DenseNet-121", "densenet121", torch.float64)
+    captured("DenseNet-121", "densenet121", torch.float32)
+    captured("MobileNetV2", "mobilenet_v2", torch.float64)
+    captured("VGG-16", "vgg16", torch.float64)
+    captured("AlexNet", "alexnet", torch.float64)
+
+
+def bare(title: str, name: str, *, check: bool = True) -> None:
+    model, shape = built(name), (3, 224, 224)
+    how = "self-check included" if check else "`check=False`"
+    compare(
+        f"{title} at 224 from the bare module, {how}",
+        lambda: dn.weighted_path_norm(dn.capture(model, shape, check=check)),
+        FORWARD,
+        forward(model, shape),
+    )
 
 
 def bare_and_saliency() -> None:
-    model, shape = built("resnet50"), (3, 224, 224)
-    compare(
-        "ResNet-50 at 224 from the bare module, float64, self-check included",
-        lambda: dn.weighted_path_norm(model, shape),
-        FORWARD,
-        forward(model, shape),
-        target=5,
-    )
-    net = dn.capture(model, shape)
-    compare(
-        "Saliency of ResNet-50, captured",
-        lambda: dn.saliency(net),
-        "its norm",
-        lambda: dn.path_norm(net),
-        target=3,
-    )
+    bare("ResNet-50", "resnet50")
+    bare("ResNet-50", "resnet50", check=False)
+    bare("DenseNet-121", "densenet121")
+    bare("MobileNetV2", "mobilenet_v2")
+    net = dn.capture(built("resnet50"), (3, 224, 224))
+    name = "Saliency of ResNet-50, captured"
+    compare(name, lambda: dn.saliency(net), "its norm", lambda: dn.path_norm(net))
 
 
 def memory() -> None:
-    model = built("vgg16")
-    net = dn.capture(model, (3, 224, 224))
-    weights = sum(p.numel() * p.element_size() for p in model.parameters())
-    extra = peak_memory(lambda: dn.weighted_path_norm(net))
-    cells = f"its weights, {weights / 2**20:,.0f} MiB", f"{extra / weights:.2f}"
-    print(markdown("Extra memory for VGG-16's norm", "", *cells, f"{extra / 2**20:,.0f} MiB"))
+    """Long kernels, where a table of length times kernel would take gigabytes."""
+    for layer, name, length in (
+        (nn.Conv1d(1, 4, 1024), "Conv1d(1, 4, 1024)", 160_000),
+        (nn.Conv1d(1, 4, 1024, padding=512), "Conv1d(1, 4, 1024, padding=512)", 160_000),
+        (nn.AvgPool1d(4000, 1), "AvgPool1d(4000, 1)", 48_000),
+    ):
+        work = partial(dn.path_norm, layer, (1, length))
+        name = f"`{name}` on {length:,} samples, from the bare module"
+        compare(name, work, FORWARD, forward(layer, (1, length)), repeats=3)
 
 
 def step(model: nn.Module, x: Tensor, y: Tensor, make_penalty: Any = None) -> Callable[[], None]:
@@ -109,10 +114,10 @@ def by_hand(mlp: nn.Sequential, x: Tensor) -> Callable[[], Tensor]:
 def training() -> None:
     layers = [module for _ in range(3) for module in (nn.Linear(512, 512), nn.ReLU())]
     mlp, ours = nn.Sequential(*layers, nn.Linear(512, 10)), partial(dn.PathPenalty, log=True)
-    for title, model, shape, penalty, target, repeats in (
-        ("ResNet-18, batch 64, 112 pixels", built("resnet18"), (64, 3, 112, 112), ours, 1.08, 21),
-        ("MLP of 3 layers of 512, batch 256", mlp, (256, 512), ours, 1.3, 301),
-        ("the same MLP, with a hand-written penalty", mlp, (256, 512), by_hand, None, 301),
+    for title, model, shape, penalty, repeats in (
+        ("ResNet-18, batch 64, 112 pixels", built("resnet18"), (64, 3, 112, 112), ours, 9),
+        ("MLP of 3 layers of 512, batch 256", mlp, (256, 512), ours, 301),
+        ("the same MLP, with a hand-written penalty", mlp, (256, 512), by_hand, 301),
     ):
         x, y = torch.randn(shape), torch.randint(10, shape[:1])
         compare(
@@ -120,9 +125,22 @@ def training() -> None:
             step(model, x, y, penalty),
             "plain step",
             step(model, x, y),
-            target=target,
             repeats=repeats,
         )
+
+
+class Writes(nn.Module):
+    """A recurrence that writes each step into its output."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cell = nn.Linear(8, 8)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out, state = torch.zeros_like(x), x[:, 0]
+        for t in range(x.shape[1]):
+            out[:, t] = state = self.cell(state + x[:, t]).relu()
+        return out
 
 
 def depth() -> None:
@@ -132,3 +150,5 @@ def depth() -> None:
 
     name = "2,000 layers of 64 from the bare module"
     compare(name, work(2000), "200 layers", work(200), repeats=3)
+    long, short = (partial(dn.path_norm, Writes(), (steps, 8)) for steps in (400, 100))
+    compare("A loop of 400 writes from the bare module", long, "100 writes", short, repeats=3)

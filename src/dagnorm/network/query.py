@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -25,6 +26,7 @@ from dagnorm.network.sweep import Sweep
 from dagnorm.network.symbol import Symbol, Term
 
 _T = TypeVar("_T")
+_GAINS_AT_ONCE = 2**22
 
 
 class MassQuery:
@@ -49,20 +51,24 @@ class MassQuery:
         self.dag, self.rule = dag, rule
         self.values = dag.values() if values is None else values
         self.device = _device(self.values, dag.weights)
-        given = [np.ones(())] * len(dag.inputs) if inputs is None else inputs
+        given = [None] * len(dag.inputs) if inputs is None else inputs
         stored = [_stored(m, node, plain) for m, node in zip(given, dag.inputs, strict=True)]
         self.plan = planned(dag, [axes for axes, _ in stored], self.device, total_only=total_only)
         self.sweep = Sweep(self.plan.symbol, rule, self.values)
-        self.sources = {
-            Symbol.CONSTANT: scaled_sum.of_number(Magnitude(rule.constant), self.device)
-        }
-        for node, (_, mass) in zip(dag.inputs, stored, strict=True):
-            tensor = torch.tensor(mass, device=self.device)
-            self.sources[self.plan.sites[node]] = scaled_sum.of_tensor(tensor, rule.q)
+        self._starts = {self.plan.sites[n]: m for n, (_, m) in zip(dag.inputs, stored, strict=True)}
+        self._starts[Symbol.CONSTANT] = np.array(rule.constant)
         self._kept: dict[int, ScaledSum] = {}
         self._dtypes = [torch.float64]  # those that the quick sweep has yet to fail in, next last
         self._dtypes += [torch.float32] * (single and _float32_is_exact(self.device))
         self._quick: QuickSweep | None = None
+
+    @cached_property
+    def sources(self) -> dict[int, ScaledSum]:
+        """The mass of each input, and of the constant."""
+        return {
+            site: scaled_sum.of_tensor(torch.tensor(mass, device=self.device), self.rule.q)
+            for site, mass in self._starts.items()
+        }
 
     def total(self, *, keep: bool = False) -> Magnitude:
         """Return the summed mass of the outputs. ``keep`` saves a sweep for what follows."""
@@ -114,12 +120,15 @@ class MassQuery:
         results = self._quickly(lambda quick: quick.weight_gains(terms, scale, shares=shares))
         results = results or self._plain_weight_gains(terms, scale, shares)
         while True:
+            found, entries = [], 0
             # The context must not stay open across a yield, where it would leak to the caller.
             with self.sweeping():
-                result = next(results, None)
-            if result is None:
+                while entries < _GAINS_AT_ONCE and (result := next(results, None)):
+                    found.append(result)
+                    entries += result[1].numel()
+            yield from found
+            if entries < _GAINS_AT_ONCE:
                 return
-            yield result
 
     def lost(self, kept: Mapping[Constant, Tensor]) -> Magnitude:
         """Return the mass that goes when some weights are multiplied by masks of 0 and 1.
@@ -158,7 +167,7 @@ class MassQuery:
             while self._dtypes:
                 try:
                     self._quick = self._quick or QuickSweep(
-                        self.sweep, self.sources, self._dtypes[-1]
+                        self.sweep, self._starts, self._dtypes[-1]
                     )
                     return ask(self._quick)
                 except ArithmeticError:
@@ -198,10 +207,12 @@ class MassQuery:
 
 
 def _stored(
-    mass: NDArray[np.float64], node: Node, plain: bool
+    mass: NDArray[np.float64] | None, node: Node, plain: bool
 ) -> tuple[PositionClasses, NDArray[np.float64]]:
     """Keep one entry along each axis of an input on which its mass does not vary."""
-    mass = np.broadcast_to(mass, node.shape)
+    if mass is None and not plain:
+        return tuple(map(Axis.flat, node.shape)), np.ones([1] * len(node.shape))
+    mass = np.broadcast_to(1.0 if mass is None else mass, node.shape)
     for axis in range(0 if plain else mass.ndim):
         first = mass[(slice(None),) * axis + (slice(1),)]
         if mass.strides[axis] == 0 or (mass == first).all():

@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dagnorm.arrays import Floats
 from dagnorm.magnitude import Magnitude
 from dagnorm.network.contract import Contract
 from dagnorm.network.maps import Scale
 from dagnorm.network.position_classes import Shape
 from dagnorm.network.readers import channels_last
-from dagnorm.network.scaled_sum import ScaledSum, ldexp
 from dagnorm.network.sweep import Sweep
 from dagnorm.network.symbol import Step, Symbol, Term
 
@@ -59,12 +59,12 @@ _Product = tuple[_Tracked, _Tracked | None]  # an entrywise product that is not 
 class QuickSweep:
     """The total of a `Sweep` and its gradient, in ``dtype``."""
 
-    def __init__(self, sweep: Sweep, sources: Mapping[int, ScaledSum], dtype: torch.dtype) -> None:
+    def __init__(self, sweep: Sweep, sources: Mapping[int, Floats], dtype: torch.dtype) -> None:
         self.symbol, self.rule, self.factors = sweep.symbol, sweep.rule, sweep.factors
         self.dtype, self.limits = dtype, _LIMITS[dtype]
         self._numbers: dict[float, tuple[float, int]] = {}
         self._small = self._small_factors()
-        self._sources = {site: self._started(bands) for site, bands in sources.items()}
+        self._sources = {site: self._started(masses) for site, masses in sources.items()}
         self._masses: dict[int, _Tracked] = {}
 
     def total(self, *, keep: bool) -> Magnitude:
@@ -276,6 +276,10 @@ class QuickSweep:
         self, term: Term, x: _Tracked, gain: _Tracked, bits: int, shares: bool
     ) -> Tensor:
         dtype = self.dtype if abs(bits) < 80 and not shares else torch.float64
+        if term.source == Symbol.CONSTANT and x.most and dtype == self.dtype and not shares:
+            times = math.ldexp(gain.unit, gain.exponent)  # the constant's mass is 1
+            if self.limits.tiny < times < self.limits.huge:
+                return gain.values.sum_to_size(term.map.weights) * times  # type: ignore[attr-defined]
         operands = []
         for t, top in (x, bits // 2), (gain, bits - bits // 2):
             times = math.ldexp(t.unit, top - math.frexp(t.most)[1])
@@ -329,14 +333,15 @@ class QuickSweep:
             for (term, factor), part, low, high, gone in rows
         }
 
-    def _started(self, bands: ScaledSum) -> _Tracked:
-        (band, *others), top = bands, self.limits.top
-        least, most = _extremes(band.values)
-        if others or (most and band.high - band.low > top):
+    def _started(self, masses: Floats) -> _Tracked:
+        """Return the mass of a source. Those of ordinary size can be held without loss."""
+        least, most, q = float(masses.min()), float(masses.max()), self.rule.q
+        smallest = least or float(masses.min(initial=1, where=masses > 0))
+        if smallest**q < 2.0**-40 or most**q > 2.0**40:
             raise ArithmeticError
-        bits = top - math.frexp(most)[1]
-        ends = (math.ldexp(end, bits) for end in (least, most))
-        return _Tracked(ldexp(band.values, bits).to(self.dtype), *ends, 0, 1, band.exponent - bits)
+        bits = self.limits.top - math.frexp(most**q)[1]
+        values = torch.tensor(masses**q * 2.0**bits, dtype=self.dtype, device=self.symbol.device)
+        return _Tracked(values, least**q * 2.0**bits, most**q * 2.0**bits, 0, 1, -bits)
 
 
 def _extremes(values: Tensor) -> tuple[float, float]:
