@@ -76,8 +76,8 @@ def memory() -> None:
     """Long kernels, where a table of length times kernel would take gigabytes."""
     for layer, name, length in (
         (nn.Conv1d(1, 4, 1024), "Conv1d(1, 4, 1024)", 160_000),
-        (nn.Conv1d(1, 4, 1024, padding=512), "Conv1d(1, 4, 1024, padding=512)", 160_000),
         (nn.AvgPool1d(4000, 1), "AvgPool1d(4000, 1)", 48_000),
+        (nn.AvgPool1d(4000, 1, 2000), "AvgPool1d(4000, 1, padding=2000)", 48_000),
     ):
         work = partial(dn.path_norm, layer, (1, length))
         name = f"`{name}` on {length:,} samples, from the bare module"

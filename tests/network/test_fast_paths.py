@@ -52,8 +52,8 @@ def test_every_shortcut_gives_the_plain_sweeps_values_and_gradients(seed, monkey
     def force_shortcuts():
         monkeypatch.setattr(symbol, "_WORTH_AVERAGING", -math.inf)
         if seed % 4 == 0:  # work in small pieces, as on a huge layer
-            monkeypatch.setattr(windows, "ENTRIES_AT_ONCE", 500)
-            monkeypatch.setattr(readers, "ENTRIES_AT_ONCE", 500)
+            for module in windows, readers, contract:
+                monkeypatch.setattr(module, "ENTRIES_AT_ONCE", 500)
             monkeypatch.setattr(contract, "_BLOCK", 32)
             monkeypatch.setattr(position_classes, "_SMALL_TABLE", 0)
 

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from dagnorm.network.maps import Map
 from dagnorm.network.position_classes import Shape
-from dagnorm.network.readers import MeanReader, Reader, RowView
+from dagnorm.network.readers import MeanReader, Reader, RowView, TableReader
+from dagnorm.network.windows import ENTRIES_AT_ONCE
 
 _BLOCK = 2**20  # weights made non-negative at a time: no layer is ever copied whole
 _FEW_POSITIONS = 64  # below it a product is bound by memory, and smaller blocks stay in the cache
@@ -40,19 +42,26 @@ class Contract(Map):
         pieces = math.ceil(math.prod(weights) / block)
         self.step = math.ceil(self.matrix[-2] / pieces)
         self.depthwise = groups == self.channels == weights[0] > 1 and self.taps > 1
-        # Rows are read tap by tap, and weights lie channel by channel. The smaller is reordered.
-        self.reorders_weights = groups == 1 and self.taps > 1 and weights[0] < positions
+        # Where a convolution narrows, its products are fewer to move than its inputs.
+        self.multiplies_first = (
+            isinstance(reader, TableReader)
+            and groups == 1 < self.taps
+            and weights[0] <= min(self.channels, 2 * positions)
+            and reader.inputs <= positions <= ENTRIES_AT_ONCE // (self.taps * weights[0])
+        )
 
     def forward(self, x: Tensor, w: Tensor) -> Tensor:
+        if self.multiplies_first:
+            by_tap = _swapped(w.reshape(1, -1), w.numel() // self.taps).view(-1, self.channels)
+            products = self.source.rows(x) @ by_tap.to(x.dtype).abs().T
+            return self.target.tensor([cast(TableReader, self.reader).summed(products)])
         runs = (read for _, read in self.reader.read(self.source.rows(x)))
         if self.depthwise:
             by_tap = w.reshape(self.channels, -1).T.contiguous().to(x.dtype).abs()
             return self.target.tensor([r.view(-1, *by_tap.shape).mul_(by_tap).sum(1) for r in runs])
-        if self.reorders_weights:
-            w = _swapped(w.reshape(self.matrix), self.channels)
         parts = []
         for read in runs:
-            columns = read if self.reorders_weights else self._columns(read)
+            columns = self._columns(read)
             pieces = [columns @ block.mT for _, block in self._blocks(w, x.dtype)]
             parts.append(self._ungrouped(pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)))
         return self.target.tensor(parts)

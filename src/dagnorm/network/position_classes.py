@@ -103,6 +103,8 @@ def stored_shape(axes: PositionClasses) -> Shape:
 
 def common(axes: Sequence[Axis], size: int) -> Axis:
     """Return the coarsest classes that respect every given axis. Flat ones broadcast."""
+    if len(axes) == 1 and axes[0].size == size:
+        return axes[0]
     varied = list(dict.fromkeys(axis for axis in axes if axis.count > 1))
     if not varied:
         return Axis.flat(size)

@@ -6,6 +6,7 @@ contiguous, the sweep's tensors keep their channels last in memory.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -86,6 +87,19 @@ class TableReader(Reader):
             total.index_add_(0, index, rows)
         assert total is not None
         return total[:-1].view(-1, columns)
+
+    def summed(self, rows: Tensor) -> Tensor:
+        """Add up for each output one piece of each row that it reads: the k-th for its k-th tap."""
+        if self.padded:
+            rows = torch.constant_pad_nd(rows, (0, 0, 0, 1))
+        pieces = rows.view(-1, rows.shape[1] // self.taps).index_select(0, self._pieces)
+        return pieces.view(self.outputs, self.taps, -1).sum(1)
+
+    @cached_property
+    def _pieces(self) -> Tensor:
+        assert self._whole is not None
+        taps = torch.arange(self.taps, device=self.device)
+        return (self._whole.view(-1, self.taps) * self.taps + taps).view(-1)
 
     def _runs(self, columns: int) -> Iterator[tuple[slice, Tensor]]:
         if self._whole is not None and len(self._whole) * columns <= ENTRIES_AT_ONCE:

@@ -158,9 +158,19 @@ class Symbol:
         """Mix the channels on ``axis``, while the last axes are read through ``windows``."""
         own = self.axes(site)
         own = (*own[:axis], Axis.whole(own[axis].size), *own[axis + 1 :])
-        axes, product = self._once(
-            _product, own, axis, weight.shape, groups, windows, gains, self.device
-        )
+        inputs = own[:axis] + own[axis + 1 :]
+        kept = (sliding(a.size, a.size, 1, 1, 0, 1) for a in inputs[: len(inputs) - len(windows)])
+        windows = (*kept, *windows)
+        outputs, reader = self._once(self._reader, inputs, windows)
+        if gains:
+            pairs = zip(outputs, gains[:axis] + gains[axis + 1 :], strict=True)
+            fewest = tuple(min(pair, key=lambda a: a.count) for pair in pairs)
+            worth = _worth_averaging(inputs, outputs, fewest, weight.shape, groups)
+            if worth and (means := self._once(_means, inputs, windows, fewest, self.device)):
+                outputs, reader = fewest, means
+        axes = (*outputs[:axis], Axis.whole(weight.shape[0]), *outputs[axis:])
+        shapes = stored_shape(own), stored_shape(axes)
+        product = self._once(Contract, *shapes, axis, weight.shape, groups, reader)
         return self._append(axes, Term(self._refined(site, own), product, weight))
 
     def reshape(self, site: int, shape: Shape) -> int:
@@ -203,8 +213,18 @@ class Symbol:
             return site
         return self._append(axes, Term(site, self._once(_refinement, old, axes, self.device)))
 
+    def _reader(
+        self, inputs: PositionClasses, windows: Sequence[Windows]
+    ) -> tuple[PositionClasses, Reader]:
+        """Return the classes of the outputs of windows along each axis, and what reads them."""
+        pairs = list(zip(inputs, windows, strict=True))
+        if all(own is sliding(axis.size, axis.size, 1, 1, 0, 1) for axis, own in pairs):
+            return inputs, Reader()
+        outputs, readings = zip(*(self._once(read_through, *pair) for pair in pairs), strict=True)
+        return outputs, TableReader(stored_shape(inputs), readings, self.device)
+
     def _once(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        key = (function, *arguments)
+        key = (function.__name__, *arguments)  # a bound method would keep the symbol in a cycle
         if (found := self._known.get(key)) is None:
             found = self._known[key] = function(*arguments)
         return found
@@ -222,13 +242,12 @@ def _summed_axes(
     shape: Shape, operands: Sequence[tuple[PositionClasses, Shape]]
 ) -> tuple[PositionClasses, list[tuple[PositionClasses, maps.Scale]]]:
     """Return the classes of a sum, and for each operand the classes that it needs and its map."""
-    axes = []
-    for i, size in enumerate(shape, -len(shape)):
-        varied = {own[i] for own, _ in operands if own and own[i].count > 1}
-        if any(len(weights) >= -i and weights[i] > 1 for _, weights in operands):
-            axes.append(Axis.whole(size))
-        else:
-            axes.append(varied.pop() if len(varied) == 1 else common(list(varied), size))
+    given = {own for own, _ in operands if own} or {tuple(map(Axis.flat, shape))}
+    axes = list(map(common, zip(*given, strict=True), shape))
+    for _, weights in operands:
+        for i, size in enumerate(weights, -len(weights)):
+            if size > 1:
+                axes[i] = Axis.whole(size)
     inputs = []
     for own, weights in operands:
         finer = tuple([new if old.count > 1 else old for old, new in zip(own, axes, strict=False)])
@@ -245,41 +264,25 @@ def _refinement(old: PositionClasses, new: PositionClasses, device: torch.device
     return maps.Gather(stored_shape(old), stored_shape(new), changed, reader)
 
 
-def _product(
-    source: PositionClasses,
-    axis: int,
+def _worth_averaging(
+    inputs: PositionClasses,
+    fine: PositionClasses,
+    coarse: PositionClasses,
     weights: Shape,
     groups: int,
+) -> bool:
+    """For each weight, a product costs one multiplication a position, and the means some more."""
+    read, before, after = (math.prod(stored_shape(axes)) for axes in (inputs, fine, coarse))
+    saved = 0.8 * before - after * (1 + read * groups / weights[0])
+    fits = after * read * math.prod(weights[2:]) <= ENTRIES_AT_ONCE
+    return fits and saved * math.prod(weights) > _WORTH_AVERAGING
+
+
+def _means(
+    inputs: PositionClasses,
     windows: Sequence[Windows],
-    gains: PositionClasses | None,
+    outputs: PositionClasses,
     device: torch.device,
-) -> tuple[PositionClasses, Contract]:
-    """Return the classes of a linear layer's or a convolution's outputs, and its map."""
-    inputs = source[:axis] + source[axis + 1 :]
-    kept = inputs[: len(inputs) - len(windows)]
-    windows = [*(sliding(own.size, own.size, 1, 1, 0, 1) for own in kept), *windows]
-    reader: Reader | None = None
-    if all(
-        w is sliding(own.size, own.size, 1, 1, 0, 1) for own, w in zip(inputs, windows, strict=True)
-    ):
-        outputs, reader, readings = inputs, Reader(), ()
-    else:
-        outputs, readings = zip(*map(read_through, inputs, windows), strict=True)
-
-    if gains:
-        others = gains[:axis] + gains[axis + 1 :]
-        fewest = tuple(
-            min(pair, key=lambda a: a.count) for pair in zip(outputs, others, strict=True)
-        )
-        before, fine, coarse = (math.prod(stored_shape(a)) for a in (inputs, outputs, fewest))
-        # For each weight, the product costs one multiplication a position, and the means more.
-        cost = coarse * (1 + before * groups / weights[0])
-        fits = coarse * before * math.prod(w.width for w in windows) <= ENTRIES_AT_ONCE
-        if fits and (0.8 * fine - cost) * math.prod(weights) > _WORTH_AVERAGING:
-            means: Any = list(map(class_means, inputs, windows, fewest))
-            if all(along is not None for along in means):
-                outputs, reader = fewest, MeanReader(means, device)
-
-    axes = (*outputs[:axis], Axis.whole(weights[0]), *outputs[axis:])
-    reader = reader or TableReader(stored_shape(inputs), readings, device)
-    return axes, Contract(stored_shape(source), stored_shape(axes), axis, weights, groups, reader)
+) -> MeanReader | None:
+    means: Any = list(map(class_means, inputs, windows, outputs))
+    return None if any(along is None for along in means) else MeanReader(means, device)
