@@ -12,6 +12,7 @@ _FLAGS = ContextVar("flags", default=False)
 _FLAG_OF = {
     "groups": "group",
     "n_jobs": "jobs",
+    "order": "order-by",
     "output": "select-output",
     "random_state": "seed",
     "sample_weight": "weight",

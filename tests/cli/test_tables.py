@@ -213,7 +213,7 @@ def test_copies_of_the_table_are_noticed_once_and_discrete_rows_not_at_all(cli):
 
 
 def test_a_table_with_too_many_columns_is_refused_at_its_header(cli, folder):
-    (folder / "t.csv").write_text("price" + "".join(f",c{j}" for j in range(10_010)) + "\nbroken\n")
+    (folder / "t.csv").write_text("price" + "".join(f",c{j}" for j in range(10_001)) + "\nbroken\n")
     assert "past the limit" in cli("fit", "t.csv", *FIT, "-o", "m").err
 
 

@@ -7,6 +7,8 @@ import unicodedata
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from garbling import survivors
 
@@ -284,6 +286,8 @@ def test_a_table_comes_from_standard_input(monkeypatch):
         ["1. Basic"],
         ["1. Klasse", "2. Klasse", "3. Klasse"],
         ["4WD", "2WD"],
+        ["1A", "2A", "3A"],
+        ["40-47-84", "20-00-00"],
     ],
 )
 @quietly
@@ -347,6 +351,16 @@ def test_parquet_keeps_its_numbers_and_categories(tmp_path):
     )
     found = read(tmp_path, SAVED["parquet"](frame.astype({"k": "category"})))
     assert (found["x"].tolist(), found["k"].dtype) == (x, "category")
+
+
+def test_parquet_s_rarer_types_are_read_as_a_frame_s_are(tmp_path):
+    wait, kinds = pd.to_timedelta([36, None], "h"), pa.array(["a", None], pa.string_view())
+    columns = {"wait": wait, "k": kinds, "code": pa.array([7, np.nan]), "sold": pa.nulls(2)}
+    pq.write_table(pa.table(columns), tmp_path / "t")
+    wanted = {"wait": "number", "k": "either", "code": ["7"], "sold": "date"}
+    with pytest.warns(DagnormWarning, match="no values in 'sold'"):
+        found = read_table(tmp_path / "t", columns=wanted)
+    assert found.iloc[0, :3].tolist() == [1.5, "a", "7"] and found.iloc[1].isna().all()
 
 
 def test_a_stray_cell_far_out_in_a_sheet_is_past_the_limit(tmp_path):

@@ -49,7 +49,8 @@ def read_training_rows(
     target, aside = roles.target, list(filter(None, [roles.weight, roles.group]))
     if task not in (None, *_KINDS):
         raise DagnormError(f"--task must be regression or classification, not {task!r}.")
-    most = min(MOST_FEATURES + 2 + len(aside) + len(kinds), options.max_columns)
+    unread = 1 + len(aside) + sum(kind == "ignore" for kind in kinds.values())
+    most = min(MOST_FEATURES + unread, options.max_columns)
     grid = open_table(table, [target], replace(options, max_columns=most))
     for name in filter(None, [*aside, roles.order]):
         if grid.find(name) == grid.find(target):

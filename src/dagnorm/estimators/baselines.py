@@ -35,7 +35,7 @@ def baselines(
     # Scale up a number that fills little of its range. Categories keep their 0 and 1.
     spread = np.sqrt(np.maximum((x * x).mean(axis=0) - x.mean(axis=0) ** 2, 0))
     ordered = np.array([encoding.columns[j].kind != "category" for j in encoding.owners])
-    scale = np.where(ordered, 0.5 / np.maximum(spread, 0.05), 1)
+    scale = np.where(ordered, 0.5 / np.maximum(spread, 0.05), 1).astype(np.float32)
     if isinstance(labels, NumberLabels):
         y = labels.targets(y)[:, 0]
         constant = labels.predictions(np.average(y, weights=weights)[None, None])
@@ -48,7 +48,7 @@ def baselines(
 
 
 def _matrix(encoding: Encoding, frame: pd.DataFrame) -> Any:
-    batches = (batch.dense() for batch in encoding.batches(encoding.read(frame)))
+    batches = (batch.dense().astype(np.float32) for batch in encoding.batches(encoding.read(frame)))
     if frame.shape[1] > _SPARSE_SHARE * encoding.size:
         return np.concatenate(list(batches))
     return sparse.vstack(list(map(sparse.csr_array, batches)), "csr")
@@ -60,7 +60,7 @@ def _linear(labels: Labels, x: Any, y: Floats, weights: Floats) -> Any:
         return None
     numbers = isinstance(labels, NumberLabels)
     model = (
-        Ridge(solver="lsqr", max_iter=_MOST_STEPS, tol=1e-6)
+        Ridge(solver="lsqr", max_iter=_MOST_STEPS, tol=1e-4)
         if numbers
         else LogisticRegression(max_iter=_MOST_STEPS, warm_start=True)
     )
@@ -72,7 +72,7 @@ def _linear(labels: Labels, x: Any, y: Floats, weights: Floats) -> Any:
 
     def predict(new: Any) -> Floats:
         if isinstance(labels, NumberLabels):
-            return labels.predictions(model.predict(new)[:, None])
+            return labels.predictions(model.predict(new)[:, None].astype(float))
         shares = np.zeros((new.shape[0], len(labels.classes)))
         shares[:, model.classes_.astype(int)] = model.predict_proba(new)
         return shares

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -193,6 +194,7 @@ def explanation(estimator: Any, row: Any, *, label: Any = None) -> Figure:
     figure, (panel,) = canvas(f"Why {what} is put at {written(total)}", 1.7 + 0.3 * len(steps))
     starts, places = baseline + np.cumsum([0, *steps[:-1]]), np.arange(1, len(steps) + 1)
     colours = [BLUE if step > 0 else ORANGE for step in steps]
+    panel.use_sticky_edges = False
     panel.barh(places, steps, 0.65, left=starts[: len(steps)], color=colours)
     panel.plot([baseline, total], [0, len(steps) + 1], "o", color=INK)
     panel.axvline(baseline, color=MUTED, linewidth=0.8)
@@ -201,7 +203,6 @@ def explanation(estimator: Any, row: Any, *, label: Any = None) -> Figure:
         panel.xaxis.set_major_formatter(lambda value, _: f"{plain(100 * value)}%")
     panel.set_yticks([0, *places, len(steps) + 1], ["an average row", *names, "this row"])
     panel.set(ylim=(len(steps) + 1.6, -0.6))
-    panel.use_sticky_edges = False
     amounts = [
         written(baseline),
         *("+−"[int(it < 0)] + written(abs(it)) for it in steps),
@@ -227,6 +228,6 @@ def _target(estimator: Any) -> str:
 
 
 def _cell_text(cell: Any) -> str:
-    if isinstance(cell, float | np.floating) and np.isfinite(cell):
-        return spelling(cell) or "" if cell % 1 == 0 and abs(cell) < 1e4 else plain(cell, 4)
+    if isinstance(cell, Real) and not isinstance(cell, bool) and not np.isnan(value := float(cell)):
+        return f"{value:.0f}" if value % 1 == 0 and abs(value) < 1e4 else plain(value, 4)
     return name_text((spelling(cell) or "(missing)").removesuffix(" 00:00:00"), 20)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from dagnorm.document import counted
 from dagnorm.errors import DagnormError
@@ -18,7 +18,7 @@ from dagnorm.report.canvas import (
     name_text,
     styled,
 )
-from dagnorm.wording import percent
+from dagnorm.wording import percent, plain
 
 _MOST_BARS = 20
 _ERRORS = {
@@ -52,7 +52,7 @@ def importances(regressor: Any) -> Figure:
     by_effect = regressor._fitted.importances is not None  # a version 1 file has no effects
     panel.set(xlabel="share of the effect" if by_effect else "share of the path mass")
     panel.set_xticks([tick for tick in panel.get_xticks() if tick <= min(panel.get_xlim()[1], 1)])
-    panel.xaxis.set_major_formatter(PercentFormatter(1))
+    panel.xaxis.set_major_formatter(lambda share, _: f"{plain(100 * share)}%")
     panel.tick_params(axis="y", length=0)
     panel.grid(axis="x")
     return figure

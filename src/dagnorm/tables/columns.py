@@ -52,7 +52,8 @@ def infer(grid: Grid, column: int, numbers: Numbers) -> Kind:
     distinct = len(pd.unique(values[~gaps][: None if words or named_as_id(name) else 50_000]))
     if not words:  # keys such as shop_id, labels such as 4WD, codes such as 01, counts and "None"
         keys = named_as_id(name) and 2 * distinct <= count and not name.startswith("Unnamed")
-        labels = numbers.unit.isalpha() and distinct <= 2
+        few = min(_FEW, count / 2) if numbers.unit.istitle() else 0
+        labels = numbers.unit.isalpha() and distinct <= max(few, 2)
         odd = r"^0\d+$" + "|^None$" * (distinct <= _FEW)
         coded = "string" in str(cells.type) and pc.any(pc.match_substring_regex(cells, odd)).as_py()
         return "category" if keys or labels or coded else "number"
@@ -90,7 +91,8 @@ def as_dates(grid: Grid, column: int) -> Moments:
         raise DagnormError(
             f"{grid.where(int((codes == texts.index(doubt)).argmax()))}: the day and month of "
             f"{shown(doubt)} in {name} could be either way round. Say which with "
-            f"{argument('dayfirst', True)} or {argument('dayfirst', False)}."
+            f"{argument('dayfirst', True)} or {argument('dayfirst', False)}. If these are no "
+            f"dates, pass {argument('categorical', [grid.names[column]])}."
         )
     unread = (np.isnat(moments) & [text.lower() not in MISSING for text in texts])[codes]
     if 5 * unread.sum() > len(unread):
@@ -106,6 +108,8 @@ def as_dates(grid: Grid, column: int) -> Moments:
 def as_categories(grid: Grid, column: int, known: Sequence[str] = ()) -> pd.Categorical:
     """Read text, in which only an empty cell is missing. ``TRUE`` is a known ``True``."""
     codes, texts = grid.distinct(column)
+    if pa.types.is_floating(grid.columns[column].type):
+        texts = ["" if text == "nan" else text for text in texts]
     where = f"{grid.file}: in {shown(grid.names[column])}"
     if respelt := respellings(filter(None, texts), known, _loosely):
         notify(f"{where}, {listed(list(respelt))} read as {listed(list(respelt.values()))}.")

@@ -30,9 +30,9 @@ _NUMBERED = (
 
 
 def like_dates(texts: list[str]) -> bool:
-    """Whether four in five of a column's first distinct texts are written as dates."""
-    sample = texts[:200]
-    return 5 * sum(bool(re.fullmatch(_DATE, text.strip())) for text in sample) > 4 * len(sample)
+    """Whether four in five of a column's first distinct texts are dates."""
+    dates = [text for text in texts[:200] if re.fullmatch(_DATE, text.strip())]
+    return bool(dates) and 5 * np.sum(~np.isnat(parse_dates(dates)[0])) > 4 * len(texts[:200])
 
 
 def parse_dates(texts: list[str], dayfirst: bool | None = None) -> tuple[Moments, str | None]:

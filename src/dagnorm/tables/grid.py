@@ -63,11 +63,16 @@ class Grid:
     _last: dict[int, Any] = field(init=False, default_factory=dict)
 
     def check_size(self, rows: int, columns: int) -> None:
-        if columns > self.options.max_columns or rows * columns > MAX_CELLS:
-            raise DagnormError(
-                f"{self.file} is past the limit of {self.options.max_columns:,} columns or "
-                f"{MAX_CELLS:,} cells. Use a part of it."
-            )
+        limits = (
+            (columns, self.options.max_columns, "columns"),
+            (rows * columns, MAX_CELLS, "cells"),
+        )
+        for size, most, what in limits:
+            if size > most:
+                raise DagnormError(
+                    f"{self.file} has {size:,} {what} or more, past the limit of {most:,}. Use a "
+                    "part of it."
+                )
 
     def place(self, line: int) -> str:
         return f"{self.file}, {'line' if self.separator else 'row'} {line}"
@@ -125,10 +130,11 @@ def tidy(text: str) -> str:
 
 def head_of(rows: Iterable[Row]) -> list[Row]:
     """Take the rows among which the header is sought: 200, or fewer of a very wide table."""
-    head, cells = [], 0
+    head, size = [], 0
     for row in rows:
         head.append(row)
-        if len(head) == 200 or ((cells := cells + len(row[1])) > 20_000 and len(head) > 5):
+        size += len(row[1]) + sum(map(len, row[1]))
+        if len(head) == 200 or (size > 100_000 and len(head) > 10):
             break
     return head
 

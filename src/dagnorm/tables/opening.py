@@ -68,7 +68,8 @@ def _reading(grid: Grid, what: str) -> Iterator[None]:
         raise
     except BaseException as error:  # damage makes these libraries raise anything, even a panic
         raise DagnormError(
-            f"{grid.file} is not a whole {what} ({first_line(error)}). Save it again, as plain CSV."
+            f"{grid.file} is not a whole {what} ({first_line(error)}). "
+            "Save it again, or as an unpacked CSV."
         ) from None
 
 
@@ -87,14 +88,19 @@ def _parquet(grid: Grid, data: bytes) -> Grid:
     _check_bytes(grid, sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups)))
     table = file.read([name for name in file.schema_arrow.names if not name.startswith("__index_")])
     table.validate(full=True)
-    columns = [
-        pa.chunked_array([[str(v or "") for v in cells.to_pylist()]], "large_string")
-        if re.search("list|binary|struct|map|extension", str(cells.type))
-        else cells
-        for cells in table.columns
-    ]
+    columns = list(map(_simple, table.columns))
     names = [name.strip() for name in table.column_names]
     return replace(grid, names=names, columns=columns, lines=np.arange(1, table.num_rows + 1))
+
+
+def _simple(cells: Any) -> Any:
+    """Leave numbers, dates, categories and text. A duration is in days, as in a frame."""
+    if pa.types.is_duration(cells.type):
+        return pa.chunked_array([cells.to_numpy() / np.timedelta64(1, "D")])
+    if re.search("null|view|list|binary|struct|map|extension", str(cells.type)):
+        texts = [None if cell is None else str(cell) for cell in cells.to_pylist()]
+        return pa.chunked_array([texts], "large_string")
+    return cells
 
 
 def _workbook(grid: Grid, data: bytes, expected: Sequence[str]) -> Grid:

@@ -117,6 +117,8 @@ def _read(grid: Grid, column: int, kind: str | Sequence[str] | None) -> Any:
         return as_numbers(grid, column, numbers, remedy)
     if kind == "date":
         return as_dates(grid, column)
+    if isinstance(kind, str) and kind != "category":
+        raise DagnormError(f"A column is a 'number', 'date', 'category' or 'either', not {kind!r}.")
     return as_categories(grid, column, () if isinstance(kind, str | None) else kind)
 
 
