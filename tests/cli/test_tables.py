@@ -200,6 +200,7 @@ def test_whole_groups_or_the_latest_rows_are_held_out_and_not_certified(flags, c
     found = cli("fit", "t.csv", *FIT, *flags, "-o", "m", "--json").json
     assert found["holdout_r2"] < 0.5 < 0.8 < at_random["holdout_r2"]
     assert found["holdout_rows"] in (79, 80) and not found["certificate"]["informative"]
+    assert "coverage is not guaranteed" in cli("predict", "m", "t.csv", "--coverage", 0.9).err
 
 
 def test_copies_of_the_table_are_noticed_once_and_discrete_rows_not_at_all(cli):

@@ -108,7 +108,9 @@ class _Result:
         return Document(
             "Train, measure, certify",
             f"A network learns a known function from {_ROWS:,} rows. Its error on new rows is then "
-            "bounded from the training rows alone, and checked on fresh ones.",
+            "bounded from the training rows alone, and checked on fresh ones.\n"
+            f"The risk is certified to be at most {text_above(certificate.risk)}, and is truly "
+            f"{plain(self.true_risk)}.",
             [
                 Table("The model", story),
                 Picture("The inputs that it found.", lambda: dn.plots.importances(regressor)),

@@ -38,7 +38,7 @@ def baselines(
     scale = np.where(ordered, 0.5 / np.maximum(spread, 0.05), 1).astype(np.float32)
     if isinstance(labels, NumberLabels):
         y = labels.targets(y)[:, 0]
-        constant = labels.predictions(np.average(y, weights=weights)[None, None])
+        constant = labels.predictions(np.full((1, 1), np.average(y, weights=weights)))
     else:
         constant = np.bincount(y.astype(int), weights, len(labels.classes))[None] / weights.sum()
     predict = _linear(labels, x * scale, y[rows], weights[rows] / weights[rows].mean())
@@ -75,7 +75,7 @@ def _linear(labels: Labels, x: Any, y: Floats, weights: Floats) -> Any:
             return labels.predictions(model.predict(new)[:, None].astype(float))
         shares = np.zeros((new.shape[0], len(labels.classes)))
         shares[:, model.classes_.astype(int)] = model.predict_proba(new)
-        return shares
+        return shares / shares.sum(axis=1, keepdims=True)
 
     losses: list[float] = []
     for penalty in _PENALTIES:

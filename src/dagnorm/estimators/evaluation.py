@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -88,7 +88,7 @@ class Evaluation:
         y: Any,
         sample_weight: Any = None,
         conditions: Sequence[str] = (),
-    ) -> Evaluation:
+    ) -> Self:
         """Score an estimator just fitted on this table, and add conditions to its certificate."""
         frame, held, model = as_frame(X), estimator._held, estimator._model
         scored, weights = held if held.any() else ~held, read_weights(sample_weight, len(frame))

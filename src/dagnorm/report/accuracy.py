@@ -1,5 +1,7 @@
 """Where a fit is right and where it errs, on the rows that it was scored on."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
@@ -75,7 +77,7 @@ def confusion(found: Evaluation) -> Figure:
         text = f"{count:,}" if count or len(names) < 6 else ""
         panel.text(column + 0.5, row + 0.5, text, ha="center", va="center", color=colour, size=size)
     crowded = max(map(len, names)) * len(names) > 26
-    slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+    slant: Any = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     panel.set_xticks(np.arange(len(names)) + 0.5, names, **slant)
     panel.set_yticks(np.arange(len(names)) + 0.5, names)
     panel.set(xlabel="predicted", ylabel="actual", ylim=(len(names), 0))

@@ -100,8 +100,10 @@ class Effects:
         for i, name in enumerate(names):
             panel = figure.add_subplot(down, across, i + 1)
             panel.set_title(name_text(name, 32) * (len(names) > 1), loc="left", fontsize=10.5)
-            values = self._values(name)
-            (self._bars if values is None else self._curves)(panel, name, values)
+            if (values := self._values(name)) is None:
+                self._bars(panel, name)
+            else:
+                self._curves(panel, name, values)
         if len(self.parts) > 1:
             handles = figure.axes[0].get_legend_handles_labels()[0]
             spacing: Any = {"handlelength": 1, "columnspacing": 1, "handletextpad": 0.4}
@@ -118,7 +120,7 @@ class Effects:
         values = (days if self.kinds[name] == "date" else numbers)(name, self.rows[name])
         return values if len(np.unique(values[~np.isnan(values)])) > 2 else None
 
-    def _curves(self, panel: Axes, name: str, values: Any) -> None:
+    def _curves(self, panel: Axes, name: str, values: Floats) -> None:
         # A few extreme cells would squash the rest into one spot.
         low, high = np.nanquantile(values, [0.01, 0.99])
         shown = (np.abs(values - (low + high) / 2) <= 1.5 * (high - low)) | (low == high)
@@ -139,7 +141,7 @@ class Effects:
             panel.xaxis.set_major_locator(places := AutoDateLocator(minticks=2, maxticks=5))
             panel.xaxis.set_major_formatter(ConciseDateFormatter(places))
 
-    def _bars(self, panel: Axes, name: str, _: None) -> None:
+    def _bars(self, panel: Axes, name: str) -> None:
         codes, texts = spelled(self.rows[name])
         levels = pd.Series(["(missing)" if text is None else text for text in texts])[codes]
         most = _MOST_LEVELS if len(self.parts) == 1 else 7

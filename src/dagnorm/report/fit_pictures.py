@@ -39,7 +39,9 @@ def of_effects(found: Evaluation) -> list[Picture]:
 
 def of_workings(found: Evaluation) -> list[Picture]:
     return [
-        Picture("How λ, the penalty, was chosen.", partial(lambda_path, found.estimator)),
+        Picture(
+            "The networks tried on the way to the final one.", partial(lambda_path, found.estimator)
+        ),
         Picture(
             "How each bound falls with the rows.", partial(bounds, found.estimator.certificate_)
         ),

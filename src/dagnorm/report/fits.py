@@ -66,7 +66,9 @@ def _percent(share: float) -> str:
 def lambda_path(regressor: Any) -> Figure:
     """Draw the error, the norm and the size at each λ that was tried, and mark the one kept."""
     path = fitted(regressor, "lambda_path_")
-    figure, panels = canvas(f"The λ path, on which λ = {regressor.lam_:.3g} was kept", 5.6, rows=3)
+    figure, panels = canvas(
+        f"The λ path, on which λ = {plain(regressor.lam_)} was kept", 5.6, rows=3
+    )
     lam = np.array(path.lam, float)
     lam[lam == 0] = lam[lam > 0].min(initial=4) / 4  # A log scale has no 0: see the tick below.
     series = {
@@ -85,6 +87,7 @@ def lambda_path(regressor: Any) -> Figure:
         else:
             panel.set_ylim(0, 1.1 * max(values) or 1)
             panel.yaxis.set_major_locator(MaxNLocator(4, integer=values is path.size))
+            panel.yaxis.set_major_formatter(lambda value, _: plain(value, 6))
         panel.grid()
     last = panels[-1]
     log_ticks(last.xaxis, math.log10(lam.min()) - 0.35, math.log10(lam.max()) + 0.35)

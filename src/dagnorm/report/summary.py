@@ -68,7 +68,7 @@ class FitReport(Evaluation):
         if not self.estimator.certificate_.guaranteed:  # so there is nothing to set conditions on
             remarks = [block for block in remarks if block.title != "Conditions"]
         proof = [block for block in certificate.unfolded().blocks if block not in remarks]
-        workings = [*proof, *self._workings()]
+        workings = [Paragraph("", f"{certificate.title}."), *proof, *self._workings()]
 
         def page() -> list[Block]:
             from dagnorm.report import fit_pictures  # loads Matplotlib
@@ -108,14 +108,14 @@ class FitReport(Evaluation):
             common = self.classes[self.predictions["constant"][0].argmax()]
             right = percent(ours.accuracy), percent(linear.accuracy), percent(constant.accuracy)
             return (
-                f"On {self._rows}, the model names the right {self._target.removeprefix('the ')} "
-                f"{right[0]} of the time. A linear model is right {right[1]} of the time, and "
-                f"always answering {common!r} {right[2]}."
+                f"On {self._rows}, the model gets {self._target} right {right[0]} of the time. "
+                f"A linear model scores {right[1]}, and always answering {common!r} scores "
+                f"{right[2]}."
             )
         return (
-            f"On {self._rows}, the model misses {self._target} by {plain(ours.mae)} on average. "
-            f"A linear model misses by {plain(linear.mae)}, and always guessing the mean by "
-            f"{plain(constant.mae)}."
+            f"On {self._rows}, the model's predictions of {self._target} are off by "
+            f"{plain(ours.mae)} on average. A linear model is off by {plain(linear.mae)}, and "
+            f"always guessing the mean by {plain(constant.mae)}."
         )
 
     def _accuracy(self) -> Table:
