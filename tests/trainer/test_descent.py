@@ -37,7 +37,7 @@ def house_problem(name):
 def short_run(problem, architecture="two_layer"):
     spec = NetworkSpec.plan(architecture, problem.x.d, 40, 2, problem.targets.shape[1])
     start = Weights(spec, np.random.default_rng(1).normal(0, 0.1, spec.size))
-    regulariser = Regulariser(np.linspace(1, 3, spec.d), dropout=0.2, decay=0.3)
+    regulariser = Regulariser(np.linspace(1, 3, spec.d), bias_price=0.5, dropout=0.2, decay=0.3)
     trained = descend(start, problem, 0.02, 20, seed=0, regulariser=regulariser)
     assert np.abs(trained.predict(problem.x) - start.predict(problem.x)).mean() > 0.01
     return trained

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
@@ -21,20 +22,30 @@ from dagnorm.trainer.validation import Walk, blend
 
 
 class _Style(NamedTuple):
-    """How one search is regularised.
+    """How one search is regularised. The values were chosen on public tables.
 
     Attributes:
+        ramp_price: What a ramp's paths cost, where those of the column's line cost 1.
         sharpness: A column's paths cost its effect in the last search to this negative power.
+        top: Where the path starts, as `ladder` takes it. Higher prices need a lower start.
+        effort: The share of the usual steps that each stage takes.
     """
 
     dropout: float
     decay: float
-    sharpness: float = 0.0
+    ramp_price: float
+    sharpness: float
+    top: float
+    effort: float = 1.0
 
 
-_SMOOTH = _Style(dropout=0.1, decay=0.2)
-_SHARP = _Style(dropout=0.1, decay=0, sharpness=0.3), _Style(dropout=0.05, decay=0, sharpness=1)
-_FINE_COLUMNS, _FINE_RAMPS, _COARSE_RAMPS = 12, 64, 8
+_SMOOTH = _Style(dropout=0.1, decay=0.2, ramp_price=1.5, sharpness=0, top=0.5, effort=0.7)
+_SHARP = (
+    _Style(dropout=0, decay=0.02, ramp_price=3, sharpness=0.3, top=0.2),
+    _Style(dropout=0, decay=0, ramp_price=5, sharpness=1, top=0.1),
+)
+_BIAS_PRICE = 0.2  # ramps start at −1, which biases must undo
+_FINE_COLUMNS, _FINE_RAMPS, _COARSE_RAMPS = 12, 64, 12
 _FAINT = 0.01  # a column is left out below this share of the strongest one's effect
 
 
@@ -62,9 +73,13 @@ def fit_at(context: FitContext, encoding: Encoding, lam: float) -> Outcome:
 
 
 def fit_validated(context: FitContext, encoding: Encoding, *, refine: bool) -> Outcome:
-    """Search three times, and blend what validates best. Ramps are added if it may ``refine``."""
+    """Search three times, and blend what validates best. Ramps are added if it may ``refine``.
+
+    The first search suits many weak columns. Each later one favours the columns that had most
+    effect in the one before, and gives them fine ramps, which suits steps and few strong columns.
+    """
     folds, count = int(context.folds.max()) + 1, len(encoding.columns)
-    coarse = _COARSE_RAMPS if count <= 30 else _COARSE_RAMPS // 2 if count <= 200 else 0
+    coarse = _COARSE_RAMPS if count <= 30 else _COARSE_RAMPS // 3 if count <= 200 else 0
     smooth = encoding.refined(context.values, [coarse * refine] * count)
     searches = [_search(context, smooth, _SMOOTH, np.ones((folds, count)))]
     for style in _SHARP:
@@ -92,11 +107,14 @@ def _ramps(found: Floats, refine: bool) -> list[int | None]:
 
 def _search(context: FitContext, encoding: Encoding, style: _Style, found: Floats) -> _Search:
     """Walk the path. Each fold prices the columns by what it ``found`` without its own rows."""
-    prices = ((found + 2 * _FAINT) ** -style.sharpness)[:, encoding.owners]
-    regularisers = [Regulariser(own, style.dropout, style.decay) for own in prices]
     problem, spec = context.problem(encoding, SEARCH_ROWS), context.spec(encoding, "two_layer")
+    prices = ((found + 2 * _FAINT) ** -style.sharpness)[:, encoding.owners]
+    for start, stop in problem.x.spans:
+        prices[:, start + 1 : stop] *= style.ramp_price
+    regularisers = [Regulariser(own, _BIAS_PRICE, style.dropout, style.decay) for own in prices]
+    trainer = replace(context.trainer, steps=math.ceil(context.trainer.steps * style.effort))
     walk = Walk(problem, context.folds[:SEARCH_ROWS], regularisers)
-    return _Search(encoding, walk.take(context.trainer, spec, ladder(problem)))
+    return _Search(encoding, walk.take(trainer, spec, ladder(problem, style.top)))
 
 
 def _deepened(context: FitContext, search: _Search) -> _Search:

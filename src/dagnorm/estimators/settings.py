@@ -86,7 +86,7 @@ class Settings:
 
     def steps_for(self, n: int) -> int:
         """Return the optimiser's steps at each λ."""
-        return int(self.steps or min(max(round(6 * math.sqrt(n)), 20), 800))
+        return int(self.steps or min(max(round(6 * math.sqrt(n)), 20), 1000))
 
 
 def _check_device(device: Any) -> None:

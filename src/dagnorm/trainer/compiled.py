@@ -43,7 +43,7 @@ def train(network: Weights, problem: Problem, run: Run) -> Weights:
     speeds[:] = _blocked(run.speeds, blocks)
     state = weights, table, *moments, speeds, _aligned(blocks, run.batches.shape[1], WIDTH)
     offsets = network.pairs[1][1].astype(np.float32)
-    prices = np.append(run.prices.pairs[0][0][0], 1).astype(np.float32)
+    prices = np.hstack([part[0] for part in run.prices.pairs[0]], dtype=np.float32)
     masks = np.zeros((len(run.masks), blocks * WIDTH), np.float32)
     masks[:, :width] = run.masks
     masks = masks.reshape(-1, blocks, WIDTH).transpose(1, 0, 2).copy()

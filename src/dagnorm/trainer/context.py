@@ -31,10 +31,10 @@ class Trainer:
 
     def final_steps(self, n: int) -> int:
         """Train for longer at the end, and see every row of a large table at least twice."""
-        return max(2 * self.steps, 2 * n // batch_rows(n))
+        return max(3 * self.steps, 2 * n // batch_rows(n))
 
 
-def ladder(problem: Problem, top: float = 0.5) -> list[float]:
+def ladder(problem: Problem, top: float) -> list[float]:
     """Return falling values of λ, from ``top`` times the level of pure noise.
 
     A neuron pays for itself when its correlation with the residual exceeds ``λ ξ/√n``, and noise

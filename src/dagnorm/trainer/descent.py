@@ -62,11 +62,13 @@ def descend(
     batches = _batches(rows, steps, rng)
     shape = batches.shape[1] + _SPARE_MASKS, sum(network.spec.widths)
     dropped = rng.random(shape) < regulariser.dropout
+    priced = _by_input(network, prices)
+    priced.pairs[0][1][:] = regulariser.bias_price
     run = Run(
         batches=batches,
         rates=_rates(steps),
         speeds=_by_input(network, speeds, keep_zeros),
-        prices=_by_input(network, prices),
+        prices=priced,
         masks=(~dropped / (1 - regulariser.dropout)).astype(np.float32),
         targets=(problem.targets / unit).astype(np.float32),
         strength=lam / (unit * math.sqrt(problem.n)),

@@ -75,11 +75,13 @@ class Regulariser:
 
     Attributes:
         prices: What each feature's paths cost, in place of 1.
+        bias_price: What the paths from the first layer's biases cost.
         dropout: The share of ReLUs that are switched off for each row.
         decay: How fast all weights shrink, for a learning rate of 1.
     """
 
     prices: Floats | None = None
+    bias_price: float = 1.0
     dropout: float = 0.0
     decay: float = 0.0
 

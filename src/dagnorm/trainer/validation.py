@@ -23,7 +23,7 @@ from dagnorm.trainer.surgery import laid_out, path_price
 from dagnorm.trainer.weights import Weights
 
 _NOISE = 1.005  # errors that differ by less than this factor count as level
-_BLEND_PARTS = 4
+_BLEND_PARTS = 8
 _PRICE_OF_A_WALK = 1.005  # each one in a blend makes the model larger, and must earn that
 
 
@@ -97,7 +97,7 @@ class Walk:
             for fold, (_, left_out) in enumerate(results):
                 outputs[self.folds == fold] = left_out
             self.stops.append(Stop(lam, members, outputs, self.problem.errors(outputs)))
-            trainer.advance(0.02)
+            trainer.advance(0.035)
             errors = [stop.error for stop in self.stops]
             rises = errors[-1] > _NOISE * min(errors)
             if len(errors) > 2 and (rises or _NOISE * min(errors) > min(errors[:-2])):
