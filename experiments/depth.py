@@ -12,7 +12,7 @@ RELUS, LAMBDA, FRESH_ROWS = 48, 0.002, 10_000
 
 
 def target(X: np.ndarray) -> np.ndarray:
-    """The distance in ℓ1 from a diamond, scaled into [0, 1]."""
+    """The distance in ℓ1 from the surface of a diamond, scaled into [0, 1]."""
     return np.abs(np.abs(X).mean(axis=1) - 0.5) * 2
 
 

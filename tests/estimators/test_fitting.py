@@ -127,6 +127,10 @@ def test_a_deep_fully_connected_network_learns_or_says_that_it_collapsed(ratio):
         dn.PathNormRegressor("fully_connected", depth=4, folds=2, **options).fit(X, y).score(X, y)
         > 0.95
     )
+    assert (
+        dn.PathNormRegressor("fully_connected", depth=4, lam=0.005, **options).fit(X, y).score(X, y)
+        > 0.6
+    )
     with pytest.warns(dn.DagnormWarning, match="collapsed to a constant.*linear model"):
         dn.PathNormRegressor("fully_connected", depth=4, lam=0.1, **options).fit(X, y)
 

@@ -152,25 +152,23 @@ def _folds(table: Table, rows: NDArray[np.intp], settings: Settings) -> NDArray[
         )
     groups = pd.factorize(pd.Series(table.groups), use_na_sentinel=False)[0][rows]
     folds = assign_folds(len(rows), settings.folds, groups)
-    if settings.lam == "auto" and not folds[:SEARCH_ROWS].any():
+    if folds[:SEARCH_ROWS].any():
+        return folds
+    if settings.lam == "auto":
         raise DagnormError(
             f"Validation needs two groups among the training rows, and {argument('groups')} gives "
             "one. Add groups, or leave it out."
         )
-    return folds
+    return assign_folds(len(rows), settings.folds)
 
 
 def _search(context: FitContext, encoding: Encoding, complete: bool, counted: int) -> Outcome:
     """Train as the settings ask, and give notice if nothing was learnt."""
     asked, for_certificate = context.settings.lam, context.settings.select == "certificate"
     context.spec(encoding)  # refuses a network that is too large, before a smaller one trains
-    lam = (
-        bounds.least_lambda(encoding.size + 1)
-        if asked == "theory"
-        else None
-        if asked == "auto"
-        else float(asked)
-    )
+    if asked == "theory":
+        asked = bounds.least_lambda(encoding.size + 1)
+    lam = None if asked == "auto" else float(asked)
     if for_certificate:
         outcome = fit_compressed(context, encoding, lam, counted)
     elif lam is not None or len(context.y) == 1:

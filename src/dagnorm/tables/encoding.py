@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -102,10 +103,13 @@ class Encoding:
         """The column that each feature comes from."""
         return np.repeat(np.arange(len(self.columns)), [column.size for column in self.columns])
 
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *accumulate(column.size for column in self.columns)]
+
     def by_column(self, per_feature: Floats) -> list[Floats]:
         """Split the last axis."""
-        ends = np.cumsum([column.size for column in self.columns])
-        return np.split(per_feature, ends[:-1], axis=-1)
+        return [per_feature[..., start:stop] for start, stop in pairwise(self._starts)]
 
     def refined(self, values: ColumnValues, ramps: Sequence[int | None]) -> Encoding:
         """Add about so many ramps to each column that can take them. None leaves a column out."""
@@ -124,14 +128,13 @@ class Encoding:
 
     def convert(self, weights: Floats, finer: Encoding) -> Floats:
         """Return weights on a `merged` encoding's features that give the same sums."""
-        pairs: Any = zip(self.columns, finer.columns, strict=True)
-        parts = [
-            own.convert(part, new)
-            if isinstance(own, Ordered)
-            else np.pad(part, ((0, 0), (0, new.size - own.size)))
-            for (own, new), part in zip(pairs, self.by_column(weights), strict=True)
-        ]
-        return np.hstack(parts)
+        converted = np.zeros((len(weights), finer.size))
+        parts = self.by_column(weights), finer.by_column(converted)
+        columns: Any = finer.columns
+        for own, new, part, into in zip(self.columns, columns, *parts, strict=True):
+            if own.size:
+                into[:] = own.convert(part, new) if isinstance(own, Ordered) else part
+        return converted
 
     def read(self, frame: pd.DataFrame) -> ColumnValues:
         """Check the table's cells, and give notice of those that the encoding does not know."""
@@ -194,11 +197,10 @@ class Encoding:
 
 
 def _fitted(name: str, cells: pd.Series, rows: Any) -> Column:
-    kind, cells = kind_of(name, cells), cells.iloc[rows]
-    if kind == "category":
-        column = Categorical.fit(name, cells)
+    if (kind := kind_of(name, cells)) == "category":
+        column = Categorical.fit(name, cells.iloc[rows])
         return Unused(name) if column.levels == (None,) else column
-    values = (days if kind == "date" else numbers)(name, cells)
+    values = (days if kind == "date" else numbers)(name, cells)[rows]
     if np.isnan(values).all():
         return Unused(name, kind)
     return (Date if kind == "date" else Numeric).fit(name, values)

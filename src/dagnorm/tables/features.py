@@ -55,9 +55,9 @@ class Numeric:
     def fit(cls, name: str, values: Floats) -> Numeric:
         """Span the bulk of the values. Extreme ones get a ramp, so that they squash nothing."""
         known = np.sort(values[~np.isnan(values)])
-        first, middle, last = np.quantile(known, [0.05, 0.5, 0.95], method="nearest").tolist()
+        first, middle, last = _quantiles(known, 0.05, 0.5, 0.95)
         if first == last:
-            first, last = np.quantile(np.unique(known), [0.05, 0.95], method="nearest").tolist()
+            first, last = _quantiles(np.unique(known), 0.05, 0.95)
         reach = _FENCE * (last - first)
         bulk = known[(known >= first - reach) & (known <= last + reach)]
         plain = cls(name, float(bulk[0]), float(bulk[-1]), middle, len(known) < len(values))
@@ -78,10 +78,10 @@ class Numeric:
 
     def with_ramps(self, values: Floats, count: int) -> Numeric:
         """Add about ``count`` ramps: one for each step between few values, or else by quantiles."""
-        known = values[~np.isnan(values)].clip(*self.ends)
-        if len(knots := np.unique(known)) > count + 1:
-            knots = np.quantile(known, np.linspace(0, 1, count + 1), method="nearest")
-        return self.with_knots(knots)
+        known = np.sort(values[~np.isnan(values)]).clip(*self.ends)
+        if len(distinct := np.unique(known)) <= count + 1:
+            return self.with_knots(distinct)
+        return self.with_knots(_quantiles(known, *np.linspace(0, 1, count + 1)))
 
     def merged(self, other: Numeric) -> Numeric:
         return self.with_knots(other.knots)
@@ -205,9 +205,7 @@ def phase(part: str, values: Floats) -> Floats:
     """Return one aspect of dates, which are given as days since 1970."""
     if part == "weekday":
         return (np.floor(values) + 3) % 7  # Monday is 0
-    return {"trend": lambda: values, "season": lambda: values % YEAR, "hour": lambda: values % 1}[
-        part
-    ]()
+    return values if part == "trend" else values % {"season": YEAR, "hour": 1}[part]
 
 
 @dataclass(frozen=True)
@@ -288,6 +286,10 @@ class Unused:
 Ordered = Numeric | Date
 """The columns that have a range, and can take ramps."""
 Column = Numeric | Date | Categorical | Unused
+
+
+def _quantiles(ordered: Floats, *shares: float) -> list[float]:
+    return [float(ordered[round(share * (len(ordered) - 1))]) for share in shares]
 
 
 def _ramp(values: Floats, low: float | NDArray[Any], high: float | NDArray[Any]) -> Floats:

@@ -42,20 +42,21 @@ def minimise(
         return network, LambdaPath.through(
             [(lam, problem.risk(network), [network])], 0, "training", 1
         )
-    levels = [*(level for level in ladder(problem, top=1) if level > lam * price), lam * price]
+    # Above the level of noise no random neuron pays for itself, so even a larger λ starts there.
+    first, *lower = ladder(problem, top=1)
+    levels = [first, *(level for level in lower if level > lam * price)]
     network, stops = problem.constant(shallow), []
-    for level in levels:
-        steps = trainer.steps if level > levels[-1] else 2 * trainer.final_steps(problem.n)
+    for stage, level in enumerate([*levels, lam * price]):
+        steps = trainer.steps if stage < len(levels) else trainer.final_steps(problem.n)
         network = descend(network, problem, level, steps, trainer.seed(), widths=shallow.widths)
         stops.append((level / price, laid_out(network, spec)))
-        trainer.advance(1 / len(levels))
-    best = stops[-1][1]
+        trainer.advance(1 / (len(levels) + 1))
+    found = [stops.pop()[1]]
     if len(spec.widths) > 1:
-        best = min(
-            [best, *_deepened(trainer, problem, best, spec, lam)],
-            key=partial(problem.objective, lam=lam),
-        )
-    described = [(at, problem.risk(one), [one]) for at, one in [*stops[:-1], (lam, best)]]
+        found += _deepened(trainer, problem, found[0], spec, lam)
+    best = min(found, key=partial(problem.objective, lam=lam))
+    stops = [*(stop for stop in stops if stop[0] > lam), (lam, best)]
+    described = [(at, problem.risk(one), [one]) for at, one in stops]
     return best, LambdaPath.through(described, len(stops) - 1, "training", problem.base)
 
 

@@ -110,7 +110,7 @@ class Weights:
     def predict(self, x: Array) -> Floats:
         """Return the outputs on any number of rows, as (rows, outputs)."""
         step = max(_CELLS_AT_ONCE // self.spec.neurons, 1024)
-        parts = (self.forward(x[start : start + step])[0] for start in range(0, len(x), step))
+        parts = (self.forward(x[start : start + step])[0] for start in range(0, len(x) or 1, step))
         return np.concatenate([values[:, -self.spec.outputs :].copy() for values in parts])
 
     def norm(self, base: float) -> float:
