@@ -9,7 +9,7 @@ from table_cases import houses
 
 from dagnorm.lookup import Lookup
 from dagnorm.tables.encoding import Encoding
-from dagnorm.trainer import compiled, general
+from dagnorm.trainer import compiled, descent, general
 from dagnorm.trainer.descent import descend
 from dagnorm.trainer.losses import LogisticLoss, SoftmaxLoss, SquaredLoss
 from dagnorm.trainer.problem import Problem, Regulariser
@@ -37,7 +37,9 @@ def house_problem(name):
 def short_run(problem, architecture="two_layer"):
     spec = NetworkSpec.plan(architecture, problem.x.d, 40, 2, problem.targets.shape[1])
     start = Weights(spec, np.random.default_rng(1).normal(0, 0.1, spec.size))
-    regulariser = Regulariser(np.linspace(1, 3, spec.d), bias_price=0.5, dropout=0.2, decay=0.3)
+    regulariser = Regulariser(
+        np.linspace(1, 3, spec.d), bias_price=0.5, outer_pressure=0.3, dropout=0.2, decay=0.3
+    )
     trained = descend(start, problem, 0.02, 20, seed=0, regulariser=regulariser)
     assert np.abs(trained.predict(problem.x) - start.predict(problem.x)).mean() > 0.01
     return trained
@@ -73,10 +75,16 @@ def test_the_log_losses_are_scikit_learns(loss):
     assert problem.loss.errors(logits, problem.targets).mean() == pytest.approx(expected, rel=1e-5)
 
 
+def plain_problem(x, targets):
+    rows, d = x.shape
+    index = np.tile(np.arange(d, dtype=np.uint16), (rows, 1))
+    lookup = Lookup(index, x, np.zeros((0, 2), int), np.zeros(d))
+    return Problem(lookup, targets, np.ones(rows), SquaredLoss(), rows, 3.0)
+
+
 def test_new_neurons_let_a_constant_start_learn():
     x = np.random.default_rng(0).uniform(-1, 1, (500, 2))
-    plain = Lookup(np.tile(np.uint16([0, 1]), (500, 1)), x, np.zeros((0, 2), int), np.zeros(2))
-    problem = Problem(plain, np.abs(x[:, :1]) - 0.5, np.ones(500), SquaredLoss(), 500, 3.0)
+    problem = plain_problem(x, np.abs(x[:, :1]) - 0.5)
     start = problem.constant(NetworkSpec("two_layer", 2, (8,)))
     assert problem.risk(descend(start, problem, 1e-3, 300, 0, widths=(8,))) < 0.01 * problem.risk(
         start
@@ -90,3 +98,18 @@ def test_a_group_stays_in_one_fold_and_the_folds_are_even():
     assert all(len(set(folds[groups == group])) == 1 for group in set(groups))
     sizes = np.bincount(folds)
     assert np.sort(sizes)[-2] - sizes.min() < 10  # the largest group fills a fold alone
+
+
+def test_new_neurons_find_the_one_feature_in_thousands_that_matters(monkeypatch):
+    x = np.random.default_rng(0).uniform(-1, 1, (400, 3000))
+    problem = plain_problem(x, x[:, 1234:1235].clip(0) - 0.5)
+    start = problem.constant(NetworkSpec("two_layer", 3000, (8,)))
+
+    def share_left():
+        return problem.risk(descend(start, problem, 0.12, 100, 0, widths=(8,))) / problem.risk(
+            start
+        )
+
+    assert share_left() < 0.2
+    monkeypatch.setattr(descent, "_promise", lambda *_: 1)
+    assert share_left() > 0.9

@@ -42,6 +42,7 @@ class PathNormEstimator(BaseEstimator):
 
     delta: float
     random_state: Any
+    _fitted: Fitted
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, *, order: Any = None

@@ -111,7 +111,9 @@ class ClassLabels:
                 'make them classes with .astype("category").'
             )
         if len(classes) < 2:
-            raise DagnormError(f"y has one class, {listed(classes)}. Give rows of two or more.")
+            raise DagnormError(
+                f"y has one class, {listed(list(classes))}. Give rows of two or more."
+            )
         if len(classes) > MOST_CLASSES:
             raise DagnormError(
                 f"y has {len(classes):,} classes, past the limit of {MOST_CLASSES:,}. Merge rare "
@@ -174,7 +176,7 @@ class ClassLabels:
         (position,) = self._positions(pd.Series([label]))
         if position < 0:
             raise DagnormError(
-                f"{named_by} names {label!r}. Give one of the classes: {listed(self.classes)}."
+                f"{named_by} names {label!r}. Give one of {listed(list(self.classes))}."
             )
         return int(position)
 

@@ -45,6 +45,7 @@ _SHARP = (
     _Style(dropout=0, decay=0, ramp_price=5, sharpness=1, top=0.1),
 )
 _BIAS_PRICE = 0.2  # ramps start at −1, which biases must undo
+_OUTER_PRESSURE = 0.2
 _FINE_COLUMNS, _FINE_RAMPS, _COARSE_RAMPS = 12, 64, 12
 _FAINT = 0.01  # a column is left out below this share of the strongest one's effect
 
@@ -57,8 +58,8 @@ class _Search(NamedTuple):
 
     def effects(self) -> Floats:
         """Return each column's effect in each fold's network, as a share of the largest."""
-        x = self.walk.problem.x
-        x = x[sample_rows(len(x), self.encoding)].dense().astype(np.float64)
+        rows = self.walk.problem.x
+        x = rows[sample_rows(len(rows), self.encoding)].dense().astype(np.float64)
         found = np.array([effects(self.encoding, member, x) for member in self.walk.best.members])
         largest = found.max(axis=1, keepdims=True)
         usable = np.tile([column.size > 0 for column in self.encoding.columns], (len(found), 1))
@@ -111,7 +112,8 @@ def _search(context: FitContext, encoding: Encoding, style: _Style, found: Float
     prices = ((found + 2 * _FAINT) ** -style.sharpness)[:, encoding.owners]
     for start, stop in problem.x.spans:
         prices[:, start + 1 : stop] *= style.ramp_price
-    regularisers = [Regulariser(own, _BIAS_PRICE, style.dropout, style.decay) for own in prices]
+    common = _BIAS_PRICE, _OUTER_PRESSURE, style.dropout, style.decay
+    regularisers = [Regulariser(own, *common) for own in prices]
     trainer = replace(context.trainer, steps=math.ceil(context.trainer.steps * style.effort))
     walk = Walk(problem, context.folds[:SEARCH_ROWS], regularisers)
     return _Search(encoding, walk.take(trainer, spec, ladder(problem, style.top)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
@@ -150,7 +150,7 @@ class Encoding:
     def note_clipping(self, values: ColumnValues) -> None:
         """Give notice of columns that lie outside their ranges by much, or in many rows."""
         found = [
-            f"{name!r} in {counted(np.count_nonzero(beyond), 'row')}"
+            f"{name!r} in {counted(int(np.count_nonzero(beyond)), 'row')}"
             for name, beyond in self._beyond(values)
             if beyond.max() > _NEAR or np.mean(beyond > 0) > _FEW
         ]
@@ -170,14 +170,14 @@ class Encoding:
         for column, cells in zip(self.columns, values, strict=True):
             cells = cells[rows]
             for block in column.blocks(cells):
-                index += [np.full(len(cells), start + at, np.uint16) for at in block.index]
-                value += [np.asarray(entry, dtype) for entry in block.value]
+                index += [np.full(len(cells), start + at, np.uint16) for at in block.indices]
+                value += [np.asarray(entry, dtype) for entry in block.values]
                 if block.line is not None:
                     spans.append((start, start + block.size))
                     line[start : start + block.size] = block.line
                 start += block.size
-        matrices = (np.ascontiguousarray(np.array(entries).T) for entries in (index, value))
-        return Lookup(*matrices, np.array(spans, np.int64).reshape(-1, 2), line)
+        indices, entries = (np.ascontiguousarray(np.array(it).T) for it in (index, value))
+        return Lookup(indices, entries, np.array(spans, np.int64).reshape(-1, 2), line)
 
     def batches(self, values: ColumnValues) -> Iterator[Lookup]:
         """Yield the features of some rows at a time, so that memory stays bounded."""
@@ -212,7 +212,7 @@ def _column_from_json(column: dict[str, Any]) -> Any:
     if "parts" in column:
         return Date(column["name"], tuple(map(_column_from_json, column["parts"])))
     if "knots" in column:
-        return Numeric(**column | {"knots": tuple(column["knots"])})
+        return replace(Numeric(**column), knots=tuple(column["knots"]))
     return Unused(**column)
 
 

@@ -29,8 +29,8 @@ class Block(NamedTuple):
     """Some of a column's features as a `Lookup` holds them. Only a span has a ``line``."""
 
     size: int
-    index: list[Any]
-    value: list[Any]
+    indices: list[Any]
+    values: list[Any]
     line: Floats | None = None
 
 

@@ -8,7 +8,6 @@ names, so a category costs one and all the ramps of a column cost two.
 from __future__ import annotations
 
 import math
-from functools import partial
 from typing import Any
 
 import numba
@@ -46,11 +45,11 @@ def train(network: Weights, problem: Problem, run: Run) -> Weights:
     prices = np.hstack([part[0] for part in run.prices.pairs[0]], dtype=np.float32)
     masks = np.zeros((len(run.masks), blocks * WIDTH), np.float32)
     masks[:, :width] = run.masks
-    masks = masks.reshape(-1, blocks, WIDTH).transpose(1, 0, 2).copy()
+    by_block = masks.reshape(-1, blocks, WIDTH).transpose(1, 0, 2).copy()
     rows = _own(x.index), _own(x.value, "f4"), _own(run.targets), _own(problem.weights, "f4")
-    knots, plan = (_own(x.spans), _own(x.line, "f4")), (run.batches, run.rates, masks, prices)
-    numbers = problem.loss.link, float(run.strength), float(problem.base), float(run.decay)
-    _train(state, offsets, rows, knots, plan, *numbers)
+    knots, plan = (_own(x.spans), _own(x.line, "f4")), (run.batches, run.rates, by_block, prices)
+    numbers = run.strength, problem.base, run.decay, run.outer_pressure
+    _train(state, offsets, rows, knots, plan, problem.loss.link, *map(float, numbers))
 
     by_neuron = weights.transpose(0, 2, 1).reshape(blocks * WIDTH, -1)[:width]
     parts = by_neuron[:, :d], by_neuron[:, d], by_neuron[:, d + 1 :].T, offsets
@@ -190,10 +189,9 @@ def _gather(source: Array, rows: Array, into: Array) -> None:
             into[i, e] = source[row, e]
 
 
-@partial(kernel, **_OPTIONS)
-def _train(
+def _loop(
     state: Any, offsets: Array, rows: Any, knots: Any, plan: Any,
-    link: int, strength: float, base: float, decay: float,
+    link: int, strength: float, base: float, decay: float, outer: float,
 ) -> None:  # fmt: skip
     weights, table, gradient, means, squares, speeds, hidden = state
     (all_index, all_value, all_targets, row_weights), (spans, line) = rows, knots
@@ -241,7 +239,7 @@ def _train(
                 square = load(squares, j) * BETAS[1] + (g * g + EPSILON**2) * (1 - BETAS[1])
                 stride = over_root(load(speeds, j) * rate, square)
                 threshold = load(thresholds, 2 * block + outgoing)
-                reach = stride * threshold * prices[min(place, len(prices) - 1)]
+                reach = stride * threshold * (outer if outgoing else prices[place])
                 w = load(weights, j) * shrink - stride * mean * unbias
                 w = w - smaller(larger(w, 0 - reach), reach)
                 store(gradient, j, 0)
@@ -256,3 +254,6 @@ def _train(
             pace = rate / math.sqrt(offset_squares[k])
             offset = offsets[k] * shrink - pace * offset_means[k] * unbias
             offsets[k] = offset - min(max(offset, -pace * strength), pace * strength)
+
+
+_train = kernel(_loop, **_OPTIONS)

@@ -16,6 +16,7 @@ from dagnorm.trainer.weights import Weights
 
 _WARM_UP = 10
 _SPARE_MASKS = 61
+_PROBED_ROWS = 256
 
 
 def batch_rows(n: int) -> int:
@@ -54,7 +55,8 @@ def descend(
             for w, k in zip(widths, network.spec.widths, strict=True)
         ]
         wider = tuple(map(max, room, network.spec.widths))
-        network = widened(network, wider, problem.x, (speeds == 1) / prices**2, rng)
+        promise = _promise(network, problem, rng.choice(rows, _PROBED_ROWS))
+        network = widened(network, wider, problem.x, promise * (speeds == 1) / prices**2, rng)
 
     # The network learns targets of variance 1, which suits one learning rate on every table.
     # That divides J by unit², and leaves its minimisers alone.
@@ -72,11 +74,24 @@ def descend(
         masks=(~dropped / (1 - regulariser.dropout)).astype(np.float32),
         targets=(problem.targets / unit).astype(np.float32),
         strength=lam / (unit * math.sqrt(problem.n)),
+        outer_pressure=regulariser.outer_pressure,
         decay=regulariser.decay,
     )
     fast = network.spec.architecture == "two_layer" and problem.device == "cpu" and dropped.size
     trained = (compiled if fast else general).train(network.scaled(1 / unit), problem, run)
     return without_dead(trained.scaled(unit))
+
+
+def _promise(network: Weights, problem: Problem, rows: NDArray[np.intp]) -> Floats:
+    """Score each feature by its correlation with the residuals. Noise gets about 6.
+
+    Among thousands of features, a neuron drawn blindly would seldom read one that matters.
+    """
+    x = problem.x[rows].dense()
+    residuals = problem.loss.mean(network.predict(x)) - problem.targets[rows]
+    x, residuals = x - x.mean(axis=0), residuals - residuals.mean(axis=0)
+    scores = (x.T @ residuals) ** 2 / ((x**2).T @ residuals**2 + 1e-30)
+    return 3 + scores.max(axis=1) ** 2
 
 
 def _batches(rows: NDArray[np.intp], steps: int, rng: np.random.Generator) -> NDArray[np.intp]:

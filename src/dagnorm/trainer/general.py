@@ -41,6 +41,7 @@ def _loop(network: Weights, problem: Problem, run: Run, place: Callable[..., Arr
             chunk = [place(part) for part in parts]
         if step % REFRESH == 0:
             priced = network.like(flat * prices).thresholds(problem.base)
+            priced.pairs[-1][0][:] *= run.outer_pressure
             thresholds = priced.flat * prices * run.strength
         x, targets, shares = (part[step % at_once * size :][:size] for part in chunk)
         rule = partial(_dropped, masks[step % (len(masks) - size) :][:size], d)

@@ -76,12 +76,15 @@ class Regulariser:
     Attributes:
         prices: What each feature's paths cost, in place of 1.
         bias_price: What the paths from the first layer's biases cost.
+        outer_pressure: A factor on the thresholds of the last layer's weights. Below 1, more
+            neurons survive, and each reads fewer features.
         dropout: The share of ReLUs that are switched off for each row.
         decay: How fast all weights shrink, for a learning rate of 1.
     """
 
     prices: Floats | None = None
     bias_price: float = 1.0
+    outer_pressure: float = 1.0
     dropout: float = 0.0
     decay: float = 0.0
 
@@ -107,4 +110,5 @@ class Run:
     masks: Float32s
     targets: Float32s
     strength: float
+    outer_pressure: float
     decay: float

@@ -66,7 +66,8 @@ class NetworkSpec:
         for i, width in enumerate(self.widths):
             sizes.append(("W" if flat else f"W.{i}", width))
             sizes += [(f"U.{i}", self.states[i + 1])] if self.states else []
-        layers, last = [], slice(0, self.d)
+        layers: list[Layer] = []
+        last = slice(0, self.d)
         for name, size in [*sizes, ("a" if flat else "u", self.outputs)]:
             start = 0 if self.has_shortcuts and not self.states else last.start
             reads = slice(layers[-1].reads.start if name[0] == "U" else start, last.stop)
