@@ -25,7 +25,7 @@ from dagnorm.trainer.lanes import (
     where_positive,
 )
 from dagnorm.trainer.losses import SIGMOID, SOFTMAX
-from dagnorm.trainer.problem import BETAS, EPSILON, REFRESH, TINY, Float32s, Problem, Run
+from dagnorm.trainer.problem import BETAS, EPSILON, REFRESH, TINY, YOUNG, Float32s, Problem, Run
 from dagnorm.trainer.weights import Array, Weights
 
 _OPTIONS: dict[str, Any] = {"fastmath": True, "error_model": "numpy"}
@@ -214,7 +214,7 @@ def _loop(
             for k in range(count):
                 outputs[i, k] = offsets[k]
         for block in range(blocks):
-            if step % REFRESH == 0:
+            if step < YOUNG or step % REFRESH == 0:
                 _thresholds(weights, thresholds, block, prices, base * strength)
             _tabulate(weights[block], table[block], spans, line)
             _forward(table[block], index, value, masks[block, first_mask:], hidden[block], outputs)

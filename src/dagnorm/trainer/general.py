@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from dagnorm.trainer.problem import BETAS, EPSILON, REFRESH, TINY, Problem, Run
+from dagnorm.trainer.problem import BETAS, EPSILON, REFRESH, TINY, YOUNG, Problem, Run
 from dagnorm.trainer.spec import Layer
 from dagnorm.trainer.weights import Array, Weights
 
@@ -39,7 +39,7 @@ def _loop(network: Weights, problem: Problem, run: Run, place: Callable[..., Arr
             rows = run.batches[step : step + at_once].ravel()
             parts = problem.x[rows].dense(), run.targets[rows], problem.weights[rows, None] / size
             chunk = [place(part) for part in parts]
-        if step % REFRESH == 0:
+        if step < YOUNG or step % REFRESH == 0:
             priced = network.like(flat * prices).thresholds(problem.base)
             priced.pairs[-1][0][:] *= run.outer_pressure
             thresholds = priced.flat * prices * run.strength

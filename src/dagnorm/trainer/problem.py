@@ -21,8 +21,8 @@ BETAS = 0.9, 0.99
 EPSILON = 1e-8
 TINY = 1e-25
 """Added to each gradient, so that a dead weight's mean never turns subnormal, which is slow."""
-REFRESH = 8
-"""The steps between new thresholds, which move slowly."""
+REFRESH, YOUNG = 8, 32
+"""Thresholds move slowly, and are renewed every so many steps once new neurons have settled."""
 
 
 @dataclass(frozen=True, eq=False)
