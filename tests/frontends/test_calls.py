@@ -238,3 +238,12 @@ def test_a_plain_network_is_checked_by_one_more_run():
     model.register_forward_pre_hook(lambda *_: runs.append(1))
     dn.capture(model, (3, 40, 40))
     assert len(runs) == 2
+
+
+def test_a_fault_behind_an_activation_that_is_switched_off_is_still_caught():
+    def forward(x):
+        y = x - 100
+        return (y + unseen(torch.sin, x)).relu() + 1
+
+    with pytest.raises(dn.UnsupportedModelError, match="disagrees with the model at add"):
+        dn.capture(lifted(forward), (50,))

@@ -100,6 +100,8 @@ def refuse_opened(dag: Dag, what: str) -> None:
 
 def as_real(tensor: Tensor) -> Tensor:
     """Return a tensor as a node holds it: integers exactly, and floats in 32 bits or more."""
+    if tensor.dtype is torch.float32:
+        return tensor
     if tensor.is_floating_point() or tensor.is_complex():
         return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
     return tensor.double() if float64_device(tensor.device) == tensor.device else tensor.float()

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from dagnorm.errors import DagnormError, UnsupportedModelError
 from dagnorm.frontends.build import refusal
 from dagnorm.frontends.torch import hollow
+from dagnorm.frontends.torch.compare import close, place, size
 from dagnorm.frontends.torch.operators import Operator, tensors_in
 from dagnorm.frontends.torch.signature import Signature
 from dagnorm.frontends.torch.state import Sandbox, storage_id
 from dagnorm.frontends.torch.watcher import Watcher
-from dagnorm.network.dag import Dag, as_real
+from dagnorm.network.dag import Dag
 from dagnorm.network.ops import Concatenate, Maximum, Node, Stencil
 
 _TAKES_SIZES = frozenset(["view", "_unsafe_view", "expand", "_reshape_alias"])
@@ -159,21 +160,6 @@ def may_mix_rows(node: Node) -> bool:
     return node.shape[:1] != (1,) or _acts_on_rows(node) or getattr(node.op, "order", (0,))[0] != 0
 
 
-def size(tensor: Tensor) -> float:
-    """Return the largest absolute value, or NaN."""
-    low, high = torch.aminmax(tensor.abs() if tensor.is_complex() else tensor)
-    return max(float(high), -float(low))
-
-
-def close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
-    real = as_real(theirs)
-    return ours.shape == real.shape and size(ours.to(real) - real) <= tolerance * size(real)
-
-
-def place(node: Node) -> str:
-    return f"{node.call} in {node.path or 'its own forward'}"
-
-
 def _outline(signature: Signature, sandbox: Sandbox, inputs: list[Tensor]) -> list[Any] | None:
     outliner = Outliner(sandbox)
     try:
@@ -189,11 +175,9 @@ def _holds(joint: Tensor, alone: Tensor, row: int, tolerance: float) -> bool:
         return True
     if joint.numel() != 2 * alone.numel():  # only what ignores the input may lack a batch axis
         return close(joint, alone, tolerance)
-    floor = torch.finfo(alone.dtype).tiny if alone.is_floating_point() else 0
     outers = {math.prod(joint.shape[:axis]) for axis in range(joint.ndim)}
     parts = (joint.reshape(n, 2, -1)[:, row].flatten() for n in outers if alone.numel() % n == 0)
-    wanted = as_real(alone).flatten()
-    return any(size(as_real(part) - wanted) <= tolerance * size(wanted) + floor for part in parts)
+    return any(close(part, alone.flatten(), tolerance) for part in parts)
 
 
 def _acts_on_rows(node: Node) -> bool:

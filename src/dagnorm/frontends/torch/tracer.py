@@ -152,6 +152,8 @@ class Tracer(Watcher):
     ) -> tuple[Any, Sequence[Value | None]]:
         """Run an operator, and return its result with what each tensor in that holds."""
         name, memory = operator.name, self.memory
+        if name == "empty" and 0 in args[0]:  # as each batch norm makes
+            return operator.op(*args, **kwargs), ()
         if name == "lift_fresh" and not memory.knows(args[0]):  # from torch.tensor
             memory.define(args[0], Constant.of(args[0].clone()))
         arguments = operator.bound(args, kwargs)
@@ -227,7 +229,7 @@ class Tracer(Watcher):
         """Return what each result of an op holds. None leaves a view to be followed by strides."""
         name, nodes = operator.name, operands.nodes
         if name in _UNINITIALISED:
-            return [None] if not results[0].numel() else [Constant.of(torch.zeros_like(results[0]))]
+            return [Constant.of(torch.zeros_like(results[0]))]
         if name in _SHAPE_ONLY and (nodes or operands.named.get("self", 0) is None):
             return [Constant.of(results[0].clone())]
         refused = partial(self._refused, operator, operands, results)

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -22,7 +23,7 @@ _READS_MEMORY = frozenset(
     ["data_ptr", "untyped_storage", "storage", "__deepcopy__", "__reduce_ex__"]
 )
 _GRADIENT_HOOKS = frozenset(["register_hook", "register_post_accumulate_grad_hook", "retain_grad"])
-_SPECIAL = _READS_VALUES | _READS_MEMORY | _GRADIENT_HOOKS | {"pad"}
+_SPECIAL = _READS_VALUES | _READS_MEMORY | {"pad"}
 
 
 class Watcher:
@@ -31,6 +32,7 @@ class Watcher:
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
         self.activations = list(filter(registry.module_rule, sandbox.modules.values()))
+        self.sees_functions = True  # needless once a model is known to call none of note
         self.in_function = False  # within a torch function that Python called
         self.busy = False  # while we are at work, our own tensor operations pass unseen
 
@@ -65,7 +67,8 @@ class Watcher:
         """Run the model on copies of some inputs."""
         copies = [x.clone() for x in inputs]
         forwards = {module: partial(self._activation, module) for module in self.activations}
-        with self.sandbox.running(self._operator, forwards), _Functions(self):
+        functions = _Functions(self) if self.sees_functions else nullcontext()
+        with self.sandbox.running(self._operator, forwards), functions:
             self.unseen(self.before_call, copies)
             outputs = self.unseen(with_entries, signature.call(self.sandbox.model, copies))
             return [self.unseen(self.on_output, y) for y in outputs]
@@ -98,11 +101,11 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, watcher = getattr(func, "__name__", ""), kwargs or {}, self.watcher
-        if name in _GRADIENT_HOOKS:  # no gradient will come
-            return None if name == "retain_grad" else RemovableHandle(OrderedDict())
         if watcher.busy:
             return func(*args, **kwargs)
         watcher.on_function(name, (*args, *kwargs.values()))
+        if name in _GRADIENT_HOOKS:  # no gradient will come
+            return None if name == "retain_grad" else RemovableHandle(OrderedDict())
         if name in _SPECIAL:
             if name != "pad":
                 watcher.unseen(watcher.on_escape, args[0], name, name in _READS_VALUES)
