@@ -1,7 +1,8 @@
 """The tensor level: real models as DAGs of ops, and the sweep of their symbol.
 
-``ops`` describe themselves to a ``symbol``, which is made of a few linear ``maps``. A ``sweep``
-pushes a ``scaled_sum`` through it, and a ``query`` puts one question to it.
+``ops`` describe themselves to a ``symbol``, which is made of a few linear ``maps``. A ``query``
+puts one question to it. ``quick`` answers on ``tracked`` tensors where their range suffices, and
+``sweep`` on a ``scaled_sum``, whose range has no limit. ``spectral`` carries Euclidean lengths.
 """
 
 from dagnorm.network.core import Network

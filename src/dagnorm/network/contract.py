@@ -160,6 +160,6 @@ def _scratch(like: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _fresh(shape: Shape, like: Tensor) -> Tensor:
     """NumPy asks Linux for huge pages, which makes the first write to a large array far cheaper."""
-    if not like.is_cpu:
+    if not like.is_cpu or math.prod(shape) < _BLOCK:
         return like.new_empty(shape)
     return torch.from_numpy(np.empty(shape, f"f{like.element_size()}"))

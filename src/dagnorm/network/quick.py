@@ -6,7 +6,7 @@ dtype or to the plain `Sweep`.
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -161,11 +161,14 @@ class QuickSweep:
             2.0**-120 < t < 2.0**120 for _, t in pair
         )
         dtype = self.dtype if moderate and not shares else torch.float64
-        if term.source == Symbol.CONSTANT and isinstance(term.map, Scale):
-            gains = gain.values.sum_to_size(term.map.weights).to(dtype)
-            found = gains * theirs * (x.most * ours)
+        masses, gains = x.values, gain.values
+        if dtype != self.dtype:
+            masses, gains = masses.to(dtype), gains.to(dtype)
+        whole = theirs * x.most * ours
+        if term.source == Symbol.CONSTANT and 2.0**-120 < whole < 2.0**120:
+            found = gains.sum_to_size(cast(Scale, term.map).weights) * whole
         else:
-            found = term.map.weight_gain(x.values.to(dtype) * ours, gain.values.to(dtype) * theirs)
+            found = term.map.weight_gain(masses * ours, gains * theirs)
         if not shares:
             return found
         small = self._small.get(term)
@@ -174,7 +177,8 @@ class QuickSweep:
     def _large_factor(self, term: Term) -> tuple[Tensor, bool]:
         """Return the weights of a product, and whether some may have underflowed on the way."""
         weights: Any = self.factors[term]
-        weights = weights.to(self.symbol.device)
+        if weights.device != self.symbol.device:
+            weights = weights.to(self.symbol.device)
         if self.rule.q == 1:
             return weights, weights.itemsize > self.dtype.itemsize
         wide = torch.promote_types(weights.dtype, self.dtype)

@@ -54,6 +54,7 @@ Product = tuple[Tracked, Tracked | None]  # an entrywise product that is not yet
 class Arithmetic:
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device, self.limits = dtype, device, _LIMITS[dtype]
+        self._zero = torch.zeros((), dtype=dtype, device=device)
 
     def source(self, masses: Floats, q: float) -> Tracked:
         """Return the mass of a source. Those of ordinary size can be held without loss."""
@@ -115,11 +116,10 @@ class Arithmetic:
             elif total is not None:
                 total = torch.add(total, values, alpha=times)
             elif weights is not None:
-                total = torch.addcmul(values.new_zeros(()), values, weights, value=times)
+                total = torch.addcmul(self._zero, values, weights, value=times)
             else:
                 total = values * times if cost else values
-        if total is None:
-            total = parts[0][0].values.new_zeros(())
+        total = self._zero if total is None else total
         total = total if total.shape == shape else total.expand(shape)
         return self.checked(total, least, most, lost, 1, exponent)
 
@@ -186,6 +186,8 @@ class Arithmetic:
 
 
 def extremes(values: Tensor) -> tuple[float, float]:
+    if not values.ndim:
+        return (value := values.item()), value
     if not values.is_contiguous():  # aminmax would copy it
         values = values.permute(channels_last(values.ndim))
     least, most = torch.aminmax(values)
