@@ -15,9 +15,10 @@ from dagnorm.arrays import Floats
 from dagnorm.magnitude import Magnitude
 from dagnorm.network.contract import Contract
 from dagnorm.network.maps import Scale
+from dagnorm.network.readers import extremes
 from dagnorm.network.sweep import Sweep
 from dagnorm.network.symbol import Symbol, Term
-from dagnorm.network.tracked import Arithmetic, Product, Tracked, extremes
+from dagnorm.network.tracked import Arithmetic, Product, Tracked
 
 
 class QuickSweep:

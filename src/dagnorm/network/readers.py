@@ -23,6 +23,16 @@ def channels_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1] if rank > 1 else list(range(rank))
 
 
+def extremes(values: Tensor) -> tuple[float, float]:
+    """Return the least and the largest entry."""
+    if not values.ndim:
+        return (value := values.item()), value
+    if not values.is_contiguous():  # aminmax would copy it
+        values = values.permute(channels_last(values.ndim))
+    least, most = torch.aminmax(values)
+    return least.item(), most.item()
+
+
 class RowView:
     """A shape as a matrix whose rows run over some of its axes, and columns over the others."""
 

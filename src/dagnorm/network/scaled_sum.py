@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dagnorm.errors import DagnormError
 from dagnorm.magnitude import Magnitude, Magnitudes
+from dagnorm.network.readers import extremes
 
 REACH = 300
 _FLOAT_REACH = 1000
@@ -40,7 +41,7 @@ class Band(NamedTuple):
 
     def measured(self) -> "Band":
         """Return the same band with the tightest bounds. Those of zeros are (inf, −inf)."""
-        least, most = map(float, torch.aminmax(self.values))
+        least, most = extremes(self.values)
         if not most < math.inf:
             raise NotFiniteError
         if most == 0:
@@ -164,7 +165,7 @@ def _normalised(values: Tensor, exponents: Tensor | int) -> tuple[Tensor, Tensor
 
 def _split(mantissas: Tensor, exponents: Tensor) -> ScaledSum:
     """Cut entries into as few bands as hold them, largest first."""
-    bands = []
+    bands: ScaledSum = []
     while (top := int(exponents.max())) > _ABSENT:
         if len(bands) > _FEW_BANDS and len(bands) ** 2 * (mantissas.numel() + 4096) > _MOST_WORK:
             raise DagnormError(

@@ -84,8 +84,8 @@ class Arithmetic:
             raise ArithmeticError
         lost = tiny * np.maximum.reduceat(flushed, starts)
         parts = torch.from_numpy(powers).to(device, self.dtype).split_with_sizes(sizes)
-        parts = (p if t.ndim == 1 else p.view(t.shape) for p, t in zip(parts, tensors, strict=True))
-        return list(map(Tracked, parts, least.tolist(), most.tolist(), lost.tolist()))
+        views = (p if t.ndim == 1 else p.view(t.shape) for p, t in zip(parts, tensors, strict=True))
+        return list(map(Tracked, views, least.tolist(), most.tolist(), lost.tolist()))
 
     def centred(self, x: Tracked) -> Tracked:
         """Return the same numbers, with room above and below for a product."""
@@ -101,14 +101,14 @@ class Arithmetic:
         """Add products in one call each, and scale the result to the top in the same calls."""
         exponent = self._exponent(parts)
         least = most = lost = 0.0
-        calls = []
+        calls: list[tuple[int, int, float, Tensor, Tensor | None]] = []
         for x, w in parts:
             times, low, high, missing = self._rescaled(x, w, exponent)
             least, most, lost = least + low, most + high, lost + missing
             if high:
                 # The first part takes a pass of its own, unless it needs no scaling.
                 cost = 0 if times == 1 and w is None else x.values.numel()
-                calls.append((cost, len(calls), times, x.values, w and w.values))
+                calls.append((cost, len(calls), times, x.values, w.values if w else None))
         total = None
         for cost, _, times, values, weights in sorted(calls):
             if total is not None and weights is not None:
@@ -183,12 +183,3 @@ class Arithmetic:
             raise ArithmeticError
         lost = 0 if lost <= least * self.limits.negligible else lost
         return Tracked(values, least, most, lost, unit, exponent)
-
-
-def extremes(values: Tensor) -> tuple[float, float]:
-    if not values.ndim:
-        return (value := values.item()), value
-    if not values.is_contiguous():  # aminmax would copy it
-        values = values.permute(channels_last(values.ndim))
-    least, most = torch.aminmax(values)
-    return least.item(), most.item()
