@@ -56,7 +56,7 @@ class TensorLevel(Measurable):
             yield LayerMass(self._name(node), op, node.size, mass, growth, bool(self.opened))
 
     def heaviest(self, rule: Rule, k: int) -> Iterator[tuple[tuple[str, ...], Magnitude]]:
-        def describe(stop: paths.Stop) -> str:
+        def describe(stop: paths.PathStop) -> str:
             if stop.node is None:
                 return "constant"
             index = np.unravel_index(stop.position, row_shape(stop.node) or (1,))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dagnorm.network.maps import Map
 from dagnorm.network.position_classes import Shape
-from dagnorm.network.readers import MeanReader, Reader, RowView, TableReader
+from dagnorm.network.readers import MeanReader, RowReader, RowView, TableReader
 from dagnorm.network.windows import ENTRIES_AT_ONCE
 
 _BLOCK = 2**20  # weights made non-negative at a time: no layer is ever copied whole
@@ -29,7 +29,13 @@ class Contract(Map):
     copies = one_to_one = False
 
     def __init__(
-        self, source: Shape, target: Shape, axis: int, weights: Shape, groups: int, reader: Reader
+        self,
+        source: Shape,
+        target: Shape,
+        axis: int,
+        weights: Shape,
+        groups: int,
+        reader: RowReader,
     ) -> None:
         others = [i for i in range(len(source)) if i != axis]
         self.source, self.target = RowView(source, others), RowView(target, others)

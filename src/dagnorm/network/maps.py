@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dagnorm.network.position_classes import PositionClasses, Shape, stored_shape
-from dagnorm.network.readers import Reader, RowView
+from dagnorm.network.readers import RowReader, RowView
 
 
 class Map:
@@ -127,7 +127,9 @@ class Gather(Map):
 
     one_to_one = False
 
-    def __init__(self, source: Shape, target: Shape, axes: Sequence[int], reader: Reader) -> None:
+    def __init__(
+        self, source: Shape, target: Shape, axes: Sequence[int], reader: RowReader
+    ) -> None:
         self.source, self.target, self.reader = RowView(source, axes), RowView(target, axes), reader
         self.copies = not reader.padded
 
@@ -149,7 +151,7 @@ class WindowSum(Map):
 
     copies = one_to_one = False
 
-    def __init__(self, source: Shape, target: Shape, axis: int, reader: Reader) -> None:
+    def __init__(self, source: Shape, target: Shape, axis: int, reader: RowReader) -> None:
         self.source, self.target = RowView(source, [axis]), RowView(target, [axis])
         self.reader, self.fan = reader, reader.taps
 

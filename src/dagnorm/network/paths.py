@@ -21,7 +21,7 @@ from dagnorm.network.query import MassQuery
 from dagnorm.network.symbol import Gate, Symbol, Term, factor_value
 
 
-class Stop(NamedTuple):
+class PathStop(NamedTuple):
     """A neuron on a path, and the factor of the edge by which the path enters it."""
 
     node: Node | None  # None is the constant input
@@ -43,17 +43,17 @@ def depth(query: MassQuery, *, maxima: bool) -> int:
         return int(max(0.0, query.sweep.heaviest(starts, cost)[query.plan.end].item()))
 
 
-def heaviest(query: MassQuery, k: int) -> Iterator[tuple[Magnitude, list[Stop]]]:
+def heaviest(query: MassQuery, k: int) -> Iterator[tuple[Magnitude, list[PathStop]]]:
     """Yield up to ``k`` paths of non-zero mass, heaviest first, each from its start.
 
     One sweep finds the heaviest way into every neuron. A further path follows an earlier one back
     from its output, leaves it by one edge, and goes on by the heaviest way (Lawler's method).
     """
     search, order = _Search(query), count()
-    heap: list[tuple[float, int, list[Stop]]] = []
+    heap: list[tuple[float, int, list[PathStop]]] = []
     for end in query.dag.outputs:
         scores = search.best(end, np.arange(end.size))
-        heap += [(-scores[i], next(order), [Stop(end, int(i))]) for i in _top(scores, k)]
+        heap += [(-scores[i], next(order), [PathStop(end, int(i))]) for i in _top(scores, k)]
     heapq.heapify(heap)
     for remaining in range(k, 0, -1):
         if not heap:
@@ -92,7 +92,7 @@ class _Search:
         stored = stored_positions(plan.symbol.axes(site), positions)
         return _taken(self.scores[site], stored)
 
-    def ways_into(self, node: Node, position: int, k: int) -> list[tuple[float, float, Stop]]:
+    def ways_into(self, node: Node, position: int, k: int) -> list[tuple[float, float, PathStop]]:
         """Return the score, the factor and the tail of the ``k`` heaviest edges into a neuron."""
         ways = []
         for edges in node.op.edges(node, np.array([position])):
@@ -106,7 +106,9 @@ class _Search:
                 factors = np.full(len(tails), abs(float(factor)))
             with np.errstate(divide="ignore"):
                 scores = self.best(source, tails) + np.log2(factors)
-            ways += [(scores[i], factors[i], Stop(source, int(tails[i]))) for i in _top(scores, k)]
+            ways += [
+                (scores[i], factors[i], PathStop(source, int(tails[i]))) for i in _top(scores, k)
+            ]
         return sorted(ways, key=lambda way: -way[0])[:k]
 
 

@@ -12,7 +12,7 @@ from dagnorm.network.symbol import Symbol
 
 
 @dataclass(frozen=True)
-class Plan:
+class SymbolPlan:
     """A symbol, with the site of each node and of the summed outputs."""
 
     symbol: Symbol
@@ -22,7 +22,7 @@ class Plan:
 
 def planned(
     dag: Dag, inputs: Sequence[PositionClasses], device: torch.device, *, total_only: bool
-) -> Plan:
+) -> SymbolPlan:
     """Return the symbol for inputs with these classes, which is made once for each network."""
     key = (device, total_only, *inputs)
     if key not in dag.plans:
@@ -31,7 +31,9 @@ def planned(
         for node in dag.nodes:
             if node not in sites:
                 sites[node] = node.op.carry(node, symbol, [sites[n] for n in node.inputs])
-        dag.plans[key] = Plan(symbol, sites, symbol.total([sites[node] for node in dag.outputs]))
+        dag.plans[key] = SymbolPlan(
+            symbol, sites, symbol.total([sites[node] for node in dag.outputs])
+        )
     return dag.plans[key]
 
 

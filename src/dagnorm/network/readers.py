@@ -54,7 +54,7 @@ class RowView:
         return x.permute(self.inverse) if self.order else x
 
 
-class Reader:
+class RowReader:
     """Gives each output the rows that its taps read, side by side. This one reads its own row."""
 
     taps = 1
@@ -69,7 +69,7 @@ class Reader:
         return gains(_ALL)
 
 
-class TableReader(Reader):
+class TableReader(RowReader):
     """Reads through a table for each axis. A large index is made run by run, and never kept."""
 
     def __init__(self, sizes: Shape, readings: Sequence[Reading], device: torch.device) -> None:
@@ -137,7 +137,7 @@ class TableReader(Reader):
         )
 
 
-class MeanReader(Reader):
+class MeanReader(RowReader):
     """Gives each class of outputs the mean of what its members read. See `class_means`."""
 
     def __init__(self, means: Sequence[NDArray[np.float64]], device: torch.device) -> None:

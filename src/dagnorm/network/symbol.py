@@ -29,7 +29,7 @@ from dagnorm.network.position_classes import (
     reshaped,
     stored_shape,
 )
-from dagnorm.network.readers import MeanReader, Reader, TableReader
+from dagnorm.network.readers import MeanReader, RowReader, TableReader
 from dagnorm.network.rule import Rule
 from dagnorm.network.windows import ENTRIES_AT_ONCE, Windows, sliding
 
@@ -58,7 +58,7 @@ class Term:
     factor: Factor | None = None
 
 
-class Step(NamedTuple):
+class LinearStep(NamedTuple):
     """The sum of its terms, or their concatenation along an axis. A source has no terms."""
 
     axes: PositionClasses
@@ -86,7 +86,7 @@ class Symbol:
 
     def __init__(self, device: torch.device, gain_classes: Mapping[Any, PositionClasses]) -> None:
         self.device, self.gain_classes = device, gain_classes
-        self.steps = [Step((), ())]
+        self.steps = [LinearStep((), ())]
         self._known: dict[tuple[Any, ...], Any] = {}  # deep models repeat the same few shapes
         self._joined: dict[tuple[int, ...], int] = {}
 
@@ -215,11 +215,11 @@ class Symbol:
 
     def _reader(
         self, inputs: PositionClasses, windows: Sequence[Windows]
-    ) -> tuple[PositionClasses, Reader]:
+    ) -> tuple[PositionClasses, RowReader]:
         """Return the classes of the outputs of windows along each axis, and what reads them."""
         pairs = list(zip(inputs, windows, strict=True))
         if all(own is sliding(axis.size, axis.size, 1, 1, 0, 1) for axis, own in pairs):
-            return inputs, Reader()
+            return inputs, RowReader()
         outputs, readings = zip(*(self._once(read_through, *pair) for pair in pairs), strict=True)
         return outputs, TableReader(stored_shape(inputs), readings, self.device)
 
@@ -230,7 +230,7 @@ class Symbol:
         return found
 
     def _append(self, axes: PositionClasses, *terms: Term, axis: int | None = None) -> int:
-        self.steps.append(Step(axes, stored_shape(axes), terms, axis))
+        self.steps.append(LinearStep(axes, stored_shape(axes), terms, axis))
         return len(self.steps) - 1
 
 
