@@ -1,5 +1,7 @@
 """How a model is called, what it returns, and what it does with the rows of a batch."""
 
+import functools
+import itertools
 from collections import UserDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -247,3 +249,23 @@ def test_a_fault_behind_an_activation_that_is_switched_off_is_still_caught():
 
     with pytest.raises(dn.UnsupportedModelError, match="disagrees with the model at add"):
         dn.capture(lifted(forward), (50,))
+
+
+def test_a_model_that_alternates_between_calls_is_refused():
+    gains = itertools.cycle([1, 2])
+    with pytest.raises(dn.UnsupportedModelError, match="disagrees with itself"):
+        dn.capture(lifted(lambda x: x * next(gains)), (3,))
+
+
+def test_a_table_that_is_cached_on_the_first_call_is_no_disagreement():
+    table = functools.cache(lambda: torch.arange(3.0) + 1)
+    assert dn.path_norm(lifted(lambda x: x * table() + 1e9), (3,)) == 6 + 3e9
+
+
+def test_a_result_that_holds_itself_counts_once():
+    def forward(x):
+        result = [2 * x]
+        result.append(result)
+        return result
+
+    assert dn.path_norm(lifted(forward), (1,)) == 2

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ class Constant:
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    example: Any = None  # its value, held only while a front end is at work
+    example: Any = field(default_factory=lambda: None)  # its value, while a front end is at work
     name: str | None = None  # set on a tensor that is read from the model
     trainable: bool = False  # a parameter, or computed from one
     copies: bool = False  # it only moves the entries of its first argument
@@ -51,9 +51,20 @@ class Constant:
 
     @classmethod
     def derived(cls, function: Callable[..., Tensor], *args: Any, **fields: Any) -> Constant:
-        """Return ``function(*args)`` as a recipe, with its example worked out."""
-        example = function(*_filled(args, lambda constant: constant.example))
-        return cls(function, args, example=example, **fields)
+        """Return ``function(*args)`` as a recipe. Given its ``shape``, it runs only on demand."""
+        constant = cls(function, args, **fields)
+        del constant.example
+        if "shape" not in fields:
+            constant.shape = tuple(constant.example.shape)
+        return constant
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name != "example":
+                raise AttributeError(name)
+            self.example = self.function(*_filled(self.args, lambda source: source.example))
+            return self.example
 
     def run(self, values: Values) -> Any:
         if not self.inputs:

@@ -122,8 +122,8 @@ def batch_norm(
         start = scale.new_zeros(()) if bias is None else beside(bias, scale)
         return torch.addcmul(start, scale.view(-1), beside(mean, scale), value=-1).view(shape)
 
-    scale = Constant.derived(scale_of, weight, variance, stands_for=weight)
-    shift = Constant.derived(shift_of, bias, mean, scale, stands_for=bias)
+    scale = Constant.derived(scale_of, weight, variance, stands_for=weight, shape=shape)
+    shift = Constant.derived(shift_of, bias, mean, scale, stands_for=bias, shape=shape)
     return Node(Affine((scale,), shift), (node,), node.shape)
 
 

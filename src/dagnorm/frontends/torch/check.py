@@ -46,14 +46,16 @@ def check(signature: Signature, tracer: Tracer, dag: Dag, seen: Sequence[Tensor]
         outputs = follower.follow(signature, inputs)
         return _Run(follower, inputs, outputs, all(map(is_telling, outputs)))
 
-    run = followed(2, thorough=False)
-    if run.follower.problem or not run.healthy:
+    run = first = followed(2, thorough=False)
+    if first.follower.problem or not first.healthy:
         # A small network may just be switched off on one side.
-        run = followed(2 if run.healthy else -2, thorough=True)
+        run = followed(2 if first.healthy else -2, thorough=True)
+        pairs = zip(first.outputs, run.outputs, strict=False)
+        if first.healthy and not all(close(*pair, tolerance) for pair in pairs):
+            raise UnsupportedModelError(f"The model disagrees with itself on one input. {_REMEDY}")
+    if run.follower.problem or not run.healthy:
         own = dag.values()
-        if (run.follower.problem or not run.healthy) and not all(
-            own[weight].isfinite().all() for weight in dag.weights
-        ):
+        if not all(own[weight].isfinite().all() for weight in dag.weights):
             raise not_finite(own, dag.weights)
     if run.follower.problem and not _ends_agree(signature, run, seen):
         raise DisagreementError(f"{run.follower.problem} {_REMEDY}")

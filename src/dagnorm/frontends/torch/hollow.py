@@ -1,7 +1,7 @@
 """Running a costly operator for the shape of its result alone.
 
 A trace needs no values that depend on the input, since a model that reads one is refused. An
-operator that changes shapes still runs, on a batch of no rows, so PyTorch checks its arguments.
+operator with windows or weights still runs, on a batch of no rows, so PyTorch checks its arguments.
 """
 
 import math
@@ -39,7 +39,7 @@ def batches(operator: Operator, args: Sequence[Any]) -> list[Tensor]:
         return []
     if name not in _PRODUCTS and found[0].numel() < _SMALL:
         return []
-    forms = {(x.shape[0] if name == "cat" else x.shape, x.dtype) for x in found}
+    forms = {(x.shape[:1] + x.shape[2:] if name == "cat" else x.shape, x.dtype) for x in found}
     return found if len(forms) == 1 and _keeps_rows(name, args, found[0]) else []
 
 
@@ -52,11 +52,10 @@ def run(
         return first if operator.is_mutable else _zeros(first.shape, first.dtype)
     if operator.name == "native_batch_norm":  # its caller has checked the sizes
         return _zeros(first.shape, first.dtype), first.new_empty(0), first.new_empty(0)
-    empty = {id(x): x[:0] for x in operands}
     if operator.name == "cat":
-        emptied = [[empty[id(x)] for x in operands], *args[1:]]
-    else:
-        emptied = [empty.get(id(arg), arg) for arg in args]
+        channels = sum(x.shape[1] for x in operands)
+        return _zeros((first.shape[0], channels, *first.shape[2:]), first.dtype)
+    emptied = [arg[:0] if i == _BATCH_AT[operator.name] else arg for i, arg in enumerate(args)]
     result, rows = operator.op(*emptied, **kwargs), first.shape[0]
     filled = [_zeros((rows, *part.shape[1:]), part.dtype) for part in tensors_in(result)]
     return filled[0] if isinstance(result, Tensor) else tuple(filled)
@@ -69,7 +68,7 @@ def _is_plain(x: Tensor) -> bool:
 
 def _keeps_rows(name: str, args: Sequence[Any], x: Tensor) -> bool:
     if name == "cat":
-        return len(args) > 1 and args[1] % x.ndim != 0
+        return len(args) > 1 and args[1] == 1
     if name == "convolution":  # other weights would give the result another memory format
         return bool(args[1].layout == torch.strided and args[1].is_contiguous())
     if name == "addmm":

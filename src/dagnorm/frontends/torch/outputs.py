@@ -55,7 +55,9 @@ def _chosen(parts: list[tuple[str, Any]], output: int | str) -> list[tuple[str, 
     return chosen
 
 
-def _parts(value: Any, name: str, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
+def _parts(
+    value: Any, name: str, seen: dict[int, Any], within: Set[int] = frozenset()
+) -> Iterator[tuple[str, Any]]:
     """Yield each tensor, and each object that may make or hide some, with its dotted name.
 
     Items and fields count each time they occur. Other attributes count once, as they often
@@ -67,14 +69,14 @@ def _parts(value: Any, name: str, seen: dict[int, Any]) -> Iterator[tuple[str, A
     elif isinstance(value, _UNSETTLED):
         if reachable.holds_tensors(value):
             yield name, value
-    elif not isinstance(value, type):
-        declared = _declared(value)
+    elif not isinstance(value, type) and id(value) not in within:
+        declared, within = _declared(value), {*within, id(value)}
         for key, item in declared:
-            yield from _parts(item, f"{name}.{key}" if name else str(key), seen)
+            yield from _parts(item, f"{name}.{key}" if name else str(key), seen, within)
         for store in reachable.stores(type(value)):
             for key, item in store.read(value).items():
                 if id(item) not in seen and not (declared and _repeats(item, declared)):
-                    yield from _parts(item, f"{name}.{key}" if name else str(key), seen)
+                    yield from _parts(item, f"{name}.{key}" if name else str(key), seen, within)
 
 
 def _declared(value: Any) -> list[tuple[Any, Any]]:

@@ -106,9 +106,11 @@ class Signature:
             raise
         except Exception as error:
             shapes = ", ".join(str(tuple(x.shape)) for x in inputs)
+            looks_up = any(isinstance(module, nn.Embedding) for module in model.modules())
             raise DagnormError(
                 f"The model fails on an input of shape {shapes} ({first_line(error)}). Give the "
-                "shape of one row without the batch axis, or a batched tensor."
+                "shape of one row without the batch axis, or a batched tensor"
+                f"{' of valid ids, if it takes those' if looks_up else ''}."
             ) from error
         return chosen_tensors(result, self.output)
 
