@@ -46,6 +46,8 @@ def test_groups_keep_validation_from_rewarding_memory():
 def test_dependent_rows_are_scored_but_not_certified(how):
     model = dn.PathNormRegressor(holdout=0.25, **QUICK).fit(*houses(), **{how: np.arange(400) // 4})
     assert (model.certificate_.n, model.certificate_.best) == (100, None)
+    with pytest.warns(dn.DagnormWarning, match="coverage is not guaranteed"):
+        model.predict_interval(houses(5)[0])
 
 
 def test_intervals_cover_and_widen_with_the_noise():

@@ -21,7 +21,7 @@ from dagnorm.cli.table_options import (
     TableArgument,
     model_columns,
 )
-from dagnorm.errors import DagnormError, DagnormWarning, notify
+from dagnorm.errors import DagnormError, DagnormWarning
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,8 +67,6 @@ def predict(
             f"{model} has no calibration rows, which --coverage needs. Fit it again with "
             "dagnorm fit --holdout 0.2, or in Python call calibrate(X, y) and save it."
         )
-    if coverage is not None and (doubt := estimator.certificate_.doubt):
-        notify(f"The coverage is not guaranteed. {doubt}")
     columns = model_columns(estimator)
     grid = open_table(table, list(columns), Options(header, decimal, dayfirst, encoding, sheet))
     kept = {name: grid.verbatim(grid.find(name)) for name in keep or ()}

@@ -22,7 +22,7 @@ from dagnorm.errors import DagnormError, DagnormWarning, notify
 from dagnorm.estimators.explanation import explain
 from dagnorm.estimators.guarantees import on_holdout
 from dagnorm.estimators.holdout import find_copies
-from dagnorm.estimators.intervals import Calibration
+from dagnorm.estimators.intervals import Calibration, calibrated
 from dagnorm.estimators.labels import Labels, read_weights
 from dagnorm.estimators.model import Fitted, Model
 from dagnorm.estimators.saving import save_fit
@@ -153,6 +153,13 @@ class PathNormEstimator(BaseEstimator):
     def _model(self) -> Model:
         check_is_fitted(self)
         return self._fitted.model
+
+    def _calibration(self) -> Calibration:
+        check_is_fitted(self)
+        calibration = calibrated(self._fitted.calibration)
+        if doubt := self.certificate_.doubt:
+            notify(f"The coverage is not guaranteed. {doubt}")
+        return calibration
 
     def _read(self, X: Any, *, predicting: bool = False) -> ColumnValues:
         encoding, name = self._model.encoding, type(self).__name__

@@ -12,7 +12,6 @@ from sklearn.base import ClassifierMixin
 
 from dagnorm.arrays import Floats
 from dagnorm.estimators.base import PathNormEstimator
-from dagnorm.estimators.intervals import calibrated
 from dagnorm.estimators.labels import ClassLabels
 from dagnorm.ranges import Range
 
@@ -86,7 +85,7 @@ class PathNormClassifier(ClassifierMixin, PathNormEstimator):
         They need ``holdout`` or `calibrate`.
         """
         probabilities = self.predict_proba(X)
-        return calibrated(self._fitted.calibration).sets(probabilities, coverage)
+        return self._calibration().sets(probabilities, coverage)
 
     def explain(self, X: Any, label: Any = None) -> pd.DataFrame:
         """Split a probability into a ``baseline`` and a part for each column, which add up to it.

@@ -12,7 +12,6 @@ from sklearn.base import RegressorMixin
 
 from dagnorm.arrays import Floats
 from dagnorm.estimators.base import PathNormEstimator
-from dagnorm.estimators.intervals import calibrated
 from dagnorm.estimators.labels import NumberLabels
 from dagnorm.ranges import Range
 
@@ -108,7 +107,7 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
 
         They are wider where the model errs more, and need ``holdout`` or `calibrate`.
         """
-        model, calibration = self._model, calibrated(self._fitted.calibration)
+        model, calibration = self._model, self._calibration()
         values = self._read(X, predicting=True)
         scales = model.error_scales(values, self._fitted.error_scale)
         return calibration.intervals(model.predict(values)[:, 0], scales, coverage)

@@ -21,7 +21,7 @@ from dagnorm.tables.grid import Grid, assemble, head_of
 from dagnorm.tables.header import Row, fitness
 from dagnorm.wording import argument
 
-_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 class _QuoteError(DagnormError):
@@ -52,17 +52,12 @@ def read_delimited(grid: Grid, data: bytes, expected: Sequence[str]) -> Grid:
 
 def _as_utf8(file: str, data: bytes, encoding: str | None) -> bytes:
     remedy = f"Save it as CSV in UTF-8, or pass {argument('encoding', 'NAME')}."
-    among = _WIDE if b"\0" in data[:4096] else ["utf_8", "cp1252"]
-    matches = () if encoding else from_bytes(data, steps=1, threshold=100, cp_isolation=among)
+    matches = () if encoding else from_bytes(data, threshold=1, cp_isolation=_ENCODINGS)
     # The library's ranking would take a lone minus sign in UTF-8 for three Windows letters.
     found = encoding or max((it.encoding for it in matches), key="utf_8".__eq__, default="utf-8")
     try:
         text = data if found == "utf_8" else data.decode(found).encode()
-        if (
-            b"\0" in text
-            or text.startswith(b"%PDF")
-            or (among is _WIDE and not re.search(b"[\r\n]", text))
-        ):
+        if b"\0" in text or text.startswith(b"%PDF"):
             raise UnicodeError
     except (LookupError, UnicodeError):
         kind = encoding or "Unicode or Windows-1252"
