@@ -442,3 +442,8 @@ def test_written_text_is_never_a_formula():
     stream = io.StringIO()
     write_csv(pd.DataFrame({"=a": ["=1+1", "@x", "-3", "ok"], "b": [-1.5, 2, 3, 4]}), stream)
     assert stream.getvalue() == "'=a,b\n'=1+1,-1.5\n'@x,2.0\n-3,3.0\nok,4.0\n"
+
+
+def test_a_line_break_in_the_middle_cell_is_no_stray_quote(tmp_path):
+    found = read(tmp_path, 'a,k,price\n1,"two\nlines",5\n2,x,6\n3,x,7\n4,x,9\n')
+    assert found["k"].tolist() == ["two\nlines", "x", "x", "x"]

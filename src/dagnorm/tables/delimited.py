@@ -116,4 +116,4 @@ def _rows(grid: Grid, data: bytes, **dialect: Any) -> Iterator[Row]:
 def _swallows(cells: list[str], separator: str) -> bool:
     """A stray quote makes one valid cell of all the rows up to the next, or to the end."""
     counts = {line.count(separator) for line in separator.join(cells).splitlines()}
-    return len(counts) == 1 and counts != {0}
+    return len(counts) == 1 and min(counts) >= max(len(cells) - 1, 1)
