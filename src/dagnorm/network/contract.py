@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -59,8 +59,8 @@ class Contract(Map):
     def forward(self, x: Tensor, w: Tensor) -> Tensor:
         if self.multiplies_first:
             by_tap = _swapped(w.reshape(1, -1), w.numel() // self.taps).view(-1, self.channels)
-            products = self.source.rows(x) @ by_tap.to(x.dtype).abs().T
-            return self.target.tensor([cast(TableReader, self.reader).summed(products)])
+            operands = self.source.rows(x), by_tap.to(x.dtype).abs().T
+            return self.target.tensor([cast(TableReader, self.reader).summed(*operands)])
         runs = (read for _, read in self.reader.read(self.source.rows(x)))
         if self.depthwise:
             by_tap = w.reshape(self.channels, -1).T.contiguous().to(x.dtype).abs()
@@ -111,20 +111,22 @@ class Contract(Map):
             parts.append(self._ungrouped(best))
         return self.target.tensor(parts)
 
-    def weighted(self, gains: Tensor, w: Tensor) -> Tensor:
-        for part, block in self._blocks(w, gains.dtype):
+    def weighted(self, gains: Tensor, w: Tensor, function: Any = torch.abs) -> Tensor:
+        for part, block in self._blocks(w, gains.dtype, function):
             gains.view(self.matrix)[..., part, :].mul_(block)
         return gains
 
-    def _blocks(self, w: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-        """Yield some outputs and ``abs(w)`` for them, which the next block overwrites."""
+    def _blocks(
+        self, w: Tensor, dtype: torch.dtype, function: Any = torch.abs
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Yield some outputs and ``function(w)`` for them, which the next block overwrites."""
         w = w if w.shape == self.matrix else w.reshape(self.matrix)
         whole = self.step == self.matrix[-2]
         for start in range(0, self.matrix[-2], self.step):
             part = slice(start, start + self.step)
             block = w if whole else w[..., part, :]
             into = _scratch(block, dtype)
-            yield part, torch.abs(block, out=into) if w.dtype == dtype else into.copy_(block).abs_()
+            yield part, function(block if w.dtype == dtype else into.copy_(block), out=into)
 
     def _columns(self, read: Tensor) -> Tensor:
         """Put what was read in the order of the weights."""

@@ -36,9 +36,9 @@ class Map:
     def weight_gain(self, x: Tensor, gain: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def weighted(self, gains: Tensor, w: Tensor) -> Tensor:
-        """Multiply a result of `weight_gain` by ``abs(w)``, in place."""
-        return gains.mul_(w)
+    def weighted(self, gains: Tensor, w: Tensor, function: Any = torch.abs) -> Tensor:
+        """Multiply a result of `weight_gain` by ``function(w)``, in place."""
+        return gains.mul_(function(w))
 
     def heaviest(self, x: Tensor, w: Tensor | None) -> Tensor:
         return self.forward(x, None)

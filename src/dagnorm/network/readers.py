@@ -98,11 +98,12 @@ class TableReader(RowReader):
         assert total is not None
         return total[:-1].view(-1, columns)
 
-    def summed(self, rows: Tensor) -> Tensor:
-        """Add up for each output one piece of each row that it reads: the k-th for its k-th tap."""
-        if self.padded:
-            rows = torch.constant_pad_nd(rows, (0, 0, 0, 1))
-        pieces = rows.view(-1, rows.shape[1] // self.taps).index_select(0, self._pieces)
+    def summed(self, rows: Tensor, matrix: Tensor) -> Tensor:
+        """Multiply the rows by a matrix with columns for each tap, and sum what the taps read."""
+        products = rows.new_empty(self.inputs + 1, matrix.shape[1])
+        torch.mm(rows, matrix, out=products[:-1])
+        products[-1].zero_()
+        pieces = products.view(-1, matrix.shape[1] // self.taps).index_select(0, self._pieces)
         return pieces.view(self.outputs, self.taps, -1).sum(1)
 
     @cached_property

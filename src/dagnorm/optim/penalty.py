@@ -21,7 +21,6 @@ from dagnorm.network.symbol import Term
 # A sweep branches on values, so a compiled training step must call it as it is. The private form,
 # which torch's own optimisers use, only saves the import of the compiler.
 _never_compiled = getattr(torch, "_disable_dynamo", torch.compiler.disable)
-_CHEAP_COPY = 2**20  # a larger tensor of signs costs more in page faults than it saves
 
 
 class PathPenalty:
@@ -118,8 +117,7 @@ class _Norm(torch.autograd.Function):
         size, sign = (abs(amount), math.copysign(1, amount)) if finite else (1, amount)
         gradients = {}
         for term, gain in ctx.query.weight_gains(ctx.terms, ctx.scale * size, shares=False):
-            weight = factors[term]
-            gradient = _signed(gain, weight)
+            gradient = _signed(term, gain, factors[term])
             gradients[term] = gradient if sign == 1 else gradient.mul_(sign)
         return (None, None, None, None, *(gradients[term] for term in ctx.terms))
 
@@ -137,12 +135,11 @@ def _network(model: nn.Module | Network, example: Any) -> Network:
     return model
 
 
-def _signed(gain: Tensor, weight: Tensor) -> Tensor:
-    """Multiply a fresh tensor of gains by ``sign(weight)``, in place if it can be."""
+def _signed(term: Term, gain: Tensor, weight: Tensor) -> Tensor:
+    """Turn a fresh tensor of gains into the gradient, which saturates where it would overflow."""
     # The sweep works in float32 only where it knows that nothing overflows.
-    if not (gain.dtype == weight.dtype == torch.float32 and gain.device == weight.device):
-        gain = attribution.saturated(gain, weight)
-    if weight.numel() <= _CHEAP_COPY:
-        return gain.mul_(weight.sign())
-    zero_where_zero = torch.ops.aten.hardshrink_backward.grad_input
-    return zero_where_zero(gain.copysign_(weight), weight, 0, grad_input=gain)
+    if gain.dtype == weight.dtype == torch.float32 and gain.device == weight.device:
+        return term.map.weighted(gain, weight, torch.sign)
+    gain.clamp_(max=min(torch.finfo(gain.dtype).max, torch.finfo(weight.dtype).max))
+    signs = weight.sign() if weight.itemsize > gain.itemsize else weight  # a cast could lose one
+    return term.map.weighted(gain, signs.to(gain.device), torch.sign).to(weight)
