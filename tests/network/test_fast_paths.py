@@ -128,6 +128,14 @@ def test_a_long_kernel_needs_no_table_of_length_times_kernel(layer, wanted):
     assert peak < 20000 * 500 * 8 / 3
 
 
+def test_batch_norms_of_every_kind_are_worked_out_together():
+    kinds = {}, {"eps": 0.5}, {"affine": False}, {}, {"eps": 0.5}
+    model = nn.Sequential(*(nn.BatchNorm1d(3, **kind) for kind in kinds), nn.Flatten())
+    dag = current_dag(dn.capture(scrambled(model.append(nn.BatchNorm1d(6))).eval(), (3, 2)))
+    together, apart = MassQuery(dag, Rule("norm")).values, dag.values()
+    torch.testing.assert_close([together[c] for c in apart], list(apart.values()))
+
+
 def test_a_power_that_spreads_the_weights_too_far_is_refused():
     model = scrambled(nn.Linear(200, 200))
     assert dn.path_norm(model, (200,), q=100) > np.abs(model.weight.detach().numpy()).max()

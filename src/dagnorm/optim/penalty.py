@@ -12,7 +12,7 @@ from dagnorm.graph.first_order import first_order
 from dagnorm.graph.module import GraphModule
 from dagnorm.magnitude import Magnitude
 from dagnorm.network import Network, attribution
-from dagnorm.network.constants import evaluate
+from dagnorm.network.batch_norms import evaluate_together
 from dagnorm.network.core import current_dag
 from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule
@@ -49,7 +49,9 @@ class PathPenalty:
             return self.model.path_norm(self.base, log=self.log)
         dag = current_dag(self._network)
         # Autograd may hold on to a buffer, which the model's next forward pass overwrites.
-        values = evaluate(dag.program, lambda c, t: t.clone() if c.name and not c.trainable else t)
+        values = evaluate_together(
+            dag.program, lambda c, t: t.clone() if c.name and not c.trainable else t
+        )
         dtype = attribution.model_dtype(dag)
         query = MassQuery(
             dag,

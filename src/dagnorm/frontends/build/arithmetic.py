@@ -13,8 +13,9 @@ from dagnorm.frontends.build import moves, refusal
 from dagnorm.frontends.build.activations import activation
 from dagnorm.frontends.build.moves import Value, fixed_number, rearranged, reshape
 from dagnorm.frontends.build.windows import convolution
+from dagnorm.network.batch_norms import scale_of, shift_of
 from dagnorm.network.constants import Constant
-from dagnorm.network.devices import beside, in_float64
+from dagnorm.network.devices import in_float64
 from dagnorm.network.ops import Affine, Linear, Maximum, Node
 from dagnorm.network.windows import Windows
 
@@ -111,18 +112,9 @@ def batch_norm(
 ) -> Node:
     """Return frozen batch norm: weight ``γ / √(var + ε)``, and bias ``β − mean · weight``."""
     shape = (node.shape[1], *[1] * (len(node.shape) - 2))
-
-    def scale_of(weight: Tensor | None, variance: Tensor) -> Tensor:
-        variance = in_float64(variance) + epsilon
-        # The quotient is NaN for an infinite variance, which would otherwise pass as weight 0.
-        scale = variance.sqrt() / variance
-        return (scale if weight is None else scale * beside(weight, scale)).view(shape)
-
-    def shift_of(bias: Tensor | None, mean: Tensor, scale: Tensor) -> Tensor:
-        start = scale.new_zeros(()) if bias is None else beside(bias, scale)
-        return torch.addcmul(start, scale.view(-1), beside(mean, scale), value=-1).view(shape)
-
-    scale = Constant.derived(scale_of, weight, variance, stands_for=weight, shape=shape)
+    scale = Constant.derived(
+        scale_of, weight, variance, epsilon, shape, stands_for=weight, shape=shape
+    )
     shift = Constant.derived(shift_of, bias, mean, scale, stands_for=bias, shape=shape)
     return Node(Affine((scale,), shift), (node,), node.shape)
 
