@@ -191,8 +191,9 @@ def _note_constant(context: FitContext, encoding: Encoding, lam: float | None) -
         )
         return
     rows = slice(max(_CHECKED_CELLS // encoding.size, 1000))
-    x, targets = problem.x[rows].dense(), problem.targets[rows]
-    x, targets = x - x.mean(axis=0), targets - targets.mean(axis=0)
+    x, weights = problem.x[rows].dense(), problem.weights[rows]
+    targets = (problem.targets[rows] - problem.means) * weights[:, None]
+    x = x - weights @ x / (weights.sum() or 1)
     scores = np.abs(x.T @ targets) / (np.sqrt((x**2).T @ targets**2) + 1e-12)
     if scores.max() > math.sqrt(2 * math.log(2 * scores.size)) + 2:
         column = encoding.names[encoding.owners[scores.max(axis=1).argmax()]]

@@ -69,7 +69,8 @@ class NumberLabels:
     @staticmethod
     def read(y: Any, rows: int) -> Floats:
         with with_remedy(
-            "y must hold one finite number for each row. Drop the rows that have none."
+            "y must hold one finite number for each row. Drop the rows that have none, or fit a "
+            "PathNormClassifier if these are classes."
         ):
             array = check_array(on_host(y), dtype=np.float64, ensure_2d=False, input_name="y")
         return _one_a_row(array, rows)
