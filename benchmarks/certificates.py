@@ -10,6 +10,7 @@ from catboost import CatBoostRegressor
 from datasets import split
 from harness import compare, markdown, print_header
 from mapie.regression import SplitConformalRegressor
+from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import train_test_split
 from torch import nn
 
@@ -66,7 +67,10 @@ def without_a_holdout():
 
 
 def intervals():
-    """90% intervals, over repeated splits of the test rows into calibration rows and new ones."""
+    """90% intervals, over repeated splits of the test rows into calibration rows and new ones.
+
+    The rival is split conformal prediction around CatBoost, whose intervals have one width.
+    """
     widths = "Mean width", "Over constant width", "CatBoost with MAPIE: coverage", "Mean width"
     print_header("Table", "Calibration rows", "Coverage", *widths)
     for name in TABLES:
@@ -76,13 +80,16 @@ def intervals():
         boosted = CatBoostRegressor(
             cat_features=tuple(X.select_dtypes("category")), verbose=0, allow_writing_files=False
         ).fit(X_train, y_train)
-        results = []
+        # MAPIE probes a model with an array of zeros, which categories refuse. So it is given the
+        # predictions, and a model that passes them on.
+        guesses, results = boosted.predict(X)[:, None], []
+        identity = LinearRegression().fit([[0.0], [1.0]], [0.0, 1.0])
         for seed in range(SPLITS):
             old, new = train_test_split(np.arange(len(y)), test_size=0.5, random_state=seed)
             own = ours.calibrate(X.iloc[old], y[old]).predict_interval(X.iloc[new], coverage=0.9)
             constant = 2 * np.sort(errors[old])[math.ceil(0.9 * (len(old) + 1)) - 1]
-            rival = SplitConformalRegressor(boosted, confidence_level=0.9, prefit=True)
-            theirs = rival.conformalize(X.iloc[old], y[old]).predict_interval(X.iloc[new])[1]
+            rival = SplitConformalRegressor(identity, confidence_level=0.9, prefit=True)
+            theirs = rival.conformalize(guesses[old], y[old]).predict_interval(guesses[new])[1]
             results.append([*_judged(own, y[new]), constant, *_judged(theirs[..., 0], y[new])])
         coverage, width, constant, their_coverage, their_width = np.mean(results, axis=0)
         cells = f"{coverage:.3f}", plain(width), f"{width / constant:.2f}", f"{their_coverage:.3f}"

@@ -85,6 +85,12 @@ def test_the_quantile_needs_no_range_and_clips_nothing():
     assert "needs a range" in str(cert) and "clipped" not in str(cert)
 
 
+def test_infinite_predictions_leave_no_quantile():
+    cert = certified(np.full(99, np.inf), rows(99)[1], np.array([-np.inf, np.inf]))
+    assert cert.error_quantile is None and "infinite" in verdict(cert)
+    assert Certificate.from_json(cert.to_json()) == cert
+
+
 def test_an_indicative_certificate_only_measures():
     cert = certified(*rows(500), indicative="Groups were held out.")
     assert verdict(cert) == "Nothing is certified. Groups were held out."

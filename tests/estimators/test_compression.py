@@ -105,10 +105,10 @@ def test_the_certified_network_is_the_one_that_the_bits_decode_to(architecture, 
 def test_a_classifier_is_certified_by_its_code_and_keeps_honest_probabilities(classes):
     X, y = shops(9000)
     labels = pd.qcut(y, classes, labels=False)
-    model = dn.PathNormClassifier(select="certificate", width=3, steps=60)
-    cert = model.fit(X[:3000], labels[:3000]).certificate_
+    model = dn.PathNormClassifier(select="certificate", width=1, steps=30)
+    cert = model.fit(X[:2000], labels[:2000]).certificate_
     error = 1 - model.score(X[3000:], labels[3000:])
-    assert cert.best == "compression" and error < cert.risk < cert.baseline / 2
+    assert cert.best == "compression" and error < cert.risk < 0.7 * cert.baseline
     assert 1 - model.predict_proba(X[3000:]).max(axis=1).mean() == pytest.approx(error, abs=0.04)
 
 

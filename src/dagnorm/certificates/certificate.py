@@ -12,7 +12,6 @@ from dagnorm.certificates.records import (
     Bound,
     Findings,
     Measured,
-    Sample as Sample,
     SampleMeans,
     extended,
     plain,

@@ -53,6 +53,8 @@ def _regression_verdict(cert: Findings, sure: str) -> Iterator[str]:
             f"A bound on 9 in 10 errors needs {cert.rows_for_quantile:,} hold-out rows, and there "
             f"{'is' if cert.n == 1 else 'are'} {cert.n:,}."
         )
+    elif cert.rows_for_quantile is not None:
+        yield "Too many predictions are infinite for a bound on 9 in 10 errors."
     if cert.y_range is None:
         return
     if not cert.informative or cert.r2 is None:

@@ -206,7 +206,7 @@ def _setting(
 ) -> Setting:
     """Settle, from the model and its first batch, how its outputs are to be read."""
     width, names = outputs.shape[1], predictor.class_names
-    if task is None and (names or is_text(outputs)):
+    if task is None and (names or outputs.dtype.kind in "bU"):
         task = "classification"
     setting = Setting(
         sample, resolve_task(task, width, scale), bool(task) or width > 1, width, scale

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,9 +56,9 @@ class LabelScale:
     def read(cls, y_range: Range | None, offset: float | None) -> LabelScale:
         if y_range is None:
             return cls(offset=offset)
-        plain = isinstance(y_range, tuple | list) and all(isinstance(e, float) for e in y_range)
-        if plain and tuple(y_range) == NO_RANGE and offset is None:
-            return cls(*NO_RANGE, True)
+        with suppress(TypeError, ValueError, RuntimeError):  # read_range explains those
+            if tuple(y_range) == NO_RANGE and offset is None:
+                return cls(*NO_RANGE, True)
         low, high = map(float, read_range(y_range, (), argument("y_range")))
         if not 0 < high - low < math.inf:
             raise DagnormError(

@@ -147,8 +147,8 @@ class Search:
         if len(ridges.knots) >= self.most_relus:
             return
         if len(ridges.knots):
-            owner, *bend = self._best_bend(ridges, ridges.directions)
-            yield (bent := ridges.with_relu(owner, *bend))
+            owner, knot, slopes = self._best_bend(ridges, ridges.directions)
+            yield (bent := ridges.with_relu(owner, knot, slopes))
             yield self._widened(bent, [owner])
         singles = np.vstack([np.eye(d), -np.eye(d)])[np.tile(few.spreads > 0, 2)]
         if not len(singles):
@@ -157,8 +157,8 @@ class Search:
             singles, (_RANDOM_DIRECTIONS, 2)
         )
         for candidates in singles, pairs.sum(axis=1), self._linear_fits(ridges):
-            index, *bend = self._best_bend(ridges, candidates)
-            larger = ridges.with_relu(candidates[index], *bend).tidied()
+            index, knot, slopes = self._best_bend(ridges, candidates)
+            larger = ridges.with_relu(candidates[index], knot, slopes).tidied()
             if candidates is singles:
                 yield larger
             yield self._widened(larger, range(len(ridges.directions), len(larger.directions)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,8 +41,8 @@ class Ridges:
             [self.directions.ravel(), self.knots, self.slopes.ravel(), self.offsets]
         )
 
-    def like(self, flat: Floats) -> Ridges:
-        """Undo `flat`. The parts are views of it."""
+    def like(self, flat: NDArray[Any]) -> Ridges:
+        """Undo `flat`, or lay out a mask of its entries. The parts are views."""
         a = self.directions.size
         b, c = a + len(self.knots), len(flat) - len(self.offsets)
         directions = flat[:a].reshape(self.directions.shape)
@@ -73,7 +73,7 @@ class Ridges:
 
     def only(self, kept: Mask) -> Ridges:
         """Drop the other ReLUs, those that read or feed nothing, and directions left bare."""
-        kept = kept & self.slopes.any(axis=1) & self.directions.any(axis=1)[self.owners]
+        kept = kept & self.slopes.any(axis=1) & self.directions[self.owners].any(axis=1)
         used, owners = np.unique(self.owners[kept], return_inverse=True)
         return Ridges(
             self.directions[used], owners, self.knots[kept], self.slopes[kept], self.offsets
@@ -129,7 +129,7 @@ class Sample:
 
     def derivatives(self, ridges: Ridges, free: Mask) -> tuple[Floats, Floats]:
         """Return the risk's gradient and curvature in the ``free`` entries of ``ridges.flat``."""
-        hidden, chosen = ridges.hidden(self.x), ridges.like(free)  # type: ignore[arg-type]
+        hidden, chosen = ridges.hidden(self.x), ridges.like(free)
         slope = self.slope(ridges.slopes.T @ hidden + ridges.offsets[:, None])
         units, features = np.nonzero(chosen.directions)
         relus, outputs = np.nonzero(chosen.slopes)
@@ -183,7 +183,7 @@ class Sample:
     def movable(self, ridges: Ridges) -> Mask:
         """Mark the knots, the offsets, and the weights that are not zero, but for the anchors."""
         free = ridges.flat != 0
-        parts = ridges.like(free)  # type: ignore[arg-type]
+        parts = ridges.like(free)
         parts.knots[:] = parts.offsets[:] = True
         parts.directions[np.arange(len(ridges.directions)), self.anchors(ridges)] = False
         return free

@@ -27,7 +27,7 @@ Options = Callable[[float], Iterable[tuple[float, float]]]
 class _Quadratic:
     """The risk around its minimum, as the free entries of ``flat`` are fixed one by one."""
 
-    def __init__(self, flat: Floats, free: Mask, inverse: Floats) -> None:
+    def __init__(self, flat: Floats, free: Mask, inverse: np.ndarray) -> None:
         self.flat, self.free, self._inverse = flat.copy(), free.copy(), inverse.copy()
         self._entries = np.flatnonzero(free)
         self._at = np.cumsum(free) - 1
@@ -158,7 +158,7 @@ class Rounder:
         )
         free = sample.movable(coded)
         model = self._around(sample, coded, free)
-        parts = coded.like(np.arange(len(free)))  # type: ignore[arg-type]
+        parts = coded.like(np.arange(len(free)))
         least = along.min(axis=1, initial=1)[own]
         for entry, first in zip(parts.knots, least, strict=True):
             # Left of all rows a knot changes only the offset, and costs least at the place 0.
@@ -167,7 +167,7 @@ class Rounder:
             else:
                 model.fix_best(entry, _places(model.flat[entry]), self.price)
         model = self._around(sample, coded.like(model.flat), model.free)
-        for entry in np.flatnonzero(model.free):
+        for entry in np.flatnonzero(model.free).tolist():
             model.fix_best(entry, _numbers_near(model.flat[entry]), self.price)
         return replace(coded.like(model.flat), directions=ridges.directions).tidied()
 
