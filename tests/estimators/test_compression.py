@@ -13,8 +13,10 @@ import dagnorm as dn
 from dagnorm.estimators.compression import decode, with_ranked_levels
 from dagnorm.estimators.compression.arithmetic import geometric, natural, subset
 from dagnorm.estimators.compression.code import Code
-from dagnorm.estimators.compression.ridges import Ridges
+from dagnorm.estimators.compression.ridges import Ridges, Sample
+from dagnorm.estimators.compression.rounding import Rounder
 from dagnorm.tables.encoding import Encoding
+from dagnorm.trainer.losses import SquaredLoss
 
 CODE = Code((1, 4, 2, 1), (False, True, False, False), outputs=3)
 NUMBERS = st.builds(lambda m, e: m * 2.0**e, st.integers(-40, 40), st.integers(-12, 4))
@@ -66,6 +68,17 @@ def test_the_options_of_a_choice_lie_side_by_side(choices):
         assert Fraction(start, total) == end
         end += Fraction(size, total)
     assert 0.95 < end <= 1
+
+
+def test_a_knot_far_left_of_the_rows_is_rounded_without_moving_the_line():
+    x = np.linspace(-1, 1, 500)[None]
+    sample = Sample(x, 0.25 * x, np.full(500, 1 / 500), SquaredLoss())
+    line = Ridges(
+        np.ones((1, 1)), np.array([0]), np.array([-40.0]), np.array([[0.25]]), np.array([-10.0])
+    )
+    code = Code((1,), (False,), outputs=1)
+    coded = Rounder(sample, code, price=1e-4)(line)
+    assert np.array_equal(coded.flat, [1, 0, 0.5, -0.25])
 
 
 def shops(n, seed=0):

@@ -28,7 +28,8 @@ def row_marks(batch: Batch) -> NDArray[np.uint64]:
     spread = flat[:, :: -(-flat.shape[1] // _COLUMNS)]
     columns = np.column_stack([label_numbers(batch.y), spread]).astype(np.float64)
     bits: Any = np.ascontiguousarray(columns).view(np.uint64)
-    return np.dot(bits ^ bits >> np.uint64(32), _multipliers()[: bits.shape[1]])
+    marks: Any = (bits ^ bits >> np.uint64(32)) @ _multipliers()[: bits.shape[1]]
+    return marks
 
 
 @cache

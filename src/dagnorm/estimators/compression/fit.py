@@ -55,7 +55,7 @@ def fit_compressed(
     else:
         starts = {lam: minimise(trainer, problem, spec, spec, lam)[0]}
     search = _search(context, encoding, problem, counted, [*starts.values()])
-    stops = [search.rounded(_as_ridges(start, search), bits=50) for start in starts.values()]
+    stops = [search.adopted(_as_ridges(start, search)) for start in starts.values()]
     if lam is None:
         promising = 1 + int(np.argmin([stop.score for stop in stops[1:]]))
         stops[0], stops[promising] = search.from_nothing(), search.grown(stops[promising])

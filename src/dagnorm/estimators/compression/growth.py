@@ -22,6 +22,7 @@ from dagnorm.estimators.compression.rounding import Rounder
 from dagnorm.trainer.losses import IDENTITY
 
 _PATIENCE = 1
+_TYPICAL_BITS = 50
 _NEW_FEATURES = 32
 _RANDOM_DIRECTIONS = 48
 _QUANTILES = np.array([0, 0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95])
@@ -119,10 +120,18 @@ class Search:
         """Return a search that cannot see some features."""
         return replace(self, few=replace(self.few, x=self.few.x * ~features[:, None]))
 
+    def adopted(self, ridges: Ridges) -> Found:
+        """Round a network that was trained elsewhere. It has far to go, so try several prices."""
+        tried = (self.rounded(ridges, _TYPICAL_BITS, thrift) for thrift in (0.1, 0.3, 1))
+        return best_of(self._constant(), *tried)
+
+    def _constant(self) -> Found:
+        offsets = self.many.loss.constant(self.many.targets @ self.many.weights)
+        return self.rounded(Ridges.constant(len(self.few.x), offsets), bits=0)
+
     def from_nothing(self) -> Found:
         """Grow from the constant. Single levels come last, as a category's rank costs less."""
-        offsets = self.many.loss.constant(self.many.targets @ self.many.weights)
-        found = self.rounded(Ridges.constant(len(self.few.x), offsets), bits=0)
+        found = self._constant()
         if self.code.is_level.any():
             found = self._blind_to(self.code.is_level).grown(found)
         return self.grown(found)

@@ -120,9 +120,12 @@ class Sample:
 
     def slope(self, outputs: Floats) -> Slope:
         means = self.loss.mean(outputs.T).T
-        if self.loss.link == IDENTITY:  # An output past the labels' range is clipped, and flat.
-            second = (np.abs(outputs) <= 0.5) * self.weights
-            return Slope((means - self.targets) * second, second)
+        if self.loss.link == IDENTITY:
+            # Past the labels' range an output is clipped, and flat. Some curvature stays there, or
+            # the ReLU that put it there would look free to drop.
+            inside = np.abs(outputs) <= 0.5
+            second = np.where(inside, 1, 0.1) * self.weights
+            return Slope((means - self.targets) * inside * self.weights, second)
         return Slope(
             (means - self.targets) * self.weights, (means * (1 - means) + 1e-4) * self.weights
         )

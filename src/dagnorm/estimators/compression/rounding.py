@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from dagnorm.estimators.compression.ridges import Mask, Ridges, Sample
 
 _SCALES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48)  # for a direction's anchor
 _MOST_DIGITS = 8
+_PRUNING_ROUNDS = 8
+_SURPRISE = 20  # bits' worth of risk that the curvature may fail to foretell
 Options = Callable[[float], Iterable[tuple[float, float]]]
 """Gives the values that the code has near a real one, each with its bits."""
 
@@ -81,7 +83,7 @@ class Rounder:
         )
         return _Quadratic(ridges.flat, free, inverse)
 
-    @property
+    @cached_property
     def _naming_bits(self) -> Floats:
         """About what it costs to say that a feature is read."""
         sizes = np.array(self.code.sizes)
@@ -89,36 +91,46 @@ class Rounder:
         return np.log2(among / 4).clip(0.5)[self.code.columns]
 
     def _pruned(self, ridges: Ridges) -> Ridges:
-        naming, d = self._naming_bits, len(self.code.columns)
-        column_bits = math.log2(len(self.code.sizes)) + 2
-        for _ in range(4):
+        """Drop weights while the curvature foretells the risk well, and then fit again."""
+        for _ in range(_PRUNING_ROUNDS):
             model = self._around(self.sample, ridges, self.sample.movable(ridges))
-            count = int(model.free[: ridges.directions.size].sum())
-            dropped = 0
-            while len(entries := np.flatnonzero(model.free[: ridges.directions.size])):
-                bits = naming[entries % d] + 2
-                ratios = model.stiffness(entries) * model.flat[entries] ** 2 / bits
-                worst, least = entries[[ratios.argmin()]], ratios.min()
-                if (
-                    least > self.price
-                ):  # A category's levels may be worth their bits, but not its column's.
-                    columns = entries // d * len(self.code.sizes) + self.code.columns[entries % d]
-                    for column in np.unique(columns[self.code.is_level[entries % d]]):
-                        own = columns == column
-                        if (
-                            ratio := model.cost_of_zeroing(entries[own])
-                            / (bits[own].sum() + column_bits)
-                        ) < least:
-                            worst, least = entries[own], ratio
-                if least > self.price or (dropped > 0.7 * count + 2):
-                    break
-                for entry in worst:
+            ridges, dropped = ridges.like(model.flat.copy()), False
+            limit = self._risk(ridges) + _SURPRISE * self.price
+            while worst := self._worst(model, ridges.directions.size):
+                entries, cost = worst
+                for entry in entries:
                     model.fix(entry, 0.0)
-                dropped += len(worst)
-            ridges = ridges.like(model.flat)
+                limit += 2 * cost
+                if self._risk(trial := ridges.like(model.flat.copy())) > limit:
+                    if not dropped:  # Even one step misleads, so the others may do better at rest.
+                        resting = ridges.flat
+                        resting[entries] = 0
+                        ridges, dropped = min(trial, ridges.like(resting), key=self._risk), True
+                    break
+                ridges, dropped = trial, True
             if not dropped:
                 break
         return ridges.tidied()
+
+    def _risk(self, ridges: Ridges) -> float:
+        return self.sample.risk(ridges.outputs(self.sample.x))
+
+    def _worst(self, model: _Quadratic, weights: int) -> tuple[np.ndarray, float] | None:
+        """Return a weight, or a category's weights, not worth the bits, and the risk they save."""
+        if not len(entries := np.flatnonzero(model.free[:weights])):
+            return None
+        units, features = np.divmod(entries, len(self.code.columns))
+        bits = self._naming_bits[features] + 2
+        costs = model.stiffness(entries) * model.flat[entries] ** 2
+        if costs[k := (costs / bits).argmin()] <= self.price * bits[k]:
+            return entries[[k]], costs[k]
+        columns = units * len(self.code.sizes) + self.code.columns[features]
+        for column in np.unique(columns[self.code.is_level[features]]):
+            own = columns == column
+            cost = model.cost_of_zeroing(entries[own])
+            if cost <= self.price * (bits[own].sum() + math.log2(len(self.code.sizes)) + 2):
+                return entries[own], cost
+        return None
 
     def _with_whole_directions(self, ridges: Ridges) -> Ridges:
         """For each direction in turn, try each size of step, and keep the best."""
@@ -152,21 +164,22 @@ class Rounder:
         low, span = self.code.ranges(ridges.directions)
         along = (ridges.directions @ self.sample.x - low[:, None]) / span[:, None]
         sample, own = replace(self.sample, x=along), ridges.owners
-        places = (ridges.knots - low[own]) / span[own]
-        coded = Ridges(
-            np.eye(len(low)), own, places, ridges.slopes * span[own, None], ridges.offsets
-        )
+        places, rises = (ridges.knots - low[own]) / span[own], ridges.slopes * span[own, None]
+        rises[places >= along.max(axis=1)[own]] = 0
+        # Left of all rows a knot changes only the offsets, and costs least at the place 0.
+        straight = places <= along.min(axis=1)[own] + 0.02
+        offsets = ridges.offsets - (places * straight) @ rises
+        coded = Ridges(np.eye(len(low)), own, places * ~straight, rises, offsets)
         free = sample.movable(coded)
+        coded.like(free).knots[straight] = False
         model = self._around(sample, coded, free)
-        parts = coded.like(np.arange(len(free)))
-        least = along.min(axis=1, initial=1)[own]
-        for entry, first in zip(parts.knots, least, strict=True):
-            # Left of all rows a knot changes only the offset, and costs least at the place 0.
-            if model.flat[entry] <= first + 0.02:
-                model.fix(entry, 0.0)
-            else:
-                model.fix_best(entry, _places(model.flat[entry]), self.price)
-        model = self._around(sample, coded.like(model.flat), model.free)
+        for entry in coded.directions.size + np.flatnonzero(~straight):
+            model.fix_best(entry, _places(model.flat[entry]), self.price)
+        # A knot that few rows pass can move so far that the curvature misleads the other numbers.
+        moved = coded.like(model.flat)
+        starts = moved, replace(coded, knots=moved.knots)
+        start = min(starts, key=lambda it: sample.risk(it.outputs(along)))
+        model = self._around(sample, start, model.free)
         for entry in np.flatnonzero(model.free).tolist():
             model.fix_best(entry, _numbers_near(model.flat[entry]), self.price)
         return replace(coded.like(model.flat), directions=ridges.directions).tidied()
