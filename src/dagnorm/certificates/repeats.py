@@ -28,12 +28,11 @@ def row_marks(batch: Batch) -> NDArray[np.uint64]:
     spread = flat[:, :: -(-flat.shape[1] // _COLUMNS)]
     columns = np.column_stack([label_numbers(batch.y), spread]).astype(np.float64)
     bits: Any = np.ascontiguousarray(columns).view(np.uint64)
-    marks: Any = (bits ^ bits >> np.uint64(32)) @ _multipliers()[: bits.shape[1]]
-    return marks
+    return (bits ^ bits >> np.uint64(32)) @ _multipliers()[: bits.shape[1]]
 
 
 @cache
-def _multipliers() -> NDArray[np.uint64]:
+def _multipliers() -> NDArray[Any]:
     return np.random.default_rng(0).integers(2**64, size=_COLUMNS + 1, dtype=np.uint64) | 1
 
 

@@ -173,7 +173,7 @@ class Rounder:
         free = sample.movable(coded)
         coded.like(free).knots[straight] = False
         model = self._around(sample, coded, free)
-        for entry in coded.directions.size + np.flatnonzero(~straight):
+        for entry in (coded.directions.size + np.flatnonzero(~straight)).tolist():
             model.fix_best(entry, _places(model.flat[entry]), self.price)
         # A knot that few rows pass can move so far that the curvature misleads the other numbers.
         moved = coded.like(model.flat)
