@@ -12,6 +12,7 @@ from torch import nn
 
 import dagnorm as dn
 from dagnorm.network import contract, position_classes, readers, symbol, windows
+from dagnorm.network.constants import evaluate
 from dagnorm.network.core import current_dag
 from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule
@@ -132,7 +133,7 @@ def test_batch_norms_of_every_kind_are_worked_out_together():
     kinds = {}, {"eps": 0.5}, {"affine": False}, {}, {"eps": 0.5}
     model = nn.Sequential(*(nn.BatchNorm1d(3, **kind) for kind in kinds), nn.Flatten())
     dag = current_dag(dn.capture(scrambled(model.append(nn.BatchNorm1d(6))).eval(), (3, 2)))
-    together, apart = MassQuery(dag, Rule("norm")).values, dag.values()
+    together, apart = dag.values(), evaluate(dag.program)
     torch.testing.assert_close([together[c] for c in apart], list(apart.values()))
 
 

@@ -41,7 +41,8 @@ def evaluate_together(
         groups[epsilon, weight is None, bias is None, values[mean].device].append((shift, parts))
     for (epsilon, *_), members in groups.items():
         columns: Any = zip(*(parts for _, parts in members), strict=True)
-        weight, variance, bias, mean = (None if c[0] is None else torch.cat(c) for c in columns)
+        joined: list[Any] = [None if parts[0] is None else torch.cat(parts) for parts in columns]
+        weight, variance, bias, mean = joined
         scales = scale_of(weight, variance, epsilon, (-1,))
         sizes = [shift.shape[0] for shift, _ in members]
         pieces = (

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.network.constants import Values, ancestry, evaluate
+from dagnorm.network.batch_norms import evaluate_together
+from dagnorm.network.constants import Values, ancestry
 from dagnorm.network.devices import float64_device
 from dagnorm.network.ops import Input, Node
 from dagnorm.network.position_classes import Shape
@@ -68,7 +69,7 @@ class Dag:
     def values(self) -> Values:
         """Return the constants as they are now, outside autograd."""
         with torch.no_grad():
-            return evaluate(self.program)
+            return evaluate_together(self.program)
 
     def compute(self, inputs: Sequence[Tensor], values: Values) -> list[Tensor]:
         """Evaluate rows shaped (rows, *node shape)."""

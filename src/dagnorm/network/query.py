@@ -12,7 +12,6 @@ from torch import Tensor
 
 from dagnorm.magnitude import Magnitude, Magnitudes
 from dagnorm.network import scaled_sum
-from dagnorm.network.batch_norms import evaluate_together
 from dagnorm.network.constants import Constant, Values, not_finite, without_autocast
 from dagnorm.network.dag import Dag, row_shape
 from dagnorm.network.devices import CPU, float64_device
@@ -50,10 +49,7 @@ class MassQuery:
         total_only: bool = False,
     ) -> None:
         self.dag, self.rule = dag, rule
-        if values is None:
-            with torch.no_grad():
-                values = evaluate_together(dag.program)
-        self.values = values
+        self.values = dag.values() if values is None else values
         self.device = _device(self.values, dag.weights)
         given = [None] * len(dag.inputs) if inputs is None else inputs
         stored = [_stored(m, node, plain) for m, node in zip(given, dag.inputs, strict=True)]
