@@ -16,8 +16,6 @@ from torch.nn import functional as F
 
 import dagnorm as dn
 from dagnorm.network import singular, spectral
-from dagnorm.network.core import current_dag
-from dagnorm.network.dag import Opening
 
 
 def l2(*subject):
@@ -247,8 +245,7 @@ def test_a_bad_call_is_explained(call, message):
 
 
 def test_an_opened_network_has_no_bound_and_no_radius():
-    net = dn.capture(mlp(2, 3), (2,))
-    current_dag(net).opened = (Opening("gate", "mul", "se"),)
+    net = dn.capture(mlp(2, 3).append(nn.LayerNorm(3)).double(), (2,), unsupported="open")
     for call in tight, l2, dn.lipschitz_bound, lambda net: dn.certified_radius(net, [[1, 2]]):
         with pytest.raises(dn.UnsupportedModelError, match="opened"):
             call(net)

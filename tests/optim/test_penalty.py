@@ -146,3 +146,11 @@ def test_a_captured_network_serves_in_place_of_its_model():
     )
     with pytest.raises(dn.DagnormError, match="leave the example out"):
         dn.PathPenalty(dn.capture(model, (2, 5)), (2, 5))
+
+
+def test_an_opened_network_is_penalised_on_both_sides_of_its_cut():
+    first, last = linear([2.0], [-3.0]), linear([4.0, -5.0])
+    model = nn.Sequential(first, nn.LayerNorm(2, elementwise_affine=False), last)
+    value = dn.PathPenalty(dn.capture(model, (1,), unsupported="open"))()
+    assert value.item() == 14
+    assert [g.tolist() for g in gradients(value, model)] == [[[1], [-1]], [[1, -1]]]
