@@ -9,6 +9,7 @@ import graphs
 import lipschitz
 import networks
 import pruning
+import rivals
 import tables
 from harness import print_header
 
@@ -34,8 +35,8 @@ PARTS = {
         certificates.intervals,
         certificates.streaming,
     ],
-    "pruning": [pruning.pretrained, pruning.against_magnitude],
-    "lipschitz": [lipschitz.tightness, lipschitz.radius, lipschitz.cost],
+    "pruning": [pruning.pretrained, pruning.against_magnitude, rivals.against_channel_pruning],
+    "lipschitz": [lipschitz.tightness, rivals.against_crown, lipschitz.cost],
 }
 
 if __name__ == "__main__":
