@@ -57,7 +57,7 @@ class PathNormEstimator(BaseEstimator):
 
         Rows in groups or in an order are not independent, so they give no guarantee.
         """
-        from dagnorm.estimators.fitting import Table, fit_table  # loads Numba
+        from dagnorm.estimators.fitting import FitInput, fit_table  # loads Numba
 
         settings, frame = Settings(**self.get_params(deep=False)), as_frame(X)
         if y is None:
@@ -66,7 +66,7 @@ class PathNormEstimator(BaseEstimator):
             )
         target = y.name if isinstance(y, pd.Series) and isinstance(y.name, str) else None
         weights, seed = read_weights(sample_weight, len(frame)), _seed(self.random_state)
-        table = Table(frame, weights, groups, order, target, is_classifier(self))
+        table = FitInput(frame, weights, groups, order, target, is_classifier(self))
         split_seed = int(self.random_state) if isinstance(self.random_state, Integral) else seed
         fitted, held = fit_table(
             table, partial(self._fit_labels, y, len(frame)), settings, seed, split_seed

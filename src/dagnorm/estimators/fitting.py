@@ -50,7 +50,7 @@ LabelReader = Callable[[NDArray[np.intp], NDArray[np.intp]], tuple[Labels, Float
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class FitInput:
     """What ``fit`` was given, but for the labels."""
 
     frame: pd.DataFrame
@@ -62,7 +62,7 @@ class Table:
 
 
 def fit_table(
-    table: Table, read_labels: LabelReader, settings: Settings, seed: int, split_seed: int
+    table: FitInput, read_labels: LabelReader, settings: Settings, seed: int, split_seed: int
 ) -> tuple[Fitted, NDArray[np.bool_]]:
     """Return the fit, and which rows were held out."""
     frame, seeds = table.frame, np.random.default_rng(seed)
@@ -143,7 +143,7 @@ def _encoding_rows(n: int, settings: Settings) -> int:
     return min(_MOST_ENCODING_ROWS, n // 5)
 
 
-def _folds(table: Table, rows: NDArray[np.intp], settings: Settings) -> NDArray[np.intp]:
+def _folds(table: FitInput, rows: NDArray[np.intp], settings: Settings) -> NDArray[np.intp]:
     if table.groups is None:
         return assign_folds(len(rows), settings.folds)
     if np.shape(table.groups) != (len(table.frame),):
@@ -214,7 +214,7 @@ def _centre_and_importances(context: FitContext, model: Model) -> tuple[Floats, 
     return x.mean(axis=0), found / (found.sum() or 1)
 
 
-def _doubt(table: Table, values: ColumnValues, y: Floats, held: NDArray[np.bool_]) -> str | None:
+def _doubt(table: FitInput, values: ColumnValues, y: Floats, held: NDArray[np.bool_]) -> str | None:
     """Return the reason, if any, why these rows are not independent draws."""
     if table.groups is not None or table.order is not None:
         return (BY_ORDER if table.groups is None else BY_GROUP) if held.any() else _DEPENDENT

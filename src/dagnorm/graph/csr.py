@@ -14,7 +14,7 @@ from dagnorm.graph.compiled import kernel
 from dagnorm.graph.edges import EdgeTable, Positions, real_array
 
 # Unsigned, so that Numba emits no test for a negative index.
-Indices = NDArray[np.uint32]
+CsrIndices = NDArray[np.uint32]
 
 _CYCLE_SHOWN = 20
 
@@ -23,10 +23,10 @@ _CYCLE_SHOWN = 20
 class Csr:
     """Compressed sparse rows. Row ``r`` holds the slots ``starts[r]:starts[r + 1]``."""
 
-    row: Indices  # of each node
-    starts: Indices
-    tail: Indices  # the row at which each slot's edge begins, always an earlier one
-    edge: Indices  # each slot's position in the user's order
+    row: CsrIndices  # of each node
+    starts: CsrIndices
+    tail: CsrIndices  # the row at which each slot's edge begins, always an earlier one
+    edge: CsrIndices  # each slot's position in the user's order
     kind: NDArray[np.uint8]
 
     @classmethod
@@ -48,7 +48,9 @@ class Csr:
         )
 
     @classmethod
-    def _of(cls, row: Indices, tails: Positions, heads: Positions, kind: NDArray[np.int8]) -> Csr:
+    def _of(
+        cls, row: CsrIndices, tails: Positions, heads: Positions, kind: NDArray[np.int8]
+    ) -> Csr:
         starts = np.zeros(len(row) + 2, np.uint32)
         edge = np.empty(len(heads), np.uint32)
         _group(row[heads], starts, edge)
@@ -98,7 +100,7 @@ class SortedEdges:
         return replace(self, edges=edges)
 
 
-def _cycle_error(edges: EdgeTable, cycle: Indices) -> DagnormError:
+def _cycle_error(edges: EdgeTable, cycle: CsrIndices) -> DagnormError:
     cycle = np.roll(cycle, -int(cycle.argmin()))
     names = [repr(edges.nodes[node]) for node in cycle[:_CYCLE_SHOWN]]
     if len(cycle) > _CYCLE_SHOWN:
@@ -110,7 +112,7 @@ def _cycle_error(edges: EdgeTable, cycle: Indices) -> DagnormError:
 
 
 @kernel
-def _group(heads: Indices, starts: Indices, edge: Indices) -> None:
+def _group(heads: CsrIndices, starts: CsrIndices, edge: CsrIndices) -> None:
     """Counting sort. Filling row r moves ``starts[r + 1]`` from its beginning to its end."""
     for head in heads:
         starts[head + 2] += 1
@@ -122,7 +124,7 @@ def _group(heads: Indices, starts: Indices, edge: Indices) -> None:
 
 
 @kernel
-def _sort(starts: Indices, tail: Indices) -> tuple[Indices, Indices]:
+def _sort(starts: CsrIndices, tail: CsrIndices) -> tuple[CsrIndices, CsrIndices]:
     """Depth-first search against the edges. Return each node's row, and a cycle if there is one."""
     count = len(starts) - 1
     unseen, open_ = count, count + 1
@@ -156,7 +158,7 @@ def _sort(starts: Indices, tail: Indices) -> tuple[Indices, Indices]:
 
 
 @kernel
-def _longest(starts: Indices, tail: Indices, length: Floats, best: Floats) -> None:
+def _longest(starts: CsrIndices, tail: CsrIndices, length: Floats, best: Floats) -> None:
     for r in range(len(best)):
         for slot in range(starts[r], starts[r + 1]):
             best[r] = max(best[r], best[tail[slot]] + length[slot])

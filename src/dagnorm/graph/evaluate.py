@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
 from dagnorm.graph.compiled import kernel, on_threads
-from dagnorm.graph.csr import Indices, SortedEdges
+from dagnorm.graph.csr import CsrIndices, SortedEdges
 from dagnorm.graph.edges import RELU, Positions, real_array
 
 _TILE = 32
@@ -89,7 +89,7 @@ class _Tile:
 
 @partial(kernel, fastmath={"contract"})
 def _propagate(
-    starts: Indices, tail: Indices, kind: NDArray[np.uint8], weight: Floats, z: Floats
+    starts: CsrIndices, tail: CsrIndices, kind: NDArray[np.uint8], weight: Floats, z: Floats
 ) -> None:
     width = z.shape[1]
     total = np.empty(width)
@@ -109,8 +109,8 @@ def _propagate(
 
 @partial(kernel, fastmath={"contract", "reassoc"})
 def _pull_back(
-    starts: Indices,
-    tail: Indices,
+    starts: CsrIndices,
+    tail: CsrIndices,
     kind: NDArray[np.uint8],
     weight: Floats,
     z: Floats,

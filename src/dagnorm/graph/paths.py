@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
 from dagnorm.graph.compiled import kernel
-from dagnorm.graph.csr import Indices, SortedEdges
+from dagnorm.graph.csr import CsrIndices, SortedEdges
 from dagnorm.graph.edges import RELU, EdgeTable, NodeName
 from dagnorm.graph.symbol import factors, masses, start_masses
 from dagnorm.magnitude import Magnitude
@@ -127,7 +127,7 @@ def _path(
 
 @kernel
 def _descend(
-    starts: Indices, tail: Indices, through: Floats, row: int
+    starts: CsrIndices, tail: CsrIndices, through: Floats, row: int
 ) -> tuple[Slots, Slots, Slots, Floats]:
     """Follow the heaviest slots back from a row.
 

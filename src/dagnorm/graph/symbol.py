@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
 from dagnorm.graph.compiled import kernel
-from dagnorm.graph.csr import Csr, Indices, SortedEdges
+from dagnorm.graph.csr import Csr, CsrIndices, SortedEdges
 from dagnorm.graph.edges import RELU, EdgeTable, Positions
 from dagnorm.magnitude import Magnitudes
 
@@ -139,8 +139,8 @@ def _wide_power(factor: float, q: float) -> tuple[float, int]:
 
 @kernel
 def _sweep(
-    starts: Indices,
-    tail: Indices,
+    starts: CsrIndices,
+    tail: CsrIndices,
     kind: NDArray[np.uint8],
     weight: Floats,
     scale: Floats,

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError, notify
 from dagnorm.tables.cells import Kind, respellings, typeless
-from dagnorm.tables.dates import Moments, from_numbers, like_dates, parse_dates
+from dagnorm.tables.dates import Datetimes, from_numbers, like_dates, parse_dates
 from dagnorm.tables.grid import Grid
 from dagnorm.tables.header import fold
 from dagnorm.tables.judging import MAX_CATEGORIES, named_as_date, named_as_id
@@ -76,7 +76,7 @@ def as_numbers(grid: Grid, column: int, numbers: Numbers, remedy: str = "") -> F
     return values
 
 
-def as_dates(grid: Grid, column: int) -> Moments:
+def as_dates(grid: Grid, column: int) -> Datetimes:
     cells, name = grid.columns[column], shown(grid.names[column])
     if not read_numbers(grid.top(column, 50), 0).words.any() and not _is_dated(cells):
         numbers = read_numbers(grid, column)

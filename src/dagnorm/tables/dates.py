@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
 
-Moments = NDArray[np.datetime64]
+Datetimes = NDArray[np.datetime64]
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _DAY = r"\d\d?(?:st|nd|rd|th|\.)?"
@@ -35,7 +35,7 @@ def like_dates(texts: list[str]) -> bool:
     return bool(dates) and 5 * np.sum(~np.isnat(parse_dates(dates)[0])) > 4 * len(texts[:200])
 
 
-def parse_dates(texts: list[str], dayfirst: bool | None = None) -> tuple[Moments, str | None]:
+def parse_dates(texts: list[str], dayfirst: bool | None = None) -> tuple[Datetimes, str | None]:
     """Return the moments, in UTC where a zone is given, with NaT for a text that is no date.
 
     With them comes the first text that could be read either way round, if no other settles it.
@@ -63,7 +63,7 @@ def parse_dates(texts: list[str], dayfirst: bool | None = None) -> tuple[Moments
     return moments, doubt
 
 
-def from_numbers(values: Floats) -> Moments | None:
+def from_numbers(values: Floats) -> Datetimes | None:
     """Read spreadsheet days from 1954 to 2064, dates written 20240131, or Unix times."""
     known = values[~np.isnan(values)]
     for low, high, reading in _NUMBERED:
@@ -73,6 +73,6 @@ def from_numbers(values: Floats) -> Moments | None:
     return None
 
 
-def _moments(cells: pd.Series, style: str) -> Moments:
+def _moments(cells: pd.Series, style: str) -> Datetimes:
     parsed = pd.to_datetime(cells, format=style, errors="coerce", utc=True, cache=False)
     return parsed.dt.tz_localize(None).to_numpy("datetime64[us]", copy=True)

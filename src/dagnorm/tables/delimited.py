@@ -18,7 +18,7 @@ from charset_normalizer import from_bytes
 
 from dagnorm.errors import DagnormError, notify
 from dagnorm.tables.grid import Grid, assemble, head_of
-from dagnorm.tables.header import Row, fitness
+from dagnorm.tables.header import NumberedRow, fitness
 from dagnorm.wording import argument
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
@@ -93,7 +93,7 @@ def _is_all(data: bytes, cell: str, separator: str | None) -> bool:
     return pc.match_substring_regex(data, rf"^(?:{cell}[\r\n{separator}])*{cell}$").as_py()
 
 
-def _rows(grid: Grid, data: bytes, **dialect: Any) -> Iterator[Row]:
+def _rows(grid: Grid, data: bytes, **dialect: Any) -> Iterator[NumberedRow]:
     """Yield any text's rows. Spaces part cells as a run does, and tabs count among them."""
     separator, line = grid.separator or ",", 1
     lines: Iterator[str] = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")

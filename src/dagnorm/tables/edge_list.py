@@ -15,7 +15,7 @@ import numpy as np
 from dagnorm.errors import DagnormError, notify, suggestion
 from dagnorm.files.disk import PathLike, replacing
 from dagnorm.tables.grid import Grid, Options, tidy
-from dagnorm.tables.header import Row, fold
+from dagnorm.tables.header import NumberedRow, fold
 from dagnorm.tables.numbers import certain, read_numbers
 from dagnorm.tables.opening import open_grid
 from dagnorm.wording import listed, shown
@@ -114,7 +114,7 @@ def _declarations(grid: Grid, source: int, target: int) -> tuple[Grid, dict[str,
     """Return the grid without its commented-out rows, and what the ``#`` lines declare."""
     declared: dict[str, list[str]] = {}
 
-    def declare(row: Row) -> bool:
+    def declare(row: NumberedRow) -> bool:
         line, (first, *rest) = row[0], [tidy(str(cell).strip()) for cell in row[1]]
         if not (match := _DECLARATION.fullmatch(first)):
             return False

@@ -25,7 +25,7 @@ _FENCE = 3  # a value is extreme this many widths outside the middle nine tenths
 YEAR = 365.2425
 
 
-class Block(NamedTuple):
+class FeatureBlock(NamedTuple):
     """Some of a column's features as a `Lookup` holds them. Only a span has a ``line``."""
 
     size: int
@@ -118,20 +118,23 @@ class Numeric:
                 np.maximum(low - values, values - high).clip(0) / 2 / (high / 2 - low / 2)
             )
 
-    def blocks(self, values: Floats) -> list[Block]:
+    def blocks(self, values: Floats) -> list[FeatureBlock]:
         missing, knots = np.isnan(values), np.array(self.knots)
         values, flag = (
             np.where(missing, self.fill, values),
-            [Block(1, [0], [missing])] * self.flagged,
+            [FeatureBlock(1, [0], [missing])] * self.flagged,
         )
         if self.low in self.knots and self.high in self.knots:
             left = (np.searchsorted(knots, values) - 1).clip(0, len(knots) - 2)
             past = _ramp(values, knots[left], knots[left + 1]) / 2 + 0.5
-            return [Block(len(knots), [left, left + 1], [1 - past, past], self._line(knots)), *flag]
+            return [
+                FeatureBlock(len(knots), [left, left + 1], [1 - past, past], self._line(knots)),
+                *flag,
+            ]
         # Only a version 1 file has ramps here: the first feature bends between two of its knots.
         ramps = [_ramp(values, low, high) for low, high in itertools.pairwise(knots)]
         return [
-            Block(1 + len(ramps), [*range(1 + len(ramps))], [self._line(values), *ramps]),
+            FeatureBlock(1 + len(ramps), [*range(1 + len(ramps))], [self._line(values), *ramps]),
             *flag,
         ]
 
@@ -193,8 +196,8 @@ class Categorical:
             )
         return values
 
-    def blocks(self, values: Floats) -> list[Block]:
-        return [Block(self.size, [values.clip(0, self.size - 1)], [values >= 0])]
+    def blocks(self, values: Floats) -> list[FeatureBlock]:
+        return [FeatureBlock(self.size, [values.clip(0, self.size - 1)], [values >= 0])]
 
     def lipschitz(self, masses: Floats) -> float:
         """Bound the change from one category to another, which moves two features by 1."""
@@ -257,7 +260,7 @@ class Date:
     def beyond(self, values: Floats) -> Floats:
         return self.parts[0].beyond(values)
 
-    def blocks(self, values: Floats) -> list[Block]:
+    def blocks(self, values: Floats) -> list[FeatureBlock]:
         return [block for part in self.parts for block in part.blocks(phase(part.name, values))]
 
     def lipschitz(self, masses: Floats) -> float:
@@ -276,7 +279,7 @@ class Unused:
     def read(self, cells: pd.Series) -> Floats:
         return np.full(len(cells), np.nan)
 
-    def blocks(self, values: Floats) -> list[Block]:
+    def blocks(self, values: Floats) -> list[FeatureBlock]:
         return []
 
     def lipschitz(self, masses: Floats) -> float:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from dagnorm.errors import DagnormError, notify, suggestion
 from dagnorm.tables.header import (
-    Row,
+    NumberedRow,
     find_header,
     fold,
     has_row_names,
@@ -59,7 +59,7 @@ class Grid:
     names: Sequence[str] = ()
     columns: Sequence[Any] = ()
     lines: Any = ()
-    comments: list[Row] = field(default_factory=list)
+    comments: list[NumberedRow] = field(default_factory=list)
     _last: dict[int, Any] = field(init=False, default_factory=dict)
 
     def check_size(self, rows: int, columns: int) -> None:
@@ -128,7 +128,7 @@ def tidy(text: str) -> str:
     return text if text.isascii() else unicodedata.normalize("NFC", text).translate(_UNSEEN).strip()
 
 
-def head_of(rows: Iterable[Row]) -> list[Row]:
+def head_of(rows: Iterable[NumberedRow]) -> list[NumberedRow]:
     """Take the rows among which the header is sought: 200, or fewer of a very wide table."""
     head, size = [], 0
     for row in rows:
@@ -141,7 +141,7 @@ def head_of(rows: Iterable[Row]) -> list[Row]:
 
 def assemble(
     grid: Grid,
-    rows: Iterator[Row],
+    rows: Iterator[NumberedRow],
     expected: Sequence[str],
     at_once: Callable[[int, int], Sequence[Any] | None] = lambda line, width: None,
 ) -> Grid:
@@ -162,7 +162,7 @@ def assemble(
     return replace(grid, names=names, columns=[grid.columns[j] for j in kept])
 
 
-def _named(grid: Grid, head: list[Row], expected: Sequence[str]) -> tuple[Grid, int]:
+def _named(grid: Grid, head: list[NumberedRow], expected: Sequence[str]) -> tuple[Grid, int]:
     """Return the grid with its names, and the first row of data."""
     if not any(cell.strip() for _, cells in head for cell in cells):
         raise DagnormError(f"{grid.file} has nothing in its first rows. Save the table again.")
@@ -190,7 +190,9 @@ def _named(grid: Grid, head: list[Row], expected: Sequence[str]) -> tuple[Grid, 
     return grid, at + (header is not False)
 
 
-def _collect(grid: Grid, rows: Iterable[Row], short: dict[int, int]) -> tuple[list[Any], Any]:
+def _collect(
+    grid: Grid, rows: Iterable[NumberedRow], short: dict[int, int]
+) -> tuple[list[Any], Any]:
     """Return the columns and the lines, and note in ``short`` the lines that lack cells."""
     width = len(grid.names)
     named = max((j + 1 for j, name in enumerate(grid.names) if name), default=width)

@@ -9,7 +9,7 @@ from statistics import median_low
 
 import numpy as np
 
-Row = tuple[int, list[str]]
+NumberedRow = tuple[int, list[str]]
 """A line number, and the cells that begin on that line."""
 
 _NUMBER = re.compile(r"[-+$€£]?[.,]?\d(?:[\d.,]| \d{3}\b)*(?:[eE][-+]?\d+)?%?")
@@ -30,7 +30,7 @@ def names_in(cells: Sequence[str]) -> list[str]:
     return [names[0].removeprefix("# "), *names[1:]] if names else []  # as NumPy writes a header
 
 
-def find_header(head: Sequence[Row], expected: Iterable[str]) -> tuple[int, int]:
+def find_header(head: Sequence[NumberedRow], expected: Iterable[str]) -> tuple[int, int]:
     """Return the first row with the most ``expected`` names that is no title, and how many."""
     wanted = set(map(fold, expected))
     filled = [sum(map(bool, map(str.strip, cells))) for _, cells in head]
@@ -49,7 +49,9 @@ def find_header(head: Sequence[Row], expected: Iterable[str]) -> tuple[int, int]
     return best, scores[best][0]
 
 
-def fitness(head: Sequence[Row], expected: Sequence[str], by_spaces: bool) -> tuple[float, ...]:
+def fitness(
+    head: Sequence[NumberedRow], expected: Sequence[str], by_spaces: bool
+) -> tuple[float, ...]:
     """Score one way to split a file: by the names that it yields, even rows, and whole cells."""
     at, matches = find_header(head, expected)
     width = len(head[at][1]) + (unnamed := has_row_names(head[at:]))
@@ -66,7 +68,7 @@ def fitness(head: Sequence[Row], expected: Sequence[str], by_spaces: bool) -> tu
     return matches, even, whole, 0 if by_spaces else width
 
 
-def has_row_names(rows: Sequence[Row]) -> bool:
+def has_row_names(rows: Sequence[NumberedRow]) -> bool:
     """R starts each row with a name of its own, and gives that column no cell in the header."""
     (_, names), body = rows[0], [cells for _, cells in rows[1:] if cells]
     longer = all(len(cells) == len(names) + 1 for cells in body)
@@ -74,7 +76,7 @@ def has_row_names(rows: Sequence[Row]) -> bool:
     return longer and len(labels) == len(body) > 1 and any(cells[-1].strip() for cells in body)
 
 
-def is_data(rows: Sequence[Row]) -> bool:
+def is_data(rows: Sequence[NumberedRow]) -> bool:
     """Whether the first row is like those below: numbers over numbers, or values that recur."""
     first = [cell.strip() for cell in rows[0][1]]
     body = [cells for _, cells in rows[1:] if len(cells) == len(first) and cells != rows[0][1]]

@@ -22,7 +22,7 @@ from dagnorm.errors import DagnormError, first_line, import_extra, notify, sugge
 from dagnorm.files.disk import PathLike, existing_file
 from dagnorm.tables.delimited import read_delimited
 from dagnorm.tables.grid import Grid, Options, assemble, head_of
-from dagnorm.tables.header import Row, find_header, fold
+from dagnorm.tables.header import NumberedRow, find_header, fold
 from dagnorm.tables.numbers import EITHER_WAY
 from dagnorm.wording import argument, listed
 
@@ -139,7 +139,7 @@ def _workbook(grid: Grid, data: bytes, expected: Sequence[str]) -> Grid:
     return assemble(grid, _sheet_rows(book.get_sheet_by_index(index), xml), expected)
 
 
-def _sheet_rows(sheet: Any, xml: bytes) -> Iterator[Row]:
+def _sheet_rows(sheet: Any, xml: bytes) -> Iterator[NumberedRow]:
     """Calamine leaves blank both a failed formula and the rest of a cell merged downward."""
     rows = sheet.to_python(skip_empty_area=False)
     for letters, number, error in _FAILED.findall(xml):

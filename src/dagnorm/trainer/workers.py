@@ -12,8 +12,8 @@ import joblib
 import numba
 from threadpoolctl import ThreadpoolController
 
-Task = Callable[[], Any]
-RunAll = Callable[[Iterable[Task]], list[Any]]
+Work = Callable[[], Any]
+RunAll = Callable[[Iterable[Work]], list[Any]]
 
 
 @contextmanager
@@ -36,7 +36,7 @@ def workers(n_jobs: int | None) -> Iterator[RunAll]:
             yield lambda tasks: list(pool.map(lambda task: task(), tasks))
 
 
-def _alone(task: Task) -> Any:
+def _alone(task: Work) -> Any:
     with _libraries().limit(limits=1, user_api="blas"):
         return task()
 

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-Items = dict[Any, Any]
+Contents = dict[Any, Any]
 
 ATOMS = bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, np.generic
 
@@ -42,8 +42,8 @@ _WRITTEN_IN_PYTHON = 1 << 9
 class Store(NamedTuple):
     """One way in which an object holds others."""
 
-    read: Callable[[Any], Items]
-    write: Callable[[Any, Items, Items], None] | None = None
+    read: Callable[[Any], Contents]
+    write: Callable[[Any, Contents, Contents], None] | None = None
     """``write(owner, then, now)`` puts earlier items back. An immutable store has none."""
     views: Callable[[Any], Iterable[Any]] | None = None
     """Live views of all its keys and values, where it has them."""
@@ -92,12 +92,12 @@ def holds_tensors(start: Any) -> bool:
     return False
 
 
-def _differences(then: Items, now: Items) -> Iterator[tuple[Any, Any]]:
+def _differences(then: Contents, now: Contents) -> Iterator[tuple[Any, Any]]:
     return ((key, value) for key, value in then.items() if now.get(key, now) is not value)
 
 
 def _mapping(base: Any) -> Store:
-    def write(owner: Any, then: Items, now: Items) -> None:
+    def write(owner: Any, then: Contents, now: Contents) -> None:
         for key in now.keys() - then.keys():
             base.__delitem__(owner, key)
         for key, value in _differences(then, now):
@@ -111,10 +111,10 @@ def _mapping(base: Any) -> Store:
 
 
 def _collection(base: Any, fill: Callable[..., None] | None = None) -> Store:
-    def read(owner: Any) -> Items:
+    def read(owner: Any) -> Contents:
         return dict(enumerate(base.__iter__(owner)))
 
-    def write(owner: Any, then: Items, now: Items) -> None:
+    def write(owner: Any, then: Contents, now: Contents) -> None:
         base.clear(owner)
         fill(owner, then.values())  # type: ignore[misc]
 
@@ -125,14 +125,14 @@ def _members(descriptors: list[Any]) -> Store:
     """Slots, and attributes of built-in types."""
     by_name = {descriptor.__name__: descriptor for descriptor in descriptors}
 
-    def read(owner: Any) -> Items:
+    def read(owner: Any) -> Contents:
         items = {}
         for name, descriptor in by_name.items():
             with suppress(AttributeError, ValueError):  # it is not set
                 items[name] = descriptor.__get__(owner)
         return items
 
-    def write(owner: Any, then: Items, now: Items) -> None:
+    def write(owner: Any, then: Contents, now: Contents) -> None:
         for name in now.keys() - then.keys():
             by_name[name].__delete__(owner)
         for name, value in _differences(then, now):
@@ -141,25 +141,25 @@ def _members(descriptors: list[Any]) -> Store:
     return Store(read, write, named=True)
 
 
-def _own(owner: Any) -> Items:
+def _own(owner: Any) -> Contents:
     return object.__getattribute__(owner, "__dict__")
 
 
-def _read_class(kind: type) -> Items:
+def _read_class(kind: type) -> Contents:
     if not has_own_attributes(kind):
         return {}
     own = {key: value for key, value in vars(kind).items() if not key.startswith("__")}
     return {**own, "__bases__": kind.__bases__}
 
 
-def _write_class(kind: type, then: Items, now: Items) -> None:
+def _write_class(kind: type, then: Contents, now: Contents) -> None:
     for key in now.keys() - then.keys():
         type.__delattr__(kind, key)
     for key, value in _differences(then, now):
         type.__setattr__(kind, key, value)
 
 
-def _read_function(function: Any) -> Items:
+def _read_function(function: Any) -> Contents:
     if f"{function.__globals__.get('__name__')}.".startswith(_MACHINERY):
         return {}
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
@@ -167,7 +167,7 @@ def _read_function(function: Any) -> Items:
     return {**vars(function), **dict(cells), **defaults}
 
 
-def _read_array(entries: Any) -> Items:
+def _read_array(entries: Any) -> Contents:
     if entries.dtype == object:
         return dict(enumerate(entries.flat))
     return (
@@ -177,22 +177,22 @@ def _read_array(entries: Any) -> Items:
     )
 
 
-def _write_array(entries: Any, then: Items, now: Items) -> None:
+def _write_array(entries: Any, then: Contents, now: Contents) -> None:
     if entries.dtype != object and entries.flags.writeable and then.keys() == now.keys():
         (contents,) = then.values()
         entries.flat = np.frombuffer(contents, entries.dtype)
 
 
-def _write_numbers(numbers: Any, then: Items, now: Items) -> None:
+def _write_numbers(numbers: Any, then: Contents, now: Contents) -> None:
     numbers[:] = array.array(numbers.typecode, then[0])
 
 
-def _read_script(module: Any) -> Items:
+def _read_script(module: Any) -> Contents:
     attributes = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
     return {key: value for key, value in attributes if not isinstance(value, torch.ScriptObject)}
 
 
-def _write_script(module: Any, then: Items, now: Items) -> None:
+def _write_script(module: Any, then: Contents, now: Contents) -> None:
     for key, value in _differences(then, now):
         module._c.setattr(key, value)
 

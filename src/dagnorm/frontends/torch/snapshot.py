@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dagnorm.frontends.torch import reachable
 from dagnorm.frontends.torch.internals import private
-from dagnorm.frontends.torch.reachable import ATOMS, Items, Store
+from dagnorm.frontends.torch.reachable import ATOMS, Contents, Store
 
 WRAPPERS = nn.DataParallel, nn.parallel.DistributedDataParallel
 BOOKKEEPING = frozenset(vars(nn.Module()))
@@ -29,7 +29,7 @@ _Path = tuple[Any, ...]  # a name, or (parent, key, whether that is an attribute
 class _Place(NamedTuple):
     owner: Any
     store: Store
-    items: Items
+    items: Contents
     in_closure: bool
 
 
@@ -119,7 +119,7 @@ class Snapshot:
             and all(_matching(p.items, p.store.read(p.owner), _same) for p in self._unviewed)
         )
 
-    def _changed_places(self) -> list[tuple[_Place, Items]]:
+    def _changed_places(self) -> list[tuple[_Place, Contents]]:
         pairs = ((place, place.store.read(place.owner)) for place in self._places)
         return [
             (place, now)
@@ -127,7 +127,7 @@ class Snapshot:
             if not _matching(place.items, now, is_ if place.store.views else _same)
         ]
 
-    def _watched(self, owner: Any, items: Items) -> Items:
+    def _watched(self, owner: Any, items: Contents) -> Contents:
         """Leave out the items that have no bearing on what the model computes in eval mode."""
         if id(owner) in self._logs:
             written = self._logs[id(owner)][1]
@@ -185,7 +185,7 @@ def _is_method(value: Any) -> bool:
     return isinstance(value, types.FunctionType)
 
 
-def _matching(then: Items, now: Items, alike: Any, *more: Any) -> bool:
+def _matching(then: Contents, now: Contents, alike: Any, *more: Any) -> bool:
     if len(then) != len(now) or list(then) != list(now):
         return False
     return all(alike(*pair, *more) for pair in zip(then.values(), now.values(), strict=True))
