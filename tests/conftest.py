@@ -31,3 +31,13 @@ def cli(capsys):
         return Run(stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def jit():
+    """TorchScript, in the releases of torch that can still make it."""
+    import torch
+
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no torch.jit.script")
+    return torch.jit

@@ -120,9 +120,9 @@ def test_the_symbol_is_the_block_matrix_of_examples_3_and_4(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
-def test_a_two_layer_network_can_be_scripted():
+def test_a_two_layer_network_can_be_scripted(jit):
     net = build("two_layer")
-    np.testing.assert_allclose(output(torch.jit.script(net)), output(net))
+    np.testing.assert_allclose(output(jit.script(net)), output(net))
 
 
 @pytest.mark.filterwarnings("error")

@@ -88,8 +88,9 @@ def test_a_low_rank_update_is_added_before_absolute_values():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("wrap", [nn.DataParallel, torch.compile, torch.jit.script])
-def test_a_wrapper_changes_nothing(wrap):
+@pytest.mark.parametrize("wrap", [nn.DataParallel, torch.compile, "script"])
+def test_a_wrapper_changes_nothing(wrap, request):
+    wrap = request.getfixturevalue("jit").script if wrap == "script" else wrap
     assert norm(wrap(small()), SHAPE) == norm_of(small(), SHAPE)
 
 

@@ -179,8 +179,8 @@ class Scripted(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_torchscript_attributes_are_kept_and_watched():
-    model = torch.jit.script(Scripted())
+def test_torchscript_attributes_are_kept_and_watched(jit):
+    model = jit.script(Scripted())
     net = dn.capture(model, (1,))
     dag = current_dag(net)
     assert (dn.path_norm(net), model.calls, model.training) == (2, 0, True)
@@ -192,11 +192,11 @@ def test_torchscript_attributes_are_kept_and_watched():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_a_frozen_torchscript_model_measures():
+def test_a_frozen_torchscript_model_measures(jit):
     model = nn.Sequential(nn.Conv1d(1, 2, 2), nn.ReLU(), nn.Flatten(), nn.Linear(4, 1)).eval()
     wanted = pytest.approx(float(dn.weighted_path_norm(model, (1, 3))))
-    for compiled in torch.jit.script(model), torch.jit.trace(model, torch.ones(1, 1, 3)):
-        assert float(dn.weighted_path_norm(torch.jit.freeze(compiled), (1, 3))) == wanted
+    for compiled in jit.script(model), jit.trace(model, torch.ones(1, 1, 3)):
+        assert float(dn.weighted_path_norm(jit.freeze(compiled), (1, 3))) == wanted
 
 
 def test_what_training_changes_does_not_cause_a_new_trace():

@@ -11,6 +11,8 @@ _NEEDED = (
     "_C.DispatchKey.CompositeImplicitAutograd",
     "_C._dispatch_has_kernel_for_dispatch_key",
     "_C._jit_debug_module_iterators",
+    "jit.ScriptModule",
+    "jit.optimized_execution",
     "nn.Module._call_impl",
     "nn.modules.module._global_forward_hooks",
     "nn.modules.module._global_forward_pre_hooks",
