@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,7 +22,7 @@ from dagnorm.cli.table_options import (
     TableArgument,
     model_columns,
 )
-from dagnorm.errors import DagnormError, DagnormWarning
+from dagnorm.errors import DagnormError, DagnormWarning, notify
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -86,17 +87,24 @@ def predict(
 
 def _results(estimator: Any, rows: pd.DataFrame, coverage: float | None, explain: bool) -> Any:
     """Return each result under its key in the JSON."""
-    results = {"predictions": estimator.predict(rows)}
+    classes = _classes(estimator)
+    calls = {"predictions": estimator.predict}
+    if classes:
+        calls["probabilities"] = estimator.predict_proba
+    if coverage is not None:
+        key, method = ("sets", "predict_set") if classes else ("intervals", "predict_interval")
+        calls[key] = partial(getattr(estimator, method), coverage=coverage)
+    if explain:
+        calls["explanations"] = estimator.explain
+    with warnings.catch_warnings(record=True, action="always", category=DagnormWarning) as notices:
+        results = {key: call(rows) for key, call in calls.items()}
+    for message in dict.fromkeys(
+        str(notice.message) for notice in notices
+    ):  # each call repeats them
+        notify(message)
     if results["predictions"].dtype.kind in "mM":  # classes that JSON cannot hold
         results["predictions"] = results["predictions"].astype(str)
-    with warnings.catch_warnings(action="ignore", category=DagnormWarning):  # each was just given
-        if classes := _classes(estimator):
-            results["probabilities"] = estimator.predict_proba(rows)
-        if coverage is not None and classes:
-            results["sets"] = estimator.predict_set(rows, coverage)
-        elif coverage is not None:
-            results["intervals"] = estimator.predict_interval(rows, coverage)
-        return results | ({"explanations": estimator.explain(rows)} if explain else {})
+    return results
 
 
 def _as_table(estimator: Any, kept: dict[str, list[str]], results: dict[str, Any]) -> pd.DataFrame:

@@ -28,13 +28,11 @@ def fit_error_scale(context: FitContext, outcome: Outcome, importances: Floats) 
     The errors are those on left-out rows, where the search validated.
     """
     model = outcome.model
-    if len(context.y) < _FEWEST_ROWS or not importances.any():
+    if len(context.y) < _FEWEST_ROWS:
         return None
-    ranks = np.argsort(np.argsort(-importances, kind="stable"))
-    kept = [
-        0 if rank < _COLUMNS and share else None
-        for rank, share in zip(ranks, importances, strict=True)
-    ]
+    # A column that does not move the prediction may still drive the noise.
+    usable = [j for j in np.argsort(-importances, kind="stable") if model.encoding.columns[j].size]
+    kept = [0 if j in usable[:_COLUMNS] else None for j in range(len(importances))]
     encoding = model.encoding.refined(context.values, kept)
     problem, outputs = context.problem(encoding, SEARCH_ROWS), outcome.left_out
     if outputs is None:
