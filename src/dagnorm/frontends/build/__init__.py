@@ -1,0 +1,1 @@
+"""What both front ends build networks from: one builder for each kind of op."""
