@@ -1,7 +1,4 @@
-"""Graph sweeps beside SciPy's sparse kernels, and their growth with the number of edges.
-
-python benchmarks/graphs.py [--large]
-"""
+"""Graph sweeps beside SciPy's sparse kernels, and their growth with the number of edges."""
 
 import time
 

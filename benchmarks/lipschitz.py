@@ -1,9 +1,7 @@
 """How tight the Lipschitz bounds are on trained models, and what they cost."""
 
 import math
-import runpy
 from itertools import pairwise
-from pathlib import Path
 
 import torch
 from harness import compare, markdown, print_header
@@ -79,11 +77,6 @@ def tightness() -> None:
             dn.lipschitz_bound(net, tight=True),
         )
         print(markdown(name, *(f"{float(figure):,.1f}" for figure in figures)), flush=True)
-
-
-def radius() -> None:
-    print()
-    runpy.run_path(str(Path(__file__).parents[1] / "examples" / "robust_digits.py"))
 
 
 def cost() -> None:

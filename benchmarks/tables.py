@@ -1,7 +1,4 @@
-"""Reading a table of a million rows, beside pandas.
-
-python benchmarks/run.py tables
-"""
+"""Reading a table of a million rows, beside pandas."""
 
 import tempfile
 from functools import partial
