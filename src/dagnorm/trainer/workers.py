@@ -23,8 +23,8 @@ def workers(n_jobs: int | None) -> Iterator[RunAll]:
     Each task multiplies matrices on one thread, so its result does not depend on ``n_jobs``.
     None stands for every core, or for the share that a joblib worker was given.
     """
-    backend, configured = joblib.parallel.get_active_backend(prefer="threads")
-    n_jobs = n_jobs or configured
+    backend, _ = joblib.parallel.get_active_backend(prefer="threads")
+    n_jobs = n_jobs or joblib.parallel.get_active_backend()[1]  # with a preference it answers 1
     with _libraries().limit(limits=1, user_api="blas"):
         if not getattr(backend, "supports_sharedmem", False):
             with joblib.Parallel(n_jobs or -1) as parallel:
