@@ -2,21 +2,39 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any, TypeVar
-
-import numba
 
 T = TypeVar("T")
 
 _WORK_PER_THREAD = 2_000_000  # multiply-adds; below this a thread costs more than it saves
 
 
-def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Compile on first use, without the GIL, and keep the result on disk if there is a place."""
-    try:
-        return numba.njit(function, nogil=True, cache=True, **options)
-    except RuntimeError:  # neither the install nor the home folder can be written
-        return numba.njit(function, nogil=True, **options)
+class Kernel:
+    """Compiles on first use, without the GIL, and keeps the result on disk if there is a place.
+
+    Numba is imported only then, since that takes longer than measuring a ResNet.
+    """
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        self._function, self._options = function, options
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._compiled(*arguments)
+
+    @property
+    def _numba_type_(self) -> Any:
+        """Numba asks for this where one kernel calls another."""
+        return self._compiled._numba_type_
+
+    @cached_property
+    def _compiled(self) -> Any:
+        from numba import njit
+
+        try:
+            return njit(self._function, nogil=True, cache=True, **self._options)
+        except RuntimeError:  # neither the install nor the home folder can be written
+            return njit(self._function, nogil=True, **self._options)
 
 
 def on_threads(task: Callable[[int, int], T], items: int, work: int) -> list[T]:
@@ -26,7 +44,9 @@ def on_threads(task: Callable[[int, int], T], items: int, work: int) -> list[T]:
     second OpenMP runtime beside torch's. Its ``NUMBA_NUM_THREADS`` is still the limit, and
     joblib sets that in its workers.
     """
-    parts = min(items, numba.config.NUMBA_NUM_THREADS, work // _WORK_PER_THREAD)
+    from numba import config
+
+    parts = min(items, config.NUMBA_NUM_THREADS, work // _WORK_PER_THREAD)
     if parts <= 1:
         return [task(0, items)]
     ends = [items * part // parts for part in range(parts + 1)]

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
-from dagnorm.graph.compiled import kernel
+from dagnorm.graph.compiled import Kernel
 from dagnorm.graph.edges import EdgeTable, Positions, real_array
 
 # Unsigned, so that Numba emits no test for a negative index.
@@ -111,7 +111,7 @@ def _cycle_error(edges: EdgeTable, cycle: CsrIndices) -> DagnormError:
     )
 
 
-@kernel
+@Kernel
 def _group(heads: CsrIndices, starts: CsrIndices, edge: CsrIndices) -> None:
     """Counting sort. Filling row r moves ``starts[r + 1]`` from its beginning to its end."""
     for head in heads:
@@ -123,7 +123,7 @@ def _group(heads: CsrIndices, starts: CsrIndices, edge: CsrIndices) -> None:
         starts[head + 1] += 1
 
 
-@kernel
+@Kernel
 def _sort(starts: CsrIndices, tail: CsrIndices) -> tuple[CsrIndices, CsrIndices]:
     """Depth-first search against the edges. Return each node's row, and a cycle if there is one."""
     count = len(starts) - 1
@@ -157,7 +157,7 @@ def _sort(starts: CsrIndices, tail: CsrIndices) -> tuple[CsrIndices, CsrIndices]
     return row, cursor[:0]
 
 
-@kernel
+@Kernel
 def _longest(starts: CsrIndices, tail: CsrIndices, length: Floats, best: Floats) -> None:
     for r in range(len(best)):
         for slot in range(starts[r], starts[r + 1]):

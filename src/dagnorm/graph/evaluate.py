@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
-from dagnorm.graph.compiled import kernel, on_threads
+from dagnorm.graph.compiled import Kernel, on_threads
 from dagnorm.graph.csr import CsrIndices, SortedEdges
 from dagnorm.graph.edges import RELU, Positions, real_array
 
@@ -87,7 +87,7 @@ class _Tile:
         _propagate(*self.slots, self.z)
 
 
-@partial(kernel, fastmath={"contract"})
+@partial(Kernel, fastmath={"contract"})
 def _propagate(
     starts: CsrIndices, tail: CsrIndices, kind: NDArray[np.uint8], weight: Floats, z: Floats
 ) -> None:
@@ -107,7 +107,7 @@ def _propagate(
             z[row, j] = total[j]
 
 
-@partial(kernel, fastmath={"contract", "reassoc"})
+@partial(Kernel, fastmath={"contract", "reassoc"})
 def _pull_back(
     starts: CsrIndices,
     tail: CsrIndices,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
-from dagnorm.graph.compiled import kernel
+from dagnorm.graph.compiled import Kernel
 from dagnorm.graph.csr import CsrIndices, SortedEdges
 from dagnorm.graph.edges import RELU, EdgeTable, NodeName
 from dagnorm.graph.symbol import factors, masses, start_masses
@@ -125,7 +125,7 @@ def _path(
     return GraphPath(nodes, tuple(route), int((edges.kind[chosen] == RELU).sum()), mass)
 
 
-@kernel
+@Kernel
 def _descend(
     starts: CsrIndices, tail: CsrIndices, through: Floats, row: int
 ) -> tuple[Slots, Slots, Slots, Floats]:

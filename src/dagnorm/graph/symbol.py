@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
-from dagnorm.graph.compiled import kernel
+from dagnorm.graph.compiled import Kernel
 from dagnorm.graph.csr import Csr, CsrIndices, SortedEdges
 from dagnorm.graph.edges import RELU, EdgeTable, Positions
 from dagnorm.magnitude import Magnitudes
@@ -111,19 +111,19 @@ def _run(
     return Magnitudes(value[wanted], exponent[wanted])
 
 
-@kernel
+@Kernel
 def _power(factor: float, q: float) -> float:
     if q == 1:
         return factor
     return factor * factor if q == 2 else factor**q
 
 
-@kernel
+@Kernel
 def _shifted(value: float, shift: int) -> float:
     return math.ldexp(value, max(shift, -2200))  # ldexp takes 32 bits
 
 
-@kernel
+@Kernel
 def _wide_power(factor: float, q: float) -> tuple[float, int]:
     """Return ``factor**q`` as a value within the safe range and an exponent."""
     plain = _power(factor, q)
@@ -137,7 +137,7 @@ def _wide_power(factor: float, q: float) -> tuple[float, int]:
     return 2.0 ** (rest - math.floor(rest)), whole + math.floor(rest)
 
 
-@kernel
+@Kernel
 def _sweep(
     starts: CsrIndices,
     tail: CsrIndices,

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.sparse import coo_array, csr_array, diags_array
 
 from dagnorm.arrays import Floats
 from dagnorm.graph import RELU, Graph, symbol
@@ -36,6 +35,8 @@ class NeuronChanges(Changes):
 
     def last_layer(self) -> tuple[Floats, Change] | None:
         """Write nodes as the sums that they are, from the outputs back, until several mix."""
+        from scipy.sparse import csr_array, diags_array
+
         edges, size = self.edges, len(self.level)
         moving = self.level[edges.source] >= 0
         opaque = np.zeros(size, bool)
@@ -83,6 +84,8 @@ class NeuronChanges(Changes):
 
     def _block_norm(self, block: Positions) -> Magnitude:
         """Bound the spectral norm of some edges. Those of ReLUs have weight 1."""
+        from scipy.sparse import coo_array
+
         edges, weights = self.edges, self.edges.weight[block]
         _, rows = np.unique(edges.target[block], return_inverse=True)
         _, columns = np.unique(edges.source[block], return_inverse=True)

@@ -13,7 +13,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from dagnorm.graph.compiled import kernel
+from dagnorm.graph.compiled import Kernel
 from dagnorm.trainer.lanes import (
     WIDTH,
     larger,
@@ -256,4 +256,4 @@ def _loop(
             offsets[k] = offset - min(max(offset, -pace * strength), pace * strength)
 
 
-_train = kernel(_loop, **_OPTIONS)
+_train = Kernel(_loop, **_OPTIONS)
