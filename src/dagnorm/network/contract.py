@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dagnorm.network.maps import Map
 from dagnorm.network.position_classes import Shape
+from dagnorm.network.products import times_transposed
 from dagnorm.network.readers import MeanReader, RowReader, RowView, TableReader
 from dagnorm.network.windows import ENTRIES_AT_ONCE
 
@@ -59,7 +60,7 @@ class Contract(Map):
     def forward(self, x: Tensor, w: Tensor) -> Tensor:
         if self.multiplies_first:
             by_tap = _swapped(w.reshape(1, -1), w.numel() // self.taps).view(-1, self.channels)
-            operands = self.source.rows(x), by_tap.to(x.dtype).abs().T
+            operands = self.source.rows(x), _in_scratch(by_tap, x.dtype, torch.abs)
             return self.target.tensor([cast(TableReader, self.reader).summed(*operands)])
         runs = (read for _, read in self.reader.read(self.source.rows(x)))
         if self.depthwise:
@@ -68,7 +69,7 @@ class Contract(Map):
         parts = []
         for read in runs:
             columns = self._columns(read)
-            pieces = [columns @ block.mT for _, block in self._blocks(w, x.dtype)]
+            pieces = [times_transposed(columns, block) for _, block in self._blocks(w, x.dtype)]
             parts.append(self._ungrouped(pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)))
         return self.target.tensor(parts)
 
@@ -124,9 +125,7 @@ class Contract(Map):
         whole = self.step == self.matrix[-2]
         for start in range(0, self.matrix[-2], self.step):
             part = slice(start, start + self.step)
-            block = w if whole else w[..., part, :]
-            into = _scratch(block, dtype)
-            yield part, function(block if w.dtype == dtype else into.copy_(block), out=into)
+            yield part, _in_scratch(w if whole else w[..., part, :], dtype, function)
 
     def _columns(self, read: Tensor) -> Tensor:
         """Put what was read in the order of the weights."""
@@ -150,6 +149,11 @@ def _swapped(matrix: Tensor, outer: int) -> Tensor:
         image = matrix.reshape(1, rows, 1, width).permute(0, 3, 1, 2)
         return torch.native_channel_shuffle(image, outer).permute(0, 2, 3, 1).reshape(rows, width)
     return matrix.reshape(rows, outer, -1).mT.reshape(rows, width)
+
+
+def _in_scratch(w: Tensor, dtype: torch.dtype, function: Any) -> Tensor:
+    into = _scratch(w, dtype)
+    return function(w if w.dtype == dtype else into.copy_(w), out=into)
 
 
 def _scratch(like: Tensor, dtype: torch.dtype) -> Tensor:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dagnorm.network.position_classes import Reading, Shape
+from dagnorm.network.products import times_transposed
 from dagnorm.network.windows import ENTRIES_AT_ONCE, blocks
 
 _ALL = slice(None)
@@ -99,11 +100,9 @@ class TableReader(RowReader):
         return total[:-1].view(-1, columns)
 
     def summed(self, rows: Tensor, matrix: Tensor) -> Tensor:
-        """Multiply the rows by a matrix with columns for each tap, and sum what the taps read."""
-        products = rows.new_empty(self.inputs + 1, matrix.shape[1])
-        torch.mm(rows, matrix, out=products[:-1])
-        products[-1].zero_()
-        pieces = products.view(-1, matrix.shape[1] // self.taps).index_select(0, self._pieces)
+        """Multiply the rows by a matrix with rows for each tap, and sum what the taps read."""
+        products = times_transposed(torch.constant_pad_nd(rows, (0, 0, 0, 1)), matrix)
+        pieces = products.view(-1, len(matrix) // self.taps).index_select(0, self._pieces)
         return pieces.view(self.outputs, self.taps, -1).sum(1)
 
     @cached_property
