@@ -17,7 +17,7 @@ import pyarrow.csv as arrow_csv
 from charset_normalizer import from_bytes
 
 from dagnorm.errors import DagnormError, notify
-from dagnorm.tables.grid import Grid, assemble, head_of
+from dagnorm.tables.grid import MAX_CELLS, Grid, assemble, head_of
 from dagnorm.tables.header import NumberedRow, fitness
 from dagnorm.wording import argument
 
@@ -36,7 +36,8 @@ def read_delimited(grid: Grid, data: bytes, expected: Sequence[str]) -> Grid:
     grid = max(ways, key=lambda way: _fitness(way, data, expected))
 
     def at_once(line: int, width: int) -> Sequence[Any] | None:
-        grid.check_size(data.count(b"\n") - line, width)
+        if len(data) > MAX_CELLS:  # a cell takes a byte at least, and counting lines is slow
+            grid.check_size(data.count(b"\n") - line, width)
         return _by_arrow(data, grid.separator, line, width)
 
     # The strict reader would take a space after a closing quote for a stray quote.
