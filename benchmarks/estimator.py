@@ -2,7 +2,8 @@
 
 import time
 from functools import cache, partial
-from statistics import geometric_mean
+from statistics import geometric_mean, median
+from timeit import timeit
 
 import datasets
 import numpy as np
@@ -36,11 +37,12 @@ def warm_up():
 
 
 def trial(name, model, prepare=lambda X: X):
-    """Return the test MSE or log loss, and the seconds of the fit."""
+    """Return the test MSE or log loss, and the seconds of the fit. A short one is repeated."""
     X, X_test, y, y_test = split(name)
-    X, X_test, start = prepare(X), prepare(X_test), time.perf_counter()
-    model.fit(X, y)
-    seconds = time.perf_counter() - start
+    X, X_test, times = prepare(X), prepare(X_test), []
+    while sum(times) < 4:
+        times.append(timeit(lambda: model.fit(X, y), number=1))
+    seconds = median(times)
     if name in CLASSIFIED:
         return log_loss(y_test, model.predict_proba(X_test)), seconds
     return mean_squared_error(y_test, model.predict(X_test)), seconds

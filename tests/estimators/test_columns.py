@@ -76,7 +76,7 @@ def test_only_clipping_that_matters_gets_a_notice():
 )
 def test_a_date_gives_its_trend_weekday_and_time_of_year(spell):
     dates = pd.Series(pd.date_range("2010", "2020")).sample(1500, random_state=0)
-    y = (dates.dt.weekday > 4) + np.sin(dates.dt.dayofyear / 58.1) + dates.dt.year / 4
+    y = (dates.dt.weekday > 4) + np.sin(dates.dt.day_of_year / 58.1) + dates.dt.year / 4
     X = spell(dates).to_frame("day")
     model = dn.PathNormRegressor(**QUICK).fit(X[:1000], y[:1000])
     assert model.score(X[1000:], y[1000:]) > 0.98
