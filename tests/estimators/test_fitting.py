@@ -34,6 +34,15 @@ def test_rows_of_weight_zero_change_nothing():
     np.testing.assert_array_equal(spoilt.predict(X), clean.predict(X))
 
 
+def test_a_small_table_of_collinear_columns_gets_more_steps():
+    rng = np.random.default_rng(0)
+    common, own = rng.normal(size=(1150, 1)), rng.normal(size=(1150, 6))
+    X, y = common + 0.03 * own, own[:, 0] - own[:, 1]
+    default, few = (dn.PathNormRegressor(steps=s).fit(X[:150], y[:150]) for s in (None, 73))
+    errors = [1 - model.score(X[150:], y[150:]) for model in (default, few)]
+    assert errors[0] < min(0.1, errors[1] / 2), errors
+
+
 def test_groups_keep_validation_from_rewarding_memory():
     rng, groups = np.random.default_rng(0), np.repeat(np.arange(60), 8)
     X, y = rng.random((60, 8))[groups], rng.random(60)[groups]

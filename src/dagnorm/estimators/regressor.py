@@ -31,7 +31,7 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
         width: The ReLUs of each network that is trained, or of each fully connected layer.
         depth: The hidden layers or blocks, but for ``"two_layer"``.
         folds: The folds of the cross-validation. The model is a mean of their networks.
-        steps: The optimiser's steps at each λ. By default they grow with the rows.
+        steps: The optimiser's steps at each λ. By default they grow with the rows, and with need.
         holdout: The share of rows set aside, which give ``certificate_`` and the intervals.
         x_range: ``(low, high)`` for all numeric columns, or a dict of such pairs by column.
         y_range: ``(low, high)`` for the labels. Values are clipped to their ranges.

@@ -16,7 +16,7 @@ from dagnorm.estimators.model import Model, Outcome
 from dagnorm.tables.encoding import Encoding
 from dagnorm.trainer.context import ladder
 from dagnorm.trainer.minimise import minimise
-from dagnorm.trainer.problem import Regulariser
+from dagnorm.trainer.problem import MOST_STEPS, Regulariser
 from dagnorm.trainer.surgery import laid_out, on_other_inputs, weighted_sum
 from dagnorm.trainer.validation import Walk, blend
 
@@ -83,6 +83,10 @@ def fit_validated(context: FitContext, encoding: Encoding, *, refine: bool) -> O
     coarse = _COARSE_RAMPS if count <= 30 else _COARSE_RAMPS // 3 if count <= 200 else 0
     smooth = encoding.refined(context.values, [coarse * refine] * count)
     searches = [_search(context, smooth, _SMOOTH, np.ones((folds, count)))]
+    trainer, shallow = context.trainer, context.spec(smooth, "two_layer")
+    if context.settings.steps is None and searches[0].walk.wants_more_steps(trainer, shallow):
+        context = replace(context, trainer=replace(trainer, steps=MOST_STEPS))
+        searches = [_search(context, smooth, _SMOOTH, np.ones((folds, count)))]
     for style in _SHARP:
         found = searches[-1].effects()
         fine = encoding.refined(context.values, _ramps(found.mean(axis=0), refine))

@@ -9,6 +9,7 @@ from typing import Any
 
 from dagnorm.bounds.arguments import check_delta
 from dagnorm.errors import DagnormError, first_line, suggestion
+from dagnorm.trainer.problem import MOST_STEPS
 from dagnorm.trainer.spec import ARCHITECTURES, NetworkSpec
 from dagnorm.wording import argument
 
@@ -86,7 +87,7 @@ class Settings:
 
     def steps_for(self, n: int) -> int:
         """Return the optimiser's steps at each λ."""
-        return int(self.steps or min(max(round(6 * math.sqrt(n)), 20), 1000))
+        return int(self.steps or min(max(round(6 * math.sqrt(n)), 20), MOST_STEPS))
 
 
 def _check_device(device: Any) -> None:

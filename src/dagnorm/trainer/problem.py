@@ -17,6 +17,8 @@ from dagnorm.trainer.weights import Weights
 
 Float32s = NDArray[np.float32]
 
+MOST_STEPS = 1000
+"""At each λ, unless the user asks for more."""
 BETAS = 0.9, 0.99
 EPSILON = 1e-8
 TINY = 1e-25

@@ -17,13 +17,14 @@ from dagnorm.arrays import Floats
 from dagnorm.trainer.context import Trainer
 from dagnorm.trainer.descent import descend
 from dagnorm.trainer.path import LambdaPath
-from dagnorm.trainer.problem import Problem, Regulariser
+from dagnorm.trainer.problem import MOST_STEPS, Problem, Regulariser
 from dagnorm.trainer.spec import NetworkSpec
 from dagnorm.trainer.surgery import laid_out, path_price
 from dagnorm.trainer.weights import Weights
 
 _NOISE = 1.005  # errors that differ by less than this factor count as level
 _BLEND_PARTS = 8
+_TRIAL_LENGTH, _FAR_BETTER = 3, 0.85
 _PRICE_OF_A_WALK = 1.005  # each one in a blend makes the model larger, and must earn that
 
 
@@ -103,6 +104,16 @@ class Walk:
             if len(errors) > 2 and (rises or _NOISE * min(errors) > min(errors[:-2])):
                 break
         return self
+
+    def wants_more_steps(self, trainer: Trainer, spec: NetworkSpec) -> bool:
+        """Whether a longer run at a lower λ validates far better, as with collinear columns."""
+        if _TRIAL_LENGTH * trainer.steps > MOST_STEPS:
+            return False
+        seeds = np.random.default_rng(0)  # so that the later seeds do not depend on this trial
+        longer = replace(trainer, steps=_TRIAL_LENGTH * trainer.steps, seeds=seeds)
+        best = self.best
+        trial = replace(self, stops=[]).take(longer, spec, [best.lam / 9], best.members).best
+        return trial.beats(best) and trial.error < _FAR_BETTER * best.error
 
     def laid_into(self, spec: NetworkSpec) -> Walk:
         """Return a walk of two-layer networks as the same functions in another architecture."""
