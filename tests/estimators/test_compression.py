@@ -13,7 +13,7 @@ import dagnorm as dn
 from dagnorm.estimators.compression import decode, with_ranked_levels
 from dagnorm.estimators.compression.arithmetic import geometric, natural, subset
 from dagnorm.estimators.compression.code import Code
-from dagnorm.estimators.compression.ridges import Ridges, Sample
+from dagnorm.estimators.compression.ridges import Ridges, SearchRows
 from dagnorm.estimators.compression.rounding import Rounder
 from dagnorm.tables.encoding import Encoding
 from dagnorm.trainer.losses import SquaredLoss
@@ -72,7 +72,7 @@ def test_the_options_of_a_choice_lie_side_by_side(choices):
 
 def test_a_knot_far_left_of_the_rows_is_rounded_without_moving_the_line():
     x = np.linspace(-1, 1, 500)[None]
-    sample = Sample(x, 0.25 * x, np.full(500, 1 / 500), SquaredLoss())
+    sample = SearchRows(x, 0.25 * x, np.full(500, 1 / 500), SquaredLoss())
     line = Ridges(
         np.ones((1, 1)), np.array([0]), np.array([-40.0]), np.array([[0.25]]), np.array([-10.0])
     )

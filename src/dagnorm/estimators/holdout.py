@@ -8,14 +8,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from dagnorm.arrays import Floats
+from dagnorm.arrays import Floats, Mask
 from dagnorm.bounds.arguments import number
 from dagnorm.certificates.copies import times_copied
 from dagnorm.errors import DagnormError
 from dagnorm.estimators.seen import mixed
 from dagnorm.wording import argument
-
-Mask = NDArray[np.bool_]
 
 FEWEST_TRAINING_ROWS = 10
 BY_GROUP = (

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 
-from dagnorm.arrays import Floats, on_host
+from dagnorm.arrays import Floats, Mask, on_host
 from dagnorm.errors import DagnormError, UnsupportedModelError
 from dagnorm.frontends.torch.snapshot import Snapshot
 from dagnorm.magnitude import Magnitude
 from dagnorm.measure.allocation import layer_scores
 from dagnorm.measure.maskable import maskable
-from dagnorm.measure.prunable import Ends, Mask, Prunable, Spared, corners, mask_weight
+from dagnorm.measure.prunable import Ends, Prunable, Spared, corners, mask_weight
 from dagnorm.network import Network
 from dagnorm.network.constants import Constant
 from dagnorm.network.core import current_dag

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dagnorm.arrays import Floats
+from dagnorm.arrays import Floats, Mask
 from dagnorm.errors import DagnormError
 from dagnorm.graph import PARAM, RELU, Graph, paths, symbol
 from dagnorm.graph.edges import Positions
@@ -15,7 +15,7 @@ from dagnorm.magnitude import Magnitude, Magnitudes
 from dagnorm.measure.allocation import Totals, layer_scores
 from dagnorm.measure.neuron_changes import NeuronChanges
 from dagnorm.measure.protocol import Measurable, Per
-from dagnorm.measure.prunable import Mask, Prunable, Spared, corners, mask_weight
+from dagnorm.measure.prunable import Prunable, Spared, corners, mask_weight
 from dagnorm.measure.results import LayerMass, Summary
 from dagnorm.network.attribution import NO_SHARES
 from dagnorm.network.rule import Rule

@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.nn.utils import prune as masking
 
-from dagnorm.arrays import Floats
+from dagnorm.arrays import Floats, Mask
 from dagnorm.magnitude import Magnitude
 
-Mask = NDArray[np.bool_]
 Spared = str | nn.Module | nn.Parameter
 Ends = tuple[Floats, Floats]
 

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from dagnorm.arrays import Floats
+from dagnorm.arrays import Floats, Mask
 from dagnorm.errors import DagnormError, UnsupportedModelError
 from dagnorm.magnitude import Magnitude
-from dagnorm.measure.prunable import Mask, Prunable, Spared
+from dagnorm.measure.prunable import Prunable, Spared
 from dagnorm.measure.subject import Subject, measurable
 from dagnorm.network.rule import Rule
 from dagnorm.ranges import Range

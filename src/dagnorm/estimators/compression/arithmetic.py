@@ -49,7 +49,7 @@ def write(choices: Iterable[Choice]) -> str:
     return f"{first:0{bits}b}"
 
 
-class Reader:
+class BitReader:
     """Reads choices back, in the order in which they were written."""
 
     def __init__(self, bits: str) -> None:

@@ -24,8 +24,8 @@ from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
 from dagnorm.estimators.compression.arithmetic import (
+    BitReader,
     Choice,
-    Reader,
     geometric,
     length,
     natural,
@@ -113,7 +113,7 @@ class Code:
 
     def decode(self, bits: str) -> Ridges:
         """Read coded ridges, on all features, from the start of ``bits``."""
-        reader = Reader(bits)
+        reader = BitReader(bits)
         directions = np.zeros((reader.geometric(), sum(self.sizes)))
         owners, places, rises = [], [], []
         for unit, direction in enumerate(directions):
@@ -136,7 +136,7 @@ def _members(members: Sequence[int], among: int, least: int) -> Iterator[Choice]
     yield from (uniform(len(members) - least, among + 1 - least), subset(members, among))
 
 
-def _read_members(reader: Reader, among: int, least: int) -> list[int]:
+def _read_members(reader: BitReader, among: int, least: int) -> list[int]:
     return reader.subset(reader.uniform(among + 1 - least) + least, among)
 
 
@@ -147,7 +147,7 @@ def _vector(values: Floats, least: int) -> Iterator[Choice]:
         yield from number_choices(values[member])
 
 
-def _read_vector(reader: Reader, size: int, least: int) -> Floats:
+def _read_vector(reader: BitReader, size: int, least: int) -> Floats:
     values = np.zeros(size)
     for member in _read_members(reader, size, least):
         sign, index = _read_sign(reader), reader.geometric()
@@ -171,10 +171,10 @@ def fraction_choices(value: float) -> Iterator[Choice]:
     yield from (geometric(bottom.bit_length() - 1), uniform(top // 2, max(bottom // 2, 1)))
 
 
-def _read_fraction(reader: Reader) -> float:
+def _read_fraction(reader: BitReader) -> float:
     digits = reader.geometric()
     return (2 * reader.uniform(2 ** (digits - 1)) + 1) / 2**digits if digits else 0.0
 
 
-def _read_sign(reader: Reader) -> int:
+def _read_sign(reader: BitReader) -> int:
     return 1 - 2 * reader.uniform(2)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
 from dagnorm.estimators.compression.growth import Found, Search, best_of
-from dagnorm.estimators.compression.ridges import Ridges, Sample
+from dagnorm.estimators.compression.ridges import Ridges, SearchRows
 from dagnorm.estimators.compression.table_code import code_for, decode, rank_weights
 from dagnorm.estimators.context import FitContext
 from dagnorm.estimators.model import Model, Outcome
@@ -97,7 +97,7 @@ def _search(
     basis = np.vstack([own[:, None] == np.arange(encoding.size), ranks[ranked]])
     weights = problem.weights / problem.weights.sum()
     x = np.ascontiguousarray((problem.x @ basis.T).T, np.float64)
-    many = Sample(x, np.ascontiguousarray(problem.targets.T), weights, problem.loss)
+    many = SearchRows(x, np.ascontiguousarray(problem.targets.T), weights, problem.loss)
     few = many.first_rows(max(_FITTED_ROWS // min(outputs, 3), 1500))
     code = replace(code_for(encoding, outputs), kept=tuple(kept.tolist()))
     delta = settings.delta * (0.4 if context.labels.task == "regression" else 0.25)

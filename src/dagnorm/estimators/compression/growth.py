@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dagnorm import bounds
-from dagnorm.arrays import Floats
+from dagnorm.arrays import Floats, Mask
 from dagnorm.bounds.bets import LOG_WEIGHTS, RATES
 from dagnorm.estimators.compression.code import Code
-from dagnorm.estimators.compression.ridges import Mask, Ridges, Sample
+from dagnorm.estimators.compression.ridges import Ridges, SearchRows
 from dagnorm.estimators.compression.rounding import Rounder
 from dagnorm.trainer.losses import IDENTITY
 
@@ -47,8 +47,8 @@ def best_of(*found: Found) -> Found:
 class Search:
     """Fits on ``few`` rows and judges on ``many``, for a bound on ``n`` rows at this ``delta``."""
 
-    few: Sample
-    many: Sample
+    few: SearchRows
+    many: SearchRows
     code: Code
     n: int
     delta: float
@@ -56,7 +56,7 @@ class Search:
     rng: np.random.Generator
     _explored: set[bytes] = field(default_factory=set, init=False)
 
-    def _bound(self, outputs: Floats, sample: Sample, bits: float) -> float:
+    def _bound(self, outputs: Floats, sample: SearchRows, bits: float) -> float:
         """Return the kl bound on errors, or nearly the betting bound: that of its best one bet."""
         if sample.loss.link != IDENTITY:
             if len(outputs) == 1:
@@ -89,7 +89,7 @@ class Search:
         return max((more - less) / unit / 1.3, 0.1 / self.n)
 
     def rounded(
-        self, ridges: Ridges, bits: float, thrift: float = 1, sample: Sample | None = None
+        self, ridges: Ridges, bits: float, thrift: float = 1, sample: SearchRows | None = None
     ) -> Found:
         rounder = Rounder(sample or self.few, self.code, thrift * self._price(ridges, bits))
         return self.judged(rounder(ridges))

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dagnorm.arrays import Floats
+from dagnorm.arrays import Floats, Mask
 from dagnorm.trainer.losses import IDENTITY, Loss
 
-Mask = NDArray[np.bool_]
 _DAMPING = 1e-6  # of the curvature along each weight, so that redundant weights stay finite
 _RIDGE = 1e-9
 
@@ -99,7 +98,7 @@ class Slope(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class SearchRows:
     """Features (d, rows), targets (outputs, rows), and row weights that add up to 1."""
 
     x: Floats
@@ -111,9 +110,11 @@ class Sample:
     def spreads(self) -> Floats:
         return self.x.std(axis=1)
 
-    def first_rows(self, rows: int) -> Sample:
+    def first_rows(self, rows: int) -> SearchRows:
         weights = self.weights[:rows] / self.weights[:rows].sum()
-        return Sample(self.x[:, :rows].copy(), self.targets[:, :rows].copy(), weights, self.loss)
+        return SearchRows(
+            self.x[:, :rows].copy(), self.targets[:, :rows].copy(), weights, self.loss
+        )
 
     def risk(self, outputs: Floats) -> float:
         return float(self.loss.errors(outputs.T, self.targets.T) @ self.weights)

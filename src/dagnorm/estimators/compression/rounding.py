@@ -7,22 +7,21 @@ risk's curvature says (the rule of Hassibi and Stork's Optimal Brain Surgeon).
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
 
-from dagnorm.arrays import Floats
+from dagnorm.arrays import Floats, Mask
 from dagnorm.estimators.compression.arithmetic import length
 from dagnorm.estimators.compression.code import Code, fraction_choices, number_choices
-from dagnorm.estimators.compression.ridges import Mask, Ridges, Sample
+from dagnorm.estimators.compression.ridges import Ridges, SearchRows
 
 _SCALES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48)  # for a direction's anchor
 _MOST_DIGITS = 8
 _PRUNING_ROUNDS = 8
 _SURPRISE = 20  # bits' worth of risk that the curvature may fail to foretell
-Options = Callable[[float], Iterable[tuple[float, float]]]
 """Gives the values that the code has near a real one, each with its bits."""
 
 
@@ -67,7 +66,7 @@ class _Quadratic:
 class Rounder:
     """Rounds networks for a code, where one bit is worth ``price`` of the sample's risk."""
 
-    sample: Sample
+    sample: SearchRows
     code: Code
     price: float
 
@@ -76,7 +75,7 @@ class Rounder:
         ridges = self._pruned(ridges)
         return self._with_short_numbers(self._with_whole_directions(ridges))
 
-    def _around(self, sample: Sample, ridges: Ridges, free: Mask) -> _Quadratic:
+    def _around(self, sample: SearchRows, ridges: Ridges, free: Mask) -> _Quadratic:
         ridges = sample.fitted(ridges, free, self.price / 2)
         inverse = (
             np.linalg.inv(sample.derivatives(ridges, free)[1]) if free.any() else np.zeros((0, 0))
