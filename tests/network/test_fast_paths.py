@@ -142,3 +142,9 @@ def test_a_power_that_spreads_the_weights_too_far_is_refused():
     assert dn.path_norm(model, (200,), q=100) > np.abs(model.weight.detach().numpy()).max()
     with pytest.raises(dn.DagnormError, match="smaller q"):
         dn.path_norm(model, (200,), q=1e5)
+
+
+@pytest.mark.parametrize("layer", [nn.Tanh(), nn.MaxPool1d(4)])
+def test_a_base_whose_factor_overflows_is_named(layer):
+    with pytest.raises(dn.DagnormError, match="Use a smaller base"):
+        dn.weighted_path_norm(layer, (1, 4), base=1e308)

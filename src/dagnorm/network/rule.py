@@ -1,8 +1,10 @@
 """The substitutions that turn a network into its symbol, one for each question."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from dagnorm.errors import DagnormError
 from dagnorm.graph.symbol import check_base_and_q
 
 
@@ -46,15 +48,26 @@ class Rule:
     def offset(self, activation: ActivationRule) -> Any:
         """``c0`` in an activation's symbol ``p → c0 + c1 p``."""
         if self.question == "norm":
-            return abs(activation.at_zero) + self.base * activation.moment
+            return abs(activation.at_zero) + self._times_base(activation.moment)
         return abs(activation.at_zero)
 
     def gain(self, activation: ActivationRule) -> Any:
         """``c1`` in an activation's symbol ``p → c0 + c1 p``."""
         if self.question == "norm":
-            return abs(activation.slope) + self.base * activation.bend
+            return abs(activation.slope) + self._times_base(activation.bend)
         return activation.lipschitz
 
     def maximum(self, gates: int) -> float:
         """The factor on the summed masses of a maximum that is ``gates`` pairwise ones deep."""
-        return float(self.base**gates) if self.question == "norm" else 1.0
+        if self.question != "norm" or not gates:
+            return 1.0
+        return float(self._times_base(self.maximum(gates - 1)))
+
+    def _times_base(self, factor: Any) -> Any:
+        product = self.base * factor
+        if isinstance(product, float) and product == math.inf > factor:
+            raise DagnormError(
+                f"At base {self.base:g} the factor of one activation or maximum is too large for "
+                "a float. Use a smaller base."
+            )
+        return product
