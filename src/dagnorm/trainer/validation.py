@@ -24,7 +24,7 @@ from dagnorm.trainer.weights import Weights
 
 _NOISE = 1.005  # errors that differ by less than this factor count as level
 _BLEND_PARTS = 8
-_TRIAL_LENGTH, _FAR_BETTER = 3, 0.85
+_BETTER, _FAR_BETTER = 0.85, 0.5
 _PRICE_OF_A_WALK = 1.005  # each one in a blend makes the model larger, and must earn that
 
 
@@ -106,14 +106,20 @@ class Walk:
         return self
 
     def wants_more_steps(self, trainer: Trainer, spec: NetworkSpec) -> bool:
-        """Whether a longer run at a lower λ validates far better, as with collinear columns."""
-        if _TRIAL_LENGTH * trainer.steps > MOST_STEPS:
+        """Whether longer runs at lower λ validate far better, as with collinear columns.
+
+        A short trial, which most tables fail, comes before the costly one.
+        """
+        if 3 * trainer.steps > MOST_STEPS:
             return False
-        seeds = np.random.default_rng(0)  # so that the later seeds do not depend on this trial
-        longer = replace(trainer, steps=_TRIAL_LENGTH * trainer.steps, seeds=seeds)
-        best = self.best
-        trial = replace(self, stops=[]).take(longer, spec, [best.lam / 9], best.members).best
-        return trial.beats(best) and trial.error < _FAR_BETTER * best.error
+        seeds = np.random.default_rng(0)  # so that the later seeds do not depend on the trials
+        best = trial = self.best
+        for steps, share in (3 * trainer.steps, _BETTER), (MOST_STEPS, _FAR_BETTER):
+            longer = replace(trainer, steps=steps, seeds=seeds)
+            trial = replace(self, stops=[]).take(longer, spec, [trial.lam / 9], trial.members).best
+            if not (trial.beats(best) and trial.error < share * best.error):
+                return False
+        return True
 
     def laid_into(self, spec: NetworkSpec) -> Walk:
         """Return a walk of two-layer networks as the same functions in another architecture."""
