@@ -43,5 +43,4 @@ def reading():
                 lambda: dn.read_table(path, target="y"),
                 "pandas, told the format",
                 partial(read, path),
-                repeats=3,
             )
