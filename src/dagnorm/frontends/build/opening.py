@@ -1,10 +1,10 @@
 """Opening a model at the ops that have no path norm, which leaves the ReLU network inside it.
 
 A bounded gate passes its operand on. Any other such op is cut: its operands become outputs, and
-its result an input. Both front ends call `open_dag` on a DAG that still holds its refused nodes.
+its result an input. Both front ends hand over a DAG that still holds its refused nodes.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from dagnorm.errors import DagnormError
 from dagnorm.frontends.build import moves, refusal
 from dagnorm.frontends.build.gates import Gated, gated
 from dagnorm.frontends.build.refusal import Refused, Softmax
+from dagnorm.frontends.build.rerun import Rerun, computable
 from dagnorm.network.constants import Constant
 from dagnorm.network.dag import Dag, IntegerInput, Opening
 from dagnorm.network.ops import Affine, Convolution, Input, Linear, Node, Permute, Reshape
@@ -42,7 +43,19 @@ def scaled_and_shifted(
     return Node(Affine((scale or 1.0,), shift), (cut,), cut.shape) if scale or shift else cut
 
 
-def open_dag(dag: Dag, also: Iterable[Node] = ()) -> Dag:
+def opened_or_refused(
+    dag: Dag, also: Iterable[Node], reruns: Mapping[Node, Rerun], *, opens: bool
+) -> Dag:
+    """Refuse what has no path norm, or if it ``opens``, open the network there."""
+    if not opens:
+        refusal.refuse_unsupported(dag, also)
+        return dag
+    if (opened := _open_dag(dag, also)) is not dag:
+        opened.whole = computable(dag, reruns)
+    return opened
+
+
+def _open_dag(dag: Dag, also: Iterable[Node]) -> Dag:
     """Return the opened network, or the same DAG if it needs no opening.
 
     What cannot be cut is refused, along with the refused nodes in ``also``.

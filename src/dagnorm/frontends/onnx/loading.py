@@ -11,8 +11,7 @@ from onnx import ValueInfoProto
 from dagnorm.errors import DagnormError, UnsupportedModelError, notify, suggestion
 from dagnorm.files.disk import PathLike
 from dagnorm.frontends.build import moves, refusal
-from dagnorm.frontends.build.opening import open_dag
-from dagnorm.frontends.build.rerun import computable
+from dagnorm.frontends.build.opening import opened_or_refused
 from dagnorm.frontends.onnx.file import DTYPES, File, holds_floats
 from dagnorm.frontends.onnx.reader import Initializers, Reader
 from dagnorm.frontends.onnx.rows import OneRow, check_rows_apart
@@ -137,12 +136,7 @@ def _supported(dag: Dag, reader: Reader, opens: bool) -> Dag:
         for node in dag.nodes
         if node in reader.uncut
     ]
-    if not opens:
-        refusal.refuse_unsupported(dag, uncut)
-    elif (opened := open_dag(dag, uncut)) is not dag:
-        opened.whole = computable(dag, reader.reruns)
-        return opened
-    return dag
+    return opened_or_refused(dag, uncut, reader.reruns, opens=opens)
 
 
 def _type(info: ValueInfoProto) -> int:

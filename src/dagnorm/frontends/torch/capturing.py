@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from dagnorm.errors import DagnormError, UnsupportedModelError
-from dagnorm.frontends.build import opening, refusal, rerun
+from dagnorm.frontends.build import opening, refusal
 from dagnorm.frontends.torch import check
 from dagnorm.frontends.torch.signature import Signature
 from dagnorm.frontends.torch.snapshot import Snapshot
@@ -121,11 +121,7 @@ class _Capture:
         inputs = self.signature.sample(sandbox.registered, seed=0)
         tracer = Tracer(sandbox, compute=compute)
         dag = tracer.trace(self.signature, inputs)
-        if not self.opens:
-            refusal.refuse_unsupported(dag, tracer.escapes)
-        elif (opened := opening.open_dag(dag, tracer.escapes)) is not dag:
-            opened.whole = rerun.computable(dag, tracer.reruns)
-            dag = opened
+        dag = opening.opened_or_refused(dag, tracer.escapes, tracer.reruns, opens=self.opens)
         if self.checks:
             check.check(self.signature, tracer, dag, inputs)
         return tracer, dag
