@@ -1,5 +1,6 @@
 """Declared ranges: the one reading of every ``x_range`` and ``y_range`` argument."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import NDArray
 
 from dagnorm.arrays import on_host
 from dagnorm.errors import DagnormError
+from dagnorm.wording import argument
 
 Range = Any
 """A pair ``(low, high)``. Each end is a number, or an array that broadcasts to one row."""
@@ -24,4 +26,14 @@ def read_range(
         raise DagnormError(f"{name} must be a pair (low, high), each end {ends}.") from None
     if not (np.isfinite(low).all() and np.isfinite(high).all() and (low <= high).all()):
         raise DagnormError(f"{name} must be finite, with low at most high. Pass (low, high).")
+    return low, high
+
+
+def read_label_range(y_range: Range) -> tuple[float, float]:
+    low, high = map(float, read_range(y_range, (), argument("y_range")))
+    if not 0 < high - low < math.inf:
+        raise DagnormError(
+            f"{argument('y_range')} must have a finite width above 0, not ({low}, {high}). "
+            "Pass the lowest and the highest label that can occur."
+        )
     return low, high

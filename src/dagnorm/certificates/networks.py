@@ -36,16 +36,14 @@ class NetworkPredictor(Predictor):
         self._exact: Network | None = None
         layers = [] if self._module is None else list(self._module.modules())
         self._tensors = [tensor for layer in layers for _, tensor in own_tensors(layer)]
+        self._indexed = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
         if isinstance(model, Network):
-            self._tensors = [c.function() for c in current_dag(model).whole.program if c.name]
+            whole = current_dag(model).whole
+            self._tensors = [c.function() for c in whole.program if c.name]
+            self._indexed = any(isinstance(x.op, IntegerInput) for x in whole.inputs)
         floating = next((t for t in self._tensors if t.is_floating_point()), None)
         self._device = None if floating is None else floating.device
         self._dtype = None if floating is None else floating.dtype
-        self._indexed = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
-        if isinstance(model, Network):
-            self._indexed = any(
-                isinstance(x.op, IntegerInput) for x in current_dag(model).whole.inputs
-            )
         self.noise = max(self.noise, math.sqrt(torch.finfo(self._dtype or torch.float32).eps))
         self.gives_scores = model is self.owner
         self.rows_are_separate = isinstance(model, Graph | Network)

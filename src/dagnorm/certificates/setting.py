@@ -10,7 +10,7 @@ from typing import Any
 from dagnorm.certificates.records import Sample, Task
 from dagnorm.errors import DagnormError
 from dagnorm.magnitude import Magnitude
-from dagnorm.ranges import Range, read_range
+from dagnorm.ranges import Range, read_label_range
 from dagnorm.wording import argument
 
 _NORM_BITS = 36
@@ -56,16 +56,10 @@ class LabelScale:
     def read(cls, y_range: Range | None, offset: float | None) -> LabelScale:
         if y_range is None:
             return cls(offset=offset)
-        with suppress(TypeError, ValueError, RuntimeError):  # read_range explains those
+        with suppress(TypeError, ValueError, RuntimeError):  # read_label_range explains those
             if tuple(y_range) == NO_RANGE and offset is None:
                 return cls(*NO_RANGE, True)
-        low, high = map(float, read_range(y_range, (), argument("y_range")))
-        if not 0 < high - low < math.inf:
-            raise DagnormError(
-                f"{argument('y_range')} must have a finite width above 0, not ({low}, {high}). "
-                "Pass the lowest and the highest label that can occur."
-            )
-        return cls(low, high, True, offset)
+        return cls(*read_label_range(y_range), True, offset)
 
     @property
     def bounded(self) -> bool:

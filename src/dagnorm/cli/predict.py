@@ -57,6 +57,7 @@ def predict(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a prediction for each row of a table, as CSV. Columns are matched by name."""
+    from dagnorm.estimators.labels import class_texts
     from dagnorm.tables.grid import Options
     from dagnorm.tables.reading import as_typed, open_table
     from dagnorm.tables.writing import write_csv
@@ -68,49 +69,50 @@ def predict(
             f"{model} has no calibration rows, which --coverage needs. Fit it again with "
             "dagnorm fit --holdout 0.2, or in Python call calibrate(X, y) and save it."
         )
-    columns = model_columns(estimator)
+    columns, classes = model_columns(estimator), class_texts(estimator)
     grid = open_table(table, list(columns), Options(header, decimal, dayfirst, encoding, sheet))
     kept = {name: grid.verbatim(grid.find(name)) for name in keep or ()}
     rows = as_typed(grid, None, columns, {})
     results = _results(estimator, rows, coverage, explain)
     if output is not None or not as_json:
-        write_csv(_as_table(estimator, kept, results), output or sys.stdout)
+        write_csv(_as_table(estimator, classes, kept, results), output or sys.stdout)
     if as_json:
         lists = {
             key: found.to_dict("list") if key == "explanations" else found.tolist()
             for key, found in results.items()
         }
-        named = {"classes": _classes(estimator), "kept": kept}
+        named = {"classes": classes, "kept": kept}
         lines = {"target": estimator.target_name_, "lines": rows.index.tolist()}
         print_json(lines | lists | {key: value for key, value in named.items() if value})
 
 
 def _results(estimator: Any, rows: pd.DataFrame, coverage: float | None, explain: bool) -> Any:
     """Return each result under its key in the JSON."""
-    classes = _classes(estimator)
+    classifies = hasattr(estimator, "classes_")
     calls = {"predictions": estimator.predict}
-    if classes:
+    if classifies:
         calls["probabilities"] = estimator.predict_proba
     if coverage is not None:
-        key, method = ("sets", "predict_set") if classes else ("intervals", "predict_interval")
+        key, method = ("sets", "predict_set") if classifies else ("intervals", "predict_interval")
         calls[key] = partial(getattr(estimator, method), coverage=coverage)
     if explain:
         calls["explanations"] = estimator.explain
     with warnings.catch_warnings(record=True, action="always", category=DagnormWarning) as notices:
         results = {key: call(rows) for key, call in calls.items()}
-    for message in dict.fromkeys(
-        str(notice.message) for notice in notices
-    ):  # each call repeats them
+    # Each call repeats the notices.
+    for message in dict.fromkeys(str(notice.message) for notice in notices):
         notify(message)
     if results["predictions"].dtype.kind in "mM":  # classes that JSON cannot hold
         results["predictions"] = results["predictions"].astype(str)
     return results
 
 
-def _as_table(estimator: Any, kept: dict[str, list[str]], results: dict[str, Any]) -> pd.DataFrame:
+def _as_table(
+    estimator: Any, classes: list[str], kept: dict[str, list[str]], results: dict[str, Any]
+) -> pd.DataFrame:
     import pandas as pd
 
-    target, classes = estimator.target_name_, _classes(estimator)
+    target = estimator.target_name_
     names = {
         "predictions": ["prediction" if target is None else f"predicted_{target}"],
         "probabilities": [f"probability_{label}" for label in classes],
@@ -127,9 +129,3 @@ def _as_table(estimator: Any, kept: dict[str, list[str]], results: dict[str, Any
             f"The output has a column {name!r} of its own. Rename the one to --keep."
         )
     return pd.concat([pd.DataFrame(kept, index=parts[0].index), *parts], axis=1)
-
-
-def _classes(estimator: Any) -> list[str]:
-    from dagnorm.tables.cells import spelling
-
-    return [str(spelling(label)) for label in getattr(estimator, "classes_", ())]

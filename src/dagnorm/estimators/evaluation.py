@@ -17,10 +17,9 @@ from dagnorm.bounds.formula import finite
 from dagnorm.errors import DagnormWarning
 from dagnorm.estimators.base import PathNormEstimator
 from dagnorm.estimators.baselines import baselines
-from dagnorm.estimators.labels import ClassLabels, read_weights
+from dagnorm.estimators.labels import class_texts, read_weights
 from dagnorm.estimators.model import ROUNDING
 from dagnorm.magnitude import Magnitude
-from dagnorm.tables.cells import spelling
 from dagnorm.tables.frames import as_frame
 
 _TYPES = {"number": "numeric", "category": "categorical", "date": "date"}
@@ -107,9 +106,7 @@ class Evaluation:
     @cached_property
     def classes(self) -> list[str]:
         """The classes as text. A regressor has none."""
-        labels = self.estimator._model.labels
-        known = labels.classes if isinstance(labels, ClassLabels) else ()
-        return [str(spelling(label)) for label in known]
+        return class_texts(self.estimator)
 
     @cached_property
     def scores(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats, Mask
-from dagnorm.bounds.arguments import number
 from dagnorm.certificates.copies import times_copied
 from dagnorm.errors import DagnormError
 from dagnorm.estimators.seen import mixed
@@ -28,14 +28,18 @@ _TOLERATED_SHARE = 0.05  # of the rows: real tables hold a few records that were
 _FEWEST_ORIGINALS = 32  # fewer distinct rows than this may be the levels of one category
 
 
+def check_share(share: Any) -> None:
+    if not (isinstance(share, Real) and 0 <= float(share) < 1):
+        name = argument("holdout")
+        raise DagnormError(f"{name} is a share, from 0 to below 1, not {share!r}. Try 0.2.")
+
+
 def held_rows(n: int, share: float, seed: int, *, groups: Any = None, order: Any = None) -> Mask:
     """Mark about ``share`` of the rows: at random, or whole ``groups``, or the last in ``order``.
 
     Rows with the same group, or the same place in the order, stay on one side.
     """
-    name = argument("holdout")
-    if not 0 <= number(share, name) < 1:
-        raise DagnormError(f"{name} is a share, from 0 to below 1, not {share:g}. Try 0.2.")
+    check_share(share)
     if not share:
         return np.zeros(n, bool)
     if groups is not None and order is not None:
@@ -51,7 +55,7 @@ def held_rows(n: int, share: float, seed: int, *, groups: Any = None, order: Any
     if n - held.sum() < FEWEST_TRAINING_ROWS:
         raise DagnormError(
             f"Training needs {FEWEST_TRAINING_ROWS} rows, and the table has {n:,} with a target, "
-            f"of which the hold-out takes {held.sum():,}. Add rows or lower {name}."
+            f"of which the hold-out takes {held.sum():,}. Add rows or lower {argument('holdout')}."
         )
     return held
 

@@ -16,7 +16,6 @@ from sklearn.utils.validation import check_array, column_or_1d
 from dagnorm.arrays import Floats, on_host
 from dagnorm.certificates.records import Task
 from dagnorm.errors import DagnormError, notify
-from dagnorm.ranges import Range, read_range
 from dagnorm.tables.cells import spelled, spelling
 from dagnorm.tables.frames import with_remedy
 from dagnorm.trainer.losses import LogisticLoss, Loss, SoftmaxLoss, SquaredLoss
@@ -45,16 +44,6 @@ class NumberLabels:
             low, high = low - max(abs(low), 1) / 2, high + max(abs(high), 1) / 2
         if not math.isfinite(high - low):
             raise DagnormError("The labels span more than a float can hold. Rescale them.")
-        return cls(low, high)
-
-    @classmethod
-    def declared(cls, y_range: Range) -> NumberLabels:
-        low, high = map(float, read_range(y_range, (), argument("y_range")))
-        if not 0 < high - low < math.inf:
-            raise DagnormError(
-                f"{argument('y_range')} must have a finite width above 0, not ({low}, {high}). "
-                "Pass the lowest and the highest label that can occur."
-            )
         return cls(low, high)
 
     @property
@@ -203,6 +192,11 @@ class ClassLabels:
 
 
 Labels = NumberLabels | ClassLabels
+
+
+def class_texts(estimator: Any) -> list[str]:
+    """Return a fitted estimator's classes as text. A regressor has none."""
+    return [str(spelling(label)) for label in getattr(estimator, "classes_", ())]
 
 
 def labels_from_json(document: dict[str, Any]) -> Labels:

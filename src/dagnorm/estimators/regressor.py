@@ -13,7 +13,7 @@ from sklearn.base import RegressorMixin
 from dagnorm.arrays import Floats
 from dagnorm.estimators.base import PathNormEstimator
 from dagnorm.estimators.labels import NumberLabels
-from dagnorm.ranges import Range
+from dagnorm.ranges import Range, read_label_range
 
 
 class PathNormRegressor(RegressorMixin, PathNormEstimator):
@@ -125,4 +125,4 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
         y = NumberLabels.read(y, rows)
         if self.y_range is None:
             return NumberLabels.fit(y[encoding]), y
-        return NumberLabels.declared(self.y_range), y
+        return NumberLabels(*read_label_range(self.y_range)), y

@@ -9,6 +9,7 @@ from typing import Any
 
 from dagnorm.bounds.arguments import check_delta
 from dagnorm.errors import DagnormError, first_line, suggestion
+from dagnorm.estimators.holdout import check_share
 from dagnorm.trainer.problem import MOST_STEPS
 from dagnorm.trainer.spec import ARCHITECTURES, NetworkSpec
 from dagnorm.wording import argument
@@ -59,11 +60,7 @@ class Settings:
                 f"{_LARGEST_GAIN:g}, which training cannot balance. Lower {argument('base')} or "
                 f"{argument('depth')}."
             )
-        if not (isinstance(self.holdout, Real) and 0 <= float(self.holdout) < 1):
-            raise DagnormError(
-                f"{argument('holdout')} is a share, from 0 to below 1, not {self.holdout!r}. "
-                "Try 0.2."
-            )
+        check_share(self.holdout)
         if self.barron_norm is not None:
             _at_least("barron_norm", self.barron_norm, 0)
         check_delta(self.delta)

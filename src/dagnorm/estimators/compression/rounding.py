@@ -22,7 +22,6 @@ _SCALES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48)  # for a direction's
 _MOST_DIGITS = 8
 _PRUNING_ROUNDS = 8
 _SURPRISE = 20  # bits' worth of risk that the curvature may fail to foretell
-"""Gives the values that the code has near a real one, each with its bits."""
 
 
 class _Quadratic:
