@@ -6,7 +6,7 @@ import pytest
 from table_cases import QUICK, houses
 
 import dagnorm as dn
-from dagnorm.tables.encoding import Encoding
+from dagnorm.features.encoding import Encoding
 
 pytestmark = pytest.mark.filterwarnings("error::dagnorm.DagnormWarning")
 

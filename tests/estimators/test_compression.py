@@ -15,7 +15,7 @@ from dagnorm.estimators.compression.arithmetic import geometric, natural, subset
 from dagnorm.estimators.compression.code import Code
 from dagnorm.estimators.compression.ridges import Ridges, SearchRows
 from dagnorm.estimators.compression.rounding import Rounder
-from dagnorm.tables.encoding import Encoding
+from dagnorm.features.encoding import Encoding
 from dagnorm.trainer.losses import SquaredLoss
 
 CODE = Code((1, 4, 2, 1), (False, True, False, False), outputs=3)

@@ -12,7 +12,7 @@ import dagnorm as dn
 from dagnorm.estimators.export import write_onnx
 from dagnorm.estimators.labels import NumberLabels
 from dagnorm.estimators.model import Model
-from dagnorm.tables.encoding import Encoding
+from dagnorm.features.encoding import Encoding
 from dagnorm.trainer.spec import ARCHITECTURES, NetworkSpec
 from dagnorm.trainer.weights import Weights
 

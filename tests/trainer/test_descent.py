@@ -7,8 +7,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from table_cases import houses
 
-from dagnorm.lookup import Lookup
-from dagnorm.tables.encoding import Encoding
+from dagnorm.features.encoding import Encoding
+from dagnorm.features.lookup import Lookup
 from dagnorm.trainer import compiled, descent, general
 from dagnorm.trainer.descent import descend
 from dagnorm.trainer.losses import LogisticLoss, SoftmaxLoss, SquaredLoss

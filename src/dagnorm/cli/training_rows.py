@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from dagnorm.errors import DagnormError, notify
-from dagnorm.tables.encoding import MOST_FEATURES
+from dagnorm.features.encoding import MOST_FEATURES
 from dagnorm.tables.grid import Grid, Options
 from dagnorm.tables.judging import text_fault
 from dagnorm.tables.reading import as_typed, open_table

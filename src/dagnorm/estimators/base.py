@@ -28,9 +28,9 @@ from dagnorm.estimators.model import Fitted, Model
 from dagnorm.estimators.saving import save_fit
 from dagnorm.estimators.seen import NOT_NEW
 from dagnorm.estimators.settings import Settings
+from dagnorm.features.columns import Categorical
+from dagnorm.features.encoding import ColumnValues
 from dagnorm.files.disk import PathLike
-from dagnorm.tables.encoding import ColumnValues
-from dagnorm.tables.features import Categorical
 from dagnorm.tables.frames import as_frame, matched
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 from dagnorm.arrays import Floats
 from dagnorm.estimators.labels import Labels, NumberLabels
-from dagnorm.tables.encoding import Encoding
+from dagnorm.features.encoding import Encoding
 
 _MOST_CELLS, _MOST_ROWS, _MOST_STEPS = 10**7, 100_000, 100
 _PENALTIES = np.logspace(4, -2, 7)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from dagnorm.arrays import Floats
 from dagnorm.estimators.labels import Labels
 from dagnorm.estimators.settings import Settings
-from dagnorm.tables.encoding import ColumnValues, Encoding
+from dagnorm.features.encoding import ColumnValues, Encoding
 from dagnorm.trainer.context import Trainer
 from dagnorm.trainer.problem import Problem
 from dagnorm.trainer.spec import NetworkSpec

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from dagnorm.arrays import Floats
 from dagnorm.estimators.labels import Labels
 from dagnorm.estimators.model import Model
-from dagnorm.tables.encoding import ColumnValues, Encoding
+from dagnorm.features.encoding import ColumnValues, Encoding
 from dagnorm.trainer.spec import Layer
 from dagnorm.trainer.weights import Weights
 

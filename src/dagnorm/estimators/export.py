@@ -11,9 +11,9 @@ from dagnorm.errors import import_extra
 from dagnorm.estimators.export_graph import GraphWriter
 from dagnorm.estimators.labels import OFFSET, ClassLabels, NumberLabels
 from dagnorm.estimators.model import Model
+from dagnorm.features.columns import YEAR, Categorical, Column, Date, Numeric
 from dagnorm.files.disk import PathLike, replacing
 from dagnorm.tables.cells import respellings, spelling, typeless
-from dagnorm.tables.features import YEAR, Categorical, Column, Date, Numeric
 from dagnorm.wording import listed
 
 _MEANINGS = {

@@ -26,8 +26,8 @@ from dagnorm.estimators.model import Fitted, Model, Outcome
 from dagnorm.estimators.search import fit_at, fit_validated
 from dagnorm.estimators.seen import Seen
 from dagnorm.estimators.settings import Settings
+from dagnorm.features.encoding import ColumnValues, Encoding, check_size, declared_columns
 from dagnorm.progress import progress
-from dagnorm.tables.encoding import ColumnValues, Encoding, check_size, declared_columns
 from dagnorm.tables.frames import has_names, judge
 from dagnorm.trainer.context import Trainer
 from dagnorm.trainer.minimise import zero_until

@@ -13,9 +13,9 @@ from dagnorm.estimators.intervals import Calibration
 from dagnorm.estimators.labels import OFFSET, NumberLabels
 from dagnorm.estimators.model import ROUNDING, Model, Outcome
 from dagnorm.estimators.settings import Settings
+from dagnorm.features.columns import Numeric
+from dagnorm.features.encoding import ColumnValues
 from dagnorm.magnitude import Magnitude
-from dagnorm.tables.encoding import ColumnValues
-from dagnorm.tables.features import Numeric
 from dagnorm.trainer.weights import Weights
 
 

@@ -11,7 +11,7 @@ from dagnorm.certificates import Certificate
 from dagnorm.estimators.intervals import Calibration
 from dagnorm.estimators.labels import Labels
 from dagnorm.estimators.seen import Seen
-from dagnorm.tables.encoding import ColumnValues, Encoding
+from dagnorm.features.encoding import ColumnValues, Encoding
 from dagnorm.trainer.path import LambdaPath
 from dagnorm.trainer.weights import Weights
 

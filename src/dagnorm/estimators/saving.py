@@ -15,10 +15,10 @@ from dagnorm.estimators.intervals import Calibration
 from dagnorm.estimators.labels import labels_from_json
 from dagnorm.estimators.model import Fitted, Model
 from dagnorm.estimators.seen import Seen
+from dagnorm.features.encoding import Encoding
 from dagnorm.files.disk import PathLike
 from dagnorm.files.model_file import Arrays, damaged, read_model, write_model
 from dagnorm.tables.cells import spelling
-from dagnorm.tables.encoding import Encoding
 from dagnorm.trainer.path import LambdaPath
 from dagnorm.trainer.spec import NetworkSpec
 from dagnorm.trainer.weights import Weights

@@ -13,7 +13,7 @@ from dagnorm.arrays import Floats
 from dagnorm.estimators.context import SEARCH_ROWS, FitContext
 from dagnorm.estimators.explanation import effects, sample_rows
 from dagnorm.estimators.model import Model, Outcome
-from dagnorm.tables.encoding import Encoding
+from dagnorm.features.encoding import Encoding
 from dagnorm.trainer.context import ladder
 from dagnorm.trainer.minimise import minimise
 from dagnorm.trainer.problem import MOST_STEPS, Regulariser

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
-from dagnorm.lookup import Lookup
+from dagnorm.features.lookup import Lookup
 from dagnorm.trainer.spec import NetworkSpec
 from dagnorm.trainer.weights import Weights
 

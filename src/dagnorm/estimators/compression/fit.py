@@ -14,7 +14,7 @@ from dagnorm.estimators.compression.ridges import Ridges, SearchRows
 from dagnorm.estimators.compression.table_code import code_for, decode, rank_weights
 from dagnorm.estimators.context import FitContext
 from dagnorm.estimators.model import Model, Outcome
-from dagnorm.tables.encoding import Encoding
+from dagnorm.features.encoding import Encoding
 from dagnorm.trainer.context import ladder
 from dagnorm.trainer.descent import descend
 from dagnorm.trainer.minimise import minimise

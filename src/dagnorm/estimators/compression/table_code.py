@@ -14,8 +14,8 @@ import pandas as pd
 
 from dagnorm.arrays import Floats
 from dagnorm.estimators.compression.code import Code
-from dagnorm.tables.encoding import Encoding
-from dagnorm.tables.features import Categorical
+from dagnorm.features.columns import Categorical
+from dagnorm.features.encoding import Encoding
 from dagnorm.trainer.spec import NetworkSpec
 from dagnorm.trainer.weights import Weights
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from dagnorm.errors import import_extra
 from dagnorm.files.disk import PathLike
-from dagnorm.frontends.build.opening import Unsupported, wants_opening
+from dagnorm.frontends.common.opening import Unsupported, wants_opening
 from dagnorm.network import Network
 
 __all__ = ["load_onnx"]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build.moves import Value
+from dagnorm.frontends.common.moves import Value
 from dagnorm.frontends.onnx.file import require
 from dagnorm.frontends.torch.signature import MAX_INPUT_SIZE
 from dagnorm.network.ops import Node

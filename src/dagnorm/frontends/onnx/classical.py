@@ -5,8 +5,8 @@ import math
 import torch
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build import arithmetic, refusal
-from dagnorm.frontends.build.moves import Value
+from dagnorm.frontends.common import arithmetic, refusal
+from dagnorm.frontends.common.moves import Value
 from dagnorm.frontends.onnx.call import OnnxCall, rule
 from dagnorm.frontends.onnx.movements import permute, reshape, take
 from dagnorm.network.constants import Constant

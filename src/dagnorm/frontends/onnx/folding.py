@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build import moves
+from dagnorm.frontends.common import moves
 from dagnorm.frontends.onnx.call import (
     FOLDS,
     RULES,

@@ -10,8 +10,8 @@ from onnx import ValueInfoProto
 
 from dagnorm.errors import DagnormError, UnsupportedModelError, notify, suggestion
 from dagnorm.files.disk import PathLike
-from dagnorm.frontends.build import moves, refusal
-from dagnorm.frontends.build.opening import opened_or_refused
+from dagnorm.frontends.common import moves, refusal
+from dagnorm.frontends.common.opening import opened_or_refused
 from dagnorm.frontends.onnx.file import DTYPES, File, holds_floats
 from dagnorm.frontends.onnx.reader import Initializers, Reader
 from dagnorm.frontends.onnx.rows import OneRow, check_rows_apart

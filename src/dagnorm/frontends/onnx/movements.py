@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build import arithmetic, moves, refusal
-from dagnorm.frontends.build.moves import Value, rearranged
+from dagnorm.frontends.common import arithmetic, moves, refusal
+from dagnorm.frontends.common.moves import Value, rearranged
 from dagnorm.frontends.onnx.call import (
     EMPTY,
     RANDOM,

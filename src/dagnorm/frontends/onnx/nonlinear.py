@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build import arithmetic, moves, refusal, spelled, windows as sliding
-from dagnorm.frontends.build.activations import activation
-from dagnorm.frontends.build.arithmetic import add, multiply
-from dagnorm.frontends.build.moves import Value
+from dagnorm.frontends.common import arithmetic, moves, refusal, spelled, windows as sliding
+from dagnorm.frontends.common.activations import activation
+from dagnorm.frontends.common.arithmetic import add, multiply
+from dagnorm.frontends.common.moves import Value
 from dagnorm.frontends.onnx.call import OnnxCall, axis_of, rule
 from dagnorm.frontends.onnx.file import require
 from dagnorm.frontends.onnx.movements import expand

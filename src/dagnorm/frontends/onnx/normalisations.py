@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build import arithmetic, moves, refusal
-from dagnorm.frontends.build.opening import scaled_and_shifted
+from dagnorm.frontends.common import arithmetic, moves, refusal
+from dagnorm.frontends.common.opening import scaled_and_shifted
 from dagnorm.frontends.onnx.call import OnnxCall, axis_of, rule
 from dagnorm.frontends.onnx.file import require
 from dagnorm.network.constants import Values

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build import arithmetic, moves, refusal, spelled, windows as sliding
-from dagnorm.frontends.build.arithmetic import add, multiply
-from dagnorm.frontends.build.moves import Value
+from dagnorm.frontends.common import arithmetic, moves, refusal, spelled, windows as sliding
+from dagnorm.frontends.common.arithmetic import add, multiply
+from dagnorm.frontends.common.moves import Value
 from dagnorm.frontends.onnx.call import OnnxCall, check_table, rule
 from dagnorm.frontends.onnx.file import require
 from dagnorm.frontends.onnx.movements import expand, permute, reshape

@@ -12,10 +12,10 @@ import torch
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build import moves, refusal, registry
-from dagnorm.frontends.build.moves import Value
-from dagnorm.frontends.build.rerun import Rerun
-from dagnorm.frontends.build.spelled_steps import Step
+from dagnorm.frontends.common import moves, refusal, registry
+from dagnorm.frontends.common.moves import Value
+from dagnorm.frontends.common.rerun import Rerun
+from dagnorm.frontends.common.spelled_steps import Step
 from dagnorm.frontends.onnx import (  # noqa: F401 (they enter their rules)
     classical,
     movements,

@@ -12,8 +12,8 @@ import torch
 from onnx import NodeProto
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build import moves
-from dagnorm.frontends.build.refusal import Refused
+from dagnorm.frontends.common import moves
+from dagnorm.frontends.common.refusal import Refused
 from dagnorm.frontends.onnx.call import OnnxCall
 from dagnorm.frontends.onnx.movements import expand, reshape
 from dagnorm.frontends.onnx.reader import Reader

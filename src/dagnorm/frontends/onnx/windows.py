@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build import moves, refusal, windows
-from dagnorm.frontends.build.activations import activation
-from dagnorm.frontends.build.arithmetic import add
+from dagnorm.frontends.common import moves, refusal, windows
+from dagnorm.frontends.common.activations import activation
+from dagnorm.frontends.common.arithmetic import add
 from dagnorm.frontends.onnx.call import OnnxCall, axes_of, check_table, known, rule
 from dagnorm.frontends.onnx.file import require
 from dagnorm.frontends.onnx.folding import reduced_axes, reduced_shape

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build import arithmetic, moves, refusal, spelled, windows
-from dagnorm.frontends.build.activations import activation
-from dagnorm.frontends.build.arithmetic import add, matmul
-from dagnorm.frontends.build.moves import Value, reshape, select
-from dagnorm.frontends.build.windows import spread
+from dagnorm.frontends.common import arithmetic, moves, refusal, spelled, windows
+from dagnorm.frontends.common.activations import activation
+from dagnorm.frontends.common.arithmetic import add, matmul
+from dagnorm.frontends.common.moves import Value, reshape, select
+from dagnorm.frontends.common.windows import spread
 from dagnorm.network.constants import Constant
 from dagnorm.network.ops import Node
 from dagnorm.network.position_classes import Shape

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from dagnorm.errors import DagnormError, UnsupportedModelError
-from dagnorm.frontends.build import opening, refusal
+from dagnorm.frontends.common import opening, refusal
 from dagnorm.frontends.torch import check
 from dagnorm.frontends.torch.signature import Signature
 from dagnorm.frontends.torch.snapshot import Snapshot

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dagnorm.frontends.build.windows import spread
+from dagnorm.frontends.common.windows import spread
 from dagnorm.frontends.torch.compare import ends, is_telling, place, size, tiny
 from dagnorm.frontends.torch.operators import Operator, tensors_in
 from dagnorm.frontends.torch.rows import Outliner

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build import moves
-from dagnorm.frontends.build.moves import Value
+from dagnorm.frontends.common import moves
+from dagnorm.frontends.common.moves import Value
 from dagnorm.frontends.torch.state import storage_id
 from dagnorm.network.constants import Constant
 from dagnorm.network.ops import Node

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dagnorm.frontends.build.registry import op_name
+from dagnorm.frontends.common.registry import op_name
 
 
 class Operator:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dagnorm.errors import DagnormError, UnsupportedModelError
-from dagnorm.frontends.build import refusal
+from dagnorm.frontends.common import refusal
 from dagnorm.frontends.torch import hollow
 from dagnorm.frontends.torch.compare import close, place, size
 from dagnorm.frontends.torch.operators import Operator, tensors_in

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from dagnorm.errors import DagnormError, UnsupportedModelError
-from dagnorm.frontends.build import moves, opening, refusal, registry
-from dagnorm.frontends.build.moves import Value
-from dagnorm.frontends.build.rerun import Rerun
+from dagnorm.frontends.common import moves, opening, refusal, registry
+from dagnorm.frontends.common.moves import Value
+from dagnorm.frontends.common.rerun import Rerun
 from dagnorm.frontends.torch import aten, hollow
 from dagnorm.frontends.torch.memory import Memory
 from dagnorm.frontends.torch.operators import Operator, tensors_in

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from dagnorm.frontends.build import registry
+from dagnorm.frontends.common import registry
 from dagnorm.frontends.torch.operators import Operator
 from dagnorm.frontends.torch.outputs import with_entries
 from dagnorm.frontends.torch.signature import Signature

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build.blanks import ONLY_PADDING, without_blanks
-from dagnorm.frontends.build.moves import rearranged, stencil
+from dagnorm.frontends.common.blanks import ONLY_PADDING, without_blanks
+from dagnorm.frontends.common.moves import rearranged, stencil
 from dagnorm.network.constants import Constant
 from dagnorm.network.ops import Affine, Convolution, Maximum, Node
 from dagnorm.network.ops.linear import swap_channels

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build import refusal
-from dagnorm.frontends.build.registry import activation, register_activation
+from dagnorm.frontends.common import refusal
+from dagnorm.frontends.common.registry import activation, register_activation
 from dagnorm.network.devices import in_float64
 from dagnorm.network.ops.nonlinear import RELU
 from dagnorm.network.rule import ActivationRule

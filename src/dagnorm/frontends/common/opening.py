@@ -11,10 +11,10 @@ from typing import Any, Literal
 import torch
 
 from dagnorm.errors import DagnormError
-from dagnorm.frontends.build import moves, refusal
-from dagnorm.frontends.build.gates import Gated, gated
-from dagnorm.frontends.build.refusal import Refused, Softmax
-from dagnorm.frontends.build.rerun import Rerun, computable
+from dagnorm.frontends.common import moves, refusal
+from dagnorm.frontends.common.gates import Gated, gated
+from dagnorm.frontends.common.refusal import Refused, Softmax
+from dagnorm.frontends.common.rerun import Rerun, computable
 from dagnorm.network.constants import Constant
 from dagnorm.network.dag import Dag, IntegerInput, Opening
 from dagnorm.network.ops import Affine, Convolution, Input, Linear, Node, Permute, Reshape

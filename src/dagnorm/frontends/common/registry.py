@@ -97,7 +97,7 @@ def _applied(entry: _Entry, node: Node, arguments: tuple[Any, ...], *, learned: 
     rule = entry.rule(*examples)
     if not isinstance(rule, ActivationRule):
         raise DagnormError(f"A registered rule must return an ActivationRule, not {rule!r}.")
-    if entry.rule.__module__ != "dagnorm.frontends.build.activations":  # the tests cover ours
+    if entry.rule.__module__ != "dagnorm.frontends.common.activations":  # the tests cover ours
         _check(lambda x: entry.function(x, *examples), rule)
     offsets = rule.at_zero, rule.moment
     has_offset = learned or any(isinstance(part, Tensor) or part != 0 for part in offsets)

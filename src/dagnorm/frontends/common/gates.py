@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dagnorm.frontends.build.refusal import Softmax
-from dagnorm.frontends.build.spelled_steps import is_step
+from dagnorm.frontends.common.refusal import Softmax
+from dagnorm.frontends.common.spelled_steps import is_step
 from dagnorm.network.constants import ancestry
 from dagnorm.network.ops import Affine, Node, Stencil
 

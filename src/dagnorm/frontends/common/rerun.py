@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from dagnorm.frontends.build import refusal
-from dagnorm.frontends.build.spelled_steps import Step
+from dagnorm.frontends.common import refusal
+from dagnorm.frontends.common.spelled_steps import Step
 from dagnorm.network.constants import Constant, Values, constants_in
 from dagnorm.network.dag import Dag, as_real
 from dagnorm.network.ops import Node

@@ -6,11 +6,11 @@ from functools import reduce
 import numpy as np
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build import arithmetic, refusal
-from dagnorm.frontends.build.activations import activation
-from dagnorm.frontends.build.arithmetic import Operand, add, multiply
-from dagnorm.frontends.build.moves import Value, reshape
-from dagnorm.frontends.build.spelled_steps import (
+from dagnorm.frontends.common import arithmetic, refusal
+from dagnorm.frontends.common.activations import activation
+from dagnorm.frontends.common.arithmetic import Operand, add, multiply
+from dagnorm.frontends.common.moves import Value, reshape
+from dagnorm.frontends.common.spelled_steps import (
     HalfLine,
     Step,
     is_step,

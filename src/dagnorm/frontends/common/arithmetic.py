@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build import moves, refusal
-from dagnorm.frontends.build.activations import activation
-from dagnorm.frontends.build.moves import Value, fixed_number, rearranged, reshape
-from dagnorm.frontends.build.windows import convolution
+from dagnorm.frontends.common import moves, refusal
+from dagnorm.frontends.common.activations import activation
+from dagnorm.frontends.common.moves import Value, fixed_number, rearranged, reshape
+from dagnorm.frontends.common.windows import convolution
 from dagnorm.network.batch_norms import scale_of, shift_of
 from dagnorm.network.constants import Constant
 from dagnorm.network.devices import in_float64

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from numpy.polynomial import Polynomial
 
-from dagnorm.frontends.build import refusal
-from dagnorm.frontends.build.moves import Value, fixed_number
-from dagnorm.frontends.build.registry import is_activation, is_applied
+from dagnorm.frontends.common import refusal
+from dagnorm.frontends.common.moves import Value, fixed_number
+from dagnorm.frontends.common.registry import is_activation, is_applied
 from dagnorm.network.ops import Affine, Node, Reshape
 
 HalfLine = tuple[float, int]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build.moves import fixed_number
+from dagnorm.frontends.common.moves import fixed_number
 from dagnorm.network.constants import Constant, Values, ancestry
 from dagnorm.network.ops import Affine, Node, Reshape
 

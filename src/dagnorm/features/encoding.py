@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from dagnorm.arrays import Floats
 from dagnorm.document import counted
 from dagnorm.errors import DagnormError, notify, suggestion
-from dagnorm.lookup import Lookup
+from dagnorm.features.columns import Categorical, Column, Date, Numeric, Ordered, Unused
+from dagnorm.features.lookup import Lookup
 from dagnorm.ranges import Range, read_range
 from dagnorm.tables.cells import days, kind_of, numbers
-from dagnorm.tables.features import Categorical, Column, Date, Numeric, Ordered, Unused
 
 MOST_FEATURES = 10_000
 MOST_CELLS = 10**9

@@ -14,12 +14,12 @@ from numpy.polynomial import Polynomial
 from torch.nn import functional
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.build import arithmetic, moves, refusal
-from dagnorm.frontends.build.activations import activation
-from dagnorm.frontends.build.arithmetic import Operand, add
-from dagnorm.frontends.build.registry import is_activation
-from dagnorm.frontends.build.spelled_choices import compare, where
-from dagnorm.frontends.build.spelled_steps import (
+from dagnorm.frontends.common import arithmetic, moves, refusal
+from dagnorm.frontends.common.activations import activation
+from dagnorm.frontends.common.arithmetic import Operand, add
+from dagnorm.frontends.common.registry import is_activation
+from dagnorm.frontends.common.spelled_choices import compare, where
+from dagnorm.frontends.common.spelled_steps import (
     Step,
     is_step,
     near,
