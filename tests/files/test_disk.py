@@ -10,12 +10,12 @@ from dagnorm.document import Document
 from dagnorm.files.checkpoint import write_checkpoint
 from dagnorm.files.disk import existing_file
 from dagnorm.files.model_file import write_model
+from dagnorm.files.writing import write_table
 from dagnorm.report.page import write_page
-from dagnorm.tables.writing import write_csv
 
 WRITERS = {
     "edge list": lambda path: Case(0).graph().to_csv(path),
-    "table": lambda path: write_csv(pd.DataFrame({"a": [1.0]}), path),
+    "table": lambda path: write_table(pd.DataFrame({"a": [1.0]}), path),
     "checkpoint": lambda path: write_checkpoint(path, {"w": torch.ones(2)}),
     "model": lambda path: write_model(path, {}, {}),
     "page": lambda path: write_page(Document("Title", "Verdict."), path),

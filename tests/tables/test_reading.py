@@ -13,7 +13,7 @@ import pytest
 from garbling import survivors
 
 from dagnorm import DagnormError, DagnormWarning, read_table
-from dagnorm.tables.writing import write_csv
+from dagnorm.files.writing import write_csv
 
 quietly = pytest.mark.filterwarnings("ignore::dagnorm.DagnormWarning")
 

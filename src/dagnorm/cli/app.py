@@ -7,9 +7,10 @@ import re
 import sys
 import warnings
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from dagnorm import __version__
 from dagnorm.cli.bound import bound
@@ -22,9 +23,24 @@ from dagnorm.cli.predict import predict
 from dagnorm.cli.prune import prune
 from dagnorm.document import printable
 from dagnorm.errors import DagnormError, DagnormWarning
+from dagnorm.files.guard import guarding_files
 from dagnorm.wording import naming_flags
 
 _NO_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc|failed to map segment")
+
+
+class _Command(TyperCommand):
+    """A command that refuses a flag's second value, where the parser would drop the first."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given = self.make_parser(ctx).parse_args(list(args))[2]
+        for flag in given:
+            if given.count(flag) > 1 and not (flag.multiple or getattr(flag, "is_flag", False)):
+                raise DagnormError(
+                    f"{flag.opts[0]} takes one value, and was given twice. Keep one."
+                )
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     add_completion=False,
@@ -34,7 +50,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (demo, norm, bound, fit, predict, certify, export, prune):
-    app.command()(command)
+    app.command(cls=_Command)(command)
 
 
 def _show_version(asked: bool) -> None:
@@ -57,7 +73,7 @@ def main(arguments: list[str] | None = None) -> None:
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):  # Windows redirects in a code page without ℓ or λ
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    with warnings.catch_warnings(), naming_flags():
+    with warnings.catch_warnings(), naming_flags(), guarding_files():
         warnings.simplefilter("default", DagnormWarning)
         warnings.showwarning = lambda message, *_, **__: _show("Note", message)
         try:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import dagnorm as dn
-from dagnorm.cli.output import JsonFlag, ReportOption, check_is_new, deliver
+from dagnorm.cli.output import JsonFlag, ReportOption, deliver
 from dagnorm.cli.table_options import (
     DayfirstOption,
     DecimalOption,
@@ -79,7 +79,6 @@ def certify(
     """
     from dagnorm.certificates.display import describe
 
-    check_is_new(report, *files)
     reading = {"header": header, "decimal": decimal, "dayfirst": dayfirst}
     options: dict[str, Any] = {**reading, "encoding": encoding, "sheet": sheet}
     if predictions is None and len(files) == 2 and y_range is None and task is None:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import dagnorm as dn
-from dagnorm.cli.output import JsonFlag, check_is_new, deliver
+from dagnorm.cli.output import JsonFlag, check_output, deliver
 from dagnorm.cli.table_options import SavedArgument
 from dagnorm.document import Document, Table
 from dagnorm.files.disk import expanded
@@ -23,7 +23,7 @@ def export(
     """Write a saved model, with its encoding, as an ONNX file."""
     fitted = dn.load(model)
     output = output or model.with_suffix(".onnx")
-    check_is_new(output, model)
+    check_output(output, "ONNX model")
     fitted.to_onnx(output)
 
     import onnx

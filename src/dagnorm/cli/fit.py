@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 import dagnorm as dn
-from dagnorm.cli.output import JsonFlag, ReportOption, check_is_new, deliver
+from dagnorm.cli.output import JsonFlag, ReportOption, check_output, deliver
 from dagnorm.cli.table_options import (
     DayfirstOption,
     DecimalOption,
@@ -99,8 +99,7 @@ def fit(
     from dagnorm.cli.training_rows import Roles, read_training_rows
     from dagnorm.tables.grid import Options
 
-    check_is_new(output, table)
-    check_is_new(report, table, output)
+    check_output(output, "model")
     settings: dict[str, Any] = {
         "architecture": architecture,
         "lam": _number_or_word(lam),

@@ -16,7 +16,7 @@ from dagnorm.cli.model_options import (
     ShapeOption,
     WeightsOption,
 )
-from dagnorm.cli.output import JsonFlag, ReportOption, check_is_new, deliver
+from dagnorm.cli.output import JsonFlag, ReportOption, deliver
 from dagnorm.document import Document, Items, Picture, Table
 from dagnorm.magnitude import Magnitude
 
@@ -55,7 +55,6 @@ def norm(
     from dagnorm.cli.models import Request
     from dagnorm.network.rule import Rule
 
-    check_is_new(report, model, weights)
     Rule("norm", base, q)  # refuse a bad base or q before anything is downloaded
     loaded = Request(model, input_shape, weights, random_weights, select_output, opens).load()
     network = loaded.network

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import dagnorm as dn
-from dagnorm.cli.output import JsonFlag, check_is_new, print_json
+from dagnorm.cli.output import JsonFlag, check_output, print_json
 from dagnorm.cli.table_options import (
     DayfirstOption,
     DecimalOption,
@@ -33,7 +33,9 @@ def predict(
     table: TableArgument,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Write the CSV here instead."),
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="A .csv, .tsv or .parquet file to write."
+        ),
     ] = None,
     coverage: Annotated[
         float | None,
@@ -58,11 +60,11 @@ def predict(
 ) -> None:
     """Write a prediction for each row of a table, as CSV. Columns are matched by name."""
     from dagnorm.estimators.labels import class_texts
+    from dagnorm.files.writing import write_csv, write_table
     from dagnorm.tables.grid import Options
     from dagnorm.tables.reading import as_typed, open_table
-    from dagnorm.tables.writing import write_csv
 
-    check_is_new(output, model, table)
+    check_output(output, "table")
     estimator = dn.load(model)
     if coverage is not None and estimator._fitted.calibration is None:
         raise DagnormError(
@@ -74,8 +76,10 @@ def predict(
     kept = {name: grid.verbatim(grid.find(name)) for name in keep or ()}
     rows = as_typed(grid, None, columns, {})
     results = _results(estimator, rows, coverage, explain)
-    if output is not None or not as_json:
-        write_csv(_as_table(estimator, classes, kept, results), output or sys.stdout)
+    if output is not None:
+        write_table(_as_table(estimator, classes, kept, results), output)
+    elif not as_json:
+        write_csv(_as_table(estimator, classes, kept, results), sys.stdout)
     if as_json:
         lists = {
             key: found.to_dict("list") if key == "explanations" else found.tolist()

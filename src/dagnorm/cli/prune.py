@@ -18,7 +18,7 @@ from dagnorm.cli.model_options import (
     ShapeOption,
     WeightsOption,
 )
-from dagnorm.cli.output import JsonFlag, ReportOption, check_is_new, deliver
+from dagnorm.cli.output import JsonFlag, ReportOption, check_output, deliver
 from dagnorm.document import Document, Items, Picture, Table
 from dagnorm.errors import DagnormError
 
@@ -78,20 +78,12 @@ def prune(
 ) -> None:
     """Remove the weights that matter least, and bound the output's change."""
     from dagnorm.cli.models import Request
-    from dagnorm.files.checkpoint import checkpoint_files, write_checkpoint
+    from dagnorm.files.checkpoint import write_checkpoint
     from dagnorm.files.model_file import is_model_file
     from dagnorm.frontends.torch.weights import folded_masks
     from dagnorm.measure.pruning import check_request
 
     check_request(amount, tolerance, rounds)
-    check_is_new(
-        output,
-        model,
-        model.rpartition(":")[0],
-        weights,
-        *(checkpoint_files(weights) if weights else ()),
-    )
-    check_is_new(report, model, weights, output)
     if is_model_file(model):
         raise DagnormError(
             f"{model} was pruned as it was fitted, and cutting more would void its certificate. "
@@ -101,6 +93,7 @@ def prune(
         raise DagnormError("An exported program is not pruned. Name its model: file.py:factory.")
     loaded = Request(model, input_shape, weights, random_weights, select_output, opens).load()
     network = loaded.network
+    check_output(output, "edge list" if isinstance(network, dn.Graph) else "checkpoint")
     module = getattr(network, "model", None)
     names = [] if module is None else list(module.state_dict())
     result = dn.prune(

@@ -1,18 +1,21 @@
 """Opening and replacing files, with errors that a user can act on."""
 
 import os
-import shutil
+import signal
 import stat
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dagnorm.errors import DagnormError, suggestion
+from dagnorm.files.guard import check_no_input_is_replaced
 
 PathLike = str | os.PathLike[str]
 
 _LFS = b"version https://git-lfs"
+_FATAL_SIGNALS = [it for it in signal.Signals if it.name in ("SIGTERM", "SIGHUP")]
 
 
 def expanded(path: PathLike) -> Path:
@@ -38,6 +41,7 @@ def existing_file(path: PathLike, what: str, *, max_bytes: int | None = None) ->
         raise DagnormError(
             f"Cannot read {file}: {error.strerror}. Check the path and its permissions."
         ) from None
+    check_no_input_is_replaced()
     if size == 0:
         raise DagnormError(f"{file} is empty. Save the {what} again.")
     if max_bytes is not None and size > max_bytes:
@@ -54,6 +58,8 @@ def check_writable(path: PathLike) -> Path:
     try:
         if not stat.S_ISREG(target.stat().st_mode):
             raise DagnormError(f"{path} is a folder or a device. Give a file name to write to.")
+        if not os.access(target, os.W_OK):
+            raise DagnormError(f"{path} is read-only. Give a new file name to write to.")
     except FileNotFoundError:
         pass
     except OSError as error:
@@ -67,21 +73,49 @@ def check_writable(path: PathLike) -> Path:
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary path to write. It replaces ``path`` only if the block ends normally."""
+    """Yield a private draft to write. It replaces ``path`` only if the block ends normally."""
     target = check_writable(path)
+    check_no_input_is_replaced(target)
     draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        yield draft
-        with draft.open("rb+") as handle:
-            os.fsync(handle.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+        with _removed_afterwards(draft):
+            draft.touch(exist_ok=False)  # only to learn the permissions that a new file gets here
+            mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
+            draft.unlink()
+            draft.touch(0o600, exist_ok=False)
+            yield draft
+            with draft.open("ab") as handle:
+                os.fsync(handle.fileno())
+            draft.chmod(mode)
+            draft.replace(target)
     except OSError as error:
         raise DagnormError(
             f"Cannot write {path}: {error.strerror or error}. Any earlier file is untouched; "
             "free some space or write somewhere else."
         ) from None
-    finally:
+
+
+@contextmanager
+def _removed_afterwards(draft: Path) -> Iterator[None]:
+    """Remove the draft when the block ends, or when a signal ends the process inside it."""
+
+    def remove() -> None:
         with suppress(OSError):
             draft.unlink()
+
+    def terminate(number: int, _: object) -> None:
+        remove()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    # Only the main thread may set a handler, and a program's own handlers stay.
+    in_main = threading.current_thread() is threading.main_thread()
+    fatal = [it for it in _FATAL_SIGNALS if in_main and signal.getsignal(it) is signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, terminate)
+    try:
+        yield
+    finally:
+        remove()
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
