@@ -15,6 +15,32 @@ print(dn.__file__, graph([[3.0]]).item())
 """
 
 
+def run_with_cache(folder, first=""):
+    env = os.environ | {"NUMBA_CACHE_DIR": str(folder)}
+    printed = subprocess.check_output([sys.executable, "-c", first + PROGRAM], env=env, text=True)
+    assert printed.split()[-1] == "-6.0"
+
+
+def test_a_damaged_cache_is_compiled_again_and_mended(tmp_path):
+    run_with_cache(tmp_path)
+    for pattern in "*.nbc", "*.nbi":
+        damaged = {}
+        for file in tmp_path.rglob(pattern):
+            whole = file.read_bytes()
+            third = len(whole) // 3
+            damaged[file] = whole[:third] + bytes(third) + whole[2 * third :]
+            file.write_bytes(damaged[file])
+        run_with_cache(tmp_path)
+        assert damaged
+        assert all(file.read_bytes() != content for file, content in damaged.items())
+
+
+def test_a_full_cache_is_left_alone(tmp_path):
+    pytest.importorskip("resource")
+    run_with_cache(tmp_path, "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (2000, 2000))")
+    assert not any(tmp_path.rglob("*.nbc"))
+
+
 @pytest.mark.parametrize("home_is_writable", [True, False])
 def test_kernels_work_from_a_read_only_install(home_is_writable, tmp_path):
     """A file where a folder should be stops even root, which ignores permissions."""

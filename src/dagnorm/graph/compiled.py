@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -22,6 +23,13 @@ class Kernel:
     def __call__(self, *arguments: Any) -> Any:
         return self._compiled(*arguments)
 
+    def address(self, *example: Any) -> int:
+        """Return where the machine code for such arguments lies, to be called as a C function."""
+        from numba import typeof, types
+
+        result = self._compiled.get_compile_result(types.void(*map(typeof, example)))
+        return types.CompileResultWAP(result).__wrapper_address__()
+
     @property
     def _numba_type_(self) -> Any:
         """Numba asks for this where one kernel calls another."""
@@ -31,10 +39,12 @@ class Kernel:
     def _compiled(self) -> Any:
         from numba import njit
 
-        try:
-            return njit(self._function, nogil=True, cache=True, **self._options)
-        except RuntimeError:  # neither the install nor the home folder can be written
-            return njit(self._function, nogil=True, **self._options)
+        from dagnorm.graph.kernel_cache import KernelCache
+
+        compiled = njit(self._function, nogil=True, **self._options)
+        with suppress(RuntimeError, OSError):  # raised where no folder can be written
+            compiled._cache = KernelCache(self._function)
+        return compiled
 
 
 def on_threads(task: Callable[[int, int], T], items: int, work: int) -> list[T]:
