@@ -72,7 +72,7 @@ def test_the_log_losses_are_scikit_learns(loss):
     linear = LogisticRegression().fit(x, classes)
     logits = linear.decision_function(x).reshape(len(x), -1)
     expected = log_loss(classes, linear.predict_proba(x))
-    assert problem.loss.errors(logits, problem.targets).mean() == pytest.approx(expected, rel=1e-5)
+    assert problem.loss.losses(logits, problem.targets).mean() == pytest.approx(expected, rel=1e-5)
 
 
 def plain_problem(x, targets):

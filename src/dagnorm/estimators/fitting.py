@@ -192,7 +192,7 @@ def _note_constant(context: FitContext, encoding: Encoding, lam: float | None) -
         return
     rows = slice(max(_CHECKED_CELLS // encoding.size, 1000))
     x, weights = problem.x[rows].dense(), problem.weights[rows]
-    targets = (problem.targets[rows] - problem.means) * weights[:, None]
+    targets = -problem.residuals(rows=rows) * weights[:, None]
     x = x - weights @ x / (weights.sum() or 1)
     scores = np.abs(x.T @ targets) / (np.sqrt((x**2).T @ targets**2) + 1e-12)
     if scores.max() > math.sqrt(2 * math.log(2 * scores.size)) + 2:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy.special import softmax
 from sklearn.utils.validation import check_array, column_or_1d
 
 from dagnorm.arrays import Floats, on_host
@@ -18,7 +19,8 @@ from dagnorm.certificates.records import Task
 from dagnorm.errors import DagnormError, notify
 from dagnorm.tables.cells import spelled, spelling
 from dagnorm.tables.frames import with_remedy
-from dagnorm.trainer.losses import LogisticLoss, Loss, SoftmaxLoss, SquaredLoss
+from dagnorm.trainer.losses import LogisticLoss, SoftmaxLoss, SquaredLoss
+from dagnorm.trainer.problem import Loss
 from dagnorm.wording import argument, listed
 
 OFFSET = 0.5
@@ -138,7 +140,7 @@ class ClassLabels:
 
     def predictions(self, outputs: Floats) -> Floats:
         """Return the probability of each class."""
-        return SoftmaxLoss().mean(np.pad(outputs, ((0, 0), (self.outputs == 1, 0))))
+        return softmax(np.pad(outputs, ((0, 0), (self.outputs == 1, 0))), axis=1)
 
     def weights(self, y: Floats, class_weight: Any, weights: Floats) -> Floats:
         """Multiply each row's weight by that of its class."""

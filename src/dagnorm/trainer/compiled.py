@@ -16,6 +16,7 @@ import numpy as np
 from dagnorm.graph.compiled import Kernel
 from dagnorm.trainer.lanes import (
     WIDTH,
+    call_gradient,
     larger,
     load,
     over_root,
@@ -24,8 +25,17 @@ from dagnorm.trainer.lanes import (
     total,
     where_positive,
 )
-from dagnorm.trainer.losses import SIGMOID, SOFTMAX
-from dagnorm.trainer.problem import BETAS, EPSILON, REFRESH, TINY, YOUNG, Float32s, Problem, Run
+from dagnorm.trainer.problem import (
+    BETAS,
+    EPSILON,
+    REFRESH,
+    TINY,
+    YOUNG,
+    Float32s,
+    Problem,
+    Run,
+    compiled_gradient,
+)
 from dagnorm.trainer.weights import Array, Weights
 
 _OPTIONS: dict[str, Any] = {"fastmath": True, "error_model": "numpy"}
@@ -46,10 +56,20 @@ def train(network: Weights, problem: Problem, run: Run) -> Weights:
     masks = np.zeros((len(run.masks), blocks * WIDTH), np.float32)
     masks[:, :width] = run.masks
     by_block = masks.reshape(-1, blocks, WIDTH).transpose(1, 0, 2).copy()
-    rows = _own(x.index), _own(x.value, "f4"), _own(run.targets), _own(problem.weights, "f4")
+    targets, parameter = _own(problem.targets, "f4"), float(problem.loss.parameter)
+    address = compiled_gradient(problem.loss.gradient).address(targets, targets, parameter)
+    rows = _own(x.index), _own(x.value, "f4"), targets, _own(problem.weights / problem.noise, "f4")
     knots, plan = (_own(x.spans), _own(x.line, "f4")), (run.batches, run.rates, by_block, prices)
     numbers = run.strength, problem.base, run.decay, run.outer_pressure
-    _train(state, offsets, rows, knots, plan, problem.loss.link, *map(float, numbers))
+    _train(
+        state,
+        offsets,
+        rows,
+        knots,
+        plan,
+        (address, parameter, problem.output_scale),
+        *map(float, numbers),
+    )
 
     by_neuron = weights.transpose(0, 2, 1).reshape(blocks * WIDTH, -1)[:width]
     parts = by_neuron[:, :d], by_neuron[:, d], by_neuron[:, d + 1 :].T, offsets
@@ -165,23 +185,6 @@ def _backward(
 
 
 @_inlined
-def _link(outputs: Array, link: int) -> None:
-    """Turn the outputs into the targets that they expect."""
-    least, one = np.float32(-30), np.float32(1)
-    for i in range(len(outputs) if link == SIGMOID else 0):
-        outputs[i, 0] = one / (one + np.exp(-max(outputs[i, 0], least)))
-    for i in range(len(outputs) if link == SOFTMAX else 0):
-        highest, odds = outputs[i, 0], np.float32(0)
-        for k in range(outputs.shape[1]):
-            highest = max(highest, outputs[i, k])
-        for k in range(outputs.shape[1]):
-            outputs[i, k] = np.exp(max(outputs[i, k] - highest, least))
-            odds += outputs[i, k]
-        for k in range(outputs.shape[1]):
-            outputs[i, k] /= odds
-
-
-@_inlined
 def _gather(source: Array, rows: Array, into: Array) -> None:
     for i in range(len(rows)):
         row = np.uintp(rows[i])
@@ -191,11 +194,12 @@ def _gather(source: Array, rows: Array, into: Array) -> None:
 
 def _loop(
     state: Any, offsets: Array, rows: Any, knots: Any, plan: Any,
-    link: int, strength: float, base: float, decay: float, outer: float,
+    loss: Any, strength: float, base: float, decay: float, outer: float,
 ) -> None:  # fmt: skip
     weights, table, gradient, means, squares, speeds, hidden = state
     (all_index, all_value, all_targets, row_weights), (spans, line) = rows, knots
     batches, rates, masks, prices = plan
+    address, parameter, output_scale = loss
     (blocks, height, _), count, size = weights.shape, len(offsets), batches.shape[1]
     index, value, targets = (
         all_index[:size].copy(),
@@ -218,11 +222,14 @@ def _loop(
                 _thresholds(weights, thresholds, block, prices, base * strength)
             _tabulate(weights[block], table[block], spans, line)
             _forward(table[block], index, value, masks[block, first_mask:], hidden[block], outputs)
-        _link(outputs, link)
+        for i in range(size):
+            for k in range(count):
+                outputs[i, k] *= output_scale
+        call_gradient(address, outputs, targets, parameter)
         for i in range(size):
             share = row_weights[batch[i]] / np.float32(size)
             for k in range(count):
-                outputs[i, k] = (outputs[i, k] - targets[i, k]) * share
+                outputs[i, k] *= share
 
         rate = rates[step] * math.sqrt(1 - BETAS[1] ** (step + 1))
         unbias, shrink = 1 / (1 - BETAS[0] ** (step + 1)), 1 - rates[step] * decay

@@ -38,6 +38,6 @@ def ladder(problem: Problem, top: float) -> list[float]:
     """Return falling values of λ, from ``top`` times the level of pure noise.
 
     A neuron pays for itself when its correlation with the residual exceeds ``λ ξ/√n``, and noise
-    has a correlation of about ``spread/√n``.
+    has a correlation of about ``noise/√n``.
     """
-    return [top * problem.spread / problem.base / _RATIO**stage for stage in range(_STAGES)]
+    return [top * problem.noise / problem.base / _RATIO**stage for stage in range(_STAGES)]

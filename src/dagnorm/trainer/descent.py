@@ -58,9 +58,9 @@ def descend(
         promise = _promise(network, problem, rng.choice(rows, _PROBED_ROWS))
         network = widened(network, wider, problem.x, promise * (speeds == 1) / prices**2, rng)
 
-    # The network learns targets of variance 1, which suits one learning rate on every table.
-    # That divides J by unit², and leaves its minimisers alone.
-    unit = problem.loss.unit(problem.spread)
+    # The network learns outputs of size 1, which suits one learning rate on every table.
+    # That only scales J, and leaves its minimisers alone.
+    unit = problem.output_scale
     batches = _batches(rows, steps, rng)
     shape = batches.shape[1] + _SPARE_MASKS, sum(network.spec.widths)
     dropped = rng.random(shape) < regulariser.dropout
@@ -72,8 +72,7 @@ def descend(
         speeds=_by_input(network, speeds, keep_zeros),
         prices=priced,
         masks=(~dropped / (1 - regulariser.dropout)).astype(np.float32),
-        targets=(problem.targets / unit).astype(np.float32),
-        strength=lam / (unit * math.sqrt(problem.n)),
+        strength=lam / (problem.noise * math.sqrt(problem.n)),
         outer_pressure=regulariser.outer_pressure,
         decay=regulariser.decay,
     )
@@ -88,7 +87,7 @@ def _promise(network: Weights, problem: Problem, rows: NDArray[np.intp]) -> Floa
     Among thousands of features, a neuron drawn blindly would seldom read one that matters.
     """
     x = problem.x[rows].dense()
-    residuals = problem.loss.mean(network.predict(x)) - problem.targets[rows]
+    residuals = problem.residuals(network.predict(x), rows)
     x, residuals = x - x.mean(axis=0), residuals - residuals.mean(axis=0)
     scores = (x.T @ residuals) ** 2 / ((x**2).T @ residuals**2 + 1e-30)
     return 3 + scores.max(axis=1) ** 2

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from dagnorm.arrays import on_host
 from dagnorm.trainer.problem import BETAS, EPSILON, REFRESH, TINY, YOUNG, Problem, Run
 from dagnorm.trainer.spec import Layer
 from dagnorm.trainer.weights import Array, Weights
@@ -37,16 +38,17 @@ def _loop(network: Weights, problem: Problem, run: Run, place: Callable[..., Arr
     for step, rate in enumerate(run.rates.tolist()):
         if step % at_once == 0:
             rows = run.batches[step : step + at_once].ravel()
-            parts = problem.x[rows].dense(), run.targets[rows], problem.weights[rows, None] / size
+            parts = problem.x[rows].dense(), problem.weights[rows, None] / (size * problem.noise)
             chunk = [place(part) for part in parts]
         if step < YOUNG or step % REFRESH == 0:
             priced = network.like(flat * prices).thresholds(problem.base)
             priced.pairs[-1][0][:] *= run.outer_pressure
             thresholds = priced.flat * prices * run.strength
-        x, targets, shares = (part[step % at_once * size :][:size] for part in chunk)
+        x, shares = (part[step % at_once * size :][:size] for part in chunk)
         rule = partial(_dropped, masks[step % (len(masks) - size) :][:size], d)
         values, slopes = network.forward(x, rule)
-        residuals = problem.loss.mean(values[:, -network.spec.outputs :]) - targets
+        outputs = on_host(values[:, -network.spec.outputs :]) * problem.output_scale
+        residuals = place(problem.residuals(outputs, run.batches[step]))
         gradient = network.gradient(x, values, network.backward(residuals * shares, slopes)).flat
         mean += (gradient + TINY - mean) * (1 - BETAS[0])
         square += (gradient * gradient + EPSILON**2 - square) * (1 - BETAS[1])

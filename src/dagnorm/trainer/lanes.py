@@ -104,3 +104,14 @@ def total(_: Any, value: Any) -> Any:
     return types.float32(value), lambda c, builder, s, given: _call(
         builder, "vector.reduce.fadd", single, single(0), given[0]
     )
+
+
+@intrinsic
+def call_gradient(_: Any, address: Any, outputs: Any, targets: Any, parameter: Any) -> Any:
+    """Call a loss's compiled gradient by its address, so that one kernel serves every loss."""
+
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        kind = ir.FunctionType(context.get_value_type(types.void), [v.type for v in given[1:]])
+        builder.call(builder.inttoptr(given[0], kind.as_pointer()), given[1:])
+
+    return types.void(address, outputs, targets, parameter), emit

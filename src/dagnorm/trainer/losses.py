@@ -2,93 +2,80 @@
 
 from __future__ import annotations
 
-from typing import Protocol
-
 import numpy as np
 
 from dagnorm.arrays import Floats
-from dagnorm.trainer.weights import Array, library_of
-
-IDENTITY, SIGMOID, SOFTMAX = range(3)
-
-
-class Loss(Protocol):
-    """A loss whose derivative by the outputs is ``mean(outputs) − targets``.
-
-    ``link`` names that mean for the compiled trainer, which cannot call Python.
-    """
-
-    link: int
-
-    def mean(self, outputs: Array) -> Array:
-        """Return the targets that these outputs expect."""
-
-    def errors(self, outputs: Floats, targets: Floats) -> Floats:
-        """Return each row's loss."""
-
-    def constant(self, means: Floats) -> Floats:
-        """Return the outputs that expect these targets."""
-
-    def unit(self, spread: float) -> float:
-        """Return the size of a typical output, for targets with this standard deviation."""
+from dagnorm.trainer.problem import Float32s
 
 
 class SquaredLoss:
-    """Half the squared error, for targets in [−1/2, 1/2]. Outputs are scored clipped to that.
+    """Half the squared error."""
 
-    Training on the unclipped loss is sound, and avoids the dead gradient of the clip.
-    """
+    parameter = 0.0
 
-    link = IDENTITY
+    @staticmethod
+    def gradient(outputs: Float32s, targets: Float32s, parameter: float) -> None:
+        for i in range(outputs.shape[0]):
+            for k in range(outputs.shape[1]):
+                outputs[i, k] -= targets[i, k]
 
-    def mean(self, outputs: Array) -> Array:
-        return outputs
+    def losses(self, outputs: Floats, targets: Floats) -> Floats:
+        return ((outputs - targets) ** 2).sum(axis=1) / 2
 
-    def errors(self, outputs: Floats, targets: Floats) -> Floats:
-        return ((outputs.clip(-0.5, 0.5) - targets) ** 2).sum(axis=1) / 2
+    def constant(self, targets: Floats, weights: Floats) -> Floats:
+        return np.average(targets, 0, weights)
 
-    def constant(self, means: Floats) -> Floats:
-        return means
-
-    def unit(self, spread: float) -> float:
-        return spread
+    def output_scale(self, targets: Floats, weights: Floats) -> float:
+        squares = (targets - self.constant(targets, weights)) ** 2
+        return float(np.sqrt(np.average(squares, 0, weights).mean()))
 
 
 class LogisticLoss:
     """The log loss of one logit, for targets 0 and 1."""
 
-    link = SIGMOID
+    parameter = 0.0
 
-    def mean(self, outputs: Array) -> Array:
-        return 1 / (1 + library_of(outputs).exp(-outputs.clip(-80, None)))
+    @staticmethod
+    def gradient(outputs: Float32s, targets: Float32s, parameter: float) -> None:
+        for i in range(outputs.shape[0]):
+            odds_against = np.exp(-max(outputs[i, 0], np.float32(-30)))
+            outputs[i, 0] = 1 / (1 + odds_against) - targets[i, 0]
 
-    def errors(self, outputs: Floats, targets: Floats) -> Floats:
+    def losses(self, outputs: Floats, targets: Floats) -> Floats:
         return (np.logaddexp(0, outputs) - outputs * targets)[:, 0]
 
-    def constant(self, means: Floats) -> Floats:
+    def constant(self, targets: Floats, weights: Floats) -> Floats:
+        means = np.average(targets, 0, weights)
         return np.log((means + 1e-6) / (1 - means + 1e-6))
 
-    def unit(self, spread: float) -> float:
+    def output_scale(self, targets: Floats, weights: Floats) -> float:
         return 1.0
 
 
 class SoftmaxLoss:
     """The log loss of one logit for each class, for one-hot targets."""
 
-    link = SOFTMAX
+    parameter = 0.0
 
-    def mean(self, outputs: Array) -> Array:
-        library = library_of(outputs)
-        odds = library.exp(outputs - library.amax(outputs, 1)[:, None])
-        return odds / odds.sum(1)[:, None]
+    @staticmethod
+    def gradient(outputs: Float32s, targets: Float32s, parameter: float) -> None:
+        for i in range(outputs.shape[0]):
+            highest, odds = outputs[i, 0], np.float32(0)
+            for k in range(outputs.shape[1]):
+                highest = max(highest, outputs[i, k])
+            for k in range(outputs.shape[1]):
+                outputs[i, k] = np.exp(max(outputs[i, k] - highest, np.float32(-30)))
+                odds += outputs[i, k]
+            for k in range(outputs.shape[1]):
+                outputs[i, k] = outputs[i, k] / odds - targets[i, k]
 
-    def errors(self, outputs: Floats, targets: Floats) -> Floats:
+    def losses(self, outputs: Floats, targets: Floats) -> Floats:
         below = outputs - outputs.max(axis=1, keepdims=True)
         return np.log(np.exp(below).sum(axis=1)) - (below * targets).sum(axis=1)
 
-    def constant(self, means: Floats) -> Floats:
-        logits = np.log(means + 1e-6)
+    def constant(self, targets: Floats, weights: Floats) -> Floats:
+        logits = np.log(np.average(targets, 0, weights) + 1e-6)
         return logits - np.median(logits)
 
-    def unit(self, spread: float) -> float:
+    def output_scale(self, targets: Floats, weights: Floats) -> float:
         return 1.0

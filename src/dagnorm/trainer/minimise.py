@@ -23,7 +23,7 @@ def zero_until(problem: Problem, lam: float) -> float:
 
     No network gains more than ``P · mean |residual|`` on it, and each pays ``λ P/√n``.
     """
-    residuals = problem.loss.mean(np.zeros(problem.targets.shape)) - problem.targets
+    residuals = problem.residuals(np.zeros(1))
     pull = float(np.average(np.abs(residuals).max(axis=1), weights=problem.weights))
     return min(lam / pull, 1e12) ** 2 if pull else math.inf
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
 from dagnorm.features.lookup import Lookup
-from dagnorm.trainer.losses import Loss
+from dagnorm.graph.compiled import Kernel
 from dagnorm.trainer.spec import NetworkSpec
 from dagnorm.trainer.weights import Weights
 
@@ -25,6 +26,39 @@ TINY = 1e-25
 """Added to each gradient, so that a dead weight's mean never turns subnormal, which is slow."""
 REFRESH, YOUNG = 8, 32
 """Thresholds move slowly, and are renewed every so many steps once new neurons have settled."""
+
+
+class Loss(Protocol):
+    """What is minimised on each row. Outputs and targets are shaped (rows, outputs)."""
+
+    @property
+    def parameter(self) -> float:
+        """The number that `gradient` is given, such as a Tweedie power or a quantile."""
+
+    @staticmethod
+    def gradient(outputs: Float32s, targets: Float32s, parameter: float) -> None:
+        """Overwrite the outputs with the derivative of each row's loss. Numba compiles this."""
+
+    def losses(self, outputs: Floats, targets: Floats) -> Floats:
+        """Return each row's loss."""
+
+    def constant(self, targets: Floats, weights: Floats) -> Floats:
+        """Return the constant outputs with the least loss."""
+
+    def output_scale(self, targets: Floats, weights: Floats) -> float:
+        """Return how far a typical output lies from that constant."""
+
+
+@cache
+def compiled_gradient(gradient: Any) -> Kernel:
+    return Kernel(gradient, fastmath=True, error_model="numpy")
+
+
+def loss_gradient(loss: Loss, outputs: Floats, targets: Floats) -> Float32s:
+    """Return the derivative of each row's loss by its outputs."""
+    result, targets32 = (np.array(array, np.float32, order="C") for array in (outputs, targets))
+    compiled_gradient(loss.gradient)(result, targets32, float(loss.parameter))
+    return result
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,26 +77,36 @@ class Problem:
     device: str = "cpu"
 
     @cached_property
-    def means(self) -> Floats:
-        return np.average(self.targets, 0, self.weights)
+    def best_constant(self) -> Floats:
+        return self.loss.constant(self.targets, self.weights)
 
     @cached_property
-    def spread(self) -> float:
-        """The standard deviation of a target."""
-        variances = np.average((self.targets - self.means) ** 2, 0, self.weights)
-        return max(math.sqrt(variances.mean()), 1e-6)
+    def output_scale(self) -> float:
+        return max(self.loss.output_scale(self.targets, self.weights), 1e-6)
+
+    @cached_property
+    def noise(self) -> float:
+        """The root mean square of the loss's gradient at the best constant."""
+        squares = self.residuals().astype(float) ** 2
+        return max(math.sqrt(np.average(squares, 0, self.weights).mean()), 1e-6)
+
+    def residuals(self, outputs: Floats | None = None, rows: Any = slice(None)) -> Float32s:
+        """Return the loss's gradient on some rows, by default at the best constant."""
+        targets = self.targets[rows]
+        outputs = self.best_constant if outputs is None else outputs
+        return loss_gradient(self.loss, np.broadcast_to(outputs, targets.shape), targets)
 
     def constant(self, spec: NetworkSpec) -> Weights:
         """Return the best constant, as a network of that architecture without ReLUs."""
         empty = Weights(
             NetworkSpec(spec.architecture, self.x.d, (0,) * len(spec.widths), spec.outputs)
         )
-        empty.pairs[-1][1][:] = self.loss.constant(self.means)
+        empty.pairs[-1][1][:] = self.best_constant
         return empty
 
     def errors(self, outputs: Floats) -> Floats:
         """Return each row's weighted loss."""
-        return self.loss.errors(outputs, self.targets) * self.weights
+        return self.loss.losses(outputs, self.targets) * self.weights
 
     def risk(self, network: Weights) -> float:
         return float(self.errors(network.predict(self.x)).mean())
@@ -101,8 +145,8 @@ class Run:
         speeds: A factor on that rate for each weight. With 0 a weight stays as it is.
         prices: A factor on each weight in the penalty.
         masks: Factors on the ReLUs. Each step takes one for each row, starting one further on.
-        targets: In the units of the network's outputs during the run.
-        strength: The penalty's factor, in those units.
+        strength: The penalty's factor, for outputs in units of `Problem.output_scale` and
+            gradients in units of `Problem.noise`.
     """
 
     batches: NDArray[np.intp]
@@ -110,7 +154,6 @@ class Run:
     speeds: Weights
     prices: Weights
     masks: Float32s
-    targets: Float32s
     strength: float
     outer_pressure: float
     decay: float

@@ -112,7 +112,7 @@ def _screened(problem: Problem, ranks: Floats, starts: list[Weights]) -> NDArray
     if problem.x.d + len(ranks) <= _FEATURES:
         return np.arange(problem.x.d + len(ranks))
     rows = slice(max(_SCREENED_CELLS // problem.x.d, 1000))
-    x, targets = problem.x[rows].dense(), problem.targets[rows] - problem.means
+    x, targets = problem.x[rows].dense(), -problem.residuals(rows=rows)
     x = np.hstack([x, x @ ranks.T])
     x -= x.mean(axis=0)
     scores = np.abs(x.T @ targets).max(axis=1) / (np.linalg.norm(x, axis=0) + 1e-9)

@@ -19,7 +19,6 @@ from dagnorm.bounds.bets import LOG_WEIGHTS, RATES
 from dagnorm.estimators.compression.code import Code
 from dagnorm.estimators.compression.ridges import Ridges, SearchRows
 from dagnorm.estimators.compression.rounding import Rounder
-from dagnorm.trainer.losses import IDENTITY
 
 _PATIENCE = 1
 _TYPICAL_BITS = 50
@@ -58,7 +57,7 @@ class Search:
 
     def _bound(self, outputs: Floats, sample: SearchRows, bits: float) -> float:
         """Return the kl bound on errors, or nearly the betting bound: that of its best one bet."""
-        if sample.loss.link != IDENTITY:
+        if not sample.is_regression:
             if len(outputs) == 1:
                 wrong = outputs[0] * (sample.targets[0] - 0.5) <= 0
             else:
@@ -76,16 +75,14 @@ class Search:
     def judged(self, coded: Ridges) -> Found:
         outputs = self.code.expanded(coded).outputs(self.many.x)
         bound = self._bound(outputs, self.many, self.code.length(coded) + 1)
-        honesty = (
-            0 if self.many.loss.link == IDENTITY else _LOG_LOSS_SHARE * self.many.risk(outputs)
-        )
+        honesty = 0 if self.many.is_regression else _LOG_LOSS_SHARE * self.many.risk(outputs)
         return Found(bound + honesty, bound, coded)
 
     def _price(self, ridges: Ridges, bits: float) -> float:
         """Return the risk that one more bit is worth, to a network this good and this long."""
         outputs = ridges.outputs(self.few.x)
         more, less = (self._bound(outputs, self.few, bits + extra) for extra in (21, 20))
-        unit = 1 if self.few.loss.link == IDENTITY else _ERRORS_PER_LOG_LOSS
+        unit = 1 if self.few.is_regression else _ERRORS_PER_LOG_LOSS
         return max((more - less) / unit / 1.3, 0.1 / self.n)
 
     def rounded(
@@ -126,7 +123,7 @@ class Search:
         return best_of(self._constant(), *tried)
 
     def _constant(self) -> Found:
-        offsets = self.many.loss.constant(self.many.targets @ self.many.weights)
+        offsets = self.many.loss.constant(self.many.targets.T, self.many.weights)
         return self.rounded(Ridges.constant(len(self.few.x), offsets), bits=0)
 
     def from_nothing(self) -> Found:

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats, Mask
-from dagnorm.trainer.losses import IDENTITY, Loss
+from dagnorm.trainer.losses import SquaredLoss
+from dagnorm.trainer.problem import Loss, loss_gradient
 
 _DAMPING = 1e-6  # of the curvature along each weight, so that redundant weights stay finite
 _RIDGE = 1e-9
@@ -110,6 +111,10 @@ class SearchRows:
     def spreads(self) -> Floats:
         return self.x.std(axis=1)
 
+    @property
+    def is_regression(self) -> bool:
+        return isinstance(self.loss, SquaredLoss)
+
     def first_rows(self, rows: int) -> SearchRows:
         weights = self.weights[:rows] / self.weights[:rows].sum()
         return SearchRows(
@@ -117,16 +122,17 @@ class SearchRows:
         )
 
     def risk(self, outputs: Floats) -> float:
-        return float(self.loss.errors(outputs.T, self.targets.T) @ self.weights)
+        outputs = outputs.clip(-0.5, 0.5) if self.is_regression else outputs
+        return float(self.loss.losses(outputs.T, self.targets.T) @ self.weights)
 
     def slope(self, outputs: Floats) -> Slope:
-        means = self.loss.mean(outputs.T).T
-        if self.loss.link == IDENTITY:
+        if self.is_regression:
             # Past the labels' range an output is clipped, and flat. Some curvature stays there, or
             # the ReLU that put it there would look free to drop.
             inside = np.abs(outputs) <= 0.5
             second = np.where(inside, 1, 0.1) * self.weights
-            return Slope((means - self.targets) * inside * self.weights, second)
+            return Slope((outputs - self.targets) * inside * self.weights, second)
+        means = loss_gradient(self.loss, outputs.T, self.targets.T).T + self.targets
         return Slope(
             (means - self.targets) * self.weights, (means * (1 - means) + 1e-4) * self.weights
         )
