@@ -3,6 +3,7 @@ import math
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from certificate_cases import N, X, Y, linear, losses, regressor, values
 
@@ -13,6 +14,7 @@ from dagnorm.certificates import (
     Norms,
     certify,
     collect,
+    collect_predictions,
     collect_training,
     conclude,
 )
@@ -95,3 +97,17 @@ def test_a_code_length_is_a_whole_number(trained, bits):
 def test_with_only_indicative_bounds_nothing_is_called_certified(trained):
     text = str(conclude(trained, bits=100, indicative="The ranges were fitted."))
     assert "Nothing is certified" in text and not re.search(r"at (most|least) \d", text)
+
+
+def test_a_scope_is_in_the_headline_and_survives_json():
+    y = np.random.default_rng(0).random(200)
+    statistics = collect_predictions(y + 0.01, y, task="regression")
+    cert = Certificate.from_json(conclude(statistics, scope="dated 2001 to 2009").to_json())
+    assert "confidence, for rows dated 2001 to 2009, 9 in 10" in " ".join(str(cert).split())
+
+
+def test_predictions_behind_a_link_function_get_no_norm_bound():
+    y = np.random.default_rng(0).random(200)
+    cert = conclude(collect_training(y[:, None], y, task="regression", norms=None))
+    assert not cert.guaranteed
+    assert "Nothing is certified" in str(cert)

@@ -22,12 +22,12 @@ def standing_conditions(statistics: Statistics) -> Iterator[str]:
         "The rows are independent draws from one distribution, and the guarantee is about new rows "
         "from that distribution."
     )
-    if setting.norms is None:
+    if setting.sample == "holdout":
         yield (
             "These rows were not used for training or tuning: they chose no weight, setting, "
             "stopping time, range or encoding, nor this model among others."
         )
-    else:
+    elif setting.norms is not None:
         yield (
             f"The base ({setting.norms.base:g}), the ranges, the choice and encoding of the "
             "inputs, and whether there are biases were fixed without looking at these rows."

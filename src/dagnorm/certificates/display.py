@@ -37,6 +37,8 @@ def verdict(cert: Findings) -> str:
         reasons = (bound.note for bound in cert.bounds.values() if bound.status == "indicative")
         return f"Nothing is certified. {cert.doubt or min(reasons, key=len, default='')}".strip()
     sure = f"With {_percent(1 - Decimal(text_above(cert.delta, 3)))} confidence"
+    if cert.scope:
+        sure += f", for rows {cert.scope}"
     sentences = _regression_verdict if cert.task == "regression" else _class_verdict
     return " ".join(sentences(cert, sure))
 
@@ -62,7 +64,7 @@ def _regression_verdict(cert: Findings, sure: str) -> Iterator[str]:
         return
     lead = "" if cert.error_quantile is not None else f"{sure}, "
     floor = _number(cert.r2, text_below)
-    yield f"{lead}R² is at least {floor} for labels clipped to {_range(cert)}."
+    yield f"{lead}R² is at least {floor} with labels and predictions clipped to {_range(cert)}."
     if measured is not None and _clipping_moves_r2(cert):
         yield (
             f"The clipping matters: these rows give {_number(cert.empirical_r2)} with it, and "

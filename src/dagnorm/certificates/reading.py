@@ -140,6 +140,8 @@ def collect_predictions(
     task: Task,
     y_range: Range | None = None,
     classes: int | None = None,
+    scores: Any = None,
+    positive: Any = None,
     clipped_inputs: int = 0,
 ) -> Statistics:
     """Read a hold-out's predictions into `Statistics`, with no model.
@@ -160,14 +162,15 @@ def collect_training(
     y: Any,
     *,
     task: Task,
-    norms: Norms,
+    norms: Norms | None,
     y_range: Range | None = None,
     offset: float | None = None,
     clipped_inputs: int = 0,
 ) -> Statistics:
     """Read the float64 outputs, (rows, outputs), of a network whose ``norms`` the caller took.
 
-    Its inputs lie in [−1, 1]. The other arguments are those of `collect`.
+    Its inputs lie in [−1, 1]. Where a link function follows the network, pass the predictions and
+    no ``norms``: the norm bounds then do not apply. The other arguments are those of `collect`.
     """
     scale, width = LabelScale.read(y_range, offset), outputs.shape[1]
     setting = Setting("training", resolve_task(task, width, scale), True, width, scale, norms=norms)

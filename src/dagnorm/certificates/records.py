@@ -108,6 +108,7 @@ class Findings:
             ``r2`` and their empirical values. Without one, ``risk`` is ``inf``.
         measured: The scores without that clipping.
         doubt: Why nothing is certified, where the rows cannot support a guarantee.
+        scope: Which new rows the guarantee is for, in words that follow "for rows".
     """
 
     sample: Sample
@@ -139,6 +140,7 @@ class Findings:
     measured: Measured | None = None
     doubt: str | None = None
     means: SampleMeans | None = None
+    scope: str | None = None
 
     @property
     def guaranteed(self) -> bool:

@@ -68,6 +68,11 @@ def statements(statistics: Statistics, bits: int | None) -> dict[str, Statement]
         return {name: largest * term for name, term in terms.items()}, {}
 
     listed: dict[str, Statement]
+    if norms is None and setting.sample == "training":
+        return dict.fromkeys(
+            ["a_posteriori", "base_aware", "depth_aware", "compression"],
+            "It needs predictions that are the network's own output.",
+        )
     if norms is None:
         if setting.task == "classification":
             return {"binomial": exact, "kl": inverted_kl}

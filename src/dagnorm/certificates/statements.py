@@ -50,6 +50,7 @@ def conclude(
     a_priori: APriori | str | None = None,
     indicative: str | None = None,
     conditions: Iterable[str] = (),
+    scope: str | None = None,
 ) -> Certificate:
     """Apply every bound to the statistics, each at a share of δ that no loss had a say in.
 
@@ -60,6 +61,8 @@ def conclude(
         indicative: A reason why the rows cannot support a guarantee. The bounds are then shown
             with that reason, and none of them is the result.
         conditions: Further sentences on which the certificate rests.
+        scope: Which rows the guarantee is for, such as ``"dated 2020-01-01 to 2023-12-31"``. The
+            headline puts it after the words "for rows".
     """
     check_delta(delta)
     _check(statistics, bits, a_priori)
@@ -114,6 +117,7 @@ def conclude(
         conditions=(*standing_conditions(statistics), *conditions),
         doubt=doubt,
         means=means,
+        scope=scope,
         **figures,
     )
 
