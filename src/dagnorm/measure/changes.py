@@ -1,9 +1,29 @@
 """How far a network's neurons can move when its inputs change by 1, in ℓ∞ or in ℓ2."""
 
-from typing import NamedTuple, Protocol
+import math
+from typing import Any, NamedTuple, Protocol
 
-from dagnorm.arrays import Floats
-from dagnorm.magnitude import Magnitude, Magnitudes
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dagnorm.arrays import Floats, on_host
+from dagnorm.errors import DagnormError
+from dagnorm.graph import RELU, Graph, symbol
+from dagnorm.graph.edges import Positions, real_array
+from dagnorm.magnitude import Magnitude, Magnitudes, joined
+from dagnorm.measure.subject import Measurable
+from dagnorm.network import Network, singular
+from dagnorm.network.core import current_dag
+from dagnorm.network.ops import Affine, Linear, Node, Reshape
+from dagnorm.network.query import MassQuery
+from dagnorm.network.rule import Rule
+from dagnorm.network.spectral import Lengths
+
+_MOST_BLOCKS = 5000  # pairs of levels that edges join; past it, the masses alone bound lengths
+_BUDGET = 2**39  # operations for singular values; past it, row and column sums serve
+_MOST_COPIES = 8  # links in a chain between the last layer and an output
+_ENTRIES_AT_ONCE = 2**23  # in the largest tensor of a batch that is evaluated
 
 
 class Change(NamedTuple):
@@ -27,3 +47,153 @@ class Changes(Protocol):
 
     def scores(self, X: object) -> Floats:
         """Return the outputs for a batch, in float64."""
+
+
+def neuron_changes(level: Measurable, *, euclidean: bool) -> Changes:
+    """Return how far the neurons move when the inputs change by 1, in ℓ2 or else in ℓ∞."""
+    if isinstance(level.network, Graph):
+        return GraphChanges(level.network, euclidean=euclidean)
+    return NetworkChanges(level.network, euclidean=euclidean)
+
+
+class GraphChanges(Changes):
+    """Nodes that lie equally many edges deep stand in for a layer."""
+
+    def __init__(self, graph: Graph, *, euclidean: bool) -> None:
+        self.graph, self.edges, csr = graph, graph.arrays.edges, graph.arrays.forward
+        self.inputs, self.budget = len(self.edges.inputs), _BUDGET
+        self.moves = symbol.masses(graph.arrays, base=1, constant=0, at=slice(None))
+        start = np.full(len(csr.row), -np.inf)
+        start[csr.row[self.edges.inputs]] = 0
+        # A node that no input reaches has level −1, and never moves.
+        self.level = csr.longest(start, np.ones(len(csr.tail)))[csr.row].clip(-1).astype(np.int64)
+        self.lengths = self._level_lengths(Magnitude(1 if euclidean else math.sqrt(self.inputs)))
+
+    def outputs(self) -> Change:
+        return self._change(self.edges.outputs)
+
+    def last_layer(self) -> tuple[Floats, Change] | None:
+        """Write nodes as the sums that they are, from the outputs back, until several mix."""
+        from scipy.sparse import csr_array, diags_array
+
+        edges, size = self.edges, len(self.level)
+        moving = self.level[edges.source] >= 0
+        opaque = np.zeros(size, bool)
+        opaque[edges.inputs] = opaque[edges.target[edges.kind == RELU]] = True
+        used = moving & ~opaque[edges.target]
+        sums = csr_array(
+            (edges.weight[used], (edges.target[used], edges.source[used])), (size,) * 2
+        )
+        sums += diags_array(opaque.astype(float))
+        matrix = sums[edges.outputs]
+        for _ in range(_MOST_COPIES):
+            matrix = matrix @ sums if np.diff(matrix.indptr).max() <= 1 else matrix
+        nodes = np.unique(matrix.indices)
+        if len(nodes) * len(edges.outputs) > singular.MOST_ENTRIES:
+            return None
+        return matrix[:, nodes].toarray(), self._change(nodes)
+
+    def scores(self, X: Any) -> Floats:
+        return np.atleast_2d(self.graph(X))
+
+    def _change(self, nodes: NDArray[Any]) -> Change:
+        each = self.moves[nodes]
+        squares = (each**2).sum()
+        if self.lengths and squares:
+            repeats = int(np.unique(nodes, return_counts=True)[1].max())
+            parts = (self.lengths[level] ** 2 for level in np.unique(self.level[nodes]))
+            squares = min(squares, sum(parts, Magnitude()) * repeats)
+        return Change(each, squares**0.5)
+
+    def _level_lengths(self, start: Magnitude) -> dict[int, Magnitude]:
+        edges, depth = self.edges, int(self.level.max()) + 1
+        live = np.flatnonzero(self.level[edges.source] >= 0)
+        keys = self.level[edges.target[live]] * depth + self.level[edges.source[live]]
+        blocks = _grouped(live, 2 * keys + (edges.kind[live] == RELU))
+        if not 0 < len(blocks) <= _MOST_BLOCKS:
+            return {}
+        members = _grouped(np.arange(len(self.level)), self.level)
+        lengths = {-1: Magnitude(), 0: start}
+        for key, block in blocks.items():  # in the order of their heads
+            head, tail = divmod(key // 2, depth)
+            cap = (self.moves[members[tail]] ** 2).sum() ** 0.5
+            arriving = min(lengths[tail], cap) * self._block_norm(block)
+            lengths[head] = lengths.get(head, Magnitude()) + arriving
+        return lengths
+
+    def _block_norm(self, block: Positions) -> Magnitude:
+        """Bound the spectral norm of some edges. Those of ReLUs have weight 1."""
+        from scipy.sparse import coo_array
+
+        edges, weights = self.edges, self.edges.weight[block]
+        _, rows = np.unique(edges.target[block], return_inverse=True)
+        _, columns = np.unique(edges.source[block], return_inverse=True)
+        if not (largest := float(np.abs(weights).max())):
+            return Magnitude()
+        sums = (np.bincount(ends, np.abs(weights) / largest).max() for ends in (rows, columns))
+        by_sums = (
+            Magnitude(largest) * math.sqrt(math.prod(sums)) * (1 + (len(block) + 8) * 2.0**-52)
+        )
+        matrix = coo_array((weights, (rows, columns)))
+        cost, entries = singular.cost(1, *matrix.shape), math.prod(matrix.shape)
+        if min(matrix.shape) == len(block) or entries > singular.MOST_ENTRIES or cost > self.budget:
+            return by_sums
+        self.budget -= cost
+        matrix.sum_duplicates()
+        merged = by_sums * ((len(block) - matrix.nnz) * 2.0**-52)  # parallel edges' sums round
+        dense = torch.from_numpy(matrix.toarray())
+        return min(by_sums, singular.largest_singular_value(dense) + merged)
+
+
+def _grouped(items: NDArray[Any], keys: NDArray[np.int64]) -> dict[int, NDArray[Any]]:
+    order = np.argsort(keys, kind="stable")
+    found, starts = np.unique(keys[order], return_index=True)
+    return dict(zip(found.tolist(), np.split(items[order], starts[1:]), strict=False))
+
+
+class NetworkChanges(Changes):
+    """Path masses bound each entry, and singular values bound the lengths."""
+
+    def __init__(self, network: Network, *, euclidean: bool) -> None:
+        self.network, self.dag = network, current_dag(network)
+        self.inputs = sum(node.size for node in self.dag.inputs)
+        self.moves = MassQuery(self.dag, Rule("lipschitz", largest=True))
+        starts = {n: Magnitude(1 if euclidean else math.sqrt(n.size)) for n in self.dag.inputs}
+        self.lengths = Lengths(self.moves, starts)
+
+    def outputs(self) -> Change:
+        return self._change(*self.dag.outputs)
+
+    def last_layer(self) -> tuple[Floats, Change] | None:
+        (node, *others), values = self.dag.outputs, self.moves.values
+        scale = np.ones(node.size)
+        while isinstance(node.op, Affine | Reshape) and [n.size for n in node.inputs] == [
+            node.size
+        ]:
+            (factor,) = node.op.stretches(node, values)
+            scale = scale * np.broadcast_to(on_host(factor), node.shape).ravel()
+            (node,) = node.inputs
+        if others or not isinstance(node.op, Linear) or node.size != node.shape[-1]:
+            return None
+        return scale[:, None] * on_host(values[node.op.weight]), self._change(*node.inputs)
+
+    def scores(self, X: Any) -> Floats:
+        shapes = self.network.output_shapes
+        if len(shapes) > 1 or sum(size > 1 for size in shapes[0]) > 1:
+            raise DagnormError(
+                f"A radius needs one score for each class, and the outputs have the shapes "
+                f"{list(shapes)}. Choose the scores with capture(model, example, output=...)."
+            )
+        parts = X if len(self.dag.inputs) > 1 and isinstance(X, list | tuple) else [X]
+        batches = [np.atleast_1d(real_array("X", part)) for part in parts]
+        step = max(1, _ENTRIES_AT_ONCE // max(node.size for node in self.dag.nodes))
+        with torch.no_grad():
+            found = [
+                on_host(self.network(*(batch[start : start + step] for batch in batches)))
+                for start in range(0, max(1, *map(len, batches)), step)
+            ]
+        return np.concatenate(found).reshape(-1, math.prod(shapes[0]))
+
+    def _change(self, *nodes: Node) -> Change:
+        squares = sum((self.lengths[node] ** 2 for node in nodes), Magnitude())
+        return Change(joined([self.moves.by_neuron(node) for node in nodes]), squares**0.5)

@@ -4,9 +4,9 @@ import math
 from typing import Any, Literal
 
 from dagnorm.errors import DagnormError
+from dagnorm.measure.changes import neuron_changes
 from dagnorm.measure.norms import swept
-from dagnorm.measure.protocol import Per
-from dagnorm.measure.subject import Subject, measurable
+from dagnorm.measure.subject import Per, Subject, measurable
 from dagnorm.network.rule import Rule
 
 
@@ -36,7 +36,7 @@ def lipschitz_bound(
         )
     network = measurable(subject, example)
     network.refuse_opened("A Lipschitz bound")
-    changes = network.changes(euclidean=norm == 2)
+    changes = neuron_changes(network, euclidean=norm == 2)
     each, length = changes.outputs()
     if norm != 2:
         return min(each.sum(), length * math.sqrt(len(each)))

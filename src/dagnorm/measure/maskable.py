@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from dagnorm.errors import DagnormError, UnsupportedModelError, notify, suggestion
-from dagnorm.measure.prunable import Spared
 from dagnorm.network.constants import Constant, ancestry
 from dagnorm.network.dag import Dag
 from dagnorm.network.ops import Convolution, Linear
 from dagnorm.wording import argument
+
+Spared = str | nn.Module | nn.Parameter
 
 
 @dataclass

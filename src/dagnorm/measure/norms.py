@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from dagnorm.errors import DagnormError
-from dagnorm.measure.protocol import Per
-from dagnorm.measure.subject import Subject, is_single, measurable
+from dagnorm.measure.subject import Per, Subject, is_single, measurable
 from dagnorm.network.rule import Rule
 from dagnorm.ranges import Range
 

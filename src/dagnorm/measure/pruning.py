@@ -11,8 +11,9 @@ import numpy as np
 from dagnorm.arrays import Floats, Mask
 from dagnorm.errors import DagnormError, UnsupportedModelError
 from dagnorm.magnitude import Magnitude
-from dagnorm.measure.prunable import Prunable, Spared
+from dagnorm.measure.maskable import Spared
 from dagnorm.measure.subject import Subject, measurable
+from dagnorm.measure.weights import Prunable, prunable
 from dagnorm.network.rule import Rule
 from dagnorm.ranges import Range
 from dagnorm.wording import argument
@@ -118,7 +119,7 @@ def prune(
     spared: Any = (
         [exclude] if isinstance(exclude, Spared) or not isinstance(exclude, Iterable) else exclude
     )
-    weights = network.prunable([item for item in spared if item is not None])
+    weights = prunable(network, [item for item in spared if item is not None])
     if not sum(weights.sizes.values()):
         raise DagnormError(
             "There is nothing to prune: no linear op has a trainable weight that is not excluded."

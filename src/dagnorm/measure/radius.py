@@ -9,7 +9,7 @@ from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
 from dagnorm.graph.module import GraphModule
 from dagnorm.magnitude import Magnitude, scaled_down
-from dagnorm.measure.changes import Change
+from dagnorm.measure.changes import Change, neuron_changes
 from dagnorm.measure.subject import Subject, measurable
 
 _ROUNDING = 2.0**-36  # the share of each score, and of each weight, that is left for rounding
@@ -24,7 +24,7 @@ def certified_radius(subject: Subject, X: Any) -> Floats:
     bare = isinstance(subject, nn.Module) and not isinstance(subject, GraphModule)
     network = measurable(subject, _example(X) if bare else None)
     network.refuse_opened("A certified radius")
-    changes = network.changes(euclidean=False)
+    changes = neuron_changes(network, euclidean=False)
     scores = changes.scores(X)
     if scores.shape[1] < 2:
         raise DagnormError(

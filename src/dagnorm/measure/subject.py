@@ -1,21 +1,215 @@
-"""From what a user passes to the protocol: the one place that tells the kinds of network apart."""
+"""What is measured: a `Graph` or a `Network`, behind the same few methods."""
 
-from typing import Any
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, Literal
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
 from dagnorm.frontends import capture
-from dagnorm.graph import Graph
+from dagnorm.graph import RELU, Graph, symbol
 from dagnorm.graph.module import GraphModule
-from dagnorm.measure.neuron_level import NeuronLevel
-from dagnorm.measure.protocol import Measurable
-from dagnorm.measure.tensor_level import TensorLevel
-from dagnorm.network import Network
-from dagnorm.ranges import Range
+from dagnorm.graph.paths import heaviest_paths
+from dagnorm.magnitude import Magnitude, Magnitudes
+from dagnorm.measure.results import LayerMass, Summary
+from dagnorm.network import Network, attribution, paths
+from dagnorm.network.attribution import NO_SHARES
+from dagnorm.network.core import current_dag
+from dagnorm.network.dag import Dag, Opening, refuse_opened, row_shape
+from dagnorm.network.ops import Input, Node
+from dagnorm.network.query import MassQuery
+from dagnorm.network.rule import Rule
+from dagnorm.ranges import Range, read_range
 
 Subject = Graph | Network | nn.Module
+Per = Literal["input", "output"] | None
+Ends = tuple[Floats, Floats]
+
+MAX_LAYERS = 200  # a deeper graph is reported and pruned in groups of layers
+
+
+class NeuronLevel:
+    """A `Graph` with the range of its inputs, and the module that it was read from, if any."""
+
+    opened: tuple[Opening, ...] = ()
+
+    def __init__(self, graph: Graph, x_range: Range, module: nn.Module | None) -> None:
+        self.network, self.arrays, self.module = graph, graph.arrays, module
+        given = (-1, 1) if x_range is None else x_range
+        self.ranges = [read_range(given, self.arrays.edges.inputs.shape, "x_range")]
+        self.inputs = np.abs(self.ranges[0]).max(axis=0)
+
+    def refuse_opened(self, what: str) -> None:
+        """A graph is never opened."""
+
+    def mass(self, rule: Rule, per: Per = None, *, single: bool = False) -> Any:
+        if per == "input":
+            return (
+                symbol.gains(self.arrays, base=rule.base, q=rule.q)
+                * Magnitudes(self.inputs) ** rule.q
+            )
+        masses = symbol.masses(
+            self.arrays, base=rule.base, q=rule.q, inputs=self.inputs, constant=rule.constant
+        )
+        return masses if per else masses.sum()
+
+    def layers(self, rule: Rule) -> Iterator[LayerMass]:
+        """Group the heads of the ReLU edges by depth, between the inputs and the outputs."""
+        masses = symbol.masses(self.arrays, base=rule.base, inputs=self.inputs, at=slice(None))
+        edges, depths = self.arrays.edges, self.network.node_depths
+        heads = np.unique(edges.target[edges.kind == RELU])
+        heads = heads[depths[heads] > 0]
+        step = -(-max(1, int(depths.max())) // MAX_LAYERS)  # a very deep graph skips some
+        levels = np.unique(depths[heads])[::step]
+        groups = [(f"depth {level}", "relu", heads[depths[heads] == level]) for level in levels]
+        groups = [("input", "input", edges.inputs), *groups, ("output", "output", edges.outputs)]
+        before = Magnitude()
+        for name, op, nodes in groups:
+            mass = masses[nodes].sum()
+            yield LayerMass(name, op, len(nodes), mass, mass / before if before else None)
+            before = mass
+
+    def heaviest(self, rule: Rule, k: int) -> Iterator[tuple[tuple[str, ...], Magnitude]]:
+        for path in heaviest_paths(self.arrays, k, base=rule.base, inputs=self.inputs):
+            yield tuple(map(str, path.nodes)), path.mass
+
+    def shares(self, rule: Rule, *, single: bool) -> dict[str, Tensor]:
+        if not (norm := self.mass(rule)):
+            raise DagnormError(NO_SHARES)
+        masses = symbol.edge_masses(self.arrays, base=rule.base, inputs=self.inputs)
+        return {"weight": torch.tensor(np.asarray(masses[self.network.trainable] * (1 / norm)))}
+
+    def summary(self) -> Summary:
+        graph, counts = self.network, self.network.counts
+        return Summary(
+            inputs=len(graph.inputs),
+            outputs=len(graph.outputs),
+            uses_constant=graph.constant is not None,
+            relu_depth=graph.depth,
+            depth=graph.depth,
+            nonlinear=counts.relu,
+            parameters=counts.param,
+            edges=counts,
+        )
+
+
+class TensorLevel:
+    """A `Network` as it is now, with the range of its inputs."""
+
+    def __init__(self, network: Network, x_range: Range) -> None:
+        self.network, self.dag, self.x_range = network, current_dag(network), x_range
+        self.opened, self.inputs = self.dag.opened, None
+        if x_range is not None:
+            cuts = [np.ones(())] * (len(self.dag.inputs) - len(self.dag.model_inputs))
+            self.inputs = [np.maximum(-low, high) for low, high in self.ranges] + cuts
+
+    def refuse_opened(self, what: str) -> None:
+        """Raise if the network was opened, so that ``what`` would not hold for its model."""
+        refuse_opened(self.dag, what)
+
+    def mass(self, rule: Rule, per: Per = None, *, single: bool = False) -> Any:
+        """Return the mass of all paths, or `Magnitudes` by input or output. No root is taken."""
+        query = MassQuery(
+            self.dag,
+            rule,
+            inputs=self.inputs,
+            single=single,
+            plain=per == "input",
+            total_only=not per,
+        )
+        return query.by_input() if per == "input" else query.by_output() if per else query.total()
+
+    def layers(self, rule: Rule) -> Iterator[LayerMass]:
+        """Yield the layers in the order they run."""
+        query = MassQuery(self.dag, rule, inputs=self.inputs)
+        for node, sources in _layers(self.dag).items():
+            mass, read = query.node_total(node), sum(map(query.node_total, sources), Magnitude())
+            growth = mass / read if read else None
+            cut = isinstance(node.op, Input) and node not in self.dag.model_inputs
+            op = f"cut at {node.call}" if cut else node.call
+            yield LayerMass(self._name(node), op, node.size, mass, growth, bool(self.opened))
+
+    def heaviest(self, rule: Rule, k: int) -> Iterator[tuple[tuple[str, ...], Magnitude]]:
+        """Yield the neurons and the mass of up to ``k`` paths, heaviest first."""
+
+        def describe(stop: paths.PathStop) -> str:
+            if stop.node is None:
+                return "constant"
+            index = np.unravel_index(stop.position, row_shape(stop.node) or (1,))
+            return f"{self._name(stop.node)}[{', '.join(map(str, index))}]"
+
+        shown = {None, *_layers(self.dag)}
+        for mass, stops in paths.heaviest(MassQuery(self.dag, rule, inputs=self.inputs), k):
+            yield tuple(describe(stop) for stop in stops if stop.node in shown), mass
+
+    def shares(self, rule: Rule, *, single: bool) -> dict[str, Tensor]:
+        """Return the share of the mass that passes through each parameter's entries."""
+        found = attribution.shares(self.dag, rule, self.inputs, single=single)
+        named = {str(leaf.name): share for leaf, share in reversed(found.items())}
+        if self.network.model is None:
+            return named
+        device = next((share.device for share in named.values()), "cpu")  # MPS has no float64
+        return {
+            name: named[name] if name in named else torch.zeros(parameter.shape, device=device)
+            for name, parameter in self.network.model.named_parameters()
+        }
+
+    def summary(self) -> Summary:
+        dag, query = self.dag, MassQuery(self.dag, Rule("norm"))
+        return Summary(
+            inputs=sum(map(math.prod, self.network.input_shapes)),
+            outputs=sum(map(math.prod, self.network.output_shapes)),
+            uses_constant=dag.uses_constant,
+            relu_depth=paths.depth(query, maxima=False),
+            depth=paths.depth(query, maxima=True),
+            nonlinear=sum(node.size for node in dag.nodes if node.op.nonlinear),
+            parameters=sum(math.prod(c.shape) for c in dag.program if c.trainable and c.name),
+            opened=self.opened,
+        )
+
+    @cached_property
+    def ranges(self) -> list[Ends]:
+        """The range of each of the model's inputs. A list of ranges gives one to each."""
+        given, nodes = (-1, 1) if self.x_range is None else self.x_range, self.dag.model_inputs
+        several = len(nodes) > 1 and isinstance(given, list | tuple)
+        if not (several and all(isinstance(item, list | tuple) for item in given)):
+            given = [given] * len(nodes)
+        if len(given) != len(nodes):
+            raise DagnormError(
+                f"x_range must be one range, or one for each of {len(nodes)} inputs."
+            )
+        return [
+            read_range(own, row_shape(n), "x_range") for own, n in zip(given, nodes, strict=True)
+        ]
+
+    def _name(self, node: Node) -> str:
+        if node in (inputs := self.dag.model_inputs):
+            return "input" if len(inputs) == 1 else f"input {inputs.index(node)}"
+        return node.path or node.call
+
+
+def _layers(dag: Dag) -> dict[Node, list[Node]]:
+    """Return the last node of each operator that does arithmetic, with the nodes that it reads."""
+    inner = {
+        source
+        for node in dag.nodes
+        for source in node.inputs
+        if source.origin is node.origin and not isinstance(source.op, Input)
+    }
+    reads: dict[Node, list[Node]] = {}
+    computes: dict[Node, bool] = {}
+    for node in dag.nodes:
+        reads[node] = [n for s in node.inputs for n in (reads[s] if s in inner else [s])]
+        computes[node] = not node.op.copies or any(computes[s] for s in node.inputs if s in inner)
+    return {node: reads[node] for node in dag.nodes if computes[node] and node not in inner}
+
+
+Measurable = NeuronLevel | TensorLevel
 
 
 def as_network(subject: Subject, example: Any) -> Graph | Network:

@@ -1,22 +1,27 @@
-"""The weights of a model's linear ops: scoring them, and masking them."""
+"""The weights that may be pruned, of a model or a graph: scoring them, and masking them."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.utils import prune as masking
 from torch.nn.utils.prune import BasePruningMethod
 
 from dagnorm.arrays import Floats, Mask, on_host
 from dagnorm.errors import DagnormError, UnsupportedModelError
 from dagnorm.frontends.torch.snapshot import Snapshot
+from dagnorm.graph import PARAM, symbol
+from dagnorm.graph.edges import Positions
 from dagnorm.magnitude import Magnitude
-from dagnorm.measure.allocation import layer_scores
-from dagnorm.measure.maskable import maskable
-from dagnorm.measure.prunable import Ends, Prunable, Spared, corners, mask_weight
+from dagnorm.measure.allocation import Totals, layer_scores
+from dagnorm.measure.maskable import Spared, maskable
+from dagnorm.measure.subject import MAX_LAYERS, Ends, Measurable, NeuronLevel
 from dagnorm.network import Network
 from dagnorm.network.constants import Constant
 from dagnorm.network.core import current_dag
@@ -25,6 +30,66 @@ from dagnorm.network.ops import Convolution, Linear
 from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule
 from dagnorm.wording import argument
+
+
+class Prunable(ABC):
+    """The weights laid end to end. A mask has one entry for each, true where it is kept."""
+
+    sizes: dict[str, int]
+
+    @abstractmethod
+    def unmasked(self) -> Mask: ...
+
+    @abstractmethod
+    def outputs(self) -> list[Floats]:
+        """Return the outputs at some random `corners` of the range."""
+
+    @abstractmethod
+    def scores(self, kept: Mask) -> Floats:
+        """Return numbers that order the weights by the mass through them, under a mask."""
+
+    @abstractmethod
+    def layer_scores(self, kept: Mask) -> Floats:
+        """Return the `allocation.layer_scores` of all layers, under a mask."""
+
+    @abstractmethod
+    def change(self, kept: Mask) -> Magnitude:
+        """Return the mass that a mask takes away."""
+
+    @abstractmethod
+    def apply(self, kept: Mask) -> None: ...
+
+    def parts(self, entries: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        """Return a view of each tensor's entries."""
+        ends = np.cumsum(list(self.sizes.values()))[:-1]
+        return dict(zip(self.sizes, np.split(entries, ends), strict=True))
+
+
+def corners(ranges: list[Ends]) -> list[Floats]:
+    rows = max(2, min(64, 2**16 // max(1, sum(low.size for low, _ in ranges))))
+    rng = np.random.default_rng(0)
+    return [np.where(rng.random((rows, *low.shape)) < 0.5, low, high) for low, high in ranges]
+
+
+def mask_weight(module: nn.Module, name: str, kept: Mask) -> None:
+    weight = getattr(module, name)
+    # The masked weight must stay trainable, whatever mode the caller is in.
+    with torch.inference_mode(False), torch.enable_grad():
+        mask = torch.tensor(kept, device=weight.device).view(weight.shape)
+        masking.custom_from_mask(module, name, mask)
+    # Its first value would hold a graph, which stops deepcopy. Each forward computes it anew.
+    setattr(module, name, getattr(module, name).detach())
+
+
+def prunable(level: Measurable, exclude: Sequence[Spared]) -> Prunable:
+    if not isinstance(level, NeuronLevel):
+        return ModelWeights(level.network, level.inputs, level.ranges, exclude)
+    if exclude:
+        raise DagnormError(
+            f"A graph has no named layers for {argument('exclude')}. Make the edges that must "
+            "stay fixed ones."
+        )
+    return GraphWeights(level)
 
 
 class ModelWeights(Prunable):
@@ -131,3 +196,49 @@ def _refresh_children(module: nn.Module, args: Any) -> None:
 
 def _linear_weights(dag: Dag) -> list[Constant]:
     return [node.op.weight for node in dag.nodes if isinstance(node.op, Linear | Convolution)]
+
+
+class GraphWeights(Prunable):
+    def __init__(self, level: NeuronLevel) -> None:
+        self.level, self.arrays, self.trainable = level, level.arrays, level.network.trainable
+        self.theta = self.arrays.edges.weight[self.trainable]
+        self.sizes = {"weight": len(self.theta)}
+
+    def unmasked(self) -> Mask:
+        return self.theta != 0
+
+    def outputs(self) -> list[Floats]:
+        with np.errstate(all="ignore"):
+            return [self.level.network(*corners(self.level.ranges))]
+
+    def scores(self, kept: Mask, q: float = 1) -> Floats:
+        left = self.arrays.with_weights(self.theta * kept)
+        return symbol.edge_masses(left, base=1, q=q, inputs=self.level.inputs)[self.trainable].log10
+
+    def layer_scores(self, kept: Mask) -> Floats:
+        """A layer is the edges whose heads lie equally many trainable edges deep."""
+        csr, edges, scores = self.arrays.forward, self.arrays.edges, self.scores(kept, q=2)
+        tails, heads = edges.source[self.trainable], edges.target[self.trainable]
+        depths = csr.longest(np.zeros(len(csr.row)), 1.0 * (csr.kind == PARAM))[csr.row[heads]]
+        layers = (depths - 1) // np.ceil(depths.max() / MAX_LAYERS)
+        order = np.argsort(layers, kind="stable")
+        for own in np.split(order, np.flatnonzero(np.diff(layers[order])) + 1):
+            shares = 10 ** (scores[own] - scores[own].max(initial=-1e300))
+            scores[own] = layer_scores(shares, [_by_node(tails[own]), _by_node(heads[own])])
+        return scores
+
+    def change(self, kept: Mask) -> Magnitude:
+        left = self.arrays.with_weights(self.theta * kept)
+        masses = symbol.edge_masses(self.arrays, base=1, inputs=self.level.inputs, pruned=left)
+        return masses[self.trainable][~kept].sum()
+
+    def apply(self, kept: Mask) -> None:
+        if self.level.module is None:
+            self.level.network.set_weights(np.where(kept, self.theta, 0))
+        else:
+            mask_weight(self.level.module, "weight", kept)
+
+
+def _by_node(nodes: Positions) -> Totals:
+    group = np.unique(nodes, return_inverse=True)[1]
+    return lambda entries: np.bincount(group, entries).astype(float)[group]
