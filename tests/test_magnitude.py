@@ -1,10 +1,13 @@
 import json
 import math
+import pickle
 from decimal import Decimal
 from fractions import Fraction
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 from hypothesis import given, strategies as st
 
 from dagnorm import DagnormError, Magnitude, Magnitudes
@@ -61,3 +64,28 @@ def test_an_array_keeps_entries_that_floats_lose():
     assert list(array) == [Magnitude(1, 4000), 0, Magnitude(3, -4000)]
     assert (array**0.5)[0] == Magnitude(1, 2000)
     assert array.sum() == array[0]
+
+
+def test_it_logs_like_a_float():
+    a, b = Magnitude(12.375), Magnitude(2)
+    assert (np.log(a), round(a), round(a, 1), a.item()) == (np.log(12.375), 12, 12.4, 12.375)
+    assert (a - b, b - a, 1 - b, b - 1, b + -3, -1 * b) == (10.375, -10.375, -1, 1, -1, -2)
+    assert (json.dumps(a), f"{a:.3}", (b * np.ones(2)).tolist()) == ("12.375", "12.4", [2, 2])
+    column = pd.DataFrame([{"norm": a}, {"norm": b}])["norm"]
+    assert column.dtype == float and column.diff()[1] == -10.375
+
+
+def test_numpy_and_pickle_keep_what_a_float_cannot_hold():
+    huge = Magnitude(3, 5000)
+    assert np.log2(huge) == pytest.approx(5000 + math.log2(3))
+    assert np.float64(2) * huge - huge == pickle.loads(pickle.dumps(huge)) != 2 * huge
+    assert np.float64(1e308) < huge < np.float64("inf") and np.sqrt(huge**2) == huge
+
+
+def test_it_mixes_with_tensors_infinities_and_columns_as_a_float_does():
+    m, loss = Magnitude(2000), torch.ones((), requires_grad=True)
+    (m * loss + loss / m).backward()
+    assert loss.grad == pytest.approx(2000.0005)
+    assert m + math.inf == math.inf and math.isnan(m * math.nan) and f"{m:,.0f}" == "2,000"
+    assert (m - pd.Series([1, 2])).tolist() == (pd.Series([3999, 3998]) - m).tolist()
+    assert np.mean([m, m]) == np.array([m])[0] == 2000

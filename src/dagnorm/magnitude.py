@@ -1,9 +1,10 @@
-"""Non-negative numbers with a float's precision and no limit on their exponent."""
+"""Non-negative floats with no limit on their exponent."""
 
 from __future__ import annotations
 
 import decimal
 import math
+import operator
 import sys
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -17,32 +18,50 @@ from dagnorm.errors import DagnormError
 
 _LOG10_2 = math.log10(2)
 _BEYOND_FLOAT = 1100  # 2 to this power overflows a float, and its inverse rounds to zero
+_LOGARITHMS: dict[np.ufunc, float] = {np.log: math.log(10), np.log2: math.log2(10), np.log10: 1}
+_OPERATORS: dict[np.ufunc, Any] = {
+    np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul,
+    np.divide: operator.truediv, np.power: operator.pow, np.sqrt: lambda x: x**0.5,
+    np.maximum: max, np.minimum: min, np.equal: operator.eq, np.not_equal: operator.ne,
+    np.less: operator.lt, np.less_equal: operator.le,
+    np.greater: operator.gt, np.greater_equal: operator.ge,
+}  # fmt: skip
 
 
 def _context(digits: int, rounding: str = decimal.ROUND_HALF_EVEN) -> decimal.Context:
     return decimal.Context(digits, rounding, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
 
 
-class Magnitude:
+class Magnitude(float):
     """The number ``value · 2**exponent``, which never overflows or underflows.
 
-    It compares with numbers and other magnitudes, and takes ``+``, ``*``, ``/`` and ``**``.
-    ``float(m)`` is ``inf`` or 0 where a float cannot hold it; ``m.log10`` is always right.
+    It is a float, so it can be logged, rounded and put in a table like one. There, and in
+    ``float(m)``, it becomes ``inf`` or 0 if a plain float cannot hold it. Its arithmetic,
+    comparisons, text, ``m.log10`` and ``np.log(m)`` are right at any size. A result below 0 is a
+    plain float.
     """
 
     __slots__ = ("exponent", "mantissa")
+    mantissa: float
+    exponent: int
 
-    def __init__(self, value: float = 0.0, exponent: int = 0) -> None:
-        if not 0 <= value < math.inf:
+    def __new__(cls, value: float = 0.0, exponent: int = 0) -> Magnitude:
+        if isinstance(value, Magnitude):
+            value, exponent = value.mantissa, exponent + value.exponent
+        elif not 0 <= value < math.inf:
             raise DagnormError(f"A magnitude must be finite and at least 0, not {value}.")
-        if isinstance(value, int):  # it may be too large for a float
+        elif isinstance(value, int):  # it may be too large for a float
             shift = value.bit_length()
             value, exponent = value / (1 << shift), exponent + shift
-        self.mantissa, shift = math.frexp(abs(value))
-        self.exponent: int = int(exponent) + shift if value else 0
+        mantissa, shift = math.frexp(abs(value))
+        exponent = int(exponent) + shift if value else 0
+        overflows = exponent > sys.float_info.max_exp
+        self = super().__new__(cls, math.inf if overflows else math.ldexp(mantissa, exponent))
+        self.mantissa, self.exponent = mantissa, exponent
+        return self
 
     @classmethod
-    def of(cls, number: float | Magnitude) -> Magnitude:
+    def of(cls, number: float) -> Magnitude:
         """Return a number or a magnitude as a magnitude."""
         return number if isinstance(number, Magnitude) else cls(number)
 
@@ -71,6 +90,10 @@ class Magnitude:
         """Return text that is never below the number, for printing an upper bound."""
         return self._text(digits, decimal.ROUND_CEILING)
 
+    def item(self) -> float:
+        """Return a plain float, as a tensor's ``item`` does."""
+        return float(self)
+
     def _fits(self) -> bool:
         return sys.float_info.min_exp <= self.exponent <= sys.float_info.max_exp
 
@@ -91,14 +114,22 @@ class Magnitude:
         return f"Magnitude({self._text(15, decimal.ROUND_HALF_EVEN)})"
 
     def __format__(self, spec: str) -> str:
-        if not spec or spec[-1] not in "eEfFgG%":
+        if not set(spec) & set(".,+") and not spec.endswith(tuple("eEfFgG%")):
             return format(str(self), spec)
         return format(float(self) if self._fits() else self._decimal(), spec)
 
-    def __float__(self) -> float:
-        if self.exponent > sys.float_info.max_exp:
-            return math.inf
-        return math.ldexp(self.mantissa, self.exponent)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Magnitude, (self.mantissa, self.exponent)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """Keep NumPy's logarithms and scalar arithmetic right at any size. The rest gets floats."""
+        if method == "__call__" and not options and not any(map(np.ndim, inputs)):
+            if ufunc in _LOGARITHMS:
+                return ufunc(float(self)) if self._fits() else self.log10 * _LOGARITHMS[ufunc]
+            if ufunc in _OPERATORS:
+                return _OPERATORS[ufunc](*(x.item() if hasattr(x, "dtype") else x for x in inputs))
+        floats = (float(x) if isinstance(x, Magnitude) else x for x in inputs)
+        return getattr(ufunc, method)(*floats, **options)
 
     def __bool__(self) -> bool:
         return self.mantissa != 0
@@ -116,40 +147,60 @@ class Magnitude:
         return (ours > theirs) - (ours < theirs)
 
     def __eq__(self, other: object) -> bool:
-        return self._order(other) == 0 if isinstance(other, Magnitude | Real) else NotImplemented
+        return self._order(other) == 0 if isinstance(other, Real) else NotImplemented
 
-    def __lt__(self, other: float | Magnitude) -> bool:
-        return self._order(other) < 0 if isinstance(other, Magnitude | Real) else NotImplemented
+    def __ne__(self, other: object) -> bool:
+        return self._order(other) != 0 if isinstance(other, Real) else NotImplemented
 
-    def __le__(self, other: float | Magnitude) -> bool:
-        return self._order(other) <= 0 if isinstance(other, Magnitude | Real) else NotImplemented
+    def __lt__(self, other: float) -> bool:
+        return self._order(other) < 0 if isinstance(other, Real) else NotImplemented
 
-    def __gt__(self, other: float | Magnitude) -> bool:
-        return self._order(other) > 0 if isinstance(other, Magnitude | Real) else NotImplemented
+    def __le__(self, other: float) -> bool:
+        return self._order(other) <= 0 if isinstance(other, Real) else NotImplemented
 
-    def __ge__(self, other: float | Magnitude) -> bool:
-        return self._order(other) >= 0 if isinstance(other, Magnitude | Real) else NotImplemented
+    def __gt__(self, other: float) -> bool:
+        return self._order(other) > 0 if isinstance(other, Real) else NotImplemented
 
-    def __add__(self, other: float | Magnitude) -> Magnitude:
+    def __ge__(self, other: float) -> bool:
+        return self._order(other) >= 0 if isinstance(other, Real) else NotImplemented
+
+    def __add__(self, other: Any) -> Magnitude:
+        if not _is_magnitude(other):
+            return float(self) + other
         small, large = sorted((self, Magnitude.of(other)))
         tail = math.ldexp(small.mantissa, small.exponent - large.exponent)
         return Magnitude(large.mantissa + tail, large.exponent)
 
-    def __mul__(self, other: float | Magnitude) -> Magnitude:
+    def __sub__(self, other: Any) -> Any:
+        if not _is_magnitude(other):
+            return float(self) - other
+        small, large = sorted((self, Magnitude.of(other)))
+        tail = math.ldexp(small.mantissa, small.exponent - large.exponent)
+        gap = Magnitude(large.mantissa - tail, large.exponent)
+        return -gap if self < other else gap
+
+    def __mul__(self, other: Any) -> Magnitude:
+        if not _is_magnitude(other):
+            return float(self) * other
         other = Magnitude.of(other)
         return Magnitude(self.mantissa * other.mantissa, self.exponent + other.exponent)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
-    def __truediv__(self, other: float | Magnitude) -> Magnitude:
+    def __truediv__(self, other: Any) -> Magnitude:
+        if not _is_magnitude(other):
+            return float(self) / other
         other = Magnitude.of(other)
         return Magnitude(self.mantissa / other.mantissa, self.exponent - other.exponent)
 
-    def __rtruediv__(self, other: float) -> Magnitude:
-        return Magnitude(other) / self
+    def __rtruediv__(self, other: Any) -> Magnitude:
+        return Magnitude(other) / self if _is_magnitude(other) else other / float(self)
 
-    def __pow__(self, power: float) -> Magnitude:
+    def __abs__(self) -> Magnitude:
+        return self
+
+    def __pow__(self, power: float) -> Magnitude:  # type: ignore[override]
         if not self or power == 1:
             return Magnitude(self.mantissa**power, self.exponent)
         if abs(power) * (abs(self.exponent) + 1) < 1000 and self._fits():
@@ -157,6 +208,14 @@ class Magnitude:
         # Exact fractions keep a huge exponent from eating the mantissa's digits.
         log2 = (self.exponent + Fraction(math.log2(self.mantissa))) * Fraction(power)
         return Magnitude(2.0 ** float(log2 % 1), math.floor(log2))
+
+
+def _is_magnitude(value: Any) -> bool:
+    """Whether a value could be a `Magnitude`. Arithmetic with any other is that of a float."""
+    if isinstance(value, Magnitude):
+        return True
+    is_number = isinstance(value, float | int | np.floating | np.integer)
+    return is_number and 0 <= value < math.inf
 
 
 class Magnitudes:
