@@ -2,10 +2,14 @@
 
 import inspect
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
+
+_HELD: ContextVar[list[str] | None] = ContextVar("held notices", default=None)
 
 
 class DagnormError(ValueError):
@@ -22,10 +26,24 @@ class DagnormWarning(UserWarning):
 
 def notify(message: str) -> None:
     """Issue a `DagnormWarning` that points at the first caller outside this package."""
+    if (held := _HELD.get()) is not None:
+        held.append(message)
+        return
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_globals.get("__name__", "").startswith("dagnorm."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, DagnormWarning, stacklevel=level)
+
+
+@contextmanager
+def holding_notices() -> Iterator[list[str]]:
+    """Put this block's notices in a list instead of issuing them. No warning filter changes."""
+    held: list[str] = []
+    token = _HELD.set(held)
+    try:
+        yield held
+    finally:
+        _HELD.reset(token)
 
 
 def import_extra(module: str, *, extra: str, feature: str) -> ModuleType:

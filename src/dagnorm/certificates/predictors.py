@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import warnings
 import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dagnorm.certificates.batches import Batch, as_numbers_or_text, is_text, rows_of
-from dagnorm.errors import DagnormError, DagnormWarning, first_line
+from dagnorm.errors import DagnormError, first_line, holding_notices
 
 
 def digest(arrays: Iterable[NDArray[Any]]) -> str:
@@ -70,8 +69,7 @@ class Predictor:
 
     def try_out(self, batch: Batch) -> NDArray[Any]:
         """Run a first batch, and refuse a model whose rows depend on chance or on each other."""
-        with warnings.catch_warnings():  # These rows are run again, with their notices.
-            warnings.simplefilter("ignore", DagnormWarning)
+        with holding_notices():  # These rows are run again, with their notices.
             together = self(batch)
             if self.rows_are_separate or len(together) <= 2:
                 return together
