@@ -13,7 +13,7 @@ from dagnorm.trainer import compiled, descent, general
 from dagnorm.trainer.descent import descend
 from dagnorm.trainer.losses import LogisticLoss, SoftmaxLoss, SquaredLoss
 from dagnorm.trainer.problem import Problem, Regulariser
-from dagnorm.trainer.spec import NetworkSpec
+from dagnorm.trainer.spec import ARCHITECTURES, NetworkSpec
 from dagnorm.trainer.validation import assign_folds
 from dagnorm.trainer.weights import Weights
 
@@ -21,6 +21,7 @@ LOSSES = {
     "squared": (SquaredLoss(), lambda y: y[:, None] - 0.5),
     "two outputs": (SquaredLoss(), lambda y: np.c_[y, y**2] - 0.5),
     "logistic": (LogisticLoss(), lambda y: (y[:, None] > 0.5) * 1.0),
+    "more classes than lanes": (SoftmaxLoss(), lambda y: np.eye(37)[(y * 36.9).astype(int)]),
     "softmax": (SoftmaxLoss(), lambda y: np.eye(4)[(y * 3.99).astype(int)]),
 }
 
@@ -35,10 +36,16 @@ def house_problem(name):
 
 
 def short_run(problem, architecture="two_layer"):
-    spec = NetworkSpec.plan(architecture, problem.x.d, 40, 2, problem.targets.shape[1])
+    spec = NetworkSpec.plan(architecture, problem.x.d, 70, 3, problem.targets.shape[1])
     start = Weights(spec, np.random.default_rng(1).normal(0, 0.1, spec.size))
     regulariser = Regulariser(
-        np.linspace(1, 3, spec.d), bias_price=0.5, outer_pressure=0.3, dropout=0.2, decay=0.3
+        np.linspace(1, 3, spec.d),
+        0.5,
+        0.3,
+        dropout=0.2,
+        weight_decay=0.3,
+        ridge=np.linspace(0, 1, spec.d) if architecture == "resnet" else None,
+        centre=np.linspace(-0.2, 0.4, spec.d),
     )
     trained = descend(start, problem, 0.02, 20, seed=0, regulariser=regulariser)
     assert np.abs(trained.predict(problem.x) - start.predict(problem.x)).mean() > 0.01
@@ -46,10 +53,12 @@ def short_run(problem, architecture="two_layer"):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_the_compiled_loop_takes_the_steps_of_the_general_one(loss, monkeypatch):
-    fast = short_run(house_problem(loss))
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_compiled_loop_takes_the_steps_of_the_general_one(architecture, loss, monkeypatch):
+    fast = short_run(house_problem(loss), architecture)
     monkeypatch.setattr(compiled, "train", general.train)
-    np.testing.assert_allclose(fast.flat, short_run(house_problem(loss)).flat, atol=2e-4)
+    slow = short_run(house_problem(loss), architecture)
+    np.testing.assert_allclose(fast.flat, slow.flat, atol=2e-4)
 
 
 @pytest.mark.parametrize("loss", LOSSES)

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from dagnorm.arrays import Floats
 from dagnorm.trainer import compiled, general
 from dagnorm.trainer.lanes import WIDTH
-from dagnorm.trainer.problem import Problem, Regulariser, Run
+from dagnorm.trainer.problem import Problem, Regulariser
+from dagnorm.trainer.proximal import soft_threshold
+from dagnorm.trainer.run import Run
 from dagnorm.trainer.surgery import widened, without_dead
 from dagnorm.trainer.weights import Weights
 
@@ -20,7 +22,8 @@ _PROBED_ROWS = 256
 
 
 def batch_rows(n: int) -> int:
-    return min(n, 64 if n < 2000 else 128 if n < 20_000 else 256)
+    """Return the rows of one step. The compiled loop takes them in pairs."""
+    return min(n + n % 2, 64 if n < 2000 else 128 if n < 20_000 else 256)
 
 
 def descend(
@@ -33,14 +36,12 @@ def descend(
     widths: tuple[int, ...] | None = None,
     rows: NDArray[np.intp] | None = None,
     regulariser: Regulariser | None = None,
-    keep_zeros: bool = False,
 ) -> Weights:
     """Train on from a network, and return it without its dead neurons.
 
     Args:
         widths: Add new neurons first, up to these. Without it none are added.
         rows: The rows to learn from, by default all.
-        keep_zeros: Leave at zero the weights that are, though not the biases.
     """
     rng, regulariser = np.random.default_rng(seed), regulariser or Regulariser()
     rows = np.arange(len(problem.x)) if rows is None else rows
@@ -58,27 +59,36 @@ def descend(
         promise = _promise(network, problem, rng.choice(rows, _PROBED_ROWS))
         network = widened(network, wider, problem.x, promise * (speeds == 1) / prices**2, rng)
 
-    # The network learns outputs of size 1, which suits one learning rate on every table.
-    # That only scales J, and leaves its minimisers alone.
-    unit = problem.output_scale
-    batches = _batches(rows, steps, rng)
-    shape = batches.shape[1] + _SPARE_MASKS, sum(network.spec.widths)
-    dropped = rng.random(shape) < regulariser.dropout
-    priced = _by_input(network, prices)
-    priced.pairs[0][1][:] = regulariser.bias_price
+    size = batch_rows(len(rows))
+    dropped = rng.random((size + _SPARE_MASKS, sum(network.spec.widths))) < regulariser.dropout
+    centre = np.zeros(problem.x.d) if regulariser.centre is None else regulariser.centre
     run = Run(
-        batches=batches,
-        rates=_rates(steps),
-        speeds=_by_input(network, speeds, keep_zeros),
-        prices=priced,
+        order=_shuffles(rows, steps * size, rng),
+        batch_size=size,
+        rates=_rates(steps, regulariser.rate),
         masks=(~dropped / (1 - regulariser.dropout)).astype(np.float32),
+        centre=centre,
+        rate_factors=speeds if regulariser.rate_factors is None else regulariser.rate_factors,
+        prices=prices,
+        bias_price=regulariser.bias_price,
+        output_penalty_factor=regulariser.output_penalty_factor,
         strength=lam / (problem.noise * math.sqrt(problem.n)),
-        outer_pressure=regulariser.outer_pressure,
-        decay=regulariser.decay,
+        ridge=regulariser.ridge,
+        weight_decay=regulariser.weight_decay,
+        proximal_step=soft_threshold,
+        signs=None,
     )
-    fast = network.spec.architecture == "two_layer" and problem.device == "cpu" and dropped.size
-    trained = (compiled if fast else general).train(network.scaled(1 / unit), problem, run)
-    return without_dead(trained.scaled(unit))
+    start = _shifted(network.scaled(1 / problem.output_scale), centre)
+    trained = (compiled if problem.device == "cpu" else general).train(start, problem, run)
+    return without_dead(_shifted(trained.scaled(problem.output_scale), -centre))
+
+
+def _shifted(network: Weights, centre: Floats) -> Weights:
+    """Change the biases in place, so that the function stays when the features lose ``centre``."""
+    for layer, (weight, bias) in zip(network.spec.layers, network.pairs, strict=True):
+        if not layer.reads.start:
+            bias += weight[:, : len(centre)] @ centre
+    return network
 
 
 def _promise(network: Weights, problem: Problem, rows: NDArray[np.intp]) -> Floats:
@@ -93,29 +103,12 @@ def _promise(network: Weights, problem: Problem, rows: NDArray[np.intp]) -> Floa
     return 3 + scores.max(axis=1) ** 2
 
 
-def _batches(rows: NDArray[np.intp], steps: int, rng: np.random.Generator) -> NDArray[np.intp]:
-    """Go round a few shuffles of the rows. A new one for each epoch would only cost time."""
-    size = batch_rows(len(rows))
-    shuffles = np.concatenate(
-        [rng.permutation(rows) for _ in range(min(-(-steps * size // len(rows)), 4))]
-    )
-    return np.resize(shuffles, (steps, size))
+def _shuffles(rows: NDArray[np.intp], reads: int, rng: np.random.Generator) -> NDArray[np.intp]:
+    """Return a few shuffles of the rows to go round. A new one for each epoch would cost time."""
+    return np.concatenate([rng.permutation(rows) for _ in range(min(-(-reads // len(rows)), 4))])
 
 
-def _rates(steps: int) -> Floats:
+def _rates(steps: int, peak: float | None) -> Floats:
     """Warm up, hold, and fall to zero. Short runs must travel as far as long ones."""
-    step, peak = np.arange(steps), min(max(3.2 / steps, 0.004), 0.05)
+    step, peak = np.arange(steps), peak or min(max(3.2 / steps, 0.004), 0.05)
     return peak * np.minimum(np.minimum(1, (step + 1) / _WARM_UP), 2 * (1 - step / steps))
-
-
-def _by_input(network: Weights, factors: Floats, keep_zeros: bool = False) -> Weights:
-    """Return each input's factor at the weights that leave it, and 1 at all others."""
-    spread = network.like(np.ones(network.spec.size))
-    for layer, (weight, _), (current, _) in zip(
-        network.spec.layers, spread.pairs, network.pairs, strict=True
-    ):
-        if not layer.reads.start:
-            weight[:, : len(factors)] = factors
-        if keep_zeros:
-            weight *= current != 0
-    return spread

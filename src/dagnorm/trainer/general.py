@@ -1,4 +1,4 @@
-"""Proximal Adam for any architecture, on NumPy or on a torch device."""
+"""Proximal Adam in array operations, for a torch device. `compiled` takes the same steps."""
 
 from __future__ import annotations
 
@@ -8,8 +8,17 @@ from functools import partial
 
 import numpy as np
 
-from dagnorm.arrays import on_host
-from dagnorm.trainer.problem import BETAS, EPSILON, REFRESH, TINY, YOUNG, Problem, Run
+from dagnorm.arrays import Floats, on_host
+from dagnorm.trainer.problem import Problem
+from dagnorm.trainer.run import (
+    BETAS,
+    DISTANCE_FLOOR,
+    EPSILON,
+    GRADIENT_FLOOR,
+    THRESHOLD_REFRESH_STEPS,
+    THRESHOLD_WARMUP_STEPS,
+    Run,
+)
 from dagnorm.trainer.spec import Layer
 from dagnorm.trainer.weights import Array, Weights
 
@@ -19,9 +28,8 @@ _CELLS_AT_ONCE = 2**20
 def train(network: Weights, problem: Problem, run: Run) -> Weights:
     """Return the network after the run."""
     if problem.device == "cpu":
-        return network.like(
-            _loop(network, problem, run, partial(np.array, dtype="f4")).astype(float)
-        )
+        flat = _loop(network, problem, run, partial(np.array, dtype="f4"))
+        return network.like(flat.astype(float))
     import torch
 
     with torch.inference_mode():
@@ -30,35 +38,50 @@ def train(network: Weights, problem: Problem, run: Run) -> Weights:
 
 
 def _loop(network: Weights, problem: Problem, run: Run, place: Callable[..., Array]) -> Array:
-    network, d = network.like(place(network.flat)), network.spec.d
-    flat, speeds, prices = network.flat, place(run.speeds.flat), place(run.prices.flat)
-    mean, square, size = flat * 0, flat * 0, run.batches.shape[1]
-    masks = place(run.masks)
-    at_once = max(_CELLS_AT_ONCE // (size * d), 1)
+    rate_factors, prices, penalties, ridge = map(place, _per_weight(network, run))
+    signs = place(0 if run.signs is None else run.signs.flat)
+    network, d, size = network.like(place(network.flat)), network.spec.d, run.batch_size
+    flat, masks = network.flat, place(run.masks)
+    mean, square = flat * 0, flat * 0
+    at_once = max(_CELLS_AT_ONCE // (size * d), 1)  # steps whose rows go to the device together
     for step, rate in enumerate(run.rates.tolist()):
         if step % at_once == 0:
-            rows = run.batches[step : step + at_once].ravel()
-            parts = problem.x[rows].dense(), problem.weights[rows, None] / (size * problem.noise)
-            chunk = [place(part) for part in parts]
-        if step < YOUNG or step % REFRESH == 0:
-            priced = network.like(flat * prices).thresholds(problem.base)
-            priced.pairs[-1][0][:] *= run.outer_pressure
-            thresholds = priced.flat * prices * run.strength
-        x, shares = (part[step % at_once * size :][:size] for part in chunk)
-        rule = partial(_dropped, masks[step % (len(masks) - size) :][:size], d)
-        values, slopes = network.forward(x, rule)
+            rows = run.rows(step, min(at_once, len(run.rates) - step))
+            features = place(problem.x[rows].dense() - run.centre)
+            row_shares = place(problem.weights[rows, None] / (size * problem.noise))
+        if step < THRESHOLD_WARMUP_STEPS or step % THRESHOLD_REFRESH_STEPS == 0:
+            thresholds = network.like(flat * prices).thresholds(problem.base).flat * penalties
+        x, shares = (part[step % at_once * size :][:size] for part in (features, row_shares))
+        dropout = partial(_relu_with_dropout, masks[step % (len(masks) - size) :][:size], d)
+        values, slopes = network.forward(x, dropout)
         outputs = on_host(values[:, -network.spec.outputs :]) * problem.output_scale
-        residuals = place(problem.residuals(outputs, run.batches[step]))
-        gradient = network.gradient(x, values, network.backward(residuals * shares, slopes)).flat
-        mean += (gradient + TINY - mean) * (1 - BETAS[0])
+        residuals = place(problem.residuals(outputs, run.rows(step))) * shares
+        gradient = network.gradient(x, values, network.backward(residuals, slopes)).flat
+        gradient += ridge * flat + GRADIENT_FLOOR
+        mean += (gradient - mean) * (1 - BETAS[0])
         square += (gradient * gradient + EPSILON**2 - square) * (1 - BETAS[1])
-        stride = speeds * (rate * math.sqrt(1 - BETAS[1] ** (step + 1))) / square**0.5
-        flat *= 1 - rate * run.decay
+        stride = rate_factors * (rate * math.sqrt(1 - BETAS[1] ** (step + 1))) / square**0.5
+        flat *= 1 - rate * run.weight_decay
         flat -= stride * mean / (1 - BETAS[0] ** (step + 1))
-        reach = stride * thresholds
-        flat -= flat.clip(-reach, reach)
+        flat[:] = run.proximal_step(flat, stride * thresholds + DISTANCE_FLOOR, signs)
     return flat
 
 
-def _dropped(masks: Array, d: int, layer: Layer, inputs: Array) -> Array:
+def _per_weight(network: Weights, run: Run) -> list[Floats]:
+    """Return each weight's rate factor, price, factor on its threshold, and L2 penalty."""
+    spec, d = network.spec, network.spec.d
+    rate_factors, prices = (network.like(np.ones(spec.size)) for _ in range(2))
+    for k, layer in enumerate(spec.layers):
+        if not layer.reads.start:
+            rate_factors.pairs[k][0][:, :d] = run.rate_factors
+            prices.pairs[k][0][:, :d] = run.prices
+    prices.pairs[0][1][:] = run.bias_price
+    penalties, ridge = network.like(prices.flat * run.strength), Weights(spec)
+    penalties.pairs[-1][0][:, d * spec.has_shortcuts :] *= run.output_penalty_factor
+    if spec.has_shortcuts and run.ridge is not None:
+        penalties.pairs[-1][0][:, :d], ridge.pairs[-1][0][:, :d] = 0, run.ridge
+    return [one.flat for one in (rate_factors, prices, penalties, ridge)]
+
+
+def _relu_with_dropout(masks: Array, d: int, layer: Layer, inputs: Array) -> Array:
     return (inputs > 0) * masks[:, layer.neurons.start - d : layer.neurons.stop - d]

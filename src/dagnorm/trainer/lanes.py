@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, models, overload, overload_method, register_model
 
 WIDTH = 32
 _VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
@@ -50,6 +50,19 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
 def load(_: Any, array: Any, row: Any) -> Any:
     """Read a row of a contiguous float32 array whose rows have `WIDTH` entries."""
     return _LANES(array, row), lambda c, b, s, given: b.load(_address(c, b, s, given), align=4)
+
+
+@intrinsic
+def number(_: Any, array: Any, place: Any) -> Any:
+    """Read one entry of a contiguous array as if it were flat. The place is not checked."""
+
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        start = context.make_array(array)(context, builder, given[0]).data
+        return builder.load(
+            builder.gep(start, [context.cast(builder, given[1], place, types.intp)])
+        )
+
+    return array.dtype(array, place), emit
 
 
 @intrinsic
@@ -95,6 +108,11 @@ over_root = _binary(lambda b, x, y: b.fdiv(x, _call(b, "sqrt", _VECTOR, y), flag
 where_positive = _binary(
     lambda b, x, y: b.select(b.fcmp_ordered(">", x, _VECTOR(None)), y, _VECTOR(None))
 )
+
+
+@overload_method(_LanesType, "clip", strict=False)
+def _clip(value: Any, low: Any, high: Any) -> Any:
+    return lambda value, low, high: smaller(larger(value, low), high)
 
 
 @intrinsic

@@ -20,12 +20,6 @@ Float32s = NDArray[np.float32]
 
 MOST_STEPS = 1000
 """At each λ, unless the user asks for more."""
-BETAS = 0.9, 0.99
-EPSILON = 1e-8
-TINY = 1e-25
-"""Added to each gradient, so that a dead weight's mean never turns subnormal, which is slow."""
-REFRESH, YOUNG = 8, 32
-"""Thresholds move slowly, and are renewed every so many steps once new neurons have settled."""
 
 
 class Loss(Protocol):
@@ -117,43 +111,18 @@ class Problem:
 
 @dataclass(frozen=True, eq=False)
 class Regulariser:
-    """What a run does beyond minimising J. The default is nothing.
+    """What a run does beyond minimising J. The default is nothing. `Run` explains most fields.
 
     Attributes:
-        prices: What each feature's paths cost, in place of 1.
-        bias_price: What the paths from the first layer's biases cost.
-        outer_pressure: A factor on the thresholds of the last layer's weights. Below 1, more
-            neurons survive, and each reads fewer features.
         dropout: The share of ReLUs that are switched off for each row.
-        decay: How fast all weights shrink, for a learning rate of 1.
     """
 
     prices: Floats | None = None
     bias_price: float = 1.0
-    outer_pressure: float = 1.0
+    output_penalty_factor: float = 1.0
     dropout: float = 0.0
-    decay: float = 0.0
-
-
-@dataclass(frozen=True, eq=False)
-class Run:
-    """All that the general and the compiled loop need, with every random choice made.
-
-    Attributes:
-        batches: The rows of each step.
-        rates: The learning rate of each step.
-        speeds: A factor on that rate for each weight. With 0 a weight stays as it is.
-        prices: A factor on each weight in the penalty.
-        masks: Factors on the ReLUs. Each step takes one for each row, starting one further on.
-        strength: The penalty's factor, for outputs in units of `Problem.output_scale` and
-            gradients in units of `Problem.noise`.
-    """
-
-    batches: NDArray[np.intp]
-    rates: Floats
-    speeds: Weights
-    prices: Weights
-    masks: Float32s
-    strength: float
-    outer_pressure: float
-    decay: float
+    weight_decay: float = 0.0
+    ridge: Floats | None = None
+    centre: Floats | None = None
+    rate_factors: Floats | None = None
+    rate: float | None = None
