@@ -5,6 +5,7 @@ from __future__ import annotations
 import decimal
 import math
 import operator
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -42,6 +43,7 @@ class Magnitude(float):
     """
 
     __slots__ = ("exponent", "mantissa")
+    _rounding = decimal.ROUND_HALF_EVEN  # of its text
     mantissa: float
     exponent: int
 
@@ -108,10 +110,10 @@ class Magnitude(float):
         return format(rounded, "f" if -5 < rounded.adjusted() < digits else "e")
 
     def __str__(self) -> str:
-        return self._text(6, decimal.ROUND_HALF_EVEN)
+        return self._text(6, self._rounding)
 
     def __repr__(self) -> str:
-        return f"Magnitude({self._text(15, decimal.ROUND_HALF_EVEN)})"
+        return f"Magnitude({self._text(15, self._rounding)})"
 
     def __format__(self, spec: str) -> str:
         if not set(spec) & set(".,+") and not spec.endswith(tuple("eEfFgG%")):
@@ -119,7 +121,7 @@ class Magnitude(float):
         return format(float(self) if self._fits() else self._decimal(), spec)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Magnitude, (self.mantissa, self.exponent)
+        return type(self), (self.mantissa, self.exponent)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """Keep NumPy's logarithms and scalar arithmetic right at any size. The rest gets floats."""
@@ -218,6 +220,22 @@ def _is_magnitude(value: Any) -> bool:
     return is_number and 0 <= value < math.inf
 
 
+class _UpperBound(Magnitude):
+    """A magnitude whose text is rounded up in any format, so that the text is a bound too."""
+
+    __slots__ = ()
+    _rounding = decimal.ROUND_CEILING
+
+    def __format__(self, spec: str) -> str:
+        digits, kind = re.findall(r"(?:\.(\d+))?([efg%]?)$", spec.lower())[0]
+        if not (digits or kind):
+            return super().__format__(spec)
+        places = int(digits or 6) + 2 * (kind == "%")
+        with decimal.localcontext(rounding=self._rounding):
+            text = format(self._decimal(), f".{places}{kind.replace('%', 'f') or 'g'}")
+        return format(float(text) if self._fits() else decimal.Decimal(text), spec)
+
+
 class Magnitudes:
     """An array of magnitudes, ``values · 2**exponents``.
 
@@ -226,6 +244,7 @@ class Magnitudes:
     """
 
     __slots__ = ("exponents", "mantissas")
+    _entry = Magnitude
 
     def __init__(self, values: ArrayLike, exponents: ArrayLike = 0) -> None:
         mantissas, shifts = np.frexp(np.asarray(values, dtype=np.float64))
@@ -247,15 +266,15 @@ class Magnitudes:
     def sum(self) -> Magnitude:
         """Return the sum of all entries."""
         values, top = scaled_down(self)
-        return Magnitude(float(values.sum()), top)
+        return self._entry(float(values.sum()), top)
 
     def largest(self) -> Magnitude:
         """Return the largest entry."""
         values, top = scaled_down(self)
-        return Magnitude(float(values.max(initial=0)), top)
+        return self._entry(float(values.max(initial=0)), top)
 
     def reshape(self, *shape: int) -> Magnitudes:
-        return Magnitudes(self.mantissas.reshape(shape), self.exponents.reshape(shape))
+        return type(self)(self.mantissas.reshape(shape), self.exponents.reshape(shape))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(_ldexp(self.mantissas, self.exponents), dtype=dtype)
@@ -266,8 +285,8 @@ class Magnitudes:
     def __getitem__(self, index: Any) -> Any:
         mantissas, exponents = self.mantissas[index], self.exponents[index]
         if np.ndim(mantissas) == 0:
-            return Magnitude(float(mantissas), int(exponents))
-        return Magnitudes(mantissas, exponents)
+            return self._entry(float(mantissas), int(exponents))
+        return type(self)(mantissas, exponents)
 
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))
@@ -294,6 +313,18 @@ class Magnitudes:
             formatter={"int": lambda i: str(self[np.unravel_index(i, self.shape)])},
         )
         return f"Magnitudes({shown})"
+
+
+class _UpperBounds(Magnitudes):
+    __slots__ = ()
+    _entry = _UpperBound
+
+
+def upper_bound(value: Any) -> Any:
+    """Return the same `Magnitude` or `Magnitudes`, which will round up when printed."""
+    if isinstance(value, Magnitudes):
+        return _UpperBounds(value.mantissas, value.exponents)
+    return _UpperBound(value)
 
 
 def scaled_down(magnitudes: Magnitudes) -> tuple[NDArray[np.float64], int]:

@@ -159,7 +159,8 @@ def test_a_final_softmax_is_still_stripped():
     with pytest.warns(dn.DagnormWarning, match="logits"):
         net = opened(model, (3,))
     assert (dn.path_norm(net), len(net.opened)) == (6, 1)
-    torch.testing.assert_close(net(x := torch.randn(2, 3)), model[0](x))
+    torch.testing.assert_close(net(x := torch.randn(2, 3)), model(x))
+    torch.testing.assert_close(net.logits(x), model[0](x))
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,8 @@ class NetworkPredictor(Predictor):
         except UnsupportedModelError as error:
             raise UnsupportedModelError(f"{error}\nThe model has no path norm. {_REMEDY}") from None
         self._exact = network if isinstance(network, Network) else None
+        if self._exact and "softmax" in (self._exact.final_activation or ""):
+            self._exact = self._exact.logits
         facts = summary(network)
         x_range = (np.atleast_1d(box.low), np.atleast_1d(box.high)) if box.declared else None
         norms = {

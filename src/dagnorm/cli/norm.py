@@ -53,11 +53,13 @@ def norm(
 ) -> None:
     """Measure a model's path norms and Lipschitz bound."""
     from dagnorm.cli.models import Request
+    from dagnorm.measure.subject import measurable
     from dagnorm.network.rule import Rule
 
     Rule("norm", base, q)  # refuse a bad base or q before anything is downloaded
     loaded = Request(model, input_shape, weights, random_weights, select_output, opens).load()
     network = loaded.network
+    bounded = measurable(network).bounded
     result = _Result(
         model,
         loaded,
@@ -67,8 +69,8 @@ def norm(
         heaviest=dn.heaviest_paths(network, k=paths, base=base, x_range=x_range),
         weighted=dn.weighted_path_norm(network, base=base, q=q, x_range=x_range),
         classical=dn.path_norm(network, q=q, x_range=x_range),
-        lipschitz=None if loaded.opened else dn.lipschitz_bound(network),
-        tight=None if loaded.opened else dn.lipschitz_bound(network, tight=True),
+        lipschitz=dn.lipschitz_bound(network) if bounded else None,
+        tight=dn.lipschitz_bound(network, tight=True) if bounded else None,
         summary=dn.summary(network),
         layers=dn.layer_masses(network, base=base, x_range=x_range),
     )
@@ -115,9 +117,7 @@ class _Result:
             (f"path norm (base 1{power})", self.classical, self.classical),
         ]
         bounds = {"Lipschitz bound": self.lipschitz, "tight Lipschitz bound": self.tight}
-        norms += [
-            (f"{k} (ℓ∞ to ℓ1)", m.rounded_up(), m) for k, m in bounds.items() if m is not None
-        ]
+        norms += [(f"{k} (ℓ∞ to ℓ1)", m, m) for k, m in bounds.items() if m is not None]
         inside = " of the opened network" * bool(self.loaded.opened)
         rows = [(name, text, f"{m.log10:.10g}" if m else "-") for name, text, m in norms]
         return Document(
@@ -176,8 +176,14 @@ class _Result:
         if self.loaded.opened:
             conditions.append(
                 "Every figure is the opened network's, where what a cut reads is one more output, "
-                "and what it gives an input of mass 1. It serves to compare, penalise and prune. "
-                "It bounds nothing about the model, so there is no Lipschitz bound."
+                "and what it gives an input of mass 1. Use it to prune and to penalise. It "
+                "does not follow what the model computes, so it cannot rank checkpoints, and it "
+                "bounds nothing about the model: there is no Lipschitz bound."
+            )
+        elif self.lipschitz is None:
+            conditions.append(
+                "There is no Lipschitz bound, as the model computes in half precision, whose "
+                "rounding makes its outputs jump. Measure it in float32 to get one."
             )
         elif self.q == 1 and self.classical > _VACUOUS:
             conditions.append(

@@ -130,6 +130,8 @@ def _document(
             ". They were ranked by the norm of the opened network, which gives no bound on the "
             "change, so check the pruned model on data."
         )
+    elif not result.bounded:
+        verdict += ". No bound holds in half precision, so check the pruned model on data."
     else:
         change = result.output_change.rounded_up()
         verdict += f", and the outputs move by at most {change}."

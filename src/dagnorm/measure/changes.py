@@ -15,6 +15,7 @@ from dagnorm.magnitude import Magnitude, Magnitudes, joined
 from dagnorm.measure.subject import Measurable
 from dagnorm.network import Network, singular
 from dagnorm.network.core import current_dag
+from dagnorm.network.final import final_softmaxes
 from dagnorm.network.ops import Affine, Linear, Node, Reshape
 from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule
@@ -187,9 +188,10 @@ class NetworkChanges(Changes):
         parts = X if len(self.dag.inputs) > 1 and isinstance(X, list | tuple) else [X]
         batches = [np.atleast_1d(real_array("X", part)) for part in parts]
         step = max(1, _ENTRIES_AT_ONCE // max(node.size for node in self.dag.nodes))
+        scores = self.network.logits if final_softmaxes(self.dag.whole) else self.network
         with torch.no_grad():
             found = [
-                on_host(self.network(*(batch[start : start + step] for batch in batches)))
+                on_host(scores(*(batch[start : start + step] for batch in batches)))
                 for start in range(0, max(1, *map(len, batches)), step)
             ]
         return np.concatenate(found).reshape(-1, math.prod(shapes[0]))

@@ -4,9 +4,10 @@ import math
 from typing import Any, Literal
 
 from dagnorm.errors import DagnormError
+from dagnorm.magnitude import upper_bound
 from dagnorm.measure.changes import neuron_changes
 from dagnorm.measure.norms import swept
-from dagnorm.measure.subject import Per, Subject, measurable
+from dagnorm.measure.subject import Measurable, Per, Subject, measurable
 from dagnorm.network.rule import Rule
 
 
@@ -35,7 +36,12 @@ def lipschitz_bound(
             "Only the default bound has parts that add up. Leave out per, or tight and norm."
         )
     network = measurable(subject, example)
-    network.refuse_opened("A Lipschitz bound")
+    network.refuse_unbounded("A Lipschitz bound")
+    return upper_bound(_tight(network, norm) * network.softmax_slope(2 if norm == 2 else 1))
+
+
+def _tight(network: Measurable, norm: Literal["inf", 2]) -> Any:
+    """Return the least of several bounds on the logits."""
     changes = neuron_changes(network, euclidean=norm == 2)
     each, length = changes.outputs()
     if norm != 2:

@@ -62,5 +62,5 @@ def swept(
         raise DagnormError(f'per must be None, "input" or "output", not {per!r}.')
     network = measurable(subject, example, x_range)
     if rule.question != "norm":
-        network.refuse_opened("An output bound" if rule.constant else "A Lipschitz bound")
+        return network.bound(rule, per)
     return network.mass(rule, per, single=single) ** (1 / rule.q)

@@ -10,7 +10,7 @@ import numpy as np
 
 from dagnorm.arrays import Floats, Mask
 from dagnorm.errors import DagnormError, UnsupportedModelError
-from dagnorm.magnitude import Magnitude
+from dagnorm.magnitude import Magnitude, upper_bound
 from dagnorm.measure.maskable import Spared
 from dagnorm.measure.subject import Subject, measurable
 from dagnorm.measure.weights import Prunable, prunable
@@ -38,6 +38,7 @@ class Pruning:
     allocation: Allocation = "global"
     """The ranking that was used."""
     opened: ClassVar[bool] = False
+    bounded: ClassVar[bool] = True
 
     @property
     def sparsity(self) -> float:
@@ -52,10 +53,10 @@ class Pruning:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "output_change": None if self.opened else self.output_change.to_json(),
-            "output_bound": None if self.opened else self.output_bound.to_json(),
-            "output_seen": None if self.opened else self.output_seen,
-            "vacuous": None if self.opened else self.vacuous,
+            "output_change": self.output_change.to_json() if self.bounded else None,
+            "output_bound": self.output_bound.to_json() if self.bounded else None,
+            "output_seen": self.output_seen if self.bounded else None,
+            "vacuous": self.vacuous if self.bounded else None,
             "removed": self.removed,
             "sparsity": self.sparsity,
             "weights": {name: {"kept": k, "total": n} for name, (k, n) in self.weights.items()},
@@ -64,10 +65,10 @@ class Pruning:
         }
 
 
-class OpenedPruning(Pruning):
-    """What `prune` did to an opened network. It has no bounds, and says so when asked for one."""
+class UnboundedPruning(Pruning):
+    """What `prune` did to an opened or half-precision network, for which no bound holds."""
 
-    opened = True
+    bounded = False
 
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields)
@@ -75,13 +76,14 @@ class OpenedPruning(Pruning):
     def __getattr__(self, name: str) -> Any:
         if name not in ("output_change", "output_bound", "output_seen"):
             raise AttributeError(name)
+        cause = "the network was opened, and a bound on an opened network says nothing about the"
+        cause = cause if self.opened else "no bound survives the rounding of a half-precision"
         raise UnsupportedModelError(
-            f"There is no {name}: the network was opened, and a bound on an opened network says "
-            "nothing about the model. Check the pruned model on data."
+            f"There is no {name}: {cause} model. Check the pruned model on data."
         )
 
     def __repr__(self) -> str:
-        return f"OpenedPruning(removed={self.removed}, sparsity={self.sparsity:.4g})"
+        return f"UnboundedPruning(removed={self.removed}, sparsity={self.sparsity:.4g})"
 
 
 def prune(
@@ -114,7 +116,7 @@ def prune(
         raise DagnormError(f'{argument("allocation")} is "layers" or "global", not {allocation!r}.')
     network = measurable(subject, example, x_range)
     if tolerance is not None:
-        network.refuse_opened(f"Pruning by {argument('tolerance')} needs the output bound. That")
+        network.refuse_unbounded(f"Pruning by {argument('tolerance')} needs the output bound. That")
         allocation = "global"
     spared: Any = (
         [exclude] if isinstance(exclude, Spared) or not isinstance(exclude, Iterable) else exclude
@@ -132,11 +134,11 @@ def prune(
         "weights": {name: (int(own.sum()), len(own)) for name, own in weights.parts(kept).items()},
         "allocation": allocation,
     }
-    if network.opened:
-        result: Pruning = OpenedPruning(**done)
+    if not network.bounded:
+        result: Pruning = UnboundedPruning(**done, opened=bool(network.opened))
     else:
-        bound, seen = network.mass(Rule("output")), _largest(weights.outputs())
-        result = Pruning(weights.change(kept), bound, seen, **done)
+        bound, seen = network.bound(Rule("output")), _largest(weights.outputs())
+        result = Pruning(upper_bound(weights.change(kept)), bound, seen, **done)
     weights.apply(kept)
     return result
 

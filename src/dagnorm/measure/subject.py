@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from dagnorm.arrays import Floats
-from dagnorm.errors import DagnormError
+from dagnorm.errors import DagnormError, UnsupportedModelError
 from dagnorm.frontends import capture
 from dagnorm.graph import RELU, Graph, symbol
 from dagnorm.graph.module import GraphModule
 from dagnorm.graph.paths import heaviest_paths
-from dagnorm.magnitude import Magnitude, Magnitudes
+from dagnorm.magnitude import Magnitude, Magnitudes, upper_bound
 from dagnorm.measure.results import LayerMass, Summary
-from dagnorm.network import Network, attribution, paths
+from dagnorm.network import Network, attribution, final, paths
 from dagnorm.network.attribution import NO_SHARES
 from dagnorm.network.core import current_dag
 from dagnorm.network.dag import Dag, Opening, refuse_opened, row_shape
@@ -37,6 +37,7 @@ class NeuronLevel:
     """A `Graph` with the range of its inputs, and the module that it was read from, if any."""
 
     opened: tuple[Opening, ...] = ()
+    bounded = True
 
     def __init__(self, graph: Graph, x_range: Range, module: nn.Module | None) -> None:
         self.network, self.arrays, self.module = graph, graph.arrays, module
@@ -46,6 +47,15 @@ class NeuronLevel:
 
     def refuse_opened(self, what: str) -> None:
         """A graph is never opened."""
+
+    def refuse_unbounded(self, what: str) -> None:
+        """A graph computes in float64."""
+
+    def softmax_slope(self, norm: int) -> float:
+        return 1.0
+
+    def bound(self, rule: Rule, per: Per = None) -> Any:
+        return upper_bound(self.mass(rule, per))
 
     def mass(self, rule: Rule, per: Per = None, *, single: bool = False) -> Any:
         if per == "input":
@@ -104,6 +114,8 @@ class TensorLevel:
     def __init__(self, network: Network, x_range: Range) -> None:
         self.network, self.dag, self.x_range = network, current_dag(network), x_range
         self.opened, self.inputs = self.dag.opened, None
+        self.bounded = not self.opened and self.dag.dtype.itemsize >= 4
+        """Whether bounds on the outputs hold for the model as its user runs it."""
         if x_range is not None:
             cuts = [np.ones(())] * (len(self.dag.inputs) - len(self.dag.model_inputs))
             self.inputs = [np.maximum(-low, high) for low, high in self.ranges] + cuts
@@ -112,10 +124,38 @@ class TensorLevel:
         """Raise if the network was opened, so that ``what`` would not hold for its model."""
         refuse_opened(self.dag, what)
 
+    def refuse_unbounded(self, what: str) -> None:
+        """Raise unless `bounded`. ``what`` names the bound that would not hold."""
+        self.refuse_opened(what)
+        if not self.bounded:
+            raise UnsupportedModelError(
+                f"{what} would not hold for this model, which computes in "
+                f"{str(self.dag.dtype).removeprefix('torch.')}: rounding to so few digits can move "
+                "its outputs past the bound. Run it in float32, as model.float() does, and ask "
+                "for the bound of that model."
+            )
+
+    def softmax_slope(self, norm: int) -> float:
+        """Return the factor from a change of the logits to that of the outputs, in ℓ1 or ℓ2."""
+        return final.softmax_slope(self.dag, norm)
+
+    def bound(self, rule: Rule, per: Per = None) -> Any:
+        """Return the Lipschitz or output bound of the model itself, with any final softmax."""
+        change = rule.question == "lipschitz"
+        self.refuse_unbounded("A Lipschitz bound" if change else "An output bound")
+        dag = final.bounding(self.dag, change=change, each=per == "output")
+        return upper_bound(self._mass(dag, rule, per, False))
+
     def mass(self, rule: Rule, per: Per = None, *, single: bool = False) -> Any:
-        """Return the mass of all paths, or `Magnitudes` by input or output. No root is taken."""
+        """Return the mass of all paths to the logits, or `Magnitudes` by input or output.
+
+        The q-th root is not taken.
+        """
+        return self._mass(self.dag, rule, per, single)
+
+    def _mass(self, dag: Dag, rule: Rule, per: Per, single: bool) -> Any:
         query = MassQuery(
-            self.dag,
+            dag,
             rule,
             inputs=self.inputs,
             single=single,

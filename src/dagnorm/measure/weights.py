@@ -26,6 +26,7 @@ from dagnorm.network import Network
 from dagnorm.network.constants import Constant
 from dagnorm.network.core import current_dag
 from dagnorm.network.dag import Dag
+from dagnorm.network.final import softmax_slope
 from dagnorm.network.ops import Convolution, Linear
 from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule
@@ -148,7 +149,7 @@ class ModelWeights(Prunable):
         return scores
 
     def change(self, kept: Mask) -> Magnitude:
-        return self.query.lost(self._masks(kept))
+        return self.query.lost(self._masks(kept)) * softmax_slope(self.dag, 1)
 
     def apply(self, kept: Mask) -> None:
         restore = Snapshot(self.model).restore

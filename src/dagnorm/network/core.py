@@ -1,13 +1,14 @@
 """A real model as a DAG of tensors."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import reduce
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from dagnorm.errors import DagnormError
+from dagnorm.network import final
 from dagnorm.network.constants import evaluate
 from dagnorm.network.dag import Dag, IntegerInput, Opening, as_real, refuse_opened, row_shape
 from dagnorm.network.devices import float64_device
@@ -45,6 +46,16 @@ class Network:
         """Where the model was opened, in the order it runs. Empty if it was measured whole."""
         return self._current().opened
 
+    @property
+    def final_activation(self) -> str | None:
+        """``"softmax"``, ``"log_softmax"``, ``"sigmoid"``, ``"log_sigmoid"`` or None."""
+        return final.final_activation(self._current())
+
+    @property
+    def logits(self) -> "Network":
+        """The network of the same model without its final softmax or sigmoid."""
+        return Network(partial(_logits, self._current), self.model)
+
     def __call__(self, *inputs: Any) -> Any:
         """Evaluate a batch, as the model does in eval mode. Several outputs come as a tuple."""
         dag = self._current().whole
@@ -74,7 +85,8 @@ class Network:
     def expand(self) -> "Graph":
         """Unroll linear ops and ReLUs into a `Graph` with the same function and norm.
 
-        It refuses other nonlinearities, an opened network, and more than 50 million edges.
+        It leaves out a final softmax. It refuses other nonlinearities, an opened network, and more
+        than 50 million edges.
         """
         refuse_opened(dag := self._current(), "An expansion")
         return expand(dag)
@@ -87,6 +99,10 @@ class Network:
 def current_dag(network: Network) -> Dag:
     """Return the structure of a network, captured again first if the model has changed."""
     return network._current()
+
+
+def _logits(current: Callable[[], Dag]) -> Dag:
+    return final.logits(current())
 
 
 def _flattened(inputs: Iterable[Any]) -> Iterator[Any]:

@@ -1,6 +1,6 @@
 """The structure of a network: its nodes in order, apart from the values of its weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -42,6 +42,7 @@ class Dag:
         cuts: Sequence[Node] = (),
         opened: Sequence[Opening] = (),
         whole: "Dag | None" = None,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         self.model_inputs = tuple(inputs)
         """The inputs that a user gives. After them come the results of cuts, each of mass 1."""
@@ -50,11 +51,13 @@ class Dag:
         self.nodes = ancestry([*self.inputs, *outputs])
         self.weights = list(dict.fromkeys(c for node in self.nodes for c in node.op.constants))
         self.program = ancestry(self.weights)
-        self.plans: dict[object, Any] = {}  # filled in by `plan.planned`
+        self.dtype = dtype
+        """The least precise float type that the model computes in."""
+        self.cache: dict[object, Any] = {}  # what was derived from this DAG, such as its symbols
 
     @property
     def whole(self) -> "Dag":
-        """The DAG that computes the model: this one, or the one that was opened to give it."""
+        """The DAG that computes the model: with its final softmax, and not opened."""
         return self._whole or self
 
     @whole.setter
@@ -65,6 +68,18 @@ class Dag:
     def uses_constant(self) -> bool:
         """Whether any edge leaves the constant input, even one whose weight is now zero."""
         return any(node.op.uses_constant for node in self.nodes)
+
+    def replacing(self, nodes: Mapping[Node, Node], whole: "Dag | None" = None) -> "Dag":
+        """Return a copy in which some nodes are replaced by new ones."""
+        new = dict(nodes)
+        for node in self.nodes:
+            if node not in new and not new.keys().isdisjoint(node.inputs):
+                inputs = tuple(new.get(source, source) for source in node.inputs)
+                new[node] = Node(node.op, inputs, node.shape, node.origin)
+        outputs, cuts = [new.get(n, n) for n in self.outputs], self.inputs[len(self.model_inputs) :]
+        return Dag(
+            self.model_inputs, outputs, cuts=cuts, opened=self.opened, whole=whole, dtype=self.dtype
+        )
 
     def values(self) -> Values:
         """Return the constants as they are now, outside autograd."""
@@ -97,6 +112,12 @@ def refuse_opened(dag: Dag, what: str) -> None:
             f"{f' and {others} more' if others else ''}. Ask for it on a part of the model that "
             "needs no opening."
         )
+
+
+def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """Return the least precise of the float types among these."""
+    floats = [dtype for dtype in dtypes if dtype.is_floating_point]
+    return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
 
 
 def as_real(tensor: Tensor) -> Tensor:

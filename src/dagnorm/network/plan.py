@@ -25,16 +25,16 @@ def planned(
 ) -> SymbolPlan:
     """Return the symbol for inputs with these classes, which is made once for each network."""
     key = (device, total_only, *inputs)
-    if key not in dag.plans:
+    if key not in dag.cache:
         symbol = Symbol(device, _gain_classes(dag) if total_only else {})
         sites = dict(zip(dag.inputs, map(symbol.source, inputs), strict=True))
         for node in dag.nodes:
             if node not in sites:
                 sites[node] = node.op.carry(node, symbol, [sites[n] for n in node.inputs])
-        dag.plans[key] = SymbolPlan(
+        dag.cache[key] = SymbolPlan(
             symbol, sites, symbol.total([sites[node] for node in dag.outputs])
         )
-    return dag.plans[key]
+    return dag.cache[key]
 
 
 def _gain_classes(dag: Dag) -> dict[Node, PositionClasses]:

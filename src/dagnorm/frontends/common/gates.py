@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dagnorm.frontends.common.refusal import Softmax
 from dagnorm.frontends.common.spelled_steps import is_step
 from dagnorm.network.constants import ancestry
-from dagnorm.network.ops import Affine, Node, Stencil
+from dagnorm.network.ops import Affine, Node, Softmax, Stencil
 
 _RANGES = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "tanh": (-1, 1)}
 

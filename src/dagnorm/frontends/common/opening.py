@@ -10,14 +10,24 @@ from typing import Any, Literal
 
 import torch
 
-from dagnorm.errors import DagnormError
+from dagnorm.errors import DagnormError, notify
 from dagnorm.frontends.common import moves, refusal
 from dagnorm.frontends.common.gates import Gated, gated
-from dagnorm.frontends.common.refusal import Refused, Softmax
 from dagnorm.frontends.common.rerun import Rerun, computable
 from dagnorm.network.constants import Constant
 from dagnorm.network.dag import Dag, IntegerInput, Opening
-from dagnorm.network.ops import Affine, Convolution, Input, Linear, Node, Permute, Reshape
+from dagnorm.network.final import final_softmaxes, without_softmax
+from dagnorm.network.ops import (
+    Affine,
+    Convolution,
+    Input,
+    Linear,
+    Node,
+    Permute,
+    Refused,
+    Reshape,
+    Softmax,
+)
 
 Unsupported = Literal["refuse", "open"]
 
@@ -48,11 +58,24 @@ def opened_or_refused(
 ) -> Dag:
     """Refuse what has no path norm, or if it ``opens``, open the network there."""
     if not opens:
-        refusal.refuse_unsupported(dag, also)
+        final = final_softmaxes(dag)
+        refusal.refuse(
+            [n for n in (*dag.nodes, *also) if isinstance(n.op, Refused) and n not in final]
+        )
         return dag
     if (opened := _open_dag(dag, also)) is not dag:
         opened.whole = computable(dag, reruns)
     return opened
+
+
+def measured_part(dag: Dag) -> Dag:
+    """Leave a final softmax out of the norm, and say so."""
+    if (stripped := without_softmax(dag)) is not dag:
+        notify(
+            "The model ends in a softmax, which has no path norm, so the logits were measured. "
+            "Bounds on the outputs include the softmax."
+        )
+    return stripped
 
 
 def _open_dag(dag: Dag, also: Iterable[Node]) -> Dag:
@@ -60,7 +83,7 @@ def _open_dag(dag: Dag, also: Iterable[Node]) -> Dag:
 
     What cannot be cut is refused, along with the refused nodes in ``also``.
     """
-    final = refusal.final_softmaxes(dag)
+    final = final_softmaxes(dag)
     refused = [node for node in dag.nodes if isinstance(node.op, Refused) and node not in final]
     refusal.refuse([*(node for node in refused if not refusal.can_be_cut(node)), *also])
     integers = [node for node in dag.inputs if isinstance(node.op, IntegerInput)]
@@ -94,6 +117,7 @@ def _open_dag(dag: Dag, also: Iterable[Node]) -> Dag:
         cuts=[copy for node, copy in copies.items() if node in cuts.nodes],
         opened=list(_openings(places, cuts, kept)),
         whole=dag,
+        dtype=dag.dtype,
     )
 
 

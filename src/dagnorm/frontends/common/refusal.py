@@ -1,18 +1,10 @@
 """Operations without a path norm: why each is refused, and the one message that lists them all."""
 
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-
-from dagnorm.errors import UnsupportedModelError, notify
-from dagnorm.network.constants import Values, ancestry
-from dagnorm.network.dag import Dag
-from dagnorm.network.ops import Concatenate, Edges, Node, Op, Permute, Reshape
-from dagnorm.network.position_classes import Indices
-from dagnorm.network.symbol import Symbol
+from dagnorm.errors import UnsupportedModelError
+from dagnorm.network.ops import Node, Refused, Softmax
 from dagnorm.wording import argument
 
 PRODUCT = "a product of two input-dependent values, as in gating or attention, has no path norm"
@@ -54,47 +46,11 @@ def reason_for(call: str) -> str:
     return next(found, UNKNOWN)
 
 
-@dataclass(frozen=True, eq=False)
-class Refused(Op):
-    """A stand-in that lets a front end read on. It counts only if an output depends on it."""
-
-    reason: str
-
-    def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
-        raise UnsupportedModelError(
-            f"This network was opened at {node.call} in {node.path}, which it cannot evaluate. "
-            "Run the model itself."
-        )
-
-    def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
-        raise UnsupportedModelError(self.reason)
-
-    def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
-        raise UnsupportedModelError(self.reason)
-
-
-@dataclass(frozen=True, eq=False)
-class Softmax(Refused):
-    """A softmax or log-softmax. It computes, so that a capture can be checked before the strip."""
-
-    axis: int
-    log: bool
-
-    def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
-        return (torch.log_softmax if self.log else torch.softmax)(inputs[0], self.axis + 1)
-
-
 def other_softmax(x: Node, *, log: bool) -> Node:
     """Return the logarithm of a softmax, or the exponential of a log-softmax."""
     if not isinstance(x.op, Softmax) or x.op.log == log:
         raise UnsupportedModelError(STEEP)
     return Node(Softmax(x.op.reason, x.op.axis, log), x.inputs, x.shape)
-
-
-def refuse_unsupported(dag: Dag, also: Iterable[Node] = ()) -> None:
-    """Raise one error that lists every refused op behind an output, and those in ``also``."""
-    final = final_softmaxes(dag)
-    refuse([n for n in (*dag.nodes, *also) if isinstance(n.op, Refused) and n not in final])
 
 
 def refuse(nodes: Sequence[Node]) -> None:
@@ -128,20 +84,3 @@ def can_be_cut(node: Node) -> bool:
     """Whether a refused node is a function of operands that are known."""
     assert isinstance(node.op, Refused)
     return bool(node.inputs) and node.op.reason not in (ESCAPE, RANDOM)
-
-
-def strip_softmax(dag: Dag) -> None:
-    """Let each final softmax pass its logits through, and say so."""
-    final = [*final_softmaxes(dag), *final_softmaxes(dag.whole)]
-    for node in final:
-        node.op = Reshape()
-    if final:
-        notify("The model ends in a softmax, which was stripped: the logits were measured.")
-
-
-def final_softmaxes(dag: Dag) -> list[Node]:
-    ends = Reshape | Permute | Concatenate
-    inner = set(
-        ancestry(n for node in dag.nodes if not isinstance(node.op, ends) for n in node.inputs)
-    )
-    return [node for node in dag.nodes if isinstance(node.op, Softmax) and node not in inner]

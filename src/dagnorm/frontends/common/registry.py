@@ -22,6 +22,7 @@ _R = TypeVar("_R", bound=RuleFunction)
 class _Entry:
     function: Callable[..., Tensor]
     rule: RuleFunction
+    name: str = ""
 
 
 _OPS: dict[str, _Entry] = {}
@@ -43,7 +44,7 @@ def register_activation(target: Any) -> Callable[[_R], _R]:
         if packet is None:
             _MODULES[target] = rule
         else:
-            _OPS[op_name(packet)] = _Entry(_positional(packet), rule)
+            _OPS[op_name(packet)] = _Entry(_positional(packet), rule, op_name(packet))
         return rule
 
     return register
@@ -56,11 +57,6 @@ def op_name(packet: Any) -> str:
 
 def is_activation(name: str) -> bool:
     return name in _OPS
-
-
-def is_applied(name: str, node: Node) -> bool:
-    """Whether a node is the result of that registered op."""
-    return isinstance(node.op, Activation) and node.op.rule is _OPS[name].rule
 
 
 def activation(name: str, node: Node, *arguments: Any) -> Node:
@@ -101,7 +97,7 @@ def _applied(entry: _Entry, node: Node, arguments: tuple[Any, ...], *, learned: 
         _check(lambda x: entry.function(x, *examples), rule)
     offsets = rule.at_zero, rule.moment
     has_offset = learned or any(isinstance(part, Tensor) or part != 0 for part in offsets)
-    op = Activation(entry.function, entry.rule, arguments, has_offset, is_relu=rule is RELU)
+    op = Activation(entry.function, entry.rule, arguments, has_offset, rule is RELU, entry.name)
     return Node(op, (node,), node.shape)
 
 

@@ -8,11 +8,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from dagnorm.frontends.common import refusal
 from dagnorm.frontends.common.spelled_steps import Step
 from dagnorm.network.constants import Constant, Values, constants_in
 from dagnorm.network.dag import Dag, as_real
-from dagnorm.network.ops import Node
+from dagnorm.network.ops import Node, Refused, Softmax
 
 
 class Runnable(Protocol):
@@ -50,7 +49,7 @@ class Rerun:
 
 
 @dataclass(frozen=True, eq=False)
-class _Called(refusal.Refused):
+class _Called(Refused):
     rerun: Rerun
 
     @property
@@ -65,7 +64,7 @@ class _Called(refusal.Refused):
 
 
 @dataclass(frozen=True, eq=False)
-class _Entrywise(refusal.Refused):
+class _Entrywise(Refused):
     """A step that a builder made, such as the product inside ``glu``."""
 
     name: str
@@ -81,9 +80,9 @@ class _Entrywise(refusal.Refused):
 def computable(dag: Dag, reruns: Mapping[Node, Rerun]) -> Dag:
     """Give each refused node the means to compute its value. This changes the nodes."""
     for node, rerun in reruns.items():
-        if isinstance(node.op, refusal.Refused) and not isinstance(node.op, refusal.Softmax):
+        if isinstance(node.op, Refused) and not isinstance(node.op, Softmax):
             node.op, node.inputs = _Called(node.op.reason, rerun), tuple(rerun.dtypes)
-    whole = Dag(dag.inputs, dag.outputs)
+    whole = Dag(dag.inputs, dag.outputs, dtype=dag.dtype)
     for node in whole.nodes:
         if isinstance(node.op, Step):
             node.op = _Entrywise(node.op.reason, node.op.name)

@@ -30,7 +30,7 @@ from dagnorm.frontends.common.spelled_steps import (
     unscaled,
     unshaped,
 )
-from dagnorm.network.ops import Activation, Node
+from dagnorm.network.ops import Activation, Node, Softmax
 from dagnorm.network.rule import ActivationRule
 
 __all__ = ["FUNCTIONS", "compare", "divide", "function", "multiply", "power", "softsign", "where"]
@@ -93,7 +93,7 @@ def function(name: str, x: Node) -> Node:
     inner, scale, shift = unscaled(x)
     shift += name == "log1p"
     plain, found = (scale, shift) == (1, 0), None
-    if isinstance(inner.op, refusal.Softmax) and plain and name in ("log", "exp"):
+    if isinstance(inner.op, Softmax) and plain and name in ("log", "exp"):
         found = refusal.other_softmax(inner, log=name == "log")
     elif is_step("sigmoid", inner) and plain and name == "log":
         found = activation("log_sigmoid_forward", inner.inputs[0])

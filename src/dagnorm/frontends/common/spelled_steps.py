@@ -12,10 +12,8 @@ import numpy as np
 import torch
 from numpy.polynomial import Polynomial
 
-from dagnorm.frontends.common import refusal
 from dagnorm.frontends.common.moves import Value, fixed_number
-from dagnorm.frontends.common.registry import is_activation, is_applied
-from dagnorm.network.ops import Affine, Node, Reshape
+from dagnorm.network.ops import Affine, Node, Refused, Reshape
 
 HalfLine = tuple[float, int]
 """The numbers above a threshold (1) or below it (−1)."""
@@ -24,7 +22,7 @@ _LONGEST = 8  # steps in a polynomial
 
 
 @dataclass(frozen=True, eq=False)
-class Step(refusal.Refused):
+class Step(Refused):
     """A refused op that remembers what it is, in case it turns out to be part of an activation."""
 
     name: str
@@ -42,9 +40,7 @@ class Scaled(NamedTuple):
 
 def is_step(name: str, node: Node) -> bool:
     """Whether a node is the result of that refused step, or of that activation."""
-    if isinstance(node.op, Step):
-        return node.op.name == name
-    return is_activation(name) and is_applied(name, node) and not node.op.constants
+    return getattr(node.op, "name", None) == name and not node.op.constants
 
 
 def settings(node: Node) -> tuple[Any, ...]:

@@ -10,15 +10,15 @@ from onnx import ValueInfoProto
 
 from dagnorm.errors import DagnormError, UnsupportedModelError, notify, suggestion
 from dagnorm.files.disk import PathLike
-from dagnorm.frontends.common import moves, refusal
-from dagnorm.frontends.common.opening import opened_or_refused
+from dagnorm.frontends.common import moves
+from dagnorm.frontends.common.opening import measured_part, opened_or_refused
 from dagnorm.frontends.onnx.file import DTYPES, File, holds_floats
 from dagnorm.frontends.onnx.reader import Initializers, Reader
 from dagnorm.frontends.onnx.rows import OneRow, check_rows_apart
 from dagnorm.frontends.torch.signature import Signature
 from dagnorm.network.constants import Constant, not_finite, without_autocast
-from dagnorm.network.dag import Dag, IntegerInput
-from dagnorm.network.ops import Input, Node, Origin
+from dagnorm.network.dag import Dag, IntegerInput, coarsest
+from dagnorm.network.ops import Input, Node, Origin, Refused
 from dagnorm.network.position_classes import Shape
 from dagnorm.wording import argument
 
@@ -54,7 +54,7 @@ def load(path: PathLike, input_shape: Any, output: int | str | None, *, opens: b
                 _refuse_empty(file, infos, 1)  # tried first as an open batch, which some write so
             raise
         _check_finite(dag, initializers)
-    refusal.strip_softmax(dag)
+    dag = measured_part(dag)
     for constant in *dag.program, *dag.whole.program:
         constant.example = None
     return dag
@@ -107,9 +107,7 @@ def _read(
 ) -> tuple[Reader, Dag]:
     """Translate the graph for a batch of some rows, or list what is in the way."""
     nodes = [Node(port.op, (), port.batch(rows), Origin("", "input")) for port in ports]
-    inputs = {
-        i.name: Node(refusal.Refused(_integers()), (), (), Origin(i.name, "input")) for i in infos
-    }
+    inputs = {i.name: Node(Refused(_integers()), (), (), Origin(i.name, "input")) for i in infos}
     for port, node in zip(ports, nodes, strict=True):
         inputs[port.name] = moves.reshape(node, port.shape) if port.rows is None else node
         moves.label(inputs[port.name], port.name, "input")
@@ -121,7 +119,7 @@ def _read(
         for value in values:
             ends.append(moves.broadcast(value, value.shape))
             moves.label(ends[-1], name, "output")
-    dag = Dag(nodes, [end for end in ends if end.size])
+    dag = Dag(nodes, [end for end in ends if end.size], dtype=coarsest(reader.dtypes))
     dag = _supported(dag, reader, opens)
     if not dag.outputs:
         raise UnsupportedModelError(f"The outputs of {file.path} are empty, so it has no path.")
@@ -132,7 +130,7 @@ def _supported(dag: Dag, reader: Reader, opens: bool) -> Dag:
     """Refuse what is in the way, or open the network there."""
     why = ". It cannot be opened, as it branches, is random or has an unknown size" * opens
     uncut = [
-        Node(refusal.Refused(node.op.reason + why), (), (), node.origin)  # type: ignore[attr-defined]
+        Node(Refused(node.op.reason + why), (), (), node.origin)  # type: ignore[attr-defined]
         for node in dag.nodes
         if node in reader.uncut
     ]

@@ -17,7 +17,7 @@ from dagnorm.frontends.onnx.call import OnnxCall, axis_of, rule
 from dagnorm.frontends.onnx.file import require
 from dagnorm.frontends.onnx.movements import expand
 from dagnorm.network.constants import Constant
-from dagnorm.network.ops import Node
+from dagnorm.network.ops import Node, Softmax
 
 _FLOAT_MAX = float(str(np.finfo(np.float32).max))
 
@@ -100,7 +100,7 @@ def _softmax(call: OnnxCall, x: Node) -> Node:
     axis, shape = axis_of(call["axis"], len(x.shape)), x.shape
     if call.version < 13:  # it then ran over that axis and all the later ones
         x = moves.reshape(x, (*shape[:axis], math.prod(shape[axis:])))
-    op = refusal.Softmax(refusal.INNER_SOFTMAX, axis, call.name == "LogSoftmax")
+    op = Softmax(refusal.INNER_SOFTMAX, axis, call.name == "LogSoftmax")
     return moves.reshape(Node(op, (x,), x.shape), shape)
 
 

@@ -12,7 +12,7 @@ from dagnorm.frontends.common.opening import scaled_and_shifted
 from dagnorm.frontends.onnx.call import OnnxCall, axis_of, rule
 from dagnorm.frontends.onnx.file import require
 from dagnorm.network.constants import Values
-from dagnorm.network.ops import Node
+from dagnorm.network.ops import Node, Refused
 
 _TRAINING = (
     "batch norm in training mode divides by a statistic of the batch; keep running statistics, "
@@ -21,7 +21,7 @@ _TRAINING = (
 
 
 @dataclass(frozen=True, eq=False)
-class _Standardise(refusal.Refused):
+class _Standardise(Refused):
     """Divides by the spread over some axes of its input, seen in the given shape."""
 
     shape: tuple[int, ...]

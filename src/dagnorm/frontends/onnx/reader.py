@@ -30,7 +30,7 @@ from dagnorm.frontends.onnx.folding import fold
 from dagnorm.frontends.onnx.reference import ReferenceOperator
 from dagnorm.frontends.torch.signature import MAX_INPUT_SIZE
 from dagnorm.network.constants import Constant
-from dagnorm.network.ops import Concatenate, Node, Origin
+from dagnorm.network.ops import Concatenate, Node, Origin, Refused
 
 NEWEST_OPSET = 29  # an operator that changes after it may mean something else
 
@@ -80,7 +80,7 @@ class Initializers(dict[str, Value]):
         try:
             tensor = self.file.tensor(self.protos[name])
         except UnsupportedModelError as error:
-            value: Value = Node(refusal.Refused(str(error)), (), (), Origin(name, "initializer"))
+            value: Value = Node(Refused(str(error)), (), (), Origin(name, "initializer"))
         else:
             # Exporters store the plain numbers of a model's code as initializers of rank 0 too.
             role = self._roles.get(name, "PARAMETER" if tensor.ndim else None)
@@ -98,9 +98,11 @@ class Reader:
         self.file, self.initializers = initializers.file, initializers
         self.values: dict[str, Any] = dict(inputs)
         self._types = {
-            info.name: info.type.tensor_type.elem_type for info in initializers.file.graph.input
+            info.name: info.type.tensor_type.elem_type
+            for info in self.file.graph.input
+            if info.name in inputs
         }
-        self._opaque = {n for n in inputs.values() if isinstance(n.op, refusal.Refused)}
+        self._opaque = {n for n in inputs.values() if isinstance(n.op, Refused)}
         """Nodes of unknown shape, behind which only an operator's name can be judged."""
         self.uncut: set[Node] = set()
         """Refused nodes at which the file cannot be opened."""
@@ -115,6 +117,11 @@ class Reader:
             self._opaque.add(value)
         return value
 
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        """The types of the tensors that depend on the input."""
+        return {DTYPES[code] for code in self._types.values() if code in DTYPES}
+
     def walk(self, graph: GraphProto) -> None:
         for proto in in_order(graph):
             path = str(proto.name or next(iter(proto.output), ""))
@@ -126,7 +133,7 @@ class Reader:
                     if name:
                         self.values[name] = value
                     for node in _nodes([value]):
-                        if node.origin is None and type(node.op) in (refusal.Refused, Step):
+                        if node.origin is None and type(node.op) in (Refused, Step):
                             self.reruns[node] = self._rerun(proto, inputs, i)
                         moves.label(node, path, proto.op_type)
 
@@ -151,7 +158,7 @@ class Reader:
         nodes, name = _nodes(inputs), _name(proto)
         if self._opaque.intersection(nodes):
             passes = name in RULES or name == "ConstantOfShape" or _is_registered(proto)
-            op = Concatenate(0) if passes else refusal.Refused(_reason(proto))
+            op = Concatenate(0) if passes else Refused(_reason(proto))
             results: Sequence[Any] = [Node(op, tuple(nodes), ()) for _ in proto.output]
             self._opaque.update(results)
             return results
@@ -241,7 +248,7 @@ class Reader:
             # An open size reads as 0, and the node must not then pass for an empty one.
             sized = tensor.HasField("shape") and min(shape, default=1) > 0
             sized = sized and math.prod(shape) <= self.limit
-            results.append(Node(refusal.Refused(reason), nodes, shape if sized else ()))
+            results.append(Node(Refused(reason), nodes, shape if sized else ()))
             self._types[name] = tensor.elem_type
             if not sized:
                 self._opaque.add(results[-1])

@@ -13,14 +13,13 @@ from onnx import NodeProto
 
 from dagnorm.errors import UnsupportedModelError
 from dagnorm.frontends.common import moves
-from dagnorm.frontends.common.refusal import Refused
 from dagnorm.frontends.onnx.call import OnnxCall
 from dagnorm.frontends.onnx.movements import expand, reshape
 from dagnorm.frontends.onnx.reader import Reader
 from dagnorm.frontends.torch.rows import may_mix_rows
 from dagnorm.network.constants import Constant
 from dagnorm.network.dag import Dag, IntegerInput
-from dagnorm.network.ops import Node
+from dagnorm.network.ops import Node, Refused
 from dagnorm.network.position_classes import Shape
 
 

@@ -20,7 +20,7 @@ from dagnorm.frontends.common.arithmetic import add, matmul
 from dagnorm.frontends.common.moves import Value, reshape, select
 from dagnorm.frontends.common.windows import spread
 from dagnorm.network.constants import Constant
-from dagnorm.network.ops import Node
+from dagnorm.network.ops import Node, Softmax
 from dagnorm.network.position_classes import Shape
 
 
@@ -172,7 +172,7 @@ def _extreme(call: AtenCall, a: Value, b: Value) -> Node:
 
 @_rule("_softmax", "_log_softmax", "_safe_softmax")
 def _softmax(call: AtenCall, x: Node, axis: int, *_: Any) -> Node:
-    op = refusal.Softmax(refusal.INNER_SOFTMAX, axis % len(x.shape), "log" in call.name)
+    op = Softmax(refusal.INNER_SOFTMAX, axis % len(x.shape), "log" in call.name)
     return Node(op, (x,), x.shape)
 
 

@@ -100,7 +100,7 @@ class _Capture:
             sandbox = Sandbox(self.model)
             _check_materialised(sandbox)
             tracer, dag = self._quickly_traced(sandbox) or self._traced(sandbox, compute=True)
-        refusal.strip_softmax(dag)
+        dag = opening.measured_part(dag)
 
         self._dag, self._snapshot = dag, sandbox.snapshot
         self._pinned, self._pinned_program = tracer.pinned, ancestry(tracer.pinned)

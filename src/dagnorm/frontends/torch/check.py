@@ -36,8 +36,7 @@ class _Run(NamedTuple):
 def check(signature: Signature, tracer: Tracer, dag: Dag, seen: Sequence[Tensor]) -> None:
     """Raise unless the DAG computes what the model does, row by row. It was traced on ``seen``."""
     whole, values = dag.whole, dag.whole.values()
-    floats = [dtype for dtype in tracer.dtypes if dtype.is_floating_point] or [torch.float32]
-    tolerance = max(torch.finfo(dtype).eps for dtype in floats) ** 0.45
+    tolerance = torch.finfo(dag.dtype).eps ** 0.45
     sample = signature.sample(tracer.sandbox.registered, seed=1)
 
     def followed(factor: float, *, thorough: bool) -> _Run:

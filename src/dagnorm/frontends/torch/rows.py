@@ -16,7 +16,7 @@ from dagnorm.frontends.torch.signature import Signature
 from dagnorm.frontends.torch.state import Sandbox, storage_id
 from dagnorm.frontends.torch.watcher import Watcher
 from dagnorm.network.dag import Dag
-from dagnorm.network.ops import Concatenate, Maximum, Node, Stencil
+from dagnorm.network.ops import Concatenate, Maximum, Node, Refused, Softmax, Stencil
 
 _TAKES_SIZES = frozenset(["view", "_unsafe_view", "expand", "_reshape_alias"])
 _ROW_BY_ROW = frozenset(
@@ -127,7 +127,7 @@ def check_apart(
     That is sure if two rows take the steps that one does, and none works along the first axis.
     Otherwise the row is run beside another, which is large enough to show any leak.
     """
-    reasons = (node.op.reason for node in dag.nodes if isinstance(node.op, refusal.Refused))
+    reasons = (node.op.reason for node in dag.nodes if isinstance(node.op, Refused))
     if any(reason.startswith(refusal.BATCH_STATISTICS) for reason in reasons):
         return  # it was opened just where it mixes them
     suspects = [node for node in dag.nodes if _acts_on_rows(node)]
@@ -184,4 +184,4 @@ def _acts_on_rows(node: Node) -> bool:
     """Whether an op works along an axis that could be the batch, which was traced with one row."""
     if isinstance(node.op, Maximum):
         return 0 in list(node.op.taps)
-    return isinstance(node.op, Stencil | Concatenate | refusal.Softmax) and node.op.axis == 0
+    return isinstance(node.op, Stencil | Concatenate | Softmax) and node.op.axis == 0

@@ -21,8 +21,8 @@ from dagnorm.frontends.torch.signature import Signature
 from dagnorm.frontends.torch.state import Sandbox, own_tensors, storage_id
 from dagnorm.frontends.torch.watcher import Watcher
 from dagnorm.network.constants import Constant
-from dagnorm.network.dag import Dag, IntegerInput
-from dagnorm.network.ops import Input, Node, Origin
+from dagnorm.network.dag import Dag, IntegerInput, coarsest
+from dagnorm.network.ops import Input, Node, Origin, Refused
 
 _SHAPE_ONLY = frozenset(
     ["zero"]
@@ -93,7 +93,7 @@ class Tracer(Watcher):
     def trace(self, signature: Signature, inputs: Sequence[Tensor]) -> Dag:
         self._name_tensors()
         outputs = self.outputs(signature, inputs)
-        return Dag(self._inputs, outputs)
+        return Dag(self._inputs, outputs, dtype=coarsest(self.dtypes))
 
     def before_call(self, inputs: list[Tensor]) -> None:
         for x in inputs:
@@ -107,7 +107,7 @@ class Tracer(Watcher):
         try:
             value = self.memory.read(tensor)
         except UnsupportedModelError as error:
-            value = Node(refusal.Refused(str(error)), (), tuple(tensor.shape))
+            value = Node(Refused(str(error)), (), tuple(tensor.shape))
         if isinstance(value, Node) and value.origin is None:
             moves.label(value, self._path(), "view")
         return value
@@ -128,12 +128,12 @@ class Tracer(Watcher):
         assert isinstance(node, Node)
         in_place = storage_id(result) == storage_id(x)
         if not in_place and not torch.allclose(before, x, 0, 0, equal_nan=True):
-            overwritten = Node(refusal.Refused("it overwrites its input"), (), node.shape)
+            overwritten = Node(Refused("it overwrites its input"), (), node.shape)
             self._record(name, [x], [overwritten], [x])
         try:
             value = registry.module_activation(module, node)
         except UnsupportedModelError as error:
-            value = Node(refusal.Refused(str(error)), (), tuple(result.shape))
+            value = Node(Refused(str(error)), (), tuple(result.shape))
         self._record(name, [result], [value], [result] if in_place else [])
         self.calls.append(Call(module, [value]))
         return result
@@ -206,7 +206,7 @@ class Tracer(Watcher):
             origin = Origin(self._path(), call)
             masked = sum(isinstance(node.op, IntegerInput) for node in self._inputs) > 1
             reason = refusal.ESCAPE + ", or leave out an attention mask that it inspects" * masked
-            self.escapes.append(Node(refusal.Refused(reason), (), (), origin))
+            self.escapes.append(Node(Refused(reason), (), (), origin))
             if not self.compute:  # a loop that waits for a value might never end
                 raise DagnormError("The model reads a value that was not computed.")
         elif value not in self.pinned and value.names:
@@ -259,7 +259,7 @@ class Tracer(Watcher):
             return refused(str(error))
         if isinstance(value, list):
             return value
-        if isinstance(value, Node) and isinstance(value.op, refusal.Refused) and not value.origin:
+        if isinstance(value, Node) and isinstance(value.op, Refused) and not value.origin:
             self.reruns[value] = Rerun(operator, operands.named, operands.dtypes, 0)
         if not any(result.numel() for result in results[1:]):
             return [value, *[None] * len(results[1:])]
@@ -280,7 +280,7 @@ class Tracer(Watcher):
         if split:
             named = {k: None if k in aten.LEARNED else value for k, value in named.items()}
         for i, result in enumerate(results[first:], first):
-            nodes.append(Node(refusal.Refused(reason), operands.nodes, tuple(result.shape)))
+            nodes.append(Node(Refused(reason), operands.nodes, tuple(result.shape)))
             self.reruns[nodes[-1]] = Rerun(operator, named, operands.dtypes, i)
         if split:
             by_channel = operator.shown in ("group_norm", "batch_norm")

@@ -4,6 +4,7 @@ from dagnorm.network.ops.affine import Affine
 from dagnorm.network.ops.base import Edges, Input, Node, Op, Origin
 from dagnorm.network.ops.linear import Convolution, Linear
 from dagnorm.network.ops.nonlinear import Activation, Maximum
+from dagnorm.network.ops.refused import Refused, Softmax
 from dagnorm.network.ops.shape import Concatenate, Permute, Reshape
 from dagnorm.network.ops.stencil import Stencil
 
@@ -20,6 +21,8 @@ __all__ = [
     "Op",
     "Origin",
     "Permute",
+    "Refused",
     "Reshape",
+    "Softmax",
     "Stencil",
 ]

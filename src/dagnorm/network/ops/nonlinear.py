@@ -40,6 +40,7 @@ class Activation(Op):
     arguments: tuple[Any, ...] = ()
     has_offset: bool = False  # c0 may be above 0
     is_relu: bool = False
+    name: str = ""  # of the registered op; a user's module has none
 
     nonlinear = entrywise = True
 

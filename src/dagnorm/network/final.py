@@ -1,0 +1,108 @@
+"""A model's final softmax or sigmoid, which turns its logits into probabilities.
+
+A softmax has no path norm, so norms are those of the logits. Bounds are about the model's own
+outputs, and include it. docs/measuring.md derives the factors that are used here.
+"""
+
+import math
+
+import numpy as np
+
+from dagnorm.network.constants import ancestry
+from dagnorm.network.dag import Dag
+from dagnorm.network.ops import Affine, Concatenate, Node, Permute, Reshape, Softmax, Stencil
+from dagnorm.network.windows import sliding
+
+_MOVES = Reshape | Permute | Concatenate
+_NAMES = "softmax", "log_softmax", "sigmoid", "log_sigmoid"
+_ONE = 1 + 2**-17  # rounded probabilities can add up to slightly more than 1
+
+
+def final_softmaxes(dag: Dag) -> list[Node]:
+    """Return the softmaxes whose results are only rearranged on their way to the outputs."""
+    softmaxes = [node for node in dag.nodes if isinstance(node.op, Softmax)]
+    last = _last_ops(dag) if softmaxes else []
+    return [node for node in softmaxes if node in last]
+
+
+def final_activation(dag: Dag) -> str | None:
+    """Name the softmax or sigmoid, or its logarithm, if all the outputs come from one kind."""
+    first, *others = {_name(node) for node in _last_ops(dag.whole, shared=True)}
+    return first if first in _NAMES and not others else None
+
+
+def without_softmax(dag: Dag) -> Dag:
+    """Return the DAG whose norm is taken. Its ``whole`` still computes the model."""
+    return _without(dag, final_softmaxes(dag), dag.whole)
+
+
+def logits(dag: Dag) -> Dag:
+    """Return the network of the model without its final softmaxes and sigmoids."""
+
+    def stripped(part: Dag, whole: Dag | None) -> Dag:
+        ends = [node for node in _last_ops(part) if node.origin in origins and _name(node)]
+        return _without(part, ends, whole)
+
+    if "logits" not in dag.cache:
+        origins = {node.origin for node in _last_ops(dag.whole) if _name(node) in _NAMES}
+        whole = stripped(dag.whole, None)
+        dag.cache["logits"] = stripped(dag, whole) if dag.opened else whole
+    return dag.cache["logits"]
+
+
+def softmax_slope(dag: Dag, norm: int) -> float:
+    """Return the most by which final softmaxes multiply a change of the logits, in ℓ1 or ℓ2."""
+    final = final_softmaxes(dag.whole)
+    others = set(_last_ops(dag.whole, shared=True)) - set(final) if final else True
+    return max([*(_slope(node, norm) for node in final), 1.0 if others else 0.0])
+
+
+def bounding(dag: Dag, *, change: bool, each: bool) -> Dag:
+    """Return a DAG whose masses bound the model's outputs, or with ``change`` how they change.
+
+    Each final softmax is replaced by a linear op. With ``each`` the bound holds for every output,
+    and otherwise only for their sum, for which it is tighter.
+    """
+
+    def linear(node: Node) -> Node:
+        assert isinstance(node.op, Softmax)
+        (source,), axis = node.inputs, node.op.axis
+        classes = node.shape[axis]
+        if not (change or node.op.log):
+            return Node(Affine((), 1.0 if each else _ONE / classes), (), node.shape, node.origin)
+        scale = _slope(node, 1)
+        if each:  # an output depends on all the logits along the axis
+            total = Stencil(axis, sliding(classes, 1, classes, 1, 0, 1), np.ones((1, 1)))
+            source = Node(total, (source,), (*node.shape[:axis], 1, *node.shape[axis + 1 :]))
+            scale = 1.0 if node.op.log else 0.25
+        return Node(Affine((scale,), _ONE * math.log(classes)), (source,), node.shape, node.origin)
+
+    final = final_softmaxes(dag.whole)
+    return dag.whole.replacing({node: linear(node) for node in final}) if final else dag
+
+
+def _slope(node: Node, norm: int) -> float:
+    assert isinstance(node.op, Softmax)
+    classes = node.shape[node.op.axis]
+    return 0.5 if not node.op.log else classes - 1.0 if norm == 1 else math.sqrt(classes)
+
+
+def _name(node: Node) -> str:
+    return str(getattr(node.op, "name", "")).removesuffix("_forward")
+
+
+def _last_ops(dag: Dag, *, shared: bool = False) -> list[Node]:
+    """Return the nodes that become outputs by being rearranged.
+
+    Unless ``shared``, leave out those that the model also goes on computing with.
+    """
+    moves = ancestry(dag.outputs, stop=lambda node: not isinstance(node.op, _MOVES))
+    ends = dict.fromkeys([*dag.outputs, *(source for node in moves for source in node.inputs)])
+    read = (n for node in dag.nodes if not isinstance(node.op, _MOVES) for n in node.inputs)
+    inner = set() if shared else set(ancestry(read))
+    return [node for node in ends if not isinstance(node.op, _MOVES) and node not in inner]
+
+
+def _without(dag: Dag, nodes: list[Node], whole: Dag | None) -> Dag:
+    copies = {node: Node(Reshape(), node.inputs, node.shape, node.origin) for node in nodes}
+    return dag.replacing(copies, whole) if nodes or whole not in (None, dag.whole) else dag
