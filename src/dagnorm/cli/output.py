@@ -78,4 +78,13 @@ def deliver(document: Document, data: Any, *, as_json: bool, report: Path | None
 
 def print_json(data: Any) -> None:
     """Print one strict JSON document. Objects take part through their ``to_json``."""
-    print(json.dumps(data, indent=2, allow_nan=False, default=lambda item: item.to_json()))
+    print(json.dumps(_plain(data), indent=2, allow_nan=False))
+
+
+def _plain(data: Any) -> Any:
+    """Call each ``to_json``. The ``default`` of ``json.dumps`` skips a `Magnitude`, as a float."""
+    if hasattr(data, "to_json"):
+        return _plain(data.to_json())
+    if isinstance(data, dict):
+        return {key: _plain(value) for key, value in data.items()}
+    return list(map(_plain, data)) if isinstance(data, list | tuple) else data
