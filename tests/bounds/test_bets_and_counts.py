@@ -6,7 +6,7 @@ import pytest
 
 from dagnorm import DagnormError, bounds
 from dagnorm.bounds.bets import variance_by_moments
-from dagnorm.bounds.counts import binomial, quantile_rank, quantile_rows
+from dagnorm.bounds.means import binomial, quantile_rank, quantile_rows
 
 GRID = np.arange(1000) / 1000
 

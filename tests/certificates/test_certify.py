@@ -230,6 +230,17 @@ def test_one_pass_finds_the_margin_that_a_search_finds():
     assert cert.empirical_risk < cert.risk < 1
 
 
+@pytest.mark.parametrize("scale", [1, 1e40])
+def test_a_vacuous_margin_bound_is_shown_at_the_margin_that_the_model_has(scale):
+    model, labels = linear([[3.0, 0, scale], [0, 3, 0]]), X[:99, 0] < X[:99, 1]
+    cert = certify(model, X[:99] * [1, 1, 0], labels, sample="training")
+    margins = 3 * abs(X[:99, 0] - X[:99, 1])
+    for bound in cert.bounds.values():
+        gamma = float(bound.given["margin"])
+        assert bound.vacuous and gamma == pytest.approx(np.median(margins), rel=0.05)
+        assert bound.terms["ramp loss"] == pytest.approx((1 - margins / gamma).clip(0).mean())
+
+
 @pytest.mark.parametrize("sample", ["holdout", "training"])
 def test_a_single_logit_is_the_outputs_0_and_f(sample):
     labels = X[:, 0] > 0.05

@@ -5,7 +5,7 @@ import torch
 from certificate_cases import N, X, Y, linear, regressor
 from torch import nn
 
-from dagnorm import DagnormError, DagnormWarning
+from dagnorm import DagnormError
 from dagnorm.certificates import certify
 
 
@@ -63,8 +63,3 @@ def test_a_module_that_is_random_in_eval_mode_is_refused():
     torch.manual_seed(0)
     with pytest.raises(DagnormError, match="dropout"):
         certify(Careless(), X, Y, sample="holdout")
-
-
-def test_a_probability_in_place_of_a_logit_gets_a_notice():
-    with pytest.warns(DagnormWarning, match="sigmoid"):
-        certify(lambda x: abs(x[:, 0]), X, X[:, 0] > 0, sample="holdout", task="classification")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from dagnorm import DagnormError, DagnormWarning
+from dagnorm import DagnormError
 from dagnorm.certificates import certify, collect, conclude
 from dagnorm.graph import Graph
 
@@ -164,34 +164,30 @@ def test_a_stream_with_several_workers_counts_each_row_once(divided):
     assert loader.num_workers == 2
 
 
-@pytest.mark.parametrize(("rows", "times"), [(40, 2), (100, 30), (9000, 3)])
-def test_shuffled_copies_certify_nothing(rows, times):
-    order = RNG.permutation(rows * times) % rows
-    with pytest.warns(DagnormWarning, match=f"occur {times} times"):
-        cert = certify(first_column, X[order], Y[order], sample="holdout")
-    assert (cert.best, cert.error_quantile, cert.mae, cert.r2) == (None,) * 4
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dataset": ROWS, "batch_size": 32, "drop_last": True},
+        {"dataset": ROWS, "batch_sampler": data.BatchSampler(range(100), 64, True)},
+        {"dataset": ROWS, "batch_size": None, "sampler": data.BatchSampler(range(100), 64, True)},
+        {"dataset": Stream(False), "batch_size": 32, "drop_last": True},
+    ],
+)
+def test_a_last_batch_that_the_loader_would_drop_is_counted(options):
+    loader = data.DataLoader(**options)
+    assert certify(first_column, loader, sample="holdout").n == 100
+    assert sum(len(labels) for _, labels in loader) < 100
 
 
-def test_a_dropped_last_batch_is_not_counted_and_is_mentioned():
-    with pytest.warns(DagnormWarning, match="short batch"):
-        cert = certify(first_column, data.DataLoader(ROWS, 32, drop_last=True), sample="holdout")
-    assert cert.n == 96 and "short batch" in cert.conditions[-1]
+def test_a_stream_may_fill_the_same_arrays_again():
+    def stream(inputs=np.zeros((100, 2)), labels=np.zeros(100)):  # noqa: B008
+        for at in range(0, 1000, 100):
+            inputs[:], labels[:] = X[at : at + 100], Y[at : at + 100]
+            yield inputs, labels
 
-
-@pytest.mark.parametrize("rows", [16, 100, 16_370, 16_380, 16_384, 20_000])
-@pytest.mark.parametrize("passes", [2, 5])
-def test_only_the_first_of_several_passes_is_counted(rows, passes):
-    repeated = np.tile(X[:rows], (passes, 1)), np.tile(Y[:rows], passes)
-    with pytest.warns(DagnormWarning, match=f"after {rows:,} rows"):
-        cert = certify(first_column, *repeated, sample="holdout")
-    once = certify(first_column, X[:rows], Y[:rows], sample="holdout")
-    assert (cert.n, cert.bounds) == (rows, once.bounds)
-
-
-@pytest.mark.parametrize("values", [1, 2, 20, 300, 20_000])
-def test_equal_rows_of_a_discrete_distribution_all_count(values):
-    drawn = RNG.integers(values, size=50_000)
-    assert certify(first_column, X[drawn], Y[drawn], sample="holdout").n == 50_000
+    for model in first_column, graph(1):
+        expected = certify(model, X[:1000], Y[:1000], sample="holdout")
+        assert certify(model, stream(), sample="holdout") == expected
 
 
 def test_streams_that_draw_from_the_global_random_state_get_fresh_rows():

@@ -1,16 +1,20 @@
 """Bounds on the mean of a loss in [0, 1], from its sample mean q. They need no norm.
 
-The paper's loss lies in [0, 1/2]: pass twice its mean, and halve the result.
+The paper's loss lies in [0, 1/2]: pass twice its mean, and halve the result. Rates and
+quantiles have exact bounds, from the binomial distribution.
 """
 
 import math
+from bisect import bisect_left
 
 from dagnorm.bounds.arguments import check_delta, count, fraction, size
 from dagnorm.bounds.formula import Terms, summed
 from dagnorm.bounds.rounding import above, below, outer_root
 
+_SCIPY_SLACK = 1 + 1e-11  # its incomplete beta function is good to about 1e-13
 
-def _divergence(q: float, p: float) -> float:
+
+def divergence(q: float, p: float) -> float:
     """Return ``kl(q, p)`` for 0 < p < 1, keeping its digits where p is close to q."""
 
     def part(ours: float, theirs: float, excess: float) -> float:
@@ -23,7 +27,7 @@ def _divergence(q: float, p: float) -> float:
 
 def _kl_root(q: float, budget: float, outer: float) -> float:
     budget = above(budget)
-    return outer_root(lambda p: _divergence(q, p) <= budget, q, outer)
+    return outer_root(lambda p: divergence(q, p) <= budget, q, outer)
 
 
 def kl_up(q: float, budget: float) -> float:
@@ -99,3 +103,46 @@ def baseline_error(frequency: float, *, classes: int, n: int, delta: float = 0.0
     """Each constant classifier errs at least ``1 − up(largest class frequency, log(K/δ)/n)``."""
     budget = (math.log(count(classes, "classes", least=2)) + check_delta(delta)) / count(n, "n")
     return below(1 - kl_up(fraction(frequency, "frequency"), budget))
+
+
+def auc_low(auc: float, *, n: int, delta: float) -> float:
+    """The true AUC is at least ``low(A, log(1/δ)/n)``, where n counts the smaller class."""
+    return kl_low(below(auc), check_delta(delta) / n)
+
+
+def binomial(errors: float, *, n: int, delta: float) -> float:
+    """The error rate is at most the ``1 − δ`` quantile of ``Beta(errors + 1, n − errors)``."""
+    from scipy.special import betainccinv
+
+    if errors >= n:
+        return 1.0
+    upper = float(betainccinv(errors + 1, n - errors, delta)) * _SCIPY_SLACK
+    return upper if upper < 1 else 1.0
+
+
+def binomial_low(successes: int, *, n: int, delta: float) -> float:
+    """The rate of success is at least the δ quantile of ``Beta(successes, n − successes + 1)``."""
+    from scipy.special import betaincinv
+
+    return (
+        float(betaincinv(successes, n - successes + 1, delta)) / _SCIPY_SLACK if successes else 0.0
+    )
+
+
+def quantile_rank(n: int, *, share: float, delta: float) -> int | None:
+    """Return the least k with ``P(Binomial(n, share) ≥ k) ≤ δ``, or None if it is above n.
+
+    At least that share of new values is at most the k-th smallest of n.
+    """
+    from scipy.special import betainc
+
+    def enough(k: int) -> bool:
+        return bool(betainc(k, n - k + 1, share) * _SCIPY_SLACK <= delta)
+
+    rank = bisect_left(range(n + 1), True, lo=1, key=enough)
+    return rank if rank <= n else None
+
+
+def quantile_rows(*, share: float, delta: float) -> int:
+    """Return the least n that has a `quantile_rank`."""
+    return math.ceil((check_delta(delta) + math.log(_SCIPY_SLACK)) / -math.log(share))

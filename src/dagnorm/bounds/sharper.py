@@ -15,18 +15,18 @@ from dagnorm.magnitude import Magnitude
 LEAST_BASE = (1 + math.sqrt(2)) / 2
 """The base-aware bound needs a base above this, about 1.2071."""
 
-_FIRST_RADIUS, _RADIUS_STEP = 0.01, 1.05
+_FIRST_RADIUS, RADIUS_STEP = 0.01, 1.05
 
 
 @lru_cache(maxsize=1024)
 def radius(j: int) -> float:
     """Return the grid point ``Q_j = 0.01 · 1.05^j``."""
-    return float(Magnitude(_RADIUS_STEP) ** j * _FIRST_RADIUS)
+    return float(Magnitude(RADIUS_STEP) ** j * _FIRST_RADIUS)
 
 
 def _grid_index(norm: float) -> int:
     """Return the least j with ``Q_j ≥ norm``."""
-    steps = (math.log(max(norm, _FIRST_RADIUS)) - math.log(_FIRST_RADIUS)) / math.log(_RADIUS_STEP)
+    steps = (math.log(max(norm, _FIRST_RADIUS)) - math.log(_FIRST_RADIUS)) / math.log(RADIUS_STEP)
     j = max(math.floor(steps) - 1, 0)
     while radius(j) < norm:
         j += 1

@@ -3,33 +3,41 @@
 Nothing here imports torch: where it is not loaded, no tensor or loader can have been passed.
 """
 
+from __future__ import annotations
+
 import sys
-from collections.abc import Iterable, Iterator, Sized
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dagnorm.arrays import Floats
 from dagnorm.bounds.arguments import count
 from dagnorm.errors import DagnormError, first_line
 
 _BATCH_SCALARS, _FEWEST_ROWS, _MOST_ROWS = 2**20, 16, 4096
 _DATASET_ROWS = 256
+_LONGEST_CATEGORY = 24  # Longer text is taken for prose, which chance does not repeat.
+_SPARSE_COLUMNS = 64
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
 class Batch:
     """Some rows, from row ``start`` on. ``given`` holds the inputs as the user did.
 
-    The labels ``y`` are float64, or text.
+    ``y`` holds the labels as float64 or as text, and ``labels`` as the user did.
     """
 
     given: Any
     y: NDArray[Any]
     start: int = 0
+    labels: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -40,14 +48,65 @@ class Batch:
         """The inputs as finite numbers, which a network and a declared range need."""
         return _finite(as_numbers(self.given, "X"), "X", self.start)
 
+    def copied(self) -> Batch:
+        """Return the batch with inputs of its own, as a stream may fill the same array again."""
+        return self.with_inputs(X := self.X.copy(), X)
+
+    def with_inputs(self, given: Any, X: NDArray[Any]) -> Batch:
+        batch = replace(self, given=given)
+        vars(batch)["X"] = X
+        return batch
+
 
 @dataclass(frozen=True)
-class Source:
-    """The batches, how many there are if that is known, and what to tell the user about them."""
+class Box:
+    """The range of the inputs. They are clipped to a declared one, and must lie in the default."""
 
-    batches: Iterator[Batch]
-    length: int | None
-    remarks: tuple[str, ...] = ()
+    low: Floats
+    high: Floats
+    declared: bool
+
+    def confine(self, batch: Batch) -> tuple[Batch, int]:
+        """Return the batch inside the box, and how many of its rows were outside."""
+        X = batch.X
+        if X.shape[1:] != self.low.shape:
+            raise DagnormError(
+                f"Rows of shape {X.shape[1:]} follow rows of shape {self.low.shape}. "
+                "Give every row the same shape."
+            )
+        if self.low.max() <= X.min() and X.max() <= self.high.min():  # the quick test
+            return batch, 0
+        beyond = ((self.low > X) | (self.high < X)).reshape(len(X), -1)
+        if not (outside := int(beyond.any(axis=1).sum())):
+            return batch, 0
+        if not self.declared:
+            raise DagnormError(
+                f"Inputs run from {X.min():g} to {X.max():g} in one batch, outside the default "
+                "[-1, 1] of a training-sample certificate. Pass x_range=(low, high), chosen "
+                "without looking at these rows."
+            )
+        inside = X.clip(self.low, self.high)
+        given: Any = inside.astype(X.dtype) if X.dtype.kind == "f" else inside
+        if is_tensor(batch.given):
+            import torch
+
+            given = torch.from_numpy(given).to(batch.given.device)
+        elif hasattr(batch.given, "iloc") and X.ndim == 2:
+            given = type(batch.given)(given, batch.given.index, batch.given.columns)
+        # X keeps all digits: in float32, a value at the box's edge could round past it.
+        return batch.with_inputs(given, inside), outside
+
+
+def grouped(items: Iterable[Item], size: Callable[[Item], float]) -> Iterator[list[Item]]:
+    """Collect consecutive items until their sizes add up to 1."""
+    group, total = list[Item](), 0.0
+    for item in items:
+        group.append(item)
+        if (total := total + size(item)) >= 1:
+            yield group
+            group, total = [], 0.0
+    if group:
+        yield group
 
 
 def is_tensor(values: Any) -> bool:
@@ -96,12 +155,45 @@ def as_numbers_or_text(values: Any, name: str, start: int = 0) -> NDArray[Any]:
     return as_numbers(values, name)
 
 
+def comparable(inputs: Any, rows: int) -> NDArray[Any]:
+    """Return numbers of shape (rows, columns) that are equal where the inputs are, of any kind."""
+    if hasattr(inputs, "tocsr"):
+        from scipy.sparse import csr_array
+
+        j = np.arange(inputs.shape[1])
+        return (inputs @ csr_array((np.sqrt(j + np.pi), (j, j % _SPARSE_COLUMNS)))).toarray()
+    with suppress(DagnormError):
+        return as_numbers(inputs, "X").reshape(rows, -1)
+    cells = np.asarray(inputs, object).reshape(rows, -1)
+    return np.column_stack([_comparable_column(column) for column in cells.T])
+
+
+def _comparable_column(cells: NDArray[Any]) -> NDArray[Any]:
+    with suppress(TypeError, ValueError):
+        return cells.astype(np.float64)
+    return np.array([_text_bits(str(cell)) for cell in cells], np.uint64).view(np.float64)
+
+
+@lru_cache(maxsize=4096)
+def _text_bits(text: str) -> int:
+    """Return the bits of a float: an arbitrary number for prose, and a NaN for a category."""
+    checksum = zlib.crc32(ascii(text).encode())
+    return (
+        (0x3FF0 << 48 | checksum << 20)
+        if len(text) > _LONGEST_CATEGORY
+        else 0x7FF8 << 48 | checksum
+    )
+
+
 def rows_of(values: Any, rows: slice) -> Any:
     return getattr(values, "iloc", values)[rows]
 
 
-def open_source(X: Any, y: Any, batch_size: int | None) -> Source:
-    """Read ``X`` and ``y``, or with no ``y`` a stream ``X`` of ``(inputs, labels)`` batches."""
+def open_source(X: Any, y: Any, batch_size: int | None) -> tuple[Iterator[Batch], int | None]:
+    """Read ``X`` and ``y``, or with no ``y`` a stream ``X`` of ``(inputs, labels)`` batches.
+
+    Return the batches, and their number if it is known.
+    """
     rows = None if batch_size is None else count(batch_size, "batch_size")
     data = sys.modules.get("torch.utils.data")
     from_torch = data is not None and isinstance(X, data.DataLoader | data.Dataset)
@@ -109,20 +201,19 @@ def open_source(X: Any, y: Any, batch_size: int | None) -> Source:
         if from_torch or isinstance(X, Iterator):
             raise DagnormError("A stream yields (inputs, labels) itself. Leave y out.")
         return _sliced(X, y, rows)
-    remarks: tuple[str, ...] = ()
     if from_torch:
         from dagnorm.certificates.loaders import safe_loader
 
-        X, remarks = safe_loader(X, rows or _DATASET_ROWS)
+        X = safe_loader(X, rows or _DATASET_ROWS)
     if hasattr(X, "shape") or not isinstance(X, Iterable):
         raise DagnormError("The labels are missing. Pass y, or a DataLoader of (inputs, labels).")
     length = None
     with suppress(TypeError):  # A DataLoader has a length only if its dataset does.
         length = len(X) if isinstance(X, Sized) else None
-    return Source(_checked(X), length, remarks)
+    return _checked(X), length
 
 
-def _sliced(X: Any, y: Any, rows: int | None) -> Source:
+def _sliced(X: Any, y: Any, rows: int | None) -> tuple[Iterator[Batch], int]:
     """An array is left as it is, so that one on disk is read a batch at a time."""
     if hasattr(X, "tocsr"):  # Not every sparse format can be sliced.
         X = X.tocsr()
@@ -133,7 +224,7 @@ def _sliced(X: Any, y: Any, rows: int | None) -> Source:
     scalars = 1 if hasattr(X, "tocsr") else max(int(np.prod(_shape(X)[1:])), 1)
     rows = rows or min(max(_BATCH_SCALARS // scalars, _FEWEST_ROWS), _MOST_ROWS)
     parts = [slice(at, at + rows) for at in range(0, len(y), rows)]
-    return Source(_checked((rows_of(X, part), rows_of(y, part)) for part in parts), len(parts))
+    return _checked((rows_of(X, part), rows_of(y, part)) for part in parts), len(parts)
 
 
 def _holds_text(rows: Any) -> bool:
@@ -186,7 +277,7 @@ def _checked(pairs: Iterable[Any]) -> Iterator[Batch]:
         if 0 in shape:
             raise DagnormError(f"X has shape {shape}, so a row is empty. Pass the inputs.")
         y = y if is_text(y) else _finite(y, "y", seen).astype(np.float64)
-        yield Batch(pair[0], y.reshape(-1), seen)
+        yield Batch(pair[0], y.reshape(-1), seen, pair[1])
         seen += len(y)
     if seen == 0:
         raise DagnormError("There are no rows to certify on. Pass at least one.")

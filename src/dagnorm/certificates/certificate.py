@@ -8,14 +8,7 @@ from typing import Any
 
 from dagnorm.certificates.display import bound_blocks, describe
 from dagnorm.certificates.projection import rows_to_beat_a_constant
-from dagnorm.certificates.records import (
-    Bound,
-    Findings,
-    Measured,
-    SampleMeans,
-    extended,
-    plain,
-)
+from dagnorm.certificates.records import Findings, from_plain, to_plain
 from dagnorm.errors import DagnormError, first_line
 
 _CLIPPING = re.compile(r"Labels and predictions are clipped to \[(\S+), (\S+)\]")
@@ -35,21 +28,22 @@ class Certificate(Findings):
 
     def to_json(self) -> dict[str, Any]:
         """Return the whole certificate as plain values that strict JSON can hold."""
-        return plain(self) | {"rows_to_beat_a_constant": self.rows_to_beat_a_constant}
+        return to_plain(self) | {"rows_to_beat_a_constant": self.rows_to_beat_a_constant}
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Certificate:
-        """Undo `to_json`, of this release or an earlier one."""
+        """Undo `to_json`."""
         try:
-            certificate = cls(**_restored(document))
-            # Describing reads every field, so a wrong type surfaces here.
-            describe(certificate, details=True)
+            stored = {k: v for k, v in document.items() if k != "rows_to_beat_a_constant"}
+            if "y_range" not in stored:  # Version 1 files name it only in a condition.
+                named = next(filter(None, map(_CLIPPING.match, stored["conditions"])), None)
+                stored["y_range"] = named and [*map(float, named.groups())]
+            return from_plain(stored, cls)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise DagnormError(
                 f"This is not a certificate's JSON ({first_line(error)}). "
                 "Pass what Certificate.to_json returned, or certify the model again."
             ) from None
-        return certificate
 
     def __repr__(self) -> str:
         document = describe(self)
@@ -59,21 +53,3 @@ class Certificate(Findings):
 
     def _repr_html_(self) -> str:
         return describe(self)._repr_html_()
-
-
-def _restored(document: dict[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in document.items() if name != "rows_to_beat_a_constant"}
-    given |= {name: extended(given[name]) for name in ("risk", "empirical_risk")}
-    given["bounds"] = {name: Bound.from_json(bound) for name, bound in given["bounds"].items()}
-    given["conditions"] = tuple(given["conditions"])
-    if "y_range" not in given:  # Version 1 files name it only in a condition.
-        named = next(filter(None, map(_CLIPPING.match, given["conditions"])), None)
-        given["y_range"] = named and named.groups()
-    given["y_range"] = given["y_range"] and tuple(map(float, given["y_range"]))
-    if measured := given.get("measured"):
-        given["measured"] = Measured(
-            **measured | {k: extended(measured[k]) for k in ("mae", "rmse")}
-        )
-    if means := given.get("means"):
-        given["means"] = SampleMeans(**means | {"bet_costs": tuple(map(float, means["bet_costs"]))})
-    return given

@@ -7,27 +7,31 @@ from decimal import Decimal
 from dagnorm.bounds.formula import spelled
 from dagnorm.bounds.rounding import text_above, text_below, text_near
 from dagnorm.certificates.projection import rows_to_beat_a_constant
-from dagnorm.certificates.records import Bound, Findings
+from dagnorm.certificates.records import Bound, Findings, RareClass
 from dagnorm.document import Block, Document, Folded, Items, Table, counted
 from dagnorm.magnitude import Magnitude
-from dagnorm.wording import argument, plain
+from dagnorm.wording import argument, plain, shown
 
 _RISK = {"regression": "risk (half the unit-scale MSE)", "classification": "error rate"}
 _MATERIAL_RATIO, _MATERIAL_R2 = 0.02, 0.01  # what clipping must change for both to be shown
+_RARE = 0.2  # Below this share of the rows, a class's own figures lead.
+_FEW_FOUND = 0.1  # A lower recall is no headline.
 Row = tuple[str, ...]
 
 
 def describe(cert: Findings, *, details: bool = False) -> Document:
     """Return what a certificate says. A command may put its verdict and blocks among its own."""
     rows = counted(cert.n, "hold-out row" if cert.sample == "holdout" else "training row")
-    figures = _regression_tables(cert) if cert.task == "regression" else _error_table(cert)
+    figures = _regression_tables(cert) if cert.task == "regression" else _class_tables(cert)
     blocks: list[Block] = [
         *(table if cert.guaranteed else _measured_only(table) for table in figures),
+        *[_check_table(cert)] * bool(cert.checks),
         Items("Notes", list(_notes(cert))),
         Items("Conditions", cert.conditions),
         Folded("Each bound and its terms", bound_blocks(cert)),
     ]
-    document = Document(f"Certificate for {cert.task} on {rows}", verdict(cert), blocks)
+    headline = "\n".join([verdict(cert), *_check_verdict(cert)])
+    document = Document(f"Certificate for {cert.task} on {rows}", headline, blocks)
     return document.unfolded() if details else document
 
 
@@ -46,9 +50,9 @@ def verdict(cert: Findings) -> str:
 def _regression_verdict(cert: Findings, sure: str) -> Iterator[str]:
     measured = cert.measured
     if cert.error_quantile is not None and measured is not None:
-        within = _number(cert.error_quantile, text_above)
+        within = as_number(cert.error_quantile, text_above)
         yield f"{sure}, 9 in 10 predictions are within {within} of the truth."
-        constant = _number(measured.constant_error_quantile)
+        constant = as_number(measured.constant_error_quantile)
         yield f"For the best constant the measured figure is {constant}."
     elif cert.rows_for_quantile is not None and cert.n < cert.rows_for_quantile:
         yield (
@@ -63,23 +67,87 @@ def _regression_verdict(cert: Findings, sure: str) -> Iterator[str]:
         yield _shortfall(cert, "R² is not yet certified to be above 0")
         return
     lead = "" if cert.error_quantile is not None else f"{sure}, "
-    floor = _number(cert.r2, text_below)
+    floor = as_number(cert.r2, text_below)
     yield f"{lead}R² is at least {floor} with labels and predictions clipped to {_range(cert)}."
     if measured is not None and _clipping_moves_r2(cert):
         yield (
-            f"The clipping matters: these rows give {_number(cert.empirical_r2)} with it, and "
-            f"{_number(measured.r2)} without."
+            f"The clipping matters: these rows give {as_number(cert.empirical_r2)} with it, and "
+            f"{as_number(measured.r2)} without."
         )
 
 
 def _class_verdict(cert: Findings, sure: str) -> Iterator[str]:
-    if cert.best is not None:
-        yield f"{sure}, at most {_share(cert.risk, text_above)} of predictions are wrong."
+    """Lead with what a reader can use: the error rate, unless a class is rare or it says little."""
+    error = [f"at most {as_percent(cert.risk, text_above)} of predictions are wrong"] * bool(
+        cert.best
+    )
+    rare = cert.rare_class
+    is_rare = rare is not None and rare.rows < _RARE * cert.n
+    ranks = cert.auc is not None and cert.auc > 0.5
+    auc = [
+        f"its AUC is at least {as_number(cert.auc, text_below, 2)}, where chance gives 0.5"
+    ] * ranks
+    finds = list(_recall_claim(cert, rare)) if rare and is_rare else []
+    claims = [*finds, *auc, *error] if is_rare or not cert.informative else [*error, *auc]
+    for position, claim in enumerate(claims):
+        yield f"{claim[0].upper()}{claim[1:]}." if position else f"{sure}, {claim}."
     if cert.informative:
-        floor = _share(cert.baseline, text_below)
+        floor = as_percent(cert.baseline, text_below)
         yield f"Always naming one class is wrong at least {floor} of the time."
+    elif rare is not None and (ranks or finds or _beats_chance(cert, rare)):
+        yield from _two_class_shortfall(cert, rare, is_rare and not finds, ranks)
     else:
         yield _shortfall(cert, "The model is not yet certified to beat always naming one class")
+
+
+def _recall_claim(cert: Findings, rare: RareClass) -> Iterator[str]:
+    if cert.recall is not None and cert.precision is not None and cert.recall >= _FEW_FOUND:
+        recall, precision = (as_percent(it, text_below, 2) for it in (cert.recall, cert.precision))
+        yield (
+            f"it finds at least {recall} of the rows labelled {shown(rare.name)}, and at least "
+            f"{precision} of the rows that it flags have that label"
+        )
+
+
+def _beats_chance(cert: Findings, rare: RareClass) -> bool:
+    """Whether, on these rows, the model tells the two classes apart at all."""
+    if rare.auc is not None:
+        return rare.auc > 0.55
+    return rare.found * cert.n > 1.1 * rare.rows * rare.flagged
+
+
+def _two_class_shortfall(
+    cert: Findings, rare: RareClass, finds_few: bool, ranks: bool
+) -> Iterator[str]:
+    """A model may rank well and still err as often as a constant. That is its threshold's doing."""
+    rows = f"{counted(rare.rows, 'row')} labelled {shown(rare.name)}"
+    commonest = as_percent(min(rare.rows, cert.n - rare.rows) / cert.n)
+    yield f"Always naming one class is wrong on {commonest} of these rows."
+    if rare.auc is not None and not ranks:
+        yield f"The measured AUC is {as_number(rare.auc, digits=2)}, on too few rows to certify it."
+    if finds_few:
+        lower = " A lower threshold would find more." * (2 * rare.found < rare.rows)
+        yield f"It finds {rare.found:,} of the {rows}.{lower}"
+
+
+def _check_verdict(cert: Findings) -> Iterator[str]:
+    """Say whether the model's own guarantee held on these rows."""
+    broken = [check for check in cert.checks if check.outcome == "broken"]
+    if broken:
+        yield (
+            f"The saved guarantee did not hold on these rows. It said that {broken[0].claim}, and "
+            f"here the figure is {broken[0].measured}, which chance does not explain. These rows "
+            "differ from those that it was certified on, so fit or calibrate on recent ones."
+        )
+    elif any(check.outcome != "held" for check in cert.checks):
+        yield "The saved guarantee held on these rows, to within chance."
+    elif cert.checks:
+        yield "The saved guarantee held on these rows."
+
+
+def _check_table(cert: Findings) -> Table:
+    rows = [(check.claim, check.measured, check.outcome) for check in cert.checks]
+    return Table("The saved guarantee", rows, ("claim", "on these rows", ""))
 
 
 def _shortfall(cert: Findings, lead: str) -> str:
@@ -98,25 +166,29 @@ def _shortfall(cert: Findings, lead: str) -> str:
 def _regression_tables(cert: Findings) -> Iterator[Table]:
     measured, header = cert.measured, ("", "certified", "measured")
     if measured is not None and measured.error_quantile is not None:
-        bound = "-" if cert.error_quantile is None else _number(cert.error_quantile, text_above)
+        bound = "-" if cert.error_quantile is None else as_number(cert.error_quantile, text_above)
         rows: list[Row] = [
-            ("the model", bound, _number(measured.error_quantile)),
-            ("the best constant", "-", _number(measured.constant_error_quantile)),
+            ("the model", bound, as_number(measured.error_quantile)),
+            ("the best constant", "-", as_number(measured.constant_error_quantile)),
         ]
         yield Table("9 in 10 predictions are within", rows, header)
     raw = ("-",) * 3
     if measured is not None:
-        raw = _number(measured.mae), _number(measured.rmse), _number(measured.r2)
+        raw = as_number(measured.mae), as_number(measured.rmse), as_number(measured.r2)
     names = "mean absolute error", "RMSE", "R²"
     if cert.y_range is None:
         rows = [(name, "-", value) for name, value in zip(names, raw, strict=True)]
         yield Table("Mean errors", rows, header)
         return
-    r2 = f"at least {_number(cert.r2, text_below)}" if cert.informative else "-"
+    r2 = f"at least {as_number(cert.r2, text_below)}" if cert.informative else "-"
     columns = [
         names,
         (_at_most(cert.mae), _at_most(cert.rmse if cert.best else None), r2),
-        (_number(cert.empirical_mae), _number(cert.empirical_rmse), _number(cert.empirical_r2)),
+        (
+            as_number(cert.empirical_mae),
+            as_number(cert.empirical_rmse),
+            as_number(cert.empirical_r2),
+        ),
         *[raw] * _clipping_matters(cert),
     ]
     rows = [row for row in zip(*columns, strict=True) if {*row[1:]} != {"-"}]
@@ -124,14 +196,29 @@ def _regression_tables(cert: Findings) -> Iterator[Table]:
     yield Table(title, rows, (*header, "measured without clipping")[: len(columns)])
 
 
-def _error_table(cert: Findings) -> Iterator[Table]:
-    bound = "-" if cert.best is None else f"at most {_share(cert.risk, text_above)}"
-    constant = "-" if cert.means is None else _share(1 - cert.means.top_frequency)
+def _class_tables(cert: Findings) -> Iterator[Table]:
+    header = "", "certified", "measured"
+    if (rare := cert.rare_class) is not None:
+        figures = [
+            ("recall (share of them found)", cert.recall, rare.found, rare.rows),
+            ("precision (share of flags that are right)", cert.precision, rare.found, rare.flagged),
+        ]
+        rows: list[Row] = [
+            (name, f"at least {as_percent(bound or 0, text_below)}", as_percent(part / whole))
+            for name, bound, part, whole in figures
+            if whole
+        ]
+        if rare.auc is not None:
+            auc = f"at least {as_number(cert.auc, text_below)}", as_number(rare.auc)
+            rows.append(("AUC (1 is perfect, 0.5 is chance)", *auc))
+        yield Table(f"The class {shown(rare.name)}, in {counted(rare.rows, 'row')}", rows, header)
+    bound = "-" if cert.best is None else f"at most {as_percent(cert.risk, text_above)}"
+    constant = "-" if cert.means is None else as_percent(1 - cert.means.top_frequency)
     rows = [
-        ("the model", bound, _share(cert.empirical_risk)),
-        ("always one class", f"at least {_share(cert.baseline, text_below)}", constant),
+        ("the model", bound, as_percent(cert.empirical_risk)),
+        ("always one class", f"at least {as_percent(cert.baseline, text_below)}", constant),
     ]
-    yield Table("Wrong predictions", rows, ("", "certified", "measured"))
+    yield Table("Wrong predictions", rows, header)
 
 
 def _measured_only(table: Table) -> Table:
@@ -177,7 +264,7 @@ def bound_blocks(cert: Findings, *, terms: bool = True) -> list[Table | Items]:
     """Return each bound on the risk and its share of δ, for those who want the workings."""
     bounds = cert.bounds.values()
     table = Table(
-        f"Bounds on the {_RISK[cert.task]}, at delta = {cert.delta:g}",
+        f"Bounds on the {_RISK[cert.task]}, at delta = {text_above(cert.delta)}",
         [_bound_row(bound, cert) for bound in bounds],
         ("bound", "at most", "delta", "status"),
         details=[_workings(bound) for bound in bounds] if terms else (),
@@ -185,9 +272,10 @@ def bound_blocks(cert: Findings, *, terms: bool = True) -> list[Table | Items]:
     others = (
         ("the error quantile", cert.quantile_delta),
         ("the mean absolute error", cert.mae_delta),
+        ("each of AUC, recall and precision", cert.rare_class.delta if cert.rare_class else 0),
         (f"the best constant's risk, {text_below(cert.baseline)} or more", cert.baseline_delta),
     )
-    shares = [(name, f"{delta:.4g}") for name, delta in others if delta and cert.guaranteed]
+    shares = [(name, text_above(delta)) for name, delta in others if delta and cert.guaranteed]
     notes = Items("Notes on the bounds", _bound_notes(cert))
     return [table, Table("Other shares of delta", shares), notes] if terms else [table]
 
@@ -207,7 +295,7 @@ def _bound_row(bound: Bound, cert: Findings) -> Row:
         "not informative": not bound.vacuous and bound.value >= cert.baseline,
     }
     status = ", ".join(mark for mark, applies in marks.items() if applies) or "informative"
-    return bound_label(bound.name), text_above(bound.value), f"{bound.delta:.4g}", status
+    return bound_label(bound.name), text_above(bound.value), text_above(bound.delta), status
 
 
 def _workings(bound: Bound) -> str:
@@ -220,7 +308,7 @@ def _workings(bound: Bound) -> str:
 def _quantity(value: float | Magnitude) -> str:
     if isinstance(value, Magnitude):
         return value.rounded_up(4)
-    return f"{value:,}" if isinstance(value, int) else _number(value)
+    return f"{value:,}" if isinstance(value, int) else as_number(value)
 
 
 def _bound_notes(cert: Findings) -> list[str]:
@@ -231,7 +319,7 @@ def _bound_notes(cert: Findings) -> list[str]:
     return [f"{', '.join(shared)}: {note}" for note, shared in names.items() if note]
 
 
-def _number(value: float | None, text: Callable[..., str] = text_near, digits: int = 3) -> str:
+def as_number(value: float | None, text: Callable[..., str] = text_near, digits: int = 3) -> str:
     """Write 8.31 or 149,060, rounded as ``text`` rounds. Whole digits are all kept."""
     if value is None:
         return "-"
@@ -240,19 +328,20 @@ def _number(value: float | None, text: Callable[..., str] = text_near, digits: i
 
 
 def _at_most(value: float | None) -> str:
-    return "-" if value is None else f"at most {_number(value, text_above)}"
+    return "-" if value is None else f"at most {as_number(value, text_above)}"
 
 
 def _percent(share: Decimal) -> str:
     return f"{(share * 100).normalize():f}%"
 
 
-def _share(value: float, text: Callable[..., str] = text_near) -> str:
-    return _percent(Decimal(text(value, 3)))
+def as_percent(value: float, text: Callable[..., str] = text_near, digits: int = 3) -> str:
+    """Write a share as 2.89%, rounded as ``text`` rounds."""
+    return _percent(Decimal(text(value, digits)))
 
 
 def _range(cert: Findings) -> str:
     """Use "to" between the ends, since they may hold commas."""
     low, high = cert.y_range or (-math.inf, math.inf)
     digits = 5 + max(round(math.log10(max(abs(low), abs(high)) / (high - low))), 0)
-    return f"the range {_number(low, digits=digits)} to {_number(high, digits=digits)}"
+    return f"the range {as_number(low, digits=digits)} to {as_number(high, digits=digits)}"

@@ -12,30 +12,30 @@ from torch.utils import data
 from dagnorm.errors import DagnormError
 
 
-def safe_loader(source: Any, batch_size: int) -> tuple[data.DataLoader[Any], tuple[str, ...]]:
-    """Return a loader for a loader or a dataset, and remarks on any rows that it leaves out."""
-    loader = source if isinstance(source, data.DataLoader) else data.DataLoader(source, batch_size)
+def safe_loader(source: Any, batch_size: int) -> data.DataLoader[Any]:
+    """Return a loader of all the rows of a loader or a dataset. The user's is left as it was."""
+    given = source if isinstance(source, data.DataLoader) else data.DataLoader(source, batch_size)
+    loader = copy.copy(given)
+    loader._iterator = None
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     fault = _dataset_fault(loader.dataset)
     if not isinstance(loader.dataset, data.IterableDataset):
         rows = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
         fault = fault or _sampler_fault(sampler, rows)
-    elif loader.num_workers > 1:
+    else:
         # Each worker replays the whole stream unless the dataset divides it, which cannot be seen.
-        loader = copy.copy(loader)
-        loader.num_workers, loader._iterator = 1, None
+        loader.num_workers = min(loader.num_workers, 1)
     if fault:
         raise DagnormError(
             f"This DataLoader {fault}, so its rows may not be independent draws and a certificate "
             "would be void. Pass one that visits each row once: DataLoader(dataset, batch_size), "
             "with a Subset for a part of the rows."
         )
-    batches = sampler if type(sampler) is data.BatchSampler else None
-    if batches is not None and batches.drop_last:
-        whole = isinstance(batches.sampler, Sized) and not len(batches.sampler) % batches.batch_size
-        if not whole:
-            return loader, ("The DataLoader drops a last, short batch, which is not counted.",)
-    return loader, ()
+    if type(sampler) is data.BatchSampler and sampler.drop_last:  # The last rows count too.
+        whole = data.BatchSampler(sampler.sampler, sampler.batch_size, drop_last=False)
+        name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        vars(loader).update({name: whole, "drop_last": False})  # A loader forbids assignment.
+    return loader
 
 
 def _dataset_fault(dataset: Any) -> str | None:

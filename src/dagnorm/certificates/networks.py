@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from dagnorm.certificates.batches import Batch
-from dagnorm.certificates.predictors import Predictor, checked_outputs, digest
-from dagnorm.certificates.scoring import Box
+from dagnorm.certificates.batches import Batch, Box, grouped
+from dagnorm.certificates.predictors import Predictor, checked_outputs
+from dagnorm.certificates.scoring import Outputs
 from dagnorm.certificates.setting import Norms
-from dagnorm.errors import UnsupportedModelError
+from dagnorm.errors import DagnormError, UnsupportedModelError, holding_notices
 from dagnorm.frontends.torch.state import own_tensors, storage_id, undisturbed
 from dagnorm.graph import Graph
 from dagnorm.measure import summary, weighted_path_norm
@@ -25,6 +28,8 @@ from dagnorm.network.core import current_dag
 from dagnorm.network.dag import IntegerInput, refuse_opened
 
 _REMEDY = "Certify it on rows that it has not seen, with sample='holdout'."
+_THRESHOLDS: dict[str | None, float] = {"sigmoid": 0.5, "log_sigmoid": math.log(0.5)}
+_GROUP_SCALARS, _GROUP_BATCHES = 2**22, 128
 
 
 class NetworkPredictor(Predictor):
@@ -34,6 +39,7 @@ class NetworkPredictor(Predictor):
         super().__init__(model)
         self._module = self.owner if isinstance(self.owner, nn.Module) else None
         self._exact: Network | None = None
+        self._logit_shift = 0.0  # It moves the logits' threshold to that of the model's outputs.
         layers = [] if self._module is None else list(self._module.modules())
         self._tensors = [tensor for layer in layers for _, tensor in own_tensors(layer)]
         self._indexed = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
@@ -48,49 +54,60 @@ class NetworkPredictor(Predictor):
         self.gives_scores = model is self.owner
         self.rows_are_separate = isinstance(model, Graph | Network)
 
-    @property
-    def weights(self) -> str:
+    def weights(self) -> Iterable[NDArray[Any]]:
         if isinstance(graph := self._model, Graph):
-            return digest([graph.source, graph.target, graph.weight, graph.kind])
+            return graph.source, graph.target, graph.weight, graph.kind
         # Copies, because numpy() would stop the model's own storage from ever being resized.
         dense = (
             t.detach().to("cpu", copy=True) for t in self._tensors if storage_id(t) is not None
         )
-        return digest(tensor.reshape(-1).view(torch.uint8).numpy() for tensor in dense)
+        return (tensor.reshape(-1).view(torch.uint8).numpy() for tensor in dense)
 
-    def _run(self, batch: Batch) -> Any:
-        if isinstance(self._model, Graph):
-            return self._model(_columns(batch.X))
-        dtype = self._dtype
-        if batch.X.dtype.kind != "f":
-            dtype = torch.int64 if self._indexed else dtype or torch.float32
-        X = _tensor(batch.X, self._device, dtype)
-        if self._module is None:
-            return _plainly(self._model, X)
-        # Entered for each batch, so that loading the rows keeps its own speed and random state.
-        with undisturbed(self._module):
-            return _plainly(self._model, X)
+    def outputs(self, batches: Iterable[Batch]) -> Iterator[Outputs]:
+        """Run several batches for each switch to eval mode, which takes milliseconds.
 
-    def exact_outputs(self, batch: Batch) -> NDArray[Any] | None:
-        if self._exact is None:
-            return None
-        return checked_outputs(
-            lambda rows: _plainly(self._exact, _tensor(rows.X, None, torch.float64)), batch
-        )
+        The rows are loaded outside it, so that a loader keeps its own speed and random state.
+        """
 
-    def measure(self, batch: Batch, box: Box, base: float, unit: float) -> Norms:
-        """Take the norms over the box of inputs, in units of ``unit`` of the output."""
-        network = self._model
+        def size(batch: Batch) -> float:
+            return max(batch.X.size / _GROUP_SCALARS, 1 / _GROUP_BATCHES)
+
+        for group in grouped((batch.copied() for batch in batches), size):
+            self._example = group[0].X[:64]
+            with self._in_eval_mode():
+                results = [self._evaluate(batch) for batch in group]
+            for batch, result in zip(group, results, strict=True):
+                exact = None if self._exact is None else checked_outputs(self._run_exactly, batch)
+                yield replace(result, exact=exact)
+
+    def threshold(self, outputs: NDArray[Any]) -> float:
+        """Small logits look like probabilities, so see what the network does with large inputs."""
+        rows, threshold = self._example, super().threshold(outputs)
+        with suppress(DagnormError), holding_notices():
+            if threshold and not self._indexed:
+                far = np.concatenate([1000.0 * rows, -1000.0 * rows])
+                with self._in_eval_mode():
+                    return super().threshold(checked_outputs(self._run, Batch(far, far)))
+            if outputs.max() <= 0:
+                return _THRESHOLDS.get(getattr(self._network(rows), "final_activation", None), 0.0)
+        return threshold
+
+    def measure(self, batch: Batch, box: Box, base: float, unit: float, *, classes: bool) -> Norms:
+        """Take the norms over the box of inputs, in units of ``unit`` of the output.
+
+        A classifier's margins and norms are those of its logits.
+        """
         try:
-            if not isinstance(network, Graph | Network):
-                network = as_network(network, _columns(batch.X).shape[1:])
+            network = self._network(batch.X)
             if isinstance(network, Network):
                 refuse_opened(current_dag(network), "A training-sample certificate")
         except UnsupportedModelError as error:
             raise UnsupportedModelError(f"{error}\nThe model has no path norm. {_REMEDY}") from None
-        self._exact = network if isinstance(network, Network) else None
-        if self._exact and "softmax" in (self._exact.final_activation or ""):
-            self._exact = self._exact.logits
+        if isinstance(network, Network):
+            if classes or network.final_activation in ("softmax", "log_softmax"):
+                self._logit_shift = _THRESHOLDS.get(network.final_activation, 0.0)
+                network = network.logits
+            self._exact = network
         facts = summary(network)
         x_range = (np.atleast_1d(box.low), np.atleast_1d(box.high)) if box.declared else None
         norms = {
@@ -98,6 +115,25 @@ class NetworkPredictor(Predictor):
         }
         d = max(facts.inputs + facts.uses_constant, 1)
         return Norms.rounded_up(d, facts.depth, base, norms[base], norms[3], norms[1])
+
+    def _network(self, rows: NDArray[Any]) -> Graph | Network:
+        if isinstance(self._model, Graph | Network):
+            return self._model
+        return as_network(self._model, _columns(rows).shape[1:])
+
+    def _in_eval_mode(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._module is None else undisturbed(self._module)
+
+    def _run(self, batch: Batch) -> Any:
+        if isinstance(self._model, Graph):
+            return self._model(_columns(batch.X))
+        dtype = self._dtype
+        if batch.X.dtype.kind != "f":
+            dtype = torch.int64 if self._indexed else dtype or torch.float32
+        return _forward(self._model, batch.X, self._device, dtype)
+
+    def _run_exactly(self, batch: Batch) -> Any:
+        return _forward(self._exact, batch.X, None, torch.float64) + self._logit_shift
 
 
 def with_norm(model: Any) -> NetworkPredictor:
@@ -111,15 +147,12 @@ def with_norm(model: Any) -> NetworkPredictor:
     return NetworkPredictor(model)
 
 
-def _plainly(model: Any, X: Tensor) -> Any:
+def _forward(model: Any, X: NDArray[Any], device: Any, dtype: torch.dtype | None) -> Tensor:
+    # A copy, because a model may write to its input.
+    rows = torch.from_numpy(np.array(_columns(X), order="C")).to(device=device, dtype=dtype)
     with torch.no_grad(), without_autocast():
-        return model(X)
+        return model(rows)
 
 
 def _columns(X: NDArray[Any]) -> NDArray[Any]:
     return X[:, None] if X.ndim == 1 else X
-
-
-def _tensor(X: NDArray[Any], device: torch.device | None, dtype: torch.dtype | None) -> Tensor:
-    # A copy, because a model may write to its input.
-    return torch.from_numpy(np.array(_columns(X), order="C")).to(device=device, dtype=dtype)

@@ -1,25 +1,39 @@
-"""Running any model on a batch: a function, or a fitted estimator."""
+"""Running any model on batches of rows: a function, or a fitted estimator."""
 
 from __future__ import annotations
 
 import sys
-import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dagnorm.arrays import Floats
 from dagnorm.certificates.batches import Batch, as_numbers_or_text, is_text, rows_of
+from dagnorm.certificates.copies import NOT_NEW, KnownRows, KnownRowSearch
+from dagnorm.certificates.scoring import Outputs
 from dagnorm.errors import DagnormError, first_line, holding_notices
 
+_Report = tuple[KnownRows, Sequence[Floats], Callable[[Any, int], Floats], str | None]
+_REPORTS: ContextVar[list[_Report] | None] = ContextVar("reported rows", default=None)
 
-def digest(arrays: Iterable[NDArray[Any]]) -> str:
-    """Return a checksum, by which shards tell that they were given the same numbers."""
-    checksum = 0
-    for array in arrays:
-        checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
-    return f"{checksum:08x}"
+
+def report_rows(
+    known: KnownRows,
+    columns: Sequence[Floats],
+    read_labels: Callable[[Any, int], Floats],
+    doubt: str | None,
+) -> None:
+    """Let `certify` look for training rows among those that one of our estimators is predicting.
+
+    The estimator reports from within ``predict``, so that it is heard from inside any pipeline,
+    search or function. ``doubt`` is a reason why no rows can certify it in this way.
+    """
+    if (reports := _REPORTS.get()) is not None:
+        reports.append((known, columns, read_labels, doubt))
 
 
 class Predictor:
@@ -46,14 +60,58 @@ class Predictor:
         classes = getattr(self.owner, "classes_", None)
         listed = isinstance(classes, list | tuple | np.ndarray) and np.ndim(classes) == 1
         self.class_names = tuple(np.asarray(classes).tolist()) if listed else ()
+        self._is_predict = self._model == getattr(self.owner, "predict", None)
+        self._scorer = None
+        if self._is_predict and len(self.class_names) == 2:
+            fallback = getattr(self.owner, "decision_function", None)
+            self._scorer = getattr(self.owner, "predict_proba", fallback)
+        self._searches: dict[KnownRows, KnownRowSearch] = {}
+        self._doubts: set[str] = set()
 
-    @property
-    def weights(self) -> str:
-        """A digest of the weights. Those of a function or an estimator cannot be seen."""
-        return ""
+    def weights(self) -> Iterable[NDArray[Any]]:
+        """Return the weights, for a checksum. Those of a function or estimator cannot be seen."""
+        return ()
 
-    def __call__(self, batch: Batch) -> NDArray[Any]:
-        return checked_outputs(self._run, batch)
+    def doubts(self) -> set[str]:
+        """Return the reasons, known to the model, why the rows so far support no guarantee."""
+        return self._doubts | {NOT_NEW for search in self._searches.values() if search.found()}
+
+    def outputs(self, batches: Iterable[Batch]) -> Iterator[Outputs]:
+        """Run the model on each batch."""
+        return map(self._evaluate, batches)
+
+    def predicts_labels(self, first: Outputs) -> bool:
+        """Tell from a classifier's first rows whether it gives classes, and not a score."""
+        own = first.own
+        if own.shape[1] > 1 or is_text(own):
+            return own.shape[1] == 1
+        if self.class_names and hasattr(self.owner, "predict"):
+            return bool(self._is_predict)
+        if self.gives_scores and own.dtype.kind == "f":
+            return False
+        # Whole numbers are a logit only if they use its sign, as ±1 does for the labels 0 and 1.
+        signed = own.min() < 0 and (is_text(first.y) or first.y.min() >= 0)
+        return bool(np.isfinite(own).all() and (own % 1 == 0).all() and not signed)
+
+    def threshold(self, outputs: NDArray[Any]) -> float:
+        """Return where a classifier's one output changes class: 1/2 for a probability, else 0."""
+        is_logit = getattr(self._model, "__name__", "") == "decision_function"
+        return 0.5 if 0 <= outputs.min() <= outputs.max() <= 1 and not is_logit else 0.0
+
+    def _evaluate(self, batch: Batch) -> Outputs:
+        token = _REPORTS.set(reports := list[_Report]())
+        try:
+            own = checked_outputs(self._run, batch)
+        finally:
+            _REPORTS.reset(token)
+        with holding_notices():  # The first run has given them.
+            for report in {id(report[0]): report for report in reports}.values():
+                self._search(batch, *report)
+            if batch.start == 0 and len(own) > 2 and not self.rows_are_separate:
+                self._check_rows_are_separate(batch, own)
+            scorer = self._scorer
+            scores = scorer and checked_outputs(lambda it: scorer(it.given), batch)[:, -1:]
+        return Outputs(batch.y, own, None, scores)
 
     def _run(self, batch: Batch) -> Any:
         if (torch := sys.modules.get("torch")) is None:
@@ -63,17 +121,19 @@ class Predictor:
         with torch.no_grad(), without_autocast():
             return self._model(batch.given)
 
-    def exact_outputs(self, batch: Batch) -> NDArray[Any] | None:
-        """Run the function whose norm was taken, in float64 and without a final softmax."""
-        return None
+    def _search(
+        self, batch: Batch, known: KnownRows, columns: Any, read_labels: Any, doubt: str | None
+    ) -> None:
+        self._doubts |= {doubt} if doubt else set()
+        if known not in self._searches:
+            self._searches[known] = KnownRowSearch(known)
+        with suppress(DagnormError):  # A wrapper may give the estimator other rows or labels.
+            self._searches[known].add(columns, read_labels(batch.labels, len(columns[0])))
 
-    def try_out(self, batch: Batch) -> NDArray[Any]:
-        """Run a first batch, and refuse a model whose rows depend on chance or on each other."""
-        with holding_notices():  # These rows are run again, with their notices.
-            together = self(batch)
-            if self.rows_are_separate or len(together) <= 2:
-                return together
-            apart = self(Batch(rows_of(batch.given, slice(-2, None)), batch.y[-2:]))
+    def _check_rows_are_separate(self, batch: Batch, together: NDArray[Any]) -> None:
+        """Refuse a model whose output for a row depends on chance, or on the other rows."""
+        last = Batch(rows_of(batch.given, slice(-2, None)), batch.y[-2:])
+        apart = checked_outputs(self._run, last)
         if together.dtype.kind == apart.dtype.kind == "f" and apart.shape == together[-2:].shape:
             size = np.abs(together[np.isfinite(together)]).max(initial=1e-4)
             same = np.allclose(apart, together[-2:], rtol=0, atol=self.noise * size)
@@ -86,21 +146,6 @@ class Predictor:
                 "F.dropout without training=self.training, or a module left in train mode "
                 "inside a function."
             )
-        return together
-
-    def predicts_labels(self, outputs: NDArray[Any], labels: NDArray[Any]) -> bool:
-        """Tell from a classifier's first batch whether it gives classes, and not a logit."""
-        if outputs.shape[1] > 1:
-            return False
-        if is_text(outputs):
-            return True
-        if self.class_names and hasattr(self.owner, "predict"):
-            return bool(self._model == self.owner.predict)
-        if self.gives_scores and outputs.dtype.kind == "f":
-            return False
-        # Whole numbers are a logit only if they use its sign, as ±1 does for the labels 0 and 1.
-        signed = outputs.min() < 0 and (is_text(labels) or labels.min() >= 0)
-        return bool(np.isfinite(outputs).all() and (outputs % 1 == 0).all() and not signed)
 
 
 def checked_outputs(run: Callable[[Batch], Any], batch: Batch) -> NDArray[Any]:
@@ -133,4 +178,4 @@ def checked_outputs(run: Callable[[Batch], Any], batch: Batch) -> NDArray[Any]:
             "The model's output is NaN for some rows, so it has no loss there. Check for gaps in "
             "these rows, its weights, and whether its number type overflows."
         )
-    return values.reshape(rows, -1)
+    return values.reshape(rows, -1).copy()  # The model may write to the same memory next time.

@@ -3,8 +3,7 @@
 import math
 
 from dagnorm.bounds.bets import betting_from_costs, variance_by_moments
-from dagnorm.bounds.counts import binomial
-from dagnorm.bounds.means import baseline_error, compression
+from dagnorm.bounds.means import baseline_error, binomial, compression
 from dagnorm.certificates.records import LARGEST_LOSS, Bound, Findings, SampleMeans
 
 _FALLING = ("complexity", "confidence", "variance")  # the terms that fall like 1/√n
@@ -20,7 +19,7 @@ def baseline_from(means: SampleMeans, n: int, delta: float) -> float:
 
 
 def baseline_at(cert: Findings, n: int) -> float:
-    """A certificate from a version 1 file holds only the baseline at its own n."""
+    """Without its sample means, a certificate holds only the baseline at its own n."""
     if cert.means is None or not cert.baseline_delta:
         return cert.baseline
     return baseline_from(cert.means, n, cert.baseline_delta)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any, get_args
@@ -12,17 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dagnorm.bounds.arguments import check_delta, number
-from dagnorm.certificates.batches import Batch, is_text, open_source
+from dagnorm.certificates.batches import Batch, Box, as_numbers, comparable, is_text, open_source
 from dagnorm.certificates.certificate import Certificate
-from dagnorm.certificates.conditions import doubts
-from dagnorm.certificates.predictors import Predictor, checked_outputs, digest
+from dagnorm.certificates.copies import CopyFinder
+from dagnorm.certificates.predictors import Predictor, checked_outputs
 from dagnorm.certificates.records import Sample, Task
-from dagnorm.certificates.repeats import FirstPass, row_marks
-from dagnorm.certificates.scoring import Box, score
+from dagnorm.certificates.scoring import CHUNK_ROWS, Outputs, in_chunks, score
 from dagnorm.certificates.setting import LabelScale, Norms, Setting, resolve_task
-from dagnorm.certificates.statements import conclude
+from dagnorm.certificates.statements import conclude, unseen_classes
 from dagnorm.certificates.statistics import Statistics, Sums
-from dagnorm.document import counted
 from dagnorm.errors import DagnormError, notify
 from dagnorm.progress import progress
 from dagnorm.ranges import Range, read_range
@@ -97,40 +96,51 @@ def collect(
     is compared with ``(y − low)/(high − low)``. The labels stay in their own units.
     """
     _check_choices(sample, task, base, offset)
-    predictor, doubt = _predictor(model, sample), None
-    if hasattr(predictor.owner, "_holdout_facts") and y is not None:
-        # Our estimators know the range of their labels, and recognise their training rows.
+    predictor = _predictor(model, sample)
+    doubt = None
+    if hasattr(predictor.owner, "_holdout_facts") and y is not None:  # one of our estimators
         own_range, doubt = predictor.owner._holdout_facts(X, y)
         y_range = own_range if y_range is None else y_range
-        batch_size = batch_size or max(len(y), 1)  # so that it gives each notice once
+        if y is not None:  # One batch, so that it gives each notice once.
+            batch_size = batch_size or max(len(y), 1)
     scale = LabelScale.read(y_range, offset)
-    source = open_source(X, y, batch_size)
-    first = next(source.batches)
+    if sample == "training" and not scale.bounded:
+        raise DagnormError("A training-sample certificate needs a finite y_range. Pass one.")
+    batches, length = open_source(X, y, batch_size)
+    first = next(batches)
 
-    box, norms = None, None
+    box, norms, finder, clipped = None, None, CopyFinder(), 0
     if x_range is not None or sample == "training":
         ends = read_range((-1, 1) if x_range is None else x_range, first.shape[1:], "x_range")
         box = Box(*ends, declared=x_range is not None)
-    if sample == "training" and not scale.bounded:
-        raise DagnormError("A training-sample certificate needs a finite y_range. Pass one.")
-    trial = predictor.try_out(first if box is None else box.confine(first)[0])
-    setting = _setting(predictor, trial, first.y, sample, task, scale)
-    if box is not None and sample == "training":
-        norms = predictor.measure(first, box, float(base), scale.output_unit)
-    declared = digest([box.low, box.high]) if box is not None and box.declared else None
-    setting = replace(setting, x_range=declared, weights=predictor.weights, norms=norms)
+        if sample == "training":
+            classes = task == "classification"
+            norms = predictor.measure(first, box, float(base), scale.output_unit, classes=classes)
 
-    def scored(batch: Batch, advance: Callable[[float], None]) -> NDArray[Any]:
-        batch, clipped = (batch, False) if box is None else box.confine(batch)
-        marks = row_marks(batch)  # first, as a function may write to its input
-        rows = score(batch.y, predictor(batch), predictor.exact_outputs(batch), setting)
-        rows["mark"], rows["clipped_input"] = marks, clipped
-        advance(1)
-        return rows
+    def examined(advance: Callable[[float], None]) -> Iterator[Batch]:
+        nonlocal clipped
+        for batch in chain([first], batches):
+            rows = len(batch.y)
+            finder.add(comparable(batch.given, rows), comparable(batch.y, rows)[:, 0])
+            batch, outside = (batch, 0) if box is None else box.confine(batch)
+            clipped += outside
+            yield batch
+            advance(1)
 
-    with progress("Certifying", source.length) as advance:
-        batches = (scored(batch, advance) for batch in chain([first], source.batches))
-        return _summed(batches, setting, source.remarks, doubt)
+    with progress("Certifying", length) as advance:
+        chunks = in_chunks(predictor.outputs(examined(advance)))
+        chunk = next(chunks)
+        setting = replace(
+            _setting(predictor, chunk, sample, task, scale),
+            x_range=_checksum([box.low, box.high]) if box and box.declared else None,
+            weights=_checksum(predictor.weights()),
+            norms=norms,
+        )
+        sums = sum((score(rows, setting) for rows in chunks), score(chunk, setting))
+    doubts = frozenset(filter(None, [doubt, finder.doubt(), *predictor.doubts()]))
+    for notice in (*unseen_classes(sums), *sorted(doubts)):
+        notify(notice)
+    return Statistics(setting, replace(sums, clipped_inputs=clipped), finder.summary(), doubts)
 
 
 def collect_predictions(
@@ -139,22 +149,37 @@ def collect_predictions(
     *,
     task: Task,
     y_range: Range | None = None,
-    classes: int | None = None,
+    classes: int | Sequence[Any] | None = None,
     scores: Any = None,
-    positive: Any = None,
+    positive: int | None = None,
     clipped_inputs: int = 0,
 ) -> Statistics:
     """Read a hold-out's predictions into `Statistics`, with no model.
 
-    They are values in the label's units, or classes. If those are indices below ``classes``, any
-    other label is an error. ``clipped_inputs`` counts rows whose inputs the model clipped itself.
+    Different rows often get the same prediction, so the caller looks for copies, with the inputs.
+
+    Args:
+        predictions: Values in the label's units, or classes.
+        classes: Their number or their names. Predictions and labels are then positions among
+            them, and any other label is an error.
+        scores: For two ``classes``, a number for each row that rises with the second.
+        positive: The position of the class that recall and precision are for.
+        clipped_inputs: The number of rows whose inputs the model clipped itself.
     """
     _check_choices("holdout", task, 3, None)
-    scale, labelled = LabelScale.read(y_range, None), task == "classification"
-    names = tuple(range(classes or 0))
-    setting = Setting("holdout", resolve_task(task, 1, scale), True, 1, scale)
-    setting = replace(setting, predicts_labels=labelled, class_names=names)
-    return _from_outputs(predictions, y, setting, clipped_inputs)
+    scale = LabelScale.read(y_range, None)
+    listed = range(classes or 0) if isinstance(classes, int | None) else classes
+    names = tuple(np.asarray(listed).tolist())
+    scores = np.asarray(scores).reshape(-1, 1) if scores is not None and len(names) == 2 else None
+    setting = replace(
+        Setting("holdout", resolve_task(task, 1, scale), True, 1, scale),
+        predicts_labels=task == "classification",
+        class_names=tuple(range(len(names))),
+        probabilities=scores is not None and _are_probabilities(scores),
+        positive=positive,
+    )
+    sums = _summed(predictions, y, scores, setting, clipped_inputs)
+    return Statistics(replace(setting, class_names=names), sums)
 
 
 def collect_training(
@@ -174,18 +199,18 @@ def collect_training(
     """
     scale, width = LabelScale.read(y_range, offset), outputs.shape[1]
     setting = Setting("training", resolve_task(task, width, scale), True, width, scale, norms=norms)
-    return _from_outputs(outputs, y, setting, clipped_inputs)
+    return Statistics(setting, _summed(outputs, y, None, setting, clipped_inputs))
 
 
-def _from_outputs(outputs: Any, y: Any, setting: Setting, clipped_inputs: int) -> Statistics:
-    def scored(batch: Batch) -> NDArray[Any]:
-        rows = score(batch.y, checked_outputs(lambda it: it.given, batch), None, setting)
-        if not setting.predicts_labels:  # Pairs of classes do not tell which rows are copies.
-            rows["mark"] = row_marks(batch)
-        return rows
-
-    statistics = _summed(map(scored, open_source(outputs, y, None).batches), setting)
-    return replace(statistics, sums=replace(statistics.sums, clipped_inputs=int(clipped_inputs)))
+def _summed(outputs: Any, y: Any, scores: Any, setting: Setting, clipped_inputs: int) -> Sums:
+    sums = Sums(clipped_inputs=int(clipped_inputs))
+    for batch in open_source(outputs, y, CHUNK_ROWS)[0]:
+        own_scores = None if scores is None else scores[batch.start :][: len(batch.y)]
+        rows = Outputs(batch.y, checked_outputs(lambda it: it.given, batch), None, own_scores)
+        sums += score(rows, setting)
+    for notice in unseen_classes(sums):
+        notify(notice)
+    return sums
 
 
 def _predictor(model: Any, sample: Sample) -> Any:
@@ -200,61 +225,43 @@ def _predictor(model: Any, sample: Sample) -> Any:
 
 
 def _setting(
-    predictor: Predictor,
-    outputs: NDArray[Any],
-    labels: NDArray[Any],
-    sample: Sample,
-    task: Task | None,
-    scale: LabelScale,
+    predictor: Predictor, first: Outputs, sample: Sample, task: Task | None, scale: LabelScale
 ) -> Setting:
-    """Settle, from the model and its first batch, how its outputs are to be read."""
-    width, names = outputs.shape[1], predictor.class_names
-    if task is None and (names or outputs.dtype.kind in "bU"):
+    """Settle, from the model and its first rows, how its outputs are to be read."""
+    width, names, y = first.own.shape[1], predictor.class_names, first.y
+    if task is None and (names or first.own.dtype.kind in "bU"):
         task = "classification"
     setting = Setting(
         sample, resolve_task(task, width, scale), bool(task) or width > 1, width, scale
     )
     if setting.task == "regression":
         return setting
-    if sample == "holdout" and predictor.predicts_labels(outputs, labels):
-        return replace(setting, predicts_labels=True, class_names=names)
-    if width == 1:
-        _notice_probabilities(outputs)
+    if sample == "holdout" and predictor.predicts_labels(first):
+        probabilities = hasattr(predictor.owner, "predict_proba")
+        return replace(
+            setting, predicts_labels=True, class_names=names, probabilities=probabilities
+        )
     # Beside scores, labels may also be given as positions, whatever the model calls its classes.
-    as_positions = not is_text(labels) and np.isin(labels, np.arange(setting.classes)).all()
-    named = len(names) == setting.classes and (not as_positions or {*labels.tolist()} <= {*names})
-    return replace(setting, class_names=names if named else ())
+    as_positions = not is_text(y) and np.isin(y, np.arange(setting.classes)).all()
+    if len(names) == setting.classes and (not as_positions or {*y.tolist()} <= {*names}):
+        setting = replace(setting, class_names=names)
+    if width == 1:
+        threshold = predictor.threshold(as_numbers(first.own, "The model's output"))
+        return replace(setting, threshold=threshold, probabilities=threshold == 0.5)
+    pair = width == 2 and not is_text(first.own) and _are_probabilities(first.own)
+    return replace(setting, probabilities=pair and np.allclose(first.own.sum(axis=1), 1, 0.01))
 
 
-def _summed(
-    batches: Iterable[NDArray[Any]],
-    setting: Setting,
-    remarks: Iterable[str] = (),
-    doubt: str | None = None,
-) -> Statistics:
-    once = FirstPass(batches)
-    sums, remarks = sum((Sums.of(rows, setting) for rows in once), Sums()), list(remarks)
-    if once.repeated:
-        remarks.append(
-            f"The data starts over after {sums.n:,} rows, so only those are counted. Copies of "
-            "rows are no new evidence. If several workers read one stream, give each its own part."
-        )
-    if sums.unseen_classes:
-        rows = counted(sums.unseen_classes, "row")
-        remarks.append(f"The label of {rows} is a class that the model lacks: each is an error.")
-    given = frozenset([doubt] if doubt else [])
-    statistics = Statistics(setting, sums, once.marks, frozenset(remarks), given)
-    for notice in (*remarks, *doubts(statistics)):
-        notify(notice)
-    return statistics
+def _are_probabilities(scores: NDArray[Any]) -> bool:
+    return bool(0 <= scores.min() <= scores.max() <= 1)
 
 
-def _notice_probabilities(logits: NDArray[Any]) -> None:
-    if len(logits) >= 16 and logits.min() >= 0 and logits.max() <= 1:
-        notify(
-            "The first outputs all lie in [0, 1], but one output is read as a logit, whose "
-            "threshold is 0. If these are probabilities, drop the sigmoid or subtract 1/2."
-        )
+def _checksum(arrays: Iterable[NDArray[Any]]) -> str:
+    """Return the text by which shards tell that they were given the same numbers."""
+    checksum = 0
+    for array in arrays:
+        checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
+    return f"{checksum:08x}"
 
 
 def _check_choices(sample: str, task: str | None, base: float, offset: float | None) -> None:

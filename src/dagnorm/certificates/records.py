@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from dagnorm.bounds.formula import Terms, finite
 from dagnorm.magnitude import Magnitude
@@ -43,17 +45,7 @@ class Bound:
 
     def to_json(self) -> dict[str, Any]:
         """Return plain values, with None for ``inf``."""
-        return plain(self)
-
-    @classmethod
-    def from_json(cls, document: dict[str, Any]) -> Bound:
-        """Undo `to_json`."""
-        restored: dict[str, Any] = {
-            "value": extended(document["value"]),
-            "terms": {name: extended(term) for name, term in document["terms"].items()},
-            "given": {name: _size(value) for name, value in document["given"].items()},
-        }
-        return cls(**document | restored)
+        return to_plain(self)
 
 
 @dataclass(frozen=True)
@@ -79,6 +71,42 @@ class SampleMeans:
     label_fourth_moment: float = 0.0
     top_frequency: float = 0.0
     classes: int = 0
+
+
+@dataclass(frozen=True)
+class RareClass:
+    """What was measured for the class that AUC, recall and precision are about.
+
+    Attributes:
+        rows: The rows with that label.
+        found: Those of them that the model gives that class.
+        flagged: All the rows that the model gives that class.
+        auc: The measured AUC, or None if the model gives no scores.
+        delta: The share of δ that each of the three statements has.
+    """
+
+    name: str
+    rows: int
+    found: int
+    flagged: int
+    auc: float | None
+    delta: float
+
+
+@dataclass(frozen=True)
+class Check:
+    """A claim of an earlier certificate, and how it fared on these rows.
+
+    Attributes:
+        outcome: ``"held"``, ``"broken"``, or ``"within chance"`` if the rows fall short of the
+            claim by no more than chance explains.
+        p_value: The probability of doing this badly or worse if the claim is true, at most.
+    """
+
+    claim: str
+    measured: str
+    outcome: str
+    p_value: float
 
 
 @dataclass(frozen=True, repr=False)
@@ -109,6 +137,11 @@ class Findings:
         measured: The scores without that clipping.
         doubt: Why nothing is certified, where the rows cannot support a guarantee.
         scope: Which new rows the guarantee is for, in words that follow "for rows".
+        auc: For two classes on a hold-out, a lower bound on the AUC, if the model gives scores.
+        recall: A lower bound on the share of the rarer class that the model finds.
+        precision: A lower bound on the share of rows given that class that truly have it.
+        rare_class: That class, and what was measured for it.
+        checks: From an estimator's ``certify``: whether its own certificate held on these rows.
     """
 
     sample: Sample
@@ -128,7 +161,6 @@ class Findings:
     clipped_inputs: int
     clipped_labels: int
     conditions: tuple[str, ...]
-    # Version 1 model files end here.
     error_quantile: float | None = None
     quantile_delta: float = 0.0
     rows_for_quantile: int | None = None
@@ -141,6 +173,11 @@ class Findings:
     doubt: str | None = None
     means: SampleMeans | None = None
     scope: str | None = None
+    auc: float | None = None
+    recall: float | None = None
+    precision: float | None = None
+    rare_class: RareClass | None = None
+    checks: tuple[Check, ...] = ()
 
     @property
     def guaranteed(self) -> bool:
@@ -149,28 +186,44 @@ class Findings:
         return self.quantile_delta > 0 or any(certified)
 
 
-def plain(value: Any) -> Any:
+def to_plain(value: Any) -> Any:
     """Return a record as values that strict JSON can hold, with None for ``inf``."""
     match value:
-        case Bound() | Findings() | Measured() | SampleMeans():
-            return {item.name: plain(getattr(value, item.name)) for item in fields(value)}
         case Magnitude():
             return value.to_json()
         case dict():
-            return {name: plain(item) for name, item in value.items()}
+            return {name: to_plain(item) for name, item in value.items()}
         case tuple():
-            return list(value)
+            return [to_plain(item) for item in value]
+    if is_dataclass(value):
+        return {item.name: to_plain(getattr(value, item.name)) for item in fields(value)}
     return finite(value)
 
 
-def extended(value: float | None) -> float:
-    """Undo `plain` for a number."""
-    return math.inf if value is None else value
+def from_plain(value: Any, kind: Any) -> Any:
+    """Undo `to_plain` for a value whose type annotation is ``kind``. Refuse a wrong type."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        if value is None and NoneType in parts:
+            return None
+        return from_plain(
+            value, parts[-1] if Magnitude in parts and type(value) is dict else parts[0]
+        )
+    if kind is Magnitude:
+        huge = value["value"] is None
+        return Magnitude.from_log10(value["log10"]) if huge else Magnitude(value["value"])
+    if isinstance(kind, type) and is_dataclass(kind):
+        kinds = _annotations(kind)
+        return kind(**{name: from_plain(item, kinds[name]) for name, item in value.items()})
+    if origin is dict:
+        return {name: from_plain(item, parts[1]) for name, item in value.items()}
+    if origin is tuple and type(value) is list and (... in parts or len(value) == len(parts)):
+        return tuple(from_plain(item, parts[0]) for item in value)
+    if kind is float and (value is None or type(value) in (int, float)):
+        return math.inf if value is None else value
+    if type(value) is kind or (origin is Literal and value in parts):
+        return value
+    raise TypeError(f"{value!r} is no {getattr(kind, '__name__', kind)}")
 
 
-def _size(value: Any) -> float | Magnitude:
-    if not isinstance(value, dict):
-        return extended(value)
-    if value["value"] is None:
-        return Magnitude.from_log10(value["log10"])
-    return Magnitude(value["value"])
+_annotations = cache(get_type_hints)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,12 +12,11 @@ from typing import Any
 from dagnorm import bounds
 from dagnorm.bounds.arguments import count
 from dagnorm.bounds.bets import betting_from_costs
-from dagnorm.bounds.counts import binomial
 from dagnorm.bounds.formula import Formula, Terms, total
-from dagnorm.bounds.means import deviation_terms
+from dagnorm.bounds.means import binomial, deviation_terms
 from dagnorm.bounds.paper import A_PRIORI_CAVEAT
 from dagnorm.bounds.rounding import SLACK, below, text_above
-from dagnorm.bounds.sharper import LEAST_BASE, radius
+from dagnorm.bounds.sharper import LEAST_BASE, RADIUS_STEP, radius
 from dagnorm.certificates.records import LARGEST_LOSS, Bound
 from dagnorm.certificates.statistics import Statistics
 from dagnorm.certificates.tallies import Margins
@@ -88,17 +88,20 @@ def statements(statistics: Statistics, bits: int | None) -> dict[str, Statement]
         formula: Formula[...], norm: Magnitude, margins: Margins, delta: float, **given: float
     ) -> Workings:
         given = {"d": norms.d, "classes": setting.outputs, **given}
-        least = math.inf
-        chosen: Workings = {}, {}
-        for j, ramp in enumerate(margins.ramp_losses(n)):
+
+        def at(j: int) -> Terms:
             terms = formula.terms(radius(j), margin=1, n=n, delta=delta, **given)
-            if total(terms) >= least:  # Both terms only grow with j.
-                break
-            terms = {"ramp loss": ramp + SLACK, **terms}
+            return {"ramp loss": margins.ramp_loss(j, n), **terms}
+
+        best, least = margins.median_group(), 1.0  # A vacuous bound is shown at the median margin.
+        for j in itertools.count():
+            terms = at(j)
             if total(terms) < least:
-                least = total(terms)
-                chosen = terms, {"norm": norm, "margin": norm / radius(j), **given}
-        return chosen
+                best, least = j, total(terms)
+            elif terms["complexity"] + terms["confidence"] >= least:  # Both only grow with j.
+                break
+        gamma = norm / radius(0) / Magnitude(RADIUS_STEP) ** best
+        return at(best), {"norm": norm, "margin": gamma, **given}
 
     if setting.task == "classification":
         by_base = bounds.base_aware_margin, norms.at_base, sums.base_margins

@@ -1,108 +1,92 @@
-"""Each row's loss: clipping to the ranges, and comparing outputs with labels."""
+"""From a model's outputs and the labels to the sums that a certificate needs."""
 
-import zlib
-from dataclasses import dataclass, replace
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
-from dagnorm.certificates.batches import Batch, as_numbers, is_tensor, is_text
+from dagnorm.certificates.batches import as_numbers, grouped, is_text
 from dagnorm.certificates.setting import LabelScale, Setting
-from dagnorm.certificates.statistics import ROW
+from dagnorm.certificates.statistics import Sums
+from dagnorm.certificates.tallies import Bets, Histogram, Margins, Moments, exact_sum
 from dagnorm.errors import DagnormError
+
+CHUNK_ROWS = 2**15
+"""Rows are scored about this many at a time, whatever the size of the batches."""
+
+_CHUNK_OUTPUTS = 2**21
+_BINS, _LABEL_BINS = 1536, 384
 
 
 @dataclass(frozen=True)
-class Box:
-    """The range of the inputs. They are clipped to a declared one, and must lie in the default."""
+class Outputs:
+    """The labels of some rows, and what the model gives for them, each of shape (rows, outputs).
 
-    low: Floats
-    high: Floats
-    declared: bool
+    Attributes:
+        own: The outputs of the model as its user runs it.
+        exact: On the training sample, those of the function whose norm was taken, in float64.
+        scores: For a model that names one of two classes, a number that rises with the second.
+    """
 
-    def confine(self, batch: Batch) -> tuple[Batch, NDArray[np.bool_]]:
-        """Return the batch inside the box, and which of its rows were outside."""
-        X = batch.X
-        if X.shape[1:] != self.low.shape:
-            raise DagnormError(
-                f"Rows of shape {X.shape[1:]} follow rows of shape {self.low.shape}. "
-                "Give every row the same shape."
-            )
-        outside: Any = ((self.low > X) | (self.high < X)).reshape(len(X), -1).any(axis=1)
-        if not outside.any():
-            return batch, outside
-        if not self.declared:
-            raise DagnormError(
-                f"Inputs run from {X.min():g} to {X.max():g} in one batch, outside the default "
-                "[-1, 1] of a training-sample certificate. Pass x_range=(low, high), chosen "
-                "without looking at these rows."
-            )
-        inside = X.clip(self.low, self.high)
-        given: Any = inside.astype(X.dtype) if X.dtype.kind == "f" else inside
-        if is_tensor(batch.given):
-            import torch
-
-            given = torch.from_numpy(given).to(batch.given.device)
-        elif hasattr(batch.given, "iloc") and X.ndim == 2:
-            given = type(batch.given)(given, batch.given.index, batch.given.columns)
-        confined = replace(batch, given=given)
-        vars(confined)["X"] = inside  # In float32, a value at the box's edge could round past it.
-        return confined, outside
+    y: NDArray[Any]
+    own: NDArray[Any]
+    exact: NDArray[Any] | None = None
+    scores: NDArray[Any] | None = None
 
 
-def score(
-    y: NDArray[Any], own: NDArray[Any], exact: NDArray[Any] | None, setting: Setting
-) -> NDArray[Any]:
-    """Return an array of `ROW`, from the model's ``own`` outputs and perhaps its ``exact`` ones.
+def in_chunks(batches: Iterable[Outputs]) -> Iterator[Outputs]:
+    """Join small batches and split large ones, so that the cost of a row does not vary."""
+
+    def size(batch: Outputs) -> float:
+        return max(len(batch.y) / CHUNK_ROWS, batch.own.size / _CHUNK_OUTPUTS)
+
+    for group in grouped(batches, size):
+        _check_widths({batch.own.shape[1] for batch in group})
+        fields = zip(*(vars(batch).values() for batch in group), strict=True)
+        joined: Any = [None if parts[0] is None else np.concatenate(parts) for parts in fields]
+        for at in range(0, len(joined[0]), 2 * CHUNK_ROWS):
+            part: Any = [it if it is None else it[at : at + 2 * CHUNK_ROWS] for it in joined]
+            yield Outputs(*part)
+
+
+def score(rows: Outputs, setting: Setting) -> Sums:
+    """Compare the outputs with the labels.
 
     A bound on the training sample is about the exact function, from which a float32 model's
     rounding can stray either way. So each row takes the worse of its two losses.
     """
-    outputs = [own] if exact is None else [own, exact]
-    if others := {output.shape[1] for output in outputs} - {setting.outputs}:
+    outputs = [rows.own] if rows.exact is None else [rows.own, rows.exact]
+    _check_widths({setting.outputs, *(output.shape[1] for output in outputs)})
+    if setting.predicts_labels:
+        return _of_labels(rows, setting)
+    numbers = [as_numbers(output, "The model's output").astype(np.float64) for output in outputs]
+    if setting.task == "classification":
+        return _of_scores(_class_indices(rows.y, setting), numbers, setting)
+    y = as_numbers(rows.y.astype(object), "y") if is_text(rows.y) else rows.y
+    if not np.isfinite(y).all():
+        raise DagnormError("y holds text that stands for NaN or infinity. Leave out such rows.")
+    with np.errstate(over="ignore"):
+        return _of_values(y, [output[:, 0] for output in numbers], setting)
+
+
+def _check_widths(widths: set[int]) -> None:
+    if len(widths) > 1:
         raise DagnormError(
-            f"The model gave {setting.outputs} outputs a row, and then {min(others)}. "
+            f"The model gave {min(widths)} outputs for some rows and {max(widths)} for others. "
             "It must give the same number for every row."
         )
-    rows = np.zeros(len(y), ROW)
-    if setting.predicts_labels:
-        _score_labels(rows, y, own[:, 0], setting)
-        return rows
-    numbers = [as_numbers(output, "The model's output").astype(np.float64) for output in outputs]
-    if setting.task == "regression":
-        _score_values(rows, _as_values(y), [output[:, 0] for output in numbers], setting.y_range)
-    else:
-        rows["label"] = classes = _class_indices(y, setting)
-        margins = [_margins(output, classes) for output in numbers]
-        right = (np.min(margins, axis=0) > 0) & (classes >= 0)
-        rows["error"], rows["margin"] = ~right, np.where(right, margins[-1], 0)
-        rows["unseen_class"] = classes < 0
-    return rows
 
 
-def _as_values(y: NDArray[Any]) -> Floats:
-    """Read numbers that are held as text, as in a column of objects."""
-    values = as_numbers(y.astype(object), "y") if is_text(y) else y
-    if not np.isfinite(values).all():
-        raise DagnormError("y holds text that stands for NaN or infinity. Leave out such rows.")
-    return values
-
-
-def _score_values(rows: NDArray[Any], y: Floats, outputs: list[Floats], scale: LabelScale) -> None:
-    rows["binary"], rows["raw_label"] = (y == 0) | (y == 1), y
-    with np.errstate(over="ignore"):
-        own = outputs[0]
-        own = own if scale.offset is None else scale.low + (own + scale.offset) * scale.width
-        rows["raw_error"] = np.abs(own - y)
-    if scale.bounded:
-        rows["clipped_label"] = _outside(y, scale)
-        rows["label"] = label = _unit(y, scale)
-        rows["error"] = np.abs([_prediction(output, scale) - label for output in outputs]).max(0)
-
-
-def _outside(y: Floats, scale: LabelScale) -> NDArray[np.bool_]:
+def _of_values(y: Floats, outputs: list[Floats], setting: Setting) -> Sums:
+    scale, holdout, own = setting.y_range, setting.sample == "holdout", outputs[0]
+    own = own if scale.offset is None else scale.low + (own + scale.offset) * scale.width
+    raw_errors, centred = np.abs(own - y), y - scale.low if scale.bounded else y
     outside = (y < scale.low) | (y > scale.high)
     if outside.any() and not scale.declared:
         raise DagnormError(
@@ -110,30 +94,101 @@ def _outside(y: Floats, scale: LabelScale) -> NDArray[np.bool_]:
             "chosen without looking at these rows, or y_range=(-math.inf, math.inf) to certify "
             "only the error quantile. For classes, pass task='classification'."
         )
-    return outside
+    labels = errors = np.zeros(len(y))
+    if scale.bounded:
+        labels = _on_unit_scale(y, scale)
+        for output in outputs:
+            unit = _on_unit_scale(output, scale) if scale.offset is None else output + scale.offset
+            errors = np.maximum(errors, np.abs(unit.clip(0, 1) - labels))
+    losses = errors * errors
+    return Sums(
+        n=len(y),
+        binary_labels=int(np.count_nonzero((y == 0) | (y == 1))),
+        clipped_labels=int(np.count_nonzero(outside)),
+        loss=Moments.of(losses, 2),
+        error=Moments.of(errors, 1),
+        label=Moments.of(labels, 4),
+        loss_bets=Bets.of(losses),
+        error_bets=Bets.of(errors) if holdout else Bets(),
+        raw_error_sum=exact_sum(raw_errors),
+        raw_error_squares=exact_sum(raw_errors * raw_errors),
+        raw_label_sum=exact_sum(centred),
+        raw_label_squares=exact_sum(centred * centred),
+        raw_errors=Histogram.of(raw_errors, _BINS) if holdout else Histogram(),
+        raw_labels=Histogram.of(y, _LABEL_BINS) if holdout else Histogram(),
+    )
 
 
-def _unit(values: Floats, scale: LabelScale) -> Floats:
+def _on_unit_scale(values: Floats, scale: LabelScale) -> Floats:
     return (values.clip(scale.low, scale.high) - scale.low) / scale.width
 
 
-def _prediction(output: Floats, scale: LabelScale) -> Floats:
-    return _unit(output, scale) if scale.offset is None else (output + scale.offset).clip(0, 1)
-
-
-def _score_labels(
-    rows: NDArray[Any], y: NDArray[Any], predicted: NDArray[Any], setting: Setting
-) -> None:
+def _of_labels(rows: Outputs, setting: Setting) -> Sums:
+    """Score a model that names a class."""
+    y, predicted = rows.y, rows.own[:, 0]
     _check_same_kind(y, predicted)
-    if not is_text(y) and not setting.class_names:
+    right = predicted == y
+    if setting.class_names:
+        y, predicted = _class_indices(y, setting), _class_indices(predicted, setting)
+    elif not is_text(y):
         for name, values in ("A label", y), ("A prediction", predicted):
             if (fractional := values != np.floor(values.astype(np.float64))).any():
                 raise DagnormError(
                     f"{name} is {values[fractional][0]:g}, where classes were expected: whole "
                     "numbers or text. For scores, return one column for each class."
                 )
-    rows["label"], rows["error"] = label_numbers(y), predicted != y
-    rows["unseen_class"] = ~np.isin(y, setting.class_names) if setting.class_names else False
+    scores = None if rows.scores is None else rows.scores[:, 0].astype(np.float64)
+    return _of_classes(y, predicted, right, scores, setting)
+
+
+def _of_scores(classes: NDArray[np.intp], outputs: list[Floats], setting: Setting) -> Sums:
+    """Score a model that gives a number for each class, or one number for two."""
+    own, single = outputs[0], setting.outputs == 1
+    if setting.threshold == 0.5 and not 0 <= own.min() <= own.max() <= 1:
+        raise DagnormError(
+            "The first outputs all lie in [0, 1] and were read as probabilities, but later ones "
+            "do not. Return a score for each of the two classes, so that nothing is left to guess."
+        )
+    margins = [_margins(output - setting.threshold, classes) for output in outputs]
+    right = (np.min(margins, axis=0) > 0) & (classes >= 0)
+    if setting.norms is not None:
+        safe = np.where(right, margins[-1], 0)
+        return _of_classes(classes, classes, right, None, setting) + Sums(
+            base_margins=Margins.of(safe, setting.norms.at_base),
+            depth_margins=Margins.of(safe, setting.norms.at_1),
+        )
+    with np.errstate(invalid="ignore", over="ignore"):
+        scores = own[:, -1] if single or setting.probabilities else own[:, 1] - own[:, 0]
+    scores = np.where(np.isnan(scores), 0, scores)
+    # A tie counts as a prediction of the wrong class, which is the worst that it can be.
+    predicted = np.where(classes < 0, scores > 0.5 * setting.probabilities, classes == right)
+    return _of_classes(classes, predicted.astype(np.intp), right, scores, setting)
+
+
+def _of_classes(
+    y: NDArray[Any], predicted: NDArray[Any], right: Any, scores: Floats | None, setting: Setting
+) -> Sums:
+    labelled, more = _counts(y), dict[str, Any]()
+    if setting.may_have_two_classes:
+        more = {"predicted": _counts(predicted), "right": _counts(y[right])}
+        if scores is not None:
+            if setting.probabilities:  # Bins of the odds are as fine near 1 as they are near 0.
+                with np.errstate(divide="ignore"):
+                    scores = np.where(scores > 1, np.inf, scores / np.abs(1 - scores))
+            more["class_0_scores"] = Histogram.of(scores[y == 0], _BINS)
+            more["class_1_scores"] = Histogram.of(scores[y == 1], _BINS)
+    return Sums(
+        n=len(y),
+        loss=Moments.of(1.0 - right, 1),
+        unseen_classes=labelled[-1] if setting.class_names else 0,
+        labelled=labelled,
+        **more,
+    )
+
+
+def _counts(values: NDArray[Any]) -> Counter[Any]:
+    keys, counts = np.unique(values, return_counts=True)
+    return Counter(dict(zip(keys.tolist(), counts.tolist(), strict=True)))
 
 
 def _check_same_kind(y: NDArray[Any], classes: NDArray[Any]) -> None:
@@ -144,23 +199,16 @@ def _check_same_kind(y: NDArray[Any], classes: NDArray[Any]) -> None:
         )
 
 
-def label_numbers(y: NDArray[Any]) -> Floats:
-    """Return a number for each label. Two texts that collided could only lower the baseline."""
-    if not is_text(y):
-        return y
-    names, which = np.unique(y, return_inverse=True)
-    return np.array([zlib.crc32(ascii(name).encode()) for name in names.tolist()], float)[which]
-
-
 def _class_indices(y: NDArray[Any], setting: Setting) -> NDArray[np.intp]:
-    """Return the position of each label's score, or −1 for a name that the model lacks."""
+    """Return the position of each label among the model's classes, or −1 if it is none of them."""
     if setting.class_names:
         _check_same_kind(y, np.array(setting.class_names))
         positions = {name: position for position, name in enumerate(setting.class_names)}
-        return np.array([positions.get(label, -1) for label in y.tolist()])
+        labels, which = np.unique(y, return_inverse=True)
+        return np.array([positions.get(label, -1) for label in labels.tolist()])[which]
     known = np.zeros(len(y), bool) if is_text(y) else np.isin(y, np.arange(setting.classes))
     if not known.all():
-        outputs = "one logit" if setting.outputs == 1 else f"{setting.outputs} outputs"
+        outputs = "one output" if setting.outputs == 1 else f"{setting.outputs} outputs"
         label = repr(y[0].item()) if is_text(y) else f"{y[~known][0]:g}"
         raise DagnormError(
             f"A label is {label}, but a classifier with {outputs} has the classes 0 to "
@@ -171,7 +219,7 @@ def _class_indices(y: NDArray[Any], setting: Setting) -> NDArray[np.intp]:
 
 
 def _margins(outputs: Floats, classes: NDArray[np.intp]) -> Floats:
-    """Return ``f_y − max of the others``, which is NaN for a tie between infinities."""
+    """Return the label's output less the largest other, which is NaN for two infinities."""
     if outputs.shape[1] == 1:
         return np.where(classes == 1, outputs[:, 0], -outputs[:, 0])
     own = np.arange(len(classes)), classes

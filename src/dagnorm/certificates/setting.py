@@ -77,10 +77,15 @@ class LabelScale:
 
 @dataclass(frozen=True)
 class Setting:
-    """What shards must have in common. ``weights`` and ``x_range`` are digests.
+    """What shards must have in common. ``weights`` and ``x_range`` are checksums.
 
-    A classifier gives scores, unless it ``predicts_labels``. ``class_names`` are its classes in
-    the order of its scores, if it knows them.
+    Attributes:
+        predicts_labels: Whether a classifier names a class. Otherwise it gives scores.
+        class_names: Its classes in the order of its scores, if it knows them.
+        probabilities: Whether the scores for two classes are probabilities.
+        threshold: Where a classifier with one output changes class.
+        positive: The position of the class that recall and precision are for. By default they are
+            for the one with fewer rows.
     """
 
     sample: Sample
@@ -93,11 +98,19 @@ class Setting:
     norms: Norms | None = None
     predicts_labels: bool = False
     class_names: tuple[Any, ...] = ()
+    probabilities: bool = False
+    threshold: float = 0.0
+    positive: int | None = None
 
     @property
     def classes(self) -> int:
         """A single logit f stands for the two outputs (0, f)."""
         return max(self.outputs, len(self.class_names), 2)
+
+    @property
+    def may_have_two_classes(self) -> bool:
+        """Whether AUC, recall and precision get shares of δ. The labels have no say in this."""
+        return (self.sample, self.task, self.classes) == ("holdout", "classification", 2)
 
 
 def resolve_task(task: Task | None, outputs: int, scale: LabelScale) -> Task:

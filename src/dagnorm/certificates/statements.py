@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
 from dagnorm.bounds.arguments import check_delta
 from dagnorm.bounds.bets import betting_from_costs
-from dagnorm.bounds.counts import quantile_rank, quantile_rows
 from dagnorm.bounds.formula import finite
-from dagnorm.bounds.means import r2_from
+from dagnorm.bounds.means import auc_low, binomial_low, quantile_rank, quantile_rows, r2_from
 from dagnorm.bounds.rounding import above
 from dagnorm.certificates.certificate import Certificate
-from dagnorm.certificates.conditions import doubts, standing_conditions
+from dagnorm.certificates.copies import times_copied
 from dagnorm.certificates.projection import baseline_from
-from dagnorm.certificates.records import LARGEST_LOSS, QUANTILE, Measured, SampleMeans
+from dagnorm.certificates.records import LARGEST_LOSS, QUANTILE, Measured, RareClass, SampleMeans
 from dagnorm.certificates.risk_bounds import (
     VARIANCE_SLACK,
     APriori,
@@ -27,12 +26,14 @@ from dagnorm.certificates.risk_bounds import (
     statements,
     theorem_3,
 )
-from dagnorm.certificates.statistics import Statistics
+from dagnorm.certificates.statistics import Statistics, Sums
+from dagnorm.document import counted
 from dagnorm.errors import DagnormError
 
 # Twentieths of δ.
 _HOLDOUT_SHARES = {"betting": 7, "baseline": 5, "quantile": 3, "mae": 2, "kl": 2, "bernstein": 1}
 _CLASS_SHARES = {"binomial": 15, "baseline": 5}
+_TWO_CLASS_SHARES = {"binomial": 6, "baseline": 2, "auc": 4, "recall": 4, "precision": 4}
 _CODE_SHARES = {
     "compression": 8,
     "baseline": 6,
@@ -52,7 +53,7 @@ def conclude(
     conditions: Iterable[str] = (),
     scope: str | None = None,
 ) -> Certificate:
-    """Apply every bound to the statistics, each at a share of δ that no loss had a say in.
+    """Apply every bound to the statistics, with δ split among them before any error is seen.
 
     Args:
         bits: The model's length in a prefix code that was fixed beforehand. It adds the
@@ -68,7 +69,7 @@ def conclude(
     _check(statistics, bits, a_priori)
     setting, sums, n = statistics.setting, statistics.sums, statistics.n
     largest = LARGEST_LOSS[setting.task]
-    doubt = indicative if indicative is not None else " ".join(doubts(statistics)) or None
+    doubt = indicative if indicative is not None else _doubt(statistics)
 
     listed = statements(statistics, bits)
     shares = _shares(statistics, listed, float(delta))
@@ -101,6 +102,8 @@ def conclude(
             figures |= {"risk": math.inf, "empirical_risk": math.inf}
         if doubt is None:
             figures |= _absolute_errors(statistics, shares)
+    elif setting.may_have_two_classes:
+        figures |= _two_class_figures(statistics, shares["recall"], certified=doubt is None)
 
     return Certificate(
         sample=setting.sample,
@@ -114,7 +117,7 @@ def conclude(
         bounds=results,
         clipped_inputs=sums.clipped_inputs,
         clipped_labels=sums.clipped_labels,
-        conditions=(*standing_conditions(statistics), *conditions),
+        conditions=(*_conditions(statistics), *conditions),
         doubt=doubt,
         means=means,
         scope=scope,
@@ -143,6 +146,8 @@ def _shares(statistics: Statistics, listed: dict[str, Statement], delta: float) 
     setting = statistics.setting
     if not setting.y_range.bounded:
         parts = {"quantile": 1}
+    elif setting.may_have_two_classes:
+        parts = _TWO_CLASS_SHARES
     elif setting.sample == "holdout":
         parts = _HOLDOUT_SHARES if setting.task == "regression" else _CLASS_SHARES
     elif setting.task == "regression" and callable(listed["compression"]):
@@ -157,7 +162,7 @@ def _shares(statistics: Statistics, listed: dict[str, Statement], delta: float) 
 def _sample_means(statistics: Statistics) -> SampleMeans:
     setting, sums, n = statistics.setting, statistics.sums, statistics.n
     if setting.task == "classification":
-        return SampleMeans(top_frequency=max(sums.classes.values()) / n, classes=setting.classes)
+        return SampleMeans(top_frequency=max(sums.labelled.values()) / n, classes=setting.classes)
     return SampleMeans(
         sums.loss_bets.costs(n),
         max(sums.label.central(2) * n / max(n - 1, 1) - VARIANCE_SLACK, 0.0),
@@ -194,14 +199,97 @@ def _absolute_errors(statistics: Statistics, shares: dict[str, float]) -> dict[s
 
 def _measured(statistics: Statistics) -> Measured:
     sums, n = statistics.sums, statistics.n
-    raw, r2, quantile, constant = sums.unclipped, None, None, None
-    if math.inf not in (raw.squared_errors, raw.squared_labels):
-        spread = raw.squared_labels - raw.labels**2 / n
-        if spread > Fraction(VARIANCE_SLACK) * raw.squared_labels:  # Less may be rounding.
-            r2 = 1 - float(min(raw.squared_errors / spread, 1e300))
+    r2, quantile, constant = None, None, None
+    if math.inf not in (sums.raw_error_squares, sums.raw_label_squares):
+        spread = sums.raw_label_squares - sums.raw_label_sum**2 / n
+        if spread > Fraction(VARIANCE_SLACK) * sums.raw_label_squares:  # Less may be rounding.
+            r2 = 1 - float(min(sums.raw_error_squares / spread, 1e300))
     if statistics.setting.sample == "holdout":
         rank = math.ceil(n * Fraction(str(QUANTILE)))
         quantile, constant = finite(sums.raw_errors.ranked(rank)), sums.raw_labels.least_reach(rank)
-    return Measured(
-        float(raw.errors / n), math.sqrt(raw.squared_errors / n), r2, quantile, constant
+    mae, rmse = float(sums.raw_error_sum / n), math.sqrt(sums.raw_error_squares / n)
+    return Measured(mae, rmse, r2, quantile, constant)
+
+
+def _two_class_figures(statistics: Statistics, delta: float, *, certified: bool) -> dict[str, Any]:
+    """Return the rarer class with its AUC, recall and precision, each at the share ``delta``."""
+    setting, sums = statistics.setting, statistics.sums
+    names = dict(enumerate(setting.class_names or (0, 1)))
+    if setting.predicts_labels and not setting.class_names:
+        names = {label: label for label in sorted(sums.labelled | sums.predicted)}
+    if len(names) != 2:
+        return {}
+    first, second = names
+    key = first if sums.labelled[first] < sums.labelled[second] else second
+    key = key if setting.positive is None else setting.positive
+    rows, found, flagged = sums.labelled[key], sums.right[key], sums.predicted[key]
+    bounds = {
+        "recall": binomial_low(found, n=rows, delta=delta) if rows else None,
+        "precision": binomial_low(found, n=flagged, delta=delta) if flagged else None,
+    }
+    measured_auc = None
+    if sums.class_0_scores.counts.size and sums.class_1_scores.counts.size:
+        least, measured_auc = sums.class_1_scores.share_above(sums.class_0_scores)
+        bounds["auc"] = auc_low(least, n=min(sums.labelled[0], sums.labelled[1]), delta=delta)
+    name = f"{names[key]:.15g}" if isinstance(names[key], float) else str(names[key])
+    rare_class = RareClass(name, rows, found, flagged, measured_auc, delta)
+    return {"rare_class": rare_class, **(bounds if certified else {})}
+
+
+def _doubt(statistics: Statistics) -> str | None:
+    """Return why these rows support no guarantee. Copies may show only once shards are merged."""
+    if not statistics.doubts and (times := times_copied(statistics.rows.counts.astype(int))) > 1:
+        return (
+            f"Most rows occur {times} times or a multiple of that, so they are copies and not "
+            "independent draws. Pass each row once."
+        )
+    return " ".join(sorted(statistics.doubts)) or None
+
+
+def unseen_classes(sums: Sums) -> Iterator[str]:
+    """Yield the remark, if one is due, on labels that the model cannot give."""
+    if sums.unseen_classes:
+        rows = counted(sums.unseen_classes, "row")
+        yield f"The label of {rows} is a class that the model lacks: each is an error."
+
+
+def _conditions(statistics: Statistics) -> Iterator[str]:
+    """Yield what the certificate rests on."""
+    setting, scale = statistics.setting, statistics.setting.y_range
+    yield (
+        "The rows are independent draws from one distribution, and the guarantee is about new rows "
+        "from that distribution."
     )
+    if setting.sample == "holdout":
+        yield (
+            "These rows were not used for training or tuning: they chose no weight, setting, "
+            "stopping time, range or encoding, nor this model among others."
+        )
+    elif setting.norms is not None:
+        yield (
+            f"The base ({setting.norms.base:g}), the ranges, the choice and encoding of the "
+            "inputs, and whether there are biases were fixed without looking at these rows."
+        )
+        yield "The bounds are about the stored weights in exact arithmetic."
+    if setting.x_range is not None:
+        yield "Inputs are clipped to x_range before the model sees them."
+    elif setting.norms is not None:
+        yield "Inputs lie in [-1, 1], or are clipped to it before the model sees them."
+    if setting.task == "regression":
+        if scale.bounded:
+            but = ", except for the 9 in 10 statement" * (setting.sample == "holdout")
+            span = f"the range {scale.low:,.12g} to {scale.high:,.12g}"
+            yield f"Labels and predictions are clipped to {span}{but}."
+    elif setting.predicts_labels:
+        yield "The output is the predicted class, and it is an error unless it equals the label."
+    elif setting.outputs == 1:
+        low, high = setting.class_names or (0, 1)
+        kind = {0: "a logit", 0.5: "a probability"}.get(setting.threshold, "a log-probability")
+        at = f"{setting.threshold:.3g}"
+        yield (
+            f"The output is {kind}: above {at} is class {high}, below {at} is class {low}, and "
+            f"{at} is an error."
+        )
+    else:
+        yield "The prediction is the class with the largest output, and a tie is an error."
+    yield from unseen_classes(statistics.sums)

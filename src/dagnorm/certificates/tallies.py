@@ -1,6 +1,7 @@
 """Summaries of many values in constant space, which add without rounding.
 
-Neither the number of rows nor their order nor their division into shards changes a digit.
+Neither the number of rows nor their order nor their division into shards changes a digit. Each
+function here takes at most 2^16 values at a time.
 """
 
 from __future__ import annotations
@@ -15,43 +16,46 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
-from dagnorm.bounds.bets import RATES, bet_costs
+from dagnorm.bounds.bets import RATES
 from dagnorm.bounds.rounding import SLACK
-from dagnorm.bounds.sharper import radius
-from dagnorm.magnitude import Magnitude, Magnitudes
+from dagnorm.bounds.sharper import RADIUS_STEP, radius
+from dagnorm.magnitude import Magnitude
 
-_HALF_BITS = 31
-_HALF_MASK = (1 << _HALF_BITS) - 1
-_ONE = 1 << 2 * _HALF_BITS
-_LARGEST_COST = 8
-# A margin bound is vacuous past Q = √n, so this grid serves any n below 1e16.
-_RADII = np.array([radius(j) for j in range(475)])
-_SAMPLED_MARKS = 256
+_ONE = 2**62
+_COST_UNIT = 2.0**44  # A cost over its rate is below 8, so 2^16 of them add up within 63 bits.
 
 
 def _unit_sum(values: Floats) -> int:
-    """Add values in [0, 1] as whole numbers of 2^−62, each rounded down."""
-    whole = (values * _ONE).astype(np.int64)
-    return (int((whole >> _HALF_BITS).sum()) << _HALF_BITS) + int((whole & _HALF_MASK).sum())
+    """Add values in [0, 1] as whole numbers of 2^−62, each rounded down.
 
-
-def _unit_sums(values: Floats, groups: NDArray[Any]) -> list[int]:
-    """The same for each group, for values in [−1, 1]."""
-    whole = (values * _ONE).astype(np.int64)
-    sums = np.zeros((2, groups.max() + 1), np.int64)
-    np.add.at(sums[0], groups, whole >> _HALF_BITS)
-    np.add.at(sums[1], groups, whole & _HALF_MASK)
-    return [(high << _HALF_BITS) + low for high, low in sums.T.tolist()]
+    The sum of the whole numbers wraps around at 2^64, and the sum of the floats says how often.
+    """
+    wrapped = int((values * _ONE).astype(np.int64).sum())
+    return wrapped + (round((values.sum() * _ONE - wrapped) / 2**64) << 64)
 
 
 def exact_sum(values: Floats) -> Fraction | float:
-    """Add floats of any size. The result is ``inf`` if one of them is not finite."""
-    if not np.isfinite(values).all():
-        return math.inf
-    mantissas, exponents = np.frexp(values)
-    least = int(exponents.min())
-    sums = _unit_sums(mantissas, exponents.astype(np.intp) - least)
-    return sum(part << shift for shift, part in enumerate(sums)) * Fraction(2) ** least / _ONE
+    """Add floats of any size, 46 bits at a time. The result is ``inf`` if one is not finite."""
+    total = Fraction(0)
+    while largest := float(np.abs(values).max(initial=0)):
+        if not math.isfinite(largest):
+            return math.inf
+        unit = math.ldexp(1, max(math.frexp(largest)[1] - 46, -1074))
+        whole = (values / unit).astype(np.int64)
+        total += int(whole.sum()) * Fraction(unit)
+        values = values - whole * unit
+        if 2 * np.count_nonzero(left := values != 0) < len(values):
+            values = values[left]
+    return total
+
+
+def sum_by_key(keys: NDArray[Any], counts: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the distinct keys in order, and the total count of each in the smallest type."""
+    order = keys.argsort(kind="stable")
+    keys = keys[order]
+    starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))[: len(keys)]
+    totals = np.add.reduceat(counts[order], starts, dtype=np.int64)
+    return keys[starts], totals.astype(np.min_scalar_type(totals.max(initial=0)))
 
 
 def _by_index(values: list[int]) -> Counter[int]:
@@ -93,26 +97,31 @@ class Moments(Additive):
 
 @dataclass(frozen=True)
 class Bets(Additive):
-    """What the betting bound needs of losses in [0, 1]: the sum of its costs at each rate."""
+    """What the betting bound needs of losses in [0, 1]: its costs at each rate, over that rate."""
 
     sums: Counter[int] = field(default_factory=Counter)
 
     @classmethod
     def of(cls, losses: Floats) -> Bets:
-        return cls(_by_index([_unit_sum(bet_costs(losses, r) / _LARGEST_COST) for r in RATES]))
+        sums, costs = [], np.empty_like(losses)
+        for rate in RATES:  # This is `bet_costs` in place, as it is most of the work on a stream.
+            np.log1p(np.multiply(losses, -rate, out=costs), out=costs)
+            costs *= -_COST_UNIT / rate
+            sums.append(int(costs.astype(np.int64).sum()) + len(losses))  # each rounded up
+        return cls(_by_index(sums))
 
     def costs(self, n: int) -> tuple[float, ...]:
         """Return the means, raised by what an error of SLACK in each loss could hide."""
-        means = np.array([self.sums[j] * _LARGEST_COST / (n * _ONE) for j in range(len(RATES))])
-        return tuple((means + SLACK * RATES / (1 - RATES)).tolist())
+        means = np.array([self.sums[j] / (n * _COST_UNIT) for j in range(len(RATES))])
+        return tuple((RATES * (means + SLACK / (1 - RATES))).tolist())
 
 
 @dataclass(frozen=True)
 class Margins(Additive):
-    """Margins as shares r of a norm P, grouped so that γ can be chosen after one pass.
+    """The positive margins m, grouped so that the bound's margin γ can be chosen after one pass.
 
-    The best γ for the grid point ``Q_j`` is ``P/Q_j``, where a row's loss is ``1 − r Q_j`` until
-    that reaches 0. A row's group is the first j at which it does.
+    Only the values ``γ_j = P/Q_j`` matter. A row's group is the first j with ``γ_j ≤ m``, from
+    which on its ramp loss is 0. Each group holds its rows' count, and the sum of their ``m/γ_j``.
     """
 
     counts: Counter[int] = field(default_factory=Counter)
@@ -120,72 +129,70 @@ class Margins(Additive):
 
     @classmethod
     def of(cls, margins: Floats, norm: Magnitude) -> Margins:
-        shares = np.zeros_like(margins)
-        if norm:
-            usable = np.where(np.isfinite(margins), margins, 0)
-            shares = np.asarray(Magnitudes(usable) * (1 / norm)).clip(max=1)
-        groups = np.searchsorted(-1 / _RADII, -shares)
-        return cls(_by_index(np.bincount(groups).tolist()), _by_index(_unit_sums(shares, groups)))
+        margins = margins[(margins > 0) & (margins < np.inf)]
+        if not norm or not len(margins):
+            return cls()
+        places = ((norm / radius(0)).log10 - np.log10(margins)) / math.log10(RADIUS_STEP)
+        groups = np.ceil(places.clip(min=0)).astype(np.intp)
+        ratios = np.floor(RADIUS_STEP ** (groups - places).clip(max=1) * 2.0**36)
+        sums = np.bincount(groups, ratios).astype(np.int64)
+        return cls(_by_index(np.bincount(groups).tolist()), _by_index(sums.tolist()))
 
-    def ramp_losses(self, n: int) -> list[float]:
-        """Return ``mean clip(1 − m/γ, 0, 1)`` at ``γ = P/Q_j``, for each j."""
-        rows, shares, losses = n, sum(self.sums.values()), []
-        for j, level in enumerate(_RADII.tolist()):
-            rows, shares = rows - self.counts[j], shares - self.sums[j]
-            losses.append(max(rows - level * (shares / _ONE), 0) / n)
-        return losses
+    def ramp_loss(self, j: int, n: int) -> float:
+        """Return ``mean clip(1 − m/γ_j, 0, 1)`` over n rows, raised past the logarithms' error."""
+        safe = sum(count for group, count in self.counts.items() if group <= j)
+        near = (
+            total * RADIUS_STEP ** (j - group) for group, total in self.sums.items() if group > j
+        )
+        return 1 - (safe + sum(near) / 2**36) / n + 1e-10
 
-
-def _merged(keys: NDArray[Any], counts: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int64]]:
-    """Add up the counts of equal keys, which are sorted."""
-    starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
-    return keys[starts], np.add.reduceat(counts, starts, dtype=np.int64)
-
-
-def _joined(*parts: tuple[NDArray[Any], NDArray[Any]]) -> tuple[NDArray[Any], NDArray[np.int64]]:
-    keys, counts = map(np.concatenate, zip(*parts, strict=True))
-    order = keys.argsort(kind="stable")
-    return _merged(keys[order], counts[order])
-
-
-def _narrowed(counts: NDArray[Any]) -> NDArray[Any]:
-    return counts.astype(np.min_scalar_type(counts.max()))
+    def median_group(self) -> int:
+        """Return the j whose γ is nearest below the median of the positive margins."""
+        groups = sorted(self.counts) or [0]
+        totals = np.cumsum([self.counts[group] for group in groups])
+        return groups[np.searchsorted(totals, totals[-1] / 2)]
 
 
 @dataclass(frozen=True, eq=False)
 class Histogram:
     """Counts in geometric bins, which are the finest of which at most ``limit`` are occupied.
 
-    A value is rounded up by dropping ``shift`` bits of its float. So a few values are kept
-    exactly, and an outlier costs one bin. ``keys`` are the bins' upper edges, negated as integers.
+    A value's key is its float's bits as an integer, negated so that keys fall as values rise. Its
+    bin is that key without its last ``shift`` bits, which rounds the value up. So a few values are
+    kept exactly, and an outlier costs one bin.
     """
 
     limit: int = 0
     shift: int = 0
-    keys: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    bins: NDArray[Any] = field(default_factory=lambda: np.zeros(0, np.int32))
     counts: NDArray[Any] = field(default_factory=lambda: np.zeros(0, np.uint8))
 
     @classmethod
     def of(cls, values: Floats, limit: int) -> Histogram:
-        sizes = np.abs(values).view(np.int64)
-        keys = np.sort(np.where(values < 0, sizes, -sizes))
-        return cls._fitted(limit, 0, keys, np.ones(len(keys), np.int64))
+        keys = np.abs(values).view(np.int64)
+        np.negative(keys, out=keys, where=values > 0)
+        # Sorting is slow. A few values show how coarse the bins must be, and the rest are counted.
+        shift = _least_shift(np.sort(keys[: 2 * limit]), limit)
+        bins = keys >> shift
+        if len(keys) > 2 * limit and int(bins.max()) - (least := int(bins.min())) < 2**20:
+            occupied = np.flatnonzero((counts := np.bincount(bins - least)) > 0)
+            return cls._fitted(limit, shift, (occupied + least) << shift, counts[occupied])
+        return cls._fitted(limit, shift, *np.unique(keys, return_counts=True))
 
     @classmethod
     def _fitted(cls, limit: int, shift: int, keys: NDArray[Any], counts: NDArray[Any]) -> Histogram:
-        if (
-            len(keys) > limit
-        ):  # Two neighbours share a bin once the bits where they differ are gone.
-            differences = (keys[1:] ^ keys[:-1]).view(np.uint64)
-            shift = max(shift, int(np.partition(differences, -limit)[-limit]).bit_length())
-        keys, counts = _merged(keys >> shift << shift, counts)
-        return cls(limit, shift, keys, _narrowed(counts))
+        shift = max(shift, _least_shift(np.sort(keys, kind="stable"), limit))
+        bins, counts = sum_by_key(keys >> shift, counts)
+        return cls(limit, shift, bins.astype(np.int32 if shift >= 32 else np.int64), counts)
+
+    @property
+    def keys(self) -> NDArray[np.int64]:
+        """The keys of the bins' upper edges."""
+        return self.bins.astype(np.int64) << self.shift
 
     def __add__(self, other: Histogram) -> Histogram:
-        if not self.limit or not other.limit:
-            return self if self.limit else other
-        both = _joined((self.keys, self.counts), (other.keys, other.counts))
-        return self._fitted(self.limit, max(self.shift, other.shift), *both)
+        both = np.append(self.keys, other.keys), np.append(self.counts, other.counts)
+        return self._fitted(max(self.limit, other.limit), max(self.shift, other.shift), *both)
 
     def _ascending(self) -> tuple[Floats, NDArray[np.int64]]:
         """Return the upper edges, and the number of values up to each."""
@@ -204,21 +211,24 @@ class Histogram:
         fits = ends < len(edges)
         return float((edges[ends[fits]] / 2 - edges[fits] / 2).min())
 
+    def share_above(self, other: Histogram) -> tuple[float, float]:
+        """Return the share of pairs in which this histogram's value is above the other's.
 
-@dataclass(frozen=True, eq=False)
-class RowCounts:
-    """How often each of a sample of the distinct rows occurs: those with the least hashes."""
+        A tie counts a half. The first result is a lower bound, in which a pair within one bin
+        counts nothing unless values are kept exactly. The second counts that pair as a tie.
+        """
+        shift = max(self.shift, other.shift)
+        ours, theirs = self.keys >> shift, other.keys >> shift
+        lower = np.append(other.counts[::-1].cumsum(dtype=np.float64)[::-1], 0) / other.counts.sum()
+        weights = self.counts / self.counts.sum()
+        least, most = (weights @ lower[theirs.searchsorted(ours, end)] for end in ("right", "left"))
+        estimate = min(float(least + most) / 2, 1.0)
+        return min(float(least), 1.0) if shift else estimate, estimate
 
-    marks: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))
-    counts: NDArray[Any] = field(default_factory=lambda: np.zeros(0, np.uint8))
 
-    @classmethod
-    def of(cls, marks: NDArray[np.uint64]) -> RowCounts:
-        return cls._least(*np.unique(marks, return_counts=True))
-
-    @classmethod
-    def _least(cls, marks: NDArray[Any], counts: NDArray[Any]) -> RowCounts:
-        return cls(marks[:_SAMPLED_MARKS].copy(), _narrowed(counts[:_SAMPLED_MARKS]))
-
-    def __add__(self, other: RowCounts) -> RowCounts:
-        return self._least(*_joined((self.marks, self.counts), (other.marks, other.counts)))
+def _least_shift(keys: NDArray[np.int64], limit: int) -> int:
+    """Two sorted neighbours share a bin once the bits in which they differ are dropped."""
+    if len(keys) <= limit:
+        return 0
+    differences = (keys[1:] ^ keys[:-1]).view(np.uint64)
+    return int(np.partition(differences, -limit)[-limit]).bit_length()

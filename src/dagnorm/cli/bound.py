@@ -122,9 +122,9 @@ def _describe(result: Plan) -> Document:
     blocks: list[Table | Items] = [Table("", bounds, ("bound", "on", "at most", "terms"))]
     if needs:
         header = ("bound", "number of", "needed", "terms there")
-        blocks.append(Table(f"For a risk of {query.risk:g}", needs, header))
+        blocks.append(Table(f"For a risk of {text_above(query.risk, 6)}", needs, header))
     blocks.append(Items("Notes", _notes(result)))
-    verdict = f"Each holds with probability 1 - delta, at delta = {query.delta:g}."
+    verdict = f"Each holds with probability 1 - delta, at delta = {text_above(query.delta, 6)}."
     return Document("Bounds", verdict, blocks)
 
 
