@@ -230,7 +230,7 @@ def test_an_exported_program_measures_as_its_model(rows, dynamic, cli, tmp_path)
 def test_an_exported_program_that_mixes_rows_or_reaches_files_is_refused(cli, tmp_path):
     path = tmp_path / "m.pt2"
     exported(Forward(lambda m, x: x.relu() - x.mean(0)), 3, path)
-    assert "batch of 3" in cli("norm", path).err
+    assert "mixes the rows" in cli("norm", path).err
     with zipfile.ZipFile(path) as archive:
         parts = {name: archive.read(name) for name in archive.namelist()}
     for target in b"os.system", b"torch.ops.aten.from_file.default":

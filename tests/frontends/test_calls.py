@@ -269,3 +269,39 @@ def test_a_result_that_holds_itself_counts_once():
         return result
 
     assert dn.path_norm(lifted(forward), (1,)) == 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "rows"),
+    [(lambda n: n > 2, 1), (lambda n: n > 4096, 1), (lambda n: n == 8, 8), (lambda n: n % 2, 1)],
+)
+@pytest.mark.parametrize("unsupported", ["refuse", "open"])
+def test_a_forward_that_changes_at_the_examples_batch_size_or_a_large_one_is_refused(
+    changes, rows, unsupported
+):
+    after = torch.sin if unsupported == "open" else torch.relu
+    model = lifted(lambda x: after(x * (3 if changes(len(x)) else 1)))
+    with pytest.raises(dn.UnsupportedModelError, match="reads how many"):
+        dn.capture(model, torch.ones(rows, 3), unsupported=unsupported)
+
+
+def test_a_large_batch_is_tried_without_computing_it():
+    def forward(self, x):
+        y = self.conv(x).relu().mean((2, 3))
+        seen.append(len(y))
+        return y.view(y.size(0), -1)
+
+    model, seen = Forward(forward, conv=nn.Conv2d(3, 64, 3)), []
+    dn.capture(model, (3, 66, 66))
+    assert seen == [1, 1, 512]  # the trace, the check, and one run for the shapes
+
+
+def test_splitting_a_large_batch_into_chunks_changes_nothing():
+    model = lifted(lambda x: torch.cat([2 * part for part in x.split(256)]))
+    assert dn.path_norm(model, (3,)) == 6
+
+
+def test_a_fault_after_a_convolution_that_the_check_skips_is_still_caught():
+    model = nn.Sequential(nn.Conv2d(16, 16, 3), lifted(lambda x: x + unseen(torch.sin, x)))
+    with pytest.raises(dn.UnsupportedModelError, match="disagrees with the model at add"):
+        dn.capture(model.requires_grad_(False), (16, 40, 40))

@@ -205,3 +205,42 @@ def test_the_penalty_trains_a_transformers_blocks_to_exact_zeros():
     assert losses[-1] < losses[0] / 3
     for weight in (p for p in model.parameters() if p.ndim == 2):
         assert (weight == 0).float().mean() > 0.3
+
+
+class Encoder(nn.Module):
+    """Skips a mask of all ones, as the models of the transformers library do."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.out = nn.Embedding(9, 4), nn.Linear(4, 2)
+
+    def forward(self, input_ids, attention_mask=None):
+        x, mask = self.table(input_ids)[:, None], None
+        if attention_mask is not None and not attention_mask.all():
+            mask = attention_mask.bool()[:, None, None]
+        return self.out(F.scaled_dot_product_attention(x, x, x, mask)[:, 0])
+
+
+@pytest.mark.parametrize("rows", [[0], [1], [0, 1], [1, 0]])
+def test_an_attention_mask_changes_no_norm_and_is_obeyed(rows):
+    model = Encoder()
+    ids, mask = torch.tensor([[1, 2, 3], [4, 5, 0]]), torch.tensor([[1, 1, 1], [1, 1, 0]])
+    net = opened(model, {"input_ids": ids[rows], "attention_mask": mask[rows]})
+    assert dn.path_norm(net) == approx(dn.path_norm(opened(model, ids)))
+    batch = {"attention_mask": mask, "input_ids": ids}
+    torch.testing.assert_close([net(**batch), net(batch), net(ids, mask)], [model(**batch)] * 3)
+
+
+def test_a_branch_on_an_embedding_stays_refused():
+    model = Forward(
+        lambda m, ids: y if (y := m.table(ids)).sum() > 0 else -y, table=nn.Embedding(3, 2)
+    )
+    with pytest.raises(dn.UnsupportedModelError, match="leaves for Python"):
+        opened(model, torch.tensor([[1, 2]]))
+
+
+def test_where_drops_a_nan_that_it_does_not_choose():
+    dead = torch.tensor([[False], [True]])
+    mask = torch.zeros(2, 2).masked_fill(dead, -math.inf)
+    net = opened(lifted(lambda x: (x + mask).softmax(-1).masked_fill(dead, 0)), (2, 2))
+    assert net(torch.zeros(1, 2, 2)).tolist() == [[[0.5, 0.5], [0, 0]]]

@@ -245,3 +245,39 @@ def test_a_missing_private_api_is_named(monkeypatch):
     monkeypatch.delattr(torch._C, "_dispatch_has_kernel_for_dispatch_key")
     with pytest.raises(dn.DagnormError, match=r"_dispatch_has_kernel.* does not have\. Upgrade"):
         dn.capture(linear([1.0]), (1,))
+
+
+class Adapter(nn.Linear):
+    """Merges a low-rank update into its weight for eval mode, and doubles its output there."""
+
+    def __init__(self):
+        super().__init__(1, 1, bias=False)
+        self.weight.data, self.update, self.merged = ones()[None], nn.Parameter(ones()), False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.weight.data += -self.update if mode else self.update
+        self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) * (2 if self.merged else 100)
+
+
+def test_eval_mode_is_the_one_that_the_model_sets_and_is_undone():
+    model = nn.Sequential(Adapter(), nn.Dropout())
+    net = dn.capture(model, (1,))
+    assert dn.lipschitz_bound(net) == 4
+    assert (model[0].weight.item(), model[0].merged, model[1].training) == (1, False, True)
+    model[0].update.data += 3
+    assert dn.lipschitz_bound(net) == 10
+    assert dn.lipschitz_bound(net) == model.eval()(ones()).item() == dn.lipschitz_bound(net)
+
+
+def test_dropout_that_a_model_keeps_on_in_eval_mode_is_refused():
+    class MonteCarlo(nn.Dropout):
+        def train(self, mode=True):
+            return self
+
+    with pytest.raises(dn.UnsupportedModelError, match="random numbers"):
+        dn.capture(nn.Sequential(MonteCarlo()).eval(), (4,))

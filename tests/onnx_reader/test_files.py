@@ -137,3 +137,36 @@ def test_a_pipeline_with_an_imputer_and_chosen_columns(last, tmp_path):
     path = saved(skl2onnx.to_onnx(fitted, X[:1]), tmp_path)
     network = agreeing(path, oracle=lambda _, rows: [fitted.predict(rows[0])[:, None]])
     assert np.asarray(dn.lipschitz_bound(network, per="input"))[2] == 0
+
+
+def test_each_branch_has_names_of_its_own(tmp_path):
+    def choice(name, weight):
+        branch = f"g () => (float[1] t) <float[1] w = {{{weight}}}> {{ t = Neg(w) }}"
+        return f"{name} = If(yes) <then_branch = {branch}, else_branch = {branch}>"
+
+    body = f"{choice('a', 2)} {choice('b', 100)} u = Mul(x, a) y = Mul(u, b)"
+    built = model("(float[N,1] x) => (y)", body, yes=True)
+    assert dn.lipschitz_bound(agreeing(saved(built, tmp_path))) == 200
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = ReduceSum(x, first) y = Sum(x, s, b)",
+        "n = Shape<end = 1>(x) f = Cast<to = 1>(n) u = Div(x, f) y = Add(u, b)",
+        """n = Shape<end = 1>(x) big = Greater(n, many) y = If(big) <
+            then_branch = g () => (t) { t = Sub(x, b) }, else_branch = h () => (e) { e = Add(x, b) }
+        >""",
+    ],
+)
+def test_a_file_whose_rows_depend_on_the_batch_is_refused(body, tmp_path):
+    signature = "(float[N,1] x, float[1,1] b) => (y)"
+    built = model(signature, body, first=ints(0), many=ints(1000))
+    with pytest.raises(dn.UnsupportedModelError, match="mixes the rows"):
+        dn.load_onnx(saved(built, tmp_path))
+
+
+def test_a_half_precision_file_has_no_lipschitz_bound(tmp_path):
+    built = model("(float[N,1] x) => (y)", "h = Cast<to = 10>(x) y = Cast<to = 1>(h)")
+    with pytest.raises(dn.UnsupportedModelError, match="float16"):
+        dn.lipschitz_bound(dn.load_onnx(saved(built, tmp_path)))

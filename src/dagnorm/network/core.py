@@ -56,9 +56,15 @@ class Network:
         """The network of the same model without its final softmax or sigmoid."""
         return Network(partial(_logits, self._current), self.model)
 
-    def __call__(self, *inputs: Any) -> Any:
-        """Evaluate a batch, as the model does in eval mode. Several outputs come as a tuple."""
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        """Evaluate a batch, as the model does in eval mode. Several outputs come as a tuple.
+
+        Inputs go by position, or by the keywords of the example or the names in the ONNX file.
+        """
         dag = self._current().whole
+        named = dict(inputs[0]) if len(inputs) == 1 and isinstance(inputs[0], Mapping) else named
+        if all(node.path in named for node in dag.inputs):
+            inputs = tuple(named[node.path] for node in dag.inputs)
         batches = [x if isinstance(x, Tensor) else torch.tensor(x) for x in _flattened(inputs)]
         given, wanted = [tuple(x.shape[1:]) for x in batches], [row_shape(n) for n in dag.inputs]
         if given != wanted or len({x.shape[:1] for x in batches}) != 1 or not batches[0].ndim:
@@ -66,20 +72,7 @@ class Network:
                 f"The network takes batches whose rows have the shapes {wanted}, not tensors of "
                 f"the shapes {[tuple(x.shape) for x in batches]}. Capture it again for that size."
             )
-        values = evaluate(dag.program)
-        read = [values[constant] for constant in dag.program if constant.name is not None]
-        dtypes = [x.dtype for x in (*batches, *read) if x.is_floating_point()]
-        dtype = reduce(torch.promote_types, dtypes, torch.float32)
-        device = read[0].device if read else batches[0].device
-        device = float64_device(device) if dtype == torch.float64 else device
-        fed = [
-            as_real(x.to(device)) if isinstance(node.op, IntegerInput) else x.to(device, dtype)
-            for x, node in zip(batches, dag.inputs, strict=True)
-        ]
-        pairs = zip(fed, dag.inputs, strict=True)
-        results = dag.compute([x.reshape(len(x), *n.shape) for x, n in pairs], values)
-        ends = zip(results, dag.outputs, strict=True)
-        rows = [y.reshape(len(y), *row_shape(n)).to(dtype) for y, n in ends]
+        rows = dag.run_model(batches) if dag.run_model else _evaluated(dag, batches)
         return rows[0] if len(rows) == 1 else tuple(rows)
 
     def expand(self) -> "Graph":
@@ -99,6 +92,23 @@ class Network:
 def current_dag(network: Network) -> Dag:
     """Return the structure of a network, captured again first if the model has changed."""
     return network._current()
+
+
+def _evaluated(dag: Dag, batches: list[Tensor]) -> list[Tensor]:
+    values = evaluate(dag.program)
+    read = [values[constant] for constant in dag.program if constant.name is not None]
+    dtypes = [x.dtype for x in (*batches, *read) if x.is_floating_point()]
+    dtype = reduce(torch.promote_types, dtypes, torch.float32)
+    device = read[0].device if read else batches[0].device
+    device = float64_device(device) if dtype == torch.float64 else device
+    fed = [
+        as_real(x.to(device)) if isinstance(node.op, IntegerInput) else x.to(device, dtype)
+        for x, node in zip(batches, dag.inputs, strict=True)
+    ]
+    pairs = zip(fed, dag.inputs, strict=True)
+    results = dag.compute([x.reshape(len(x), *n.shape) for x, n in pairs], values)
+    ends = zip(results, dag.outputs, strict=True)
+    return [y.reshape(len(y), *row_shape(n)).to(dtype) for y, n in ends]
 
 
 def _logits(current: Callable[[], Dag]) -> Dag:

@@ -1,6 +1,6 @@
 """The structure of a network: its nodes in order, apart from the values of its weights."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -53,6 +53,8 @@ class Dag:
         self.program = ancestry(self.weights)
         self.dtype = dtype
         """The least precise float type that the model computes in."""
+        self.run_model: Callable[[Sequence[Tensor]], list[Tensor]] | None = None
+        """Set if the model branches on a mask or on ids, so that only it can evaluate others."""
         self.cache: dict[object, Any] = {}  # what was derived from this DAG, such as its symbols
 
     @property

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from dagnorm.errors import UnsupportedModelError
 from dagnorm.network.constants import ancestry
 from dagnorm.network.dag import Dag
 from dagnorm.network.ops import Affine, Concatenate, Node, Permute, Reshape, Softmax, Stencil
@@ -46,6 +47,11 @@ def logits(dag: Dag) -> Dag:
     if "logits" not in dag.cache:
         origins = {node.origin for node in _last_ops(dag.whole) if _name(node) in _NAMES}
         whole = stripped(dag.whole, None)
+        if dag.whole.run_model and not whole.run_model:
+            raise UnsupportedModelError(
+                "This model branches on its integer inputs, so its logits cannot be computed apart "
+                "from it. Capture the model without its final activation."
+            )
         dag.cache["logits"] = stripped(dag, whole) if dag.opened else whole
     return dag.cache["logits"]
 

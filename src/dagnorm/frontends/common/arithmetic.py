@@ -14,7 +14,7 @@ from dagnorm.frontends.common.activations import activation
 from dagnorm.frontends.common.moves import Value, fixed_number, rearranged, reshape
 from dagnorm.frontends.common.windows import convolution
 from dagnorm.network.batch_norms import scale_of, shift_of
-from dagnorm.network.constants import Constant
+from dagnorm.network.constants import Constant, Values
 from dagnorm.network.devices import in_float64
 from dagnorm.network.ops import Affine, Linear, Maximum, Node
 from dagnorm.network.windows import Windows
@@ -58,12 +58,27 @@ def where(condition: Value, a: Operand, b: Operand) -> Node:
         raise UnsupportedModelError("a choice that depends on the input cannot be followed")
     masks = condition, Constant.derived(torch.logical_not, condition)
     chosen, other = (
-        multiply(x, Constant.derived(Tensor.float, mask))
+        _masked(x, Constant.derived(Tensor.float, mask))
         if isinstance(x, Node)
         else Constant.derived(torch.where, mask, x, 0.0)
         for x, mask in zip((a, b), masks, strict=True)
     )
     return add(chosen, other)
+
+
+class _Masked(Affine):
+    """Its mass is that of a product with a mask. Its value is chosen, since 0 · NaN is NaN."""
+
+    def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
+        (mask,) = self.constants
+        return torch.where(values[mask].to(inputs[0].device) != 0, inputs[0], 0)
+
+
+def _masked(node: Node, mask: Constant) -> Node:
+    shape = _joint_shape(node, mask)
+    if fixed_number(mask) == 1:
+        return moves.broadcast(node, shape)
+    return Node(_Masked((mask,)), (moves.with_rank(node, len(shape)),), shape)
 
 
 def pad(node: Node, widths: Sequence[tuple[int, int]], mode: Any, value: float = 0) -> Node:

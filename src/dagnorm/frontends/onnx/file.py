@@ -1,5 +1,6 @@
 """An ONNX file on disk: its graph, its tensors and their external data, within limits."""
 
+import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -71,6 +72,7 @@ class File:
             if model.functions:
                 model = onnx.inliner.inline_local_functions(model)
                 self.opsets |= {domain_of(e.domain): e.version for e in model.opset_import}
+            _make_names_unique(model.graph, {}, set())
         self.graph = model.graph
         if self.graph.sparse_initializer:
             raise UnsupportedModelError(f"{self.path} has sparse weights. Save them as dense ones.")
@@ -165,6 +167,25 @@ class File:
 
 def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
+
+
+def _make_names_unique(graph: GraphProto, outer: dict[str, str], taken: set[str]) -> None:
+    """Rename what a branch defines if the name is in use, as each branch has a scope of its own."""
+    stored = [*graph.input, *graph.initializer]
+    own = {*(part.name for part in stored), *(name for n in graph.node for name in n.output)} - {""}
+    renamed = {old: new for old, new in outer.items() if old not in own}
+    for name in sorted(own & taken):
+        numbered = (f"{name} ({number})" for number in itertools.count(2))
+        renamed[name] = next(new for new in numbered if new not in taken and new not in own)
+    taken.update(own, renamed.values())
+    for part in [*stored, *graph.output] if renamed else ():
+        part.name = renamed.get(part.name, part.name)
+    for node in graph.node:
+        for names in (node.input, node.output) if renamed else ():
+            names[:] = [renamed.get(name, name) for name in names]
+        for setting in node.attribute:
+            if setting.HasField("g"):
+                _make_names_unique(setting.g, renamed, taken)
 
 
 def in_order(graph: GraphProto) -> Sequence[NodeProto]:

@@ -12,9 +12,10 @@ from dagnorm.errors import DagnormError, UnsupportedModelError, notify, suggesti
 from dagnorm.files.disk import PathLike
 from dagnorm.frontends.common import moves
 from dagnorm.frontends.common.opening import measured_part, opened_or_refused
+from dagnorm.frontends.common.rows import affordable_batch
 from dagnorm.frontends.onnx.file import DTYPES, File, holds_floats
 from dagnorm.frontends.onnx.reader import Initializers, Reader
-from dagnorm.frontends.onnx.rows import OneRow, check_rows_apart
+from dagnorm.frontends.onnx.rows import OneRow, check_batch, may_mix_rows
 from dagnorm.frontends.torch.signature import Signature
 from dagnorm.network.constants import Constant, not_finite, without_autocast
 from dagnorm.network.dag import Dag, IntegerInput, coarsest
@@ -62,16 +63,17 @@ def load(path: PathLike, input_shape: Any, output: int | str | None, *, opens: b
 
 def _one_row(read: Callable[..., Any], initializers: Initializers, ports: list[_Port]) -> Dag:
     plain, sizes = partial(Reader, initializers), {port.rows for port in ports} - {None}
-    if sizes == {0}:
-        _, dag = read(plain, 1)
-        try:
-            _, batch = read(plain, 2)
-        except DagnormError:
-            return dag  # it takes one row at a time, so there is nothing to mix
-        check_rows_apart(batch, dag, 2, "Work on the other axes only.")
-        return dag
     if sizes <= {0, 1}:
-        return read(plain, 1)[1]
+        reader, dag = read(plain, 1)
+        if 0 in sizes and may_mix_rows(reader, dag):
+            # Ops without a rule run on NumPy, where a large batch is slow.
+            for rows in sorted({2, 2 if dag.opened else affordable_batch(dag)}):
+                try:
+                    _, batch = read(plain, rows)
+                except DagnormError:
+                    break  # it takes no batch of this size, so there is nothing to mix
+                check_batch(batch, dag, rows, "Work on the other axes only.")
+        return dag
 
     rows = max(size or 0 for size in sizes)
     whole = f"if it has no batch axis, give the whole shape as {argument('input_shape')}."
@@ -86,13 +88,14 @@ def _one_row(read: Callable[..., Any], initializers: Initializers, ports: list[_
         f"of 1 or a dynamic one; or, {whole}"
     )
     try:
-        _, dag = read(partial(OneRow, reader, rows), 1)
+        one_row, dag = read(partial(OneRow, reader, rows), 1)
     except DagnormError:
         raise UnsupportedModelError(
             f"The model cannot be read for one row: it mixes the rows of a batch, or their number "
             f"is written into its constants. {remedy}"
         ) from None
-    check_rows_apart(batch, dag, rows, remedy)
+    if may_mix_rows(one_row, dag):
+        check_batch(batch, dag, rows, remedy)
     return dag
 
 
@@ -106,7 +109,7 @@ def _read(
     rows: int,
 ) -> tuple[Reader, Dag]:
     """Translate the graph for a batch of some rows, or list what is in the way."""
-    nodes = [Node(port.op, (), port.batch(rows), Origin("", "input")) for port in ports]
+    nodes = [Node(port.op, (), port.batch(rows), Origin(port.name, "input")) for port in ports]
     inputs = {i.name: Node(Refused(_integers()), (), (), Origin(i.name, "input")) for i in infos}
     for port, node in zip(ports, nodes, strict=True):
         inputs[port.name] = moves.reshape(node, port.shape) if port.rows is None else node

@@ -107,6 +107,9 @@ class Reader:
         self.uncut: set[Node] = set()
         """Refused nodes at which the file cannot be opened."""
         self.reruns: dict[Node, Rerun] = {}
+        self.computes_with_sizes = False
+        """Whether a tensor's size, which may be the batch's, is used for more than reshaping."""
+        self._sizes: set[str] = set()  # the constants that follow from such a size
         self.limit = MAX_INPUT_SIZE * max(math.prod(node.shape[:1]) for node in inputs.values())
 
     def __getitem__(self, name: str) -> Any:
@@ -128,6 +131,7 @@ class Reader:
             with self.file.reading(f"the {proto.op_type} node {path!r}"):
                 inputs = [self[name] if name else None for name in proto.input]
                 results = self._node(proto, inputs)
+                self._follow_sizes(proto, inputs)
                 for i, (name, value) in enumerate(zip(proto.output, results, strict=True)):
                     require(name not in self.values, f"{name!r} is defined twice")
                     if name:
@@ -143,6 +147,8 @@ class Reader:
             branch = call["then_branch" if np.all(known(inputs[0])) else "else_branch"]
             self.initializers.protos.update((proto.name, proto) for proto in branch.initializer)
             self.walk(branch)
+            if any(info.name in self._sizes for info in branch.output):
+                self._sizes.update(proto.output)
             return tuple(self[info.name] for info in branch.output)
         if not _nodes(inputs) and (call.name in FOLDS or call.name in RULES):
             return fold(call, *inputs)
@@ -153,6 +159,15 @@ class Reader:
         if _is_registered(proto):
             return registry.activation(call.name.lower(), *inputs)
         raise UnsupportedModelError(_reason(proto))
+
+    def _follow_sizes(self, proto: NodeProto, inputs: list[Any]) -> None:
+        if proto.op_type in ("Shape", "Size"):
+            self._sizes.update(proto.output)
+        elif self._sizes.intersection(proto.input):
+            if not _nodes(inputs) and proto.op_type != "If":
+                self._sizes.update(proto.output)
+            elif proto.op_type not in ("Reshape", "Expand", "Resize"):
+                self.computes_with_sizes = True
 
     def _node(self, proto: NodeProto, inputs: list[Any]) -> Sequence[Any]:
         nodes, name = _nodes(inputs), _name(proto)

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 from onnx import NodeProto
+from torch import Tensor
 
-from dagnorm.errors import UnsupportedModelError
 from dagnorm.frontends.common import moves
+from dagnorm.frontends.common.rows import check_rows, works_along_rows
 from dagnorm.frontends.onnx.call import OnnxCall
 from dagnorm.frontends.onnx.movements import expand, reshape
 from dagnorm.frontends.onnx.reader import Reader
-from dagnorm.frontends.torch.rows import may_mix_rows
 from dagnorm.network.constants import Constant
-from dagnorm.network.dag import Dag, IntegerInput
+from dagnorm.network.dag import Dag, IntegerInput, as_real
 from dagnorm.network.ops import Node, Refused
 from dagnorm.network.position_classes import Shape
 
@@ -66,50 +66,42 @@ class OneRow(Reader):
         return value
 
 
-def check_rows_apart(batch: Dag, single: Dag, rows: int, remedy: str) -> None:
-    """Refuse a file unless each row of a batch gives what it gives alone."""
-    if not single.opened and not any(map(may_mix_rows, single.nodes)):
-        return
-    batch, single, generator = batch.whole, single.whole, torch.Generator().manual_seed(0)
-    inputs = [torch.randn(n.shape, generator=generator, dtype=torch.float64) for n in batch.inputs]
-    for x, node in zip(inputs, batch.inputs, strict=True):
-        if isinstance(node.op, IntegerInput):  # 0 and 1 are valid as ids, and as a mask
-            x.gt_(0)[..., :1] = 1
-    chosen = [0, rows - 1]
-    together = batch.compute([x[None] for x in inputs], batch.values())
-    alone = single.compute(
-        [x[chosen if len(x) > 1 else [0, 0]].unsqueeze(1) for x in inputs], single.values()
-    )
-    for joint, apart, node in zip(together, alone, single.outputs, strict=True):
-        if not _holds(joint[0], apart, rows):
-            places = {
-                f"{n.call} in {n.path}": None
-                for n in single.nodes
-                if may_mix_rows(n) or isinstance(n.op, Refused)
-            }
-            raise mixed(f"Look at {', '.join(list(places)[:5])}, before {node.path}. {remedy}")
+def may_mix_rows(reader: Reader, single: Dag) -> bool:
+    """Whether a file that was read for one row might do something else for several."""
+    return bool(single.opened or reader.computes_with_sizes or _suspects(single))
 
 
-def mixed(remedy: str) -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"The model mixes the rows of a batch, so one row has no path norm. {remedy}"
-    )
+def check_batch(batch: Dag, single: Dag, size: int, remedy: str) -> None:
+    """Refuse a file unless a row gives in a batch of ``size`` what it gives alone."""
+    suspects, batch, single = _suspects(single), batch.whole, single.whole
+    generator = torch.Generator().manual_seed(0)
+    row, other = ([_sample(node, generator) for node in single.inputs] for _ in range(2))
+
+    def run(inputs: list[Tensor]) -> list[Tensor]:
+        # An input that has one row in any batch is shared by all the rows.
+        given = zip(inputs, row, batch.inputs, strict=True)
+        fed = [as_real(x if x.shape == node.shape else own)[None] for x, own, node in given]
+        return [y[0] for y in batch.compute(fed, batch.values())]
+
+    alone = single.compute([as_real(x)[None] for x in row], single.values())
+    check_rows(run, row, alone, other, [size], tolerance=1e-6, suspects=suspects, remedy=remedy)
 
 
-def _holds(joint: torch.Tensor, apart: torch.Tensor, rows: int) -> bool:
-    """Whether a batch's output holds its first and last rows' own, along any one axis."""
-    joint, apart = (y.nan_to_num(0, 0, 0) for y in (joint, apart))  # a cut may be a logarithm
-    size, tolerance = apart[0].numel(), 1e-6 * float(apart.abs().max())
-    if joint.numel() == size:  # only an output that ignores the input may lack a batch axis
-        return all(torch.allclose(joint.flatten(), y.flatten(), 0, tolerance) for y in apart)
-    outers = {math.prod(joint.shape[:axis]) for axis in range(joint.ndim)}
-    return joint.numel() == rows * size and any(
-        torch.allclose(
-            joint.reshape(outer, rows, -1)[:, [0, -1]].transpose(0, 1).flatten(1),
-            apart.reshape(2, size),
-            0,
-            tolerance,
-        )
-        for outer in outers
-        if size % outer == 0
-    )
+def _suspects(dag: Dag) -> list[Node]:
+    """Return the nodes that move the first axis, work along it, or have no rule."""
+    return [
+        node
+        for node in dag.whole.nodes
+        if node.shape[:1] != (1,)
+        or works_along_rows(node)
+        or getattr(node.op, "order", (0,))[0] != 0
+        or (dag.opened and isinstance(node.op, Refused))
+    ]
+
+
+def _sample(node: Node, generator: torch.Generator) -> Tensor:
+    x = torch.randn(node.shape, generator=generator, dtype=torch.float64)
+    if isinstance(node.op, IntegerInput):  # 0 and 1 are valid as ids, and as a mask
+        x = (x > 0).long()
+        x[..., :1] = 1
+    return x

@@ -1,12 +1,12 @@
 """Capturing a PyTorch model, and capturing it again when it changes."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dagnorm.errors import DagnormError, UnsupportedModelError
 from dagnorm.frontends.common import opening, refusal
@@ -15,6 +15,7 @@ from dagnorm.frontends.torch.signature import Signature
 from dagnorm.frontends.torch.snapshot import Snapshot
 from dagnorm.frontends.torch.state import LOCK, Sandbox, own_tensors
 from dagnorm.frontends.torch.tracer import Tracer
+from dagnorm.frontends.torch.watcher import Watcher
 from dagnorm.network import Network
 from dagnorm.network.constants import ancestry, evaluate, without_autocast
 from dagnorm.network.dag import Dag
@@ -101,6 +102,8 @@ class _Capture:
             _check_materialised(sandbox)
             tracer, dag = self._quickly_traced(sandbox) or self._traced(sandbox, compute=True)
         dag = opening.measured_part(dag)
+        if tracer.branched_on:  # the DAG follows the example's branch, and other masks need not
+            dag.whole.run_model = self._run_model
 
         self._dag, self._snapshot = dag, sandbox.snapshot
         self._pinned, self._pinned_program = tracer.pinned, ancestry(tracer.pinned)
@@ -108,6 +111,10 @@ class _Capture:
         self._fixed = {id(c.example) for c in program if c.name and c not in tracer.live}
         for constant in program:
             constant.example = None
+
+    def _run_model(self, batches: Sequence[Tensor]) -> list[Tensor]:
+        with LOCK:
+            return Watcher(Sandbox(self.model)).outputs(self.signature, batches)
 
     def _quickly_traced(self, sandbox: Sandbox) -> tuple[Tracer, Dag] | None:
         try:

@@ -1,83 +1,302 @@
-"""Testing a capture against its model on an input that the trace did not see."""
+"""Testing a capture against its model, on an input that the trace did not see.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+The model runs again, and each of its results is compared with what the DAG computes from the
+model's own operands, so that no rounding builds up. This finds randomness, state that is kept
+between calls, and work that the trace could not see.
+"""
 
+import math
+import random
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dagnorm.errors import UnsupportedModelError, notify
-from dagnorm.frontends.torch import rows
-from dagnorm.frontends.torch.compare import close, is_telling, place
-from dagnorm.frontends.torch.follower import Follower
+from dagnorm.frontends.common.windows import spread
+from dagnorm.frontends.torch import shape_only
+from dagnorm.frontends.torch.batch_sizes import CallRecorder, check_batch_sizes
+from dagnorm.frontends.torch.operators import Operator, tensors_in
 from dagnorm.frontends.torch.signature import Signature
 from dagnorm.frontends.torch.tracer import Tracer
 from dagnorm.frontends.torch.watcher import Watcher
-from dagnorm.network.constants import not_finite
+from dagnorm.network.constants import Values, ancestry, not_finite
 from dagnorm.network.dag import Dag, as_real
+from dagnorm.network.ops import Activation, Convolution, Node
 
+_OTHER_OPS = "The model ran other ops on a second input."
 _REMEDY = (
     "Its forward may use randomness, keep state between calls, or compute outside PyTorch's "
     "operators. Make it a plain function of its input."
 )
+_WORTH_SKIPPING = 2**20  # multiplications in a convolution
 
 
 class DisagreementError(UnsupportedModelError):
     """A capture that does not compute what its model does."""
 
 
-class _Run(NamedTuple):
-    follower: Follower
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-    healthy: bool  # the outputs neither overflow nor vanish
-
-
 def check(signature: Signature, tracer: Tracer, dag: Dag, seen: Sequence[Tensor]) -> None:
     """Raise unless the DAG computes what the model does, row by row. It was traced on ``seen``."""
-    whole, values = dag.whole, dag.whole.values()
-    tolerance = torch.finfo(dag.dtype).eps ** 0.45
+    values, tolerance = dag.whole.values(), torch.finfo(dag.dtype).eps ** 0.45
     sample = signature.sample(tracer.sandbox.registered, seed=1)
+    for index in tracer.branched_on:
+        sample[index] = seen[index]
 
-    def followed(factor: float, *, thorough: bool) -> _Run:
-        inputs = [factor * x if x.is_floating_point() else x for x in sample]
-        follower = Follower(tracer, whole, values, tolerance, thorough=thorough)
-        outputs = follower.follow(signature, inputs)
-        return _Run(follower, inputs, outputs, all(map(is_telling, outputs)))
+    def replayed(factor: float, *, thorough: bool) -> ReplayChecker:
+        checker = ReplayChecker(tracer, dag.whole, values, tolerance, thorough=thorough)
+        checker.replay(signature, [factor * x if x.is_floating_point() else x for x in sample])
+        return checker
 
-    run = first = followed(2, thorough=False)
-    if first.follower.problem or not first.healthy:
-        # A small network may just be switched off on one side.
-        run = followed(2 if first.healthy else -2, thorough=True)
-        pairs = zip(first.outputs, run.outputs, strict=False)
-        if first.healthy and not all(close(*pair, tolerance) for pair in pairs):
-            raise UnsupportedModelError(f"The model disagrees with itself on one input. {_REMEDY}")
-    if run.follower.problem or not run.healthy:
+    run = first = replayed(2, thorough=False)
+    if first.problem or not first.informative:
+        # A small network may give zero on one side and not on the other, so then try the other.
+        run = replayed(2 if first.informative else -2, thorough=True)
+        if first.informative:
+            earlier = first.results
+            if first.skipped:
+                earlier = Watcher(tracer.sandbox).outputs(signature, first.inputs)
+            if not all(
+                _close(*pair, tolerance) for pair in zip(earlier, run.results, strict=False)
+            ):
+                raise UnsupportedModelError(
+                    f"The model disagrees with itself on one input. {_REMEDY}"
+                )
+    if run.problem or not run.informative:
         own = dag.values()
         if not all(own[weight].isfinite().all() for weight in dag.weights):
             raise not_finite(own, dag.weights)
-    if run.follower.problem and not _ends_agree(signature, run, seen):
-        raise DisagreementError(f"{run.follower.problem} {_REMEDY}")
-    if run.follower.unchecked and not run.healthy:
+    if run.problem and not run.outputs_agree(Watcher(tracer.sandbox).outputs(signature, seen)):
+        raise DisagreementError(f"{run.problem} {_REMEDY}")
+    if run.unchecked and not run.informative:
         notify(
             "The model's own output overflows or vanishes on a random input. The capture was "
-            f"compared with it op by op up to {place(run.follower.unchecked)}; the rest is "
-            "unchecked."
+            f"compared with it op by op up to {run.unchecked.place}; the rest is unchecked."
         )
-    rows.check_apart(signature, run.follower, whole, run.inputs, run.outputs, seen, tolerance)
+    check_batch_sizes(signature, tracer.sandbox, dag, run.recorder, (run.inputs, seen), tolerance)
 
 
-def _ends_agree(signature: Signature, run: _Run, seen: Sequence[Tensor]) -> bool:
-    """One op may lose its digits to cancellation, which is harmless if the outputs agree.
+class ReplayChecker(Watcher):
+    """Runs the model, and the captured DAG in step with it.
 
-    They must also move with the input, or they would agree with almost any DAG.
+    Unless it is ``thorough``, it takes two short cuts. It compares an activation and the op before
+    it as one step, and reports a problem if the activation is flat and so would hide a fault. And
+    where the model and the DAG would make the very same large convolution, it gives both the same
+    random numbers in place of the result: the later ops are tested as well on those.
     """
-    follower, tolerance = run.follower, run.follower.tolerance
-    replayed = follower.dag.compute([as_real(x)[None] for x in run.inputs], follower.values)
-    others = Watcher(follower.sandbox).outputs(signature, seen)
-    if not run.healthy or not len(replayed) == len(others) == len(run.outputs):
+
+    def __init__(
+        self, tracer: Tracer, dag: Dag, values: Values, tolerance: float, *, thorough: bool
+    ) -> None:
+        super().__init__(tracer.sandbox)
+        self.sees_functions = not tracer.row_by_row
+        self.dag, self.values, self.tolerance, self.thorough = dag, values, tolerance, thorough
+        self.problem: str | None = None
+        self.unchecked: Node | None = None  # the first node whose operands overflow or vanish
+        self.skipped = 0  # convolutions that were not computed
+        self.recorder: CallRecorder | None = None
+        self._calls, self._position = tracer.calls, 0
+        self._pending = set(dag.nodes)
+        self._known: dict[Node, Tensor] = {}
+        self._uses = Counter([*dag.outputs, *(n for node in dag.nodes for n in node.inputs)])
+        self._vanished: set[Node] = set()
+        later = (Convolution,) if thorough else (Convolution, Activation)
+        others = (node for node in dag.nodes if not isinstance(node.op, later))
+        self._compared = {*dag.outputs, *(source for node in others for source in node.inputs)}
+
+    def replay(self, signature: Signature, inputs: Sequence[Tensor]) -> None:
+        """Run the model, and leave any disagreement in ``problem``."""
+        self.inputs = inputs
+        for node, x in zip(self.dag.inputs, inputs, strict=True):
+            self._keep(node, as_real(x)[None])
+        self.results = self.outputs(signature, inputs)
+        self.informative = all(map(_is_finite_and_not_tiny, self.results))
+        if self._position != len(self._calls) or len(self.results) != len(self.dag.outputs):
+            self.problem = self.problem or _OTHER_OPS
+        for node, theirs in zip(self.dag.outputs, self.results, strict=False):
+            if not self.problem and _is_finite_and_not_tiny(theirs):
+                self._compare(node, theirs)
+
+    def outputs_agree(self, others: Sequence[Tensor]) -> bool:
+        """One op may lose its digits to cancellation, which is harmless if the outputs agree.
+
+        They must also differ from the ``others`` of another input, or almost any DAG would agree.
+        """
+        computed = self.dag.compute([as_real(x)[None] for x in self.inputs], self.values)
+        if not self.informative or not len(computed) == len(others) == len(self.results):
+            return False
+        return all(
+            _close(ours[0], theirs, self.tolerance)
+            and not _close(other, theirs, 10 * self.tolerance)
+            for ours, other, theirs in zip(computed, others, self.results, strict=True)
+        )
+
+    def before_call(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        # Give Python's and NumPy's generators another state than the trace saw.
+        random.seed(random.random())
+        np.random.seed(np.random.randint(2**31))
+        copies = super().before_call(inputs)
+        self.recorder = CallRecorder(copies) if self.sees_functions else None
+        return copies
+
+    def takes_whole(self, module: nn.Module, x: Tensor) -> bool:
+        ahead = self._calls[self._position : self._position + 1]
+        return bool(self.problem) or any(call.what is module for call in ahead)
+
+    def on_activation(self, module: nn.Module, x: Tensor) -> Tensor:
+        nodes, result = self._next(module), super().on_activation(module, x)
+        self._compare_all(nodes, [result])
+        if self.recorder:
+            self.recorder.record(module, [x], result)
+        return result
+
+    def on_operator(
+        self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        if operator.is_incidental:
+            return operator.op(*args, **kwargs)
+        nodes, result = self._next(operator), None
+        compares = not (operator.is_view or self._pending.isdisjoint(nodes))
+        if compares and operator.shown == "convolution":
+            result = self._convolved(operator, nodes[0], args)
+        if result is None:
+            result = operator.op(*args, **kwargs)
+        if compares:
+            self._compare_all(nodes, tensors_in(result) or operator.targets(args, kwargs))
+        if self.recorder:
+            self.recorder.record(operator, [*args, *kwargs.values()], result)
+        return result
+
+    def on_output(self, tensor: Tensor) -> Any:
+        if self.recorder:
+            self.recorder.record(None, [tensor], ())
+        return super().on_output(tensor)
+
+    def _next(self, what: Operator | nn.Module) -> Sequence[Any]:
+        """Return what the trace made of this call."""
+        ahead = self._calls[self._position : self._position + 1]
+        self._position += 1
+        if not (self.problem or (ahead and ahead[0].what is what)):
+            self.problem = _OTHER_OPS
+        return () if self.problem else ahead[0].values
+
+    def _convolved(self, operator: Operator, last: Node, args: Sequence[Any]) -> Tensor | None:
+        """Compare the operand, and give one result to both if the DAG's call would be the same."""
+        node = last if isinstance(last.op, Convolution) or not last.inputs else last.inputs[0]
+        if not isinstance(op := node.op, Convolution) or node.origin is not last.origin:
+            return None
+        x, weight, bias, stride, padding, dilation, transposed, _, groups = args[:9]
+        self._compare(node.inputs[0], x)
+        ours, rank = self.values[op.weight], len(op.stride)
+        settings = [*(spread(s, rank) for s in (stride, padding, dilation)), groups, transposed]
+        if (
+            settings != [op.stride, op.padding, op.dilation, op.groups, False]
+            or op.output_padding is not None
+            or x.dtype not in (torch.float32, torch.float64)
+            or not (ours is weight or torch.equal(ours, weight))
+        ):
+            return None
+        costly = node.size * weight.numel() >= _WORTH_SKIPPING * len(weight)
+        if costly and not self.thorough and shape_only.batches(operator, args):
+            self.skipped += 1
+            shape = len(x), *operator.op(x[:0], weight, None, *args[3:]).shape[1:]
+            result = _noise(math.prod(shape), self.skipped).view(shape).to(x.dtype)
+        else:
+            result = operator.op(x, weight, None, *args[3:])
+        if result.shape != node.shape:
+            return None
+        self._keep(node, result[None])
+        if self.thorough and not _is_finite_and_not_tiny(result):
+            self._vanished.add(node)
+        return result.clone() if bias is None else result + bias.view(-1, *[1] * rank)
+
+    def _compare_all(self, nodes: Sequence[Any], results: Sequence[Tensor]) -> None:
+        for node, theirs in zip(nodes, results, strict=False):
+            if node in self._pending and node in self._compared and not self.problem:
+                self._compare(node, theirs)
+
+    def _compare(self, node: Node, theirs: Tensor) -> None:
+        """Compare a node with the model's value, and go on from the model's."""
+        ours, real = self._value(node)[0], as_real(theirs)
+        agrees = ours.shape == real.shape
+        if agrees:
+            gap = ours - real
+            error = _size(gap)
+            if not math.isfinite(error):
+                self.unchecked = self.unchecked or node
+            elif error > _tiny(theirs.dtype) or not self.thorough:
+                agrees = self._is_small(error, real, node)
+            if error and self._uses[node] > (node not in self._compared):
+                self._known[node] = gap.to(real.dtype).copy_(real)[None]
+        if self.thorough and not _is_finite_and_not_tiny(theirs):
+            self._vanished.add(node)
+        if not agrees:
+            self.problem = f"The capture disagrees with the model at {node.place}."
+
+    def _is_small(self, error: float, theirs: Tensor, node: Node) -> bool:
+        must_vary = not self.thorough and isinstance(node.op, Activation)
+        for part in theirs.reshape(-1)[:1024], theirs:  # the first entries usually settle it
+            low, high = _ends(part)
+            if error <= self.tolerance * max(high, -low) and (low < high or not must_vary):
+                return True
         return False
-    return all(
-        close(ours[0], theirs, tolerance) and not close(other, theirs, 10 * tolerance)
-        for ours, other, theirs in zip(replayed, others, run.outputs, strict=True)
-    )
+
+    def _value(self, wanted: Node) -> Tensor:
+        for node in ancestry([wanted], stop=lambda node: node not in self._pending):
+            operands = [self._known[source] for source in node.inputs]
+            value = node.op.compute(node, operands, self.values)
+            self._keep(node, value if operands else value.to(as_real(self.inputs[0])))
+        return self._known[wanted]
+
+    def _keep(self, node: Node, value: Tensor) -> None:
+        self._known[node] = value
+        self._pending.discard(node)
+        if node.inputs and self._vanished.issuperset(node.inputs):
+            self.unchecked = self.unchecked or node
+        for source in node.inputs:
+            self._uses[source] -= 1
+            if not self._uses[source]:
+                del self._known[source]
+
+
+def _noise(size: int, shift: int) -> Tensor:
+    """Return random numbers that must not be written to. Each shift gives other ones."""
+    pool = _noise_pool()
+    pool = pool if size <= len(pool) - 1024 else pool.repeat(size // len(pool) + 2)
+    return pool[shift % 1024 :][:size]
+
+
+@cache
+def _noise_pool() -> Tensor:
+    return torch.from_numpy(np.random.default_rng(0).standard_normal(2**20 + 1031, np.float32))
+
+
+def _ends(tensor: Tensor) -> tuple[float, float]:
+    """Return the least and the greatest value, or NaN."""
+    low, high = torch.aminmax(tensor.abs() if tensor.is_complex() else tensor)
+    return low.item(), high.item()
+
+
+def _size(tensor: Tensor) -> float:
+    low, high = _ends(tensor)
+    return max(high, -low)
+
+
+@cache
+def _tiny(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype if dtype.is_floating_point else torch.float32).tiny
+
+
+def _is_finite_and_not_tiny(tensor: Tensor) -> bool:
+    """Whether a tensor is clear of overflow and underflow, so that a comparison means something."""
+    return 1e3 * _tiny(tensor.dtype) < _size(tensor) < math.inf
+
+
+def _close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+    real = as_real(theirs)
+    slack = max(tolerance * _size(real), _tiny(theirs.dtype))
+    return ours.shape == real.shape and _size(ours.to(real) - real) <= slack

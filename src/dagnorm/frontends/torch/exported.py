@@ -105,6 +105,17 @@ class Exported(nn.Module):
         self._fixed_rows = first.get("as_int")
 
     def forward(self, *inputs: Tensor) -> dict[str, Any]:
+        try:
+            return self._run(inputs)
+        except (RuntimeError, IndexError) as error:
+            if self._fixed_rows in (None, len(inputs[0])):
+                raise
+            raise UnsupportedModelError(
+                f"The program was exported for a batch of {self._fixed_rows}, and cannot run on "
+                "one row. Export the model in eval mode, with a batch of 1 or a dynamic one."
+            ) from error
+
+    def _run(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
         values = self._literals | dict(zip(self._inputs, inputs, strict=True))
         for name, stored in self._stored.items():
             path, _, leaf = stored.rpartition(".")
@@ -118,32 +129,6 @@ class Exported(nn.Module):
                 result = call.function(*args, **kwargs)
             _store(call.results[0] if len(call.results) == 1 else call.results, result, values)
         return {key: _filled(_decoded(it["arg"]), values) for key, it in self._outputs.items()}
-
-    def check_takes_one_row(self) -> None:
-        """Refuse a fixed batch unless its first and last rows give alone what they give in it."""
-        if (self._fixed_rows or 1) == 1:
-            return
-        seeded = torch.Generator().manual_seed(0)
-        batch = [torch.rand(x.shape, generator=seeded).add(0.5).to(x.dtype) for x in self.examples]
-        with torch.no_grad(), torch.random.fork_rng([]):
-            state = {name: buffer.clone() for name, buffer in self.named_buffers()}
-            together = torch.func.functional_call(self, state, tuple(x.clone() for x in batch))
-            try:
-                for row in 0, len(batch[0]) - 1:
-                    rows = tuple(x[row : row + 1].clone() for x in batch)
-                    alone = torch.func.functional_call(self, state, rows)
-                    for key, y in together.items():
-                        if isinstance(y, Tensor) and y.is_floating_point():
-                            slack = torch.finfo(y.dtype).eps ** 0.45 * y.abs().max()
-                            own = y.reshape(len(batch[0]), -1)[row]
-                            if (alone[key].reshape(own.shape) - own).abs().max() > slack:
-                                raise ValueError
-            except (RuntimeError, ValueError, IndexError):
-                raise UnsupportedModelError(
-                    f"The program was exported for a batch of {self._fixed_rows}, and one row "
-                    "alone does not give what it gives there. Export the model in eval mode, with "
-                    "a batch of 1 or a dynamic one."
-                ) from None
 
     def _part(self, path: str) -> Any:
         module: Any = self
@@ -170,8 +155,7 @@ def load_exported(path: PathLike) -> Exported:
     """Read a file from ``torch.export.save`` without running any code that it holds."""
     file = existing_file(path, "exported program")
     try:
-        model = Exported(read_archive(file))
-        model.check_takes_one_row()
+        return Exported(read_archive(file))
     except DagnormError:
         raise
     except Exception as error:  # garbled JSON can raise anything
@@ -179,7 +163,6 @@ def load_exported(path: PathLike) -> Exported:
             f"{file} cannot be read as an exported program ({first_line(error, 150)}). Write it "
             "again with torch.export.save."
         ) from None
-    return model
 
 
 def _call(node: dict[str, Any]) -> _Call:

@@ -34,6 +34,7 @@ class Signature:
     arguments: tuple[Any, ...]  # settings as they are, and a slot for each input
     keywords: tuple[str, ...]
     output: int | str | None
+    rows: int  # in the example's batch, or 0 if it gives only shapes
 
     @classmethod
     def read(
@@ -53,11 +54,11 @@ class Signature:
             items = [(item,) if _is_size(item) else item for item in items]
         else:
             items = _sizes_as_shapes(items, keywords, model)
-        inputs: list[tuple[Shape, Tensor | None]] = []
+        inputs: list[tuple[Shape, Tensor | None, int]] = []
 
         def slot(item: Any) -> Any:
             if _is_shape(item) or _is_batch(item) or model is None:
-                inputs.append(_read_input(item))
+                inputs.append((*_read_input(item), len(item) if _is_batch(item) else 0))
                 return _Slot(len(inputs) - 1)
             if not isinstance(item, Tensor | nn.Module) and holds_tensors(item):
                 raise DagnormError(
@@ -69,8 +70,13 @@ class Signature:
         arguments = tuple(_mapped(item, slot) for item in items)
         if not inputs:
             raise _no_example(example)
-        shapes, examples = zip(*inputs, strict=True)
-        return cls(shapes, examples, arguments, keywords, output)
+        shapes, examples, rows = zip(*inputs, strict=True)
+        return cls(shapes, examples, arguments, keywords, output, max(rows))
+
+    def name(self, index: int) -> str:
+        """Return the keyword by which the model takes an input, if it has one to itself."""
+        pairs = zip(self.keywords, self.arguments, strict=False)
+        return next((k for k, arg in pairs if isinstance(arg, _Slot) and arg.index == index), "")
 
     def sample(self, tensors: Iterable[Tensor], seed: int) -> list[Tensor]:
         """Return one random row for each input, of the dtype and device of a model's tensors."""

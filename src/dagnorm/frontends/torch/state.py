@@ -25,7 +25,8 @@ LOCK = threading.RLock()
 @contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
     """Run a block in the model's `Sandbox`."""
-    with LOCK, Sandbox(model).running():
+    with LOCK, (sandbox := Sandbox(model)).running():
+        sandbox.call_own_eval()
         yield
 
 
@@ -45,8 +46,8 @@ class Sandbox:
         self.registered.sort(key=lambda tensor: not isinstance(tensor, nn.Parameter))
         """The parameters, and then the buffers."""
         self._devices = {tensor.device for tensor, _ in memory if tensor.is_cuda}
-        # Not model.eval(): an override of train() may merge adapters into the weights.
         self._training = [m for m in self.modules.values() if getattr(m, "training", False)]
+        self._has_own_eval = bool(self._training) and any(map(_has_own_eval, self.modules.values()))
         # A wrapper's own forward scatters, or waits for other ranks.
         self._forwards = {m: m.module for m in self.modules.values() if isinstance(m, WRAPPERS)}
 
@@ -70,11 +71,23 @@ class Sandbox:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             guard = _Guard(set(self.memory.values()), observer)
             stack.callback(self._restore, guard)
-            self._set_training(False)
+            self._set_training(self._has_own_eval)
             for module, forward in {**self._forwards, **(forwards or {})}.items():
                 vars(module)["forward"] = forward
             with guard:
                 yield
+
+    def call_own_eval(self) -> None:
+        """Within `running`, call ``eval()`` if the model has its own code for that.
+
+        Such code may switch to averaged weights, or merge adapters. Like the forward, it is
+        traced, and what it changes is put back.
+        """
+        if self._has_own_eval:
+            try:
+                self.model.eval()
+            except NotImplementedError:  # an exported program has one mode
+                self._set_training(False)
 
     def _set_training(self, training: bool) -> None:
         for module in self._training:
@@ -95,6 +108,12 @@ class Sandbox:
                 tensor.data = data
             if tensor.requires_grad != requires_grad:
                 tensor.requires_grad = requires_grad
+
+
+def _has_own_eval(module: nn.Module) -> bool:
+    kind, own = type(module), vars(module)
+    overridden = kind.train is not nn.Module.train or kind.eval is not nn.Module.eval
+    return overridden or "train" in own or "eval" in own
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

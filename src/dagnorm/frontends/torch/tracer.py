@@ -13,18 +13,18 @@ from dagnorm.errors import DagnormError, UnsupportedModelError
 from dagnorm.frontends.common import moves, opening, refusal, registry
 from dagnorm.frontends.common.moves import Value
 from dagnorm.frontends.common.rerun import Rerun
-from dagnorm.frontends.torch import aten, hollow
+from dagnorm.frontends.torch import aten, shape_only
+from dagnorm.frontends.torch.batch_sizes import is_row_by_row
 from dagnorm.frontends.torch.memory import Memory
 from dagnorm.frontends.torch.operators import Operator, tensors_in
-from dagnorm.frontends.torch.rows import is_row_by_row
 from dagnorm.frontends.torch.signature import Signature
 from dagnorm.frontends.torch.state import Sandbox, own_tensors, storage_id
 from dagnorm.frontends.torch.watcher import Watcher
-from dagnorm.network.constants import Constant
+from dagnorm.network.constants import Constant, ancestry
 from dagnorm.network.dag import Dag, IntegerInput, coarsest
 from dagnorm.network.ops import Input, Node, Origin, Refused
 
-_SHAPE_ONLY = frozenset(
+_FILLS = frozenset(
     ["zero"]
     + [form.format(fill) for fill in ("zeros", "ones", "full") for form in ("new_{}", "{}_like")]
 )
@@ -82,6 +82,7 @@ class Tracer(Watcher):
         self.calls: list[Call] = []
         self.reruns: dict[Node, Rerun] = {}  # how to compute each refused node
         self.escapes: list[Node] = []
+        self.branched_on: set[int] = set()  # the integer inputs whose values Python has read
         self.pinned: dict[Constant, Tensor] = {}  # constants whose values shaped the trace
         self.live: set[Constant] = set()  # those that are looked up on their module at each use
         self.dtypes: set[torch.dtype] = set()  # that the input went through
@@ -92,15 +93,20 @@ class Tracer(Watcher):
 
     def trace(self, signature: Signature, inputs: Sequence[Tensor]) -> Dag:
         self._name_tensors()
+        self._signature = signature
         outputs = self.outputs(signature, inputs)
         return Dag(self._inputs, outputs, dtype=coarsest(self.dtypes))
 
-    def before_call(self, inputs: list[Tensor]) -> None:
-        for x in inputs:
+    def before_call(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        copies = super().before_call(inputs)
+        for index, x in enumerate(copies):
             op = Input() if x.is_floating_point() else IntegerInput()
-            self._inputs.append(Node(op, (), tuple(x.shape), Origin("", "input")))
+            self._inputs.append(
+                Node(op, (), tuple(x.shape), Origin(self._signature.name(index), "input"))
+            )
             self.memory.define(x, self._inputs[-1])
             self.dtypes.add(x.dtype)
+        return copies
 
     def read(self, tensor: Tensor) -> Value:
         """Return what a tensor holds now."""
@@ -162,9 +168,9 @@ class Tracer(Watcher):
         if name in _OVERWRITES and memory.is_patched(args[0]):
             arguments["self"] = None
         operands = _Operands(self.read, arguments)
-        batches = [] if self.compute or not operands.nodes else hollow.batches(operator, args)
+        batches = [] if self.compute or not operands.nodes else shape_only.batches(operator, args)
         if batches:
-            result = hollow.run(operator, args, kwargs, batches)
+            result = shape_only.run(operator, args, kwargs, batches)
         else:
             result = operator.op(*args, **kwargs)
         targets = operator.targets(args, kwargs)
@@ -203,12 +209,17 @@ class Tracer(Watcher):
     def _escape(self, value: Value, call: str) -> None:
         """Note that a value has been read by Python."""
         if isinstance(value, Node):
-            origin = Origin(self._path(), call)
-            masked = sum(isinstance(node.op, IntegerInput) for node in self._inputs) > 1
-            reason = refusal.ESCAPE + ", or leave out an attention mask that it inspects" * masked
-            self.escapes.append(Node(Refused(reason), (), (), origin))
             if not self.compute:  # a loop that waits for a value might never end
                 raise DagnormError("The model reads a value that was not computed.")
+            behind = ancestry([value])
+            inputs = [node for node in self._inputs if node in behind]
+            embedded = any(getattr(node.op, "reason", "") == refusal.EMBEDDING for node in behind)
+            if inputs and not embedded and all(isinstance(n.op, IntegerInput) for n in inputs):
+                # As when a model skips an attention mask of all ones. No path starts at integers.
+                self.branched_on.update(map(self._inputs.index, inputs))
+            else:
+                origin = Origin(self._path(), call)
+                self.escapes.append(Node(Refused(refusal.ESCAPE), (), (), origin))
         elif value not in self.pinned and value.names:
             self.pinned[value] = value.example.detach().clone()
 
@@ -230,7 +241,7 @@ class Tracer(Watcher):
         name, nodes = operator.name, operands.nodes
         if name in _UNINITIALISED:
             return [Constant.of(torch.zeros_like(results[0]))]
-        if name in _SHAPE_ONLY and (nodes or operands.named.get("self", 0) is None):
+        if name in _FILLS and (nodes or operands.named.get("self", 0) is None):
             return [Constant.of(results[0].clone())]
         refused = partial(self._refused, operator, operands, results)
         if operator.is_random and not (nodes and name in aten.RULES):

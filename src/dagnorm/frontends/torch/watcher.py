@@ -56,20 +56,21 @@ class Watcher:
         """Whether a registered module's call counts as one, or is followed op by op."""
         return True
 
-    def before_call(self, inputs: list[Tensor]) -> None:
-        """Note the tensors that the model is about to get."""
+    def before_call(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return the tensors that the model gets: copies, since it may write to them."""
+        return [x.clone() for x in inputs]
 
     def on_output(self, tensor: Tensor) -> Any:
         """Return what is kept of an output, which may be memory that the sandbox puts back."""
         return tensor.clone()
 
     def outputs(self, signature: Signature, inputs: Sequence[Tensor]) -> list[Any]:
-        """Run the model on copies of some inputs."""
-        copies = [x.clone() for x in inputs]
+        """Run the model, and return what `on_output` keeps of each output."""
         forwards = {module: partial(self._activation, module) for module in self.activations}
         functions = _Functions(self) if self.sees_functions else nullcontext()
         with self.sandbox.running(self._operator, forwards), functions:
-            self.unseen(self.before_call, copies)
+            copies = self.unseen(self.before_call, inputs)
+            self.sandbox.call_own_eval()
             outputs = self.unseen(with_entries, signature.call(self.sandbox.model, copies))
             return [self.unseen(self.on_output, y) for y in outputs]
 

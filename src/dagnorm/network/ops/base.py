@@ -48,6 +48,11 @@ class Node:
     def call(self) -> str:
         return self.origin.call if self.origin else ""
 
+    @property
+    def place(self) -> str:
+        """Where a user can find it, for a message."""
+        return f"{self.call} in {self.path or 'its own forward'}"
+
 
 class Edges(NamedTuple):
     """Scalar edges into some neurons of a node. The arrays are shaped (neurons, edges of each)."""

@@ -49,15 +49,15 @@ def run(
     """Return zeros in place of an operator's result, given its `batches`."""
     first = operands[0]
     if operator.name in _ENTRYWISE:
-        return first if operator.is_mutable else _zeros(first.shape, first.dtype)
+        return first if operator.is_mutable else zeros(first.shape, first.dtype)
     if operator.name == "native_batch_norm":  # its caller has checked the sizes
-        return _zeros(first.shape, first.dtype), first.new_empty(0), first.new_empty(0)
+        return zeros(first.shape, first.dtype), first.new_empty(0), first.new_empty(0)
     if operator.name == "cat":
         channels = sum(x.shape[1] for x in operands)
-        return _zeros((first.shape[0], channels, *first.shape[2:]), first.dtype)
+        return zeros((first.shape[0], channels, *first.shape[2:]), first.dtype)
     emptied = [arg[:0] if i == _BATCH_AT[operator.name] else arg for i, arg in enumerate(args)]
     result, rows = operator.op(*emptied, **kwargs), first.shape[0]
-    filled = [_zeros((rows, *part.shape[1:]), part.dtype) for part in tensors_in(result)]
+    filled = [zeros((rows, *part.shape[1:]), part.dtype) for part in tensors_in(result)]
     return filled[0] if isinstance(result, Tensor) else tuple(filled)
 
 
@@ -80,10 +80,10 @@ def _keeps_rows(name: str, args: Sequence[Any], x: Tensor) -> bool:
     return "pool" not in name or x.ndim == 4
 
 
-def _zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Mapped memory is zero without being touched."""
+def zeros(shape: Sequence[int], dtype: torch.dtype, device: Any = "cpu") -> Tensor:
+    """Return zeros. Large ones are mapped memory, which costs nothing until it is read."""
     size = math.prod(shape) * dtype.itemsize
-    if size < 2**18:
-        return torch.zeros(shape, dtype=dtype, device="cpu")
+    if size < 2**18 or str(device) != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
     memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     return torch.frombuffer(memory, dtype=dtype).view(shape)
