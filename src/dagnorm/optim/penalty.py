@@ -8,12 +8,16 @@ from torch import Tensor, nn
 
 from dagnorm.errors import DagnormError
 from dagnorm.frontends import capture
+from dagnorm.graph import symbol
 from dagnorm.graph.first_order import first_order
 from dagnorm.graph.module import GraphModule
 from dagnorm.magnitude import Magnitude
 from dagnorm.network import Network, attribution
-from dagnorm.network.batch_norms import evaluate_together
+from dagnorm.network.batch_norms import evaluate_together, scale_of
+from dagnorm.network.constants import ancestry
 from dagnorm.network.core import current_dag
+from dagnorm.network.dag import Dag
+from dagnorm.network.ops import Affine, Convolution, Linear
 from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule
 from dagnorm.network.symbol import Term
@@ -83,6 +87,41 @@ class PathPenalty:
 
     def __repr__(self) -> str:
         return f"PathPenalty({type(self.model).__name__}, base={self.base}, log={self.log})"
+
+
+@_never_compiled
+def input_mass(penalty: PathPenalty) -> Magnitude:
+    """Return the mass of the paths from the inputs, which is 0 if the model ignores them all."""
+    if penalty._network is None:
+        return symbol.masses(penalty.model.to_graph().arrays, base=1, constant=0).sum()
+    dag = current_dag(penalty._network)
+    if dag.opened and not _is_connected(dag.whole):  # its cuts count as inputs, and hide a break
+        return Magnitude()
+    single = attribution.model_dtype(dag) == torch.float32
+    return MassQuery(dag, Rule("lipschitz"), single=single, total_only=True).total()
+
+
+@_never_compiled
+def batch_normalised(penalty: PathPenalty) -> set[Tensor]:
+    """Return the weights of the layers that batch norm follows."""
+    found: set[Tensor] = set()
+    for node in current_dag(penalty._network).nodes if penalty._network else ():
+        if any(constant.function is scale_of for constant in node.op.constants):
+            while isinstance(node.op, Affine) and len(node.inputs) == 1:  # past the layer's bias
+                (node,) = node.inputs
+            if isinstance(node.op, Linear | Convolution):
+                found.update(c.function() for c in ancestry([node.op.weight]) if c.name)
+    return {weight for weight in found if weight.ndim > 1}
+
+
+def _is_connected(dag: Dag) -> bool:
+    """Whether the outputs can be reached without crossing a layer whose weights are all 0."""
+    values, reached = dag.values(), set(dag.inputs)
+    for node in dag.nodes:
+        empty = isinstance(node.op, Linear | Convolution) and not values[node.op.weight].any()
+        if not empty and not reached.isdisjoint(node.inputs):
+            reached.add(node)
+    return not reached.isdisjoint(dag.outputs)
 
 
 class _Norm(torch.autograd.Function):

@@ -1,19 +1,16 @@
 """Adam followed by a soft threshold, which gives the path penalty exact zeros."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from dagnorm.errors import DagnormError
-
-if TYPE_CHECKING:
-    from dagnorm.optim.penalty import PathPenalty
+from dagnorm.magnitude import Magnitude
+from dagnorm.optim.penalty import PathPenalty, batch_normalised, input_mass
 
 # Adam's other options, which a group may carry, with the values that switch them off.
 _OFF: dict[str, Any] = {
@@ -25,38 +22,58 @@ _OFF: dict[str, Any] = {
 _MOMENTS = {"step", "exp_avg", "exp_avg_sq"}
 
 
-def proximal_step(
+def _update(
     weight: Tensor,
     gradient: Tensor,
-    threshold: Tensor | None,
+    pull: Tensor | None,
     state: dict[str, Any],
+    group: dict[str, Any],
     *,
-    strength: float,
-    lr: float,
-    betas: tuple[float, float],
-    eps: float,
-    amsgrad: bool = False,
+    fading: bool,
+    normalised: bool,
 ) -> None:
-    """Update ``weight`` and its ``state``, which starts empty, in place.
+    """Update ``weight`` and its ``state`` in place. ``pull`` is ``strength · ∂penalty/∂|w|``.
 
     With Adam's corrected moments m and v and the step size ``η = lr / (√v + ε)``, this is
-    ``w ← soft(w − η m, η · strength · threshold)``: the proximal map in Adam's own metric, so
-    its fixed points are the stationary points of the penalised objective.
+    ``w ← soft(w − η m, η · pull)``: the proximal map in Adam's own metric, so its fixed points
+    are the stationary points of the penalised objective.
+
+    ``fading`` says that the outputs now move less than the inputs do, and ``normalised`` that batch
+    norm follows this weight's layer.
     """
     if not state:
         state.update(step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
     state["step"] += 1
-    mean, square = state["exp_avg"], state["exp_avg_sq"]
-    mean.lerp_(gradient, 1 - betas[0])
-    square.mul_(betas[1]).addcmul_(gradient, gradient, value=1 - betas[1])
-    if amsgrad:
+    (beta1, beta2), mean, square = group["betas"], state["exp_avg"], state["exp_avg_sq"]
+    mean.lerp_(gradient, 1 - beta1)
+    square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+    if pull is not None:
+        # The pull has momentum and counts in v, as it would with the penalty in the loss. From the
+        # gradient alone, η would be huge for a model that fits well, and one step would erase it.
+        pull = pull.clamp_(max=torch.finfo(pull.dtype).max ** 0.5 / 2)
+        square.addcmul_(pull, pull, value=1 - beta2)
+        if "pull_avg" not in state:
+            state["pull_avg"] = torch.zeros_like(weight)
+        pull = state["pull_avg"].lerp_(pull, 1 - beta1) / (1 - beta1 ** state["step"])
+    if group["amsgrad"]:
         square = state["max_exp_avg_sq"] = square.maximum(state.get("max_exp_avg_sq", square))
-    correction = math.sqrt(1 - betas[1] ** state["step"])
-    scale = square.sqrt().add_(eps * correction)
-    weight.addcdiv_(mean, scale, value=-lr * correction / (1 - betas[0] ** state["step"]))
-    if threshold is not None and lr * strength > 0:
-        reach = torch.div(threshold, scale, out=scale).mul_(lr * correction * strength)
-        weight.sub_(weight.clamp(-reach, reach))
+    scale = square.div(1 - beta2 ** state["step"]).sqrt_().add_(group["eps"])
+    if pull is not None:
+        scale = scale.maximum(pull)  # v lags when the strength rises; no threshold exceeds lr
+    weight.addcdiv_(mean, scale, value=-group["lr"] / (1 - beta1 ** state["step"]))
+    if pull is not None:
+        threshold = torch.div(pull, scale, out=scale)
+        if fading:
+            # v remembers the larger pull of the past, and would hold a dying model just above
+            # zero, where no error is raised. What the loss does not defend goes at full speed.
+            threshold.masked_fill_(pull > 10 * gradient.abs().maximum(mean.abs()), 1)
+        threshold.mul_(group["lr"])
+        if normalised:
+            # Batch norm undoes any scaling of a channel's weights, so the loss does not resist
+            # until the last of them is gone. Keep the largest.
+            largest = weight.abs().amax(tuple(range(1, weight.ndim)), keepdim=True)
+            threshold = threshold.minimum(largest / 2)
+        weight.sub_(weight.clamp(-threshold, threshold))
 
 
 class ProximalAdam(Optimizer):
@@ -67,7 +84,13 @@ class ProximalAdam(Optimizer):
     scale, gets the penalty's gradient instead. ``strength``, ``lr``, ``betas`` and ``eps`` can
     differ between parameter groups. A group may also set Adam's ``weight_decay``,
     ``decoupled_weight_decay``, ``amsgrad`` and ``maximize``, which negates the loss alone.
+
+    For a classifier, use ``log=True`` in the penalty, and raise the strength from 0 to 0.05 over
+    the first third of training. A step that leaves no path from an input to an output raises
+    `DagnormError`.
     """
+
+    _input_mass: Magnitude | None = None
 
     def __init__(
         self,
@@ -79,7 +102,7 @@ class ProximalAdam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
     ) -> None:
-        if not hasattr(penalty, "thresholds"):
+        if not isinstance(penalty, PathPenalty):
             raise DagnormError(
                 f"penalty must be a PathPenalty, not {type(penalty).__name__}. "
                 "Pass PathPenalty(model, example) itself, without calling it."
@@ -105,7 +128,7 @@ class ProximalAdam(Optimizer):
         """Resume this optimiser, or Adam or AdamW, whose groups keep their present strength."""
         groups, states = state_dict["param_groups"], state_dict["state"].values()
         if not all({"betas", "eps"} <= group.keys() for group in groups) or any(
-            state and state.keys() - {"max_exp_avg_sq"} != _MOMENTS for state in states
+            state and state.keys() - {"max_exp_avg_sq", "pull_avg"} != _MOMENTS for state in states
         ):
             raise DagnormError(
                 "This is not the state of ProximalAdam, Adam or AdamW. Start a new optimiser."
@@ -124,6 +147,8 @@ class ProximalAdam(Optimizer):
             loss = None if closure is None else closure()
         active = [(p, g) for g in self.param_groups for p in g["params"] if p.grad is not None]
         thresholds, slopes = self._penalty_terms([p for p, g in active if g["strength"] > 0])
+        fading = bool(thresholds) and self._sensitivity() < 1
+        normalised = batch_normalised(self.penalty) if thresholds else set()
         for parameter, group in active:
             group, gradient = _OFF | group, parameter.grad.to_dense()
             if group["maximize"]:
@@ -134,10 +159,30 @@ class ProximalAdam(Optimizer):
                 gradient = gradient.add(parameter, alpha=group["weight_decay"])
             if parameter in slopes:
                 gradient = gradient.add(slopes[parameter], alpha=group["strength"])
-            settings = {name: group[name] for name in ("strength", "lr", "betas", "eps", "amsgrad")}
-            state = self.state[parameter]
-            proximal_step(parameter, gradient, thresholds.get(parameter), state, **settings)
+            pulled = parameter in thresholds and group["strength"] > 0
+            pull = thresholds[parameter] * group["strength"] if pulled else None
+            cases = {"fading": fading, "normalised": parameter in normalised}
+            _update(parameter, gradient, pull, self.state[parameter], group, **cases)
+        if any(p in thresholds and g["lr"] * g["strength"] > 0 for p, g in active):
+            self._check_connected(max(self.state[p]["step"] for p, _ in active))
         return loss
+
+    def _sensitivity(self) -> Magnitude:
+        """Return the mass of the paths from the inputs, as of the last step."""
+        if self._input_mass is None:
+            self._input_mass = input_mass(self.penalty)
+        return self._input_mass
+
+    def _check_connected(self, step: int) -> None:
+        self._input_mass = input_mass(self.penalty)
+        if not self._input_mass:
+            strength = max(group["strength"] for group in self.param_groups)
+            remedy = "" if self.penalty.log else ", or use PathPenalty(..., log=True) with 0.05"
+            raise DagnormError(
+                f"After step {step:,} no path is left from the input to the output, so the model "
+                f"ignores its input. The strength {strength:g} is too high. Start again from "
+                f"earlier weights with a lower one{remedy}."
+            )
 
     def _penalty_terms(
         self, penalised: list[Tensor]
