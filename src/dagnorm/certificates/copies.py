@@ -31,7 +31,7 @@ NOT_NEW = (
 _TOLERATED_SHARE = 0.05  # Real tables hold a few records that were entered twice.
 _FEWEST_ORIGINALS = 32  # Fewer distinct rows may be the levels of one category,
 _FEWEST_CONTINUOUS = 12  # unless an input is continuous.
-_STREAM_ROWS, _TABLE_ROWS, _SHARD_ROWS = 2**14, 2**16, 256  # the distinct rows that are examined
+_STREAM_ROWS, _TABLE_ROWS, _SHARD_ROWS = 2**13, 2**16, 256  # the distinct rows that are examined
 _MOST_COLUMNS = 64
 _OPENING, _DIFFERENT = 16, 12
 _HASH_BITS = 48
@@ -67,7 +67,7 @@ class CopyFinder:
         self._rows += len(hashes)
         self._checksum = (self._checksum + int(hashes.sum())) % 2**64
         if len(kept := np.flatnonzero(hashes <= self._highest)):
-            cells = _cells(inputs[kept], labels[kept])
+            cells = _cells(inputs.take(kept, axis=0), labels[kept])
             self._parts.append((hashes[kept], np.ones(len(kept), np.int64), cells))
             self._kept += len(kept)
         if self._kept > self._limit or len(self._parts) > 1000:
@@ -111,7 +111,7 @@ class CopyFinder:
                 _, first, which = np.unique(hashes[kept], return_index=True, return_inverse=True)
                 counts[kept[first]] = np.bincount(which, counts[kept])
                 kept = kept[first]
-            self._parts, self._kept = [(hashes[kept], counts[kept], cells[kept])], 0
+            self._parts, self._kept = [(hashes[kept], counts[kept], cells.take(kept, axis=0))], 0
         return self._parts[0]
 
     def _telling(self) -> bool:

@@ -30,6 +30,7 @@ from dagnorm.network.dag import IntegerInput, refuse_opened
 _REMEDY = "Certify it on rows that it has not seen, with sample='holdout'."
 _THRESHOLDS: dict[str | None, float] = {"sigmoid": 0.5, "log_sigmoid": math.log(0.5)}
 _GROUP_SCALARS, _GROUP_BATCHES = 2**22, 128
+_EXACT_ROWS = 3000  # More float64 activations than this outgrow the processor's cache.
 
 
 class NetworkPredictor(Predictor):
@@ -133,7 +134,9 @@ class NetworkPredictor(Predictor):
         return _forward(self._model, batch.X, self._device, dtype)
 
     def _run_exactly(self, batch: Batch) -> Any:
-        return _forward(self._exact, batch.X, None, torch.float64) + self._logit_shift
+        parts = np.array_split(batch.X, len(batch.X) // _EXACT_ROWS + 1)
+        outputs = torch.cat([_forward(self._exact, rows, None, torch.float64) for rows in parts])
+        return outputs + self._logit_shift
 
 
 def with_norm(model: Any) -> NetworkPredictor:
