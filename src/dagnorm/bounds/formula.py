@@ -4,9 +4,11 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
+from dataclasses import fields, is_dataclass
 from typing import Any, ParamSpec, Protocol
 
 from dagnorm.bounds.rounding import above, text_above
+from dagnorm.magnitude import Magnitude
 
 Terms = dict[str, float]
 P = ParamSpec("P")
@@ -28,6 +30,20 @@ def total(terms: Terms) -> float:
 def finite(value: float) -> float | None:
     """Return a bound as strict JSON holds it: None for infinity."""
     return None if value == math.inf else value
+
+
+def to_plain(value: Any) -> Any:
+    """Return a record as values that strict JSON can hold, with None for ``inf``."""
+    match value:
+        case Magnitude():
+            return value.to_json()
+        case dict():
+            return {name: to_plain(item) for name, item in value.items()}
+        case tuple():
+            return [to_plain(item) for item in value]
+    if is_dataclass(value):
+        return {item.name: to_plain(getattr(value, item.name)) for item in fields(value)}
+    return finite(value)
 
 
 def spelled(terms: Terms) -> str:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from dagnorm.bounds import inverse, means, paper, sharper
 from dagnorm.bounds.arguments import check_delta, count
-from dagnorm.bounds.formula import Formula, Terms, finite, total
+from dagnorm.bounds.formula import Formula, Terms, to_plain, total
 from dagnorm.errors import DagnormError
-from dagnorm.magnitude import Magnitude
 
 # Each number that is given needs one of each group beside it, or it would go unused.
 _NEEDS = {
@@ -41,33 +41,16 @@ _CLASHES = [
 ]
 
 
-@dataclass(frozen=True)
-class Query:
+class Query(SimpleNamespace):
     """The options of ``dagnorm bound``, by the same names. None is a number not given."""
-
-    delta: float = 0.05
-    d: int | None = None
-    n: int | None = None
-    risk: float | None = None
-    norm: Magnitude | None = None
-    base: float | None = None
-    depth: int | None = None
-    classes: int | None = None
-    margin: float | None = None
-    training_risk: float | None = None
-    bits: int | None = None
-    barron_norm: Magnitude | None = None
-    relus: int | None = None
-    width: int | None = None
-    blocks: int | None = None
-    lam: float | None = None
-    holdout_risk: float | None = None
-    loss_variance: float | None = None
-    label_variance: float | None = None
 
     @property
     def largest_loss(self) -> float:
         return 0.5 if self.classes is None else 1.0
+
+    @property
+    def norm_base(self) -> float:
+        return 3 if self.base is None else self.base
 
 
 @dataclass(frozen=True)
@@ -78,10 +61,6 @@ class Answer:
     value: float
     vacuous: bool
     terms: Terms
-
-    def to_json(self) -> dict[str, Any]:
-        terms = {name: finite(term) for name, term in self.terms.items()}
-        return asdict(self) | {"value": finite(self.value), "terms": terms}
 
 
 @dataclass(frozen=True)
@@ -99,7 +78,7 @@ class Need:
 class Plan:
     """The answers to a `Query`. Each bound takes the whole of δ, and stands on its own."""
 
-    query: Query
+    given: dict[str, Any]
     least_lambda: float | None
     bounds: dict[str, Answer]
     r2: float | None
@@ -107,15 +86,7 @@ class Plan:
     notes: list[str]
 
     def to_json(self) -> dict[str, Any]:
-        given = {name: value for name, value in vars(self.query).items() if value is not None}
-        return {
-            "given": {k: v.to_json() if isinstance(v, Magnitude) else v for k, v in given.items()},
-            "least_lambda": self.least_lambda,
-            "bounds": {name: answer.to_json() for name, answer in self.bounds.items()},
-            "r2": self.r2,
-            "needs": [asdict(need) for need in self.needs],
-            "notes": self.notes,
-        }
+        return to_plain(self)
 
 
 @dataclass(frozen=True)
@@ -127,10 +98,10 @@ class _Bound:
     terms: Callable[..., Terms]
 
 
-def plan(query: Query) -> Plan:
+def plan(q: Query) -> Plan:
     """Evaluate each bound whose numbers are given, and invert it if there is a target risk."""
-    _check(query)
-    q: Any = query
+    given = {name: value for name, value in vars(q).items() if value is not None}
+    _check(q, {*given})
     relus = q.relus if q.blocks is None else paper.densenet_relus(width=q.width, blocks=q.blocks)
     listed = [*_by_norm(q), *_by_mean(q)]
     if relus is not None and q.d is not None:
@@ -138,13 +109,15 @@ def plan(query: Query) -> Plan:
 
     def answer(quantity: str, terms: Terms) -> Answer:
         value = total(terms) if len(terms) > 1 else sum(terms.values())
-        return Answer(quantity, value, value >= query.largest_loss, terms)
+        return Answer(quantity, value, value >= q.largest_loss, terms)
 
     answers = {}
     if relus is not None:
         answers["approximation"] = answer("least risk", _theorem_1(q, relus=relus))
     if q.n is not None:
-        answers |= {name: answer("Rademacher", terms) for name, terms in _theorem_5(q)}
+        if q.norm is not None and q.classes is None and q.norm_base >= 3:
+            complexity = paper.rademacher(q.norm, d=q.d, n=q.n)
+            answers["rademacher"] = answer("Rademacher", {"complexity": complexity})
         answers |= {bound.name: answer(bound.quantity, bound.terms(n=q.n)) for bound in listed}
 
     needs: list[Need] = []
@@ -157,14 +130,13 @@ def plan(query: Query) -> Plan:
     if len(used - {"approximation", "rademacher"}) > 1:
         notes.append("Each bound takes all of delta. To quote the best, split delta among them.")
     least_lambda = None if q.d is None else paper.least_lambda(q.d)
-    return Plan(query, least_lambda, answers, _r2(q), needs, notes)
+    return Plan(given, least_lambda, answers, _r2(q), needs, notes)
 
 
-def _check(query: Query) -> None:
+def _check(query: Query, given: set[str]) -> None:
     def flags(names: str) -> str:
         return " or ".join(f"--{name.replace('_', '-')}" for name in names.split())
 
-    given = {name for name, value in vars(query).items() if value is not None}
     if given == {"delta"}:
         raise DagnormError(
             "Give --norm, --barron-norm or --holdout-risk, as in: dagnorm bound --norm 6 --d 11 "
@@ -196,24 +168,15 @@ def _check(query: Query) -> None:
         raise DagnormError("At a base up to 1.2071 only the depth-aware bound holds. Add --depth.")
 
 
-def _base(q: Any) -> float:
-    return 3 if q.base is None else q.base
-
-
-def _theorem_1(q: Any, *, relus: int) -> Terms:
+def _theorem_1(q: Query, *, relus: int) -> Terms:
     return {"approximation": paper.approximation(q.barron_norm, relus=relus)}
 
 
-def _theorem_3(q: Any, **more: int) -> Callable[..., Terms]:
+def _theorem_3(q: Query, **more: int) -> Callable[..., Terms]:
     return partial(paper.a_priori.terms, q.barron_norm, d=q.d, delta=q.delta, lam=q.lam, **more)
 
 
-def _theorem_5(q: Any) -> Iterator[tuple[str, Terms]]:
-    if q.norm is not None and q.classes is None and _base(q) >= 3:
-        yield "rademacher", {"complexity": paper.rademacher(q.norm, d=q.d, n=q.n)}
-
-
-def _by_norm(q: Any) -> Iterator[_Bound]:
+def _by_norm(q: Query) -> Iterator[_Bound]:
     """A norm grows with its base, so it also serves each bound that asks for a smaller base."""
     if q.norm is None:
         return
@@ -228,17 +191,17 @@ def _by_norm(q: Any) -> Iterator[_Bound]:
 
         return _Bound(name, "risk" if measured else "gap", terms)
 
-    if _base(q) >= 3 and not margins:
+    if q.norm_base >= 3 and not margins:
         yield bound("a_posteriori", paper.a_posteriori)
-    if _base(q) > sharper.LEAST_BASE:
+    if q.norm_base > sharper.LEAST_BASE:
         by_base = sharper.base_aware_margin if margins else sharper.base_aware
-        yield bound("base_aware", by_base, base=_base(q))
+        yield bound("base_aware", by_base, base=q.norm_base)
     if q.depth is not None:
         by_depth = sharper.depth_aware_margin if margins else sharper.depth_aware
         yield bound("depth_aware", by_depth, depth=q.depth)
 
 
-def _by_mean(q: Any) -> Iterator[_Bound]:
+def _by_mean(q: Query) -> Iterator[_Bound]:
     largest = q.largest_loss
 
     def inverted_kl(risk: float, bits: int, n: int) -> Terms:
@@ -258,7 +221,7 @@ def _by_mean(q: Any) -> Iterator[_Bound]:
         yield _Bound("bernstein", "risk", bernstein)
 
 
-def _r2(q: Any) -> float | None:
+def _r2(q: Query) -> float | None:
     """The kl bound and the variance take half of δ each."""
     if q.label_variance is None:
         return None
@@ -283,7 +246,7 @@ def _rows_need(bound: _Bound, risk: float, note: str = "") -> Need:
     return _need(bound.name, "rows", least, lambda n: bound.terms(n=n), note)
 
 
-def _size_needs(q: Any, relus: int | None) -> Iterator[Need]:
+def _size_needs(q: Query, relus: int | None) -> Iterator[Need]:
     """Yield the ReLUs and blocks that Theorem 1 needs, and those that Theorem 3 needs."""
 
     def sizes(bound: str, terms: Callable[..., Terms], **sample: Any) -> Iterator[Need]:

@@ -6,9 +6,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from dagnorm.bounds.formula import to_plain
 from dagnorm.certificates.display import bound_blocks, describe
 from dagnorm.certificates.projection import rows_to_beat_a_constant
-from dagnorm.certificates.records import Findings, from_plain, to_plain
+from dagnorm.certificates.records import Findings, from_plain
 from dagnorm.errors import DagnormError, first_line
 
 _CLIPPING = re.compile(r"Labels and predictions are clipped to \[(\S+), (\S+)\]")

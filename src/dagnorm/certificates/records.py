@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from dagnorm.bounds.formula import Terms, finite
+from dagnorm.bounds.formula import Terms, to_plain
 from dagnorm.magnitude import Magnitude
 
 Sample = Literal["holdout", "training"]
@@ -184,20 +184,6 @@ class Findings:
         """Whether anything is certified, and not merely indicative."""
         certified = (bound.status == "certified" for bound in self.bounds.values())
         return self.quantile_delta > 0 or any(certified)
-
-
-def to_plain(value: Any) -> Any:
-    """Return a record as values that strict JSON can hold, with None for ``inf``."""
-    match value:
-        case Magnitude():
-            return value.to_json()
-        case dict():
-            return {name: to_plain(item) for name, item in value.items()}
-        case tuple():
-            return [to_plain(item) for item in value]
-    if is_dataclass(value):
-        return {item.name: to_plain(getattr(value, item.name)) for item in fields(value)}
-    return finite(value)
 
 
 def from_plain(value: Any, kind: Any) -> Any:

@@ -100,12 +100,11 @@ def bound(
       dagnorm bound --holdout-risk 0.01 --n 1000
     """
     options = {name: value for name, value in locals().items() if name != "as_json"}
-    result = plan(Query(**options))
-    deliver(_describe(result), result, as_json=as_json)
+    result = plan(query := Query(**options))
+    deliver(_describe(query, result), result, as_json=as_json)
 
 
-def _describe(result: Plan) -> Document:
-    query = result.query
+def _describe(query: Query, result: Plan) -> Document:
     bounds = [
         (
             _TITLES[name],
@@ -123,13 +122,13 @@ def _describe(result: Plan) -> Document:
     if needs:
         header = ("bound", "number of", "needed", "terms there")
         blocks.append(Table(f"For a risk of {text_above(query.risk, 6)}", needs, header))
-    blocks.append(Items("Notes", _notes(result)))
+    blocks.append(Items("Notes", _notes(query, result)))
     verdict = f"Each holds with probability 1 - delta, at delta = {text_above(query.delta, 6)}."
     return Document("Bounds", verdict, blocks)
 
 
-def _notes(result: Plan) -> list[str]:
-    query, notes = result.query, [need.note for need in result.needs if need.note]
+def _notes(query: Query, result: Plan) -> list[str]:
+    notes = [need.note for need in result.needs if need.note]
     if query.label_variance is not None:
         known = "is not certified" if result.r2 is None else f"is at least {text_below(result.r2)}"
         notes.append(f"R² {known}, with delta split between the kl bound and the variance.")
