@@ -39,7 +39,7 @@ def to_plain(value: Any) -> Any:
             return value.to_json()
         case dict():
             return {name: to_plain(item) for name, item in value.items()}
-        case tuple():
+        case tuple() | list():
             return [to_plain(item) for item in value]
     if is_dataclass(value):
         return {item.name: to_plain(getattr(value, item.name)) for item in fields(value)}
