@@ -1,6 +1,7 @@
 """The ReLU network inside a model that has gates, normalisation or attention."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -244,3 +245,55 @@ def test_where_drops_a_nan_that_it_does_not_choose():
     mask = torch.zeros(2, 2).masked_fill(dead, -math.inf)
     net = opened(lifted(lambda x: (x + mask).softmax(-1).masked_fill(dead, 0)), (2, 2))
     assert net(torch.zeros(1, 2, 2)).tolist() == [[[0.5, 0.5], [0, 0]]]
+
+
+@pytest.mark.parametrize("bias", [None, torch.linspace(-1, 2, 25).view(5, 5)])
+def test_attention_has_one_norm_wherever_its_scale_stands(bias):
+    def norm(attend):
+        def forward(m, x):
+            return attend(*((x @ w.T)[:, None] for w in (m.A, m.B, m.C)), m.bias)
+
+        model = Forward(forward, **matrices((4, 3), (4, 3), (4, 3)), bias=bias)
+        return float(dn.path_norm(opened(model, (5, 3))))
+
+    def spelled(on_q, on_k, on_scores):
+        def attend(q, k, v, b):
+            scores = (q * on_q) @ (k * on_k).mT * on_scores
+            return (scores if b is None else scores + b).softmax(-1) @ v
+
+        return attend
+
+    scales = (0.5, 1, 1), (0.5**0.5, 0.5**0.5, 1), (1, 1, 0.5)
+    fused = norm(F.scaled_dot_product_attention)
+    assert [norm(spelled(*scale)) for scale in scales] == approx([fused] * 3)
+
+
+def test_layer_norm_has_one_norm_whether_fused_or_spelled_out():
+    def spelled(x):
+        centred = x - x.mean(-1, keepdim=True)
+        return centred / (centred.pow(2).mean(-1, keepdim=True) + 1e-5).sqrt()
+
+    for function in spelled, lambda x: F.layer_norm(x, (4,)):
+        check(lifted(function), (4,), 4 + 4, ["normalisation"])
+
+
+def test_heads_that_share_their_keys_count_them_once():
+    def attend(x, repeats):
+        k = x[:, :1].repeat(1, repeats, 1, 1)
+        return F.scaled_dot_product_attention(x[:, 1:], k, k, enable_gqa=True)
+
+    for repeats in 1, 2:
+        check(lifted(partial(attend, repeats=repeats)), (3, 2, 4), 16 + 8 + 16, ["attention"])
+
+
+def test_a_mask_from_an_integer_input_hides_no_learned_bias_and_has_no_mass():
+    def norm(masked):
+        def forward(m, x, mask):
+            return (x @ x.mT + masked(m.bias, mask[:, None])).softmax(-1) @ x
+
+        model = Forward(forward, bias=torch.full((2, 2), 3.0))
+        return dn.path_norm(opened(model, (torch.ones(1, 2, 4), torch.tensor([[1, 0]]))))
+
+    wanted = norm(lambda bias, mask: bias)
+    assert norm(lambda bias, mask: torch.where(mask.bool(), bias, -1e9)) == wanted
+    assert norm(lambda bias, mask: bias + (1.0 - mask) * -1e9) == wanted

@@ -1,20 +1,21 @@
 """Opening a model at the ops that have no path norm, which leaves the ReLU network inside it.
 
-A bounded gate passes its operand on. Any other such op is cut: its operands become outputs, and
-its result an input. Both front ends hand over a DAG that still holds its refused nodes.
+A product with a bounded gate passes its other operand on. Any other such op is *cut*: its operands
+become outputs, and its result an input. docs/opening.md states the rules. They are written so that
+a fused op and its spelled-out form, as an exporter writes it, give the same network.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, Literal
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, cast
 
 import torch
 
 from dagnorm.errors import DagnormError, notify
 from dagnorm.frontends.common import moves, refusal
-from dagnorm.frontends.common.gates import Gated, gated
+from dagnorm.frontends.common.gates import gated
 from dagnorm.frontends.common.rerun import Rerun, computable
-from dagnorm.network.constants import Constant
+from dagnorm.network.constants import Constant, constants_in
 from dagnorm.network.dag import Dag, IntegerInput, Opening
 from dagnorm.network.final import final_softmaxes, without_softmax
 from dagnorm.network.ops import (
@@ -27,6 +28,7 @@ from dagnorm.network.ops import (
     Refused,
     Reshape,
     Softmax,
+    Stencil,
 )
 
 Unsupported = Literal["refuse", "open"]
@@ -56,15 +58,17 @@ def scaled_and_shifted(
 def opened_or_refused(
     dag: Dag, also: Iterable[Node], reruns: Mapping[Node, Rerun], *, opens: bool
 ) -> Dag:
-    """Refuse what has no path norm, or if it ``opens``, open the network there."""
-    if not opens:
-        final = final_softmaxes(dag)
-        refusal.refuse(
-            [n for n in (*dag.nodes, *also) if isinstance(n.op, Refused) and n not in final]
-        )
+    """Refuse the ops that have no path norm, or if it ``opens``, open the network there.
+
+    The nodes in ``also`` are refused in any case. A DAG that needs no opening is returned as it is.
+    """
+    final = final_softmaxes(dag)
+    refused = [node for node in dag.nodes if isinstance(node.op, Refused) and node not in final]
+    refusal.refuse([*(n for n in refused if not (opens and refusal.can_be_cut(n))), *also])
+    if not refused and not any(isinstance(node.op, IntegerInput) for node in dag.inputs):
         return dag
-    if (opened := _open_dag(dag, also)) is not dag:
-        opened.whole = computable(dag, reruns)
+    opened = _opened(_with_biases_unmasked(dag, reruns))
+    opened.whole = computable(dag, reruns)
     return opened
 
 
@@ -78,45 +82,78 @@ def measured_part(dag: Dag) -> Dag:
     return stripped
 
 
-def _open_dag(dag: Dag, also: Iterable[Node]) -> Dag:
-    """Return the opened network, or the same DAG if it needs no opening.
+def _with_biases_unmasked(dag: Dag, reruns: Mapping[Node, Rerun]) -> Dag:
+    """Read ``where(mask, learned bias, −∞)`` before a softmax as the bias, as T5 needs."""
+    biases = {}
+    for node in _scores(dag) & reruns.keys():
+        rerun = reruns[node]
+        learned = [c for c in constants_in([*rerun.arguments.values()]) if c.trainable]
+        if len(learned) == 1 and set(rerun.dtypes.values()) == {torch.bool}:
+            biases[node] = Node(Affine((), learned[0]), (), node.shape, node.origin)
+    return dag.replacing(biases) if biases else dag
 
-    What cannot be cut is refused, along with the refused nodes in ``also``.
-    """
-    final = final_softmaxes(dag)
-    refused = [node for node in dag.nodes if isinstance(node.op, Refused) and node not in final]
-    refusal.refuse([*(node for node in refused if not refusal.can_be_cut(node)), *also])
-    integers = [node for node in dag.inputs if isinstance(node.op, IntegerInput)]
-    if not refused and not integers:
-        return dag
-    gates = {node: gate for node in refused if (gate := gated(node))}
-    cuts = _Cuts(dag.nodes, {*integers, *refused} - gates.keys())
-    kept, absorbed, operands = _reached(dag, cuts, gates)
+
+def _opened(dag: Dag) -> Dag:
+    final, scores = final_softmaxes(dag), _scores(dag)
+    places = [n for n in dag.nodes if isinstance(n.op, Refused | IntegerInput) and n not in final]
+    gates = {node: gate for node in places if (gate := gated(node))}
+    cuts = _Cuts(dag.nodes, set(places) - gates.keys())
+
+    # Going backward, find the nodes that stay, those inside the cuts, and the new outputs.
+    kept, absorbed = {*dag.outputs, *(set(dag.inputs) - cuts.nodes)}, set[Node]()
+    operands: set[Node] = set()
+    scales: dict[Node, float] = {}
+    for node in reversed(dag.nodes):
+        read: list[Node] = []
+        if node in absorbed or (node in kept and node in cuts.nodes):
+            absorbed |= {node, *(source for source in node.inputs if source in cuts.inside)}
+            read = [source for source in node.inputs if source not in cuts.inside]
+            kind = cuts.opening(node).kind
+            if kind == "attention" or (kind == "product" and node in scores):
+                read, factors = [_unscaled(n)[0] for n in read], [_unscaled(n)[1] for n in read]
+                scales[node] = math.prod(factors) if kind == "product" else 1.0
+            elif kind == "normalisation":
+                read = list(map(_uncentred, read))
+        if node in kept and node in gates:
+            kept.add(gates[node].operand)
+            read = gates[node].arguments
+        elif node in kept and node not in cuts.nodes:
+            kept.update(n for n in node.inputs if not (node in scores and cuts.is_mask(n)))
+        operands.update(map(_unmoved, read))
+        kept.update(map(_unmoved, read))
 
     copies: dict[Node, Node] = {}
-    scores = _scores(dag)
+    starts = []
     for node in filter(kept.__contains__, dag.nodes):
+        op, inputs = node.op, [copies.get(source) for source in node.inputs]
         if node in cuts.nodes:
-            copies[node] = Node(Input(), (), node.shape, node.origin)
+            starts.append(Node(Input(), (), node.shape, node.origin))
+            op, inputs = Affine((scales.get(node, 1.0),)), [starts[-1]]
+            if scales.get(node, 1.0) == 1:
+                copies[node] = starts[-1]
+                continue
         elif node in gates:
             passed = moves.with_rank(copies[gates[node].operand], len(node.shape))
             passed.origin = passed.origin or node.origin
-            copies[node] = Node(Affine((gates[node].bound,)), (passed,), node.shape, node.origin)
-        else:
-            op = _unmasked(node.op) if node in scores else node.op
-            copies[node] = Node(
-                op, tuple(map(copies.__getitem__, node.inputs)), node.shape, node.origin
-            )
+            op, inputs = Affine((gates[node].bound,)), [passed]
+        elif node in scores and isinstance(op, Affine):
+            inputs = [None if cuts.is_mask(n) else copies[n] for n in node.inputs]
+            op = _unmasked(op, inputs)
+        copies[node] = Node(op, tuple(filter(None, inputs)), node.shape, node.origin)
 
     counted = set(map(_unmoved, dag.outputs))
     more = [node for node in dag.nodes if node in operands and node not in counted]
-    places = [node for node in dag.nodes if node in absorbed or (node in gates and node in kept)]
+    openings = {}
+    for node in places:
+        if node in gates and node in kept:
+            openings[node] = Opening("gate", node.call, node.path)
+        elif node in absorbed and (node in kept or cuts.inside[node]):
+            openings.setdefault(cuts.group(node), cuts.opening(node))
     return Dag(
         [copies[node] for node in dag.inputs if node not in cuts.nodes],
         [copies[node] for node in (*dag.outputs, *more)],
-        cuts=[copy for node, copy in copies.items() if node in cuts.nodes],
-        opened=list(_openings(places, cuts, kept)),
-        whole=dag,
+        cuts=starts,
+        opened=list(openings.values()),
         dtype=dag.dtype,
     )
 
@@ -143,6 +180,18 @@ class _Cuts:
                 self._joined.update(dict.fromkeys({*behind, self.group(sibling)} - {node}, node))
             elif alone and len(behind) < 2 and not _stands_apart(node):
                 self.inside[node] = next(iter(behind), None)
+        members: dict[Node, list[Node]] = {}
+        for node in filter(cuts.__contains__, nodes):
+            members.setdefault(self.group(node), []).append(node)
+        self._openings = {last: _named(group) for last, group in members.items()}
+
+    def is_mask(self, node: Node) -> bool:
+        """Whether a node follows from integer inputs alone."""
+        return node in self.inside and self.inside[node] is None
+
+    def opening(self, node: Node) -> Opening:
+        """Describe the cut that a node lies inside."""
+        return self._openings.get(self.group(self.inside[node] or node), Opening("other", "", ""))
 
     def group(self, cut: Node) -> Node:
         """Return the last of the cuts that are one with this."""
@@ -160,32 +209,38 @@ def _stands_apart(node: Node) -> bool:
     return own or any(constant.trainable for constant in node.op.constants)
 
 
-def _reached(
-    dag: Dag, cuts: _Cuts, gates: dict[Node, Gated]
-) -> tuple[set[Node], set[Node], set[Node]]:
-    """Return the nodes of the opened network, those inside its cuts, and its new outputs."""
-    kept, absorbed = {*dag.outputs, *(set(dag.inputs) - cuts.nodes)}, set[Node]()
-    operands: set[Node] = set()
-    for node in reversed(dag.nodes):
-        read: Sequence[Node] = ()
-        if node in absorbed or (node in kept and node in cuts.nodes):
-            absorbed |= {node, *(source for source in node.inputs if source in cuts.inside)}
-            read = [source for source in node.inputs if source not in cuts.inside]
-        if node in kept and node in gates:
-            kept.add(gates[node].operand)
-            read = gates[node].arguments
-        elif node in kept and node not in cuts.nodes:
-            kept.update(node.inputs)
-        operands.update(map(_unmoved, read))
-        kept.update(map(_unmoved, read))
-    return kept, absorbed & cuts.nodes, operands
-
-
 def _unmoved(node: Node) -> Node:
     """Look through changes of shape, so that an operand counts once however it is read."""
     while isinstance(node.op, Reshape | Permute):
         node = node.inputs[0]
     return node
+
+
+def _unscaled(node: Node) -> tuple[Node, float]:
+    """Look through what belongs to attention: its fixed scale, and repeats of shared heads."""
+    scale = 1.0
+    while len((node := _unmoved(node)).inputs) == 1:
+        op, (source,) = node.op, node.inputs
+        if isinstance(op, Affine) and op.shift is None and not op.constants:
+            scale *= cast(float, op.scales[0])
+        elif not (
+            isinstance(op, Stencil)
+            and op.copies
+            and set(op.taps.line) == set(range(source.shape[op.axis]))
+        ):
+            break
+        node = source
+    return node, scale
+
+
+def _uncentred(node: Node) -> Node:
+    """Look through ``x − mean(x)``, which belongs to the normalisation that reads it."""
+    if getattr((node := _unmoved(node)).op, "scales", None) != (1, -1) or node.op.uses_constant:
+        return node
+    x, mean = map(_unmoved, node.inputs)
+    while isinstance(mean.op, Stencil) and mean is not x and mean.op.taps.outputs == 1:
+        mean = _unmoved(mean.inputs[0])
+    return x if mean is x else node
 
 
 def _scores(dag: Dag) -> set[Node]:
@@ -198,21 +253,15 @@ def _scores(dag: Dag) -> set[Node]:
     return found
 
 
-def _unmasked(op: Any) -> Any:
-    """Leave an attention mask to the softmax, of which it is a part, and not count it as a bias."""
-    shift = op.shift if isinstance(op, Affine) else None
-    if not isinstance(shift, Constant) or not (shift.example <= _MASKED).any():
-        return op
-    return replace(op, shift=Constant.derived(lambda t: torch.where(t <= _MASKED, 0, t), shift))
+def _unmasked(op: Affine, inputs: list[Node | None]) -> Affine:
+    """Leave an attention mask to the softmax, of which it is a part, and give it no mass.
 
-
-def _openings(places: list[Node], cuts: _Cuts, kept: set[Node]) -> Iterator[Opening]:
-    groups: dict[Node, list[Node]] = {}
-    for node in places:
-        if node in kept or cuts.inside.get(node):
-            groups.setdefault(cuts.group(node), []).append(node)
-    for last, members in groups.items():
-        yield _named(members) if last in cuts.nodes else Opening("gate", last.call, last.path)
+    It is either a very low bias, or an input that follows from integers, given here as None.
+    """
+    shift, scales = op.shift, tuple(s for s, x in zip(op.scales, inputs, strict=True) if x)
+    if isinstance(shift, Constant) and (shift.example <= _MASKED).any():
+        shift = Constant.derived(lambda t: torch.where(t <= _MASKED, 0, t), shift)
+    return Affine(scales, shift)
 
 
 def _named(members: list[Node]) -> Opening:

@@ -82,8 +82,10 @@ class Initializers(dict[str, Value]):
         except UnsupportedModelError as error:
             value: Value = Node(Refused(str(error)), (), (), Origin(name, "initializer"))
         else:
-            # Exporters store the plain numbers of a model's code as initializers of rank 0 too.
-            role = self._roles.get(name, "PARAMETER" if tensor.ndim else None)
+            # Exporters store the plain numbers of a model's code as initializers too: of rank 0,
+            # or of size 1 where the file says which ones are parameters.
+            is_number = tensor.numel() == 1 if self._roles else tensor.ndim == 0
+            role = self._roles.get(name, None if is_number else "PARAMETER")
             trainable = role == "PARAMETER" and name not in self._statistics
             floats = tensor.is_floating_point()
             value = Constant.of(tensor, name if role else None, trainable=trainable and floats)

@@ -112,11 +112,20 @@ class _Functions(TorchFunctionMode):
                 watcher.unseen(watcher.on_escape, args[0], name, name in _READS_VALUES)
             elif func is functional.pad and "circular" in (*args[2:3], kwargs.get("mode")):
                 return _wrapped(args[0], args[1] if len(args) > 1 else kwargs["pad"])
+        if name == "scaled_dot_product_attention":
+            mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
+            # The fused op would hide a learned bias, which counts when attention is spelled out.
+            if mask is not None and mask.is_floating_point():
+                func = _unfused_attention
         watcher.in_function = True
         try:
             return func(*args, **kwargs)
         finally:
             watcher.in_function = False
+
+
+def _unfused_attention(*args: Any, **kwargs: Any) -> Tensor:
+    return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
 
 
 def _wrapped(x: Tensor, widths: Sequence[int]) -> Tensor:
