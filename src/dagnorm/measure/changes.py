@@ -8,14 +8,12 @@ import torch
 from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats, on_host
-from dagnorm.errors import DagnormError
 from dagnorm.graph import RELU, Graph, symbol
-from dagnorm.graph.edges import Positions, real_array
+from dagnorm.graph.edges import Positions
 from dagnorm.magnitude import Magnitude, Magnitudes, joined
 from dagnorm.measure.subject import Measurable
 from dagnorm.network import Network, singular
 from dagnorm.network.core import current_dag
-from dagnorm.network.final import final_softmaxes
 from dagnorm.network.ops import Affine, Linear, Node, Reshape
 from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule
@@ -24,7 +22,6 @@ from dagnorm.network.spectral import Lengths
 _MOST_BLOCKS = 5000  # pairs of levels that edges join; past it, the masses alone bound lengths
 _BUDGET = 2**39  # operations for singular values; past it, row and column sums serve
 _MOST_COPIES = 8  # links in a chain between the last layer and an output
-_ENTRIES_AT_ONCE = 2**23  # in the largest tensor of a batch that is evaluated
 
 
 class Change(NamedTuple):
@@ -45,9 +42,6 @@ class Changes(Protocol):
 
         It is None unless the network ends in a linear layer.
         """
-
-    def scores(self, X: object) -> Floats:
-        """Return the outputs for a batch, in float64."""
 
 
 def neuron_changes(level: Measurable, *, euclidean: bool) -> Changes:
@@ -93,9 +87,6 @@ class GraphChanges(Changes):
         if len(nodes) * len(edges.outputs) > singular.MOST_ENTRIES:
             return None
         return matrix[:, nodes].toarray(), self._change(nodes)
-
-    def scores(self, X: Any) -> Floats:
-        return np.atleast_2d(self.graph(X))
 
     def _change(self, nodes: NDArray[Any]) -> Change:
         each = self.moves[nodes]
@@ -177,24 +168,6 @@ class NetworkChanges(Changes):
         if others or not isinstance(node.op, Linear) or node.size != node.shape[-1]:
             return None
         return scale[:, None] * on_host(values[node.op.weight]), self._change(*node.inputs)
-
-    def scores(self, X: Any) -> Floats:
-        shapes = self.network.output_shapes
-        if len(shapes) > 1 or sum(size > 1 for size in shapes[0]) > 1:
-            raise DagnormError(
-                f"A radius needs one score for each class, and the outputs have the shapes "
-                f"{list(shapes)}. Choose the scores with capture(model, example, output=...)."
-            )
-        parts = X if len(self.dag.inputs) > 1 and isinstance(X, list | tuple) else [X]
-        batches = [np.atleast_1d(real_array("X", part)) for part in parts]
-        step = max(1, _ENTRIES_AT_ONCE // max(node.size for node in self.dag.nodes))
-        scores = self.network.logits if final_softmaxes(self.dag.whole) else self.network
-        with torch.no_grad():
-            found = [
-                on_host(scores(*(batch[start : start + step] for batch in batches)))
-                for start in range(0, max(1, *map(len, batches)), step)
-            ]
-        return np.concatenate(found).reshape(-1, math.prod(shapes[0]))
 
     def _change(self, *nodes: Node) -> Change:
         squares = sum((self.lengths[node] ** 2 for node in nodes), Magnitude())

@@ -3,12 +3,18 @@
 import math
 from typing import Any, Literal
 
+from dagnorm.boxes.ellipsoids import WIDEST, ellipsoid_bound
+from dagnorm.boxes.translate import program_of
 from dagnorm.errors import DagnormError
-from dagnorm.magnitude import upper_bound
+from dagnorm.magnitude import Magnitude, upper_bound
 from dagnorm.measure.changes import neuron_changes
 from dagnorm.measure.norms import swept
-from dagnorm.measure.subject import Measurable, Per, Subject, measurable
+from dagnorm.measure.subject import Measurable, Per, Subject, TensorLevel, measurable
 from dagnorm.network.rule import Rule
+
+Norm = Literal["inf", 2]
+
+_MOST_NODES = 2**13  # in a graph whose layers might all fit an ellipsoid
 
 
 def lipschitz_bound(
@@ -17,19 +23,18 @@ def lipschitz_bound(
     *,
     per: Per = None,
     tight: bool = False,
-    norm: Literal["inf", 2] = "inf",
+    norm: Norm = "inf",
 ) -> Any:
     """Return an L with ``‖f(x) − f(x′)‖₁ ≤ L ‖x − x′‖∞`` for all inputs, as a `Magnitude`.
 
     By default L is the path mass, which has parts that add up: ``per="input"`` returns the ``m_j``
     of ``‖f(x) − f(x′)‖₁ ≤ Σ m_j abs(x_j − x′_j)``, and ``per="output"`` a constant for each output.
 
-    ``tight=True`` returns the least of several bounds, with the layers' singular values among
-    them. ``norm=2`` does the same for ``‖f(x) − f(x′)‖₂ ≤ L ‖x − x′‖₂``, and is always tight.
+    ``tight=True`` returns the least of several bounds, from singular values and from a sweep of
+    ellipsoids. ``norm=2`` does the same for ``‖f(x) − f(x′)‖₂ ≤ L ‖x − x′‖₂``. It is always tight.
     """
-    if norm not in ("inf", math.inf, 2):
-        raise DagnormError(f'norm must be "inf" or 2, not {norm!r}.')
-    if not tight and norm != 2:
+    euclidean = is_euclidean(norm)
+    if not tight and not euclidean:
         return swept(subject, example, Rule("lipschitz"), False, None, per)
     if per is not None:
         raise DagnormError(
@@ -37,14 +42,30 @@ def lipschitz_bound(
         )
     network = measurable(subject, example)
     network.refuse_unbounded("A Lipschitz bound")
-    return upper_bound(_tight(network, norm) * network.softmax_slope(2 if norm == 2 else 1))
+    least = min(_by_layers(network, euclidean), _by_ellipsoids(network, euclidean))
+    return upper_bound(Magnitude(least) * network.softmax_slope(2 if euclidean else 1))
 
 
-def _tight(network: Measurable, norm: Literal["inf", 2]) -> Any:
-    """Return the least of several bounds on the logits."""
-    changes = neuron_changes(network, euclidean=norm == 2)
+def is_euclidean(norm: Norm) -> bool:
+    if norm not in ("inf", math.inf, 2):
+        raise DagnormError(f'norm must be "inf" or 2, not {norm!r}.')
+    return norm == 2
+
+
+def _by_ellipsoids(network: Measurable, euclidean: bool) -> float:
+    """Bound the logits' slope, or return infinity if the layers are too large."""
+    if isinstance(network, TensorLevel):
+        source, fits = network.dag, all(node.size <= WIDEST for node in network.dag.nodes)
+    else:
+        source, fits = network.network, len(network.network.nodes) <= _MOST_NODES  # type: ignore[assignment]
+    return ellipsoid_bound(program_of(source), euclidean=euclidean) if fits else math.inf
+
+
+def _by_layers(network: Measurable, euclidean: bool) -> Any:
+    """Bound the logits' slope by path masses and the layers' singular values."""
+    changes = neuron_changes(network, euclidean=euclidean)
     each, length = changes.outputs()
-    if norm != 2:
+    if not euclidean:
         return min(each.sum(), length * math.sqrt(len(each)))
     # The heaviest input has at least the mean mass, which often spares the sweep that finds it.
     if (each.largest() * each.sum() / changes.inputs) ** 0.5 > length:

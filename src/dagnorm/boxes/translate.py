@@ -1,0 +1,261 @@
+"""From a `Graph` or a network's DAG to a program. Linear ops are read from their `Op.edges`."""
+
+import math
+from collections import Counter, defaultdict
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from dagnorm.arrays import Floats, on_host
+from dagnorm.boxes.curves import Curve, softmax
+from dagnorm.boxes.maps import DENSE_ENTRIES, Indices, Map, Matrix, Scale, Take
+from dagnorm.boxes.program import Program
+from dagnorm.boxes.steps import Maximum, Precision, Relu, Step, Sum
+from dagnorm.errors import UnsupportedModelError
+from dagnorm.frontends.common.blanks import Blank
+from dagnorm.graph import RELU, Graph
+from dagnorm.network import ops
+from dagnorm.network.constants import Constant, not_finite
+from dagnorm.network.dag import Dag
+from dagnorm.network.ops import Node
+from dagnorm.network.ops.linear import swap_channels
+
+_LIMITS = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "tanh": (-1, 1)}
+
+
+def program_of(network: Graph | Dag, combine: Floats | None = None) -> Program:
+    """Return a program on all inputs and all outputs, each laid end to end.
+
+    The matrix ``combine`` is then applied to the outputs, exactly.
+    """
+    precision = Precision()
+    if isinstance(network, Graph):
+        output = _graph_steps(network)
+    else:
+        output, info = _Translation(network).output, torch.finfo(network.dtype)
+        # Only float16 is sure to keep its subnormal numbers. Others may flush them to zero.
+        underflow = info.tiny * (info.eps if network.dtype == torch.float16 else 1)
+        if network.dtype != torch.float64:
+            precision = Precision(info.eps / 2, underflow, info.max)
+    return Program(output if combine is None else Sum.of(output, Matrix(combine)), precision)
+
+
+def _graph_steps(graph: Graph) -> Step:
+    """Return the output's step. Nodes that lie equally many edges deep are summed together."""
+    edges, csr = graph.arrays.edges, graph.arrays.forward
+    depth = csr.longest(np.zeros(len(csr.row)), np.ones(len(csr.tail)))[csr.row].astype(np.intp)
+    is_relu, rectified = edges.kind == RELU, np.zeros(len(depth), bool)
+    rectified[edges.source[is_relu]] = True
+    group = 2 + 2 * depth + rectified  # so a ReLU step holds only neurons that need one
+    group[edges.inputs] = 0
+    members = dict(_grouped(group))
+    members[0], place = edges.inputs, np.empty(len(depth), np.intp)
+    for nodes in members.values():
+        place[nodes] = np.arange(len(nodes))
+    steps = {(0, 0): Step(len(edges.inputs))}
+
+    def total(size: int, heads: Any, tails: Any, weights: Any, relus: Any, shift: Any) -> Step:
+        parts: list[tuple[Step, Map]] = []
+        for key, own in _grouped(2 * group[tails] + relus):
+            if (source := divmod(key, 2)) not in steps:
+                steps[source] = Relu(steps[key // 2, 0])
+            entries = weights[own], heads[own], place[tails[own]]
+            parts.append((steps[source], Matrix.of_entries(*entries, (size, steps[source].size))))
+        terms = int(np.bincount(heads, minlength=1).max())
+        return Sum(size, parts or _nothing(steps[0, 0], size), terms, shift)
+
+    arriving = dict(_grouped(group[edges.target]))
+    for key, nodes in list(members.items()):
+        if key:
+            own = arriving.get(key, nodes[:0])
+            links = place[edges.target[own]], edges.source[own], edges.weight[own], is_relu[own]
+            steps[key, 0] = total(len(nodes), *links, 1.0 * np.isin(nodes, edges.constant))
+    count = len(edges.outputs)
+    return total(count, np.arange(count), edges.outputs, np.ones(count), 0, None)
+
+
+class _Translation:
+    def __init__(self, dag: Dag) -> None:
+        values = dag.values()
+        self.values, self.arrays = values, {w: on_host(values[w]) for w in dag.weights}
+        self.readers = Counter([*(n for node in dag.nodes for n in node.inputs), *dag.outputs])
+        self.window_terms: dict[object, int] = defaultdict(lambda: 1)
+        for node in dag.nodes:  # the model sums a whole window, where we take an axis at a time
+            if isinstance(node.op, ops.Stencil):
+                self.window_terms[node.origin or node] *= node.op.taps.width
+        self.blank: dict[Node, Floats] = {}  # above 0 at the infinite fill that a maximum ignores
+
+        self.input = Step(sum(node.size for node in dag.inputs))
+        steps, start = {}, 0
+        for node in dag.inputs:
+            own = Take(start + np.arange(node.size), self.input.size) if dag.inputs[1:] else None
+            steps[node], start = Sum.of(self.input, own) if own else self.input, start + node.size
+        for node in dag.nodes:
+            if node not in steps:
+                sources = [steps[source] for source in node.inputs]
+                if not isinstance(node.op, ops.Activation) and not all(
+                    np.isfinite(self.arrays[weight]).all() for weight in node.op.constants
+                ):
+                    raise not_finite(values, node.op.constants)
+                steps[node] = self._step(node, sources)
+                if self.blank or isinstance(node.op, Blank):
+                    self._follow_blanks(node)
+        self.output = _joined([steps[node] for node in dag.outputs])
+
+    def _step(self, node: Node, sources: list[Step]) -> Step:
+        op = node.op
+        if isinstance(op, ops.Reshape):
+            return sources[0]
+        if isinstance(op, ops.Activation):
+            return Relu(sources[0]) if op.is_relu else self._curve(node, op, sources[0])
+        if isinstance(op, ops.Maximum):
+            return self._maximum(node, op, sources[0])
+        if isinstance(op, ops.Softmax):
+            return softmax(sources[0], node.shape, op.axis, log=op.log)
+        if op.nonlinear:
+            raise UnsupportedModelError(f"There are no bounds over a box for {node.call}.")
+        if isinstance(op, ops.Affine):
+            return self._affine(node, op, sources)
+        if isinstance(op, ops.Linear):
+            weight = self.arrays[op.weight]
+            return Sum.of(sources[0], Matrix(weight, node.size // len(weight)), weight.shape[1])
+        if isinstance(op, ops.Convolution):
+            map: Map = _Convolution(node, op, self.arrays[op.weight])
+            if node.size * sources[0].size <= DENSE_ENTRIES:
+                map = Matrix(map.rows(np.arange(node.size)))
+            return Sum.of(sources[0], map, math.prod(op.weight.shape[1:]))
+        terms = self.window_terms.get(node.origin or node, node.op.edge_count(node) // node.size)
+        return Sum(node.size, self._from_edges(node, sources), 0 if op.copies else terms)
+
+    def _affine(self, node: Node, op: ops.Affine, sources: list[Step]) -> Step:
+        shift = self._spread(op.shift or 0.0, node)
+        if any(source.size != node.size for source in sources):
+            return Sum(node.size, self._from_edges(node, sources), len(sources), shift)
+        layer = node.inputs[0] if op.scales == (1,) else None
+        if layer and isinstance(layer.op, ops.Linear | ops.Convolution) and self.readers[layer] == 1:
+            own: Any = sources[0]  # a bias joins its layer
+            return Sum(node.size, own.parts, own.terms + 1, shift)
+        scales = [Scale(self._spread(scale, node), node.size) for scale in op.scales]
+        parts = list(zip(sources, scales, strict=True)) or _nothing(self.input, node.size)
+        step = Sum(node.size, parts, len(parts) + 1, shift)
+        if isinstance(op.shift, Constant) and (bias := op.shift.stands_for) in self.values:
+            # Batch norm's shift is a difference, which the model rounds in its own type.
+            sizes = np.abs(on_host(self.values[bias])).reshape(op.shift.shape)
+            step.shift_terms += 2 * np.broadcast_to(sizes, node.shape).ravel()
+        return step
+
+    def _spread(self, factor: Any, node: Node) -> Floats:
+        full = np.empty(node.shape)
+        full[...] = self.arrays.get(factor, factor)
+        return full.ravel()
+
+    def _from_edges(self, node: Node, sources: list[Step]) -> list[tuple[Step, Map]]:
+        parts: list[tuple[Step, Map]] = []
+        neurons = np.arange(node.size)
+        for port, tails, factor, entries in node.op.edges(node, neurons):
+            if port is None:
+                continue
+            source, weights = sources[port], np.asarray(self.arrays.get(factor, factor))  # type: ignore[arg-type]
+            if node.op.copies:
+                parts.append((source, Take(tails[:, 0], source.size)))
+                continue
+            weights = weights.ravel()[entries] if weights.ndim else weights
+            shape = node.size, source.size
+            parts.append((source, Matrix.of_entries(weights, neurons[:, None], tails, shape)))
+        return parts
+
+    def _curve(self, node: Node, op: ops.Activation, source: Step) -> Step:
+        filled = [
+            torch.tensor(self.arrays[a]) if isinstance(a, Constant) else a for a in op.arguments
+        ]
+
+        @torch.no_grad()
+        def function(x: Floats) -> Floats:
+            return op.function(torch.tensor(x), *filled).numpy()
+
+        rule, channels = op.rule(*filled), np.broadcast_shapes(*(c.shape for c in op.constants))
+        lipschitz, bend = (
+            np.broadcast_to(np.abs(on_host(part)), channels) for part in (rule.lipschitz, rule.bend)
+        )
+        return Curve(source, function, lipschitz, bend, node.shape, _LIMITS.get(op.name))
+
+    def _maximum(self, node: Node, op: ops.Maximum, source: Step) -> Step:
+        table = next(op.edges(node, np.arange(node.size))).sources.T
+        if node.inputs[0] in self.blank:
+            table = np.where(self.blank[node.inputs[0]][table] > 0, -1, table)
+        if not op.smallest:
+            return Maximum(source, table)
+        largest = Maximum(Sum.of(source, Scale(-1.0, source.size)), table)
+        return Sum.of(largest, Scale(-1.0, largest.size))
+
+    def _follow_blanks(self, node: Node) -> None:
+        is_blank = isinstance(node.op, Blank)
+        if is_blank or not (node.op.nonlinear or self.blank.keys().isdisjoint(node.inputs)):
+            marks = self._spread(node.op.mask, node) if is_blank else np.zeros(node.size)  # type: ignore[attr-defined]
+            for port, tails, *_ in node.op.edges(node, np.arange(node.size)):
+                if port is not None and (before := self.blank.get(node.inputs[port])) is not None:
+                    marks += (before[tails] * (tails >= 0)).sum(1)
+            self.blank[node] = marks
+
+
+class _Convolution(Map):
+    def __init__(self, node: Node, op: ops.Convolution, weight: Floats) -> None:
+        self.node, self.op, self.weight, self.size = node, op, weight, node.size
+        self.cost = 2 * node.size * weight[0].size
+
+    def forward(self, x: Floats) -> Floats:
+        batch = torch.tensor(x).view(-1, *self.node.inputs[0].shape)
+        y = self.op.compute(self.node, [batch], {self.op.weight: torch.from_numpy(self.weight)})
+        return y.numpy().reshape(*x.shape[:-1], -1)
+
+    def backward(self, c: Floats) -> Floats:
+        op, weight = self.op, torch.from_numpy(self.weight)
+        after = torch.from_numpy(np.require(c, requirements="CW")).view(-1, *self.node.shape[1:])
+        before = after.new_empty(len(after), *self.node.inputs[0].shape[1:])
+        transposed = op.output_padding is not None
+        found = torch.ops.aten.convolution_backward(
+            *(after, before, swap_channels(weight, op.groups) if transposed else weight, None),
+            *(op.stride, op.padding, op.dilation, transposed),
+            *(op.output_padding or (0,) * len(op.stride), op.groups, (True, False, False)),
+        )
+        return found[0].numpy().reshape(*c.shape[:-1], -1)
+
+    @cached_property
+    def absolute(self) -> Map:
+        return _Convolution(self.node, self.op, np.abs(self.weight))
+
+    @cached_property
+    def norm(self) -> float:
+        """It copies each entry at most once for each tap, and multiplies by the flat kernel."""
+        kernel = Matrix(self.weight.reshape(len(self.weight), -1))
+        return min(self.norm_by_sums, kernel.norm * math.sqrt(self.weight[0, 0].size))
+
+    def rows(self, picks: Indices) -> Floats:
+        """Write the kernels out, which is far cheaper than convolving rows of zeros."""
+        edges = next(self.op.edges(self.node, picks.ravel()))
+        rows = np.zeros((picks.size, self.node.inputs[0].size + 1))  # the last takes the padding
+        rows[np.arange(picks.size)[:, None], edges.sources] = self.weight.ravel()[edges.entries]
+        return rows[:, :-1].reshape(*picks.shape, -1)
+
+
+def _joined(steps: list[Step]) -> Step:
+    if len(steps) == 1:
+        return steps[0]
+    owner = np.repeat(np.arange(len(steps)), [step.size for step in steps])
+    place = np.concatenate([np.arange(step.size) for step in steps])
+    takes = [Take(np.where(owner == i, place, -1), step.size) for i, step in enumerate(steps)]
+    return Sum(len(owner), list(zip(steps, takes, strict=True)), 0)
+
+
+def _nothing(source: Step, size: int) -> list[tuple[Step, Map]]:
+    """The parts of a sum that is constant."""
+    return [(source, Take(np.full(size, -1), source.size))]
+
+
+def _grouped(keys: Any) -> list[tuple[int, Indices]]:
+    """Return each key, in rising order, with the positions that hold it."""
+    order = np.argsort(keys, kind="stable")
+    found, starts = np.unique(keys[order], return_index=True)
+    return list(zip(found.tolist(), np.split(order, starts[1:]), strict=False))
