@@ -22,7 +22,7 @@ _HOMES = {
     "graph": ("Graph",),
     "measure": (
         "heaviest_paths", "layer_masses", "lipschitz_bound", "output_bound", "path_norm",
-        "certified_radius", "prune", "saliency", "summary", "weighted_path_norm",
+        "certified_radius", "output_range", "prune", "saliency", "summary", "weighted_path_norm",
     ),
     "network": ("ActivationRule", "Network"),
     "report.summary": ("evaluate",),
@@ -66,6 +66,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
         layer_masses as layer_masses,
         lipschitz_bound as lipschitz_bound,
         output_bound as output_bound,
+        output_range as output_range,
         path_norm as path_norm,
         prune as prune,
         saliency as saliency,

@@ -1,13 +1,13 @@
-"""The tight Lipschitz bounds and the certified radius, against Jacobians and attacks."""
+"""The tight Lipschitz bounds, against Jacobians and attacks."""
 
 import math
 import random
 from fractions import Fraction
-from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
+from box_cases import STEPS, mlp
 from graph_cases import Case
 from network_cases import Forward, lifted, linear, random_model, scrambled
 from pytest import approx
@@ -15,7 +15,18 @@ from torch import nn
 from torch.nn import functional as F
 
 import dagnorm as dn
+from dagnorm.boxes import ellipsoids
 from dagnorm.network import singular, spectral
+
+
+@pytest.fixture(autouse=True)
+def short_tuning(monkeypatch):
+    monkeypatch.setattr(ellipsoids, "_MOST_TURNS", 2)
+
+
+@pytest.fixture
+def no_ellipsoids(monkeypatch):
+    monkeypatch.setattr(ellipsoids, "_BUDGET", 0)
 
 
 def l2(*subject):
@@ -31,12 +42,6 @@ def operator_norm(layer, shape):
     basis = torch.eye(math.prod(shape), dtype=torch.float64).view(-1, *shape)
     with torch.no_grad():
         return torch.linalg.matrix_norm((layer(basis) - layer(0 * basis[:1])).flatten(1), 2).item()
-
-
-def mlp(*widths, seed=0):
-    torch.manual_seed(seed)
-    layers = [m for pair in pairwise(widths) for m in (nn.Linear(*pair), nn.ReLU())]
-    return nn.Sequential(*layers[:-1]).double()
 
 
 def steepest(model, shape, outer, inner):
@@ -68,21 +73,6 @@ def test_no_pair_exceeds_the_bounds_on_random_windows(seed, monkeypatch):
     assert_never_exceeded(*random_model(seed))
 
 
-STEPS = [
-    *(F.gelu, F.silu, F.elu, F.mish, F.hardswish, F.softplus, torch.tanh, torch.sigmoid, torch.abs),
-    lambda x: F.leaky_relu(x, -2),
-    lambda x: x.clamp(-1, 0.5) * torch.tensor([[3.0], [-0.2], [1], [0]]),
-    lambda x: torch.maximum(x, 2 * x.flip(1)),
-    lambda x: x - x.amin(2, keepdim=True),
-    lambda x: x + x.mean(1, keepdim=True),
-    lambda x: torch.cat([x[:, :, ::2], 2 * x[:, :, :3]], 2),
-    lambda x: x.mT.reshape(-1, 4, 6),
-    lambda x: F.interpolate(x[:, :, :3], scale_factor=2, mode="linear"),
-    lambda x: F.max_pool1d(F.pad(x, (1, 1), mode="reflect"), 3, 1),
-    lambda x: x[:, :1].expand(-1, 4, -1) * 1,
-]
-
-
 @pytest.mark.parametrize("seed", range(len(STEPS)))
 def test_no_pair_exceeds_the_bounds_with_any_op(seed):
     first, second = STEPS[seed], random.Random(seed).choice(STEPS)
@@ -90,6 +80,23 @@ def test_no_pair_exceeds_the_bounds_with_any_op(seed):
     layers = nn.Conv1d(4, 4, 3, padding=1), nn.BatchNorm1d(4), lifted(first), nn.PReLU(4)
     model = nn.Sequential(*layers, nn.Linear(6, 6), nn.BatchNorm1d(4), lifted(second))
     assert_never_exceeded(scrambled(model, seed).double().eval(), (4, 6))
+
+
+def test_ellipsoids_beat_the_spectral_product_and_tuning_helps(monkeypatch):
+    net = dn.capture(model := mlp(8, 24, 24, 24, 3), (8,))
+    product = math.prod(torch.linalg.matrix_norm(m.weight, 2).item() for m in model[::2])
+    untuned = l2(net)
+    monkeypatch.setattr(ellipsoids, "_MOST_TURNS", 20)
+    assert steepest(model, (8,), 2, 2) <= l2(net) < 0.9 * untuned < 0.7 * product
+    with torch.inference_mode():
+        assert tight(net) < 0.5 * product * math.sqrt(8 * 3)
+
+
+@pytest.mark.parametrize("activation", [torch.relu, torch.tanh, F.elu])
+def test_ellipsoids_know_that_a_slope_is_not_negative(activation, monkeypatch):
+    """The slope of x − φ(x) is between 0 and 1, where the two terms' bounds add up to 2."""
+    monkeypatch.setattr(ellipsoids, "_MOST_TURNS", 20)
+    assert 1 <= l2(lifted(lambda x: x - activation(x)), (1,)) <= 1.02
 
 
 def test_a_lone_max_pool_gets_one():
@@ -108,6 +115,7 @@ def test_an_mlp_never_exceeds_its_spectral_product(widths):
 
 
 @pytest.mark.parametrize("smooth", [False, True])
+@pytest.mark.usefixtures("no_ellipsoids")
 def test_a_small_cnn_is_near_the_product_of_its_operator_norms(smooth):
     layers = [
         nn.Conv2d(1, 8, 3, padding=1),
@@ -122,6 +130,7 @@ def test_a_small_cnn_is_near_the_product_of_its_operator_norms(smooth):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.usefixtures("no_ellipsoids")
 def test_every_bound_on_a_convolution_is_above_its_norm(seed, monkeypatch):
     pick, rank = random.Random(seed), 1 + seed % 2
     kernel, stride, padding, dilation = (
@@ -150,6 +159,7 @@ def test_a_coarse_grid_covers_a_peak_between_its_points():
 
 
 @pytest.mark.parametrize("before", [False, True])
+@pytest.mark.usefixtures("no_ellipsoids")
 def test_a_scale_beside_a_layer_is_folded_in(before):
     layer, scale = linear([1e-2, 1e-2], [1.0, -1.0]), torch.tensor([100.0, 1.0]).double()
     layer.weight.data = layer.weight.data.T if before else layer.weight.data
@@ -191,57 +201,13 @@ def test_no_pair_exceeds_the_bounds_of_a_graph(seed):
     assert steepest(graph.as_module(), shape, 1, math.inf) <= tight(graph) * (1 + 1e-7)
 
 
-def test_a_linear_classifiers_radius_is_its_distance_to_the_boundary():
-    model = scrambled(nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4))).double().eval()
-    X = torch.randn(30, 5, dtype=torch.float64, generator=torch.manual_seed(0))
-    scores, rows = model(X).detach(), torch.autograd.functional.jacobian(model, X[:1])[0, :, 0]
-    best = scores.argmax(1)
-    distances = (scores.amax(1, True) - scores) / (rows[best, None] - rows).abs().sum(2)
-    wanted = distances.nan_to_num(math.inf).amin(1).numpy()
-    graph = dn.capture(model, (5,)).expand()
-    for subject, batch in (model, X), (model, X.numpy()), (graph, X), (graph.as_module(), X):
-        assert dn.certified_radius(subject, batch) == approx(wanted, rel=1e-6)
-
-
-@pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("end", [nn.Identity(), nn.Tanh(), nn.Softmax(1)], ids=str)
-@pytest.mark.filterwarnings("ignore::dagnorm.DagnormWarning")
-def test_no_attack_within_the_radius_changes_a_prediction(seed, end):
-    model = mlp(2, 3, 3, seed=seed).append(end)
-    X = 3 * torch.randn(200, 2, dtype=torch.float64)
-    radii = torch.tensor(dn.certified_radius(model, X))
-    box = torch.cartesian_prod(*[torch.linspace(-1, 1, 5)] * 2)
-    attacked = model((X + radii[:, None] * box[:, None]).view(-1, 2)).argmax(1).view(25, -1)
-    assert (radii > 0).all()
-    assert (attacked == model(X).argmax(1)).all()
-
-
-def test_a_tie_has_no_radius_and_a_constant_an_infinite_one():
-    assert dn.certified_radius(linear([1.0], [-1.0]), [[0.0], [2.0]]) == approx([0, 2])
-    assert dn.certified_radius(linear([0.0], [0.0], bias=[1, 0]), [[5.0]]) == [math.inf]
-    assert dn.certified_radius(linear([1.0], [-1.0]), np.zeros((0, 1))).shape == (0,)
-
-
-def test_a_model_with_two_inputs_takes_a_tuple():
-    model = Forward(lambda m, a, b: m.f(a + 3 * b), f=linear([1.0], [-1.0]))
-    assert dn.certified_radius(model, (torch.ones(1, 1), torch.ones(1, 1))) == approx([1])
-
-
 @pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda net: dn.lipschitz_bound(net, norm=1), "norm must be"),
-        (lambda net: dn.lipschitz_bound(net, tight=True, per="input"), "Leave out per"),
-        (lambda net: dn.certified_radius(net, [[1, 2], [math.nan, 0]]), "row 1 of X"),
-        (lambda net: dn.certified_radius(net, [1, 2]), "rows have the shapes"),
-        (lambda net: dn.certified_radius(net, [["a", "b"]]), "X"),
-        (lambda _: dn.certified_radius(linear([1.0]), [[1.0]]), "two or more classes"),
-        (lambda _: dn.certified_radius(nn.ReLU(), np.ones((1, 2, 2))), "one score for each class"),
-    ],
+    ("options", "message"),
+    [({"norm": 1}, "norm must be"), ({"tight": True, "per": "input"}, "Leave out per")],
 )
-def test_a_bad_call_is_explained(call, message):
+def test_a_bad_call_is_explained(options, message):
     with pytest.raises(dn.DagnormError, match=message):
-        call(dn.capture(mlp(2, 3), (2,)))
+        dn.lipschitz_bound(mlp(2, 3), (2,), **options)
 
 
 def test_an_opened_network_has_no_bound_and_no_radius():

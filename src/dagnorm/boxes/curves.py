@@ -66,7 +66,9 @@ class Curve(Nonlinear):
         grid = np.sinh(places).clip(low, high)
         grid[0], grid[-1] = low, high
         values, widths, last = self.value(grid), np.diff(grid, axis=0), len(self._turned) - 1
-        at = np.nan_to_num((places + _REACH) * ((last + 1) / (2 * _REACH))).clip(0, last).astype(int)
+        at = (
+            np.nan_to_num((places + _REACH) * ((last + 1) / (2 * _REACH))).clip(0, last).astype(int)
+        )
         before, after = (at[:-1] - 2).clip(0), (at[1:] + 2).clip(max=last)
         turns = self._turned[after, self._channel] - self._turned[before, self._channel]
         sway = widths * (turns + self._hidden[self._channel]).clip(max=2 * self.lipschitz)

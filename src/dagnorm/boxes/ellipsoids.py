@@ -20,13 +20,14 @@ from dagnorm.network.singular import largest_singular_value
 WIDEST = 1024  # neurons in one ellipsoid
 _BUDGET = 3 * 10**10  # multiplications, for tuning and proof together
 _CALL_COST = 3 * 10**6  # the time to start on one step
-_MOST_TURNS, _RATE = 30, 0.2  # of Adam
+_MOST_TURNS, _RATE = 20, 0.3  # of Adam
 _CLEARANCE = 1e-3  # each matrix that is factorised stays this far from singular
-POWER = 0.5
+
 
 def ellipsoid_bound(program: Program, *, euclidean: bool) -> float:
     """Return a bound from ℓ2 to ℓ2, or else from ℓ∞ to ℓ1. It is infinite if it costs too much."""
-    live, spans, cost = [], {}, 0
+    live: list[Step] = []
+    spans, cost = {}, 0
     for step in program.steps:
         live = spans[step] = [s for s in live if program.readers[s][-1] is not step] + [step]
         width = sum(s.size for s in live)
@@ -110,7 +111,7 @@ def _nonlinear(
     else:
         least, most = step.slopes if isinstance(step, Curve) else (0, 1)
         middle, reach = (most + least) / 2, (most - least) / 2
-        own = T = own * (G.diagonal() + 1e-6 * G.diagonal().mean() + 1e-100) ** POWER
+        own = T = own * (G.diagonal() + 1e-6 * G.diagonal().mean() + 1e-100).sqrt()
     scale = _smooth_norm(G * T.rsqrt() * T.rsqrt()[:, None]) * (1 + _CLEARANCE + room)
     factor = torch.linalg.cholesky(torch.diag(scale * T) - G)
     rows, count = torch.cat([kept, source]) if middle else kept, len(kept)
@@ -137,6 +138,8 @@ def _tuned(sweep: _Ellipsoids, turns: int) -> Tensor:
         if value < least:
             best, least = logs.detach(), value.item()
         (slope,) = torch.autograd.grad(value, logs)
+        if not slope.norm() > 1e-9:
+            break
         mean, square = 0.7 * mean + 0.3 * slope, 0.9 * square + 0.1 * slope**2
         move = mean / (1 - 0.7**turn) / ((square / (1 - 0.9**turn)).sqrt() + 1e-12)
         logs = logs.detach() - _RATE * (1 - turn / (turns + 1)) * move

@@ -61,11 +61,12 @@ class Scale(Map):
     def forward(self, x: Floats) -> Floats:
         return x * self.factor
 
-    backward = forward
+    def backward(self, c: Floats) -> Floats:
+        return c * self.factor
 
     @cached_property
     def absolute(self) -> Map:
-        return Scale(abs(self.factor), self.size)
+        return Scale(np.abs(self.factor), self.size)
 
 
 class Matrix(Map):

@@ -22,7 +22,9 @@ def rounding_errors(program: Program, X: Floats, distance: Floats) -> Floats:
         size, root = _length(known[step]), math.sqrt(step.size)
         if isinstance(step, Sum):
             gains = [map.norm for _, map in step.parts]
-            terms = sum((m.absolute.forward(abs(known[s])) for s, m in step.parts), step.shift_terms)
+            terms = sum(
+                (m.absolute.forward(abs(known[s])) for s, m in step.parts), step.shift_terms
+            )
             moved = sum(map.norm_by_sums * drift[source] for source, map in step.parts)
             fresh = (precision.of_sum(step.terms) + own) * (_length(terms) + moved)
             fresh += root * step.terms * precision.underflow
@@ -31,14 +33,17 @@ def rounding_errors(program: Program, X: Floats, distance: Floats) -> Floats:
             (source,) = step.sources
             gains, fresh = [step.take.norm if isinstance(step, Pool) else step.lipschitz], 0 * size
             if step.rounds:
-                reads, gives = _length(known[source]) + drift[source], size + gains[0] * drift[source]
+                reads, gives = (
+                    _length(known[source]) + drift[source],
+                    size + gains[0] * drift[source],
+                )
                 fresh = root * step.error(reads / root, gives / root, precision)
         else:
             error[step] = (precision.unit + own) * (size + distance) + root * precision.underflow
             drift[step] = distance + error[step]
             continue
         for lengths in error, drift:
-            lengths[step] = fresh + sum(map(np.multiply, gains, map(lengths.get, step.sources)))
+            lengths[step] = fresh + np.array(gains) @ [lengths[source] for source in step.sources]
     return error[program.steps[-1]]
 
 

@@ -69,7 +69,9 @@ class Search:
 
     def __init__(self, program: Program, box: Boxes, seconds: float) -> None:
         if not (isinstance(seconds, int | float | np.number) and 0 <= seconds < np.inf):
-            raise DagnormError(f"{argument('seconds')} must be a number from 0 up, not {seconds!r}.")
+            raise DagnormError(
+                f"{argument('seconds')} must be a number from 0 up, not {seconds!r}."
+            )
         self.program, self.box, self.allowances = program, box, program.allowances(BUDGET)
         last, started = program.steps[-1], time.monotonic()
         self.outputs, self.deadline = last.size, started + seconds
@@ -155,13 +157,13 @@ class Search:
         tuning = int(min(_TUNING, (self.deadline - clock) / (12 * one_box)))
         whole = _Open(box.low, box.high, self.proved[None], self.proved[None], np.zeros(1, np.intp))
         waiting, settled = self._opened(box, self.sought, tuning, whole), self.seen
-        tuning *= np.count_nonzero(box.radius) > _FEW_COORDINATES
+        tuning = tuning if np.count_nonzero(box.radius) > _FEW_COORDINATES else 0
         most = max(4, _MOST_STORED // sum(part.size for part in waiting))
         each = (time.monotonic() - clock) * 2  # the seconds for one split, as last measured
         while True:
             gaps = self._gaps(waiting.unrounded)
             order = np.argsort(-gaps.max(1))
-            count = min(most, np.count_nonzero(gaps.max(1) > _TOLERANCE))
+            count = min(most, int((gaps.max(1) > _TOLERANCE).sum()))
             settled = np.vstack([settled, waiting.bounds[order[count:]]]).max(0)
             waiting, ends = waiting.select(order[:count]), self.sought[gaps.max(0) > _TOLERANCE]
             advance(time.monotonic() - clock)
@@ -184,5 +186,8 @@ class Search:
         """Climb from the best points: the bound on a small box around one points uphill."""
         points = self._points[self._which[random.choice(ends, count)]]
         reach = self.box.radius * 2 ** random.uniform(-7, 1, (count, 1))
-        low, high = np.maximum(points - reach, self.box.low), np.minimum(points + reach, self.box.high)
+        low, high = (
+            np.maximum(points - reach, self.box.low),
+            np.minimum(points + reach, self.box.high),
+        )
         self._bound(replace(self.box, low=low, high=high), ends, 0)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dagnorm.arrays import Floats
-from dagnorm.boxes.maps import Indices, dot
+from dagnorm.boxes.maps import dot
 from dagnorm.boxes.program import Program, summed
 from dagnorm.boxes.regions import Boxes
 from dagnorm.boxes.steps import TINY, Lines, Nonlinear, Step, Sum
@@ -107,12 +107,12 @@ class Sweep:
 
     def _bound_sum(self, step: Sum) -> None:
         """Interval arithmetic. One product gives both the radius and the size of the terms."""
-        precision, centre, spread = self.program.precision, step.shift, 0.0
+        precision, centre, spread = self.program.precision, step.shift, np.zeros(())
         for source, map in step.parts:
             low, high = self.ends[source]
             centre = centre + map.forward((low + high) / 2)
             spread = spread + map.absolute.forward(np.array([high - low, np.maximum(high, -low)]))
-        width, terms = spread[0], spread[1] + step.shift_terms  # type: ignore[index]
+        width, terms = spread[0], spread[1] + step.shift_terms
         share = precision.of_sum(step.terms) + self.program.own_rounding
         slack = share * terms + step.terms * precision.underflow
         if step.terms:
@@ -203,8 +203,8 @@ class Sweep:
                     below = (slope * x).sum(2) + lines.low_intercept[:, None]
                     above = (lines.high_slope[:, None] * x).sum(2) + lines.high_intercept[:, None]
                     known[step] = np.where(lower, below, above)
-                    free = lines.slope_gap.any(1)[:, None] & lower
-                    move = _FIRST_MOVE * _MOVE_DECAY**turn * free[:, :, None]
+                    free = lines.slope_gap.any(1, keepdims=True) & lower
+                    move = np.where(free[:, :, None], _FIRST_MOVE * _MOVE_DECAY**turn, 0)
                     slopes[step] = step.raised(slope, x, move)
             bound = self._backward(start, level, rounding, slopes, tape)
             better = bound.value < best.value
@@ -217,5 +217,5 @@ def _add(pending: Coefficients, step: Step, c: Floats) -> None:
     pending[step] = pending[step] + c if step in pending else c
 
 
-def _both_signs(rows: Floats | Indices) -> Floats:
+def _both_signs(rows: Floats) -> Floats:
     return np.concatenate([rows, -rows], axis=1)

@@ -51,7 +51,7 @@ def _graph_steps(graph: Graph) -> Step:
     group = 2 + 2 * depth + rectified  # so a ReLU step holds only neurons that need one
     group[edges.inputs] = 0
     members = dict(_grouped(group))
-    members[0], place = edges.inputs, np.empty(len(depth), np.intp)
+    members[0], place = edges.inputs.astype(np.intp), np.empty(len(depth), np.intp)
     for nodes in members.values():
         place[nodes] = np.arange(len(nodes))
     steps = {(0, 0): Step(len(edges.inputs))}
@@ -134,7 +134,11 @@ class _Translation:
         if any(source.size != node.size for source in sources):
             return Sum(node.size, self._from_edges(node, sources), len(sources), shift)
         layer = node.inputs[0] if op.scales == (1,) else None
-        if layer and isinstance(layer.op, ops.Linear | ops.Convolution) and self.readers[layer] == 1:
+        if (
+            layer
+            and isinstance(layer.op, ops.Linear | ops.Convolution)
+            and self.readers[layer] == 1
+        ):
             own: Any = sources[0]  # a bias joins its layer
             return Sum(node.size, own.parts, own.terms + 1, shift)
         scales = [Scale(self._spread(scale, node), node.size) for scale in op.scales]
@@ -212,7 +216,9 @@ class _Convolution(Map):
 
     def backward(self, c: Floats) -> Floats:
         op, weight = self.op, torch.from_numpy(self.weight)
-        after = torch.from_numpy(np.require(c, requirements="CW")).view(-1, *self.node.shape[1:])
+        after = torch.from_numpy(np.require(c, requirements=["C", "W"])).view(
+            -1, *self.node.shape[1:]
+        )
         before = after.new_empty(len(after), *self.node.inputs[0].shape[1:])
         transposed = op.output_padding is not None
         found = torch.ops.aten.convolution_backward(

@@ -12,6 +12,7 @@ from dagnorm.boxes.radii import MOST_COST, Radii
 from dagnorm.boxes.rounding import rounding_errors
 from dagnorm.boxes.translate import program_of
 from dagnorm.errors import DagnormError, notify
+from dagnorm.frontends import capture
 from dagnorm.graph import Graph
 from dagnorm.graph.edges import real_array
 from dagnorm.graph.module import GraphModule
@@ -35,8 +36,7 @@ def certified_radius(subject: Subject, X: Any, norm: Norm = "inf") -> Floats:
     largest, right or wrong. A model with several inputs takes a tuple of batches.
     """
     euclidean = is_euclidean(norm)
-    bare = isinstance(subject, nn.Module) and not isinstance(subject, GraphModule)
-    level = measurable(subject, _example(X) if bare else None)
+    level = measurable(_captured(subject, X))
     level.refuse_opened("A certified radius")
     rows = _read_rows(level.network, X)
     changes = neuron_changes(level, euclidean=euclidean)
@@ -68,18 +68,26 @@ def certified_radius(subject: Subject, X: Any, norm: Norm = "inf") -> Floats:
         notify(
             "This model is too large to bound row by row, so the radii come from its Lipschitz "
             "bound alone. They are true, but can be far too small."
-            + f" {lost:,} of {len(rows):,} are 0, as rounding might close their margins." * bool(lost)
+            + f" {lost:,} of {len(rows):,} are 0, as rounding might close their margins."
+            * bool(lost)
         )
     return radii
 
 
-def _example(X: Any) -> Any:
-    """Return the shape of a row of each input."""
-    if isinstance(X, tuple) and all(hasattr(part, "shape") for part in X):
-        return tuple(map(_example, X))
-    if len(shape := real_array("X", X).shape) < 2:
-        raise _no_batch_axis()
-    return shape[1:]
+def _captured(subject: Subject, X: Any) -> Subject:
+    """Capture a bare module for the rows of X."""
+    if not isinstance(subject, nn.Module) or isinstance(subject, GraphModule):
+        return subject
+    several = isinstance(X, tuple) and all(hasattr(part, "shape") for part in X)
+    shapes = [real_array("X", part).shape for part in (X if several else [X])]
+    try:
+        return capture(subject, tuple(s[1:] for s in shapes) if several else shapes[0][1:])
+    except DagnormError as error:
+        try:  # the model may take all of X as one row
+            capture(subject, tuple(shapes) if several else shapes[0])
+        except DagnormError:
+            raise error from None
+        raise _no_batch_axis() from None
 
 
 def _no_batch_axis() -> DagnormError:
