@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 _FLAGS = ContextVar("flags", default=False)
 _FLAG_OF = {
@@ -45,6 +46,14 @@ def shown(text: object) -> str:
     """Quote a cell in a message, which a long one must not swamp."""
     text = str(text)
     return repr(text if len(text) <= 40 else f"{text[:37]}...")
+
+
+def row_name(cells: object, position: int) -> str:
+    """Name a row for a message: by its line in a file, its label in a frame, or its position."""
+    index: Any = getattr(cells, "index", None)
+    if index is None or callable(index):
+        return f"row {position}"
+    return f"{'line' if index.name == 'line' else 'row'} {index[position]}"
 
 
 def listed(texts: Sequence[object], most: int = 5) -> str:

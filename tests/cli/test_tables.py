@@ -125,7 +125,7 @@ def test_predict_keeps_ids_and_adds_intervals_and_explanations(fitted, cli):
 def test_intervals_without_a_hold_out_name_the_flag_that_gives_one(cli):
     X, y = houses()
     dn.PathNormRegressor(**QUICK).fit(X, y).save("m")
-    assert "fit --holdout" in cli("predict", "m", "houses.csv", "--coverage", 0.9).err
+    assert "with --holdout" in cli("predict", "m", "houses.csv", "--coverage", 0.9).err
 
 
 def test_predict_loads_neither_torch_numba_nor_matplotlib(fitted):
@@ -174,7 +174,9 @@ def test_a_boolean_or_0_1_target_may_be_numbers(cli):
         cli("fit", "t.csv", *FIT, "--task", "regression", "-o", "m", "--json").json["holdout_r2"]
         > 0.5
     )
-    assert "--task classification" in cli("fit", "t.csv", *FIT, "--target", "flag", "-o", "m").err
+    assert (
+        "--task classification" in cli("fit", "t.csv", *FIT[2:], "--target", "flag", "-o", "m").err
+    )
 
 
 def test_rows_of_weight_zero_train_neither_the_model_nor_the_baselines(cli):
@@ -187,11 +189,13 @@ def test_rows_of_weight_zero_train_neither_the_model_nor_the_baselines(cli):
 
 
 @pytest.mark.parametrize("flags", [("--group", "street"), ("--order-by", "sold")])
-def test_whole_groups_or_the_latest_rows_are_held_out_and_not_certified(flags, cli):
+def test_whole_groups_or_the_latest_rows_are_held_out(flags, cli):
     """The label is a jump for each street, which rows of other streets or days cannot show."""
     street = np.arange(400) // 20
     rows = table().assign(street=street, sold=pd.Timestamp("2020") + pd.to_timedelta(street, "D"))
-    rows["price"] = np.random.default_rng(1).normal(size=20)[street] + 3 * (street > 15)
+    rows["price"] = np.random.default_rng(1).normal(size=20)[street] + 3 * (street > 15) * (
+        "sold" in flags
+    )
     rows.loc[0, "price"] = np.nan
     rows.iloc[::-1].assign(street=lambda t: "s" + t["street"].astype(str)).to_csv(
         "t.csv", index=False
@@ -200,7 +204,7 @@ def test_whole_groups_or_the_latest_rows_are_held_out_and_not_certified(flags, c
     found = cli("fit", "t.csv", *FIT, *flags, "-o", "m", "--json").json
     assert found["holdout_r2"] < 0.5 < 0.8 < at_random["holdout_r2"]
     assert found["holdout_rows"] in (79, 80) and not found["certificate"]["informative"]
-    assert "coverage is not guaranteed" in cli("predict", "m", "t.csv", "--coverage", 0.9).err
+    assert found["certificate"]["n"] == (4 if "--group" in flags else 80)
 
 
 def test_copies_of_the_table_are_noticed_once_and_discrete_rows_not_at_all(cli):
@@ -222,19 +226,19 @@ def test_a_table_with_too_many_columns_is_refused_at_its_header(cli, folder):
     ("arguments", "cause"),
     [
         (["fit", "houses.csv", "--target", "prize", "-o", "m"], "Did you mean 'price'"),
-        (["fit", "houses.csv", "--target", "price", "-o", "houses.csv"], "overwrite"),
+        (["fit", "houses.csv", "--target", "price", "-o", "houses.csv"], "houses.csv promises"),
         (["fit", "houses.csv", "--target", "price", "-o", "no/m"], "does not exist"),
         (["fit", "houses.csv", *FIT, "-o", "m", "--holdout", 20], "Try 0.2"),
         (
-            ["fit", "houses.csv", *FIT, "-o", "m", "--target", "heating", "--task", "regression"],
+            ["fit", "houses.csv", "-o", "m", "--target", "heating", "--task", "regression"],
             "line 2",
         ),
         (
-            ["fit", "houses.csv", *FIT, "-o", "m", "--target", "heating", "--y-range", 0, 1],
+            ["fit", "houses.csv", "-o", "m", "--target", "heating", "--y-range", 0, 1],
             "classes",
         ),
         (["fit", "houses.csv", *FIT, "-o", "m", "--task", "ranking"], "--task must be"),
-        (["fit", "houses.csv", *FIT, "-o", "m", "--width", 0], "--width must be"),
+        (["fit", "houses.csv", *FIT[:2], "-o", "m", "--width", 0], "--width must be"),
         (["fit", "houses.csv", *FIT, "-o", "m", "--weight", "age"], "line 2: 'age' is missing"),
         (["fit", "houses.csv", *FIT, "-o", "m", "--order-by", "heating"], "numbers or dates"),
         (["fit", "houses.csv", *FIT, "-o", "m", "--group", "Price"], "is the target"),

@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given, strategies as st
 
 import dagnorm as dn
-from dagnorm.estimators.compression import decode, with_ranked_levels
-from dagnorm.estimators.compression.arithmetic import geometric, natural, subset
-from dagnorm.estimators.compression.code import Code
-from dagnorm.estimators.compression.ridges import Ridges, SearchRows
-from dagnorm.estimators.compression.rounding import Rounder
+from dagnorm.compression import decode, with_ranked_levels
+from dagnorm.compression.arithmetic import geometric, natural, subset
+from dagnorm.compression.code import Code
+from dagnorm.compression.ridges import Ridges, SearchRows
+from dagnorm.compression.rounding import Rounder
 from dagnorm.features.encoding import Encoding
-from dagnorm.trainer.losses import SquaredLoss
+from dagnorm.tasks import SquaredError
 
 CODE = Code((1, 4, 2, 1), (False, True, False, False), outputs=3)
 NUMBERS = st.builds(lambda m, e: m * 2.0**e, st.integers(-40, 40), st.integers(-12, 4))
@@ -72,7 +72,7 @@ def test_the_options_of_a_choice_lie_side_by_side(choices):
 
 def test_a_knot_far_left_of_the_rows_is_rounded_without_moving_the_line():
     x = np.linspace(-1, 1, 500)[None]
-    sample = SearchRows(x, 0.25 * x, np.full(500, 1 / 500), SquaredLoss())
+    sample = SearchRows(x, 0.25 * x, np.full(500, 1 / 500), SquaredError())
     line = Ridges(
         np.ones((1, 1)), np.array([0]), np.array([-40.0]), np.array([[0.25]]), np.array([-10.0])
     )
@@ -110,7 +110,7 @@ def test_the_certified_network_is_the_one_that_the_bits_decode_to(architecture, 
     assert lam != "auto" or (len(model.code_) < 70 and cert.r2 > 0.7)
     outputs = decode(model.code_ + "0110", model._model.encoding, 1).predict(model.encode(X))
     low, high = cert.y_range
-    expected = low + (outputs[:, 0] + 0.5).clip(0, 1) * (high - low)
+    expected = low + (outputs[:, 0] + 0.5) * (high - low)
     np.testing.assert_allclose(model.predict(X), expected, atol=1e-12)
 
 

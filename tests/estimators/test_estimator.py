@@ -35,7 +35,7 @@ def test_each_architecture_learns_a_bend_and_a_category(fitted):
 def test_the_network_is_the_model_and_has_no_dead_neuron(fitted):
     X, y = houses()
     output = fitted.network_(torch.tensor(fitted.encode(X)))[:, 0].detach().numpy()
-    np.testing.assert_allclose(fitted.predict(X), y.min() + np.ptp(y) * (output + 0.5).clip(0, 1))
+    np.testing.assert_allclose(fitted.predict(X), y.min() + np.ptp(y) * (output + 0.5))
     graph = fitted.network_.to_graph()
     through = np.asarray(dn.graph.symbol.edge_masses(graph.arrays, base=1))[graph.kind == 2]
     assert np.count_nonzero(through) == fitted.n_relus_

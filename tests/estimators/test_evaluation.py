@@ -8,8 +8,6 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from table_cases import QUICK, houses
 
 import dagnorm as dn
-from dagnorm.estimators.baselines import baselines
-from dagnorm.estimators.labels import ClassLabels, NumberLabels
 
 
 def test_the_scores_of_numbers_are_the_usual_ones():
@@ -39,16 +37,15 @@ def test_the_linear_baselines_are_as_good_as_fits_on_the_true_features(levels):
         {"x": rng.lognormal(size=n), "k": pd.Categorical(rng.integers(levels, size=n))}
     )
     truth = np.c_[X["x"], rng.normal(size=levels)[X["k"]]]
-    y, old, new = truth @ [0.5, 1] + rng.normal(size=n), slice(3000), slice(3000, None)
-    ours = baselines(NumberLabels.fit(y[old]), X[old], y[old], np.ones(3000), X[new])["linear"]
-    best = LinearRegression().fit(truth[old], y[old]).predict(truth[new])
-    assert metrics.mean_squared_error(y[new], ours) < 1.08 * metrics.mean_squared_error(
-        y[new], best
-    )
-    y = np.digitize(y, [0, 2]).astype(float)
-    ours = baselines(ClassLabels(np.arange(3)), X[old], y[old], np.ones(3000), X[new])["linear"]
-    best = LogisticRegression().fit(truth[old], y[old]).predict_proba(truth[new])
-    assert metrics.log_loss(y[new], ours) < 1.1 * metrics.log_loss(y[new], best)
+    y, rough = truth @ [0.5, 1] + rng.normal(size=n), {"lam": 0.01, "steps": 5, "holdout": 0.25}
+    found = dn.evaluate(dn.PathNormRegressor(**rough), X, y)
+    new = X.index.isin(found.X.index)
+    best = LinearRegression().fit(truth[~new], y[~new]).predict(truth[new])
+    assert found.scores["linear"].rmse ** 2 < 1.08 * metrics.mean_squared_error(y[new], best)
+    y = np.digitize(y, [0, 2])
+    found = dn.evaluate(dn.PathNormClassifier(**rough), X, y)
+    best = LogisticRegression().fit(truth[~new], y[~new]).predict_proba(truth[new])
+    assert found.scores["linear"].log_loss < 1.1 * metrics.log_loss(y[new], best)
 
 
 def test_another_library_s_estimator_is_sent_to_certify():

@@ -1,6 +1,7 @@
 """Exported table models, run by onnxruntime alone, against the estimator's own predictions."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,9 @@ import pytest
 from onnx_cases import onnx, onnxruntime
 
 import dagnorm as dn
-from dagnorm.estimators.export import write_onnx
-from dagnorm.estimators.labels import NumberLabels
 from dagnorm.estimators.model import Model
 from dagnorm.features.encoding import Encoding
+from dagnorm.tasks import SquaredError
 from dagnorm.trainer.spec import ARCHITECTURES, NetworkSpec
 from dagnorm.trainer.weights import Weights
 
@@ -65,11 +65,15 @@ def test_every_feature_reaches_a_network_without_zeros(architecture, tmp_path):
     assert encoding.columns[0].knots and encoding.columns[3].pooled
     spec = NetworkSpec.plan(architecture, encoding.size, 6, 3, 1)
     weights = Weights(spec, np.random.default_rng(0).normal(size=spec.size)).scaled(1e-3)
-    model = Model(encoding, NumberLabels(-5, 95), weights)
-    write_onnx(model, tmp_path / "m.onnx")
+    model = Model(encoding, SquaredError(-5, 95), weights)
+    estimator = dn.PathNormRegressor(lam=1, steps=1).fit(X, X["size"])
+    estimator._adopt(replace(estimator._fitted, model=model, centre=np.zeros(encoding.size)))
+    estimator.to_onnx(tmp_path / "m.onnx", explain=True)
     wanted = model.predict(encoding.read(new))
     assert len(np.unique(wanted)) > 250
-    np.testing.assert_allclose(served(tmp_path / "m.onnx", new)[0], wanted, rtol=0, atol=1e-10)
+    prediction, explanation = served(tmp_path / "m.onnx", new)
+    np.testing.assert_allclose(prediction, wanted, rtol=0, atol=1e-10)
+    np.testing.assert_allclose(explanation, estimator.explain(new), rtol=0, atol=1e-9)
 
 
 def test_a_fitted_regressor_takes_any_number_of_rows(tmp_path):
@@ -92,6 +96,46 @@ def test_a_classifier_gives_its_probabilities_and_its_labels(classes, tmp_path):
     assert labels.tolist() == model.predict(X.to_numpy()).tolist()
     (entry,) = onnx.load(tmp_path / "m.onnx").metadata_props
     assert json.loads(entry.value) == sorted(classes)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"loss": "quantile"}, {"loss": "poisson", "exposure": "years"}, {"loss": "tweedie"}],
+    ids=str,
+)
+def test_intervals_and_explanations_equal_the_librarys(options, tmp_path):
+    X, new = (table(1200, it).assign(years=np.linspace(0.1, 2, 1200)) for it in (False, True))
+    y = np.random.default_rng(0).poisson(X.years * np.exp(X["size"] + X.lit))
+    model = dn.PathNormRegressor(lam=0.01, width=8, holdout=0.2, **options).fit(X, y)
+    model.to_onnx(tmp_path / "m.onnx", coverage=0.8, explain=True)
+    found, intervals = np.hstack(served(tmp_path / "m.onnx", new)), model.predict_interval(new, 0.8)
+    assert 0.1 < np.isinf(intervals[:, 1]).mean() < 0.9
+    wanted = np.column_stack([model.predict(new), intervals, model.explain(new)])
+    np.testing.assert_allclose(found, wanted, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("count", "threshold", "label"), [(2, 0.2, None), (2, None, 0), (4, None, None)]
+)
+def test_sets_and_explanations_equal_the_librarys(count, threshold, label, tmp_path):
+    X, new = table(800), table(300, new=True)
+    y = np.digitize(X["size"] + np.random.default_rng(1).normal(size=800), [-1, 0, 1][: count - 1])
+    model = dn.PathNormClassifier(lam=0.01, width=8, holdout=0.3, threshold=threshold).fit(X, y)
+    model.to_onnx(tmp_path / "m.onnx", coverage=0.8, explain=True, label=label)
+    _, labels, sets, explanation = served(tmp_path / "m.onnx", new)
+    assert (labels == model.predict(new)).all() and (sets == model.predict_set(new, 0.8)).all()
+    np.testing.assert_allclose(explanation, model.explain(new, label), atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("x_unit", "y_unit"), [(1, 1e-50), (1e-50, 1), (1e60, 1e60), (1, 1 + 1e-8), (1, 0.123456789)]
+)
+def test_the_export_equals_predict_at_any_scale(x_unit, y_unit, tmp_path):
+    """onnxruntime simplifies graphs by their constants as float32."""
+    X = pd.DataFrame({"x": np.linspace(0.5, 1.5, 200) * x_unit})
+    model = dn.PathNormRegressor(lam=1e-3, width=4).fit(X, np.linspace(1, 2, 200) * y_unit)
+    model.to_onnx(tmp_path / "m.onnx")
+    np.testing.assert_allclose(served(tmp_path / "m.onnx", X)[0][:, 0], model.predict(X), 1e-12)
 
 
 def test_a_category_may_be_spelled_as_another_type_would_be(tmp_path):

@@ -9,7 +9,7 @@ from sklearn.datasets import make_friedman1
 from table_cases import QUICK, houses
 
 import dagnorm as dn
-from dagnorm.estimators import search
+from dagnorm.trainer import search
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some values lie outside")
 
@@ -51,14 +51,6 @@ def test_groups_keep_validation_from_rewarding_memory():
     assert min(fair.lambda_path_.error) > 0.8 * y.var() / 2
 
 
-@pytest.mark.parametrize("how", ["groups", "order"])
-def test_dependent_rows_are_scored_but_not_certified(how):
-    model = dn.PathNormRegressor(holdout=0.25, **QUICK).fit(*houses(), **{how: np.arange(400) // 4})
-    assert (model.certificate_.n, model.certificate_.best) == (100, None)
-    with pytest.warns(dn.DagnormWarning, match="coverage is not guaranteed"):
-        model.predict_interval(houses(5)[0])
-
-
 def test_intervals_cover_and_widen_with_the_noise():
     def draw(rows, seed):
         rng = np.random.default_rng(seed)
@@ -78,9 +70,10 @@ def test_intervals_cover_and_widen_with_the_noise():
 
 def test_the_holdout_chooses_nothing():
     X, y = houses()
-    first = dn.PathNormRegressor(holdout=0.25, **QUICK).fit(X, y)
-    X_other = X.assign(area=X.area.mask(first._held, 1e4))
-    second = dn.PathNormRegressor(holdout=0.25, **QUICK).fit(X_other, y.mask(first._held, -1e6))
+    first = dn.PathNormRegressor(holdout=0.25, **QUICK)
+    held = X.index.isin(dn.evaluate(first, X, y).X.index)
+    X_other = X.assign(area=X.area.mask(held, 1e4))
+    second = dn.PathNormRegressor(holdout=0.25, **QUICK).fit(X_other, y.mask(held, -1e6))
     np.testing.assert_array_equal(first.predict(X), second.predict(X))
 
 

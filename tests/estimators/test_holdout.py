@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dagnorm import DagnormError
+from dagnorm import DagnormError, PathNormRegressor
 from dagnorm.estimators.holdout import find_copies, held_rows
 from dagnorm.estimators.seen import Seen
 
@@ -30,14 +30,14 @@ def test_a_random_split_is_fixed_by_its_seed():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_groups_stay_whole(seed):
-    groups = np.random.default_rng(0).choice([*"abcdefghijklmnopqrs", None], 1000)
+    groups = np.random.default_rng(0).integers(20, size=1000)
     held = held_rows(1000, 0.2, seed, groups=groups)
     assert not {*groups[held]} & {*groups[~held]} and 160 < held.sum() < 240
 
 
 def test_the_latest_rows_are_held_and_a_tie_is_not_split():
     days = pd.Series(pd.to_datetime(grid(500, 12, 1)[:, 0], unit="D"), index=np.arange(500)[::-1])
-    held = held_rows(500, 0.25, 0, order=days)
+    held = held_rows(500, 0.25, 0, order=pd.factorize(days, sort=True)[0])
     assert days[held].min() > days[~held].max() and days[held].nunique() == 3
 
 
@@ -54,7 +54,7 @@ def test_the_latest_rows_are_held_and_a_tie_is_not_split():
 )
 def test_a_split_that_cannot_be_made_is_refused(share, options, message):
     with pytest.raises(DagnormError, match=message):
-        held_rows(50, share, 0, **options)
+        PathNormRegressor(holdout=share).fit(noise(50), noise(50)[:, 0], **options)
 
 
 COPIED = {

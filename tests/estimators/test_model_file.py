@@ -62,6 +62,23 @@ def test_version_2_files_keep_their_intervals_and_classes():
     np.testing.assert_allclose(classifier.predict_proba(table)[:, 0], table["high"], rtol=1e-9)
 
 
+@pytest.mark.filterwarnings("ignore::dagnorm.DagnormWarning")
+def test_version_3_files_keep_their_losses_limits_threshold_and_groups():
+    table = pd.read_csv(
+        FIXTURES / "v3.csv", keep_default_na=False, na_values=[""], parse_dates=["sold"]
+    )
+    prices, counts, classes = (
+        dn.load(FIXTURES / f"v3-{kind}.dagnorm") for kind in ("accuracy", "counts", "classes")
+    )
+    np.testing.assert_allclose(prices.predict_interval(table)[:, 1], table["upper"], rtol=1e-12)
+    np.testing.assert_allclose(counts.predict(table), table["counts"], rtol=1e-12)
+    np.testing.assert_allclose(counts.predict_interval(table)[:, 1], table["most_counts"], 1e-12)
+    assert "in groups" in counts.certify(table, [1] * len(table)).doubt
+    assert classes.predict(table).tolist() == table["class"].tolist()
+    assert classes.predict_set(table)[:, 0].tolist() == table["may_be_high"].tolist()
+    np.testing.assert_allclose(classes.predict_proba(table)[:, 0], table["high"], rtol=1e-9)
+
+
 @pytest.mark.parametrize("kind", ["accuracy", "certificate"])
 def test_a_version_1_file_keeps_its_tensors_and_has_only_path_shares(kind, tmp_path):
     dn.load(FIXTURES / f"v1-{kind}.dagnorm").save(tmp_path / "again")

@@ -9,20 +9,20 @@ from table_cases import houses
 
 from dagnorm.features.encoding import Encoding
 from dagnorm.features.lookup import Lookup
+from dagnorm.tasks import ManyClasses, SquaredError, TwoClasses
 from dagnorm.trainer import compiled, descent, general
 from dagnorm.trainer.descent import descend
-from dagnorm.trainer.losses import LogisticLoss, SoftmaxLoss, SquaredLoss
 from dagnorm.trainer.problem import Problem, Regulariser
 from dagnorm.trainer.spec import ARCHITECTURES, NetworkSpec
 from dagnorm.trainer.validation import assign_folds
 from dagnorm.trainer.weights import Weights
 
 LOSSES = {
-    "squared": (SquaredLoss(), lambda y: y[:, None] - 0.5),
-    "two outputs": (SquaredLoss(), lambda y: np.c_[y, y**2] - 0.5),
-    "logistic": (LogisticLoss(), lambda y: (y[:, None] > 0.5) * 1.0),
-    "more classes than lanes": (SoftmaxLoss(), lambda y: np.eye(37)[(y * 36.9).astype(int)]),
-    "softmax": (SoftmaxLoss(), lambda y: np.eye(4)[(y * 3.99).astype(int)]),
+    "squared": (SquaredError(), lambda y: y[:, None] - 0.5),
+    "two outputs": (SquaredError(), lambda y: np.c_[y, y**2] - 0.5),
+    "logistic": (TwoClasses(), lambda y: (y[:, None] > 0.5) * 1.0),
+    "more classes than lanes": (ManyClasses(), lambda y: np.eye(37)[(y * 36.9).astype(int)]),
+    "softmax": (ManyClasses(), lambda y: np.eye(4)[(y * 3.99).astype(int)]),
 }
 
 
@@ -88,7 +88,7 @@ def plain_problem(x, targets):
     rows, d = x.shape
     index = np.tile(np.arange(d, dtype=np.uint16), (rows, 1))
     lookup = Lookup(index, x, np.zeros((0, 2), int), np.zeros(d))
-    return Problem(lookup, targets, np.ones(rows), SquaredLoss(), rows, 3.0)
+    return Problem(lookup, targets, np.ones(rows), SquaredError(), rows, 3.0)
 
 
 def test_new_neurons_let_a_constant_start_learn():

@@ -7,6 +7,7 @@ import typer
 
 import dagnorm as dn
 from dagnorm.cli.output import JsonFlag, check_output, deliver
+from dagnorm.cli.predict import CoverageOption, ExplainFlag, LabelOption, explained_class
 from dagnorm.cli.table_options import SavedArgument
 from dagnorm.document import Document, Table
 from dagnorm.files.disk import expanded
@@ -18,13 +19,16 @@ def export(
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="Default: MODEL, ending in .onnx."),
     ] = None,
+    coverage: CoverageOption = None,
+    explain: ExplainFlag = False,
+    label: LabelOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a saved model, with its encoding, as an ONNX file."""
     fitted = dn.load(model)
     output = output or model.with_suffix(".onnx")
     check_output(output, "ONNX model")
-    fitted.to_onnx(output)
+    fitted.to_onnx(output, coverage, explain, explained_class(fitted, label, explain))
 
     import onnx
 

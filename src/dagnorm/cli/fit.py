@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,12 +21,8 @@ from dagnorm.cli.table_options import (
     TableArgument,
 )
 from dagnorm.document import Paragraph
-from dagnorm.errors import DagnormError, DagnormWarning
-
-_TYPES = (
-    "Which columns are numbers, categories or left out was read from the whole file, and is taken "
-    "as known beforehand."
-)
+from dagnorm.errors import DagnormError, holding_notices, notify
+from dagnorm.wording import argument
 
 
 def _column(help: str) -> Any:
@@ -41,7 +34,7 @@ def _columns(help: str) -> Any:
 
 
 def _range(help: str) -> Any:
-    return typer.Option(metavar="LOW HIGH", help=f"{help} Default: that of the training rows.")
+    return typer.Option(metavar="LOW HIGH", help=help)
 
 
 def fit(
@@ -57,17 +50,44 @@ def fit(
             help="regression or classification. Default: classes if the target is text or boolean.",
         ),
     ] = None,
+    loss: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="For numbers: squared_error (the default); poisson for counts; gamma for positive "
+            "amounts; tweedie for amounts with zeros; or quantile.",
+        ),
+    ] = None,
+    exposure: Annotated[
+        str | None, _column("It multiplies the prediction, under poisson, gamma or tweedie.")
+    ] = None,
+    power: Annotated[
+        float | None, typer.Option(help="The tweedie loss's power, from 1 to 2. Default: 1.5.")
+    ] = None,
+    quantile: Annotated[
+        float | None, typer.Option(help="The quantile loss's quantile. Default: 0.5.")
+    ] = None,
+    threshold: Annotated[
+        float | None,
+        typer.Option(help="For two classes: predict the rarer above this probability."),
+    ] = None,
     holdout: Annotated[
         float,
-        typer.Option(
-            metavar="SHARE",
-            help="The rows set aside to score and certify the model. With 0, a small model is "
-            "chosen for its certificate on the training rows.",
-        ),
+        typer.Option(metavar="SHARE", help="The rows set aside to score and certify the model."),
     ] = 0.2,
+    select: Annotated[
+        str | None,
+        typer.Option(
+            metavar="GOAL",
+            help="accuracy, or certificate for a small model with a guarantee from its training "
+            "rows. Default: accuracy, but certificate with --holdout 0.",
+        ),
+    ] = None,
     weight: Annotated[str | None, _column("Each row's weight in training.")] = None,
     group: Annotated[str | None, _column("Hold out whole groups, such as patients.")] = None,
-    order_by: Annotated[str | None, _column("Hold out the latest rows by this.")] = None,
+    order_by: Annotated[
+        str | None, _column("Score on the latest rows by this, then fit on all.")
+    ] = None,
     architecture: Annotated[
         str, typer.Option(metavar="NAME", help="two_layer, fully_connected, resnet or densenet.")
     ] = "two_layer",
@@ -79,8 +99,13 @@ def fit(
     depth: Annotated[int, typer.Option(help="The layers or blocks, but for two_layer.")] = 2,
     delta: DeltaOption = 0.05,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Fixes the split and model.")] = 0,
-    x_range: Annotated[tuple[float, float] | None, _range("Clip numeric columns to this.")] = None,
-    y_range: Annotated[tuple[float, float] | None, _range("Clip the labels to this.")] = None,
+    x_range: Annotated[
+        tuple[float, float] | None,
+        _range("Clip numeric columns to this, and not to their range in training."),
+    ] = None,
+    y_range: Annotated[
+        tuple[float, float] | None, _range("The limits of labels and predictions.")
+    ] = None,
     numeric: Annotated[list[str] | None, _columns("Read it as numbers.")] = None,
     categorical: Annotated[list[str] | None, _columns("Read it as categories.")] = None,
     ignore: Annotated[list[str] | None, _columns("Leave it out.")] = None,
@@ -97,13 +122,15 @@ def fit(
 ) -> None:
     """Train a small network on a table, save it, and certify it."""
     from dagnorm.cli.training_rows import Roles, read_training_rows
+    from dagnorm.estimators.settings import Settings, check_settings
     from dagnorm.tables.grid import Options
 
     check_output(output, "model")
+    other_loss = loss not in (None, "squared_error")
     settings: dict[str, Any] = {
         "architecture": architecture,
         "lam": _number_or_word(lam),
-        "select": "accuracy" if holdout else "certificate",
+        "select": select or ("accuracy" if holdout or other_loss else "certificate"),
         "base": base,
         "width": width,
         "depth": depth,
@@ -114,25 +141,34 @@ def fit(
         "n_jobs": jobs,
         "random_state": seed,
     }
-    _check(settings)
+    for_numbers = _given(
+        loss=loss, exposure=exposure, power=power, quantile=quantile, y_range=y_range
+    )
+    for_classes = _given(threshold=threshold)
+    check_settings(Settings(**settings))  # before a large table is read
     told = {"number": numeric, "category": categorical, "ignore": ignore}
     kinds = {name: kind for kind, names in told.items() for name in names or ()}
+    kinds |= {exposure: "number"} if exposure else {}
+    task = task or ("classification" if for_classes else "regression" if loss else None)
     options = Options(header, decimal, dayfirst, encoding, sheet)
-    with _noted() as notices:
-        rows = read_training_rows(
-            table, Roles(target, weight, group, order_by), task, kinds, options
+    try:
+        with holding_notices() as notices:
+            roles = Roles(target, weight, group, order_by)
+            rows = read_training_rows(table, roles, task, kinds, options)
+    finally:
+        for notice in notices:
+            notify(notice)
+    for name in for_numbers if rows.has_classes else for_classes:
+        held, wanted = ("classes", "numbers") if rows.has_classes else ("numbers", "classes")
+        raise DagnormError(
+            f"{argument(name)} is for {wanted}, and {target!r} holds {held}. Drop it."
         )
-        if rows.has_classes and y_range:
-            raise DagnormError(f"--y-range is for numbers, and {target!r} holds classes. Drop it.")
-        estimator: Any = (
-            dn.PathNormClassifier(**settings)
-            if rows.has_classes
-            else dn.PathNormRegressor(**settings, y_range=y_range)
-        )
-        estimator.fit(rows.X, rows.y, rows.weights, rows.groups, order=rows.order)
-    from dagnorm.report.summary import FitReport
-
-    found = FitReport.of(estimator, rows.X, rows.y, rows.weights, [_TYPES])
+    estimator = (
+        dn.PathNormClassifier(**settings, **for_classes)
+        if rows.has_classes
+        else dn.PathNormRegressor(**settings, **for_numbers)
+    )
+    found = dn.evaluate(estimator, rows.X, rows.y, rows.weights, rows.groups, order=rows.order)
     estimator.save(output)
     source = "standard input" if str(table) == "-" else table.name
     document = found.document(source, notices)
@@ -142,26 +178,8 @@ def fit(
     deliver(document.unfolded() if details else document, data, as_json=as_json, report=report)
 
 
-def _check(settings: dict[str, Any]) -> None:
-    """Refuse a bad option before a large table is read."""
-    from dagnorm.estimators.settings import Settings
-
-    Settings(**settings, folds=2, steps=None, categories=None)
-
-
-@contextmanager
-def _noted() -> Iterator[list[str]]:
-    """Show notices as usual, and keep them for the page."""
-    notices, show = [], warnings.showwarning
-
-    def keep(message: Warning | str, category: type[Warning], *more: Any, **named: Any) -> None:
-        if issubclass(category, DagnormWarning):
-            notices.append(str(message))
-        show(message, category, *more, **named)
-
-    with warnings.catch_warnings():
-        warnings.showwarning = keep
-        yield notices
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _number_or_word(text: str) -> float | str:

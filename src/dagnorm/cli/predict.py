@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import sys
-import warnings
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -22,10 +20,31 @@ from dagnorm.cli.table_options import (
     TableArgument,
     model_columns,
 )
-from dagnorm.errors import DagnormError, DagnormWarning, notify
+from dagnorm.errors import DagnormError
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from dagnorm.estimators.prediction import Answer
+    from dagnorm.tasks import Task
+
+CoverageOption = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SHARE",
+        help="Add intervals, or sets of classes, that hold this share of the true labels.",
+    ),
+]
+ExplainFlag = Annotated[
+    bool, typer.Option("--explain", help="Add each column's part of the prediction.")
+]
+LabelOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="CLASS",
+        help="The class to explain. Default: the rarer of two, or else each row's predicted class.",
+    ),
+]
 
 
 def predict(
@@ -37,16 +56,9 @@ def predict(
             "--output", "-o", metavar="FILE", help="A .csv, .tsv or .parquet file to write."
         ),
     ] = None,
-    coverage: Annotated[
-        float | None,
-        typer.Option(
-            metavar="SHARE",
-            help="Add intervals, or sets of classes, that hold this share of the true labels.",
-        ),
-    ] = None,
-    explain: Annotated[
-        bool, typer.Option("--explain", help="Add each column's part of the prediction.")
-    ] = False,
+    coverage: CoverageOption = None,
+    explain: ExplainFlag = False,
+    label: LabelOption = None,
     keep: Annotated[
         list[str] | None,
         typer.Option(metavar="COLUMN", help="Copy it to the output, as text. Repeat for several."),
@@ -59,56 +71,64 @@ def predict(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a prediction for each row of a table, as CSV. Columns are matched by name."""
-    from dagnorm.estimators.labels import class_texts
     from dagnorm.files.writing import write_csv, write_table
     from dagnorm.tables.grid import Options
     from dagnorm.tables.reading import as_typed, open_table
 
     check_output(output, "table")
     estimator = dn.load(model)
-    if coverage is not None and estimator._fitted.calibration is None:
-        raise DagnormError(
-            f"{model} has no calibration rows, which --coverage needs. Fit it again with "
-            "dagnorm fit --holdout 0.2, or in Python call calibrate(X, y) and save it."
-        )
-    columns, classes = model_columns(estimator), class_texts(estimator)
+    task, columns = estimator._model.task, model_columns(estimator)
+    classes, label = task.class_texts, explained_class(estimator, label, explain)
     grid = open_table(table, list(columns), Options(header, decimal, dayfirst, encoding, sheet))
     kept = {name: grid.verbatim(grid.find(name)) for name in keep or ()}
     rows = as_typed(grid, None, columns, {})
-    results = _results(estimator, rows, coverage, explain)
+    found = estimator._answer(rows, coverage=coverage, explain=explain, label=label)
+    results = _results(task, found)
     if output is not None:
         write_table(_as_table(estimator, classes, kept, results), output)
     elif not as_json:
         write_csv(_as_table(estimator, classes, kept, results), sys.stdout)
     if as_json:
-        lists = {
-            key: found.to_dict("list") if key == "explanations" else found.tolist()
-            for key, found in results.items()
-        }
-        named = {"classes": classes, "kept": kept}
+        lists = {key: _json_lists(result) for key, result in results.items()}
+        if explain:
+            parts = _json_lists(found.explanation.T)
+            lists["explanations"] = dict(zip(estimator._explanation_columns, parts, strict=True))
+        named = {"classes": classes, "kept": kept, "explained_class": label}
         lines = {"target": estimator.target_name_, "lines": rows.index.tolist()}
         print_json(lines | lists | {key: value for key, value in named.items() if value})
 
 
-def _results(estimator: Any, rows: pd.DataFrame, coverage: float | None, explain: bool) -> Any:
+def explained_class(estimator: Any, label: str | None, explain: bool) -> str | None:
+    """Explain the rarer of two classes on every row, so that signs do not flip between rows."""
+    if label is not None and not explain:
+        raise DagnormError("--label names the class to explain. Add --explain, or drop it.")
+    task = estimator._model.task
+    if explain and label is None and len(task.class_texts) == 2:
+        return str(task.class_texts[task.rarer])
+    return label
+
+
+def _results(task: Task, found: Answer) -> dict[str, Any]:
     """Return each result under its key in the JSON."""
-    classifies = hasattr(estimator, "classes_")
-    calls = {"predictions": estimator.predict}
-    if classifies:
-        calls["probabilities"] = estimator.predict_proba
-    if coverage is not None:
-        key, method = ("sets", "predict_set") if classifies else ("intervals", "predict_interval")
-        calls[key] = partial(getattr(estimator, method), coverage=coverage)
-    if explain:
-        calls["explanations"] = estimator.explain
-    with warnings.catch_warnings(record=True, action="always", category=DagnormWarning) as notices:
-        results = {key: call(rows) for key, call in calls.items()}
-    # Each call repeats the notices.
-    for message in dict.fromkeys(str(notice.message) for notice in notices):
-        notify(message)
-    if results["predictions"].dtype.kind in "mM":  # classes that JSON cannot hold
-        results["predictions"] = results["predictions"].astype(str)
+    answers = task.answers(found.predictions)
+    # JSON cannot hold classes that are dates.
+    results = {"predictions": answers.astype(str) if answers.dtype.kind in "mM" else answers}
+    if task.class_texts:
+        results["probabilities"] = found.predictions
+    if found.covered is not None:
+        results["sets" if task.class_texts else "intervals"] = found.covered
+    if found.explanation is not None:
+        results["explanations"] = found.explanation
     return results
+
+
+def _json_lists(result: Any) -> Any:
+    """JSON has no infinity, so the missing end of an unbounded interval is null."""
+    import numpy as np
+
+    cells = result.astype(object)
+    cells[np.isinf(result) if result.dtype == float else []] = None
+    return cells.tolist()
 
 
 def _as_table(

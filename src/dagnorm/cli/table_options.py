@@ -67,10 +67,9 @@ def read_rows(
     estimator: PathNormEstimator, table: Path, target: str, **options: Any
 ) -> pd.DataFrame:
     """Read a model's columns, and then its labels as numbers or as its classes."""
-    from dagnorm.estimators.labels import class_texts
     from dagnorm.tables.grid import Options
     from dagnorm.tables.reading import as_typed, open_table
 
     columns = model_columns(estimator)
     grid = open_table(table, [target, *columns], Options(**options))
-    return as_typed(grid, target, columns, {target: class_texts(estimator) or "number"})
+    return as_typed(grid, target, columns, {target: estimator._model.task.class_texts or "number"})

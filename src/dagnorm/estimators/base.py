@@ -2,46 +2,38 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
-from functools import partial
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
-from sklearn.base import BaseEstimator, is_classifier
-from sklearn.utils import check_random_state
+from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from dagnorm.arrays import Floats
 from dagnorm.bounds.arguments import check_delta
 from dagnorm.certificates import Certificate
-from dagnorm.errors import DagnormError, DagnormWarning, notify
-from dagnorm.estimators.explanation import explain
-from dagnorm.estimators.guarantees import on_holdout
-from dagnorm.estimators.holdout import find_copies
-from dagnorm.estimators.intervals import Calibration, calibrated
-from dagnorm.estimators.labels import Labels, read_weights
+from dagnorm.errors import DagnormError, holding_notices, import_extra, notify
+from dagnorm.estimators import guarantees
+from dagnorm.estimators.inputs import Table, read_features, read_groups, read_training_table
 from dagnorm.estimators.model import Fitted, Model
+from dagnorm.estimators.prediction import Answer, Request, predict_rows
 from dagnorm.estimators.saving import save_fit
-from dagnorm.estimators.seen import NOT_NEW
-from dagnorm.estimators.settings import Settings
+from dagnorm.estimators.scope import Scope
+from dagnorm.estimators.settings import Settings, check_settings
 from dagnorm.features.columns import Categorical
 from dagnorm.features.encoding import ColumnValues
 from dagnorm.files.disk import PathLike
-from dagnorm.tables.frames import as_frame, matched
+from dagnorm.tasks import Task
 
 if TYPE_CHECKING:
     from dagnorm.architectures import Architecture
+    from dagnorm.estimators.fitting import Run
 
 
-class PathNormEstimator(BaseEstimator):
-    """A ReLU network of a table that minimises ``J = R_S + λ P/√n``. See `PathNormRegressor`."""
+class PathNormEstimator(Settings, BaseEstimator):
+    """A small ReLU network of a table, with a certificate. See `PathNormRegressor`."""
 
-    delta: float
-    random_state: Any
     _fitted: Fitted
 
     def fit(
@@ -51,54 +43,41 @@ class PathNormEstimator(BaseEstimator):
 
         Args:
             sample_weight: Each row's weight in the loss. A row of weight zero trains nothing.
-            groups: Each row's group. A group stays inside one fold, and on one side of the
-                hold-out.
-            order: Each row's time or other place in an order. The hold-out takes the last rows.
-
-        Rows in groups or in an order are not independent, so they give no guarantee.
+            groups: Each row's group, such as its patient. Whole groups are held out, and the
+                certificate is about a row of a new group.
+            order: Each row's time or other place in an order. The model is scored on the latest
+                rows, and then fitted again on all. Its scores are measured and not certified.
         """
-        from dagnorm.estimators.fitting import FitInput, fit_table  # loads Numba
-
-        settings, frame = Settings(**self.get_params(deep=False)), as_frame(X)
-        if y is None:
-            raise DagnormError(
-                f"{type(self).__name__} requires y to be passed, but the target y is None."
-            )
-        target = y.name if isinstance(y, pd.Series) and isinstance(y.name, str) else None
-        weights, seed = read_weights(sample_weight, len(frame)), _seed(self.random_state)
-        table = FitInput(frame, weights, groups, order, target, is_classifier(self))
-        split_seed = int(self.random_state) if isinstance(self.random_state, Integral) else seed
-        fitted, held = fit_table(
-            table, partial(self._fit_labels, y, len(frame)), settings, seed, split_seed
-        )
-        self._adopt(fitted)
-        self._held = held
+        self._fit(X, y, sample_weight, groups, order)
         return self
 
     def encode(self, X: Any) -> Floats:
         """Return the features in [−1, 1] that ``network_`` reads.
 
-        A regressor's output plus 1/2, clipped to [0, 1], is the prediction on the unit scale. A
+        Under the squared error or the quantile loss, its output plus 1/2 is the prediction on the
+        unit scale. Under a log link it is the logarithm of the predicted rate, less a constant. A
         classifier's outputs are logits: one for each class, or for two classes the second's.
         """
         values = self._read(X)
         return np.concatenate([batch.dense() for batch in self._model.encoding.batches(values)])
 
-    def certify(self, X: Any, y: Any, *, delta: float | None = None) -> Certificate:
+    def certify(
+        self, X: Any, y: Any, groups: Any = None, *, delta: float | None = None
+    ) -> Certificate:
         """Bound the true error from rows that were not used for training or tuning.
 
-        If training rows are recognised among them, the bounds are only indicative.
+        With ``groups``, one row of each counts. If the rows cannot support a guarantee, as when
+        training rows are among them, their scores are only measured, and the result says why.
         """
-        return self._on_holdout(X, y, self.delta if delta is None else delta)[0]
+        check_delta(delta := self.delta if delta is None else delta)
+        return self._on_new_rows(X, y, groups, delta, calibrating=False).certificate
 
-    def calibrate(self, X: Any, y: Any) -> Self:
+    def calibrate(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Take ``certificate_`` and the intervals or sets from these rows, as from a hold-out.
 
         They must not have been used for training or tuning.
         """
-        certificate, calibration = self._on_holdout(X, y, self.delta, refuse_seen=True)
-        self._fitted = replace(self._fitted, certificate=certificate, calibration=calibration)
-        self.certificate_ = certificate
+        self._adopt(self._on_new_rows(X, y, groups, self.delta, calibrating=True))
         return self
 
     def save(self, path: PathLike) -> None:
@@ -106,18 +85,32 @@ class PathNormEstimator(BaseEstimator):
         check_is_fitted(self)
         save_fit(path, self._fitted, self.get_params(deep=False))
 
-    def to_onnx(self, path: PathLike) -> None:
-        """Write the whole model for onnxruntime, with a (rows, 1) input for each column."""
+    def to_onnx(
+        self,
+        path: PathLike,
+        coverage: float | None = None,
+        explain: bool = False,
+        label: Any = None,
+    ) -> None:
+        """Write the whole model for onnxruntime, with a (rows, 1) input for each column.
+
+        Args:
+            coverage: Adds the intervals as ``lower`` and ``upper``, or the sets as ``set``.
+            explain: Adds ``explanation``, with the columns of `explain`.
+            label: The class to explain on every row, in place of the predicted one.
+        """
         from dagnorm.estimators.export import write_onnx
 
-        write_onnx(self._model, path)
+        check_is_fitted(self)
+        write_onnx(self._fitted, path, Request(coverage, explain, label))
 
     @property
     def network_(self) -> Architecture:
         """A float64 PyTorch copy of the network. It is built, and torch loaded, on first use."""
+        network = self._model.network
+        import_extra("torch", extra="torch", feature="network_")
         from dagnorm.trainer.modules import as_module
 
-        network = self._model.network
         if not self._module:
             self._module.append(as_module(network))
         return self._module[0]
@@ -126,12 +119,8 @@ class PathNormEstimator(BaseEstimator):
     def feature_importances_(self) -> Floats:
         """Each column's share of the effect on the predictions for the training rows."""
         check_is_fitted(self)
-        if self._fitted.importances is None:
-            notify(
-                "A version 1 model file does not hold the columns' effects on the data, so "
-                "feature_importances_ gives path_shares_. Fit the model again to get them."
-            )
-            return self.path_shares_
+        if notice := self._fitted.importances_notice:
+            notify(notice)
         return self._fitted.importances
 
     def __sklearn_tags__(self) -> Any:
@@ -143,72 +132,99 @@ class PathNormEstimator(BaseEstimator):
         state = dict(super().__getstate__())
         return state | {"_module": []} if "_module" in state else state
 
-    def _fit_labels(
-        self, y: Any, rows: int, training: NDArray[np.intp], encoding: NDArray[np.intp]
-    ) -> tuple[Labels, Floats]:
-        """Return the labels' kind, from the rows that may decide it, and all labels as floats."""
+    def _checked_task(self) -> tuple[Task, dict[str, Any]]:
+        """Check the arguments. Return the task, and the further options of `fit_table`."""
         raise NotImplementedError
+
+    def _fit(
+        self, X: Any, y: Any, sample_weight: Any, groups: Any, order: Any
+    ) -> tuple[Table, Run]:
+        """Fit, and return what a report needs to score the fit."""
+        check_settings(self)
+        task, options = self._checked_task()
+        if y is None:
+            raise DagnormError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        table = read_training_table(X, y, sample_weight, groups, order, task)
+        from dagnorm.estimators.fitting import fit_table  # loads Numba
+
+        doubt = guarantees.outer_estimator_doubt(self)
+        fitted, run = fit_table(table, task, self, doubt=doubt, **options)
+        self._adopt(fitted)
+        return table, run
 
     @property
     def _model(self) -> Model:
         check_is_fitted(self)
         return self._fitted.model
 
-    def _calibration(self) -> Calibration:
+    def _read(self, X: Any) -> ColumnValues:
         check_is_fitted(self)
-        calibration = calibrated(self._fitted.calibration)
-        if doubt := self.certificate_.doubt:
-            notify(f"The coverage is not guaranteed. {doubt}")
-        return calibration
+        return read_features(X, self._fitted, type(self).__name__)
 
-    def _read(self, X: Any, *, predicting: bool = False) -> ColumnValues:
-        encoding, name = self._model.encoding, type(self).__name__
-        values = encoding.read(
-            matched(as_frame(X), encoding.names, named=self._fitted.named, estimator=name)
-        )
-        if predicting:
-            encoding.note_clipping(values)
-        return values
+    def _read_labelled(self, X: Any, y: Any) -> tuple[ColumnValues, Floats]:
+        values, task = self._read(X), self._model.task
+        return values, task.encode(task.read(y, len(values[0])))
 
-    def _explain(self, X: Any, choose: Any) -> pd.DataFrame:
-        """Explain the prediction that ``choose`` picks for each row from the model's."""
-        values, model = self._read(X, predicting=True), self._model
-        centre = self._fitted.centre
-        if centre is None:  # a version 1 file: start from the medians and the commonest levels
-            typical = [
-                np.array([getattr(column, "fill", 0.0)]) for column in model.encoding.columns
-            ]
-            centre = model.encoding.lookup(typical).dense()[0]
-        baseline, parts = explain(model, values, centre, choose(model.predict(values)))
-        names = [
-            f"{name} (column)" if name == "baseline" else name for name in model.encoding.names
-        ]
-        index = X.index if isinstance(X, pd.DataFrame) else None
-        return pd.DataFrame(np.column_stack([baseline, parts]), index, ["baseline", *names])
-
-    def _on_holdout(
-        self, X: Any, y: Any, delta: float, *, refuse_seen: bool = False
-    ) -> tuple[Certificate, Calibration]:
-        check_delta(delta)
+    def _answer(self, X: Any, **request: Any) -> Answer:
+        """Make one pass over the rows. The keywords are the fields of `Request`."""
         values = self._read(X)
-        labels, doubt = self._model.labels.read(y, len(values[0])), None
-        if self._fitted.seen.among(values, labels):
-            if refuse_seen:
-                raise DagnormError(NOT_NEW)
-            notify(doubt := NOT_NEW)
-        elif copies := find_copies(values, labels):
-            notify(copies.notice)
-            doubt = copies.reason
-        return on_holdout(self._model, self._fitted.error_scale, values, labels, delta, doubt)
+        return predict_rows(self._fitted, values, Request(**request))
+
+    def _explain(self, X: Any, label: Any = None) -> pd.DataFrame:
+        explanation = self._answer(X, explain=True, label=label).explanation
+        index = X.index if isinstance(X, pd.DataFrame) else None
+        return pd.DataFrame(explanation, index, self._explanation_columns, copy=False)
+
+    @property
+    def _explanation_columns(self) -> list[str]:
+        names = self.column_kinds_
+        return ["baseline", *(f"{it} (column)" if it == "baseline" else it for it in names)]
+
+    def _on_new_rows(
+        self, X: Any, y: Any, given_groups: Any, delta: float, *, calibrating: bool
+    ) -> Fitted:
+        """Return the fit with the certificate of these rows, and if asked their calibration."""
+        values, labels = self._read_labelled(X, y)
+        fitted, model = self._fitted, self._model
+        groups = read_groups(given_groups, len(labels))
+        doubt = guarantees.new_rows_doubt(fitted, values, labels, groups)
+        if doubt and not calibrating:
+            notify(doubt)
+        if groups is not None:
+            rows = groups.one_row_of_each(seed=0)
+            values, labels = [cells[rows] for cells in values], labels[rows]
+        doubt = doubt or guarantees.copies_doubt(values, labels)
+        if doubt and calibrating:
+            raise DagnormError(doubt)
+        predictions = model.predict(values)
+        certificate = guarantees.holdout_certificate(
+            model,
+            values,
+            predictions,
+            labels,
+            delta=delta,
+            doubt=doubt or (guarantees.IN_ORDER if fitted.ordered else None),
+            grouped=groups is not None,
+        )
+        if not calibrating:
+            return replace(fitted, certificate=certificate)
+        scale, scope = fitted.error_scale, Scope.fit(model.encoding, values, fitted.importances)
+        return replace(
+            fitted,
+            certificate=certificate,
+            calibration=guarantees.calibration_on(model, scale, values, predictions, labels),
+            scope=fitted.scope.joined(scope, model.encoding),
+        )
 
     def _holdout_facts(self, X: Any, y: Any) -> tuple[tuple[float, float] | None, str | None]:
-        """Tell `dagnorm.certify` the labels' range, and whether these rows trained the model."""
-        with warnings.catch_warnings(action="ignore", category=DagnormWarning):
-            values = self._read(X)
-            labels = self._model.labels.read(y, len(values[0]))
-        return self._model.labels.range, NOT_NEW if self._fitted.seen.among(
-            values, labels
-        ) else None
+        """Tell `dagnorm.certify` the labels' range, and any reason to doubt these rows."""
+        with holding_notices():
+            values, labels = self._read_labelled(X, y)
+        doubt = guarantees.new_rows_doubt(self._fitted, values, labels, None)
+        in_order = guarantees.IN_ORDER if self._fitted.ordered else None
+        return self._model.task.label_range, doubt or in_order
 
     def _adopt(self, fitted: Fitted) -> None:
         model, columns = fitted.model, fitted.model.encoding.columns
@@ -230,15 +246,3 @@ class PathNormEstimator(BaseEstimator):
         self.__dict__.pop("feature_names_in_", None)
         if fitted.named:
             self.feature_names_in_ = np.array(model.encoding.names, dtype=object)
-
-
-def _seed(random_state: Any) -> int:
-    if isinstance(random_state, np.random.Generator):
-        return int(random_state.integers(2**31))
-    try:
-        return int(check_random_state(random_state).randint(2**31 - 1))
-    except ValueError:
-        raise DagnormError(
-            f"random_state must be None, a generator or a whole number from 0 to 2**32 - 1, not "
-            f"{random_state!r}."
-        ) from None

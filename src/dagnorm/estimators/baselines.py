@@ -1,18 +1,21 @@
-"""The simple predictors that a fit is shown beside: a constant, and a penalised linear model."""
+"""The simple predictors that a fit is shown beside: a constant, and a penalised linear model.
+
+Both minimise the task's own loss, under its own link.
+"""
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
-from sklearn.linear_model import LogisticRegression, Ridge
+from scipy.optimize import minimize
 
 from dagnorm.arrays import Floats
-from dagnorm.estimators.labels import Labels, NumberLabels
-from dagnorm.features.encoding import Encoding
+from dagnorm.estimators.model import exposures
+from dagnorm.features.encoding import ColumnValues, Encoding
+from dagnorm.tasks import Task
+from dagnorm.trainer.problem import loss_gradient
 
 _MOST_CELLS, _MOST_ROWS, _MOST_STEPS = 10**7, 100_000, 100
 _PENALTIES = np.logspace(4, -2, 7)
@@ -20,73 +23,79 @@ _SPARSE_SHARE = 0.2
 
 
 def baselines(
-    labels: Labels, X: pd.DataFrame, y: Floats, weights: Floats, X_new: pd.DataFrame
+    task: Task,
+    encoding: Encoding,
+    values: ColumnValues,
+    y: Floats,
+    weights: Floats,
+    new: ColumnValues,
 ) -> dict[str, Floats]:
-    """Predict ``X_new``, as one column of numbers or as each class's probability.
+    """Fit on the rows with a weight, and predict the ``new`` rows as the model does.
 
-    The linear model is ridge or logistic regression on the plain encoding, with its penalty
-    validated on a fifth of the rows. It takes a bounded number of steps on a bounded sample, so
-    its time is linear in the table's size.
+    The linear model has a ridge penalty, which is validated on a fifth of the rows. It takes a
+    bounded number of steps on a bounded sample, so its time is linear in the table's size.
     """
-    encoding = Encoding.fit(X)
-    most = min(_MOST_CELLS // max(X.shape[1], labels.outputs), _MOST_ROWS)
-    rows = np.random.default_rng(0).permutation(np.flatnonzero(weights))[:most]
-    x = _matrix(encoding, X.iloc[rows])
+    most = min(_MOST_CELLS // max(len(values), task.outputs), _MOST_ROWS)
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(weights))
+    exposure, new_exposure = exposures(encoding, values)[rows], exposures(encoding, new)[:, None]
+    targets = task.targets(y[rows], exposure)
+    weights = task.row_weights(y[rows], weights[rows], exposure)
+    constant = task.constant(targets, weights)
+    outputs = {"constant": np.tile(constant, (len(new_exposure), 1))}
+
+    x = _matrix(encoding, [cells[rows[:most]] for cells in values])
     # Scale up a number that fills little of its range. Categories keep their 0 and 1.
     spread = np.sqrt(np.maximum((x * x).mean(axis=0) - x.mean(axis=0) ** 2, 0))
     ordered = np.array([encoding.columns[j].kind != "category" for j in encoding.owners])
     scale = np.where(ordered, 0.5 / np.maximum(spread, 0.05), 1).astype(np.float32)
-    if isinstance(labels, NumberLabels):
-        y = labels.targets(y)[:, 0]
-        constant = labels.predictions(np.full((1, 1), np.average(y, weights=weights)))
-    else:
-        constant = np.bincount(y.astype(int), weights, len(labels.classes))[None] / weights.sum()
-    predict = _linear(labels, x * scale, y[rows], weights[rows] / weights[rows].mean())
-    linear = constant if predict is None else predict(_matrix(encoding, X_new) * scale)
-    shape = len(X_new), constant.shape[1]
-    return {"linear": np.broadcast_to(linear, shape), "constant": np.broadcast_to(constant, shape)}
+    slopes, offsets = _linear(task, x * scale, targets[:most], weights[:most], constant)
+    outputs["linear"] = (_matrix(encoding, new) * scale) @ slopes + offsets
+    return {name: task.predictions(outputs[name], new_exposure) for name in ("linear", "constant")}
 
 
-def _matrix(encoding: Encoding, frame: pd.DataFrame) -> Any:
-    batches = (batch.dense().astype(np.float32) for batch in encoding.batches(encoding.read(frame)))
-    if frame.shape[1] > _SPARSE_SHARE * encoding.size:
+def _matrix(encoding: Encoding, values: ColumnValues) -> Any:
+    batches = (batch.dense().astype(np.float32) for batch in encoding.batches(values))
+    if len(values) > _SPARSE_SHARE * encoding.size:
         return np.concatenate(list(batches))
     return sparse.vstack(list(map(sparse.csr_array, batches)), "csr")
 
 
-def _linear(labels: Labels, x: Any, y: Floats, weights: Floats) -> Any:
-    """Return the predicting function, or None if too few labels differ to choose one."""
-    if len(np.unique(y[(fifth := max(len(y) // 5, 1)) :])) < 2:
-        return None
-    numbers = isinstance(labels, NumberLabels)
-    model = (
-        Ridge(solver="lsqr", max_iter=_MOST_STEPS, tol=1e-4)
-        if numbers
-        else LogisticRegression(max_iter=_MOST_STEPS, warm_start=True)
-    )
+def _linear(
+    task: Task, x: Any, targets: Floats, weights: Floats, constant: Floats
+) -> tuple[Floats, Floats]:
+    """Return the slopes, as (features, outputs), and the offsets."""
+    x = x.tocsr() if sparse.issparse(x) else x
+    centre, weights = np.asarray(x.mean(axis=0), float), weights / (weights.mean() or 1)
+    # In these units the outputs and the loss are both of size 1, whatever the task.
+    unit = task.output_scale(targets, weights) or 1.0
+    at_constant = task.losses(np.broadcast_to(constant, targets.shape), targets)
+    loss_unit = float(at_constant @ weights) / len(weights) or 1.0
 
-    def fit(penalty: float, rows: slice) -> None:
-        model.set_params(**{"alpha": penalty} if numbers else {"C": 1 / penalty})
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # about the steps
-            model.fit(x[rows], y[rows], weights[rows])
+    def linear_map(flat: Floats) -> tuple[Floats, Floats]:
+        slopes, shift = np.split(unit * flat.reshape(-1, task.outputs), [x.shape[1]])
+        return slopes, constant + shift[0] - centre @ slopes
 
-    def predict(new: Any) -> Floats:
-        if isinstance(labels, NumberLabels):
-            return labels.predictions(model.predict(new)[:, None].astype(float))
-        shares = np.zeros((new.shape[0], len(labels.classes)))
-        shares[:, model.classes_.astype(int)] = model.predict_proba(new)
-        return shares / shares.sum(axis=1, keepdims=True)
+    def fit(flat: Floats, penalty: float, rows: slice, steps: int) -> Floats:
+        own_x, own_targets, own_weights = x[rows], targets[rows], weights[rows] / loss_unit
 
-    losses: list[float] = []
-    for penalty in _PENALTIES:
-        fit(penalty, slice(fifth, None))
-        if numbers:
-            loss = (model.predict(x[:fifth]) - y[:fifth]) ** 2
-        else:
-            loss = -np.log(predict(x[:fifth])[np.arange(fifth), y[:fifth].astype(int)] + 1e-9)
-        losses.append(float(loss @ weights[:fifth]))
-        if losses[-1] > 1.02 * min(losses):
+        def objective(flat: Floats) -> tuple[float, Floats]:
+            slopes, offsets = linear_map(flat)
+            outputs = own_x @ slopes.astype(np.float32) + offsets
+            pulls = loss_gradient(task, outputs, own_targets) * own_weights[:, None]
+            by_slope = own_x.T @ pulls.astype(np.float32) - np.outer(centre, pulls.sum(axis=0))
+            gradient = unit * np.vstack([by_slope + penalty * slopes / unit**2, pulls.sum(axis=0)])
+            value = task.losses(outputs, own_targets) @ own_weights
+            return value + penalty / 2 * ((slopes / unit) ** 2).sum(), gradient.ravel()
+
+        options = {"maxiter": steps, "ftol": 1e-7}
+        return minimize(objective, flat, jac=True, method="L-BFGS-B", options=options).x
+
+    flat, fifth, tried = np.zeros((x.shape[1] + 1) * task.outputs), len(targets) // 5, []
+    for penalty in _PENALTIES if fifth else ():
+        slopes, offsets = linear_map(flat := fit(flat, penalty, slice(fifth, None), _MOST_STEPS))
+        loss = task.losses(x[:fifth] @ slopes + offsets, targets[:fifth]) @ weights[:fifth]
+        tried.append((loss, penalty, flat))
+        if loss > 1.02 * min(it[0] for it in tried):
             break
-    model = model if numbers else LogisticRegression(max_iter=3 * _MOST_STEPS)
-    fit(_PENALTIES[np.argmin(losses)], slice(None))
-    return predict
+    _, penalty, flat = min(tried, key=lambda it: it[0], default=(0, _PENALTIES[0], flat))
+    return linear_map(fit(flat, penalty, slice(None), 3 * _MOST_STEPS))

@@ -1,4 +1,4 @@
-"""Learning where a regressor errs more, so that its intervals can widen there."""
+"""Learning where and in which direction a regressor errs, so that its intervals can follow."""
 
 from __future__ import annotations
 
@@ -8,44 +8,90 @@ from functools import partial
 import numpy as np
 
 from dagnorm.arrays import Floats
-from dagnorm.estimators.context import SEARCH_ROWS, FitContext
-from dagnorm.estimators.model import LOG_SCALE_UNIT, Outcome
-from dagnorm.trainer.context import ladder
+from dagnorm.estimators.model import LOG_SCALE_UNIT, ErrorScale, Model, exposures
+from dagnorm.tasks import NumberTask, SquaredError
+from dagnorm.trainer.context import Trainer, ladder
 from dagnorm.trainer.problem import Regulariser
 from dagnorm.trainer.spec import NetworkSpec
 from dagnorm.trainer.surgery import on_other_inputs, weighted_sum
+from dagnorm.trainer.training_set import SEARCH_ROWS, TrainingSet
 from dagnorm.trainer.validation import Walk
 from dagnorm.trainer.weights import Weights
 
 _FEWEST_ROWS = 50
 _FLOOR = 0.5  # of the median error: how small a tiny error was says nothing
 _COLUMNS, _WIDTH = 16, 32
+_TAIL = 0.05  # of the labels on each side, as in an interval that holds 9 in 10
+_ROWS_FOR_A_KNOT, _MOST_KNOTS = 400, 10
 
 
-def fit_error_scale(context: FitContext, outcome: Outcome, importances: Floats) -> Weights | None:
-    """Fit a small network to the logarithm of the errors, on the columns that matter most.
-
-    The errors are those on left-out rows, where the search validated.
-    """
-    model = outcome.model
-    if len(context.y) < _FEWEST_ROWS:
+def fit_error_scale(
+    data: TrainingSet,
+    trainer: Trainer,
+    model: Model,
+    y: Floats,
+    left_out: Floats | None,
+    importances: Floats,
+) -> ErrorScale | None:
+    """Learn from the errors of the outputs that were ``left_out``, if the search validated."""
+    task = model.task
+    if not isinstance(task, NumberTask):
         return None
+    if len(data) < _FEWEST_ROWS:
+        return ErrorScale.symmetric(None)
+    values, y = [cells[:SEARCH_ROWS] for cells in data.values], y[:SEARCH_ROWS, None]
+    outputs = model.outputs(values) if left_out is None else left_out
+    predictions = task.predictions(outputs, exposures(model.encoding, values)[:, None])
+    errors = (y - predictions) / task.noise(predictions)
+    sizes = np.abs(errors) / (task.high - task.low)
+    network, log_scales = _fit_log_errors(data, trainer, model, sizes, importances)
+    errors = errors / np.exp(LOG_SCALE_UNIT * log_scales.clip(-0.5, 0.5))
+    return ErrorScale(network, *_fit_skew(task, predictions[:, 0], errors[:, 0], y[:, 0]))
+
+
+def _fit_log_errors(
+    data: TrainingSet, trainer: Trainer, model: Model, sizes: Floats, importances: Floats
+) -> tuple[Weights, Floats]:
+    """Fit a small network on the columns that matter most. Return it and its left-out outputs."""
     # A column that does not move the prediction may still drive the noise.
     usable = [j for j in np.argsort(-importances, kind="stable") if model.encoding.columns[j].size]
     kept = [0 if j in usable[:_COLUMNS] else None for j in range(len(importances))]
-    encoding = model.encoding.refined(context.values, kept)
-    problem, outputs = context.problem(encoding, SEARCH_ROWS), outcome.left_out
-    if outputs is None:
-        outputs = model.outputs([cells[:SEARCH_ROWS] for cells in context.values])
-    errors = np.abs(outputs.clip(-0.5, 0.5) - problem.targets)
-    logs = np.log(errors + _FLOOR * np.median(errors) + 1e-3 * errors.mean() + 1e-12)
+    encoding = model.encoding.refined(data.values, kept)
+    logs = np.log(sizes + _FLOOR * np.median(sizes) + 1e-3 * sizes.mean() + 1e-12)
     targets = ((logs - logs.mean()) / LOG_SCALE_UNIT).clip(-0.5, 0.5)
-    problem = replace(problem, targets=targets, weights=np.ones(len(targets)))
-
-    trainer = replace(context.trainer, steps=context.trainer.steps // 2 + 1)
-    walk = Walk(problem, context.folds[:SEARCH_ROWS] % 2, [Regulariser(dropout=0.1)] * 2)
+    problem = replace(
+        data.problem(encoding, SEARCH_ROWS),
+        targets=targets,
+        weights=np.ones(len(targets)),
+        loss=SquaredError(),
+    )
+    trainer = replace(trainer, steps=trainer.steps // 2 + 1)
+    walk = Walk(problem, data.folds[:SEARCH_ROWS] % 2, [Regulariser(dropout=0.1)] * 2)
     walk.take(
         trainer, NetworkSpec("two_layer", encoding.size, (_WIDTH,)), ladder(problem, top=1)[:7]
     )
     both = weighted_sum(walk.best.members, [0.5, 0.5])
-    return on_other_inputs(both, partial(encoding.convert, finer=model.encoding))
+    network = on_other_inputs(both, partial(encoding.convert, finer=model.encoding))
+    return network, walk.best.outputs
+
+
+def _fit_skew(
+    task: NumberTask, predictions: Floats, errors: Floats, y: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """Return the knots, factors and open ends, from bins of rows with similar predictions."""
+    count = min(max(len(y) // _ROWS_FOR_A_KNOT, 1), _MOST_KNOTS)
+    edges = np.quantile(predictions, np.arange(1, count) / count, method="lower")
+    bins = np.searchsorted(edges, predictions)
+    least = 1e-3 * np.abs(errors).mean() + 1e-12 * (task.high - task.low)
+    knots, factors, piles = [], [], []
+    for rows in (bins == index for index in np.unique(bins)):
+        at_low, at_high = (np.mean(y[rows] == end) > _TAIL for end in (task.lowest, task.highest))
+        # No label is missed at an end that is open, so twice as many may be at the other.
+        low, high = np.quantile(errors[rows], [_TAIL * (1 + at_high), 1 - _TAIL * (1 + at_low)])
+        knots.append(np.median(predictions[rows]))
+        factors.append(np.maximum([-low, high], 0.1 * (high - low) + least))
+        piles.append([at_low, at_high])
+    between = np.concatenate([[-np.inf], np.add(knots[1:], knots[:-1]) / 2, [np.inf]])
+    lows, highs = (np.flatnonzero(side) for side in np.transpose(piles))
+    open_ends = between[[lows.max(initial=-1) + 1, highs.min(initial=len(knots))]]
+    return np.array(knots), np.array(factors), open_ends

@@ -3,190 +3,291 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
+from sklearn.utils import check_random_state
 
-from dagnorm import bounds
-from dagnorm.arrays import Floats
-from dagnorm.certificates import conclude
-from dagnorm.errors import DagnormError, notify
-from dagnorm.estimators.compression import fit_compressed, with_ranked_levels
-from dagnorm.estimators.context import SEARCH_ROWS, FitContext
+from dagnorm.arrays import Floats, Mask
+from dagnorm.compression import fit_compressed, with_ranked_levels
+from dagnorm.errors import DagnormError, holding_notices, notify, suggestion
+from dagnorm.estimators import guarantees
 from dagnorm.estimators.error_scale import fit_error_scale
-from dagnorm.estimators.explanation import effects, sample_rows
-from dagnorm.estimators.guarantees import on_holdout, theorem_3, training_statistics
-from dagnorm.estimators.holdout import BY_GROUP, BY_ORDER, find_copies, held_rows
-from dagnorm.estimators.labels import ClassLabels, Labels
-from dagnorm.estimators.model import Fitted, Model, Outcome
-from dagnorm.estimators.search import fit_at, fit_validated
+from dagnorm.estimators.groups import KnownGroups
+from dagnorm.estimators.holdout import held_rows
+from dagnorm.estimators.inputs import Table
+from dagnorm.estimators.model import ErrorScale, Fitted, Model
+from dagnorm.estimators.scope import Scope
 from dagnorm.estimators.seen import Seen
 from dagnorm.estimators.settings import Settings
+from dagnorm.features.columns import Exposure
 from dagnorm.features.encoding import ColumnValues, Encoding, check_size, declared_columns
 from dagnorm.progress import progress
-from dagnorm.tables.frames import has_names, judge
+from dagnorm.tables.frames import has_names
+from dagnorm.tasks import Task
 from dagnorm.trainer.context import Trainer
+from dagnorm.trainer.effects import effects, sample_rows
 from dagnorm.trainer.minimise import zero_until
+from dagnorm.trainer.search import train
+from dagnorm.trainer.training_set import SEARCH_ROWS, Trained, TrainingSet
 from dagnorm.trainer.validation import assign_folds
 from dagnorm.trainer.workers import workers
 from dagnorm.wording import argument
 
 _MOST_ENCODING_ROWS = 2000
+_CHECKED_CELLS = 10**7
 _FITTED_ENCODING = (
     "The encoding was fitted on these rows. For a guarantee, certify on new rows, or fit with "
     'a holdout or select="certificate", or declare all ranges and categories.'
 )
-_CHECKED_CELLS = 10**7
-_ZERO = {"regression": "the middle of the labels' range", "classification": "equal probabilities"}
-_DEPENDENT = "Rows in groups or in an order are not independent draws."
+_IN_GROUPS = "Rows of one group are not independent. For a guarantee, fit with a holdout."
 _UNWEIGHTED = "The certificate counts every row once, whatever its weight in training."
-
-LabelReader = Callable[[NDArray[np.intp], NDArray[np.intp]], tuple[Labels, Floats]]
-"""Reads all labels, given the rows that train and those that an encoding may look at."""
+_KINDS = (
+    "Which columns are used, and which of them hold numbers, dates or categories, is taken as "
+    "known beforehand."
+)
 
 
 @dataclass(frozen=True, eq=False)
-class FitInput:
-    """What ``fit`` was given, but for the labels."""
+class Run:
+    """A model, with the whole table as that model reads it.
 
-    frame: pd.DataFrame
-    weights: Floats
-    groups: Any
-    order: Any
-    target: str | None
-    has_classes: bool
+    Attributes:
+        plain: The encoding before the search refined it.
+        held: The rows that did not train the model.
+        encoding_rows: The rows that alone decided the encoding, or None if all training rows did.
+    """
+
+    model: Model
+    trained: Trained
+    plain: Encoding
+    values: ColumnValues
+    y: Floats
+    held: Mask
+    encoding_rows: NDArray[np.intp] | None
+    centre: Floats
+    importances: Floats
+    error_scale: ErrorScale | None
+
+    def rows(self, which: Any) -> ColumnValues:
+        return [cells[which] for cells in self.values]
 
 
 def fit_table(
-    table: FitInput, read_labels: LabelReader, settings: Settings, seed: int, split_seed: int
-) -> tuple[Fitted, NDArray[np.bool_]]:
-    """Return the fit, and which rows were held out."""
-    frame, seeds = table.frame, np.random.default_rng(seed)
-    check_size(*frame.shape)
-    held = held_rows(
-        len(frame), settings.holdout, split_seed, groups=table.groups, order=table.order
-    )
-    rows = seeds.permutation(np.flatnonzero(~held & (table.weights > 0)))
-    if not len(rows):
-        raise DagnormError("Every training row has weight zero. Give more rows a weight.")
-    declared = declared_columns(frame, settings.x_range, settings.categories)
-    complete = len(declared) == frame.shape[1] and (
-        table.has_classes or settings.y_range is not None
-    )
-    spent = 0 if complete else _encoding_rows(len(rows), settings)
-    labels, y = read_labels(rows, rows[: spent or None])
-    encoding = Encoding.fit(frame, declared, rows[: spent or None])
-    if spent:
-        first = rows[:spent]
-        encoding = with_ranked_levels(
-            encoding, declared, frame.iloc[first], labels.targets(y[first])
-        )
-    check_size(len(rows), labels.outputs)
-    judge(frame)
-    values, weights = encoding.read(frame), table.weights[rows]
-    if isinstance(labels, ClassLabels):
-        weights = labels.weights(y[rows], settings.class_weight, weights)
+    table: Table,
+    task: Task,
+    settings: Settings,
+    *,
+    exposure: Any = None,
+    barron_norm: float | None = None,
+    doubt: str | None = None,
+) -> tuple[Fitted, Run]:
+    """Return the fit, and the run that was scored. ``doubt`` is a reason to certify nothing.
 
-    with workers(settings.n_jobs) as run_all, progress("Fitting", 1) as advance:
-        trainer = Trainer(settings.steps_for(len(rows)), seeds, run_all, advance)
-        shuffled, folds = [cells[rows] for cells in values], _folds(table, rows, settings)
-        context = FitContext(shuffled, y[rows], weights, folds, labels, settings, trainer)
-        outcome = _search(context, encoding, complete, len(rows) - spent)
-        centre, importances = _centre_and_importances(context, outcome.model)
-        scale = None if table.has_classes else fit_error_scale(context, outcome, importances)
-        del context, shuffled
+    Rows in an order are scored on the latest of them, and the fit then learns from all.
+    """
+    seed, groups, ordered = _seed(settings.random_state), table.groups, table.order is not None
+    split_seed = int(settings.random_state) if isinstance(settings.random_state, Integral) else seed
+    codes = None if groups is None else groups.codes
+    held = held_rows(len(table.frame), settings.holdout, split_seed, codes, table.order)
+    final = run = _train(table, held, task, settings, exposure, seed)
 
-    model, conditions = outcome.model, [_UNWEIGHTED] * bool(np.ptp(weights))
-    doubt = _doubt(table, values, y, held) if held.any() or complete or spent else _FITTED_ENCODING
+    # Of grouped rows only one from each group counts, since the others are not independent of it.
+    counted = np.arange(len(held)) if groups is None else groups.one_row_of_each(seed)
+    conditions = [_KINDS, *[_UNWEIGHTED] * bool(np.ptp(table.weights))]
+    if ordered or (groups is not None and not held.any()):
+        doubt = doubt or (guarantees.IN_ORDER if ordered else _IN_GROUPS)
+    if not held.any() and run.encoding_rows is None:
+        doubt = doubt or _FITTED_ENCODING
+    doubt = doubt or guarantees.copies_doubt(
+        run.values if groups is None else run.rows(counted),
+        run.y[counted],
+        held[counted] if held.any() else None,
+    )
     calibration = None
     if held.any():
-        aside = [cells[held] for cells in values]
-        certificate, calibration = on_holdout(
-            model, scale, aside, y[held], settings.delta, doubt, conditions
-        )
-    else:
-        counted = np.sort(rows[spent:])  # in the order given, which shows data that starts over
-        statistics = training_statistics(
-            model, [cells[counted] for cells in values], y[counted], settings
-        )
-        conditions += [
-            f"The encoding was fitted on {spent:,} other rows, chosen at random."
-        ] * bool(spent)
-        certificate = conclude(
-            statistics,
+        rows = counted[held[counted]]
+        predictions = run.model.predict(values := run.rows(rows))
+        certificate = guarantees.holdout_certificate(
+            run.model,
+            values,
+            predictions,
+            run.y[rows],
             delta=settings.delta,
-            bits=None if model.code is None else len(model.code),
-            a_priori=theorem_3(outcome, statistics, settings, complete and not np.ptp(weights)),
-            indicative=doubt,
+            doubt=doubt,
+            grouped=groups is not None,
+            dates_of=run.values,
             conditions=conditions,
         )
-    seen = Seen.fit(values, y, held if held.any() else None)
-    facts = float(settings.base), table.target, has_names(frame)
-    return Fitted(
-        model, outcome.path, certificate, seen, *facts, centre, importances, scale, calibration
-    ), held
+        if ordered:
+            with holding_notices():  # the first run gave them
+                final = _train(table, held & False, task, settings, exposure, seed)
+            predictions = _in_columns_of(final.model.task, run.model.task, predictions)
+        if doubt in (None, guarantees.IN_ORDER):
+            calibration = guarantees.calibration_on(
+                final.model, final.error_scale, final.rows(rows), predictions, final.y[rows]
+            )
+    else:
+        rows = np.arange(len(held))
+        rows = rows if run.encoding_rows is None else np.delete(rows, run.encoding_rows)
+        if spent := len(held) - len(rows):
+            conditions += [f"The encoding was fitted on {spent:,} other rows, chosen at random."]
+        certificate = guarantees.training_certificate(
+            run.model,
+            run.trained,
+            run.rows(rows) if spent else run.values,
+            run.y[rows],
+            settings,
+            doubt=doubt,
+            conditions=conditions,
+            barron_norm=barron_norm,
+            unweighted=not np.ptp(table.weights),
+        )
+
+    scope = Scope.fit(final.model.encoding, final.values, final.importances)
+    if table.order is not None and held.any():
+        scope = scope.with_horizon(final.model.encoding, final.values, table.order, held)
+    fitted = Fitted(
+        model=final.model,
+        path=final.trained.path,
+        certificate=certificate,
+        seen=Seen.fit(final.values, final.y, final.held if final.held.any() else None),
+        base=float(settings.base),
+        target=table.target,
+        named=has_names(table.frame),
+        centre=final.centre,
+        importances=final.importances,
+        scope=scope,
+        error_scale=final.error_scale,
+        calibration=calibration,
+        groups=None if groups is None else KnownGroups.of(groups, ~held),
+        ordered=ordered,
+    )
+    return fitted, run
 
 
-def _encoding_rows(n: int, settings: Settings) -> int:
-    """Count the rows that are spent on the encoding, and that the bounds therefore leave out."""
-    if settings.select != "certificate":
-        return 0
-    if n < 10:
+def _train(
+    table: Table, held: Mask, task: Task, settings: Settings, exposure_name: Any, seed: int
+) -> Run:
+    """Fit the task, the encoding and the network to the rows that are not ``held``."""
+    frame, seeds = table.frame, np.random.default_rng(seed)
+    rows = seeds.permutation(np.flatnonzero(~held & (table.weights > 0)))
+    declared = declared_columns(frame, settings.x_range, settings.categories)
+    exposure = np.ones(len(frame))
+    if exposure_name is not None:
+        column = _exposure_column(table, exposure_name)
+        declared[column.name] = column
+        exposure = column.read(frame.iloc[:, [*map(str, frame.columns)].index(column.name)])
+
+    encoding_rows = None
+    if all_declared := len(declared) == frame.shape[1] and task.is_declared:
+        encoding_rows = rows[:0]
+    elif settings.select == "certificate":
+        encoding_rows = _encoding_rows(np.flatnonzero(~held), seeds)
+    deciding = rows if all_declared or encoding_rows is None else encoding_rows
+    deciding = deciding[table.weights[deciding] > 0]
+    if not len(deciding):
+        raise DagnormError("Every training row has weight zero. Give more rows a weight.")
+    labelled = rows if task.is_declared else deciding
+    task = task.fit(table.labels[labelled], table.weights[labelled], exposure[labelled])
+    check_size(len(rows), task.outputs)
+    y, encoding = task.encode(table.labels), Encoding.fit(frame, declared, deciding)
+    if settings.select == "certificate" and not all_declared:
+        targets = task.targets(y[deciding], exposure[deciding])
+        encoding = with_ranked_levels(encoding, declared, frame.iloc[deciding], targets)
+    values = encoding.read(frame)
+
+    data = TrainingSet(
+        [cells[rows] for cells in values],
+        task.targets(y[rows], exposure[rows]),
+        task.row_weights(y[rows], table.weights[rows], exposure[rows]),
+        _folds(table, rows, settings),
+        task,
+        settings,
+    )
+    data.spec(encoding)  # refuses a network that is too large, before a smaller one trains
+    with workers(settings.n_jobs) as run_all, progress("Fitting", 1) as advance:
+        trainer = Trainer(data.steps, seeds, run_all, advance)
+        if settings.select == "certificate":
+            certified_rows = int((~held).sum()) - len(encoding_rows)  # type: ignore[arg-type]
+            trained = fit_compressed(data, trainer, encoding, certified_rows, settings.delta)
+        else:
+            trained = train(data, trainer, encoding, refine=not all_declared)
+        if not trained.network.input_masses(1).any():
+            _note_constant(data, encoding, settings.select)
+        model = Model(trained.encoding, task, trained.network, trained.code)
+        task = task.balanced(lambda: model.predict(data.values), y[rows], table.weights[rows])
+        model = replace(model, task=task)
+        x = model.encoding.lookup(data.values, sample_rows(len(data), model.encoding)).dense()
+        importances = effects(model.encoding, model.network, x)
+        importances /= importances.sum() or 1
+        scale = fit_error_scale(data, trainer, model, y[rows], trained.left_out, importances)
+    facts = encoding_rows, x.mean(axis=0), importances, scale
+    return Run(model, trained, encoding, values, y, held, *facts)
+
+
+def _seed(random_state: Any) -> int:
+    if isinstance(random_state, np.random.Generator):
+        return int(random_state.integers(2**31))
+    try:
+        return int(check_random_state(random_state).randint(2**31 - 1))
+    except ValueError:
+        raise DagnormError(
+            f"random_state must be None, a generator or a whole number from 0 to 2**32 - 1, not "
+            f"{random_state!r}."
+        ) from None
+
+
+def _exposure_column(table: Table, name: Any) -> Exposure:
+    names = [str(label) for label in table.frame.columns]
+    if not isinstance(name, str | Integral) or str(name) not in names:
+        named = repr(name) if isinstance(name, str | Integral) else f"a {type(name).__name__}"
+        hint = suggestion(str(name), names) or " Give a column's name, or its position in an array."
+        raise DagnormError(f"{argument('exposure')} is {named}, which is not a column.{hint}")
+    return Exposure(str(name))
+
+
+def _encoding_rows(rows: NDArray[np.intp], seeds: np.random.Generator) -> NDArray[np.intp]:
+    """Draw the rows that are spent on the encoding, and that the bounds therefore leave out."""
+    if len(rows) < 10:
         raise DagnormError(
             f'select="certificate" fits the encoding on a fifth of the rows, and needs 10 rows '
-            f"where it has n_samples={n}. Add rows, or declare x_range and y_range."
+            f"where it has n_samples={len(rows)}. Add rows, or declare x_range and y_range."
         )
-    return min(_MOST_ENCODING_ROWS, n // 5)
+    return seeds.permutation(rows)[: min(_MOST_ENCODING_ROWS, len(rows) // 5)]
 
 
-def _folds(table: FitInput, rows: NDArray[np.intp], settings: Settings) -> NDArray[np.intp]:
-    if table.groups is None:
-        return assign_folds(len(rows), settings.folds)
-    if np.shape(table.groups) != (len(table.frame),):
-        raise DagnormError(
-            f"{argument('groups')} has shape {np.shape(table.groups)}. Give one value for each row."
-        )
-    groups = pd.factorize(pd.Series(table.groups), use_na_sentinel=False)[0][rows]
-    folds = assign_folds(len(rows), settings.folds, groups)
-    if folds[:SEARCH_ROWS].any():
-        return folds
-    if settings.lam == "auto":
-        raise DagnormError(
-            f"Validation needs two groups among the training rows, and {argument('groups')} gives "
-            "one. Add groups, or leave it out."
-        )
+def _folds(table: Table, rows: NDArray[np.intp], settings: Settings) -> NDArray[np.intp]:
+    if table.groups is not None:
+        folds = assign_folds(len(rows), settings.folds, table.groups.codes[rows])
+        if folds[:SEARCH_ROWS].any():
+            return folds
+        if settings.lam == "auto":
+            raise DagnormError(
+                f"Validation needs two groups among the training rows, and {argument('groups')} "
+                "gives one. Add groups, or leave it out."
+            )
     return assign_folds(len(rows), settings.folds)
 
 
-def _search(context: FitContext, encoding: Encoding, complete: bool, counted: int) -> Outcome:
-    """Train as the settings ask, and give notice if nothing was learnt."""
-    asked, for_certificate = context.settings.lam, context.settings.select == "certificate"
-    context.spec(encoding)  # refuses a network that is too large, before a smaller one trains
-    if asked == "theory":
-        asked = bounds.least_lambda(encoding.size + 1)
-    lam = None if asked == "auto" else float(asked)
-    if for_certificate:
-        outcome = fit_compressed(context, encoding, lam, counted)
-    elif lam is not None or len(context.y) == 1:
-        outcome = fit_at(context, encoding, lam or 0.0)
-    else:
-        outcome = fit_validated(context, encoding, refine=not complete)
-    if not outcome.model.network.input_masses(1).any():
-        _note_constant(context, encoding, lam)
-    return outcome
+def _in_columns_of(later: Task, earlier: Task, predictions: Floats) -> Floats:
+    """Give probability 0 to the classes that only the later fit knows."""
+    if later.class_texts == earlier.class_texts:
+        return predictions
+    return predictions @ np.equal.outer(earlier.class_texts, later.class_texts)
 
 
-def _note_constant(context: FitContext, encoding: Encoding, lam: float | None) -> None:
+def _note_constant(data: TrainingSet, encoding: Encoding, select: str) -> None:
     """Say why a fit is a constant, unless no column is correlated with the labels beyond chance."""
-    problem, auto = context.problem(encoding, SEARCH_ROWS), argument("lam", "auto")
+    problem, lam = data.problem(encoding, SEARCH_ROWS), data.fixed_lambda(encoding)
+    auto = argument("lam", "auto")
     if lam is not None and problem.n <= (until := zero_until(problem, lam)) < math.inf:
         notify(
             f"At lam = {lam:.4g} and {problem.n:,} rows the zero network minimises the objective, "
-            f"so the model predicts {_ZERO[context.labels.task]}. That lasts up to at least "
+            f"so the model predicts {data.task.at_zero}. That lasts up to at least "
             f"{until:,.0f} rows. Use {auto}."
         )
         return
@@ -197,7 +298,7 @@ def _note_constant(context: FitContext, encoding: Encoding, lam: float | None) -
     scores = np.abs(x.T @ targets) / (np.sqrt((x**2).T @ targets**2) + 1e-12)
     if scores.max() > math.sqrt(2 * math.log(2 * scores.size)) + 2:
         column = encoding.names[encoding.owners[scores.max(axis=1).argmax()]]
-        if context.settings.select == "certificate":
+        if select == "certificate":
             remedy = f"No network earns its bits on so few rows: use {argument('holdout', 0.2)}"
         else:
             remedy = "Use more steps" if lam is None else f"Use {auto}, or a smaller λ or depth"
@@ -205,19 +306,3 @@ def _note_constant(context: FitContext, encoding: Encoding, lam: float | None) -
             f"The fit collapsed to a constant, although a linear model of {column!r} does "
             f"better. {remedy}."
         )
-
-
-def _centre_and_importances(context: FitContext, model: Model) -> tuple[Floats, Floats]:
-    encoding = model.encoding
-    x = encoding.lookup(context.values, sample_rows(len(context.y), encoding)).dense()
-    found = effects(encoding, model.network, x)
-    return x.mean(axis=0), found / (found.sum() or 1)
-
-
-def _doubt(table: FitInput, values: ColumnValues, y: Floats, held: NDArray[np.bool_]) -> str | None:
-    """Return the reason, if any, why these rows are not independent draws."""
-    if table.groups is not None or table.order is not None:
-        return (BY_ORDER if table.groups is None else BY_GROUP) if held.any() else _DEPENDENT
-    if copies := find_copies(values, y, held if held.any() else None):
-        notify(copies.notice)
-    return copies.reason if copies else None

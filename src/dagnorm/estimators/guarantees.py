@@ -1,49 +1,187 @@
-"""The certificates of a fitted model: on its training rows, and on a hold-out."""
+"""The certificates of a fitted model: on its training rows, and on rows that it has not seen."""
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from dagnorm.arrays import Floats
 from dagnorm.certificates import APriori, Certificate, Statistics, conclude
 from dagnorm.certificates.reading import collect_predictions, collect_training
 from dagnorm.certificates.setting import Norms
-from dagnorm.estimators.intervals import Calibration
-from dagnorm.estimators.labels import OFFSET, NumberLabels
-from dagnorm.estimators.model import ROUNDING, Model, Outcome
+from dagnorm.errors import notify
+from dagnorm.estimators.calibration import Calibration
+from dagnorm.estimators.groups import Groups
+from dagnorm.estimators.holdout import find_copies
+from dagnorm.estimators.model import ROUNDING, ErrorScale, Fitted, Model
+from dagnorm.estimators.scope import time_span
+from dagnorm.estimators.seen import NOT_NEW
 from dagnorm.estimators.settings import Settings
 from dagnorm.features.columns import Numeric
 from dagnorm.features.encoding import ColumnValues
 from dagnorm.magnitude import Magnitude
-from dagnorm.trainer.weights import Weights
+from dagnorm.trainer.training_set import Trained
+from dagnorm.wording import argument
+
+IN_ORDER = (
+    "The rows are in an order, and later ones need not be distributed like earlier ones, so these "
+    "scores are measured and not certified."
+)
+_CALLED_BY = (
+    "A {} called this fit, and may have used the same rows to prepare the columns or to choose "
+    "the settings, so the scores are measured and not certified. For a guarantee, pass rows that "
+    "it never saw to calibrate, or to dn.certify with the whole {}."
+)
+_KNOWN_GROUPS = (
+    "Some of these groups trained the model, so they are no hold-out and certify nothing. Give "
+    "only groups that it has not seen."
+)
+_ONE_ROW_A_GROUP = (
+    "The groups are independent of each other, and none of them trained the model. One row was "
+    "drawn from each, so the guarantee is about a random row of a new group."
+)
 
 
-def training_statistics(
-    model: Model, values: ColumnValues, y: Floats, settings: Settings
-) -> Statistics:
-    network, labels, base = model.network, model.labels, float(settings.base)
-    norms = (Magnitude(network.norm(at) * ROUNDING) for at in (base, 3, 1))
-    return collect_training(
-        model.outputs(values),
-        y,
-        task=labels.task,
-        norms=Norms(network.spec.d + 1, len(network.spec.widths), base, *norms),
-        y_range=labels.range,
-        offset=OFFSET if labels.range else None,
+def outer_estimator_doubt(estimator: Any) -> str | None:
+    """Return a doubt if another estimator is fitting this one, since that one saw every row."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_varnames[:1] != ("self",) or "fit" not in frame.f_code.co_name:
+            continue
+        caller = frame.f_locals.get("self")
+        if caller is estimator or not hasattr(type(caller), "get_params"):
+            continue
+        steps = getattr(caller, "steps", None)
+        if not (isinstance(steps, list) and all(s in (None, "passthrough") for _, s in steps[:-1])):
+            return _CALLED_BY.format(*[type(caller).__name__] * 2)
+    return None
+
+
+def copies_doubt(values: ColumnValues, y: Floats, held: Any = None) -> str | None:
+    """Return a doubt, and give notice, if the rows hold more copies than chance explains."""
+    if copies := find_copies(values, y, held):
+        notify(copies.notice)
+    return copies.reason if copies else None
+
+
+def new_rows_doubt(
+    fitted: Fitted, values: ColumnValues, y: Floats, groups: Groups | None
+) -> str | None:
+    """Return the reason, if the model knows of one, why these are not new and independent rows."""
+    if fitted.seen.among(values, y):
+        return NOT_NEW
+    if fitted.groups is not None and groups is None:
+        return (
+            "The model was fitted on rows in groups, and rows of one group are not independent. "
+            f"For a guarantee, pass each row's group as {argument('groups')} to its certify or "
+            "calibrate."
+        )
+    if fitted.groups is not None and groups is not None and fitted.groups.among(groups):
+        return _KNOWN_GROUPS
+    return None
+
+
+def holdout_certificate(
+    model: Model,
+    values: ColumnValues,
+    predictions: Floats,
+    y: Floats,
+    *,
+    delta: float,
+    doubt: str | None,
+    grouped: bool,
+    dates_of: ColumnValues | None = None,
+    conditions: Sequence[str] = (),
+) -> Certificate:
+    """Certify on these rows. A ``doubt`` is a reason why they support no guarantee.
+
+    The headline names the dates of these rows, or of the table that they were drawn from.
+    """
+    statistics = collect_predictions(
+        y=y,
+        task=model.task.kind,
         clipped_inputs=model.encoding.clipped_rows(values),
+        **model.task.certificate_inputs(predictions),
+    )
+    scope = ["from new groups" * grouped, time_span(model.encoding, dates_of or values)]
+    return conclude(
+        statistics,
+        delta=delta,
+        indicative=doubt,
+        scope=" ".join(filter(None, scope)) or None,
+        conditions=[*conditions, *[_ONE_ROW_A_GROUP] * grouped],
     )
 
 
-def theorem_3(
-    outcome: Outcome, statistics: Statistics, settings: Settings, declared: bool
-) -> APriori | str | None:
-    """Describe the run to Theorem 3 if a Barron norm was given, or say why it does not apply."""
-    if settings.barron_norm is None:
-        return None
-    model, lam = outcome.model, outcome.path.lam[outcome.path.chosen]
+def calibration_on(
+    model: Model, scale: ErrorScale | None, values: ColumnValues, predictions: Floats, y: Floats
+) -> Calibration:
+    reaches, done = [], 0
+    for x in model.encoding.batches(values) if scale else ():
+        assert scale is not None
+        reaches.append(scale.reach(model.task, x, predictions[done : (done := done + len(x))]))
+    return Calibration.fit(model.task, predictions, np.concatenate(reaches) if scale else None, y)
+
+
+def training_certificate(
+    model: Model,
+    trained: Trained,
+    values: ColumnValues,
+    y: Floats,
+    settings: Settings,
+    *,
+    doubt: str | None,
+    conditions: Sequence[str],
+    barron_norm: float | None,
+    unweighted: bool,
+) -> Certificate:
+    """Bound the risk from the training rows, by the network's norms and by its code if any."""
+    network, task, base = model.network, model.task, float(settings.base)
+    clipped = model.encoding.clipped_rows(values)
+    if task.norm_bounds_apply:
+        masses = (Magnitude(network.norm(at) * ROUNDING) for at in (base, 3, 1))
+        norms = Norms(network.spec.d + 1, len(network.spec.widths), base, *masses)
+        found: Any = {"outputs": model.outputs(values), "norms": norms, "offset": task.offset}
+        found["y_range"] = task.label_range
+    else:
+        labels = float(y.min()), float(y.max()) + max(abs(y.max()), 1) * (y.min() == y.max())
+        found = {"outputs": model.predict(values), "norms": None, "y_range": labels}
+        doubt = (
+            f"The {task.name} loss has no bound on the training rows. For a guarantee, fit with "
+            f"{argument('holdout', 0.2)}, or certify on new rows."
+        )
+    statistics = collect_training(y=y, task=task.kind, clipped_inputs=clipped, **found)
+    a_priori = None
+    if barron_norm is not None and task.norm_bounds_apply:
+        a_priori = _theorem_3(model, trained, statistics, settings, barron_norm, unweighted)
+    return conclude(
+        statistics,
+        delta=settings.delta,
+        bits=None if model.code is None else len(model.code),
+        a_priori=a_priori,
+        indicative=doubt,
+        scope=time_span(model.encoding, values),
+        conditions=conditions,
+    )
+
+
+def _theorem_3(
+    model: Model,
+    trained: Trained,
+    statistics: Statistics,
+    settings: Settings,
+    barron_norm: float,
+    unweighted: bool,
+) -> APriori | str:
+    """Describe the run to Theorem 3, or say why it does not apply."""
+    task, lam = model.task, trained.path.lam[trained.path.chosen]
     unit = all(isinstance(c, Numeric) and c.ends == (0, 1) for c in model.encoding.columns)
-    if not (declared and unit and model.labels.range == (0, 1)):
+    declared = settings.x_range is not None and task.is_declared
+    if not (declared and unweighted and unit and task.label_range == (0, 1)):
         return (
             "It needs x_range=(0, 1) and y_range=(0, 1), the coordinates of the Barron norm, and "
             "rows of equal weight."
@@ -53,28 +191,4 @@ def theorem_3(
     penalty = lam * model.network.norm(settings.base) / math.sqrt(statistics.n)
     objective = conclude(statistics).empirical_risk + penalty
     # Mapping [0, 1] to [−1, 1] never raises a Barron norm, and the offset adds itself.
-    return APriori(settings.barron_norm + OFFSET, outcome.relus, lam, objective)
-
-
-def on_holdout(
-    model: Model,
-    error_scale: Weights | None,
-    values: ColumnValues,
-    y: Floats,
-    delta: float,
-    doubt: str | None,
-    conditions: Sequence[str] = (),
-) -> tuple[Certificate, Calibration]:
-    """Return what these rows give. A ``doubt`` is a reason why they support no guarantee."""
-    labels, predictions = model.labels, model.predict(values)
-    if isinstance(labels, NumberLabels):
-        answers, classes = predictions[:, 0], None
-        calibration = Calibration.for_intervals(answers, model.error_scales(values, error_scale), y)
-    else:
-        answers, classes = predictions.argmax(axis=1), len(labels.classes)
-        calibration = Calibration.for_sets(predictions, y)
-    clipped = model.encoding.clipped_rows(values)
-    statistics = collect_predictions(
-        answers, y, task=labels.task, y_range=labels.range, classes=classes, clipped_inputs=clipped
-    )
-    return conclude(statistics, delta=delta, indicative=doubt, conditions=conditions), calibration
+    return APriori(barron_norm + (task.offset or 0), trained.relus, lam, objective)

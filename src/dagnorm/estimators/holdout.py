@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -16,40 +15,37 @@ from dagnorm.estimators.seen import mixed
 from dagnorm.wording import argument
 
 FEWEST_TRAINING_ROWS = 10
-BY_GROUP = (
-    "Whole groups were held out. Rows of one group are not independent, so these scores are "
-    "measured and not certified."
-)
-BY_ORDER = (
-    "The latest rows were held out. They need not be distributed like the rows still to come, so "
-    "these scores are measured and not certified."
-)
 _TOLERATED_SHARE = 0.05  # of the rows: real tables hold a few records that were entered twice
 _FEWEST_ORIGINALS = 32  # fewer distinct rows than this may be the levels of one category
 
 
-def check_share(share: Any) -> None:
-    if not (isinstance(share, Real) and 0 <= float(share) < 1):
-        name = argument("holdout")
-        raise DagnormError(f"{name} is a share, from 0 to below 1, not {share!r}. Try 0.2.")
+def held_rows(
+    n: int,
+    share: float,
+    seed: int,
+    groups: NDArray[np.intp] | None = None,
+    order: NDArray[np.intp] | None = None,
+) -> Mask:
+    """Mark ``share`` of the rows at random, or of the ``groups``, or the last rows in ``order``.
 
-
-def held_rows(n: int, share: float, seed: int, *, groups: Any = None, order: Any = None) -> Mask:
-    """Mark about ``share`` of the rows: at random, or whole ``groups``, or the last in ``order``.
-
-    Rows with the same group, or the same place in the order, stay on one side.
+    Groups and places in the order are numbered from 0. Rows with one number stay on one side.
     """
-    check_share(share)
     if not share:
         return np.zeros(n, bool)
     if groups is not None and order is not None:
         raise DagnormError("Rows are held out by group or by order, not by both. Give one.")
+    for name, codes in ("groups", groups), ("order", order):
+        if codes is not None and not codes.any():
+            raise DagnormError(
+                f"{argument(name)} has only one value, so no rows can be held out. Give another."
+            )
     wanted, rng = max(round(share * n), 2), np.random.default_rng(seed)
-    if groups is not None:
-        codes = _codes(groups, n, argument("groups"), sort=False)
-        held = _last_blocks(rng.permutation(codes.max() + 1)[codes], wanted)
+    if groups is not None:  # their sizes have no say, so that the held groups are a fair sample
+        count = int(groups.max()) + 1
+        held = rng.permutation(count)[groups] < min(max(round(share * count), 1), count - 1)
     elif order is not None:
-        held = _last_blocks(_codes(order, n, argument("order"), sort=True), wanted)
+        taken = np.cumsum(np.bincount(order)[:0:-1])
+        held = order >= order.max() - np.abs(taken - wanted).argmin()
     else:
         held = rng.permutation(n) < wanted
     if n - held.sum() < FEWEST_TRAINING_ROWS:
@@ -58,26 +54,6 @@ def held_rows(n: int, share: float, seed: int, *, groups: Any = None, order: Any
             f"of which the hold-out takes {held.sum():,}. Add rows or lower {argument('holdout')}."
         )
     return held
-
-
-def _codes(values: Any, n: int, name: str, *, sort: bool) -> NDArray[np.intp]:
-    """Number the distinct values from 0. Missing ones are one group, and have no order."""
-    if np.shape(values) != (n,):
-        raise DagnormError(f"{name} has shape {np.shape(values)}. Give one value for each row.")
-    codes, distinct = pd.factorize(pd.Series(values), sort=sort, use_na_sentinel=sort)
-    if (codes < 0).any():
-        raise DagnormError(
-            f"The order is missing in {(codes < 0).sum():,} of the rows. Fill it in, or drop them."
-        )
-    if len(distinct) < 2:
-        raise DagnormError(f"{name} has only one value, so no rows can be held out. Give another.")
-    return codes
-
-
-def _last_blocks(blocks: NDArray[Any], wanted: int) -> Mask:
-    """Hold out the highest blocks whose rows come nearest to ``wanted``: one or more, not all."""
-    taken = np.cumsum(np.bincount(blocks)[:0:-1])
-    return blocks >= blocks.max() - np.abs(taken - wanted).argmin()
 
 
 @dataclass(frozen=True)

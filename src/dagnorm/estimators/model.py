@@ -1,4 +1,4 @@
-"""A fitted model of a table: an encoding, a network and its labels, and what follows from them."""
+"""A fitted model of a table: an encoding, a network and a task, and what else a fit leaves."""
 
 from __future__ import annotations
 
@@ -8,10 +8,15 @@ import numpy as np
 
 from dagnorm.arrays import Floats
 from dagnorm.certificates import Certificate
-from dagnorm.estimators.intervals import Calibration
-from dagnorm.estimators.labels import Labels
+from dagnorm.estimators.calibration import Calibration
+from dagnorm.estimators.groups import KnownGroups
+from dagnorm.estimators.scope import Scope
 from dagnorm.estimators.seen import Seen
+from dagnorm.features.columns import Exposure
 from dagnorm.features.encoding import ColumnValues, Encoding
+from dagnorm.tasks import NumberTask, Task
+from dagnorm.tasks.base import Matrix
+from dagnorm.trainer.effects import layer_sums
 from dagnorm.trainer.path import LambdaPath
 from dagnorm.trainer.weights import Weights
 
@@ -20,29 +25,33 @@ LOG_SCALE_UNIT = 10
 """The change in the logarithm of the error scale for a change of 1 in its network's output."""
 
 
+def exposure_column(encoding: Encoding) -> int | None:
+    columns = enumerate(encoding.columns)
+    return next((j for j, column in columns if isinstance(column, Exposure)), None)
+
+
+def exposures(encoding: Encoding, values: ColumnValues) -> Floats:
+    """Return each row's exposure, which is 1 where the model has none."""
+    column = exposure_column(encoding)
+    return np.ones(len(values[0])) if column is None else values[column]
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """What predicts. A ``code``, if there is one, decodes to the ``network``."""
 
     encoding: Encoding
-    labels: Labels
+    task: Task
     network: Weights
     code: str | None = None
 
-    def outputs(self, values: ColumnValues, network: Weights | None = None) -> Floats:
-        """Run the network, or another on the same features."""
-        network = network or self.network
-        return np.concatenate([network.predict(batch) for batch in self.encoding.batches(values)])
+    def outputs(self, values: ColumnValues) -> Floats:
+        return np.concatenate([self.network.predict(x) for x in self.encoding.batches(values)])
 
     def predict(self, values: ColumnValues) -> Floats:
         """Return the prediction as one column, or the probability of each class."""
-        return self.labels.predictions(self.outputs(values))
-
-    def error_scales(self, values: ColumnValues, error_scale: Weights | None) -> Floats:
-        """Return a positive number for each row that grows with its likely error."""
-        if error_scale is None:
-            return np.ones(len(values[0]))
-        return np.exp(LOG_SCALE_UNIT * self.outputs(values, error_scale)[:, 0].clip(-0.5, 0.5))
+        exposure = exposures(self.encoding, values)[:, None]
+        return self.task.predictions(self.outputs(values), exposure)
 
     def path_shares(self, base: float) -> Floats:
         """Return each column's share of the mass of the paths that start at an input."""
@@ -55,22 +64,43 @@ class Model:
         pairs = zip(self.encoding.columns, masses, strict=True)
         with np.errstate(over="ignore"):
             slopes = np.array([column.lipschitz(part) for column, part in pairs])
-            return slopes * self.labels.unit * ROUNDING
+            return slopes * self.task.link_slope * ROUNDING
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
-    """What a search arrives at.
+class ErrorScale:
+    """How far below and above its prediction a label is likely to lie.
 
     Attributes:
-        relus: Those that were trained, dead or alive.
-        left_out: The outputs on the first rows from networks that did not train on them.
+        network: Gives the logarithm of a row's typical error, from the model's own features.
+        knots: Some predictions, in rising order.
+        factors: For each knot, the multiples of that error which reach down and up. They are
+            interpolated between the knots, and give an interval its skew.
+        open_ends: Up to the first of these predictions, labels often sit at their lowest value,
+            and intervals reach down to it. From the second on, likewise up to the highest.
     """
 
-    model: Model
-    path: LambdaPath
-    relus: int
-    left_out: Floats | None = None
+    network: Weights | None
+    knots: Floats
+    factors: Floats
+    open_ends: Floats
+
+    @classmethod
+    def symmetric(cls, network: Weights | None) -> ErrorScale:
+        return cls(network, np.zeros(1), np.ones((1, 2)), np.array([-np.inf, np.inf]))
+
+    def reach(self, task: Task, x: Matrix, predictions: Matrix) -> Matrix:
+        """Return the reach down and up, as (rows, 2), for the features x."""
+        assert isinstance(task, NumberTask)
+        reach = 0.0 * predictions + self.factors[0]
+        if len(self.knots) > 1:
+            ramps = np.clip((predictions - self.knots[:-1]) / np.diff(self.knots), 0.0, 1.0)
+            reach = reach + ramps @ np.diff(self.factors, axis=0)
+        if self.network is not None:
+            logs = np.clip(layer_sums(self.network, x)[-1], -0.5, 0.5)
+            reach = reach * np.exp(LOG_SCALE_UNIT * logs)
+        is_open = (predictions - self.open_ends) * np.array([-1.0, 1.0]) > 0.0
+        return np.where(is_open, np.inf, reach * task.noise(predictions))
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,9 +111,9 @@ class Fitted:
         named: Whether the columns had names of their own.
         centre: The mean of each feature in training, which explanations start from.
         importances: Each column's share of the effect on the training rows.
-        error_scale: A network for the size of a regressor's error, by which intervals widen.
-
-    A version 1 file has none of the last four.
+        groups: What is known of the groups, if the rows came in groups.
+        ordered: Whether the rows came in an order.
+        importances_notice: What to tell a user who reads the importances, if they are stand-ins.
     """
 
     model: Model
@@ -93,7 +123,11 @@ class Fitted:
     base: float
     target: str | None
     named: bool
-    centre: Floats | None = None
-    importances: Floats | None = None
-    error_scale: Weights | None = None
+    centre: Floats
+    importances: Floats
+    scope: Scope
+    error_scale: ErrorScale | None = None
     calibration: Calibration | None = None
+    groups: KnownGroups | None = None
+    ordered: bool = False
+    importances_notice: str | None = None

@@ -2,39 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from sklearn.base import RegressorMixin
 
 from dagnorm.arrays import Floats
+from dagnorm.errors import DagnormError, notify
 from dagnorm.estimators.base import PathNormEstimator
-from dagnorm.estimators.labels import NumberLabels
-from dagnorm.ranges import Range, read_label_range
+from dagnorm.ranges import Range
+from dagnorm.tasks import REGRESSION_LOSSES, Task
+from dagnorm.trainer.settings import check_at_least, check_choice
+from dagnorm.wording import argument
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class PathNormRegressor(RegressorMixin, PathNormEstimator):
-    """A ReLU network that minimises ``J = R_S + λ P/√n`` (equation 25), with a certificate.
+    """A small ReLU network that predicts a number, with a certificate and intervals.
 
-    ``R_S`` is half the MSE with labels on the unit scale, and P is the weighted path norm.
-    ``X`` is an array or a DataFrame, and may hold categories, dates and missing values.
+    ``X`` is an array or a DataFrame, and may hold categories, dates and missing values. Training
+    penalises the path norm P. With a number for ``lam``, one network minimises the paper's
+    ``J = R_S + λ P/√n`` (equation 25), where ``R_S`` is half the MSE on the unit scale. By default
+    the model is a mean of cross-validated networks, which are regularised in further ways.
 
     Args:
         architecture: ``"two_layer"``, ``"fully_connected"``, ``"resnet"`` or ``"densenet"``.
+        loss: ``"squared_error"``; ``"poisson"``, ``"gamma"`` or ``"tweedie"``, which have a log
+            link; or ``"quantile"``.
+        power: The Tweedie power, from 1 to 2.
+        quantile: The quantile that the quantile loss predicts.
+        exposure: Under a log link, a column that multiplies the prediction and is no feature.
+        holdout: The share of rows set aside, which give ``certificate_`` and the intervals.
         lam: λ as a number, ``"auto"`` to choose it, or ``"theory"`` for Theorem 3's λ*.
         select: What is chosen for: cross-validated ``"accuracy"``, or the compression
             ``"certificate"``, which needs no hold-out and keeps a small quantised network.
         base: The factor by which a ReLU weights the paths through it.
         width: The ReLUs of each network that is trained, or of each fully connected layer.
         depth: The hidden layers or blocks, but for ``"two_layer"``.
-        folds: The folds of the cross-validation. The model is a mean of their networks.
+        folds: The folds of the cross-validation.
         steps: The optimiser's steps at each λ. By default they grow with the rows, and with need.
-        holdout: The share of rows set aside, which give ``certificate_`` and the intervals.
         x_range: ``(low, high)`` for all numeric columns, or a dict of such pairs by column.
-        y_range: ``(low, high)`` for the labels. Values are clipped to their ranges.
+        y_range: ``(low, high)`` for the labels. Labels and predictions are clipped to it.
         categories: A dict that lists the categories of each column that has them.
         barron_norm: The target's Barron norm on [0, 1]^d, to show Theorem 3 in the certificate.
         delta: The probability that ``certificate_`` fails.
@@ -51,6 +60,7 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
         path_shares_: Each column's share of the mass of the paths from the inputs.
         lipschitz_bounds_: For each column, the most that the prediction moves per unit of it, or
             between two of its categories or dates, or between its only value and a missing one.
+            Under a log link, the most that the logarithm of the predicted rate moves.
         certificate_: The `Certificate` from the hold-out or `calibrate`. Without either it is on
             the training rows, and only indicative unless ``select="certificate"`` or all ranges
             and categories were declared.
@@ -59,70 +69,48 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
         code_: Under ``select="certificate"``, the bits that decode to the network. Else None.
     """
 
-    def __init__(
-        self,
-        architecture: str = "two_layer",
-        *,
-        lam: float | str = "auto",
-        select: str = "accuracy",
-        base: float = 3,
-        width: int = 64,
-        depth: int = 2,
-        folds: int = 5,
-        steps: int | None = None,
-        holdout: float = 0.0,
-        x_range: Range | Mapping[Any, Range] | None = None,
-        y_range: Range | None = None,
-        categories: Mapping[Any, Sequence[Any]] | None = None,
-        barron_norm: float | None = None,
-        delta: float = 0.05,
-        device: Any = "cpu",
-        n_jobs: int | None = None,
-        random_state: Any = 0,
-    ) -> None:
-        self.architecture = architecture
-        self.lam = lam
-        self.select = select
-        self.base = base
-        self.width = width
-        self.depth = depth
-        self.folds = folds
-        self.steps = steps
-        self.holdout = holdout
-        self.x_range = x_range
-        self.y_range = y_range
-        self.categories = categories
-        self.barron_norm = barron_norm
-        self.delta = delta
-        self.device = device
-        self.n_jobs = n_jobs
-        self.random_state = random_state
+    loss: str = "squared_error"
+    power: float = 1.5
+    quantile: float = 0.5
+    exposure: str | int | None = None
+    y_range: Range | None = None
+    barron_norm: float | None = None
 
     def predict(self, X: Any) -> Floats:
         """Return a prediction for each row. A DataFrame's columns are matched by name."""
-        return self._model.predict(self._read(X, predicting=True))[:, 0]
+        return self._answer(X).predictions[:, 0]
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> Floats:
         """Return, as (rows, 2), intervals that hold a new label with probability ``coverage``.
 
-        They are wider where the model errs more, and need ``holdout`` or `calibrate`.
+        They need ``holdout`` or `calibrate`. A row that the calibration says nothing about, such
+        as one with a later date, gets an unbounded interval.
         """
-        model, calibration = self._model, self._calibration()
-        values = self._read(X, predicting=True)
-        scales = model.error_scales(values, self._fitted.error_scale)
-        return calibration.intervals(model.predict(values)[:, 0], scales, coverage)
+        return self._answer(X, coverage=coverage).covered
 
     def explain(self, X: Any) -> pd.DataFrame:
         """Split each prediction into a ``baseline`` and a part for each column, which add up to it.
 
         The baseline is the prediction at the mean of the training rows' features.
         """
-        return self._explain(X, lambda predictions: np.zeros(len(predictions), np.intp))
+        return self._explain(X)
 
-    def _fit_labels(
-        self, y: Any, rows: int, training: NDArray[np.intp], encoding: NDArray[np.intp]
-    ) -> tuple[NumberLabels, Floats]:
-        y = NumberLabels.read(y, rows)
-        if self.y_range is None:
-            return NumberLabels.fit(y[encoding]), y
-        return NumberLabels(*read_label_range(self.y_range)), y
+    def _checked_task(self) -> tuple[Task, dict[str, Any]]:
+        check_choice(argument("loss"), self.loss, tuple(REGRESSION_LOSSES))
+        task = REGRESSION_LOSSES[self.loss].from_settings(self)
+        if self.barron_norm is not None:
+            check_at_least("barron_norm", self.barron_norm, 0)
+        if self.exposure is not None and not task.takes_exposure:
+            raise DagnormError(
+                f"{argument('exposure')} needs a loss with a log link, and {self.loss} has none. "
+                f"Pass {argument('loss', 'poisson')}, gamma or tweedie."
+            )
+        if self.select == "certificate" and not task.norm_bounds_apply:
+            raise DagnormError(
+                f"{argument('select', 'certificate')} is for the squared error and for classes. "
+                f"With the {self.loss} loss, use {argument('holdout', 0.2)}."
+            )
+        for name, loss in ("power", "tweedie"), ("quantile", "quantile"):
+            if self.loss != loss and getattr(self, name) != getattr(PathNormRegressor, name):
+                notify(f"{argument(name)} has no effect without {argument('loss', loss)}.")
+        return task, {"exposure": self.exposure, "barron_norm": self.barron_norm}

@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
 from dagnorm.document import counted
-from dagnorm.errors import notify
+from dagnorm.errors import DagnormError, notify
 from dagnorm.tables.cells import Kind, days, numbers, spelled, spelling
+from dagnorm.wording import row_name
 
 MOST_CATEGORIES = 256
 _FENCE = 3  # a value is extreme this many widths outside the middle nine tenths
@@ -284,6 +285,25 @@ class Unused:
 
     def lipschitz(self, masses: Floats) -> float:
         return 0.0
+
+
+@dataclass(frozen=True)
+class Exposure(Unused):
+    """A column of positive numbers that multiply the prediction. It has no features."""
+
+    kind: Kind = "number"
+    multiplies: bool = True  # tells it from an unused column in a model file
+
+    def read(self, cells: pd.Series) -> Floats:
+        values = numbers(self.name, cells)
+        if (wrong := ~(values > 0)).any():
+            first = int(wrong.argmax())
+            found = "none" if np.isnan(values[first]) else f"{values[first]:g}"
+            raise DagnormError(
+                f"The exposure {self.name!r} must be above 0, and {row_name(cells, first)} has "
+                f"{found}. Correct or drop such rows ({wrong.sum():,} in all)."
+            )
+        return values
 
 
 Ordered = Numeric | Date

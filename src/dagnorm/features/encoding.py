@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from dagnorm.arrays import Floats
 from dagnorm.document import counted
 from dagnorm.errors import DagnormError, notify, suggestion
-from dagnorm.features.columns import Categorical, Column, Date, Numeric, Ordered, Unused
+from dagnorm.features.columns import Categorical, Column, Date, Exposure, Numeric, Ordered, Unused
 from dagnorm.features.lookup import Lookup
 from dagnorm.ranges import Range, read_range
 from dagnorm.tables.cells import days, kind_of, numbers
@@ -213,7 +213,7 @@ def _column_from_json(column: dict[str, Any]) -> Any:
         return Date(column["name"], tuple(map(_column_from_json, column["parts"])))
     if "knots" in column:
         return replace(Numeric(**column), knots=tuple(column["knots"]))
-    return Unused(**column)
+    return (Exposure if "multiplies" in column else Unused)(**column)
 
 
 def _by_name(given: Mapping[Any, Any] | None, names: Sequence[str], what: str) -> dict[str, Any]:

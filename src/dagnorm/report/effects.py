@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -16,7 +15,7 @@ from matplotlib.figure import Figure
 
 from dagnorm.arrays import Floats
 from dagnorm.document import counted
-from dagnorm.errors import DagnormError, DagnormWarning, suggestion
+from dagnorm.errors import DagnormError, holding_notices, suggestion
 from dagnorm.report.canvas import (
     BLUE,
     GREEN,
@@ -74,7 +73,7 @@ class Effects:
     def of(cls, estimator: Any, X: Any, label: Any = None) -> Effects:
         rows = _own_columns(estimator, X)
         rows = rows.sample(min(len(rows), _MOST_ROWS), random_state=0)
-        with warnings.catch_warnings(action="ignore", category=DagnormWarning):
+        with holding_notices():
             if not hasattr(estimator, "classes_"):
                 parts, unit = {"": estimator.explain(rows)}, f"change in {_target(estimator)}"
             else:

@@ -12,7 +12,12 @@ from dagnorm.report.effects import Effects
 from dagnorm.report.fits import lambda_path
 
 _MOST_EFFECTS, _LEAST_EFFECT = 6, 0.01
+_DECILES = (
+    "The rows in ten equal groups, from the lowest prediction to the highest. A useful model has "
+    "bars that rise steeply, and a line that follows them."
+)
 _FOR_NUMBERS = {
+    accuracy.deciles: _DECILES,
     accuracy.predicted_against_actual: "Each point is a row. A perfect one lies on the line.",
     accuracy.residuals: "Above zero the model guessed too low. The band holds 8 rows in 10.",
 }
@@ -20,10 +25,19 @@ _FOR_CLASSES = {
     accuracy.confusion: "Rows counted by their true class. Right answers lie on the diagonal.",
     accuracy.calibration: "Points near the line mean that a stated chance can be trusted.",
 }
+_FOR_TWO_CLASSES = {
+    accuracy.deciles: _DECILES,
+    accuracy.lift: "What picking the likeliest rows gains over picking at random, which is 1.",
+    accuracy.precision_against_recall: (
+        "A lower threshold finds more, with more false alarms. The dot is this model's threshold, "
+        "and the flat line is guessing."
+    ),
+} | _FOR_CLASSES
 
 
 def of_accuracy(found: Evaluation) -> list[Picture]:
-    captions = _FOR_CLASSES if found.classes else _FOR_NUMBERS
+    by_classes = {0: _FOR_NUMBERS, 2: _FOR_TWO_CLASSES}
+    captions = by_classes.get(len(found.task.class_texts), _FOR_CLASSES)
     return [Picture(caption, partial(draw, found)) for draw, caption in captions.items()]
 
 

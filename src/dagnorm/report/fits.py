@@ -49,7 +49,7 @@ def importances(regressor: Any) -> Figure:
     panel.bar_label(bars, list(map(_percent, values)), padding=4, color=MUTED, fontsize=9.5)
     panel.set_yticks(range(len(values)), labels)
     panel.set(xlim=(0, 1.15 * max(values) or 1), ylim=(len(values) - 0.4, -0.6))
-    by_effect = regressor._fitted.importances is not None  # a version 1 file has no effects
+    by_effect = regressor._fitted.importances_notice is None
     panel.set(xlabel="share of the effect" if by_effect else "share of the path mass")
     panel.set_xticks([tick for tick in panel.get_xticks() if tick <= min(panel.get_xlim()[1], 1)])
     panel.xaxis.set_major_formatter(lambda share, _: f"{plain(100 * share)}%")

@@ -11,8 +11,9 @@ from dagnorm.document import Block, Document, Folded, Items, Paragraph, Table, c
 from dagnorm.errors import DagnormError
 from dagnorm.estimators.base import PathNormEstimator
 from dagnorm.estimators.evaluation import Evaluation
+from dagnorm.estimators.scope import is_time
 from dagnorm.files.disk import PathLike
-from dagnorm.wording import percent, plain
+from dagnorm.wording import argument, percent, plain
 
 _MOST_COLUMNS = 8
 _WORKINGS = "The bounds and the network"
@@ -42,8 +43,7 @@ def evaluate(
             f"evaluate takes a PathNormRegressor or PathNormClassifier, not a "
             f"{type(estimator).__name__}. For any other model, use dn.certify."
         )
-    estimator.fit(X, y, sample_weight, groups, order=order)
-    return FitReport.of(estimator, X, y, sample_weight)
+    return FitReport.fit(estimator, X, y, sample_weight, groups, order)
 
 
 class FitReport(Evaluation):
@@ -62,7 +62,7 @@ class FitReport(Evaluation):
         return self.document()._repr_html_()
 
     def document(self, source: str = "", notices: Sequence[str] = ()) -> Document:
-        """Tell the story top down. Only the page has pictures, and repeats the ``notices``."""
+        """Tell the story top down. Only the page has pictures, and notices: these and the fit's."""
         certificate = describe(self.estimator.certificate_)
         remarks = [block for block in certificate.blocks if isinstance(block, Items)]
         if not self.estimator.certificate_.guaranteed:  # so there is nothing to set conditions on
@@ -80,14 +80,14 @@ class FitReport(Evaluation):
                 self._columns(),
                 *[Paragraph("What each column does", _EFFECTS)] * bool(effects),
                 *effects,
-                Items("How the table was read", list(dict.fromkeys(notices))),
+                Items("How the table was read", list(dict.fromkeys([*notices, *self.notices]))),
                 *remarks,
                 Folded(_WORKINGS, [*workings, *fit_pictures.of_workings(self)]),
             ]
 
         return Document(
             f"Model of {self._target}{f' from {source}' * bool(source)}",
-            f"{self._measured()}\n{certificate.verdict}",
+            "\n".join(filter(None, [self._measured(), certificate.verdict, *self._next_steps()])),
             [self._accuracy(), self._columns(), *remarks, Folded(_WORKINGS, workings)],
             page=page,
         )
@@ -103,39 +103,36 @@ class FitReport(Evaluation):
         return f"the {counted(self.training_rows, 'row')} that it was trained on"
 
     def _measured(self) -> str:
-        ours, linear, constant = self.scores.values()
-        if self.classes:
-            common = self.classes[self.predictions["constant"][0].argmax()]
-            right = percent(ours.accuracy), percent(linear.accuracy), percent(constant.accuracy)
-            return (
-                f"On {self._rows}, the model gets {self._target} right {right[0]} of the time. "
-                f"A linear model scores {right[1]}, and always answering {common!r} scores "
-                f"{right[2]}."
+        scores = [vars(score) for score in self.scores.values()]
+        return f"On {self._rows}, {self.task.headline(self._target, *scores)}"
+
+    def _next_steps(self) -> Iterator[str]:
+        fitted = self.estimator._fitted
+        times = [column.name for column in fitted.model.encoding.columns if is_time(column)]
+        if fitted.ordered and self.holdout_rows:
+            rows = counted(self.training_rows + self.holdout_rows, "row")
+            yield f"Those were the latest rows. The model was then fitted again, on all {rows}."
+        elif times and not fitted.ordered:
+            yield (
+                "This says nothing about later dates, which get unbounded intervals. To see how "
+                f"well the model predicts ahead, fit with {argument('order')} set to {times[0]!r}."
             )
-        return (
-            f"On {self._rows}, the model's predictions of {self._target} are off by "
-            f"{plain(ours.mae)} on average. A linear model is off by {plain(linear.mae)}, and "
-            f"always guessing the mean by {plain(constant.mae)}."
-        )
+        yield self.advice
 
     def _accuracy(self) -> Table:
-        if self.classes:
-            header = ["right", "log loss", *["AUC"] * (self.scores["network"].auc is not None)]
-            cells = [
-                (percent(it.accuracy), f"{it.log_loss:.3f}", _decimals(it.auc))[: len(header)]
-                for it in self.scores.values()
-            ]
-            caption = "A lower log loss means better probabilities." + (
-                " AUC is 1 if every row is ranked right, and 0.5 by chance." * ("AUC" in header)
-            )
-        else:
-            header = ["mean absolute error", "RMSE", "R²"]
-            cells = [
-                (plain(it.mae), plain(it.rmse), _decimals(it.r2)) for it in self.scores.values()
-            ]
-            caption = "RMSE stresses large errors. R² is 1 if perfect, and about 0 for a constant."
-        rows = [(name, *row) for name, row in zip(_PREDICTORS.values(), cells, strict=True)]
-        return Table(f"Accuracy on {self._rows}", rows, ("", *header), caption=caption)
+        scores = [vars(score) for score in self.scores.values()]
+        metrics = {
+            key: metric
+            for key, metric in self.task.metrics.items()
+            if any(score[key] is not None for score in scores)
+        }
+        rows = [
+            (name, *("-" if it[key] is None else m.write(it[key]) for key, m in metrics.items()))
+            for name, it in zip(_PREDICTORS.values(), scores, strict=True)
+        ]
+        header = "", *(metric.title for metric in metrics.values())
+        caption = " ".join(filter(None, (metric.meaning for metric in metrics.values())))
+        return Table(f"Accuracy on {self._rows}", rows, header, caption=caption)
 
     def _columns(self) -> Table | Paragraph:
         title, used = "The columns that matter", [it for it in self.features if it["importance"]]
@@ -166,12 +163,8 @@ class FitReport(Evaluation):
         yield Table("The network", facts)
         top = [it for it in self.features[:_MOST_COLUMNS] if it["importance"]]
         rows = [(it["name"], percent(it["path_share"]), _slope(it)) for it in top]
-        moved = "a probability" if self.classes else "the prediction"
+        moved = self.task.lipschitz_of
         yield Table("Its paths", rows, ("column", "share of the mass", f"moves {moved} by at most"))
-
-
-def _decimals(value: float | None) -> str:
-    return "-" if value is None else f"{round(value, 3) + 0:,.3f}"
 
 
 def _slope(feature: dict[str, Any]) -> str:

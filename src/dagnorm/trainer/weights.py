@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,10 @@ def _relu(_: Layer, inputs: Array) -> Array:
     return inputs > 0
 
 
+def _array_names(spec: NetworkSpec, prefix: str) -> list[str]:
+    return [f"{prefix}{layer.name}.{kind}" for layer in spec.layers for kind in ("weight", "bias")]
+
+
 class Weights:
     """``flat`` holds all weights, and ``pairs`` views it as each layer's weight and bias."""
 
@@ -44,6 +48,23 @@ class Weights:
 
     def __reduce__(self) -> tuple[type[Weights], tuple[NetworkSpec, Array]]:
         return Weights, (self.spec, self.flat)
+
+    def to_arrays(self, prefix: str = "") -> dict[str, Floats]:
+        """Name each layer's weight and bias as the PyTorch module does."""
+        arrays = [array for pair in self.pairs for array in pair]
+        return dict(zip(_array_names(self.spec, prefix), arrays, strict=True))
+
+    @classmethod
+    def from_arrays(
+        cls, spec: NetworkSpec, arrays: Mapping[str, Floats], prefix: str = ""
+    ) -> Weights:
+        parts = [arrays[name] for name in _array_names(spec, prefix)]
+        if [part.shape for part in parts] != spec.shapes:
+            raise ValueError("the weights do not have the shapes that the record gives")
+        flat = np.concatenate([part.ravel() for part in parts])
+        if not np.isfinite(flat).all():
+            raise ValueError("a weight is not finite")
+        return cls(spec, flat)
 
     def like(self, flat: Array) -> Weights:
         return Weights(self.spec, flat)

@@ -23,7 +23,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
-from dagnorm.estimators.compression.arithmetic import (
+from dagnorm.compression.arithmetic import (
     BitReader,
     Choice,
     geometric,
@@ -33,7 +33,7 @@ from dagnorm.estimators.compression.arithmetic import (
     uniform,
     write,
 )
-from dagnorm.estimators.compression.ridges import Ridges
+from dagnorm.compression.ridges import Ridges
 
 
 @dataclass(frozen=True)

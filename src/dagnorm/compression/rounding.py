@@ -14,9 +14,9 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from dagnorm.arrays import Floats, Mask
-from dagnorm.estimators.compression.arithmetic import length
-from dagnorm.estimators.compression.code import Code, fraction_choices, number_choices
-from dagnorm.estimators.compression.ridges import Ridges, SearchRows
+from dagnorm.compression.arithmetic import length
+from dagnorm.compression.code import Code, fraction_choices, number_choices
+from dagnorm.compression.ridges import Ridges, SearchRows
 
 _SCALES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48)  # for a direction's anchor
 _MOST_DIGITS = 8

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats, Mask
-from dagnorm.trainer.losses import SquaredLoss
-from dagnorm.trainer.problem import Loss, loss_gradient
+from dagnorm.tasks import NumberTask, Task
+from dagnorm.trainer.problem import loss_gradient
 
 _DAMPING = 1e-6  # of the curvature along each weight, so that redundant weights stay finite
 _RIDGE = 1e-9
@@ -105,7 +105,7 @@ class SearchRows:
     x: Floats
     targets: Floats
     weights: Floats
-    loss: Loss
+    loss: Task
 
     @cached_property
     def spreads(self) -> Floats:
@@ -113,7 +113,7 @@ class SearchRows:
 
     @property
     def is_regression(self) -> bool:
-        return isinstance(self.loss, SquaredLoss)
+        return self.loss.kind == "regression"
 
     def first_rows(self, rows: int) -> SearchRows:
         weights = self.weights[:rows] / self.weights[:rows].sum()
@@ -122,14 +122,13 @@ class SearchRows:
         )
 
     def risk(self, outputs: Floats) -> float:
-        outputs = outputs.clip(-0.5, 0.5) if self.is_regression else outputs
         return float(self.loss.losses(outputs.T, self.targets.T) @ self.weights)
 
     def slope(self, outputs: Floats) -> Slope:
-        if self.is_regression:
-            # Past the labels' range an output is clipped, and flat. Some curvature stays there, or
-            # the ReLU that put it there would look free to drop.
-            inside = np.abs(outputs) <= 0.5
+        if isinstance(self.loss, NumberTask):
+            # Past its floor or ceiling a prediction is flat. Some curvature stays there, or the
+            # ReLU that put it there would look free to drop.
+            inside = outputs == outputs.clip(*self.loss.output_limits)
             second = np.where(inside, 1, 0.1) * self.weights
             return Slope((outputs - self.targets) * inside * self.weights, second)
         means = loss_gradient(self.loss, outputs.T, self.targets.T).T + self.targets

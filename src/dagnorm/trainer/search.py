@@ -10,14 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from dagnorm.arrays import Floats
-from dagnorm.estimators.context import SEARCH_ROWS, FitContext
-from dagnorm.estimators.explanation import effects, sample_rows
-from dagnorm.estimators.model import Model, Outcome
 from dagnorm.features.encoding import Encoding
-from dagnorm.trainer.context import ladder
+from dagnorm.trainer.context import Trainer, ladder
+from dagnorm.trainer.effects import effects, sample_rows
 from dagnorm.trainer.minimise import minimise
 from dagnorm.trainer.problem import MOST_STEPS, Regulariser
 from dagnorm.trainer.surgery import laid_out, on_other_inputs, weighted_sum
+from dagnorm.trainer.training_set import SEARCH_ROWS, Trained, TrainingSet
 from dagnorm.trainer.validation import Walk, blend
 
 
@@ -66,39 +65,41 @@ class _Search(NamedTuple):
         return np.divide(found, largest, out=usable.astype(float), where=largest > 0)
 
 
-def fit_at(context: FitContext, encoding: Encoding, lam: float) -> Outcome:
-    """Minimise J at one λ with one network."""
-    spec, shallow = context.spec(encoding), context.spec(encoding, "two_layer")
-    network, path = minimise(context.trainer, context.problem(encoding), shallow, spec, lam)
-    return Outcome(Model(encoding, context.labels, network), path, sum(spec.widths))
+def train(data: TrainingSet, trainer: Trainer, encoding: Encoding, *, refine: bool) -> Trained:
+    """Minimise J at a fixed λ with one network, or else search by cross-validation."""
+    if (lam := data.fixed_lambda(encoding)) is None and len(data) > 1:
+        return _validated(data, trainer, encoding, refine)
+    spec, shallow = data.spec(encoding), data.spec(encoding, "two_layer")
+    network, path = minimise(trainer, data.problem(encoding), shallow, spec, lam or 0.0)
+    return Trained(encoding, network, path, sum(spec.widths))
 
 
-def fit_validated(context: FitContext, encoding: Encoding, *, refine: bool) -> Outcome:
+def _validated(data: TrainingSet, trainer: Trainer, encoding: Encoding, refine: bool) -> Trained:
     """Search three times, and blend what validates best. Ramps are added if it may ``refine``.
 
     The first search suits many weak columns. Each later one favours the columns that had most
     effect in the one before, and gives them fine ramps, which suits steps and few strong columns.
     """
-    folds, count = int(context.folds.max()) + 1, len(encoding.columns)
+    folds, count = int(data.folds.max()) + 1, len(encoding.columns)
     coarse = _COARSE_RAMPS if count <= 30 else _COARSE_RAMPS // 3 if count <= 200 else 0
-    smooth = encoding.refined(context.values, [coarse * refine] * count)
-    searches = [_search(context, smooth, _SMOOTH, np.ones((folds, count)))]
-    trainer, shallow = context.trainer, context.spec(smooth, "two_layer")
-    if context.settings.steps is None and searches[0].walk.wants_more_steps(trainer, shallow):
-        context = replace(context, trainer=replace(trainer, steps=MOST_STEPS))
-        searches = [_search(context, smooth, _SMOOTH, np.ones((folds, count)))]
+    smooth = encoding.refined(data.values, [coarse * refine] * count)
+    searches = [_search(data, trainer, smooth, _SMOOTH, np.ones((folds, count)))]
+    shallow = data.spec(smooth, "two_layer")
+    if data.settings.steps is None and searches[0].walk.wants_more_steps(trainer, shallow):
+        trainer = replace(trainer, steps=MOST_STEPS)
+        searches = [_search(data, trainer, smooth, _SMOOTH, np.ones((folds, count)))]
     for style in _SHARP:
         found = searches[-1].effects()
-        fine = encoding.refined(context.values, _ramps(found.mean(axis=0), refine))
-        searches.append(_search(context, fine, style, found))
+        fine = encoding.refined(data.values, _ramps(found.mean(axis=0), refine))
+        searches.append(_search(data, trainer, fine, style, found))
 
     shares, mixture = blend([search.walk for search in searches])
-    if len(context.spec(encoding).widths) > 1:
-        deep = _deepened(context, searches[int(shares.argmax())])
+    if len(data.spec(encoding).widths) > 1:
+        deep = _deepened(data, trainer, searches[int(shares.argmax())])
         with_deep = blend([search.walk for search in (*searches, deep)])
         if with_deep[1].beats(mixture):
             searches, (shares, mixture) = [*searches, deep], with_deep
-    return _joined(context, encoding, searches, shares, mixture.outputs)
+    return _joined(data, trainer, encoding, searches, shares, mixture.outputs)
 
 
 def _ramps(found: Floats, refine: bool) -> list[int | None]:
@@ -110,41 +111,48 @@ def _ramps(found: Floats, refine: bool) -> list[int | None]:
     return [None if out else count for count, out in zip(counts, faint, strict=True)]
 
 
-def _search(context: FitContext, encoding: Encoding, style: _Style, found: Floats) -> _Search:
+def _search(
+    data: TrainingSet, trainer: Trainer, encoding: Encoding, style: _Style, found: Floats
+) -> _Search:
     """Walk the path. Each fold prices the columns by what it ``found`` without its own rows."""
-    problem, spec = context.problem(encoding, SEARCH_ROWS), context.spec(encoding, "two_layer")
+    problem, spec = data.problem(encoding, SEARCH_ROWS), data.spec(encoding, "two_layer")
     prices = ((found + 2 * _FAINT) ** -style.sharpness)[:, encoding.owners]
     for start, stop in problem.x.spans:
         prices[:, start + 1 : stop] *= style.ramp_price
     common = _BIAS_PRICE, _OUTER_PRESSURE, style.dropout, style.decay
     regularisers = [Regulariser(own, *common) for own in prices]
-    trainer = replace(context.trainer, steps=math.ceil(context.trainer.steps * style.effort))
-    walk = Walk(problem, context.folds[:SEARCH_ROWS], regularisers)
+    trainer = replace(trainer, steps=math.ceil(trainer.steps * style.effort))
+    walk = Walk(problem, data.folds[:SEARCH_ROWS], regularisers)
     return _Search(encoding, walk.take(trainer, spec, ladder(problem, style.top)))
 
 
-def _deepened(context: FitContext, search: _Search) -> _Search:
+def _deepened(data: TrainingSet, trainer: Trainer, search: _Search) -> _Search:
     """Lay a search's networks into the deep architecture, and walk on from their λ."""
-    spec = context.spec(search.encoding)
+    spec = data.spec(search.encoding)
     walk = search.walk.laid_into(spec)
     before, levels = walk.stops[: walk.chosen], [walk.best.lam / 2**stage for stage in range(4)]
-    deep = replace(walk, stops=before).take(context.trainer, spec, levels, walk.best.members)
+    deep = replace(walk, stops=before).take(trainer, spec, levels, walk.best.members)
     return _Search(search.encoding, deep)
 
 
 def _joined(
-    context: FitContext, plain: Encoding, searches: list[_Search], shares: Floats, left_out: Floats
-) -> Outcome:
+    data: TrainingSet,
+    trainer: Trainer,
+    plain: Encoding,
+    searches: list[_Search],
+    shares: Floats,
+    left_out: Floats,
+) -> Trained:
     """Train the chosen networks on all rows, and add them up to one."""
     chosen = [(search, share) for search, share in zip(searches, shares, strict=True) if share]
     encoding = reduce(Encoding.merged, [search.encoding for search, _ in chosen], plain)
-    spec, networks, factors = context.spec(encoding), [], []
+    spec, networks, factors = data.spec(encoding), [], []
     for (own, walk), share in chosen:
-        whole = walk.problem if len(context.y) <= SEARCH_ROWS else context.problem(own)
-        for member in walk.finish(context.trainer, whole):
+        whole = walk.problem if len(data) <= SEARCH_ROWS else data.problem(own)
+        for member in walk.finish(trainer, whole):
             member = on_other_inputs(member, partial(own.convert, finer=encoding))
             networks.append(laid_out(member, spec))
             factors.append(share / len(walk.regularisers))
-    model = Model(encoding, context.labels, weighted_sum(networks, factors))
+    network = weighted_sum(networks, factors)
     path = searches[int(shares.argmax())].walk.laid_into(spec).path()
-    return Outcome(model, path, len(networks) * sum(spec.widths), left_out)
+    return Trained(encoding, network, path, len(networks) * sum(spec.widths), left_out)

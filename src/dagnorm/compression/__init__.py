@@ -5,7 +5,7 @@ bits. ``rounding`` makes them codable, ``growth`` searches among them, and ``fit
 table.
 """
 
-from dagnorm.estimators.compression.fit import fit_compressed
-from dagnorm.estimators.compression.table_code import decode, with_ranked_levels
+from dagnorm.compression.fit import fit_compressed
+from dagnorm.compression.table_code import decode, with_ranked_levels
 
 __all__ = ["decode", "fit_compressed", "with_ranked_levels"]

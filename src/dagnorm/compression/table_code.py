@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from dagnorm.arrays import Floats
-from dagnorm.estimators.compression.code import Code
+from dagnorm.compression.code import Code
 from dagnorm.features.columns import Categorical
 from dagnorm.features.encoding import Encoding
 from dagnorm.trainer.spec import NetworkSpec

@@ -16,9 +16,9 @@ import numpy as np
 from dagnorm import bounds
 from dagnorm.arrays import Floats, Mask
 from dagnorm.bounds.bets import LOG_WEIGHTS, RATES
-from dagnorm.estimators.compression.code import Code
-from dagnorm.estimators.compression.ridges import Ridges, SearchRows
-from dagnorm.estimators.compression.rounding import Rounder
+from dagnorm.compression.code import Code
+from dagnorm.compression.ridges import Ridges, SearchRows
+from dagnorm.compression.rounding import Rounder
 
 _PATIENCE = 1
 _TYPICAL_BITS = 50
@@ -26,7 +26,7 @@ _NEW_FEATURES = 32
 _RANDOM_DIRECTIONS = 48
 _QUANTILES = np.array([0, 0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95])
 _ERRORS_PER_LOG_LOSS = 0.4
-# The bound does not see a classifier's confidence, so this much of its log loss keeps that honest.
+# The bound ignores a classifier's probabilities, so the search adds this much of the log loss.
 _LOG_LOSS_SHARE = 0.05
 
 
@@ -64,7 +64,7 @@ class Search:
                 wrong = (outputs >= (outputs * sample.targets).sum(axis=0)).sum(axis=0) > 1
             mean = min(float(wrong @ sample.weights), 1.0)
             return bounds.compression(mean, bits=bits, n=self.n, delta=self.delta)
-        losses = (outputs[0].clip(-0.5, 0.5) - sample.targets[0]) ** 2
+        losses = (outputs[0].clip(-0.5, 0.5) - sample.targets[0].clip(-0.5, 0.5)) ** 2
         costs, power = np.zeros(len(RATES)), sample.weights
         for order in 1, 2, 3, 4:
             power = power * losses
@@ -75,8 +75,10 @@ class Search:
     def judged(self, coded: Ridges) -> Found:
         outputs = self.code.expanded(coded).outputs(self.many.x)
         bound = self._bound(outputs, self.many, self.code.length(coded) + 1)
-        honesty = 0 if self.many.is_regression else _LOG_LOSS_SHARE * self.many.risk(outputs)
-        return Found(bound + honesty, bound, coded)
+        log_loss_penalty = (
+            0 if self.many.is_regression else _LOG_LOSS_SHARE * self.many.risk(outputs)
+        )
+        return Found(bound + log_loss_penalty, bound, coded)
 
     def _price(self, ridges: Ridges, bits: float) -> float:
         """Return the risk that one more bit is worth, to a network this good and this long."""
@@ -86,9 +88,15 @@ class Search:
         return max((more - less) / unit / 1.3, 0.1 / self.n)
 
     def rounded(
-        self, ridges: Ridges, bits: float, thrift: float = 1, sample: SearchRows | None = None
+        self,
+        ridges: Ridges,
+        bits: float,
+        bit_price_factor: float = 1,
+        sample: SearchRows | None = None,
     ) -> Found:
-        rounder = Rounder(sample or self.few, self.code, thrift * self._price(ridges, bits))
+        rounder = Rounder(
+            sample or self.few, self.code, bit_price_factor * self._price(ridges, bits)
+        )
         return self.judged(rounder(ridges))
 
     def grown(self, start: Found, patience: int = _PATIENCE) -> Found:
@@ -119,7 +127,10 @@ class Search:
 
     def adopted(self, ridges: Ridges) -> Found:
         """Round a network that was trained elsewhere. It has far to go, so try several prices."""
-        tried = (self.rounded(ridges, _TYPICAL_BITS, thrift) for thrift in (0.1, 0.3, 1))
+        tried = (
+            self.rounded(ridges, _TYPICAL_BITS, bit_price_factor)
+            for bit_price_factor in (0.1, 0.3, 1)
+        )
         return best_of(self._constant(), *tried)
 
     def _constant(self) -> Found:
@@ -133,7 +144,7 @@ class Search:
             found = self._blind_to(self.code.is_level).grown(found)
         return self.grown(found)
 
-    def shaken(self, found: Found) -> Found:
+    def regrow_without_column(self, found: Found) -> Found:
         """Take a column from the network, and let it make do with others before it may return."""
         ridges = self.code.expanded(found.coded)
         if not len(ridges.knots):
@@ -202,7 +213,7 @@ class Search:
         return best[1:]
 
     def _widened(self, ridges: Ridges, units: range | list[int]) -> Ridges:
-        """Let some directions read the features that promise most. Rounding drops most again."""
+        """Let some directions read the features that best explain the residual."""
         few = self.few
         ridges = few.fitted(ridges, few.movable(ridges), 0, steps=2)
         first, second = few.slope(ridges.outputs(few.x))
@@ -212,10 +223,10 @@ class Search:
             gates = ridges.slopes[own].T @ active[own]
             mass = (gates**2 * second).sum(axis=0)
             x = few.x - (few.x @ mass / (mass.sum() + 1e-300))[:, None]
-            promise = (x @ (gates * first).sum(axis=0)) ** 2 / (x**2 @ mass + 1e-12)
-            promise[(directions[unit] != 0) | (few.spreads == 0)] = 0
-            chosen = np.argsort(-promise)[: max(_NEW_FEATURES // len(units), 4)]
-            directions[unit, chosen[promise[chosen] > 0]] = 1e-9
+            residual_correlation = (x @ (gates * first).sum(axis=0)) ** 2 / (x**2 @ mass + 1e-12)
+            residual_correlation[(directions[unit] != 0) | (few.spreads == 0)] = 0
+            chosen = np.argsort(-residual_correlation)[: max(_NEW_FEATURES // len(units), 4)]
+            directions[unit, chosen[residual_correlation[chosen] > 0]] = 1e-9
         return replace(ridges, directions=directions)
 
     def _without_weakest(self, ridges: Ridges) -> Ridges:
@@ -236,9 +247,9 @@ class Search:
         ridges, bits = self.code.expanded(found.coded), self.code.length(found.coded)
         starts = [ridges, self._widened(ridges, range(len(ridges.directions)))][: 1 + widen]
         again = [
-            self.rounded(start, bits, thrift, self.many)
+            self.rounded(start, bits, bit_price_factor, self.many)
             for start in starts
-            for thrift in (0.5, 1, 1.6)
+            for bit_price_factor in (0.5, 1, 1.6)
         ]
         best = sorted([found, *again], key=lambda it: it.score)[:2]
         return best_of(*map(self._nudged, best))

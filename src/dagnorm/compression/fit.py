@@ -8,19 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
+from dagnorm.compression.growth import Found, Search, best_of
+from dagnorm.compression.ridges import Ridges, SearchRows
+from dagnorm.compression.table_code import code_for, decode, rank_weights
 from dagnorm.errors import DagnormError
-from dagnorm.estimators.compression.growth import Found, Search, best_of
-from dagnorm.estimators.compression.ridges import Ridges, SearchRows
-from dagnorm.estimators.compression.table_code import code_for, decode, rank_weights
-from dagnorm.estimators.context import FitContext
-from dagnorm.estimators.model import Model, Outcome
 from dagnorm.features.encoding import Encoding
-from dagnorm.trainer.context import ladder
+from dagnorm.trainer.context import Trainer, ladder
 from dagnorm.trainer.descent import descend
 from dagnorm.trainer.minimise import minimise
 from dagnorm.trainer.path import LambdaPath
 from dagnorm.trainer.problem import Problem
 from dagnorm.trainer.surgery import laid_out
+from dagnorm.trainer.training_set import Trained, TrainingSet
 from dagnorm.trainer.weights import Weights
 from dagnorm.wording import argument
 
@@ -28,41 +27,41 @@ MOST_CLASSES = 32
 _FITTED_ROWS, _JUDGED_ROWS = 4000, 50_000
 _FEATURES, _SCREENED_CELLS = 160, 10**7
 _MOST_RELUS, _FIRST_RELUS, _FIRST_WEIGHTS = 24, 6, 12
-_SHAKES = 2
+_REGROWTHS = 2
 
 
 def fit_compressed(
-    context: FitContext, encoding: Encoding, lam: float | None, counted: int
-) -> Outcome:
-    """Return the decoded network with the best bound on ``counted`` rows.
+    data: TrainingSet, trainer: Trainer, encoding: Encoding, counted: int, delta: float
+) -> Trained:
+    """Return the decoded network with the best bound on ``counted`` rows, at this ``delta``.
 
     At a given λ the trained network is only pruned and rounded. Otherwise networks are grown from
     the constant, and from the best of some narrow ones along the λ path. The code holds a two-layer
     network, which is laid into a deeper architecture afterwards.
     """
-    outputs, trainer = context.labels.outputs, context.trainer
+    outputs, lam = data.task.outputs, data.fixed_lambda(encoding)
     if outputs > MOST_CLASSES:
         raise DagnormError(
             f"{argument('select', 'certificate')} takes up to {MOST_CLASSES} classes, and there "
             f"are {outputs}. Use {argument('holdout', 0.2)}."
         )
-    problem = context.problem(encoding, _JUDGED_ROWS // min(outputs, 5))
-    spec = context.spec(encoding, "two_layer")
+    problem = data.problem(encoding, _JUDGED_ROWS // min(outputs, 5))
+    spec = data.spec(encoding, "two_layer")
     if lam is None:
         starts = _starts(
-            context, problem, problem.constant(spec), min(spec.widths[0], _FIRST_RELUS)
+            trainer, problem, problem.constant(spec), min(spec.widths[0], _FIRST_RELUS)
         )
     else:
         starts = {lam: minimise(trainer, problem, spec, spec, lam)[0]}
-    search = _search(context, encoding, problem, counted, [*starts.values()])
+    search = _search(data, encoding, problem, [*starts.values()], counted, delta, trainer.seed())
     stops = [search.adopted(_as_ridges(start, search)) for start in starts.values()]
     if lam is None:
         promising = 1 + int(np.argmin([stop.score for stop in stops[1:]]))
         stops[0], stops[promising] = search.from_nothing(), search.grown(stops[promising])
         trainer.advance(0.5)
     chosen = int(np.argmin([stop.score for stop in stops]))
-    for _ in range(_SHAKES if lam is None else 0):
-        stops[chosen] = best_of(stops[chosen], search.shaken(stops[chosen]))
+    for _ in range(_REGROWTHS if lam is None else 0):
+        stops[chosen] = best_of(stops[chosen], search.regrow_without_column(stops[chosen]))
     stops[chosen] = search.polished(stops[chosen], widen=lam is None)
 
     def decoded(found: Found) -> Weights:
@@ -70,16 +69,16 @@ def fit_compressed(
 
     described = [(at, it.bound, [decoded(it)]) for at, it in zip(starts, stops, strict=True)]
     path = LambdaPath.through(described, chosen, "certificate", problem.base)
-    deep, code = context.spec(encoding), search.code.encode(stops[chosen].coded)
+    deep, code = data.spec(encoding), search.code.encode(stops[chosen].coded)
     network = laid_out(decoded(stops[chosen]), deep)
-    return Outcome(Model(encoding, context.labels, network, code), path, sum(deep.widths))
+    return Trained(encoding, network, path, sum(deep.widths), code=code)
 
 
 def _starts(
-    context: FitContext, problem: Problem, network: Weights, width: int
+    trainer: Trainer, problem: Problem, network: Weights, width: int
 ) -> dict[float, Weights]:
     """Return the constant at a large λ, and a narrow network at some smaller ones."""
-    trainer, (top, *levels) = context.trainer, ladder(problem, top=4)[:7]
+    top, *levels = ladder(problem, top=4)[:7]
     starts = {float(top): network}
     for k, lam in enumerate(levels):
         network = descend(network, problem, lam, trainer.steps, trainer.seed(), widths=(width,))
@@ -89,22 +88,26 @@ def _starts(
 
 
 def _search(
-    context: FitContext, encoding: Encoding, problem: Problem, counted: int, starts: list[Weights]
+    data: TrainingSet,
+    encoding: Encoding,
+    problem: Problem,
+    starts: list[Weights],
+    counted: int,
+    delta: float,
+    seed: int,
 ) -> Search:
-    ranks, outputs, settings = rank_weights(encoding), context.labels.outputs, context.settings
+    ranks, outputs = rank_weights(encoding), data.task.outputs
     kept = _screened(problem, ranks, starts)
     own, ranked = kept[kept < encoding.size], kept[kept >= encoding.size] - encoding.size
     basis = np.vstack([own[:, None] == np.arange(encoding.size), ranks[ranked]])
     weights = problem.weights / problem.weights.sum()
     x = np.ascontiguousarray((problem.x @ basis.T).T, np.float64)
-    many = SearchRows(x, np.ascontiguousarray(problem.targets.T), weights, problem.loss)
+    many = SearchRows(x, np.ascontiguousarray(problem.targets.T), weights, data.task)
     few = many.first_rows(max(_FITTED_ROWS // min(outputs, 3), 1500))
     code = replace(code_for(encoding, outputs), kept=tuple(kept.tolist()))
-    delta = settings.delta * (0.4 if context.labels.task == "regression" else 0.25)
-    most = min(settings.width, _MOST_RELUS)
-    return Search(
-        few, many, code, counted, delta, most, np.random.default_rng(context.trainer.seed())
-    )
+    delta *= 0.4 if many.is_regression else 0.25  # the compression bound's share of it
+    most = min(data.settings.width, _MOST_RELUS)
+    return Search(few, many, code, counted, delta, most, np.random.default_rng(seed))
 
 
 def _screened(problem: Problem, ranks: Floats, starts: list[Weights]) -> NDArray[np.intp]:

@@ -1,0 +1,103 @@
+"""Bringing a model file of an earlier format version up to the current one.
+
+No other file knows of those versions. Each step keeps the stored model's predictions.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from dagnorm.estimators.model import ErrorScale, Model
+from dagnorm.features.columns import Date, Numeric
+from dagnorm.features.encoding import Encoding
+from dagnorm.files.model_file import Arrays
+from dagnorm.tasks import task_from_json
+from dagnorm.trainer.spec import NetworkSpec
+from dagnorm.trainer.weights import Weights
+
+Content = tuple[Arrays, dict[str, Any]]
+
+_NO_EFFECTS = (
+    "A version 1 model file does not hold the columns' effects on the data, so "
+    "feature_importances_ gives path_shares_. Fit the model again to get them."
+)
+
+
+def migrated(version: int, arrays: Arrays, record: dict[str, Any]) -> Content:
+    for step in (_from_version_1, _from_version_2)[version - 1 :]:
+        arrays, record = step(arrays, record)
+    return arrays, record
+
+
+def _from_version_1(arrays: Arrays, record: dict[str, Any]) -> Content:
+    """Its biases were columns, and its layers ``U.i`` held neither the shortcut nor its rows."""
+    layout, encoding = record["layout"], record["encoding"]
+    arrays = {k: array[:, 0] if k.endswith(".bias") else array for k, array in arrays.items()}
+    for i, before in enumerate(layout["states"][:-1]):
+        weight, bias = arrays[f"U.{i}.weight"], arrays[f"U.{i}.bias"]
+        copied = before if layout["architecture"] == "densenet" else 0
+        shortcut = np.eye(copied + len(bias), arrays[f"W.{i}.weight"].shape[1])
+        arrays[f"U.{i}.weight"] = np.hstack([shortcut, np.pad(weight, ((copied, 0), (0, 0)))])
+        arrays[f"U.{i}.bias"] = np.pad(bias, (copied, 0))
+    return arrays, record | {
+        "network": layout | {"outputs": 1},
+        "labels": {"low": encoding["y_low"], "high": encoding["y_high"]},
+        "error_scale": None,
+    }
+
+
+def _from_version_2(arrays: Arrays, record: dict[str, Any]) -> Content:
+    """It capped predictions at the labels' range, and had one threshold and symmetric intervals.
+
+    It recorded groups and an order only in the wording of its certificate.
+    """
+    arrays, labels = dict(arrays), record["labels"]
+    encoding = Encoding.from_json(record["encoding"])
+    network = Weights.from_arrays(NetworkSpec.from_json(record["network"]), arrays)
+    if "classes" in labels:
+        count = len(labels["classes"])
+        task = labels | {"name": "softmax" if count > 2 else "logistic", "threshold": None}
+        task["shares"] = [1 / count] * count
+        # The probabilities at the centre stand in for the classes' shares of the training rows.
+        at_centre = network.predict(arrays["centre"][None])
+        task["shares"] = task_from_json(task).predictions(at_centre)[0].tolist()
+    else:
+        count, limits = 1, {"floor": labels["low"], "ceiling": labels["high"], "rounding": 1e-13}
+        task = labels | limits | {"name": "squared_error"}
+        scale = ErrorScale.symmetric(None)
+        for name in "knots", "factors", "open_ends":
+            arrays[f"error_scale.{name}"] = getattr(scale, name)
+    if "calibration.scores" in arrays:
+        arrays["calibration.strata"] = np.zeros(arrays["calibration.scores"].shape)
+        arrays["calibration.column_strata"] = np.zeros((1, count))
+
+    if lacks_effects := "centre" not in arrays:  # it was first written as version 1
+        typical = [np.array([getattr(column, "fill", 0.0)]) for column in encoding.columns]
+        arrays["centre"] = encoding.lookup(typical).dense()[0]
+        model = Model(encoding, task_from_json(task), network)
+        arrays["importances"] = model.path_shares(float(record["base"]))
+
+    doubt = record["certificate"].get("doubt") or ""
+    ordered = doubt.startswith(("The latest rows", "Rows in groups or in an order"))
+    return arrays | _scope(encoding, arrays["importances"], ordered), record | {
+        "task": task,
+        "groups": {"hashes": []} if doubt.startswith("Whole groups") else None,
+        "ordered": ordered,
+        "importances_notice": _NO_EFFECTS if lacks_effects else None,
+    }
+
+
+def _scope(encoding: Encoding, importances: Any, ordered: bool) -> dict[str, Any]:
+    """Only the encoding's ranges are known, so take wide limits around those."""
+    limits = np.tile([-np.inf, np.inf, 1.0], (len(encoding.columns), 1))
+    for j, column in enumerate(encoding.columns):
+        if isinstance(column, Date):
+            (low, high), slack = column.parts[0].ends, 0.5 if ordered else 0.01
+        elif isinstance(column, Numeric) and importances[j] > 0.05 * importances.max():
+            (low, high), slack = column.ends, 1.0
+        else:
+            continue
+        limits[j, :2] = low - slack * (high - low), high + slack * (high - low)
+    return dict(zip(("scope.low", "scope.high", "scope.may_be_missing"), limits.T, strict=True))

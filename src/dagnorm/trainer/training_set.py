@@ -1,0 +1,88 @@
+"""What every way of training on a table is given, and what it gives back."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dagnorm import bounds
+from dagnorm.arrays import Floats
+from dagnorm.errors import DagnormError
+from dagnorm.features.encoding import ColumnValues, Encoding
+from dagnorm.tasks import Task
+from dagnorm.trainer.path import LambdaPath
+from dagnorm.trainer.problem import MOST_STEPS, Problem
+from dagnorm.trainer.settings import TrainingSettings
+from dagnorm.trainer.spec import NetworkSpec
+from dagnorm.trainer.weights import Weights
+from dagnorm.wording import argument
+
+SEARCH_ROWS = 100_000
+"""A search reads at most so many rows. The last training reads all."""
+_MOST_WEIGHTS = 10**8
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingSet:
+    """The training rows in random order, each with its weight and its fold."""
+
+    values: ColumnValues
+    targets: Floats
+    weights: Floats
+    folds: NDArray[np.intp]
+    task: Task
+    settings: TrainingSettings
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def problem(self, encoding: Encoding, rows: int | None = None) -> Problem:
+        """Encode the first ``rows``, or all."""
+        first, settings = slice(rows), self.settings
+        x, weights = encoding.lookup(self.values, first, np.float32), self.weights[first]
+        where = len(self), float(settings.base), str(settings.device)
+        return Problem(x, self.targets[first], weights / weights.mean(), self.task, *where)
+
+    def spec(self, encoding: Encoding, architecture: str | None = None) -> NetworkSpec:
+        """Return the sizes of one network on these features."""
+        settings = self.settings
+        sizes = encoding.size, int(settings.width), int(settings.depth), self.task.outputs
+        spec = NetworkSpec.plan(architecture or settings.architecture, *sizes)
+        if spec.size > _MOST_WEIGHTS:
+            raise DagnormError(
+                f"The network would have {spec.size:,} weights, past the limit of "
+                f"{_MOST_WEIGHTS:,}. Lower {argument('width')} or {argument('depth')}."
+            )
+        return spec
+
+    @property
+    def steps(self) -> int:
+        """The optimiser's steps at each λ."""
+        return int(self.settings.steps or min(max(round(6 * math.sqrt(len(self))), 20), MOST_STEPS))
+
+    def fixed_lambda(self, encoding: Encoding) -> float | None:
+        """Return the λ that the user asked for, or None if it is to be chosen."""
+        if (lam := self.settings.lam) == "auto":
+            return None
+        return float(bounds.least_lambda(encoding.size + 1) if lam == "theory" else lam)
+
+
+class Trained(NamedTuple):
+    """A network, the refinement of the encoding that it reads, and the way to it.
+
+    Attributes:
+        relus: Those that were trained, dead or alive.
+        left_out: The outputs on the first rows from networks that did not train on them.
+        code: Bits that decode to the network, if it was chosen for a short code.
+    """
+
+    encoding: Encoding
+    network: Weights
+    path: LambdaPath
+    relus: int
+    left_out: Floats | None = None
+    code: str | None = None
