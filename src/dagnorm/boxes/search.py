@@ -35,17 +35,19 @@ class OutputRange:
     high: Floats
     seen_low: Floats
     seen_high: Floats
-    _inputs: Callable[[int], Any] = field(repr=False)  # built on demand, as they can be large
+    _inputs: Callable[[int], Any] = field(
+        repr=False
+    )  # builds `argmin` or `argmax`, which can be large
 
     @cached_property
     def argmin(self) -> Any:
         """For each output, an input at which it takes the value ``seen_low``."""
-        return self._inputs(1)
+        return self._inputs(0)
 
     @cached_property
     def argmax(self) -> Any:
         """For each output, an input at which it takes the value ``seen_high``."""
-        return self._inputs(0)
+        return self._inputs(1)
 
 
 class _Open(NamedTuple):
@@ -92,7 +94,7 @@ class Search:
         """Give the ends a shape. ``as_inputs`` turns rows of coordinates into what users pass."""
         high, low = self.proved.reshape(2, *shape)
         seen_high, seen_low = self.seen.reshape(2, *shape)
-        points, which = self._points, self._which.reshape(2, -1)
+        points, which = self._points, self._which.reshape(2, -1)[::-1]
         return OutputRange(
             0 - low, high, 0 - seen_low, seen_high, lambda end: as_inputs(points[which[end]])
         )

@@ -21,6 +21,7 @@ from dagnorm.cli.fit import fit
 from dagnorm.cli.norm import norm
 from dagnorm.cli.predict import predict
 from dagnorm.cli.prune import prune
+from dagnorm.cli.range import output_range
 from dagnorm.document import printable
 from dagnorm.errors import DagnormError, DagnormWarning
 from dagnorm.files.guard import guarding_files
@@ -51,6 +52,7 @@ app = typer.Typer(
 )
 for command in (demo, norm, bound, fit, predict, certify, export, prune):
     app.command(cls=_Command)(command)
+app.command("range", cls=_Command)(output_range)
 
 
 def _show_version(asked: bool) -> None:

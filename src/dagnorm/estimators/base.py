@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -28,6 +29,7 @@ from dagnorm.tasks import Task
 
 if TYPE_CHECKING:
     from dagnorm.architectures import Architecture
+    from dagnorm.boxes.search import OutputRange
     from dagnorm.estimators.fitting import Run
 
 
@@ -60,6 +62,21 @@ class PathNormEstimator(Settings, BaseEstimator):
         """
         values = self._read(X)
         return np.concatenate([batch.dense() for batch in self._model.encoding.batches(values)])
+
+    def output_range(
+        self, ranges: Mapping[Any, Any] | None = None, seconds: float = 0
+    ) -> OutputRange:
+        """Prove how low and how high the prediction, or each class's probability, can go.
+
+        Args:
+            ranges: By column, a pair of ends, one value, or a list of categories. A column that is
+                left out ranges over what training saw, missing values included.
+            seconds: The most time to spend on bringing the proved and the reached ends together.
+        """
+        from dagnorm.estimators.output_range import table_range
+
+        check_is_fitted(self)
+        return table_range(self._fitted, ranges, seconds)
 
     def certify(
         self, X: Any, y: Any, groups: Any = None, *, delta: float | None = None

@@ -181,6 +181,7 @@ def _train(
         column = _exposure_column(table, exposure_name)
         declared[column.name] = column
         exposure = column.read(frame.iloc[:, [*map(str, frame.columns)].index(column.name)])
+        column = replace(column, low=float(exposure.min()), high=float(exposure.max()))
 
     encoding_rows = None
     if all_declared := len(declared) == frame.shape[1] and task.is_declared:

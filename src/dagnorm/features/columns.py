@@ -293,6 +293,8 @@ class Exposure(Unused):
 
     kind: Kind = "number"
     multiplies: bool = True  # tells it from an unused column in a model file
+    low: float = 1.0  # the least and the greatest in the table that was fitted
+    high: float = 1.0
 
     def read(self, cells: pd.Series) -> Floats:
         values = numbers(self.name, cells)

@@ -1,0 +1,138 @@
+"""The least and greatest predictions of a table model over ranges of its columns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dagnorm.arrays import Floats
+from dagnorm.boxes.curves import softmax
+from dagnorm.boxes.maps import Map, Matrix
+from dagnorm.boxes.program import Program
+from dagnorm.boxes.search import OutputRange, Search
+from dagnorm.boxes.steps import Precision, Relu, Step, Sum
+from dagnorm.errors import DagnormError, holding_notices, notify, suggestion
+from dagnorm.estimators.column_boxes import ColumnBoxes, Span
+from dagnorm.estimators.model import Fitted, exposure_column
+from dagnorm.features.columns import Categorical, Column, Date, Exposure, Numeric
+from dagnorm.tables.cells import days, numbers
+from dagnorm.trainer.weights import Weights
+from dagnorm.wording import listed
+
+_PRECISION = Precision(underflow=1e-12)  # covers the rounding of a feature, which is in [−1, 1]
+_FIXED = Span(np.zeros(1), is_list=True)  # for a column without features
+
+
+def table_range(fitted: Fitted, ranges: Mapping[Any, Any] | None, seconds: float) -> OutputRange:
+    """Bound each column of the model's predictions: the number, or each class's probability."""
+    model, encoding = fitted.model, fitted.model.encoding
+    given = _by_name(ranges, encoding.names)
+    spans = [_span(c, given[c.name]) if c.name in given else _seen(c) for c in encoding.columns]
+    scales = np.ones(2)  # the exposure at the low and the high end
+    if (exposure := exposure_column(encoding)) is not None:
+        scales, spans[exposure] = spans[exposure].marks, _FIXED
+    search = Search(_program(model.network), ColumnBoxes.of(encoding, spans), seconds)
+
+    def as_rows(points: Floats, end: int) -> pd.DataFrame:
+        values = [span.value(at) for span, at in zip(spans, points.T, strict=True)]
+        if exposure is not None:
+            values[exposure][:] = scales[end]
+        rows = pd.DataFrame(dict(enumerate(map(_cells, encoding.columns, values))))
+        return rows.set_axis(encoding.names, axis=1) if fitted.named else rows
+
+    found = search.result((model.task.outputs,), lambda points: points)
+    proved, seen = np.array([found.low, found.high]), np.array([found.seen_low, found.seen_high])
+    points = np.array([found.argmin, found.argmax])
+    if model.task.outputs == 1:  # the link is monotone, and falls only for the first of two classes
+        falls = np.diff(model.task.predictions(np.array([[-1.0], [1.0]])), axis=0)[0] < 0
+        points = points[np.array([falls, ~falls], int), 0]
+        proved, seen = (
+            np.sort(model.task.predictions(it, scales[:, None]), 0) for it in (proved, seen)
+        )
+    return OutputRange(*proved, *seen, lambda end: as_rows(points[end], end))
+
+
+def _program(network: Weights) -> Program:
+    """Return the network, and the softmax after it if it has several outputs."""
+    step = Step(network.spec.d)
+    starts = {step: 0}
+    for layer, (weight, bias) in zip(network.spec.layers, network.pairs, strict=True):
+        parts: list[tuple[Step, Map]] = [
+            (source, Matrix(weight[:, start - layer.reads.start :][:, : source.size].astype(float)))
+            for source, start in starts.items()
+            if layer.reads.start <= start < layer.reads.stop
+        ]
+        step = Sum(len(bias), parts, weight.shape[1] + 1, bias.astype(float))
+        if step.size:
+            starts[step := Relu(step) if layer.relu else step] = layer.neurons.start
+    return Program(softmax(step, (step.size,), 0, log=False) if step.size > 1 else step, _PRECISION)
+
+
+def _by_name(ranges: Mapping[Any, Any] | None, names: list[str]) -> dict[str, Any]:
+    if not isinstance(ranges, Mapping | None):
+        raise DagnormError('Give the ranges as a dict by column, such as {"age": (30, 40)}.')
+    given = {str(name): value for name, value in (ranges or {}).items()}
+    for name in given.keys() - set(names):
+        hint = suggestion(name, names) or f" Its columns are {listed(names)}."
+        raise DagnormError(f"The model has no column {name!r}.{hint}")
+    return given
+
+
+def _seen(column: Column) -> Span:
+    """Return what training saw of a column, or for a declared range all of that."""
+    if isinstance(column, Categorical):
+        return Span(np.arange(len(column.levels + column.pooled[:1]), dtype=float), is_list=True)
+    if isinstance(column, Exposure):
+        return Span(np.array([column.low, column.high]))
+    if isinstance(column, Numeric | Date):
+        line = column.parts[0] if isinstance(column, Date) else column
+        return Span(np.array(line.ends), missing=line.flagged, is_date=line is not column)
+    return _FIXED
+
+
+def _span(column: Column, given: Any) -> Span:
+    """Read one value, a pair of ends, or a list of categories."""
+    if not (column.size or isinstance(column, Exposure)):
+        return _seen(column)
+    cells = pd.Series(list(given) if pd.api.types.is_list_like(given) else [given], dtype=object)
+    if isinstance(column, Categorical):
+        with holding_notices():
+            positions = column.read(cells)
+        if cells.empty or (positions < 0).any():
+            found = "is empty" if cells.empty else f"holds {cells[positions.argmin()]!r}"
+            raise DagnormError(
+                f"The list for {column.name!r} {found}. Give some of the categories that the model "
+                f"knows: {listed(column.levels)}."
+            )
+        return Span(np.unique(positions), is_list=True)
+    try:
+        ends = (days if isinstance(column, Date) else numbers)(column.name, cells.infer_objects())
+    except DagnormError:
+        ends = np.zeros(0)
+    if len(ends) == 1 and np.isnan(ends[0]) and not isinstance(column, Exposure):
+        return Span(ends, is_list=True)
+    least = 0 if isinstance(column, Exposure) else -np.inf
+    if len(ends) not in (1, 2) or not least < ends[0] <= ends[-1]:
+        kind = "date, written like 2024-01-31" if isinstance(column, Date) else "finite number"
+        raise DagnormError(
+            f"The range of {column.name!r} is {given!r}. Give one value, or a low and then a high "
+            f"end. Each must be a {kind}{' above 0' * (least == 0)}."
+        )
+    if isinstance(column, Numeric | Date) and column.beyond(ends).max() > 0.05:
+        notify(
+            f"The range of {column.name!r} reaches past the values that the model was fitted on. "
+            "The model does not extrapolate, so it reads those as the nearest that it knows."
+        )
+    return Span(ends[[0, -1]], is_date=isinstance(column, Date))
+
+
+def _cells(column: Column, values: Floats) -> Any:
+    """Write a column's values as a user would."""
+    if isinstance(column, Categorical):
+        return pd.Series(np.array(column.levels + column.pooled, object)[values.astype(int)])
+    if isinstance(column, Date):
+        return pd.to_datetime((values * 86_400e6).round(), unit="us")
+    return values if column.size or isinstance(column, Exposure) else values * np.nan
