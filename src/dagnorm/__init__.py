@@ -20,10 +20,14 @@ _HOMES = {
     "certificates": ("Certificate", "certify"),
     "frontends": ("capture", "load_onnx", "register_activation"),
     "graph": ("Graph",),
-    "measure": (
-        "heaviest_paths", "layer_masses", "lipschitz_bound", "output_bound", "path_norm",
-        "certified_radius", "output_range", "prune", "saliency", "summary", "weighted_path_norm",
+    "measure.extremes": ("output_range",),
+    "measure.lipschitz": ("lipschitz_bound",),
+    "measure.norms": (
+        "heaviest_paths", "layer_masses", "output_bound", "path_norm", "saliency", "summary",
+        "weighted_path_norm",
     ),
+    "measure.pruning": ("prune",),
+    "measure.radius": ("certified_radius",),
     "network": ("ActivationRule", "Network"),
     "report.summary": ("evaluate",),
     "tables.reading": ("read_table",),
@@ -60,19 +64,19 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
         register_activation as register_activation,
     )
     from dagnorm.graph import Graph as Graph
-    from dagnorm.measure import (
-        certified_radius as certified_radius,
+    from dagnorm.measure.extremes import output_range as output_range
+    from dagnorm.measure.lipschitz import lipschitz_bound as lipschitz_bound
+    from dagnorm.measure.norms import (
         heaviest_paths as heaviest_paths,
         layer_masses as layer_masses,
-        lipschitz_bound as lipschitz_bound,
         output_bound as output_bound,
-        output_range as output_range,
         path_norm as path_norm,
-        prune as prune,
         saliency as saliency,
         summary as summary,
         weighted_path_norm as weighted_path_norm,
     )
+    from dagnorm.measure.pruning import prune as prune
+    from dagnorm.measure.radius import certified_radius as certified_radius
     from dagnorm.network import ActivationRule as ActivationRule, Network as Network
     from dagnorm.optim.penalty import PathPenalty as PathPenalty
     from dagnorm.optim.proximal import ProximalAdam as ProximalAdam

@@ -56,3 +56,24 @@ def test_kernels_work_from_a_read_only_install(home_is_writable, tmp_path):
     )
     assert printed.split() == [str(package / "__init__.py"), "-6.0"]
     assert any(tmp_path.glob("home/**/*.nbi")) == home_is_writable
+
+
+WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = None
+import dagnorm as dn
+from dagnorm.cli.app import main
+graph = dn.Graph.from_edges([("x", "y", -2.0, "param")], inputs=["x"], outputs=["y"])
+print(graph([[3.0]]).item(), dn.path_norm(graph), dn.lipschitz_bound(graph), dn.output_bound(graph))
+graph.to_csv("edges.csv")
+main(["norm", "edges.csv", "--paths", "1", "--report", "page.html"])
+"""
+
+
+def test_a_graph_is_measured_and_drawn_without_torch(tmp_path):
+    printed = subprocess.check_output(
+        [sys.executable, "-c", WITHOUT_TORCH], cwd=tmp_path, text=True
+    )
+    assert printed.startswith("-6.0 2 2 2")
+    assert "torch extra" in " ".join(printed.split())
+    assert (tmp_path / "page.html").read_text("utf-8").count("<img") == 3

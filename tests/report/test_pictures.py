@@ -97,3 +97,11 @@ def test_node_names_show_as_typed(cli, tmp_path):
     assert_shown_as_typed(run, page, NAMES)
     cli("prune", tmp_path / "g.csv", "--amount", 0.5, "-o", tmp_path / "p.csv", "--report", page)
     assert "move by at most 0.1" in page.read_text()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_page_shows_names_in_any_script_without_a_warning(cli, tmp_path):
+    graph = dn.Graph.from_edges([("入力", "आय", 2.0, "param")], inputs=["入力"], outputs=["आय"])
+    graph.to_csv(tmp_path / "edges.csv")
+    run = cli("norm", tmp_path / "edges.csv", "--report", tmp_path / "page.html")
+    assert (run.code, run.err.count("\n")) == (0, 1)

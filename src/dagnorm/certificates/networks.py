@@ -20,7 +20,7 @@ from dagnorm.certificates.setting import Norms
 from dagnorm.errors import DagnormError, UnsupportedModelError, holding_notices
 from dagnorm.frontends.torch.state import own_tensors, storage_id, undisturbed
 from dagnorm.graph import Graph
-from dagnorm.measure import summary, weighted_path_norm
+from dagnorm.measure.norms import summary, weighted_path_norm
 from dagnorm.measure.subject import as_network
 from dagnorm.network import Network
 from dagnorm.network.constants import without_autocast

@@ -4,19 +4,28 @@ import importlib
 import importlib.util
 import inspect
 import os
+import random
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from dagnorm.errors import DagnormError, first_line, import_extra, suggestion
+from dagnorm.files.checkpoint import checkpoint_files
 from dagnorm.files.disk import existing_file
+from dagnorm.frontends.torch.weights import load_weights
+from dagnorm.graph import Graph
+from dagnorm.graph.module import GraphModule
+from dagnorm.network import Network
 
 RANDOM = "random, as initialised with seed 0"
 _NO_DOWNLOAD = "Check the connection, pass a file with --weights, or use --random-weights."
@@ -29,15 +38,31 @@ class Built:
     """Where the weights came from."""
     example: Any
     """The model's own input shape, or None."""
+    is_module: bool = True
 
 
-def build(home: str, name: str, *, pretrained: bool) -> Built:
-    """Build ``timm:NAME``, ``torchvision:NAME``, ``file.py:factory`` or ``module:factory``."""
-    if home == "timm":
-        return _timm(name, pretrained)
-    if home == "torchvision":
-        return _torchvision(name, pretrained)
-    return _factory(home, name)
+def build(home: str, name: str, file: Path | None, *, pretrained: bool) -> Built:
+    """Build ``timm:NAME``, ``torchvision:NAME``, ``file.py:factory`` or ``module:factory``.
+
+    It gets the weights in ``file``, or else its ``pretrained`` ones, or else random ones.
+    """
+    if file:
+        checkpoint_files(file)
+    for seed in random.seed, np.random.seed, torch.manual_seed:
+        seed(0)
+    library = {"timm": _timm, "torchvision": _torchvision}.get(home)
+    built = library(name, pretrained and not file) if library else _factory(home, name)
+    if isinstance(built.model, Graph | Network):
+        return replace(built, is_module=False)
+    if not isinstance(built.model, nn.Module):
+        raise DagnormError(
+            f"{home}:{name} gives {type(built.model).__name__}, not an nn.Module or a Graph."
+        )
+    if file:
+        place = load_weights(built.model, file)
+        built = replace(built, weights=f"{file}, under {place!r}" if place else str(file))
+    is_graph = isinstance(built.model, GraphModule)
+    return replace(built, model=built.model.to_graph()) if is_graph else built
 
 
 def _timm(name: str, pretrained: bool) -> Built:

@@ -1,31 +1,24 @@
 """From the MODEL of a command line to a `Graph` or a `Network`."""
 
 import os
-import random
 import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import nn
 
 import dagnorm as dn
-from dagnorm.cli.builders import build
 from dagnorm.cli.model_options import read_shape
 from dagnorm.document import Table
-from dagnorm.errors import DagnormError
-from dagnorm.files.checkpoint import checkpoint_files
+from dagnorm.errors import DagnormError, import_extra
 from dagnorm.files.disk import existing_file, expanded
 from dagnorm.files.model_file import is_model_file
-from dagnorm.frontends.torch.exported import load_exported
-from dagnorm.frontends.torch.weights import load_weights
 from dagnorm.graph import Graph
-from dagnorm.graph.module import GraphModule
-from dagnorm.network import Network
-from dagnorm.network.dag import Opening
+
+if TYPE_CHECKING:
+    from dagnorm.network.dag import Opening
 
 _FORMS = (
     "timm:NAME, torchvision:NAME, file.py:factory, package.module:factory, or the path of an "
@@ -37,13 +30,13 @@ _CHECKPOINTS = ".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".tar", ".pkl", "
 
 @dataclass(frozen=True)
 class Loaded:
-    network: Graph | Network
+    network: "Graph | dn.Network"
     weights: str
     """Where the weights came from."""
     conditions: tuple[str, ...] = ()
 
     @property
-    def opened(self) -> tuple[Opening, ...]:
+    def opened(self) -> tuple["Opening", ...]:
         return getattr(self.network, "opened", ())
 
     def openings(self) -> Table:
@@ -85,32 +78,21 @@ class Request:
             return self._built(home, name)
 
     def _built(self, home: str, name: str) -> Loaded:
+        import_extra("torch", extra="torch", feature="A PyTorch model")
+        from dagnorm.cli.builders import build
+
         example = self._example()
-        if self.weights:
-            checkpoint_files(self.weights)
-        for seed in random.seed, np.random.seed, torch.manual_seed:
-            seed(0)
-        built = build(home, name, pretrained=not (self.weights or self.random_weights))
-        model, source = built.model, built.weights
-        if isinstance(model, Graph | Network):
-            self._refuse_flags(f"a {type(model).__name__}")
-            return Loaded(model, source)
-        if not isinstance(model, nn.Module):
-            raise DagnormError(
-                f"{self.spec} gives {type(model).__name__}. It must give an nn.Module or a Graph."
-            )
-        if self.weights:
-            place = load_weights(model, self.weights)
-            source = f"{self.weights}, under {place!r}" if place else str(self.weights)
-        example = built.example if example is None else example
-        if isinstance(model, GraphModule):
-            return Loaded(model.to_graph(), source)
-        if example is None:
+        built = build(home, name, self.weights, pretrained=not self.random_weights)
+        if isinstance(built.model, Graph | dn.Network):
+            if not built.is_module:
+                self._refuse_flags(f"a {type(built.model).__name__}")
+            return Loaded(built.model, built.weights)
+        if (example := built.example if example is None else example) is None:
             raise DagnormError(
                 f"{self.spec} does not say what input it takes. Pass --input-shape without the "
                 "batch axis, such as --input-shape 3,224,224."
             )
-        return Loaded(dn.capture(model, example, **self._options()), source)
+        return Loaded(dn.capture(built.model, example, **self._options()), built.weights)
 
     def _file(self) -> Loaded:
         path = expanded(self.spec)
@@ -130,6 +112,9 @@ class Request:
             return Loaded(network, self.spec, (folded,))
         if suffix == ".pt2":
             self._refuse_flags("an exported program", allowed=("--select-output",))
+            import_extra("torch", extra="torch", feature="An exported program")
+            from dagnorm.frontends.torch.exported import load_exported
+
             program = load_exported(path)
             network = dn.capture(program, program.examples, **self._options())
             return Loaded(network, self.spec)
@@ -167,4 +152,4 @@ class Request:
 def _input(text: str) -> Any:
     """Read a shape, or make token ids of one that ends in ``:int``."""
     shape = read_shape(text.removesuffix(":int"))
-    return torch.ones((), dtype=torch.long).expand(1, *shape) if text.endswith(":int") else shape
+    return np.broadcast_to(np.int64(1), (1, *shape)) if text.endswith(":int") else shape

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -22,7 +24,7 @@ from dagnorm.magnitude import Magnitude
 
 if TYPE_CHECKING:
     from dagnorm.cli.models import Loaded
-    from dagnorm.measure import HeavyPath, LayerMass, Summary
+    from dagnorm.measure.results import HeavyPath, LayerMass, Summary
 
 _STEEPEST = 5
 _DRAWN_NEURONS = 40
@@ -70,7 +72,7 @@ def norm(
         weighted=dn.weighted_path_norm(network, base=base, q=q, x_range=x_range),
         classical=dn.path_norm(network, q=q, x_range=x_range),
         lipschitz=dn.lipschitz_bound(network) if bounded else None,
-        tight=dn.lipschitz_bound(network, tight=True) if bounded else None,
+        tight=dn.lipschitz_bound(network, tight=True) if bounded and _has_torch() else None,
         summary=dn.summary(network),
         layers=dn.layer_masses(network, base=base, x_range=x_range),
     )
@@ -185,7 +187,9 @@ class _Result:
                 "There is no Lipschitz bound, as the model computes in half precision, whose "
                 "rounding makes its outputs jump. Measure it in float32 to get one."
             )
-        elif self.q == 1 and self.classical > _VACUOUS:
+        elif self.tight is None:
+            conditions.append("The tight Lipschitz bound needs PyTorch: install the torch extra.")
+        if not self.loaded.opened and self.q == 1 and self.classical > _VACUOUS:
             conditions.append(
                 "A generalisation bound from a norm this large is vacuous. Use the norm to compare "
                 "models and layers, or to prune, and certify on a hold-out set."
@@ -201,6 +205,12 @@ class _Result:
         if summary.edges is not None and len(network.nodes) <= _DRAWN_NEURONS:  # type: ignore[union-attr]
             pictures.insert(0, Picture("The network's edges.", lambda: dn.plots.dag(network)))
         return pictures
+
+
+def _has_torch() -> bool:
+    with suppress(ImportError):
+        return bool(import_module("torch"))
+    return False
 
 
 def _times(growth: Magnitude | None) -> str:

@@ -24,7 +24,7 @@ from dagnorm.errors import DagnormError
 
 if TYPE_CHECKING:
     from dagnorm.cli.models import Loaded
-    from dagnorm.measure import Pruning
+    from dagnorm.measure.pruning import Pruning
 
 
 class _Allocation(StrEnum):

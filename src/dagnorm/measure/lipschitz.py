@@ -3,13 +3,11 @@
 import math
 from typing import Any, Literal
 
-from dagnorm.boxes.ellipsoids import WIDEST, ellipsoid_bound
-from dagnorm.boxes.translate import program_of
-from dagnorm.errors import DagnormError
+from dagnorm.errors import DagnormError, import_extra
 from dagnorm.magnitude import Magnitude, upper_bound
-from dagnorm.measure.changes import neuron_changes
 from dagnorm.measure.norms import swept
-from dagnorm.measure.subject import Measurable, Per, Subject, TensorLevel, measurable
+from dagnorm.measure.results import Per
+from dagnorm.measure.subject import Measurable, NeuronLevel, Subject, measurable
 from dagnorm.network.rule import Rule
 
 Norm = Literal["inf", 2]
@@ -40,6 +38,7 @@ def lipschitz_bound(
         raise DagnormError(
             "Only the default bound has parts that add up. Leave out per, or tight and norm."
         )
+    import_extra("torch", extra="torch", feature="The tight Lipschitz bound")
     network = measurable(subject, example)
     network.refuse_unbounded("A Lipschitz bound")
     least = min(_by_layers(network, euclidean), _by_ellipsoids(network, euclidean))
@@ -54,7 +53,10 @@ def is_euclidean(norm: Norm) -> bool:
 
 def _by_ellipsoids(network: Measurable, euclidean: bool) -> float:
     """Bound the logits' slope, or return infinity if the layers are too large."""
-    if isinstance(network, TensorLevel):
+    from dagnorm.boxes.ellipsoids import WIDEST, ellipsoid_bound
+    from dagnorm.boxes.translate import program_of
+
+    if not isinstance(network, NeuronLevel):
         source, fits = network.dag, all(node.size <= WIDEST for node in network.dag.nodes)
     else:
         source, fits = network.network, len(network.network.nodes) <= _MOST_NODES  # type: ignore[assignment]
@@ -63,6 +65,8 @@ def _by_ellipsoids(network: Measurable, euclidean: bool) -> float:
 
 def _by_layers(network: Measurable, euclidean: bool) -> Any:
     """Bound the logits' slope by path masses and the layers' singular values."""
+    from dagnorm.measure.changes import neuron_changes
+
     changes = neuron_changes(network, euclidean=euclidean)
     each, length = changes.outputs()
     if not euclidean:

@@ -1,13 +1,16 @@
-"""Path norms and the output bound: one sweep under two substitutions."""
+"""Path norms and the output bound, and what a norm is made of: layers, paths and shares."""
 
+from numbers import Integral
 from typing import Any
 
-import torch
-
-from dagnorm.errors import DagnormError
-from dagnorm.measure.subject import Per, Subject, is_single, measurable
+from dagnorm.errors import DagnormError, import_extra
+from dagnorm.measure.results import HeavyPath, LayerMass, Per, Summary
+from dagnorm.measure.subject import Subject, measurable
+from dagnorm.network.collector import collector_paused
 from dagnorm.network.rule import Rule
 from dagnorm.ranges import Range
+
+MAX_PATHS = 10_000
 
 
 def weighted_path_norm(
@@ -16,7 +19,7 @@ def weighted_path_norm(
     *,
     base: float = 3,
     q: float = 1,
-    dtype: torch.dtype = torch.float64,
+    dtype: Any = None,
     x_range: Range = None,
     per: Per = None,
 ) -> Any:
@@ -24,12 +27,13 @@ def weighted_path_norm(
 
     ``subject`` is a `Graph`, a `Network`, or a module followed by its example input. An input
     declared to lie in ``x_range=(lo, hi)`` starts its paths with ``max(abs lo, abs hi)``.
-    ``dtype=torch.float32`` runs a network's matrix products in float32, with the same range.
+    ``dtype=torch.float32`` runs a network's matrix products in float32, not float64, with
+    the same range.
 
     ``per="output"`` or ``"input"`` returns `Magnitudes`: the norm of the paths that end, or
     start, at each entry. Paths that start at a bias belong to no input.
     """
-    return swept(subject, example, Rule("norm", base, q), is_single(dtype), x_range, per)
+    return swept(subject, example, Rule("norm", base, q), _is_float32(dtype), x_range, per)
 
 
 def path_norm(
@@ -37,12 +41,12 @@ def path_norm(
     example: Any = None,
     *,
     q: float = 1,
-    dtype: torch.dtype = torch.float64,
+    dtype: Any = None,
     x_range: Range = None,
     per: Per = None,
 ) -> Any:
     """Return the classical path norm: `weighted_path_norm` at base 1."""
-    return swept(subject, example, Rule("norm", 1, q), is_single(dtype), x_range, per)
+    return swept(subject, example, Rule("norm", 1, q), _is_float32(dtype), x_range, per)
 
 
 def output_bound(
@@ -55,6 +59,7 @@ def output_bound(
     return swept(subject, example, Rule("output"), False, x_range, per)
 
 
+@collector_paused()
 def swept(
     subject: Subject, example: Any, rule: Rule, single: bool, x_range: Range, per: Per
 ) -> Any:
@@ -64,3 +69,60 @@ def swept(
     if rule.question != "norm":
         return network.bound(rule, per)
     return network.mass(rule, per, single=single) ** (1 / rule.q)
+
+
+def layer_masses(
+    subject: Subject, example: Any = None, *, base: float = 3, x_range: Range = None
+) -> list[LayerMass]:
+    """Return the mass after each layer, in the order they run, from the inputs on."""
+    return list(measurable(subject, example, x_range).layers(Rule("norm", base)))
+
+
+def heaviest_paths(
+    subject: Subject, example: Any = None, *, k: int = 5, base: float = 3, x_range: Range = None
+) -> list[HeavyPath]:
+    """Return the ``k`` paths that add most to the norm, heaviest first.
+
+    In a convolutional network they are often one path at neighbouring positions, of equal mass.
+    """
+    if not isinstance(k, Integral) or not 0 <= k <= MAX_PATHS:
+        raise DagnormError(f"The number of paths must be from 0 to {MAX_PATHS:,}, not {k!r}.")
+    network, rule = measurable(subject, example, x_range), Rule("norm", base)
+    if k == 0:
+        return []
+    norm = network.mass(rule)
+    return [HeavyPath(neurons, mass, mass / norm) for neurons, mass in network.heaviest(rule, k)]
+
+
+def saliency(
+    subject: Subject,
+    example: Any = None,
+    *,
+    base: float = 1,
+    dtype: Any = None,
+    x_range: Range = None,
+) -> dict[str, Any]:
+    """Return ``abs(w) · ∂P/∂abs(w) / P`` for each parameter, by name and in its shape.
+
+    That is the share of the norm P whose paths use the weight, so a layer that every path
+    crosses once sums to 1, and rescaling a neuron changes nothing. Batch norm's ``weight`` and
+    ``bias`` get the shares of its scale and bias edges. A graph has one entry, ``"weight"``, over
+    its trainable edges.
+    """
+    torch = import_extra("torch", extra="torch", feature="saliency")
+    rule, single = Rule("norm", base), _is_float32(dtype)
+    shares = measurable(subject, example, x_range).shares(rule, single=single)
+    return {
+        name: torch.as_tensor(share).to(dtype or torch.float64) for name, share in shares.items()
+    }
+
+
+def summary(subject: Subject, example: Any = None) -> Summary:
+    """Count a network's inputs, outputs, depth, nonlinear neurons and parameters."""
+    return measurable(subject, example).summary()
+
+
+def _is_float32(dtype: Any) -> bool:
+    if str(dtype) not in ("None", "torch.float32", "torch.float64"):
+        raise DagnormError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
+    return str(dtype) == "torch.float32"

@@ -19,7 +19,8 @@ from dagnorm.graph.module import GraphModule
 from dagnorm.magnitude import Magnitude, scaled_down
 from dagnorm.measure.changes import Change, Changes, neuron_changes
 from dagnorm.measure.lipschitz import Norm, is_euclidean
-from dagnorm.measure.subject import Subject, TensorLevel, measurable
+from dagnorm.measure.subject import Subject, measurable
+from dagnorm.measure.tensor_level import TensorLevel
 from dagnorm.network import Network
 from dagnorm.network.final import final_softmaxes
 from dagnorm.progress import progress

@@ -1,11 +1,17 @@
 """The records that the measurements return."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
+from dagnorm.arrays import Floats
 from dagnorm.graph import EdgeCounts
 from dagnorm.magnitude import Magnitude
-from dagnorm.network.dag import Opening
+
+if TYPE_CHECKING:
+    from dagnorm.network.dag import Opening
+
+Per = Literal["input", "output"] | None
+Ends = tuple[Floats, Floats]
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ class Summary:
     """The trainable numbers that the measured outputs depend on. Tied ones count once."""
     edges: EdgeCounts | None = None
     """A graph's edges by kind."""
-    opened: tuple[Opening, ...] = ()
+    opened: tuple["Opening", ...] = ()
     """Where the model was opened. Depths, neurons and parameters are the opened network's."""
 
     def to_json(self) -> dict[str, Any]:

@@ -1,34 +1,29 @@
-"""What is measured: a `Graph` or a `Network`, behind the same few methods."""
+"""What is measured: a `Graph` or a `Network`, behind the same few methods.
 
-import math
+A graph is measured here, without PyTorch. ``tensor_level`` has the same methods for a network.
+"""
+
 from collections.abc import Iterator
-from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
-from dagnorm.arrays import Floats
-from dagnorm.errors import DagnormError, UnsupportedModelError
-from dagnorm.frontends import capture
+from dagnorm.errors import DagnormError, import_extra
 from dagnorm.graph import RELU, Graph, symbol
-from dagnorm.graph.module import GraphModule
 from dagnorm.graph.paths import heaviest_paths
 from dagnorm.magnitude import Magnitude, Magnitudes, upper_bound
-from dagnorm.measure.results import LayerMass, Summary
-from dagnorm.network import Network, attribution, final, paths
-from dagnorm.network.attribution import NO_SHARES
-from dagnorm.network.core import current_dag
-from dagnorm.network.dag import Dag, Opening, refuse_opened, row_shape
-from dagnorm.network.ops import Input, Node
-from dagnorm.network.query import MassQuery
-from dagnorm.network.rule import Rule
+from dagnorm.measure.results import LayerMass, Per, Summary
+from dagnorm.network.rule import NO_SHARES, Rule
 from dagnorm.ranges import Range, read_range
 
-Subject = Graph | Network | nn.Module
-Per = Literal["input", "output"] | None
-Ends = tuple[Floats, Floats]
+if TYPE_CHECKING:
+    from torch import nn
+
+    from dagnorm.measure.tensor_level import TensorLevel
+    from dagnorm.network import Network
+
+Subject: TypeAlias = "Graph | Network | nn.Module"
+Measurable: TypeAlias = "NeuronLevel | TensorLevel"
 
 MAX_LAYERS = 200  # a deeper graph is reported and pruned in groups of layers
 
@@ -36,10 +31,10 @@ MAX_LAYERS = 200  # a deeper graph is reported and pruned in groups of layers
 class NeuronLevel:
     """A `Graph` with the range of its inputs, and the module that it was read from, if any."""
 
-    opened: tuple[Opening, ...] = ()
+    opened = ()
     bounded = True
 
-    def __init__(self, graph: Graph, x_range: Range, module: nn.Module | None) -> None:
+    def __init__(self, graph: Graph, x_range: Range, module: Any) -> None:
         self.network, self.arrays, self.module = graph, graph.arrays, module
         given = (-1, 1) if x_range is None else x_range
         self.ranges = [read_range(given, self.arrays.edges.inputs.shape, "x_range")]
@@ -88,11 +83,11 @@ class NeuronLevel:
         for path in heaviest_paths(self.arrays, k, base=rule.base, inputs=self.inputs):
             yield tuple(map(str, path.nodes)), path.mass
 
-    def shares(self, rule: Rule, *, single: bool) -> dict[str, Tensor]:
+    def shares(self, rule: Rule, *, single: bool) -> dict[str, Any]:
         if not (norm := self.mass(rule)):
             raise DagnormError(NO_SHARES)
         masses = symbol.edge_masses(self.arrays, base=rule.base, inputs=self.inputs)
-        return {"weight": torch.tensor(np.asarray(masses[self.network.trainable] * (1 / norm)))}
+        return {"weight": np.asarray(masses[self.network.trainable] * (1 / norm))}
 
     def summary(self) -> Summary:
         graph, counts = self.network, self.network.counts
@@ -108,176 +103,20 @@ class NeuronLevel:
         )
 
 
-class TensorLevel:
-    """A `Network` as it is now, with the range of its inputs."""
-
-    def __init__(self, network: Network, x_range: Range) -> None:
-        self.network, self.dag, self.x_range = network, current_dag(network), x_range
-        self.opened, self.inputs = self.dag.opened, None
-        self.bounded = not self.opened and self.dag.dtype.itemsize >= 4
-        """Whether bounds on the outputs hold for the model as its user runs it."""
-        if x_range is not None:
-            cuts = [np.ones(())] * (len(self.dag.inputs) - len(self.dag.model_inputs))
-            self.inputs = [np.maximum(-low, high) for low, high in self.ranges] + cuts
-
-    def refuse_opened(self, what: str) -> None:
-        """Raise if the network was opened, so that ``what`` would not hold for its model."""
-        refuse_opened(self.dag, what)
-
-    def refuse_unbounded(self, what: str) -> None:
-        """Raise unless `bounded`. ``what`` names the bound that would not hold."""
-        self.refuse_opened(what)
-        if not self.bounded:
-            raise UnsupportedModelError(
-                f"{what} would not hold for this model, which computes in "
-                f"{str(self.dag.dtype).removeprefix('torch.')}: rounding to so few digits can move "
-                "its outputs past the bound. Run it in float32, as model.float() does, and ask "
-                "for the bound of that model."
-            )
-
-    def softmax_slope(self, norm: int) -> float:
-        """Return the factor from a change of the logits to that of the outputs, in ℓ1 or ℓ2."""
-        return final.softmax_slope(self.dag, norm)
-
-    def bound(self, rule: Rule, per: Per = None) -> Any:
-        """Return the Lipschitz or output bound of the model itself, with any final softmax."""
-        change = rule.question == "lipschitz"
-        self.refuse_unbounded("A Lipschitz bound" if change else "An output bound")
-        dag = final.bounding(self.dag, change=change, each=per == "output")
-        return upper_bound(self._mass(dag, rule, per, False))
-
-    def mass(self, rule: Rule, per: Per = None, *, single: bool = False) -> Any:
-        """Return the mass of all paths to the logits, or `Magnitudes` by input or output.
-
-        The q-th root is not taken.
-        """
-        return self._mass(self.dag, rule, per, single)
-
-    def _mass(self, dag: Dag, rule: Rule, per: Per, single: bool) -> Any:
-        query = MassQuery(
-            dag,
-            rule,
-            inputs=self.inputs,
-            single=single,
-            plain=per == "input",
-            total_only=not per,
-        )
-        return query.by_input() if per == "input" else query.by_output() if per else query.total()
-
-    def layers(self, rule: Rule) -> Iterator[LayerMass]:
-        """Yield the layers in the order they run."""
-        query = MassQuery(self.dag, rule, inputs=self.inputs)
-        for node, sources in _layers(self.dag).items():
-            mass, read = query.node_total(node), sum(map(query.node_total, sources), Magnitude())
-            growth = mass / read if read else None
-            cut = isinstance(node.op, Input) and node not in self.dag.model_inputs
-            op = f"cut at {node.call}" if cut else node.call
-            yield LayerMass(self._name(node), op, node.size, mass, growth, bool(self.opened))
-
-    def heaviest(self, rule: Rule, k: int) -> Iterator[tuple[tuple[str, ...], Magnitude]]:
-        """Yield the neurons and the mass of up to ``k`` paths, heaviest first."""
-
-        def describe(stop: paths.PathStop) -> str:
-            if stop.node is None:
-                return "constant"
-            index = np.unravel_index(stop.position, row_shape(stop.node) or (1,))
-            return f"{self._name(stop.node)}[{', '.join(map(str, index))}]"
-
-        shown = {None, *_layers(self.dag)}
-        for mass, stops in paths.heaviest(MassQuery(self.dag, rule, inputs=self.inputs), k):
-            yield tuple(describe(stop) for stop in stops if stop.node in shown), mass
-
-    def shares(self, rule: Rule, *, single: bool) -> dict[str, Tensor]:
-        """Return the share of the mass that passes through each parameter's entries."""
-        found = attribution.shares(self.dag, rule, self.inputs, single=single)
-        named = {str(leaf.name): share for leaf, share in reversed(found.items())}
-        if self.network.model is None:
-            return named
-        device = next((share.device for share in named.values()), "cpu")  # MPS has no float64
-        return {
-            name: named[name] if name in named else torch.zeros(parameter.shape, device=device)
-            for name, parameter in self.network.model.named_parameters()
-        }
-
-    def summary(self) -> Summary:
-        dag, query = self.dag, MassQuery(self.dag, Rule("norm"))
-        return Summary(
-            inputs=sum(map(math.prod, self.network.input_shapes)),
-            outputs=sum(map(math.prod, self.network.output_shapes)),
-            uses_constant=dag.uses_constant,
-            relu_depth=paths.depth(query, maxima=False),
-            depth=paths.depth(query, maxima=True),
-            nonlinear=sum(node.size for node in dag.nodes if node.op.nonlinear),
-            parameters=sum(math.prod(c.shape) for c in dag.program if c.trainable and c.name),
-            opened=self.opened,
-        )
-
-    @cached_property
-    def ranges(self) -> list[Ends]:
-        """The range of each of the model's inputs. A list of ranges gives one to each."""
-        given, nodes = (-1, 1) if self.x_range is None else self.x_range, self.dag.model_inputs
-        several = len(nodes) > 1 and isinstance(given, list | tuple)
-        if not (several and all(isinstance(item, list | tuple) for item in given)):
-            given = [given] * len(nodes)
-        if len(given) != len(nodes):
-            raise DagnormError(
-                f"x_range must be one range, or one for each of {len(nodes)} inputs."
-            )
-        return [
-            read_range(own, row_shape(n), "x_range") for own, n in zip(given, nodes, strict=True)
-        ]
-
-    def _name(self, node: Node) -> str:
-        if node in (inputs := self.dag.model_inputs):
-            return "input" if len(inputs) == 1 else f"input {inputs.index(node)}"
-        return node.path or node.call
-
-
-def _layers(dag: Dag) -> dict[Node, list[Node]]:
-    """Return the last node of each operator that does arithmetic, with the nodes that it reads."""
-    inner = {
-        source
-        for node in dag.nodes
-        for source in node.inputs
-        if source.origin is node.origin and not isinstance(source.op, Input)
-    }
-    reads: dict[Node, list[Node]] = {}
-    computes: dict[Node, bool] = {}
-    for node in dag.nodes:
-        reads[node] = [n for s in node.inputs for n in (reads[s] if s in inner else [s])]
-        computes[node] = not node.op.copies or any(computes[s] for s in node.inputs if s in inner)
-    return {node: reads[node] for node in dag.nodes if computes[node] and node not in inner}
-
-
-Measurable = NeuronLevel | TensorLevel
-
-
-def as_network(subject: Subject, example: Any) -> Graph | Network:
+def as_network(subject: Subject, example: Any) -> "Graph | Network":
     """Return what is to be measured at its own level, capturing a module if need be."""
-    if isinstance(subject, GraphModule):
-        return subject.to_graph()
-    if isinstance(subject, Graph | Network):
-        if example is not None:
-            raise DagnormError(
-                f"A {type(subject).__name__} knows its inputs, so leave the example out, and "
-                "pass the other arguments by name."
-            )
+    if isinstance(subject, Graph) and example is None:
         return subject
-    if not isinstance(subject, nn.Module):
-        raise DagnormError(
-            f"Only a Graph, Network or nn.Module can be measured, not {type(subject).__name__}."
-        )
-    return capture(subject, example)
+    import_extra("torch", extra="torch", feature="Measuring anything but a Graph")
+    from dagnorm.measure.tensor_level import captured
+
+    return captured(subject, example)
 
 
 def measurable(subject: Subject, example: Any = None, x_range: Range = None) -> Measurable:
     network = as_network(subject, example)
-    if isinstance(network, Network):
-        return TensorLevel(network, x_range)
-    return NeuronLevel(network, x_range, subject if isinstance(subject, GraphModule) else None)
+    if isinstance(network, Graph):
+        return NeuronLevel(network, x_range, None if network is subject else subject)
+    from dagnorm.measure.tensor_level import TensorLevel
 
-
-def is_single(dtype: torch.dtype) -> bool:
-    if dtype not in (torch.float32, torch.float64):
-        raise DagnormError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
-    return dtype == torch.float32
+    return TensorLevel(network, x_range, just_captured=network is not subject)

@@ -21,7 +21,8 @@ from dagnorm.graph.edges import Positions
 from dagnorm.magnitude import Magnitude
 from dagnorm.measure.allocation import Totals, layer_scores
 from dagnorm.measure.maskable import Spared, maskable
-from dagnorm.measure.subject import MAX_LAYERS, Ends, Measurable, NeuronLevel
+from dagnorm.measure.results import Ends
+from dagnorm.measure.subject import MAX_LAYERS, Measurable, NeuronLevel
 from dagnorm.network import Network
 from dagnorm.network.constants import Constant
 from dagnorm.network.core import current_dag

@@ -5,7 +5,21 @@ puts one question to it. ``quick`` answers on ``tracked`` tensors where their ra
 ``sweep`` on a ``scaled_sum``, whose range has no limit. ``spectral`` carries Euclidean lengths.
 """
 
-from dagnorm.network.core import Network
+from typing import TYPE_CHECKING
+
 from dagnorm.network.rule import ActivationRule
+
+if TYPE_CHECKING:
+    from dagnorm.network.core import Network
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import `Network` on first use, as it needs PyTorch and ``rule`` does not."""
+        if name != "Network":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from dagnorm.network.core import Network
+
+        return Network
+
 
 __all__ = ["ActivationRule", "Network"]

@@ -13,10 +13,8 @@ from dagnorm.magnitude import Magnitude
 from dagnorm.network.constants import Constant, ancestry, evaluate
 from dagnorm.network.dag import Dag
 from dagnorm.network.query import MassQuery
-from dagnorm.network.rule import Rule
+from dagnorm.network.rule import NO_SHARES, Rule
 from dagnorm.network.symbol import Term
-
-NO_SHARES = "The norm is 0, so no weight has a share of it. Check that the weights were loaded."
 
 
 def shares(

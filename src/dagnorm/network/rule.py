@@ -7,6 +7,8 @@ from typing import Any, Literal
 from dagnorm.errors import DagnormError
 from dagnorm.graph.symbol import check_base_and_q
 
+NO_SHARES = "The norm is 0, so no weight has a share of it. Check that the weights were loaded."
+
 
 @dataclass(frozen=True, kw_only=True)
 class ActivationRule:

@@ -7,9 +7,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from dagnorm import measure
 from dagnorm.errors import DagnormError
-from dagnorm.measure import LayerMass
+from dagnorm.measure import norms
+from dagnorm.measure.results import LayerMass
 from dagnorm.measure.subject import Subject
 from dagnorm.report.canvas import (
     BLUE,
@@ -28,13 +28,13 @@ _AXIS = "summed mass of the layer's neurons (log scale)"
 
 
 @styled
-def layer_masses(subject: Subject | Sequence[LayerMass], example: Any = None) -> Figure:
+def layer_masses(subject: "Subject | Sequence[LayerMass]", example: Any = None) -> Figure:
     """Draw the mass after each layer, at base 3.
 
     For another base or a range of inputs, pass the list that `dagnorm.layer_masses` returns.
     """
     if not isinstance(subject, Sequence):
-        subject = measure.layer_masses(subject, example)
+        subject = norms.layer_masses(subject, example)
     if not subject or not all(isinstance(layer, LayerMass) for layer in subject):
         raise DagnormError("Pass a network, or the list of layers that layer_masses returned.")
     logs = np.array([layer.mass.log10 for layer in subject])

@@ -5,13 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dagnorm.architectures.neurons import neuron_graph
 from dagnorm.errors import DagnormError
 from dagnorm.graph import Graph
 from dagnorm.graph.paths import steps_to_end
 from dagnorm.measure.subject import Subject, as_network
-from dagnorm.network import Network
-from dagnorm.network.core import current_dag
 
 MOST_NEURONS, MOST_EDGES = 300, 5000
 _NODES_PER_NEURON = 3  # An expansion gives a product, its bias and its scale a node each.
@@ -21,6 +18,9 @@ def small_graph(subject: Subject, example: Any = None) -> Graph:
     """Return a graph that can be drawn neuron by neuron, or say why there is none."""
     graph = as_network(subject, example)
     if not isinstance(graph, Graph):
+        from dagnorm.architectures.neurons import neuron_graph
+        from dagnorm.network.core import current_dag
+
         neurons = sum(node.size for node in current_dag(graph).nodes if not node.op.copies)
         if neurons > _NODES_PER_NEURON * MOST_NEURONS:
             raise _too_large()
@@ -32,7 +32,7 @@ def small_graph(subject: Subject, example: Any = None) -> Graph:
 
 def titled(title: str, subject: Subject) -> str:
     """Mark the picture of an opened network, which is not the model itself."""
-    return f"{title} (opened network)" if isinstance(subject, Network) and subject.opened else title
+    return f"{title} (opened network)" if getattr(subject, "opened", None) else title
 
 
 def columns(graph: Graph) -> NDArray[np.int64]:

@@ -1,9 +1,7 @@
 """Capturing a PyTorch model, and capturing it again when it changes."""
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +15,7 @@ from dagnorm.frontends.torch.state import LOCK, Sandbox, own_tensors
 from dagnorm.frontends.torch.tracer import Tracer
 from dagnorm.frontends.torch.watcher import Watcher
 from dagnorm.network import Network
+from dagnorm.network.collector import collector_paused
 from dagnorm.network.constants import ancestry, evaluate, without_autocast
 from dagnorm.network.dag import Dag
 from dagnorm.wording import argument
@@ -63,6 +62,11 @@ def capture(
     return Network(_Capture(model, signature, opens, check), model)
 
 
+def fresh_dag(network: Network) -> Dag:
+    """Return the DAG that `capture` has just made, without asking whether the model has changed."""
+    return cast(_Capture, network._current).dag
+
+
 class _Capture:
     """Called at each use of a network, it returns a DAG that is true of the model now."""
 
@@ -71,18 +75,18 @@ class _Capture:
 
     def __init__(self, model: nn.Module, signature: Signature, opens: bool, checks: bool) -> None:
         self.model, self.signature, self.opens, self.checks = model, signature, opens, checks
-        with LOCK, _collector_paused():
+        with LOCK, collector_paused():
             self._capture()
 
     def __call__(self) -> Dag:
         with LOCK:
             snapshot = self._snapshot.renewed(self._fixed)
             if snapshot is None or not self._pinned_hold():
-                with _collector_paused():
+                with collector_paused():
                     self._capture()
             else:
                 self._snapshot = snapshot
-            return self._dag
+            return self.dag
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Recipes do not pickle, so trace again.
@@ -105,7 +109,7 @@ class _Capture:
         if tracer.branched_on:  # the DAG follows the example's branch, and other masks need not
             dag.whole.run_model = self._run_model
 
-        self._dag, self._snapshot = dag, sandbox.snapshot
+        self.dag, self._snapshot = dag, sandbox.snapshot
         self._pinned, self._pinned_program = tracer.pinned, ancestry(tracer.pinned)
         program = [*dag.program, *dag.whole.program, *self._pinned_program]
         self._fixed = {id(c.example) for c in program if c.name and c not in tracer.live}
@@ -132,18 +136,6 @@ class _Capture:
         if self.checks:
             check.check(self.signature, tracer, dag, inputs)
         return tracer, dag
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A trace makes many short-lived objects, which would set off scans of the whole process."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _check_materialised(sandbox: Sandbox) -> None:

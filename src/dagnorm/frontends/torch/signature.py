@@ -183,11 +183,11 @@ def _sizes_as_shapes(items: list[Any], keywords: Sequence[str], model: nn.Module
 def _read_input(item: Any) -> tuple[Shape, Tensor | None]:
     example = None
     if _is_batch(item):
-        example = torch.as_tensor(item[:0]).new_empty(0)
+        example = torch.asarray(item[:0], copy=True, requires_grad=False).new_empty(0)
         if example.is_complex() or not (example.is_floating_point() or len(item)):
             raise _no_example(item)
         if not example.is_floating_point():
-            example = _two_rows(torch.as_tensor(item[:2]))
+            example = _two_rows(torch.asarray(item[:2], copy=True))
         item = tuple(item.shape[1:])
     if not _is_shape(item) or min(item, default=1) < 1:
         raise _no_example(item)
