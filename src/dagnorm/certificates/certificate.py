@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +10,6 @@ from dagnorm.certificates.display import bound_blocks, describe
 from dagnorm.certificates.projection import rows_to_beat_a_constant
 from dagnorm.certificates.records import Findings, from_plain
 from dagnorm.errors import DagnormError, first_line
-
-_CLIPPING = re.compile(r"Labels and predictions are clipped to \[(\S+), (\S+)\]")
 
 
 class Certificate(Findings):
@@ -36,9 +33,6 @@ class Certificate(Findings):
         """Undo `to_json`."""
         try:
             stored = {k: v for k, v in document.items() if k != "rows_to_beat_a_constant"}
-            if "y_range" not in stored:  # Version 1 files name it only in a condition.
-                named = next(filter(None, map(_CLIPPING.match, stored["conditions"])), None)
-                stored["y_range"] = named and [*map(float, named.groups())]
             return from_plain(stored, cls)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise DagnormError(

@@ -27,6 +27,7 @@ class Coverage:
     """Which new rows lay in their interval or set, at a ``share`` calibrated on ``rows`` rows."""
 
     covered: Mask
+    unbounded: int
     share: float
     rows: int
 
@@ -108,4 +109,5 @@ def _coverage_test(coverage: Coverage, what: str) -> _Test:
     rank = coverage.share * (coverage.rows + 1)
     p = float(betabinom.cdf(covered, n, rank, coverage.rows + 1 - rank))
     claim = f"the {what} cover {as_percent(coverage.share)} of the labels"
-    return claim, as_percent(covered / n), covered / n >= coverage.share, p
+    unbounded = f", with {coverage.unbounded:,} unbounded" * bool(coverage.unbounded)
+    return claim, as_percent(covered / n) + unbounded, covered / n >= coverage.share, p

@@ -135,19 +135,23 @@ def _check_verdict(cert: Findings) -> Iterator[str]:
     broken = [check for check in cert.checks if check.outcome == "broken"]
     if broken:
         yield (
-            f"The saved guarantee did not hold on these rows. It said that {broken[0].claim}, and "
-            f"here the figure is {broken[0].measured}, which chance does not explain. These rows "
-            "differ from those that it was certified on, so fit or calibrate on recent ones."
+            f"{_saved(cert)} did not hold on these rows. The claim was that {broken[0].claim}, and "
+            f"the figure here is {broken[0].measured}, which chance does not explain. These rows "
+            "differ from the earlier ones, so fit or calibrate on recent rows."
         )
-    elif any(check.outcome != "held" for check in cert.checks):
-        yield "The saved guarantee held on these rows, to within chance."
     elif cert.checks:
-        yield "The saved guarantee held on these rows."
+        nearly = any(check.outcome != "held" for check in cert.checks)
+        yield f"{_saved(cert)} held on these rows{', to within chance' * nearly}."
+
+
+def _saved(cert: Findings) -> str:
+    """A model of rows in an order has intervals or sets, but no guarantee."""
+    return "The saved guarantee" if cert.guaranteed else "The saved coverage"
 
 
 def _check_table(cert: Findings) -> Table:
     rows = [(check.claim, check.measured, check.outcome) for check in cert.checks]
-    return Table("The saved guarantee", rows, ("claim", "on these rows", ""))
+    return Table(_saved(cert), rows, ("claim", "on these rows", ""))
 
 
 def _shortfall(cert: Findings, lead: str) -> str:

@@ -97,10 +97,8 @@ def collect(
     """
     _check_choices(sample, task, base, offset)
     predictor = _predictor(model, sample)
-    doubt = None
-    if hasattr(predictor.owner, "_holdout_facts") and y is not None:  # one of our estimators
-        own_range, doubt = predictor.owner._holdout_facts(X, y)
-        y_range = own_range if y_range is None else y_range
+    if hasattr(estimator := _final_estimator(predictor.owner), "_label_range"):  # one of ours
+        y_range = estimator._label_range() if y_range is None else y_range
         if y is not None:  # One batch, so that it gives each notice once.
             batch_size = batch_size or max(len(y), 1)
     scale = LabelScale.read(y_range, offset)
@@ -137,7 +135,7 @@ def collect(
             norms=norms,
         )
         sums = sum((score(rows, setting) for rows in chunks), score(chunk, setting))
-    doubts = frozenset(filter(None, [doubt, finder.doubt(), *predictor.doubts()]))
+    doubts = frozenset(filter(None, [finder.doubt(), *predictor.doubts()]))
     for notice in (*unseen_classes(sums), *sorted(doubts)):
         notify(notice)
     return Statistics(setting, replace(sums, clipped_inputs=clipped), finder.summary(), doubts)
@@ -222,6 +220,13 @@ def _predictor(model: Any, sample: Sample) -> Any:
     from dagnorm.certificates.networks import NetworkPredictor, with_norm
 
     return NetworkPredictor(model) if sample == "holdout" else with_norm(model)
+
+
+def _final_estimator(model: Any) -> Any:
+    """Return the estimator at the end of a pipeline or a search, or else the model itself."""
+    if isinstance(steps := getattr(model, "steps", None), list) and hasattr(model, "get_params"):
+        return _final_estimator(steps[-1][1])
+    return _final_estimator(model.best_estimator_) if hasattr(model, "best_estimator_") else model
 
 
 def _setting(

@@ -14,7 +14,8 @@ from sklearn.utils.validation import check_is_fitted
 from dagnorm.arrays import Floats
 from dagnorm.bounds.arguments import check_delta
 from dagnorm.certificates import Certificate
-from dagnorm.errors import DagnormError, holding_notices, import_extra, notify
+from dagnorm.certificates.predictors import report_rows
+from dagnorm.errors import DagnormError, import_extra, notify
 from dagnorm.estimators import guarantees
 from dagnorm.estimators.inputs import Table, read_features, read_groups, read_training_table
 from dagnorm.estimators.model import Fitted, Model
@@ -85,6 +86,7 @@ class PathNormEstimator(Settings, BaseEstimator):
 
         With ``groups``, one row of each counts. If the rows cannot support a guarantee, as when
         training rows are among them, their scores are only measured, and the result says why.
+        Its ``checks`` say whether ``certificate_`` and the intervals or sets held on these rows.
         """
         check_delta(delta := self.delta if delta is None else delta)
         return self._on_new_rows(X, y, groups, delta, calibrating=False).certificate
@@ -181,13 +183,18 @@ class PathNormEstimator(Settings, BaseEstimator):
         return read_features(X, self._fitted, type(self).__name__)
 
     def _read_labelled(self, X: Any, y: Any) -> tuple[ColumnValues, Floats]:
-        values, task = self._read(X), self._model.task
-        return values, task.encode(task.read(y, len(values[0])))
+        values = self._read(X)
+        return values, self._read_labels(y, len(values[0]))
+
+    def _read_labels(self, y: Any, rows: int) -> Floats:
+        return self._model.task.encode(self._model.task.read(y, rows))
 
     def _answer(self, X: Any, **request: Any) -> Answer:
         """Make one pass over the rows. The keywords are the fields of `Request`."""
-        values = self._read(X)
-        return predict_rows(self._fitted, values, Request(**request))
+        values, fitted = self._read(X), self._fitted
+        doubt = guarantees.IN_ORDER if fitted.ordered else guarantees.groups_doubt(fitted, None)
+        report_rows(fitted.seen, values, self._read_labels, doubt)
+        return predict_rows(fitted, values, Request(**request))
 
     def _explain(self, X: Any, label: Any = None) -> pd.DataFrame:
         explanation = self._answer(X, explain=True, label=label).explanation
@@ -226,6 +233,8 @@ class PathNormEstimator(Settings, BaseEstimator):
             grouped=groups is not None,
         )
         if not calibrating:
+            if not doubt:
+                certificate = guarantees.checked(certificate, fitted, values, predictions, labels)
             return replace(fitted, certificate=certificate)
         scale, scope = fitted.error_scale, Scope.fit(model.encoding, values, fitted.importances)
         return replace(
@@ -235,13 +244,9 @@ class PathNormEstimator(Settings, BaseEstimator):
             scope=fitted.scope.joined(scope, model.encoding),
         )
 
-    def _holdout_facts(self, X: Any, y: Any) -> tuple[tuple[float, float] | None, str | None]:
-        """Tell `dagnorm.certify` the labels' range, and any reason to doubt these rows."""
-        with holding_notices():
-            values, labels = self._read_labelled(X, y)
-        doubt = guarantees.new_rows_doubt(self._fitted, values, labels, None)
-        in_order = guarantees.IN_ORDER if self._fitted.ordered else None
-        return self._model.task.label_range, doubt or in_order
+    def _label_range(self) -> tuple[float, float] | None:
+        """Tell `dagnorm.certify` the range that the labels are clipped to."""
+        return self._model.task.label_range
 
     def _adopt(self, fitted: Fitted) -> None:
         model, columns = fitted.model, fitted.model.encoding.columns

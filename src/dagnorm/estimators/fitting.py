@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from sklearn.utils import check_random_state
 
 from dagnorm.arrays import Floats, Mask
+from dagnorm.certificates.copies import KnownRows
 from dagnorm.compression import fit_compressed, with_ranked_levels
 from dagnorm.errors import DagnormError, holding_notices, notify, suggestion
 from dagnorm.estimators import guarantees
@@ -21,7 +22,6 @@ from dagnorm.estimators.holdout import held_rows
 from dagnorm.estimators.inputs import Table
 from dagnorm.estimators.model import ErrorScale, Fitted, Model
 from dagnorm.estimators.scope import Scope
-from dagnorm.estimators.seen import Seen
 from dagnorm.estimators.settings import Settings
 from dagnorm.features.columns import Exposure
 from dagnorm.features.encoding import ColumnValues, Encoding, check_size, declared_columns
@@ -95,6 +95,7 @@ def fit_table(
     held = held_rows(len(table.frame), settings.holdout, split_seed, codes, table.order)
     final = run = _train(table, held, task, settings, exposure, seed)
 
+    outer_estimator = doubt is not None  # It has seen the held rows too.
     # Of grouped rows only one from each group counts, since the others are not independent of it.
     counted = np.arange(len(held)) if groups is None else groups.one_row_of_each(seed)
     conditions = [_KINDS, *[_UNWEIGHTED] * bool(np.ptp(table.weights))]
@@ -103,9 +104,7 @@ def fit_table(
     if not held.any() and run.encoding_rows is None:
         doubt = doubt or _FITTED_ENCODING
     doubt = doubt or guarantees.copies_doubt(
-        run.values if groups is None else run.rows(counted),
-        run.y[counted],
-        held[counted] if held.any() else None,
+        run.values if groups is None else run.rows(counted), run.y[counted]
     )
     calibration = None
     if held.any():
@@ -154,7 +153,7 @@ def fit_table(
         model=final.model,
         path=final.trained.path,
         certificate=certificate,
-        seen=Seen.fit(final.values, final.y, final.held if final.held.any() else None),
+        seen=KnownRows.fit(final.values, final.y, None if outer_estimator else final.held),
         base=float(settings.base),
         target=table.target,
         named=has_names(table.frame),

@@ -5,21 +5,23 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from dagnorm.arrays import Floats
 from dagnorm.certificates import APriori, Certificate, Statistics, conclude
+from dagnorm.certificates.checks import Coverage, with_checks
+from dagnorm.certificates.copies import NOT_NEW, find_copies
 from dagnorm.certificates.reading import collect_predictions, collect_training
 from dagnorm.certificates.setting import Norms
-from dagnorm.errors import notify
+from dagnorm.errors import DagnormError, holding_notices, notify
 from dagnorm.estimators.calibration import Calibration
 from dagnorm.estimators.groups import Groups
-from dagnorm.estimators.holdout import find_copies
 from dagnorm.estimators.model import ROUNDING, ErrorScale, Fitted, Model
+from dagnorm.estimators.prediction import Request, predict_rows
 from dagnorm.estimators.scope import time_span
-from dagnorm.estimators.seen import NOT_NEW
 from dagnorm.estimators.settings import Settings
 from dagnorm.features.columns import Numeric
 from dagnorm.features.encoding import ColumnValues
@@ -44,6 +46,7 @@ _ONE_ROW_A_GROUP = (
     "The groups are independent of each other, and none of them trained the model. One row was "
     "drawn from each, so the guarantee is about a random row of a new group."
 )
+_CHECKED_COVERAGE = 0.9
 
 
 def outer_estimator_doubt(estimator: Any) -> str | None:
@@ -61,19 +64,21 @@ def outer_estimator_doubt(estimator: Any) -> str | None:
     return None
 
 
-def copies_doubt(values: ColumnValues, y: Floats, held: Any = None) -> str | None:
+def copies_doubt(values: ColumnValues, y: Floats) -> str | None:
     """Return a doubt, and give notice, if the rows hold more copies than chance explains."""
-    if copies := find_copies(values, y, held):
-        notify(copies.notice)
-    return copies.reason if copies else None
+    if doubt := find_copies(values, y):
+        notify(doubt)
+    return doubt
 
 
 def new_rows_doubt(
     fitted: Fitted, values: ColumnValues, y: Floats, groups: Groups | None
 ) -> str | None:
     """Return the reason, if the model knows of one, why these are not new and independent rows."""
-    if fitted.seen.among(values, y):
-        return NOT_NEW
+    return NOT_NEW if fitted.seen.among(values, y) else groups_doubt(fitted, groups)
+
+
+def groups_doubt(fitted: Fitted, groups: Groups | None) -> str | None:
     if fitted.groups is not None and groups is None:
         return (
             "The model was fitted on rows in groups, and rows of one group are not independent. "
@@ -115,6 +120,27 @@ def holdout_certificate(
         scope=" ".join(filter(None, scope)) or None,
         conditions=[*conditions, *[_ONE_ROW_A_GROUP] * grouped],
     )
+
+
+def checked(
+    new: Certificate, fitted: Fitted, values: ColumnValues, predictions: Floats, y: Floats
+) -> Certificate:
+    """Add to a certificate of new rows whether the model's own, and its coverage, held on them."""
+    numbers, coverage = new.task == "regression", None
+    with (
+        suppress(DagnormError),
+        holding_notices(),
+    ):  # Its calibration may be absent or too small.
+        ends = predict_rows(fitted, values, Request(_CHECKED_COVERAGE)).covered
+        assert fitted.calibration is not None
+        if numbers:
+            covered, unbounded = (ends[:, 0] <= y) & (y <= ends[:, 1]), np.isinf(ends).any(axis=1)
+        else:
+            covered, unbounded = ends[np.arange(len(y)), y.astype(int)] & (y >= 0), 0
+        rows = int(fitted.calibration.ranks.max())
+        coverage = Coverage(covered, int(np.sum(unbounded)), _CHECKED_COVERAGE, rows)
+    errors = np.abs(predictions[:, 0] - y) if numbers else None
+    return with_checks(new, fitted.certificate, errors, coverage)
 
 
 def calibration_on(

@@ -5,10 +5,12 @@ No other file knows of those versions. Each step keeps the stored model's predic
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
 
+from dagnorm.certificates.copies import KnownRows
 from dagnorm.estimators.model import ErrorScale, Model
 from dagnorm.features.columns import Date, Numeric
 from dagnorm.features.encoding import Encoding
@@ -19,6 +21,7 @@ from dagnorm.trainer.weights import Weights
 
 Content = tuple[Arrays, dict[str, Any]]
 
+_CLIPPING = re.compile(r"Labels and predictions are clipped to \[(\S+), (\S+)\]")
 _NO_EFFECTS = (
     "A version 1 model file does not hold the columns' effects on the data, so "
     "feature_importances_ gives path_shares_. Fit the model again to get them."
@@ -32,7 +35,10 @@ def migrated(version: int, arrays: Arrays, record: dict[str, Any]) -> Content:
 
 
 def _from_version_1(arrays: Arrays, record: dict[str, Any]) -> Content:
-    """Its biases were columns, and its layers ``U.i`` held neither the shortcut nor its rows."""
+    """Its biases were columns, and its layers ``U.i`` held neither the shortcut nor its rows.
+
+    Its certificate named the labels' range only in a condition, and it hashed rows as float64.
+    """
     layout, encoding = record["layout"], record["encoding"]
     arrays = {k: array[:, 0] if k.endswith(".bias") else array for k, array in arrays.items()}
     for i, before in enumerate(layout["states"][:-1]):
@@ -41,7 +47,10 @@ def _from_version_1(arrays: Arrays, record: dict[str, Any]) -> Content:
         shortcut = np.eye(copied + len(bias), arrays[f"W.{i}.weight"].shape[1])
         arrays[f"U.{i}.weight"] = np.hstack([shortcut, np.pad(weight, ((copied, 0), (0, 0)))])
         arrays[f"U.{i}.bias"] = np.pad(bias, (copied, 0))
+    named = next(filter(None, map(_CLIPPING.match, record["certificate"]["conditions"])), None)
     return arrays, record | {
+        "certificate": record["certificate"] | {"y_range": named and [*map(float, named.groups())]},
+        "seen": record["seen"] | {"tables": [], "as_float32": False},
         "network": layout | {"outputs": 1},
         "labels": {"low": encoding["y_low"], "high": encoding["y_high"]},
         "error_scale": None,
@@ -83,6 +92,7 @@ def _from_version_2(arrays: Arrays, record: dict[str, Any]) -> Content:
     ordered = doubt.startswith(("The latest rows", "Rows in groups or in an order"))
     return arrays | _scope(encoding, arrays["importances"], ordered), record | {
         "task": task,
+        "seen": KnownRows.of(**record["seen"]).to_json(),  # It listed up to 512 hashes.
         "groups": {"hashes": []} if doubt.startswith("Whole groups") else None,
         "ordered": ordered,
         "importances_notice": _NO_EFFECTS if lacks_effects else None,

@@ -8,10 +8,10 @@ import numpy as np
 
 from dagnorm.arrays import Floats
 from dagnorm.certificates import Certificate
+from dagnorm.certificates.copies import KnownRows
 from dagnorm.estimators.calibration import Calibration
 from dagnorm.estimators.groups import KnownGroups
 from dagnorm.estimators.scope import Scope
-from dagnorm.estimators.seen import Seen
 from dagnorm.features.columns import Exposure
 from dagnorm.features.encoding import ColumnValues, Encoding
 from dagnorm.tasks import NumberTask, Task
@@ -119,7 +119,7 @@ class Fitted:
     model: Model
     path: LambdaPath
     certificate: Certificate
-    seen: Seen
+    seen: KnownRows
     base: float
     target: str | None
     named: bool

@@ -10,13 +10,13 @@ import numpy as np
 
 from dagnorm.arrays import Floats
 from dagnorm.certificates import Certificate
+from dagnorm.certificates.copies import KnownRows
 from dagnorm.errors import first_line
 from dagnorm.estimators.calibration import Calibration
 from dagnorm.estimators.groups import KnownGroups
 from dagnorm.estimators.migration import migrated
 from dagnorm.estimators.model import ErrorScale, Fitted, Model
 from dagnorm.estimators.scope import Scope
-from dagnorm.estimators.seen import Seen
 from dagnorm.features.encoding import Encoding
 from dagnorm.files.disk import PathLike
 from dagnorm.files.model_file import Arrays, damaged, read_model, write_model
@@ -89,7 +89,7 @@ def _fit(arrays: Arrays, record: dict[str, Any]) -> Fitted:
         model=Model(encoding, task, network("network", task.outputs), record["code"]),
         path=LambdaPath.from_json(record["path"]),
         certificate=Certificate.from_json(record["certificate"]),
-        seen=Seen.from_json(record["seen"]),
+        seen=KnownRows.from_json(record["seen"]),
         centre=arrays["centre"],
         importances=arrays["importances"],
         scope=Scope(**scope),
