@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -121,6 +122,12 @@ def test_a_search_stays_sound_when_its_store_is_full_and_stops_in_time(monkeypat
     slow = assert_sound(model, (20,), 1, seconds=0.3)
     assert time.monotonic() - started < 30
     assert gap(slow) <= gap(assert_sound(model, (20,), 1))
+
+
+def test_a_search_that_overruns_its_time_still_answers(monkeypatch):
+    ticks = (0.01 * 1.5**n for n in range(1000))  # each round is far slower than the last
+    monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
+    assert_sound(mlp(3, 30, 30, 2), (3,), 1, seconds=5)
 
 
 def test_the_search_splits_only_the_inputs_that_matter():

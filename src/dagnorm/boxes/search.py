@@ -171,7 +171,7 @@ class Search:
             advance(time.monotonic() - clock)
             clock, batch = time.monotonic(), max(1, self.program.batch // 2)
             affordable = min(self.deadline - clock, max(1, each)) / each
-            if not (count := int(min(count, max(batch, count // 8), affordable))):
+            if (count := int(min(count, max(batch, count // 8), affordable))) < 1:
                 break
             self._probe(ends, min(batch, count), random)
             found = [waiting.select(slice(count, None))]
