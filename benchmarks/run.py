@@ -32,6 +32,7 @@ PARTS = {
     "certificates": [
         certificates.on_a_holdout,
         certificates.without_a_holdout,
+        certificates.rare_events,
         certificates.intervals,
         certificates.streaming,
     ],

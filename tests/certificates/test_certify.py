@@ -151,6 +151,7 @@ def test_a_model_that_writes_to_its_input_does_not_reach_the_data():
     assert np.array_equal(rows, X[:50])
 
 
+@pytest.mark.filterwarnings("ignore:The model computes in half precision")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_models_own_rounding_never_lowers_the_training_risk(dtype):
     model = regressor().to(dtype)
@@ -159,6 +160,7 @@ def test_a_models_own_rounding_never_lowers_the_training_risk(dtype):
         cert = certify(model, X, labels, sample="training")
         exact = losses(regressor().to(dtype).double(), y=labels)
         assert 2 * cert.empirical_risk >= (1 - 1e-3) * exact.mean() > 0
+        assert cert.guaranteed == (dtype == torch.float32)
     assert certify(model, X, own.clip(0, 1), sample="holdout").empirical_risk < 1e-15
 
 

@@ -28,6 +28,10 @@ from dagnorm.network.core import current_dag
 from dagnorm.network.dag import IntegerInput, refuse_opened
 
 _REMEDY = "Certify it on rows that it has not seen, with sample='holdout'."
+_HALF_PRECISION = (
+    "The model computes in half precision, whose rounding a bound from its norm does not cover. "
+    "Convert it with .float(), or certify it on a hold-out."
+)
 _THRESHOLDS: dict[str | None, float] = {"sigmoid": 0.5, "log_sigmoid": math.log(0.5)}
 _GROUP_SCALARS, _GROUP_BATCHES = 2**22, 128
 _EXACT_ROWS = 3000  # More float64 activations than this outgrow the processor's cache.
@@ -109,6 +113,8 @@ class NetworkPredictor(Predictor):
                 self._logit_shift = _THRESHOLDS.get(network.final_activation, 0.0)
                 network = network.logits
             self._exact = network
+            if torch.finfo(current_dag(network).dtype or torch.float32).bits < 32:
+                self._doubts.add(_HALF_PRECISION)
         facts = summary(network)
         x_range = (np.atleast_1d(box.low), np.atleast_1d(box.high)) if box.declared else None
         norms = {
