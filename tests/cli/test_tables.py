@@ -249,3 +249,40 @@ def test_bad_input_exits_2_and_writes_nothing(arguments, cause, cli, folder):
     run = cli(*arguments)
     assert (run.code, run.out) == (2, "") and cause in run.err
     assert [path.name for path in folder.iterdir()] == ["houses.csv"]
+
+
+def test_a_loss_and_an_exposure_reach_the_model_and_an_error_names_the_line(cli):
+    rows = table().assign(years=0.5 + np.arange(400) % 3, price=lambda t: t["price"] // 200)
+    rows.to_csv("t.csv", index=False)
+    flags = "fit", "t.csv", *FIT, "--loss", "poisson", "--exposure", "years", "-o", "m"
+    assert "Poisson deviance" in " ".join(cli(*flags).out.split())
+    assert (dn.load("m").loss, dn.load("m").exposure) == ("poisson", "years")
+    rows.assign(years=rows["years"].mask(rows.index == 3, 0)).to_csv("t.csv", index=False)
+    assert "line 5 has 0" in cli(*flags).err and "line 5 has 0" in cli("predict", "m", "t.csv").err
+
+
+def test_of_two_classes_the_rarer_is_explained_on_every_row(cli):
+    table().assign(price=lambda t: t["price"] > 600).to_csv("t.csv", index=False)
+    cli("fit", "t.csv", *FIT, "--threshold", 0.2, "-o", "m")
+    found = cli("predict", "m", "t.csv", "--explain", "--json").json
+    chances = np.array(found["probabilities"])[:, found["classes"].index(found["explained_class"])]
+    np.testing.assert_allclose(np.sum([*found["explanations"].values()], 0), chances, atol=1e-12)
+    assert found["predictions"].count(found["predictions"][chances.argmax()]) == sum(chances > 0.2)
+
+
+def test_an_unbounded_interval_is_inf_in_a_table_and_null_in_json(cli):
+    cli("fit", "houses.csv", *FIT, "-o", "m")
+    table(2).assign(area=[100, 5000]).to_csv("t.csv", index=False)
+    flags = "predict", "m", "t.csv", "--coverage", 0.9
+    assert cli(*flags, "--json").json["intervals"][1] == [0, None]
+    assert cli(*flags).out.split()[-1].endswith(",inf")
+
+
+@pytest.mark.parametrize("select", ["accuracy", "certificate"])
+def test_without_a_hold_out_the_command_and_the_library_write_the_same_model(select, cli):
+    cli("fit", "houses.csv", *FIT, "--holdout", 0, "--select", select, "-o", "m")
+    rows = dn.read_table("houses.csv", target="price")
+    model = dn.PathNormRegressor(lam=0.003, width=16, select=select)
+    dn.evaluate(model, X := rows.drop(columns="price"), rows["price"])
+    assert (dn.load("m").predict(X) == model.predict(X)).all()
+    assert dn.load("m").certificate_.to_json() == model.certificate_.to_json()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -32,8 +33,13 @@ def fit_error_scale(
     y: Floats,
     left_out: Floats | None,
     importances: Floats,
+    times: Sequence[int] | None,
 ) -> ErrorScale | None:
-    """Learn from the errors of the outputs that were ``left_out``, if the search validated."""
+    """Learn from the errors of the outputs that were ``left_out``, if the search validated.
+
+    For rows in an order, ``times`` lists the columns that tell the time. Errors in the past show
+    neither how far nor which way the future will drift, so those columns and the skew are left out.
+    """
     task = model.task
     if not isinstance(task, NumberTask):
         return None
@@ -44,18 +50,24 @@ def fit_error_scale(
     predictions = task.predictions(outputs, exposures(model.encoding, values)[:, None])
     errors = (y - predictions) / task.noise(predictions)
     sizes = np.abs(errors) / (task.high - task.low)
-    network, log_scales = _fit_log_errors(data, trainer, model, sizes, importances)
+    # A column that does not move the prediction may still drive the noise.
+    columns = [j for j in np.argsort(-importances, kind="stable") if j not in (times or ())]
+    columns = [j for j in columns if model.encoding.columns[j].size][:_COLUMNS]
+    network, log_scales = None, np.zeros(1)
+    if columns:
+        network, log_scales = _fit_log_errors(data, trainer, model, sizes, columns)
     errors = errors / np.exp(LOG_SCALE_UNIT * log_scales.clip(-0.5, 0.5))
-    return ErrorScale(network, *_fit_skew(task, predictions[:, 0], errors[:, 0], y[:, 0]))
+    knots, factors, open_ends = _fit_skew(task, predictions[:, 0], errors[:, 0], y[:, 0])
+    if times is not None:
+        return replace(ErrorScale.symmetric(network), open_ends=open_ends)
+    return ErrorScale(network, knots, factors, open_ends)
 
 
 def _fit_log_errors(
-    data: TrainingSet, trainer: Trainer, model: Model, sizes: Floats, importances: Floats
+    data: TrainingSet, trainer: Trainer, model: Model, sizes: Floats, columns: list[int]
 ) -> tuple[Weights, Floats]:
-    """Fit a small network on the columns that matter most. Return it and its left-out outputs."""
-    # A column that does not move the prediction may still drive the noise.
-    usable = [j for j in np.argsort(-importances, kind="stable") if model.encoding.columns[j].size]
-    kept = [0 if j in usable[:_COLUMNS] else None for j in range(len(importances))]
+    """Fit a small network on some columns. Return it, and its outputs on rows that it left out."""
+    kept = [0 if j in columns else None for j in range(len(data.values))]
     encoding = model.encoding.refined(data.values, kept)
     logs = np.log(sizes + _FLOOR * np.median(sizes) + 1e-3 * sizes.mean() + 1e-12)
     targets = ((logs - logs.mean()) / LOG_SCALE_UNIT).clip(-0.5, 0.5)

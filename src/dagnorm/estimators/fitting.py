@@ -21,7 +21,7 @@ from dagnorm.estimators.groups import KnownGroups
 from dagnorm.estimators.holdout import held_rows
 from dagnorm.estimators.inputs import Table
 from dagnorm.estimators.model import ErrorScale, Fitted, Model
-from dagnorm.estimators.scope import Scope
+from dagnorm.estimators.scope import Scope, is_time, rising_columns
 from dagnorm.estimators.settings import Settings
 from dagnorm.features.columns import Exposure
 from dagnorm.features.encoding import ColumnValues, Encoding, check_size, declared_columns
@@ -224,7 +224,11 @@ def _train(
         x = model.encoding.lookup(data.values, sample_rows(len(data), model.encoding)).dense()
         importances = effects(model.encoding, model.network, x)
         importances /= importances.sum() or 1
-        scale = fit_error_scale(data, trainer, model, y[rows], trained.left_out, importances)
+        times = None
+        if table.order is not None:
+            times = rising_columns(encoding, values, table.order)[0]
+            times += [j for j, column in enumerate(encoding.columns) if is_time(column)]
+        scale = fit_error_scale(data, trainer, model, y[rows], trained.left_out, importances, times)
     facts = encoding_rows, x.mean(axis=0), importances, scale
     return Run(model, trained, encoding, values, y, held, *facts)
 

@@ -15,7 +15,8 @@ from dagnorm.wording import shown
 
 _MATTERS = 0.05  # a column matters from this share of the strongest column's effect
 _NEAR = 0.05  # of a column's range: how far outside it a number may always lie
-_TAIL_ROWS, _TAIL_FACTOR = 5, 3
+_FEW_ROWS = 60  # in a table of so many rows, a number may lie a whole range outside
+_TAIL_ROWS, _TAIL_FACTOR = 10, 3
 _NEW_CATEGORIES = 0.002  # above this share of the rows, new categories are ordinary
 _TIME_NAMES = {"date", "year", "yr", "time", "period"}
 
@@ -55,17 +56,11 @@ class Scope:
         self, encoding: Encoding, values: ColumnValues, order: NDArray[np.intp], held: Mask
     ) -> Scope:
         """Reach as far past the last row as the ``held`` rows lay past those that trained."""
-        high, by_order = self.high.copy(), np.argsort(order, kind="stable")
-        moves, rising, exact = np.diff(order[by_order]) > 0, [], []
+        high, (rising, exact) = self.high.copy(), rising_columns(encoding, values, order)
         for j, (column, cells) in enumerate(zip(encoding.columns, values, strict=True)):
-            if not isinstance(column, Numeric | Date) or np.isnan(cells[~held]).all():
-                continue
-            last, steps = np.nanmax(cells), np.diff(cells[by_order])
-            horizon = last + (last - np.nanmax(cells[~held]))
-            if (steps >= 0).all() and steps.any():
-                rising.append(j)
-                exact += [j] * np.array_equal(steps > 0, moves)
-            high[j] = horizon if j in rising else max(high[j], horizon)
+            if isinstance(column, Numeric | Date) and not np.isnan(cells[~held]).all():
+                horizon = np.nanmax(cells) + (np.nanmax(cells) - np.nanmax(cells[~held]))
+                high[j] = horizon if j in rising else max(high[j], horizon)
         if exact:  # the order is itself a column, so a coarser one, such as the year, adds nothing
             high[[j for j in rising if j not in exact]] = np.inf
         return Scope(self.low, high, self.may_be_missing)
@@ -87,6 +82,19 @@ def is_time(column: Column) -> bool:
     if isinstance(column, Numeric):
         return column.name.lower() in _TIME_NAMES and 1800 <= column.low <= column.high <= 2200
     return isinstance(column, Date)
+
+
+def rising_columns(
+    encoding: Encoding, values: ColumnValues, order: NDArray[np.intp]
+) -> tuple[list[int], list[int]]:
+    """Return the columns that never fall along the order, and those that rise at its every step."""
+    by_order, rising, exact = np.argsort(order, kind="stable"), [], []
+    for j, column in enumerate(encoding.columns):
+        steps = np.diff(values[j][by_order]) if isinstance(column, Numeric | Date) else np.zeros(1)
+        if (steps >= 0).all() and steps.any():
+            rising.append(j)
+            exact += [j] * np.array_equal(steps > 0, np.diff(order[by_order]) > 0)
+    return rising, exact
 
 
 def time_span(encoding: Encoding, values: ColumnValues) -> str | None:
@@ -116,6 +124,7 @@ def _limits(column: Column, known: Floats) -> tuple[float, float]:
         if is_time(column):  # only a small table needs slack for its ordinary rows
             below = above = width * max(2 / len(known) - 0.01, 0)
         else:  # the sparser a tail is, the further out its next value may fall
-            below = max(_NEAR * width, _TAIL_FACTOR * (ordered[tail - 1] - ordered[0]))
-            above = max(_NEAR * width, _TAIL_FACTOR * (ordered[-1] - ordered[-tail]))
+            near = width * max(_NEAR, _FEW_ROWS / len(known))
+            below = max(near, _TAIL_FACTOR * (ordered[tail - 1] - ordered[0]))
+            above = max(near, _TAIL_FACTOR * (ordered[-1] - ordered[-tail]))
         return ordered[0] - below, ordered[-1] + above

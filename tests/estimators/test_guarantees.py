@@ -1,0 +1,212 @@
+"""Ordinary uses in which a certificate, an interval or a set must stay true, or be withheld."""
+
+import tracemalloc
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.compose import TransformedTargetRegressor
+from sklearn.feature_selection import SelectKBest
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import dagnorm as dn
+
+pytestmark = pytest.mark.filterwarnings("ignore::dagnorm.DagnormWarning")
+FAST = {"lam": 0.01, "width": 8, "n_jobs": 1}
+
+
+def noisy(rows, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.random((rows, 3))
+    return X, 4 * X[:, 0] + rng.normal(size=rows)
+
+
+def visits(patients, each, seed):
+    """Each patient has a level of their own, which the columns do not show."""
+    rng, who = np.random.default_rng(seed), np.repeat(np.arange(patients), each)
+    X = rng.random((len(who), 2))
+    y = X[:, 0] + rng.normal(size=patients)[who] + 0.05 * rng.normal(size=len(who))
+    return X, y, np.char.add(f"p{seed}-", who.astype(str))
+
+
+def walk(days=1300):
+    rng = np.random.default_rng(1)
+    X = pd.DataFrame({"day": pd.date_range("2020-01-01", periods=days), "x": rng.random(days)})
+    return X, rng.normal(size=days).cumsum()
+
+
+def test_rows_of_weight_zero_count_in_a_training_certificate():
+    X, y = noisy(1500)
+    weights = 1.0 * (np.arange(1500) % 3 > 0)
+    declared = {"x_range": (0, 1), "y_range": (-4, 8)}
+    assert dn.PathNormRegressor(**FAST, **declared).fit(X, y, weights).certificate_.n == 1500
+    coded = dn.PathNormRegressor(select="certificate", **FAST).fit(X, y, weights)
+    assert coded.certificate_.n == 1500 - 300  # less the rows that fitted the encoding
+
+
+WRAPPERS = {
+    "a pipeline": lambda inner: make_pipeline(SelectKBest(k=2), inner),
+    "a search": lambda inner: GridSearchCV(inner, {"width": [4]}, cv=2),
+    "a label transform": lambda inner: TransformedTargetRegressor(
+        inner, transformer=StandardScaler()
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_fit_that_another_estimator_calls_is_only_measured(name):
+    outer = WRAPPERS[name](dn.PathNormRegressor(holdout=0.3, **FAST)).fit(*noisy(300))
+    inner = getattr(outer, "best_estimator_", None) or getattr(outer, "regressor_", None)
+    inner = inner or outer[-1]
+    assert not inner.certificate_.guaranteed
+    assert "calibrate" in inner.certificate_.doubt and "dn.certify" in inner.certificate_.doubt
+    X, y = noisy(300, seed=1)
+    X = X[:, : inner.n_features_in_]
+    with pytest.raises(dn.DagnormError, match=r"no intervals.*calibrate"):
+        inner.predict_interval(X)
+    assert inner.calibrate(X, y).certificate_.guaranteed and len(inner.predict_interval(X)) == 300
+
+
+def test_a_pipeline_without_earlier_steps_keeps_the_guarantee():
+    pipeline = make_pipeline("passthrough", dn.PathNormRegressor(holdout=0.3, **FAST))
+    assert pipeline.fit(*noisy(300))[-1].certificate_.guaranteed
+
+
+def test_groups_are_certified_from_one_row_of_each(tmp_path):
+    X, y, who = visits(400, 5, seed=0)
+    dn.PathNormRegressor(holdout=0.25, **FAST).fit(X, y, groups=who).save(tmp_path / "m")
+    model, (X_new, y_new, _) = dn.load(tmp_path / "m"), visits(20_000, 1, seed=1)
+    errors = np.abs(model.predict(X_new) - y_new)
+    assert model.certificate_.n == 100 and "new groups" in str(model.certificate_)
+    assert np.mean(errors <= model.certificate_.error_quantile) >= 0.9
+    found = [model.certify(*visits(60, 20, seed)) for seed in range(2, 42)]
+    assert {it.n for it in found} == {60}
+    assert sum(np.mean(errors <= it.error_quantile) < 0.9 for it in found) <= 2
+
+    X_new, y_new, _ = visits(400, 5, seed=1)
+    for doubted in model.certify(X_new, y_new), dn.certify(model, X_new, y_new, sample="holdout"):
+        assert not doubted.guaranteed and "groups" in doubted.doubt
+    assert "groups trained the model" in model.certify(X_new, y_new, who).doubt
+    with pytest.raises(dn.DagnormError, match="each row's group"):
+        model.calibrate(X_new, y_new)
+
+
+def test_groups_that_are_only_counted_may_be_counted_again():
+    counted = np.repeat(np.arange(200), 2)
+    model = dn.PathNormRegressor(**FAST).fit(*visits(200, 2, seed=0)[:2], groups=counted)
+    assert model.certify(*visits(200, 2, seed=1)[:2], counted).guaranteed
+
+
+@pytest.mark.parametrize("as_years", [False, True])
+def test_a_random_split_names_its_dates_and_covers_no_others(as_years):
+    X, y = walk()
+    X = pd.DataFrame({"year": 2000 + np.arange(1300) / 100}) if as_years else X
+    model = dn.PathNormRegressor(holdout=0.2, **FAST)
+    text = str(dn.evaluate(model, X[:1000], y[:1000]))
+    span = "2000 to 2009.99" if as_years else "2020-01-01 to 2022-09-26"
+    assert span in " ".join(text.split()) and "order" in text
+    with pytest.warns(dn.DagnormWarning, match="says nothing about 300 rows.*order"):
+        bounded = np.isfinite(model.predict_interval(X)).all(axis=1)
+    assert bounded[:1000].all() and not bounded[1000:].any()
+
+
+def test_an_ordered_fit_learns_its_latest_rows_and_covers_only_the_horizon_it_tested():
+    X, noise = walk()
+    X["year"], y = X.day.dt.year, np.arange(1300) + noise
+    model = dn.PathNormRegressor(holdout=0.2, **FAST)
+    found = dn.evaluate(model, X[:1000], y[:1000], order=X.day[:1000])
+    assert found.scores["network"].mae > 50 > abs(model.predict(X[990:991])[0] - y[990])
+    assert not model.certificate_.guaranteed and not model.certify(X[1000:], y[1000:]).guaranteed
+    low, high = model.predict_interval(X[1000:]).T
+    assert np.isfinite(high[:200]).all() and np.isinf(high[200:]).all()
+    assert np.mean((low <= y[1000:]) & (y[1000:] <= high)) > 0.8
+
+
+def test_an_ordered_classifier_may_meet_a_class_only_in_its_latest_rows():
+    X, _ = noisy(300)
+    y = np.where(np.arange(300) > 290, "a", np.where(X[:, 0] > 0.5, "b", "c"))
+    model = dn.PathNormClassifier(holdout=0.2, **FAST).fit(X, y, order=np.arange(300))
+    assert model.predict_set(X, 0.8).shape == (300, 3)
+
+
+def test_only_a_column_that_matters_takes_a_row_out_of_scope():
+    X, y = noisy(1000)
+    X = pd.DataFrame({"a": X[:, 0], "idle": X[:, 1], "kind": np.where(X[:, 2] > 0.5, "p", "q")})
+    y = y / 10 + 3 * X.a + 2 * (X.kind == "p") - 2
+    changes = [{}, {"a": 1.02}, {"idle": 50.0}, {"a": 3.0}, {"a": np.nan}, {"kind": "new"}]
+    rows = pd.concat([X[:1].assign(**change) for change in changes])
+    model = dn.PathNormRegressor(holdout=0.2, **FAST).fit(X, y)
+    assert np.isinf(model.predict_interval(rows)).all(axis=1).tolist() == [0, 0, 0, 1, 1, 1]
+    classifier = dn.PathNormClassifier(holdout=0.2, **FAST).fit(X, y > 1)
+    assert classifier.predict_set(rows)[3:].all()
+
+
+@pytest.mark.parametrize("rows", [60, 400])
+def test_few_ordinary_rows_are_out_of_scope_even_with_long_tails(rows):
+    X = np.random.default_rng(0).lognormal(size=(rows + 5000, 8))
+    y = np.log(X).sum(axis=1)
+    model = dn.PathNormRegressor(holdout=0.2, **FAST).fit(X[:rows], y[:rows])
+    assert np.isinf(model.predict_interval(X[rows:])[:, 1]).mean() <= 0.02
+
+
+def test_predictions_stop_only_at_a_declared_limit_or_where_labels_pile_up():
+    X = np.random.default_rng(0).random((2000, 8))
+    y, corners = X.sum(axis=1) - 4, np.full((2, 8), [[0.05], [0.95]])
+
+    def ends(y, **options):
+        return dn.PathNormRegressor(folds=2, width=16, **options).fit(X, y).predict(corners)
+
+    assert ends(y) == pytest.approx([-3.6, 3.6], abs=0.4) and np.abs(y).max() < 3.1
+    assert ends(y, y_range=(-2, 2)).tolist() == [-2, 2]
+    low, high = ends(y.clip(-0.5))
+    assert low >= -0.5 and high > 3.1
+
+
+def test_tied_scores_survive_predicting_one_row_at_a_time():
+    cells, truth = np.array([[0.0, 0], [0, 1], [1, 0], [1, 1]]), np.array([0.0, 5, 3, 12]) - 1
+    for seed in range(6):
+        which = np.random.default_rng(seed).integers(0, 4, 400)
+        model = dn.PathNormRegressor(holdout=0.3, **FAST).fit(cells[which], truth[which])
+        low, high = np.vstack([model.predict_interval(cell[None], 0.9) for cell in cells]).T
+        assert ((low <= truth) & (truth <= high)).all()
+
+
+def test_sets_cover_a_rare_class():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(30_000, 3))
+    y = rng.random(30_000) < 1 / (1 + np.exp(4.5 - 1.5 * X[:, 0]))
+    model = dn.PathNormClassifier(holdout=0.4, **FAST).fit(X[:10_000], y[:10_000])
+    sets = model.predict_set(X[10_000:], 0.9)
+    assert sets[y[10_000:], 1].mean() > 0.82 and sets[:, 1].mean() < 0.6 and sets.any(axis=1).all()
+
+
+def test_a_class_weight_may_name_a_class_that_the_holdout_took():
+    X, y = noisy(20)[0], np.array(["a", "b"] * 10)
+    y[3] = "c"  # a row that this split holds out
+    model = dn.PathNormClassifier(holdout=0.2, class_weight={"c": 5}, **FAST).fit(X, y)
+    assert model.classes_.tolist() == ["a", "b"]
+
+
+def test_explaining_takes_memory_for_its_result_and_one_batch():
+    x = np.random.default_rng(0).normal(size=(100_000, 1))
+    model = dn.PathNormRegressor(lam=1e-6, width=128, steps=30).fit(x[:500], np.sin(5 * x[:500, 0]))
+    tracemalloc.start()
+    model.explain(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert model.n_relus_ > 50 and peak < 50 * 2**20
+
+
+def test_a_report_gives_each_notice_once_and_leaves_the_fit_as_it_was(tmp_path):
+    X, y = noisy(200)
+    X = pd.DataFrame(X).assign(id=np.arange(200))
+    with warnings.catch_warnings(record=True, action="always") as heard:
+        dn.evaluate(reported := dn.PathNormRegressor(holdout=0.2, **FAST), X, y)
+    assert len(heard) == len({str(it.message) for it in heard}) > 0
+    reported.save(tmp_path / "a")
+    dn.PathNormRegressor(holdout=0.2, **FAST).fit(X, y).save(tmp_path / "b")
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
