@@ -5,9 +5,10 @@ The names below are the whole public API. Each is imported on first use, so that
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from dagnorm.errors import DagnormError, DagnormWarning, UnsupportedModelError
+from dagnorm.errors import DagnormError, DagnormWarning, UnsupportedModelError, needing_torch
 from dagnorm.magnitude import Magnitude, Magnitudes
 
 __version__ = "0.1.0"
@@ -86,11 +87,20 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
 else:
 
     def __getattr__(name: str) -> object:
-        if name in _MODULES:
-            return import_module(f"dagnorm.{_MODULES[name]}")
-        if name in _HOME_OF:
-            return getattr(import_module(f"dagnorm.{_HOME_OF[name]}"), name)
+        with needing_torch(f"dagnorm.{name}"):
+            if name in _MODULES:
+                return import_module(f"dagnorm.{_MODULES[name]}")
+            if name in _HOME_OF:
+                return getattr(import_module(f"dagnorm.{_HOME_OF[name]}"), name)
         raise AttributeError(f"module 'dagnorm' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted(__all__)
+        """Without PyTorch, list only what `help` can then open."""
+        return sorted(__all__ if find_spec("torch") else filter(_can_import, __all__))
+
+    def _can_import(name: str) -> bool:
+        try:
+            __getattr__(name)
+        except DagnormError:
+            return False
+        return True

@@ -51,10 +51,25 @@ def import_extra(module: str, *, extra: str, feature: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        raise DagnormError(
-            f"{feature} needs {module.partition('.')[0]}, which could not be imported ({error}). "
-            f'Install the {extra} extra: pip install ".[{extra}]" in the dagnorm checkout.'
-        ) from error
+        raise _needs_extra(feature, module.partition(".")[0], extra, error) from error
+
+
+@contextmanager
+def needing_torch(feature: str) -> Iterator[None]:
+    """Name the extra to install, if an import in this block fails for want of PyTorch."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise _needs_extra(feature, "torch", "torch", error) from error
+
+
+def _needs_extra(feature: str, package: str, extra: str, error: ImportError) -> DagnormError:
+    return DagnormError(
+        f"{feature} needs {package}, which could not be imported ({error}). Install the {extra} "
+        f'extra: pip install ".[{extra}]" in the dagnorm checkout.'
+    )
 
 
 def suggestion(typed: str, known: Iterable[str]) -> str:

@@ -23,7 +23,7 @@ from dagnorm.cli.predict import predict
 from dagnorm.cli.prune import prune
 from dagnorm.cli.range import output_range
 from dagnorm.document import printable
-from dagnorm.errors import DagnormError, DagnormWarning
+from dagnorm.errors import DagnormError, DagnormWarning, needing_torch
 from dagnorm.files.guard import guarding_files
 from dagnorm.wording import naming_flags
 
@@ -80,7 +80,8 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.showwarning = lambda message, *_, **__: _show("Note", message)
         try:
             try:
-                app(arguments, prog_name="dagnorm")
+                with needing_torch("This command"):
+                    app(arguments, prog_name="dagnorm")
             finally:
                 _flush()
         except BrokenPipeError:  # the reader, such as head, has seen enough

@@ -15,7 +15,7 @@ from dagnorm.arrays import Floats
 from dagnorm.bounds.arguments import check_delta
 from dagnorm.certificates import Certificate
 from dagnorm.certificates.predictors import report_rows
-from dagnorm.errors import DagnormError, import_extra, notify
+from dagnorm.errors import DagnormError, needing_torch, notify
 from dagnorm.estimators import guarantees
 from dagnorm.estimators.inputs import Table, read_features, read_groups, read_training_table
 from dagnorm.estimators.model import Fitted, Model
@@ -127,8 +127,8 @@ class PathNormEstimator(Settings, BaseEstimator):
     def network_(self) -> Architecture:
         """A float64 PyTorch copy of the network. It is built, and torch loaded, on first use."""
         network = self._model.network
-        import_extra("torch", extra="torch", feature="network_")
-        from dagnorm.trainer.modules import as_module
+        with needing_torch("network_"):
+            from dagnorm.trainer.modules import as_module
 
         if not self._module:
             self._module.append(as_module(network))
