@@ -116,7 +116,7 @@ def test_a_random_split_names_its_dates_and_covers_no_others(as_years):
 
 def test_an_ordered_fit_learns_its_latest_rows_and_covers_only_the_horizon_it_tested():
     X, noise = walk()
-    X["year"], y = X.day.dt.year, np.arange(1300) + noise
+    y = np.arange(1300) + noise / 10
     model = dn.PathNormRegressor(holdout=0.2, **FAST)
     found = dn.evaluate(model, X[:1000], y[:1000], order=X.day[:1000])
     assert found.scores["network"].mae > 50 > abs(model.predict(X[990:991])[0] - y[990])

@@ -226,7 +226,7 @@ def _train(
         importances /= importances.sum() or 1
         times = None
         if table.order is not None:
-            times = rising_columns(encoding, values, table.order)[0]
+            times = rising_columns(encoding, values, table.order)
             times += [j for j, column in enumerate(encoding.columns) if is_time(column)]
         scale = fit_error_scale(data, trainer, model, y[rows], trained.left_out, importances, times)
     facts = encoding_rows, x.mean(axis=0), importances, scale

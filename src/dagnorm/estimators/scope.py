@@ -15,7 +15,7 @@ from dagnorm.wording import shown
 
 _MATTERS = 0.05  # a column matters from this share of the strongest column's effect
 _NEAR = 0.05  # of a column's range: how far outside it a number may always lie
-_FEW_ROWS = 60  # in a table of so many rows, a number may lie a whole range outside
+_FEW_ROWS = 100  # in a table of so many rows, a number may lie a whole range outside
 _TAIL_ROWS, _TAIL_FACTOR = 10, 3
 _NEW_CATEGORIES = 0.002  # above this share of the rows, new categories are ordinary
 _TIME_NAMES = {"date", "year", "yr", "time", "period"}
@@ -56,13 +56,11 @@ class Scope:
         self, encoding: Encoding, values: ColumnValues, order: NDArray[np.intp], held: Mask
     ) -> Scope:
         """Reach as far past the last row as the ``held`` rows lay past those that trained."""
-        high, (rising, exact) = self.high.copy(), rising_columns(encoding, values, order)
+        high, rising = self.high.copy(), rising_columns(encoding, values, order)
         for j, (column, cells) in enumerate(zip(encoding.columns, values, strict=True)):
             if isinstance(column, Numeric | Date) and not np.isnan(cells[~held]).all():
                 horizon = np.nanmax(cells) + (np.nanmax(cells) - np.nanmax(cells[~held]))
                 high[j] = horizon if j in rising else max(high[j], horizon)
-        if exact:  # the order is itself a column, so a coarser one, such as the year, adds nothing
-            high[[j for j in rising if j not in exact]] = np.inf
         return Scope(self.low, high, self.may_be_missing)
 
     @property
@@ -84,17 +82,11 @@ def is_time(column: Column) -> bool:
     return isinstance(column, Date)
 
 
-def rising_columns(
-    encoding: Encoding, values: ColumnValues, order: NDArray[np.intp]
-) -> tuple[list[int], list[int]]:
-    """Return the columns that never fall along the order, and those that rise at its every step."""
-    by_order, rising, exact = np.argsort(order, kind="stable"), [], []
-    for j, column in enumerate(encoding.columns):
-        steps = np.diff(values[j][by_order]) if isinstance(column, Numeric | Date) else np.zeros(1)
-        if (steps >= 0).all() and steps.any():
-            rising.append(j)
-            exact += [j] * np.array_equal(steps > 0, np.diff(order[by_order]) > 0)
-    return rising, exact
+def rising_columns(encoding: Encoding, values: ColumnValues, order: NDArray[np.intp]) -> list[int]:
+    """Return the columns that rise along the order and never fall, such as a date or a year."""
+    by_order, columns = np.argsort(order, kind="stable"), enumerate(encoding.columns)
+    steps = {j: np.diff(values[j][by_order]) for j, it in columns if isinstance(it, Numeric | Date)}
+    return [j for j, step in steps.items() if (step >= 0).all() and step.any()]
 
 
 def time_span(encoding: Encoding, values: ColumnValues) -> str | None:
