@@ -363,9 +363,10 @@ def test_parquet_s_rarer_types_are_read_as_a_frame_s_are(tmp_path):
     assert found.iloc[0, :3].tolist() == [1.5, "a", "7"] and found.iloc[1].isna().all()
 
 
-def test_a_stray_cell_far_out_in_a_sheet_is_past_the_limit(tmp_path):
+@pytest.mark.parametrize("far", ["XFD9000", "XFD1048576"])
+def test_a_stray_cell_far_out_in_a_sheet_is_past_the_limit(far, tmp_path):
     book = pytest.importorskip("openpyxl").Workbook()
-    book.active["A1"], book.active["XFD9000"] = "price", 1
+    book.active["A1"], book.active[far] = "price", 1
     book.save(stream := io.BytesIO())
     with pytest.raises(DagnormError, match="past the limit"):
         read(tmp_path, stream.getvalue())
@@ -392,10 +393,11 @@ def test_a_workbook_s_sheet_is_found_and_merged_cells_fill_their_rows(tmp_path):
         read(tmp_path, data, sheet="Dta")
 
 
-@pytest.mark.parametrize(("cell", "cause"), [("=1+1", "A3 has no saved"), ("#DIV/0!", "row 3: '#")])
-def test_a_failed_formula_is_not_read_as_missing(cell, cause, tmp_path):
-    with pytest.raises(DagnormError, match=cause):
-        read(tmp_path, workbook([["x", "price"], [5, 1], [cell, 2], [3, 3]]), sheet="data")
+@pytest.mark.parametrize("cell", ["=1+1", "#DIV/0!"])
+def test_a_formula_without_a_value_is_missing_with_a_notice(cell, tmp_path):
+    with pytest.warns(DagnormWarning, match="row 3 has the first of 1 missing.*formula"):
+        found = read(tmp_path, workbook([["x", "price"], [5, 1], [cell, 2], [3, 3]]), sheet="data")
+    assert found["x"].isna().tolist() == [False, True, False]
 
 
 def test_inference_can_be_overruled(tmp_path):
@@ -447,3 +449,23 @@ def test_written_text_is_never_a_formula():
 def test_a_line_break_in_the_middle_cell_is_no_stray_quote(tmp_path):
     found = read(tmp_path, 'a,k,price\n1,"two\nlines",5\n2,x,6\n3,x,7\n4,x,9\n')
     assert found["k"].tolist() == ["two\nlines", "x", "x", "x"]
+
+
+@quietly
+@pytest.mark.parametrize("style", [{}, {"sep": ";", "decimal": ","}])
+@pytest.mark.parametrize("late", ["", "?", "big"])
+def test_a_large_file_reads_as_a_small_one_does(style, late, tmp_path, monkeypatch):
+    """Its plain numbers are converted early, and their text is fetched where it is needed."""
+    frame = sample(400).astype({"size": object}).assign(code=[1.5, 2.25] * 200)
+    frame.loc[300, "size"], frame.loc[7, "price"] = late or 3.0, np.nan
+
+    def outcome():
+        try:
+            found = read(tmp_path, csv(frame, float_format="%.2f", **style), categorical=["code"])
+        except DagnormError as error:
+            return str(error)
+        return found.to_csv(), found.attrs
+
+    small = outcome()
+    monkeypatch.setattr("dagnorm.tables.delimited._LARGE", 0)
+    assert outcome() == small and ("line 302" in small) == (late == "big")

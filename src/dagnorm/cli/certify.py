@@ -11,17 +11,15 @@ import typer
 import dagnorm as dn
 from dagnorm.cli.output import JsonFlag, ReportOption, deliver
 from dagnorm.cli.table_options import (
-    DayfirstOption,
-    DecimalOption,
     DeltaOption,
     DetailsFlag,
-    EncodingOption,
-    HeaderOption,
-    SheetOption,
+    label_field,
     read_rows,
+    with_reading_flags,
 )
 from dagnorm.document import Folded, Picture
 from dagnorm.errors import DagnormError
+from dagnorm.tables.options import Options
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,6 +33,7 @@ _FORMS = (
 )
 
 
+@with_reading_flags
 def certify(
     files: Annotated[
         list[Path],
@@ -62,11 +61,8 @@ def certify(
         ),
     ] = None,
     delta: DeltaOption = 0.05,
-    header: HeaderOption = None,
-    decimal: DecimalOption = None,
-    dayfirst: DayfirstOption = None,
-    encoding: EncodingOption = None,
-    sheet: SheetOption = None,
+    *,
+    reading: Options,
     details: DetailsFlag = False,
     as_json: JsonFlag = False,
     report: ReportOption = None,
@@ -78,23 +74,21 @@ def certify(
       dagnorm certify scored.csv --predictions guess --target price
     """
     from dagnorm.certificates.display import describe
+    from dagnorm.tables.reading import read_predictions
 
-    reading = {"header": header, "decimal": decimal, "dayfirst": dayfirst}
-    options: dict[str, Any] = {**reading, "encoding": encoding, "sheet": sheet}
     if predictions is None and len(files) == 2 and y_range is None and task is None:
         model = dn.load(files[0])
         if (target := target or model.target_name_) is None:
             raise DagnormError(
                 f"{files[0]} does not know the name of its labels. Pass --target COLUMN."
             )
-        rows = read_rows(model, files[1], target=target, **options)
+        rows, _ = read_rows(model, files[1], reading, target)
         certificate = model.certify(rows, rows[target], delta=delta)
         source = {"model": str(files[0])}
     elif predictions is not None and target is not None and len(files) == 1:
-        if predictions == target:
-            raise DagnormError("--predictions and --target name the same column. Name two.")
-        rows = dn.read_table(files[0], target=target, columns={predictions: "either"}, **options)
-        certificate = _of_predictions(rows.iloc[:, 0], rows.iloc[:, -1], task, y_range, delta)
+        labels = label_field(target, task)
+        predicted, y = read_predictions(files[0], predictions, target, labels, reading)
+        certificate = _of_predictions(predicted, y, task, y_range, delta)
         source = {"predictions": predictions}
     else:
         raise DagnormError(_FORMS)
@@ -115,19 +109,14 @@ def _of_predictions(
 ) -> Certificate:
     from dagnorm.certificates import collect_predictions, conclude
     from dagnorm.certificates.setting import NO_RANGE
-    from dagnorm.tables.cells import spelling
 
     if (missing := predicted.isna()).any():
         raise DagnormError(
             f"Line {missing.idxmax()} has a label and no prediction. Leaving out the rows that a "
             "model could not answer would flatter it, so fill them in."
         )
-    if predicted.dtype.kind != "f" or y.dtype.kind != "f":
-        if task == "regression":
-            raise DagnormError("Regression needs numbers in both columns, and one holds classes.")
-        if "b" not in (predicted.dtype.kind, y.dtype.kind):
-            predicted, y = (column.astype(object).map(spelling) for column in (predicted, y))
-        task = task or "classification"
+    if y.dtype == "category":
+        predicted, y, task = predicted.astype(object), y.astype(object), "classification"
     elif task is None:
         whole = (y % 1 == 0).all() and (predicted % 1 == 0).all()
         if y.isin([0, 1]).all() or (whole and y.nunique() <= _MOST_NUMBERED_CLASSES):

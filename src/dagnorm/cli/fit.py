@@ -11,17 +11,14 @@ import typer
 import dagnorm as dn
 from dagnorm.cli.output import JsonFlag, ReportOption, check_output, deliver
 from dagnorm.cli.table_options import (
-    DayfirstOption,
-    DecimalOption,
     DeltaOption,
     DetailsFlag,
-    EncodingOption,
-    HeaderOption,
-    SheetOption,
     TableArgument,
+    with_reading_flags,
 )
 from dagnorm.document import Paragraph
 from dagnorm.errors import DagnormError, holding_notices, notify
+from dagnorm.tables.options import Options
 from dagnorm.wording import argument
 
 
@@ -37,6 +34,7 @@ def _range(help: str) -> Any:
     return typer.Option(metavar="LOW HIGH", help=help)
 
 
+@with_reading_flags
 def fit(
     table: TableArgument,
     target: Annotated[str, _column("The numbers or classes to predict.")],
@@ -108,12 +106,10 @@ def fit(
     ] = None,
     numeric: Annotated[list[str] | None, _columns("Read it as numbers.")] = None,
     categorical: Annotated[list[str] | None, _columns("Read it as categories.")] = None,
+    date: Annotated[list[str] | None, _columns("Read it as dates.")] = None,
     ignore: Annotated[list[str] | None, _columns("Leave it out.")] = None,
-    header: HeaderOption = None,
-    decimal: DecimalOption = None,
-    dayfirst: DayfirstOption = None,
-    encoding: EncodingOption = None,
-    sheet: SheetOption = None,
+    *,
+    reading: Options,
     jobs: Annotated[int, typer.Option(help="The cores to train on; -1 uses them all.")] = -1,
     device: Annotated[str, typer.Option(metavar="NAME", help="Where to train.")] = "cpu",
     details: DetailsFlag = False,
@@ -121,9 +117,9 @@ def fit(
     report: ReportOption = None,
 ) -> None:
     """Train a small network on a table, save it, and certify it."""
-    from dagnorm.cli.training_rows import Roles, read_training_rows
+    from dagnorm.cli.training_rows import Roles, read_roles
     from dagnorm.estimators.settings import Settings, check_settings
-    from dagnorm.tables.grid import Options
+    from dagnorm.tables.reading import overruled
 
     check_output(output, "model")
     other_loss = loss not in (None, "squared_error")
@@ -146,15 +142,12 @@ def fit(
     )
     for_classes = _given(threshold=threshold)
     check_settings(Settings(**settings))  # before a large table is read
-    told = {"number": numeric, "category": categorical, "ignore": ignore}
-    kinds = {name: kind for kind, names in told.items() for name in names or ()}
-    kinds |= {exposure: "number"} if exposure else {}
+    numeric = [*(numeric or ()), *filter(None, [exposure])]
+    roles = Roles(target, weight, group, order_by, *overruled(numeric, categorical, date, ignore))
     task = task or ("classification" if for_classes else "regression" if loss else None)
-    options = Options(header, decimal, dayfirst, encoding, sheet)
     try:
         with holding_notices() as notices:
-            roles = Roles(target, weight, group, order_by)
-            rows = read_training_rows(table, roles, task, kinds, options)
+            rows = read_roles(table, roles, task, reading)
     finally:
         for notice in notices:
             notify(notice)

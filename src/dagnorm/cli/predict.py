@@ -11,16 +11,13 @@ import typer
 import dagnorm as dn
 from dagnorm.cli.output import JsonFlag, check_output, print_json
 from dagnorm.cli.table_options import (
-    DayfirstOption,
-    DecimalOption,
-    EncodingOption,
-    HeaderOption,
     SavedArgument,
-    SheetOption,
     TableArgument,
-    model_columns,
+    read_rows,
+    with_reading_flags,
 )
 from dagnorm.errors import DagnormError
+from dagnorm.tables.options import Options
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,6 +44,7 @@ LabelOption = Annotated[
 ]
 
 
+@with_reading_flags
 def predict(
     model: SavedArgument,
     table: TableArgument,
@@ -63,25 +61,19 @@ def predict(
         list[str] | None,
         typer.Option(metavar="COLUMN", help="Copy it to the output, as text. Repeat for several."),
     ] = None,
-    header: HeaderOption = None,
-    decimal: DecimalOption = None,
-    dayfirst: DayfirstOption = None,
-    encoding: EncodingOption = None,
-    sheet: SheetOption = None,
+    *,
+    reading: Options,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a prediction for each row of a table, as CSV. Columns are matched by name."""
     from dagnorm.files.writing import write_csv, write_table
-    from dagnorm.tables.grid import Options
-    from dagnorm.tables.reading import as_typed, open_table
 
     check_output(output, "table")
     estimator = dn.load(model)
-    task, columns = estimator._model.task, model_columns(estimator)
+    task = estimator._model.task
     classes, label = task.class_texts, explained_class(estimator, label, explain)
-    grid = open_table(table, list(columns), Options(header, decimal, dayfirst, encoding, sheet))
-    kept = {name: grid.verbatim(grid.find(name)) for name in keep or ()}
-    rows = as_typed(grid, None, columns, {})
+    rows, grid = read_rows(estimator, table, reading)
+    kept = {name: grid.cells(grid.find(name)).texts(verbatim=True) for name in keep or ()}
     found = estimator._answer(rows, coverage=coverage, explain=explain, label=label)
     results = _results(task, found)
     if output is not None:

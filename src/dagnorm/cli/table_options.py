@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from dagnorm.errors import DagnormError
+from dagnorm.tables.options import Options
+from dagnorm.tables.schema import Field
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from dagnorm.estimators.base import PathNormEstimator
+    from dagnorm.tables.grid import Grid
 
 TableArgument = Annotated[
     Path,
@@ -25,51 +31,76 @@ DeltaOption = Annotated[float, typer.Option(help="The probability that the certi
 DetailsFlag = Annotated[
     bool, typer.Option("--details", help="Also print the workings and each bound.")
 ]
-DecimalOption = Annotated[
-    str | None,
-    typer.Option(metavar="MARK", help="'.' or ',', if the table's numbers do not show it."),
-]
-HeaderOption = Annotated[
-    bool | None,
-    typer.Option(
+
+
+def _switch(flags: str, help: str) -> Any:
+    return Annotated[bool | None, typer.Option(flags, help=help, show_default=False)]
+
+
+def _valued(kind: Any, metavar: str, help: str) -> Any:
+    return Annotated[kind | None, typer.Option(metavar=metavar, help=help)]
+
+
+_READING_FLAGS = {
+    "header": _switch(
         "--header/--no-header",
-        help="--no-header numbers the columns from 1. --header takes names that look like data.",
-        show_default=False,
+        "--no-header numbers the columns from 1. --header takes names that look like data.",
     ),
-]
-DayfirstOption = Annotated[
-    bool | None,
-    typer.Option(
+    "decimal": _valued(str, "MARK", "'.' or ',', if the table's numbers do not show it."),
+    "dayfirst": _switch(
         "--dayfirst/--no-dayfirst",
-        help="Whether 01/02/2024 is in February, if the table's dates do not show it.",
-        show_default=False,
+        "Whether 01/02/2024 is in February, if the table's dates do not show it.",
     ),
-]
-EncodingOption = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="Of text that is neither Unicode nor Windows-1252."),
-]
-SheetOption = Annotated[str | None, typer.Option(metavar="NAME", help="A workbook's sheet.")]
+    "yearfirst": _switch("--yearfirst", "Read 24/02/01 as a date in 2024."),
+    "century": _valued(int, "YEAR", "Two-digit years fall in the hundred years from this one."),
+    "timezone": _valued(str, "NAME", "Of times without a zone, where they meet times with one."),
+    "encoding": _valued(str, "NAME", "Of text that is neither Unicode nor Windows-1252."),
+    "sheet": _valued(str, "NAME", "A workbook's sheet."),
+}
 
 
-def model_columns(estimator: PathNormEstimator) -> dict[str, str | list[str]]:
-    """Return the columns that a model was fitted on, as `read_table` should read them."""
+def with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flags that say how to read a table, in place of its ``reading``.
+
+    Every command that reads a table has them all, so any remedy that the reader names is there.
+    """
+
+    @wraps(command)
+    def with_flags(**given: Any) -> None:
+        flags = {name: given.pop(name) for name in _READING_FLAGS}
+        command(**given, reading=Options(**flags))
+
+    parameters = []
+    for it in inspect.signature(command, eval_str=True).parameters.values():
+        flags = [
+            it.replace(name=name, annotation=a, default=None) for name, a in _READING_FLAGS.items()
+        ]
+        parameters += flags if it.name == "reading" else [it]
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {it.name: it.annotation for it in parameters}
+    return with_flags
+
+
+def label_field(name: str, task: str | None) -> Field | None:
+    """Return how to read the labels of a ``--task``. Without one, their cells decide."""
+    if task not in (None, "regression", "classification"):
+        raise DagnormError(f"--task must be regression or classification, not {task!r}.")
+    return None if task is None else Field(name, "number" if task == "regression" else "category")
+
+
+def read_rows(
+    estimator: PathNormEstimator, table: Path, reading: Options, target: str | None = None
+) -> tuple[pd.DataFrame, Grid]:
+    """Read a model's columns, and any labels, by its schema. The grid has the other columns."""
+    from dagnorm.tables.reading import open_table, read_new_rows
+
     if not hasattr(estimator, "feature_names_in_"):
         raise DagnormError(
             "This model was fitted on an array, so it has no column names to look for in a "
             "table. Fit it on a DataFrame, or use it from Python."
         )
-    levels = {name: list(filter(None, known)) for name, known in estimator.categories_.items()}
-    return {**estimator.column_kinds_, **levels}
-
-
-def read_rows(
-    estimator: PathNormEstimator, table: Path, target: str, **options: Any
-) -> pd.DataFrame:
-    """Read a model's columns, and then its labels as numbers or as its classes."""
-    from dagnorm.tables.grid import Options
-    from dagnorm.tables.reading import as_typed, open_table
-
-    columns = model_columns(estimator)
-    grid = open_table(table, [target, *columns], Options(**options))
-    return as_typed(grid, target, columns, {target: estimator._model.task.class_texts or "number"})
+    schema = estimator.schema_
+    grid = open_table(table, [*filter(None, [target]), *schema.names], reading)
+    expected = {field.name: field for field in schema.columns}
+    rows = read_new_rows(grid, expected, target, schema.target)
+    return rows, grid.on_lines(rows.index)

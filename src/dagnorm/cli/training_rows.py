@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
+from dagnorm.cli.table_options import label_field
 from dagnorm.errors import DagnormError, notify
 from dagnorm.features.encoding import MOST_FEATURES
-from dagnorm.tables.grid import Grid, Options
-from dagnorm.tables.judging import text_fault
-from dagnorm.tables.reading import as_typed, open_table
+from dagnorm.tables.columns import read_column
+from dagnorm.tables.grid import MAX_COLUMNS, Grid
+from dagnorm.tables.identifiers import text_fault
+from dagnorm.tables.options import Options
+from dagnorm.tables.reading import Expected, open_table, read_training_rows
+from dagnorm.tables.schema import Field
 from dagnorm.wording import shown
-
-_KINDS = {"regression": "number", "classification": "category"}
 
 
 @dataclass(frozen=True)
 class Roles:
-    """The columns that flags name, but for those whose type they overrule."""
+    """The columns that flags name. ``kinds`` overrule what the cells suggest."""
 
     target: str
     weight: str | None
     group: str | None
     order: str | None
+    kinds: Expected
+    ignored: Sequence[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,33 +45,38 @@ class TrainingRows:
         return self.y.dtype != float
 
 
-def read_training_rows(
-    table: Path, roles: Roles, task: str | None, kinds: Mapping[str, str], options: Options
-) -> TrainingRows:
+def read_roles(table: Path, roles: Roles, task: str | None, options: Options) -> TrainingRows:
     """A weight or a group is no feature. The column that orders the rows may be one."""
     target, aside = roles.target, list(filter(None, [roles.weight, roles.group]))
-    if task not in (None, *_KINDS):
-        raise DagnormError(f"--task must be regression or classification, not {task!r}.")
-    unread = 1 + len(aside) + sum(kind == "ignore" for kind in kinds.values())
-    most = min(MOST_FEATURES + unread, options.max_columns)
-    grid = open_table(table, [target], replace(options, max_columns=most))
+    kinds = {**roles.kinds, **({target: label_field(target, task)} if task else {})}
+    most = min(MOST_FEATURES + 1 + len(aside) + len(roles.ignored), MAX_COLUMNS)
+    grid = open_table(table, [target], options, most)
     for name in filter(None, [*aside, roles.order]):
         if grid.find(name) == grid.find(target):
             raise DagnormError(
                 f"{name!r} is the target, so it can play no other part. Name another."
             )
-    told = {**kinds, **dict.fromkeys(aside, "ignore")} | ({target: _KINDS[task]} if task else {})
-    rows = as_typed(grid, target, None, told)
-    X, y = rows.iloc[:, :-1], _labels(grid, rows[target], asked=target in told)
-    grid = grid.select(pd.Index(grid.lines).isin(rows.index))
-    groups = None if roles.group is None else pd.Series(grid.texts(grid.find(roles.group)))
-    weights = _filled(grid, X, roles.weight, "--weight", "number")
+    rows = read_training_rows(grid, target, kinds, [*roles.ignored, *aside])
+
+    def column(name: str | None, field: Field | None) -> pd.Series | None:
+        if name is None:
+            return None
+        if (name := grid.names[grid.find(name)]) in rows:
+            return rows[name]
+        cells = grid.on_lines(rows.index).cells(grid.find(name), can_overrule=field is None)
+        return pd.Series(read_column(cells, field)[0], rows.index, name=name)
+
     return TrainingRows(
-        X, y, weights, groups, _filled(grid, X, roles.order, "--order-by", "either")
+        rows.iloc[:, :-1],
+        _labels(grid, rows[target], asked=target in kinds),
+        column(roles.weight, Field("", "number")),
+        grid.on_lines(rows.index).series(roles.group) if roles.group else None,
+        column(roles.order, kinds.get(roles.order or "")),
     )
 
 
 def _labels(grid: Grid, y: pd.Series, *, asked: bool) -> pd.Series:
+    """Check that the target can be learnt, and make numbered classes integers."""
     name = shown(y.name)
     if y.dtype.kind == "M":
         raise DagnormError(f"The target {name} holds dates. Predict a number of days instead.")
@@ -85,19 +93,3 @@ def _labels(grid: Grid, y: pd.Series, *, asked: bool) -> pd.Series:
         )
     whole = levels.str.fullmatch(r"-?(?:0|[1-9][0-9]{0,14})(?:\.0)?").all()
     return y.astype(object).astype(float).astype(int) if whole else y
-
-
-def _filled(grid: Grid, X: pd.DataFrame, name: str | None, flag: str, kind: str) -> Any:
-    if name is None:
-        return None
-    name = grid.names[grid.find(name)]
-    cells = X[name] if name in X else as_typed(grid, None, {name: kind}, {})[name]
-    if cells.dtype == "category":
-        raise DagnormError(f"{flag} needs numbers or dates, and {name!r} is text. Name another.")
-    if (wrong := cells.isna() | (kind == "number" and cells < 0)).any():
-        raise DagnormError(
-            f"{grid.where(int(wrong.argmax()))}: {name!r} is missing"
-            f"{' or negative' * (kind == 'number')}, and {flag} needs it. Correct it, or delete "
-            "the row."
-        )
-    return cells

@@ -17,7 +17,7 @@ from dagnorm.certificates import Certificate
 from dagnorm.certificates.predictors import report_rows
 from dagnorm.errors import DagnormError, needing_torch, notify
 from dagnorm.estimators import guarantees
-from dagnorm.estimators.inputs import Table, read_features, read_groups, read_training_table
+from dagnorm.estimators.inputs import Table, read_groups, read_new_table, read_training_table
 from dagnorm.estimators.model import Fitted, Model
 from dagnorm.estimators.prediction import Answer, Request, predict_rows
 from dagnorm.estimators.saving import save_fit
@@ -26,6 +26,7 @@ from dagnorm.estimators.settings import Settings, check_settings
 from dagnorm.features.columns import Categorical
 from dagnorm.features.encoding import ColumnValues
 from dagnorm.files.disk import PathLike
+from dagnorm.tables.frames import check_same_order
 from dagnorm.tasks import Task
 
 if TYPE_CHECKING:
@@ -165,7 +166,7 @@ class PathNormEstimator(Settings, BaseEstimator):
             raise DagnormError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        table = read_training_table(X, y, sample_weight, groups, order, task)
+        table = read_training_table(X, y, sample_weight, groups, order, task, self)
         from dagnorm.estimators.fitting import fit_table  # loads Numba
 
         doubt = guarantees.outer_estimator_doubt(self)
@@ -178,20 +179,25 @@ class PathNormEstimator(Settings, BaseEstimator):
         check_is_fitted(self)
         return self._fitted.model
 
-    def _read(self, X: Any) -> ColumnValues:
+    def _typed(self, X: Any) -> pd.DataFrame:
         check_is_fitted(self)
-        return read_features(X, self._fitted, type(self).__name__)
+        return read_new_table(X, self._fitted, type(self).__name__)
+
+    def _read(self, X: Any) -> ColumnValues:
+        return self._model.encoding.read(self._typed(X))
 
     def _read_labelled(self, X: Any, y: Any) -> tuple[ColumnValues, Floats]:
+        check_same_order(X, y=y)
         values = self._read(X)
         return values, self._read_labels(y, len(values[0]))
 
     def _read_labels(self, y: Any, rows: int) -> Floats:
-        return self._model.task.encode(self._model.task.read(y, rows))
+        task = self._model.task
+        return task.encode(task.read(y, rows, self.schema_.target)[0])
 
     def _answer(self, X: Any, **request: Any) -> Answer:
         """Make one pass over the rows. The keywords are the fields of `Request`."""
-        values, fitted = self._read(X), self._fitted
+        values, fitted = self._model.encoding.read_lean(self._typed(X)), self._fitted
         doubt = guarantees.IN_ORDER if fitted.ordered else guarantees.groups_doubt(fitted, None)
         report_rows(fitted.seen, values, self._read_labels, doubt)
         return predict_rows(fitted, values, Request(**request))
@@ -212,6 +218,7 @@ class PathNormEstimator(Settings, BaseEstimator):
         """Return the fit with the certificate of these rows, and if asked their calibration."""
         values, labels = self._read_labelled(X, y)
         fitted, model = self._fitted, self._model
+        check_same_order(X, groups=given_groups)
         groups = read_groups(given_groups, len(labels))
         doubt = guarantees.new_rows_doubt(fitted, values, labels, groups)
         if doubt and not calibrating:
@@ -262,6 +269,7 @@ class PathNormEstimator(Settings, BaseEstimator):
         self.categories_ = {
             c.name: [*c.levels, *c.pooled] for c in columns if isinstance(c, Categorical)
         }
+        self.schema_ = fitted.full_schema
         self.column_kinds_ = {column.name: column.kind for column in columns}
         self.target_name_ = fitted.target
         self.n_features_in_ = len(columns)

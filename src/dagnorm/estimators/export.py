@@ -10,22 +10,19 @@ import json
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from dagnorm.arrays import Floats
-from dagnorm.errors import import_extra
+from dagnorm.errors import holding_notices, import_extra
 from dagnorm.estimators.export_graph import GraphWriter, Tensor
 from dagnorm.estimators.model import Fitted, exposure_column
 from dagnorm.estimators.prediction import Request, answer, calibrated_thresholds
 from dagnorm.features.columns import Categorical, Column, Date, Numeric, phase
 from dagnorm.files.disk import PathLike, replacing
-from dagnorm.tables.cells import respellings, typeless
+from dagnorm.tables.frames import read_vector
+from dagnorm.tables.schema import Field
 from dagnorm.wording import listed
 
-_MEANINGS = {
-    "number": "float64, with NaN for a missing value",
-    "date": "float64 days since 1970-01-01 in UTC, with NaN for a missing date",
-    "category": "text, which is empty for a missing value",
-}
 _MISSING = "", "None", "nan", "<NA>", "NaT"  # what Python makes of a missing value as text
 _TRUTHS = "True", "False", "true", "false", "1", "0", "1.0", "0.0"
 
@@ -35,7 +32,7 @@ def write_onnx(fitted: Fitted, path: PathLike, request: Request) -> None:
     import_extra("onnx", extra="export", feature="Exporting to ONNX")
     encoding, thresholds = fitted.model.encoding, calibrated_thresholds(fitted, request.coverage)
     graph = GraphWriter(encoding.names)
-    features = _Features(graph, encoding.columns)
+    features = _Features(graph, encoding.columns, fitted.full_schema.columns)
     if (
         j := exposure_column(encoding)
     ) is not None:  # the file cannot refuse a row, so it gives NaN
@@ -54,6 +51,19 @@ def write_onnx(fitted: Fitted, path: PathLike, request: Request) -> None:
         draft.write_bytes(graph.serialised())
 
 
+def _meaning(field: Field) -> str:
+    """Describe an input. The file cannot check a unit or a time zone, so this names them."""
+    if field.kind == "category":
+        return "text, which is empty for a missing value"
+    if field.kind == "date":
+        clock = "on the table's own clock" if field.zone == "" else "in UTC"
+        return f"float64 days since 1970-01-01 {clock}, with NaN for a missing date"
+    unit = {None: "", "": "", "%": " as a fraction (50% is 0.5)"}.get(
+        field.unit, f" in {field.unit}"
+    )
+    return f"float64{unit}, with NaN for a missing value"
+
+
 class _Features:
     """The encoded columns, which stand in for a `Lookup`.
 
@@ -63,18 +73,20 @@ class _Features:
         values: Each column as the encoding reads it. A category is its feature's number, or −1.
     """
 
-    def __init__(self, graph: GraphWriter, columns: tuple[Column, ...]) -> None:
+    def __init__(
+        self, graph: GraphWriter, columns: tuple[Column, ...], fields: tuple[Field, ...]
+    ) -> None:
         self.graph = graph
         self.values: list[Any] = [
-            graph.input(it.name, str if it.kind == "category" else float, _MEANINGS[it.kind])
-            for it in columns
+            graph.input(it.name, str if it.kind == "category" else float, _meaning(it))
+            for it in fields
         ]
         self.categories: list[tuple[Tensor, range]] = []
         self.blocks: list[tuple[Any, list[int]]] = []
         numbers, start = [], 0
         for j, column in enumerate(columns):
             if isinstance(column, Categorical):
-                self.values[j] = self._level(column, self.values[j])
+                self.values[j] = self._level(column, fields[j], self.values[j])
                 self.categories.append((self.values[j], range(start, start + column.size)))
                 start += column.size
             elif isinstance(column, Numeric | Date):
@@ -105,14 +117,16 @@ class _Features:
         blocks, features = zip(*self.blocks, *one_hots, strict=True)
         return np.hstack(blocks)[:, np.argsort(np.concatenate(features))]
 
-    def _level(self, column: Categorical, cells: Tensor) -> Tensor:
-        levels = column.levels + column.pooled
-        found = {text: min(i, column.size - 1) for i, text in enumerate(levels)}
-        known = [text for text in levels if text is not None]
-        others = respellings([*_TRUTHS, *(f"{text}.0" for text in known)], known, typeless)
-        keys: dict[Any, int] = {text: found[level] for text, level in others.items()}
-        keys |= dict.fromkeys(_MISSING, found.pop(None)) if None in found else {}
-        keys |= found
+    def _level(self, column: Categorical, field: Field, cells: Tensor) -> Tensor:
+        """The file only looks text up, so list what `predict` makes of the usual spellings."""
+        known = [text for text in field.levels if text is not None]
+        styles = str, str.lower, str.upper, str.title, str.strip, "{}.0".format
+        texts = [*{style(text): 0 for text in known for style in styles}, *_TRUTHS, *_MISSING]
+        cells_meant = [None if it in _MISSING and it not in known else it for it in texts]
+        with holding_notices():
+            typed = read_vector(pd.Series(cells_meant, dtype=object), column.name, field)[0]
+            positions = column.read(pd.Series(typed)).clip(-1, column.size - 1)
+        keys = dict(zip(texts, map(int, positions), strict=True))
         table = {"keys_strings": list(keys), "values_int64s": list(keys.values())}
         level = self.graph.op("LabelEncoder", cells, domain="ai.onnx.ml", default_int64=-1, **table)
         return self.graph.cast(level, float)

@@ -151,6 +151,7 @@ def fit_table(
         scope = scope.with_horizon(final.model.encoding, final.values, table.order, held)
     fitted = Fitted(
         model=final.model,
+        schema=table.schema,
         path=final.trained.path,
         certificate=certificate,
         seen=KnownRows.fit(final.values, final.y, None if outer_estimator else final.held),

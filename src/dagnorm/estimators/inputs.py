@@ -2,30 +2,47 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from sklearn.utils.validation import check_array
 
-from dagnorm.arrays import Floats, on_host
-from dagnorm.errors import DagnormError
+from dagnorm.arrays import Floats
+from dagnorm.errors import DagnormError, holding_notices
 from dagnorm.estimators.groups import Groups
 from dagnorm.estimators.model import Fitted
-from dagnorm.features.encoding import ColumnValues, check_size
-from dagnorm.tables.cells import spelled
-from dagnorm.tables.frames import as_frame, judge, matched, with_remedy
+from dagnorm.estimators.settings import Settings
+from dagnorm.features.encoding import check_size
+from dagnorm.tables.categories import spelled, spelling
+from dagnorm.tables.frames import (
+    as_frame,
+    as_vector,
+    check_same_order,
+    matched,
+    read_frame,
+    read_frame_by,
+    read_vector,
+)
+from dagnorm.tables.schema import Field, Schema
 from dagnorm.tasks import Task
-from dagnorm.wording import argument
+from dagnorm.wording import argument, row_name, shown
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """The rows of a fit. ``order`` is each row's rank, and ``target`` the labels' name."""
+    """The rows of a fit.
+
+    Attributes:
+        frame: The features, as columns of numbers, categories and dates.
+        order: Each row's rank.
+        target: The labels' name.
+    """
 
     frame: pd.DataFrame
+    schema: Schema
     labels: NDArray[Any]
     weights: Floats
     groups: Groups | None
@@ -34,42 +51,81 @@ class Table:
 
 
 def read_training_table(
-    X: Any, y: Any, sample_weight: Any, groups: Any, order: Any, task: Task
+    X: Any, y: Any, sample_weight: Any, groups: Any, order: Any, task: Task, settings: Settings
 ) -> Table:
     frame = as_frame(X)
     check_size(*frame.shape)
+    check_same_order(X, y=y, sample_weight=sample_weight, groups=groups, order=order)
     rows = len(frame)
-    labels, weights = task.read(y, rows), _read_weights(sample_weight, rows)
-    judge(frame)
+    labels, target = task.read(y, rows)
+    frame, columns = read_frame(frame, _declared(settings))
     return Table(
-        frame, labels, weights, read_groups(groups, rows), _read_order(order, rows), _name(y)
+        frame,
+        Schema(columns, target),
+        labels,
+        _read_weights(sample_weight, rows),
+        read_groups(groups, rows),
+        _read_order(order, rows),
+        _name(y),
     )
 
 
-def read_features(X: Any, fitted: Fitted, estimator: str) -> ColumnValues:
-    """Return the model's columns of a new table, as its encoding reads them."""
-    encoding = fitted.model.encoding
-    frame = matched(as_frame(X), encoding.names, named=fitted.named, estimator=estimator)
-    return encoding.read(frame)
+def read_new_table(X: Any, fitted: Fitted, estimator: str) -> pd.DataFrame:
+    """Return the model's columns of a new table, read as the training table's were."""
+    schema = fitted.full_schema
+    frame = matched(as_frame(X), schema.names, named=fitted.named, estimator=estimator)
+    return read_frame_by(frame, schema.columns)
 
 
 def read_groups(groups: Any, rows: int) -> Groups | None:
     """Number the groups. Rows without one form a group together."""
     if groups is None:
         return None
-    codes, names = spelled(_one_for_each_row(groups, rows, "groups"))
-    of_name, distinct = pd.factorize(pd.Series(names, dtype=object).fillna(""))
-    codes, used = pd.factorize(of_name[codes])
-    return Groups(codes, tuple(distinct[used]), _name(groups))
+    name = argument("groups")
+    values = read_vector(as_vector(groups, name, rows), name, Field(name, "category"))[0]
+    codes, names = spelled(pd.Series(values))
+    codes, used = pd.factorize(codes)
+    return Groups(codes, tuple(names[code] or "" for code in used), _name(groups))
+
+
+def _declared(settings: Settings) -> dict[str, Field]:
+    """Return the columns whose kind the settings give. The encoding checks the settings."""
+    ranges, categories = (
+        given if isinstance(given, Mapping) else {}
+        for given in (settings.x_range, settings.categories)
+    )
+    exposure = getattr(settings, "exposure", None)
+    numbers = [*ranges, *[exposure] * (exposure is not None)]
+    fields = [Field(str(name), "number") for name in numbers]
+    for name, levels in categories.items():
+        known = tuple(map(spelling, levels)) if isinstance(levels, Collection) else ()
+        fields.append(Field(str(name), "category", levels=known))
+    return {field.name: field for field in fields}
 
 
 def _read_order(order: Any, rows: int) -> NDArray[np.intp] | None:
+    """Rank numbers, dates, or the levels of an ordered category. Other text has no order."""
     if order is None:
         return None
-    ranks = pd.factorize(_one_for_each_row(order, rows, "order"), sort=True)[0]
-    if (ranks < 0).any():
+    name = argument("order")
+    keys = given = as_vector(order, name, rows)
+    if not (given.dtype.kind in "iu" or getattr(given.dtype, "ordered", False)):
+        with holding_notices():  # about units and gaps, which are no matter for ranks
+            keys = read_vector(given.astype(object) if given.dtype == "category" else given, name)[
+                0
+            ]
+        if isinstance(keys, pd.Categorical):
+            if not all(map(str.isdecimal, keys.categories)):
+                raise DagnormError(
+                    f"{name} needs numbers or dates, and holds text such as "
+                    f"{shown(keys.categories[-1])}. Give a column that has an order."
+                )
+            keys = pd.Series(keys).astype(object).map(int, na_action="ignore")
+    ranks = pd.factorize(keys, sort=True)[0]
+    if (missing := ranks < 0).any():
         raise DagnormError(
-            f"The order is missing in {(ranks < 0).sum():,} of the rows. Fill it in, or drop them."
+            f"The order is missing in {missing.sum():,} of the rows, and first in "
+            f"{row_name(given, int(missing.argmax()))}. Fill it in, or drop them."
         )
     return ranks
 
@@ -78,23 +134,16 @@ def _read_weights(sample_weight: Any, rows: int) -> Floats:
     if sample_weight is None:
         return np.ones(rows)
     name = argument("sample_weight")
-    with with_remedy(f"{name} must hold one finite number for each row."):
-        given = on_host(sample_weight)
-        given = np.full(rows, given) if np.isscalar(given) else given
-        weights = check_array(given, dtype=np.float64, ensure_2d=False, input_name="sample_weight")
-    if weights.shape != (rows,):
-        raise DagnormError(f"{name} has shape {weights.shape}. Give one for each of {rows:,} rows.")
-    if weights.min() < 0 or not weights.any():
-        raise DagnormError(f"{name} must hold no negative weight, and at least one above zero.")
-    return weights / weights.max()
-
-
-def _one_for_each_row(values: Any, rows: int, name: str) -> pd.Series:
-    if np.shape(values) != (rows,):
+    given = np.full(rows, sample_weight) if np.isscalar(sample_weight) else sample_weight
+    weights = read_vector(as_vector(given, name, rows), name, Field(name, "number"))[0]
+    if (wrong := ~(weights >= 0)).any():
         raise DagnormError(
-            f"{argument(name)} has shape {np.shape(values)}. Give one value for each row."
+            f"In {row_name(given, int(wrong.argmax()))}: {_name(given) or name!r} is missing or "
+            f"negative. {name} must hold one finite number for each row, and no negative weight."
         )
-    return pd.Series(values)
+    if not weights.any():
+        raise DagnormError(f"{name} is zero in every row. Give at least one a weight above zero.")
+    return weights / weights.max()
 
 
 def _name(column: Any) -> str | None:

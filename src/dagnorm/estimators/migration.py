@@ -15,6 +15,7 @@ from dagnorm.estimators.model import ErrorScale, Model
 from dagnorm.features.columns import Date, Numeric
 from dagnorm.features.encoding import Encoding
 from dagnorm.files.model_file import Arrays
+from dagnorm.tables.schema import Field, Schema
 from dagnorm.tasks import task_from_json
 from dagnorm.trainer.spec import NetworkSpec
 from dagnorm.trainer.weights import Weights
@@ -93,10 +94,26 @@ def _from_version_2(arrays: Arrays, record: dict[str, Any]) -> Content:
     return arrays | _scope(encoding, arrays["importances"], ordered), record | {
         "task": task,
         "seen": KnownRows.of(**record["seen"]).to_json(),  # It listed up to 512 hashes.
+        "schema": _schema(encoding, record["target"], "classes" in labels).to_json(),
         "groups": {"hashes": []} if doubt.startswith("Whole groups") else None,
         "ordered": ordered,
         "importances_notice": _NO_EFFECTS if lacks_effects else None,
     }
+
+
+def _schema(encoding: Encoding, target: str | None, has_classes: bool) -> Schema:
+    """No unit or time zone was recorded, so none is checked.
+
+    The year came last, two digits meant 1960 to 2059, and a frame's categories had to match in
+    case and spacing.
+    """
+    habits: dict[str, Any] = {
+        "number": {},
+        "date": {"date_formats": ("dmy", "mdy"), "years": (1960, 2059)},
+        "category": {"lenient": False},
+    }
+    columns = tuple(Field(it.name, it.kind, **habits[it.kind]) for it in encoding.columns)
+    return Schema(columns, Field(target or "y", "category" if has_classes else "number"))
 
 
 def _scope(encoding: Encoding, importances: Any, ordered: bool) -> dict[str, Any]:

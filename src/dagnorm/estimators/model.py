@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -12,8 +13,9 @@ from dagnorm.certificates.copies import KnownRows
 from dagnorm.estimators.calibration import Calibration
 from dagnorm.estimators.groups import KnownGroups
 from dagnorm.estimators.scope import Scope
-from dagnorm.features.columns import Exposure
+from dagnorm.features.columns import Categorical, Exposure
 from dagnorm.features.encoding import ColumnValues, Encoding
+from dagnorm.tables.schema import Schema
 from dagnorm.tasks import NumberTask, Task
 from dagnorm.tasks.base import Matrix
 from dagnorm.trainer.effects import layer_sums
@@ -108,6 +110,7 @@ class Fitted:
     """All that a fit leaves, and a model file holds.
 
     Attributes:
+        schema: How the training table was read.
         named: Whether the columns had names of their own.
         centre: The mean of each feature in training, which explanations start from.
         importances: Each column's share of the effect on the training rows.
@@ -117,6 +120,7 @@ class Fitted:
     """
 
     model: Model
+    schema: Schema
     path: LambdaPath
     certificate: Certificate
     seen: KnownRows
@@ -131,3 +135,14 @@ class Fitted:
     groups: KnownGroups | None = None
     ordered: bool = False
     importances_notice: str | None = None
+
+    @cached_property
+    def full_schema(self) -> Schema:
+        """The schema, with the categories and classes that the model knows."""
+        columns = []
+        for field, column in zip(self.schema.columns, self.model.encoding.columns, strict=True):
+            levels = column.levels + column.pooled if isinstance(column, Categorical) else ()
+            used = column.size > 0 or isinstance(column, Exposure)
+            columns.append(replace(field, levels=levels, used=used))
+        target, classes = self.schema.target, tuple(self.model.task.class_texts)
+        return Schema(tuple(columns), target and replace(target, levels=classes))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ from dagnorm.errors import DagnormError, holding_notices, notify, suggestion
 from dagnorm.estimators.column_boxes import ColumnBoxes, Span
 from dagnorm.estimators.model import Fitted, exposure_column
 from dagnorm.features.columns import Categorical, Column, Date, Exposure, Numeric
-from dagnorm.tables.cells import days, numbers
+from dagnorm.tables.dates import in_days
+from dagnorm.tables.frames import read_vector
+from dagnorm.tables.schema import Field
 from dagnorm.trainer.weights import Weights
 from dagnorm.wording import listed
 
@@ -30,7 +33,8 @@ def table_range(fitted: Fitted, ranges: Mapping[Any, Any] | None, seconds: float
     """Bound each column of the model's predictions: the number, or each class's probability."""
     model, encoding = fitted.model, fitted.model.encoding
     given = _by_name(ranges, encoding.names)
-    spans = [_span(c, given[c.name]) if c.name in given else _seen(c) for c in encoding.columns]
+    pairs = list(zip(encoding.columns, fitted.full_schema.columns, strict=True))
+    spans = [_span(c, field, given[c.name]) if c.name in given else _seen(c) for c, field in pairs]
     scales = np.ones(2)  # the exposure at the low and the high end
     if (exposure := exposure_column(encoding)) is not None:
         scales, spans[exposure] = spans[exposure].marks, _FIXED
@@ -41,6 +45,9 @@ def table_range(fitted: Fitted, ranges: Mapping[Any, Any] | None, seconds: float
         if exposure is not None:
             values[exposure][:] = scales[end]
         rows = pd.DataFrame(dict(enumerate(map(_cells, encoding.columns, values))))
+        for j, (_, field) in enumerate(pairs):
+            if field.zone and rows[j].dtype.kind == "M":
+                rows[j] = rows[j].dt.tz_localize("UTC")
         return rows.set_axis(encoding.names, axis=1) if fitted.named else rows
 
     found = search.result((model.task.outputs,), lambda points: points)
@@ -93,14 +100,14 @@ def _seen(column: Column) -> Span:
     return _FIXED
 
 
-def _span(column: Column, given: Any) -> Span:
+def _span(column: Column, field: Field, given: Any) -> Span:
     """Read one value, a pair of ends, or a list of categories."""
     if not (column.size or isinstance(column, Exposure)):
         return _seen(column)
     cells = pd.Series(list(given) if pd.api.types.is_list_like(given) else [given], dtype=object)
     if isinstance(column, Categorical):
         with holding_notices():
-            positions = column.read(cells)
+            positions = column.read(pd.Series(read_vector(cells, column.name, field)[0]))
         if cells.empty or (positions < 0).any():
             found = "is empty" if cells.empty else f"holds {cells[positions.argmin()]!r}"
             raise DagnormError(
@@ -109,7 +116,9 @@ def _span(column: Column, given: Any) -> Span:
             )
         return Span(np.unique(positions), is_list=True)
     try:
-        ends = (days if isinstance(column, Date) else numbers)(column.name, cells.infer_objects())
+        # An end without a time zone is in UTC, if the model's dates had one.
+        read = read_vector(cells.infer_objects(), column.name, replace(field, zone=None))[0]
+        ends = in_days(pd.Series(read)) if isinstance(column, Date) else read
     except DagnormError:
         ends = np.zeros(0)
     if len(ends) == 1 and np.isnan(ends[0]) and not isinstance(column, Exposure):

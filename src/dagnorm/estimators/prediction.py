@@ -49,7 +49,7 @@ def predict_rows(fitted: Fitted, values: ColumnValues, request: Request) -> Answ
     step = max(_BATCH_CELLS // model.network.spec.neurons, _FEWEST_BATCH_ROWS)
     results: list[Any] = []
     for start in range(0, rows, step):
-        batch = [cells[start : start + step] for cells in values]
+        batch = [np.asarray(cells[start : start + step], float) for cells in values]
         x = model.encoding.lookup(batch)
         parts = answer(fitted, x, _as_columns(batch), request, thresholds)
         results = results or [

@@ -20,7 +20,8 @@ from dagnorm.estimators.scope import Scope
 from dagnorm.features.encoding import Encoding
 from dagnorm.files.disk import PathLike
 from dagnorm.files.model_file import Arrays, damaged, read_model, write_model
-from dagnorm.tables.cells import spelling
+from dagnorm.tables.categories import spelling
+from dagnorm.tables.schema import Schema
 from dagnorm.tasks import task_from_json
 from dagnorm.trainer.path import LambdaPath
 from dagnorm.trainer.spec import NetworkSpec
@@ -42,6 +43,7 @@ def save_fit(path: PathLike, fitted: Fitted, parameters: Mapping[str, Any]) -> N
         "network": asdict(model.network.spec),
         "error_scale": scale and scale.network and asdict(scale.network.spec),
         "encoding": model.encoding.to_json(),
+        "schema": fitted.schema.to_json(),
         "task": model.task.to_json(),
         "code": model.code,
         "path": fitted.path.to_json(),
@@ -84,9 +86,14 @@ def _fit(arrays: Arrays, record: dict[str, Any]) -> Fitted:
         scale = ErrorScale(scale_network, **part(ErrorScale, "error_scale"))
     if "calibration.scores" in arrays:
         calibration = Calibration(**part(Calibration, "calibration"))
-    groups = record["groups"]
+    groups, schema = record["groups"], Schema.from_json(record["schema"])
+    if [(it.name, it.kind) for it in schema.columns] != [
+        (it.name, it.kind) for it in encoding.columns
+    ]:
+        raise ValueError("the schema does not fit the encoding")
     return Fitted(
         model=Model(encoding, task, network("network", task.outputs), record["code"]),
+        schema=schema,
         path=LambdaPath.from_json(record["path"]),
         certificate=Certificate.from_json(record["certificate"]),
         seen=KnownRows.from_json(record["seen"]),

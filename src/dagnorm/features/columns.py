@@ -1,6 +1,7 @@
 """How one column of a table becomes features in [−1, 1].
 
-Each kind of column *reads* a frame's cells into floats, and turns those into *blocks* of features.
+Each kind of column *reads* a column that `dagnorm.tables` has typed into an array of numbers, and
+turns those into *blocks* of features.
 """
 
 from __future__ import annotations
@@ -18,7 +19,9 @@ from numpy.typing import NDArray
 from dagnorm.arrays import Floats
 from dagnorm.document import counted
 from dagnorm.errors import DagnormError, notify
-from dagnorm.tables.cells import Kind, days, numbers, spelled, spelling
+from dagnorm.tables.categories import spelled, spelling
+from dagnorm.tables.dates import in_days
+from dagnorm.tables.schema import Kind
 from dagnorm.wording import row_name
 
 MOST_CATEGORIES = 256
@@ -102,7 +105,7 @@ class Numeric:
         return converted
 
     def read(self, cells: pd.Series) -> Floats:
-        return self.noting_gaps(numbers(self.name, cells), f"{self.fill:g}")
+        return self.noting_gaps(cells.to_numpy(), f"{self.fill:g}")
 
     def noting_gaps(self, values: Floats, fill: str) -> Floats:
         if not self.flagged and (missing := int(np.isnan(values).sum())):
@@ -186,7 +189,7 @@ class Categorical:
     def read(self, cells: pd.Series) -> Floats:
         """Return each row's position among the levels and then the pooled ones, or −1."""
         positions = {level: i for i, level in enumerate(self.levels + self.pooled)}
-        codes, spellings = spelled(cells, positions)
+        codes, spellings = spelled(cells)
         values = np.array([positions.get(level, -1) for level in spellings], float)[codes]
         if len(unseen := codes[values < 0]):
             found = [spellings[code] for code in np.unique(unseen)[:4]]
@@ -254,9 +257,7 @@ class Date:
 
     def read(self, cells: pd.Series) -> Floats:
         trend = replace(self.parts[0], name=self.name)
-        return trend.noting_gaps(
-            days(self.name, cells), str(np.datetime64(int(trend.fill // 1), "D"))
-        )
+        return trend.noting_gaps(in_days(cells), str(np.datetime64(int(trend.fill // 1), "D")))
 
     def beyond(self, values: Floats) -> Floats:
         return self.parts[0].beyond(values)
@@ -278,7 +279,7 @@ class Unused:
     kind: Kind = "category"
 
     def read(self, cells: pd.Series) -> Floats:
-        return np.full(len(cells), np.nan)
+        return np.broadcast_to(np.nan, len(cells))
 
     def blocks(self, values: Floats) -> list[FeatureBlock]:
         return []
@@ -297,7 +298,7 @@ class Exposure(Unused):
     high: float = 1.0
 
     def read(self, cells: pd.Series) -> Floats:
-        values = numbers(self.name, cells)
+        values = cells.to_numpy()
         if (wrong := ~(values > 0)).any():
             first = int(wrong.argmax())
             found = "none" if np.isnan(values[first]) else f"{values[first]:g}"

@@ -18,7 +18,8 @@ from dagnorm.errors import DagnormError, notify, suggestion
 from dagnorm.features.columns import Categorical, Column, Date, Exposure, Numeric, Ordered, Unused
 from dagnorm.features.lookup import Lookup
 from dagnorm.ranges import Range, read_range
-from dagnorm.tables.cells import days, kind_of, numbers
+from dagnorm.tables.dates import in_days
+from dagnorm.tables.schema import kind_of
 
 MOST_FEATURES = 10_000
 MOST_CELLS = 10**9
@@ -49,7 +50,7 @@ def declared_columns(
         ranges = {
             name: pair
             for name, pair, (_, cells) in zip(names, ends, frame.items(), strict=True)
-            if name not in known and kind_of(name, cells) == "number"
+            if name not in known and kind_of(cells) == "number"
         }
     for name, pair in ranges.items():
         if name in known:
@@ -137,7 +138,11 @@ class Encoding:
         return converted
 
     def read(self, frame: pd.DataFrame) -> ColumnValues:
-        """Check the table's cells, and give notice of those that the encoding does not know."""
+        """Read a typed table, and give notice of the cells that the encoding does not know."""
+        return [np.asarray(cells, float) for cells in self.read_lean(frame)]
+
+    def read_lean(self, frame: pd.DataFrame) -> ColumnValues:
+        """Do as `read` does, but leave numbers in their own dtype, so that none is copied."""
         return [c.read(cells) for c, (_, cells) in zip(self.columns, frame.items(), strict=True)]
 
     def clipped_rows(self, values: ColumnValues) -> int:
@@ -193,14 +198,15 @@ class Encoding:
 
     def _beyond(self, values: ColumnValues) -> Iterator[tuple[str, Floats]]:
         pairs = zip(self.columns, values, strict=True)
-        return ((c.name, c.beyond(cells)) for c, cells in pairs if isinstance(c, Ordered))
+        ordered = ((c, cells) for c, cells in pairs if isinstance(c, Ordered))
+        return ((c.name, c.beyond(np.asarray(cells, float))) for c, cells in ordered)
 
 
 def _fitted(name: str, cells: pd.Series, rows: Any) -> Column:
-    if (kind := kind_of(name, cells)) == "category":
+    if (kind := kind_of(cells)) == "category":
         column = Categorical.fit(name, cells.iloc[rows])
         return Unused(name) if column.levels == (None,) else column
-    values = (days if kind == "date" else numbers)(name, cells)[rows]
+    values = (in_days(cells) if kind == "date" else cells.to_numpy(float))[rows]
     if np.isnan(values).all():
         return Unused(name, kind)
     return (Date if kind == "date" else Numeric).fit(name, values)

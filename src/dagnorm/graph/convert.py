@@ -1,10 +1,9 @@
-"""To and from NetworkX and edge-list files."""
+"""To and from NetworkX, and to plain tuples."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dagnorm.errors import DagnormError, import_extra
-from dagnorm.files.disk import PathLike
 from dagnorm.graph.edges import KINDS, EdgeTable, NodeName, named
 
 _CHUNK = 2**16
@@ -35,34 +34,21 @@ def from_networkx(
 
 def to_networkx(edges: EdgeTable) -> Any:
     networkx = import_extra("networkx", extra="networkx", feature="Graph.to_networkx")
-    digraph = networkx.MultiDiGraph(**_roles(edges))
+    digraph = networkx.MultiDiGraph(**node_roles(edges))
     if len(edges.constant):
         (digraph.graph["constant"],) = digraph.graph["constant"]
     digraph.add_nodes_from(edges.nodes)
-    for tail, head, weight, kind in _tuples(edges):
+    for tail, head, weight, kind in edge_tuples(edges):
         digraph.add_edge(tail, head, weight=weight, kind=kind)
     return digraph
 
 
-def from_csv(path: PathLike, decimal: str | None, encoding: str | None) -> EdgeTable:
-    from dagnorm.tables.edge_list import read_edge_list
-
-    file = read_edge_list(path, decimal=decimal, encoding=encoding)
-    return named(file.edges, file.inputs, file.outputs, file.constant, file.where, file.nodes)
-
-
-def to_csv(edges: EdgeTable, path: PathLike) -> None:
-    from dagnorm.tables.edge_list import write_edge_list
-
-    write_edge_list(path, edges.nodes, _tuples(edges), len(edges.weight), _roles(edges))
-
-
-def _roles(edges: EdgeTable) -> dict[str, Any]:
+def node_roles(edges: EdgeTable) -> dict[str, Any]:
     roles = ["inputs", "outputs", "constant"][: 2 + len(edges.constant)]
     return {role: list(edges.names(getattr(edges, role))) for role in roles}
 
 
-def _tuples(edges: EdgeTable) -> Iterator[tuple[NodeName, NodeName, float, str]]:
+def edge_tuples(edges: EdgeTable) -> Iterator[tuple[NodeName, NodeName, float, str]]:
     arrays, names = (edges.source, edges.target, edges.weight, edges.kind), edges.nodes
     for start in range(0, len(edges.weight), _CHUNK):
         columns = (array[start : start + _CHUNK].tolist() for array in arrays)

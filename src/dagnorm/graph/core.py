@@ -92,7 +92,9 @@ class Graph:
         cls, path: PathLike, *, decimal: str | None = None, encoding: str | None = None
     ) -> Graph:
         """Read an edge list. The options are for a file that does not show them itself."""
-        return cls(convert.from_csv(path, decimal, encoding))
+        from dagnorm.edge_list import read_edge_list
+
+        return cls(read_edge_list(path, decimal=decimal, encoding=encoding))
 
     def to_networkx(self) -> Any:
         """Return a ``MultiDiGraph`` that `from_networkx` reads back."""
@@ -100,7 +102,9 @@ class Graph:
 
     def to_csv(self, path: PathLike) -> None:
         """Write an edge list, with the inputs, outputs and constant in leading ``#`` lines."""
-        convert.to_csv(self._edges, path)
+        from dagnorm.edge_list import write_edge_list
+
+        write_edge_list(self._edges, path)
 
     def as_module(self) -> GraphModule[Graph]:
         """Return an ``nn.Module`` that trains a copy of the trainable weights."""

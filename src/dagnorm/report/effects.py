@@ -32,8 +32,8 @@ from dagnorm.report.canvas import (
     styled,
 )
 from dagnorm.report.fits import fitted
-from dagnorm.tables.cells import days, numbers, spelled, spelling
-from dagnorm.tables.frames import as_frame, matched
+from dagnorm.tables.categories import spelled, spelling
+from dagnorm.tables.dates import in_days
 from dagnorm.wording import percent, plain
 
 _MOST_ROWS, _MOST_LEVELS, _MOST_PANELS, _MOST_BARS = 2000, 10, 6, 10
@@ -116,7 +116,8 @@ class Effects:
         """Return a column as floats, unless it is better shown as categories."""
         if self.kinds[name] == "category":
             return None
-        values = (days if self.kinds[name] == "date" else numbers)(name, self.rows[name])
+        column = self.rows[name]
+        values = in_days(column) if column.dtype.kind == "M" else column.to_numpy(float)
         return values if len(np.unique(values[~np.isnan(values)])) > 2 else None
 
     def _curves(self, panel: Axes, name: str, values: Floats) -> None:
@@ -219,9 +220,8 @@ def explanation(estimator: Any, row: Any, *, label: Any = None) -> Figure:
 
 
 def _own_columns(estimator: Any, X: Any) -> pd.DataFrame:
-    names, named = list(fitted(estimator, "column_kinds_")), hasattr(estimator, "feature_names_in_")
-    frame = matched(as_frame(X), names, named=named, estimator=type(estimator).__name__)
-    return frame.set_axis(names, axis=1)
+    names = list(fitted(estimator, "column_kinds_"))
+    return estimator._typed(X).set_axis(names, axis=1)
 
 
 def _target(estimator: Any) -> str:

@@ -1,147 +1,161 @@
-"""What the cells of a frame's column are: numbers, dates, or the spellings of categories."""
+"""One column's cells before they are read, whether they come from a file or from a data frame."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterable
-from typing import Any, Literal, NoReturn
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from dagnorm.arrays import Floats
-from dagnorm.errors import DagnormError
-from dagnorm.tables.dates import like_dates, parse_dates
+from dagnorm.arrays import Mask
+from dagnorm.errors import DagnormError, notify
+from dagnorm.tables.options import Options
+from dagnorm.tables.schema import Kind
+from dagnorm.wording import argument, shown
 
-Kind = Literal["number", "category", "date"]
+Source = Literal["text", "workbook", "parquet", "frame"]
 
-_NUMBERS = "boolean decimal empty floating integer mixed-integer-float timedelta timedelta64"
-_KINDS: dict[str, Kind] = {
-    **dict.fromkeys(_NUMBERS.split(), "number"),
-    **dict.fromkeys(["date", "datetime", "datetime64", "period"], "date"),
-    **dict.fromkeys(["bytes", "categorical", "string", "time"], "category"),
-}
-_TRUTH = {"true": "1", "false": "0"}
+MISSING = {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", *"?.-–—"}
+"""How people and programs write a missing number or date, in lower case."""
 
-
-def kind_of(name: str, cells: pd.Series) -> Kind:
-    """Judge a column by its type. Text is dates only if every cell is one, beyond doubt."""
-    found = _inferred(cells)
-    if found not in _KINDS:
-        raise DagnormError(
-            f"Column {name!r} holds {found} values, which are neither all numbers nor all text. "
-            'Convert it to numbers, make it a category with .astype("category"), or drop it.'
-        )
-    if found == "string" and like_dates(cells.dropna().iloc[:200].tolist()):
-        moments, doubt = parse_dates([text for text in cells.dropna().unique() if text])
-        if doubt is None and not np.isnat(moments).any():
-            return "date"
-    return _KINDS[found]
+USUAL_GAPS = "", "NA", "NaN", "nan"
+_ANY_GAP = pa.array(sorted({"NaN", *MISSING, *map(str.upper, MISSING), *map(str.title, MISSING)}))
+_INVISIBLE = str.maketrans("\u00a0\u2007\u2009\u202f", "    ", "\u200b\u200e\u200f\ufeff")
+_ARGUMENTS = {"number": "numeric", "category": "categorical", "date": "dates"}
 
 
-def numbers(name: str, cells: pd.Series) -> Floats:
-    """Return a column as floats, with NaN where it is missing. A duration is in days."""
-    if _inferred(cells).startswith("timedelta"):
-        cells = pd.to_timedelta(cells.astype(object)) / pd.Timedelta(days=1)
-    try:
-        if cells.dtype.kind in "cM":
-            raise TypeError
-        values = cells.to_numpy(np.float64, na_value=np.nan)
-    except (TypeError, ValueError, OverflowError, NotImplementedError):
-        codes, texts = spelled(cells)
-        levels = pd.Series(
-            [text and _TRUTH.get(text.lower(), text) for text in texts], dtype=object
-        )
-        read = pd.to_numeric(levels, errors="coerce").astype(float)
-        values = read.mask(read.isna() & levels.notna(), np.inf).to_numpy()[codes]
-    if (wrong := np.isinf(values)).any():
-        _refuse(name, cells, wrong, "finite numbers")
-    return values
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """A column as an Arrow array, with what a message about it needs.
 
-
-def days(name: str, cells: pd.Series) -> Floats:
-    """Return dates, or their text, as days since 1970-01-01 in UTC, with NaN where missing."""
-    if _inferred(cells) == "period":
-        cells = pd.Series(pd.PeriodIndex(cells).to_timestamp())
-    if cells.dtype.kind == "M" and not isinstance(cells.dtype, pd.ArrowDtype):
-        moments = (cells.dt.tz_convert(None) if cells.dt.tz else cells).to_numpy("datetime64[us]")
-    else:
-        codes, texts = spelled(cells)
-        moments, doubt = parse_dates([text or "" for text in texts])
-        if doubt is not None:
-            raise DagnormError(f"Column {name!r} {either_way(doubt)}")
-        if (wrong := (np.isnat(moments) & np.array(list(map(bool, texts))))[codes]).any():
-            _refuse(name, cells, wrong, "dates")
-        moments = moments[codes]
-    return (moments - np.datetime64(0, "us")) / np.timedelta64(1, "D")
-
-
-def either_way(date: str) -> str:
-    return (
-        f"holds dates such as {date!r}, whose day and month could be either way round. Say which "
-        "with pd.to_datetime(column, dayfirst=True or False)."
-    )
-
-
-def spelling(level: Any) -> str | None:
-    """Name a category by its text. 3 and 3.0 agree, as one missing cell turns ints to floats."""
-    if level is None or pd.isna(level) is True:
-        return None
-    if isinstance(level, float | np.floating) and float(level).is_integer():
-        return str(int(level))
-    return str(level)
-
-
-def spelled(
-    cells: pd.Series, known: Iterable[str | None] = ()
-) -> tuple[NDArray[np.intp], list[str | None]]:
-    """Return each row's position among the spellings, and those, which end with None.
-
-    A level that is one of ``known`` in another type, as 1.0 is True, gets the known spelling.
+    Attributes:
+        where: Names a row's place, such as ``houses.csv, line 5``.
+        declared: The kind that the column's type stands for, which is then not judged.
+        can_overrule: Whether the user has a way to say what kind of column this is.
+        chosen_as_text: Whether text stands here although numbers could, as in a data frame.
+        marks_elsewhere: Returns the decimal marks that the file's other columns show.
+        mark, as_text: If the text was made floats as the file was split, its decimal mark, and a
+            way to get the text back.
     """
-    codes, levels = pd.factorize(cells.astype(object) if _is_dictionary(cells) else cells)
-    texts = [*map(spelling, levels), None]
-    others = respellings(filter(None, texts), filter(None, known), typeless)
-    return np.where(codes < 0, len(levels), codes), [t and others.get(t, t) for t in texts]
+
+    name: str
+    values: Any
+    source: Source
+    where: Callable[[int], str]
+    options: Options
+    declared: Kind | None = None
+    can_overrule: bool = False
+    chosen_as_text: bool = False
+    separator: str | None = None
+    marks_elsewhere: Callable[[], set[str]] = set
+    mark: str | None = None
+    as_text: Callable[[], Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def is_text(self) -> bool:
+        return self.values.type in (pa.string(), pa.large_string())
+
+    @cached_property
+    def distinct(self) -> tuple[NDArray[np.int32], list[str]]:
+        """Each cell's position among the column's distinct texts, and those texts."""
+        codes, texts = self.verbatim()
+        return codes, texts if self.source == "frame" else [tidy(text) for text in texts]
+
+    def verbatim(self) -> tuple[NDArray[np.int32], list[str]]:
+        """Return what `distinct` does, with the spaces left in. A missing cell is empty text."""
+        coded = (
+            (self.as_text() if self.as_text else self.values).dictionary_encode().combine_chunks()
+        )
+        texts = coded.dictionary.cast("large_string").fill_null("").to_pylist()
+        if pa.types.is_floating(coded.dictionary.type):
+            texts = ["" if text == "nan" else text for text in texts]
+        if coded.null_count:
+            return coded.indices.cast("int32").fill_null(len(texts)).to_numpy(), [*texts, ""]
+        return coded.indices.to_numpy(), texts
+
+    def texts(self, *, verbatim: bool = False) -> list[str]:
+        codes, texts = self.verbatim() if verbatim else self.distinct
+        return np.array(texts, object)[codes].tolist()
+
+    def top(self, rows: int) -> Cells:
+        """Return the first rows. A dictionary keeps only the texts that they use."""
+        values = self.values[:rows]
+        if pa.types.is_dictionary(values.type):
+            coded = values.combine_chunks()
+            used = coded.indices.dictionary_encode()
+            texts = coded.dictionary.take(used.dictionary)
+            values = pa.chunked_array([pa.DictionaryArray.from_arrays(used.indices, texts)])
+        return replace(self, values=values, as_text=None)
+
+    def at(self, marked: Mask, column: str = "") -> str:
+        """Start a message about the first marked cell: ``t.csv, line 5: 'big' in 'size'``."""
+        row = int(marked.argmax())
+        cell = shown("" if (cell := self.values[row].as_py()) is None else cell)
+        return f"{self.where(row)}: {cell} in {column}{shown(self.name)}"
+
+    def refusal(self, wrong: Mask, fault: str, column: str = "") -> DagnormError:
+        return DagnormError(f"{self.at(wrong, column)} {fault}")
+
+    def remedy(self, for_a_file: str, for_a_frame: str) -> str:
+        return for_a_frame if self.source == "frame" else for_a_file
+
+    def overruling(self, kind: Kind) -> str:
+        """Return a sentence on how to have the column read as ``kind``, if the user can."""
+        if not self.can_overrule:
+            return ""
+        wanted = {"number": "numbers", "category": "categories", "date": "dates"}[kind]
+        call = {"number": "pd.to_numeric", "category": '.astype("category")'}.get(kind)
+        how = self.remedy(f"pass {argument(_ARGUMENTS[kind], [self.name])}", f"use {call}")
+        return f" For {wanted}, {how}."
+
+    def note_gaps(self, gaps: Mask, what: str) -> None:
+        """Give notice of missing cells that were written in an unusual way."""
+        if pa.types.is_primitive(self.values.type) or not len(rows := np.flatnonzero(gaps)):
+            return
+        codes, texts = replace(self, values=self.values.take(rows)).top(len(rows)).distinct
+        if (odd := np.array([text not in USUAL_GAPS for text in texts])[codes]).any():
+            notify(
+                f"{self.where(rows[odd.argmax()])}: read {shown(texts[codes[odd.argmax()]])} in "
+                f"{shown(self.name)} as a missing {what} ({odd.sum():,} in all)."
+            )
 
 
-def respellings(
-    texts: Iterable[str], known: Iterable[str], key: Callable[[str], str]
-) -> dict[str, str]:
-    """Map each text that is not known to the one known text with the same ``key``, if any."""
-    levels = set(known)
-    new = [text for text in texts if text not in levels] if levels else []
-    alike: dict[str, list[str]] = {}
-    for level in levels if new else ():
-        alike.setdefault(key(level), []).append(level)
-    return {text: same[0] for text in new if len(same := alike.get(key(text), [])) == 1}
+def is_missing(texts: list[str]) -> Mask:
+    return np.array([text.strip().lower() in MISSING for text in texts], bool)
 
 
-def typeless(text: str) -> str:
-    """Return what a spelling has in common with those of the same value in other types."""
-    if whole := re.fullmatch(r"(-?)0*(\d+?)(?:\.0*)?", text):
-        return whole[1] + whole[2]
-    if re.fullmatch(r"-?\d{1,30}\.\d+", text):
-        return str(np.float32(text))
-    return _TRUTH.get(text.lower()) or re.sub(r"^b'(.*)'$| 00:00:00$", r"\1", text)
+def cast_text(values: Any, to: Any) -> Any:
+    """Cast a column of text at once, with its gaps as nulls. Return None if a cell does not fit."""
+
+    def cast(part: Any) -> Any:
+        short = (pc.min(pc.binary_length(part)).as_py() or 0) <= 4
+        if short and pc.any(gaps := pc.is_in(part, _ANY_GAP)).as_py():
+            part = pc.if_else(gaps, None, part)
+        return part.cast(to)
+
+    try:
+        sample = cast(values[:1000])  # Arrow is slow to fail on a whole column
+        return sample if len(values) <= 1000 else cast(values)
+    except pa.ArrowInvalid:
+        return None
 
 
-def _is_dictionary(cells: pd.Series) -> bool:
-    return isinstance(cells.dtype, pd.ArrowDtype) and str(cells.dtype).startswith("dictionary")
+def tidy(text: str) -> str:
+    """Remove the differences that no reader can see, such as outer or no-break spaces."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text).translate(_INVISIBLE)
+    return text.strip()
 
 
-def _inferred(cells: pd.Series) -> str:
-    if _is_dictionary(cells):
-        return "categorical"
-    if isinstance(cells.dtype, pd.ArrowDtype):
-        cells = cells.dropna().iloc[:1].astype(object)
-    return pd.api.types.infer_dtype(cells.dropna() if cells.dtype == object else cells)
-
-
-def _refuse(name: str, cells: pd.Series, wrong: NDArray[np.bool_], wanted: str) -> NoReturn:
-    row = int(wrong.argmax())
-    raise DagnormError(
-        f"Column {name!r} must hold {wanted}, but row {cells.index[row]} holds "
-        f"{str(cells.iloc[row])!r}. Correct that value, or leave it missing."
-    )
+def fold(name: str) -> str:
+    """Return what is left of a name without its case, spacing and Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())

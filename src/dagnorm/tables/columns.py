@@ -1,10 +1,8 @@
-"""A file's column as numbers, categories or dates."""
+"""The one judgement of a column: whether it is numbers, categories or dates, and its values."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,130 +10,152 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dagnorm.arrays import Floats
-from dagnorm.errors import DagnormError, notify
-from dagnorm.tables.cells import Kind, respellings, typeless
-from dagnorm.tables.dates import Datetimes, from_numbers, like_dates, parse_dates
-from dagnorm.tables.grid import Grid
-from dagnorm.tables.header import fold
-from dagnorm.tables.judging import MAX_CATEGORIES, named_as_date, named_as_id
-from dagnorm.tables.numbers import MISSING, TRUTH, Numbers, certain, read_numbers
-from dagnorm.wording import argument, listed, shown
+from dagnorm.errors import notify
+from dagnorm.tables.categories import PADDED, read_categories
+from dagnorm.tables.cells import Cells
+from dagnorm.tables.dates import counting_format, look_like_dates, read_dates
+from dagnorm.tables.identifiers import MAX_CATEGORIES, name_words, named_as_id, text_fault
+from dagnorm.tables.numbers import DAYS, TRUTH, Numbers, parse_numbers, parse_with, read_numbers
+from dagnorm.tables.schema import Field, Kind
+from dagnorm.wording import shown
 
 _FEW = 12  # distinct values, up to which a mix of numbers and words may be categories
+_DATE_WORD = "(?:date|datetime|timestamp|datum)"
+_MENTIONS_A_DATE = re.compile(rf"\b{_DATE_WORD}\b")
+_NAMES_A_DATE = re.compile(
+    rf"(?:(?!(?:to|at|on|by|per|since|until) )\w+ )?{_DATE_WORD}(?: time)?|date of \w+"
+)
 
 
-def evident(grid: Grid, column: int) -> str | None:
-    """Tell dates and free text from the type or the top of a column, to spare reading it all."""
-    if _is_dated(grid.columns[column]):
-        return "date"
-    if len(grid.lines) > 5000 and read_numbers(top := grid.top(column, 2000), 0).words.mean() > 0.9:
-        texts = top.distinct(0)[1]
-        return "date" if like_dates(texts) else "text" if len(texts) > MAX_CATEGORIES else None
-    return None
+def read_column(
+    cells: Cells, expected: Field | None = None, *, labels: bool = False
+) -> tuple[Any, Field]:
+    """Return a column's values, and the record of how they were read.
+
+    A column is read as ``expected`` says, and refused if it contradicts that. With nothing
+    expected, its kind is judged from its cells. ``labels`` marks the column to be predicted.
+    """
+    numbers = None
+    if expected is None:
+        kind, numbers = _judge(cells, labels)
+        if labels and numbers is not None and numbers.unit == TRUTH:
+            return pd.array(numbers.values, dtype="boolean"), Field(cells.name, "category")
+        expected = Field(cells.name, kind)
+    if not expected.used:
+        return np.full(len(cells), np.nan), Field(cells.name, expected.kind, used=False)
+    if expected.kind == "category":
+        return read_categories(cells, expected, labels=labels), Field(cells.name, "category")
+    if expected.kind == "date":
+        return read_dates(cells, expected)
+    return read_numbers(cells, numbers or parse_numbers(cells, expected.decimal), expected)
 
 
-def infer(grid: Grid, column: int, numbers: Numbers) -> Kind:
-    """Judge a column. One with a stray word is numeric, and reading it then names the line."""
-    cells, name, values = grid.columns[column], grid.names[column], numbers.values
-    gaps, words = np.isnan(values), np.count_nonzero(numbers.words)
-    count = len(values) - np.count_nonzero(gaps)
-    if pa.types.is_dictionary(cells.type):
+def is_free_text(cells: Cells) -> bool:
+    """Tell a long column of free text from its top, which spares reading all of it."""
+    texts = _wordy_top(cells) if len(cells) > 5000 else []
+    return len(texts) > MAX_CATEGORIES and not look_like_dates(texts)
+
+
+def _wordy_top(cells: Cells) -> list[str]:
+    """Return the distinct texts of the first rows, unless they are mostly numbers."""
+    top = cells.top(2000)
+    numbers = parse_with(top, ".,")
+    return top.distinct[1] if numbers.words.sum() > 9 * np.isfinite(numbers.values).sum() else []
+
+
+def _judge(cells: Cells, labels: bool) -> tuple[Kind, Numbers | None]:
+    """Return a column's kind, and its parse as numbers if the judgement needed that."""
+    if cells.declared:
+        return cells.declared, None
+    if pa.types.is_timestamp(cells.values.type) or pa.types.is_date(cells.values.type):
+        return "date", None
+    if len(cells) > 5000 and look_like_dates(_wordy_top(cells)):  # spares parsing it as numbers
+        return "date", None
+    numbers = parse_numbers(cells)
+    if numbers.words.any():
+        if look_like_dates(cells.distinct[1]):
+            return "date", None
+        return _with_words(cells, numbers), numbers
+    if not numbers.unit and not labels and _counts_time(cells, numbers):
+        return "date", None
+    return "category" if _are_codes(cells, numbers, labels) else "number", numbers
+
+
+def _counts_time(cells: Cells, numbers: Numbers) -> bool:
+    """Numbers are dates under a name such as ``sale_date``. ``sales_to_date`` could be either."""
+    name = name_words(cells.name)
+    if not _MENTIONS_A_DATE.search(name) or not (way := counting_format(numbers.values)):
+        return False
+    if cells.source == "frame":  # where a date is made one by its dtype
+        return False
+    if way == "yyyymmdd" or _NAMES_A_DATE.fullmatch(name):
+        return True
+    raise cells.refusal(
+        ~np.isnan(numbers.values),
+        f"could be an amount, or a date in {way}."
+        + cells.overruling("number")
+        + cells.overruling("date"),
+    )
+
+
+def _are_codes(cells: Cells, numbers: Numbers, labels: bool) -> bool:
+    """Whether a column that parses as numbers holds names, and not amounts."""
+    if not numbers.unit and (numbers.values[:200] % 1 > 0).any():
+        return False
+    known = numbers.values[~np.isnan(numbers.values)]
+    if not len(known) or numbers.unit in (TRUTH, DAYS):
+        return False
+    if numbers.unit:
+        return _are_grades(numbers, known)
+    if known.min() >= 1e15 and not pa.types.is_floating(cells.values.type):
+        return all(map(str.isdecimal, filter(None, cells.distinct[1])))  # too long for a float
+    key = named_as_id(cells.name) and not labels and not cells.name.startswith("Unnamed")
+    if key and 2 * len(pd.unique(known)) <= len(known):  # such as shop_id
+        return True
+    if not (cells.is_text or pa.types.is_dictionary(cells.values.type)):
+        return False
+    coded = pa.types.is_dictionary(cells.values.type)
+    texts = pa.array(cells.distinct[1]) if coded else cells.values
+    if any(map(PADDED.fullmatch, texts.filter(pc.starts_with(texts, "0")).unique().to_pylist())):
+        return True
+    if len(known) < len(cells) and not labels and pc.any(pc.equal(texts, "None")).as_py():
+        return len(pd.unique(known)) <= _FEW  # a count, where None is likely to mean 0
+    if cells.chosen_as_text and all(not text or text.isdecimal() for text in cells.distinct[1]):
+        if text_fault(len(texts), len(known), len(cells)):
+            return False
+        if len(texts) > _FEW:
+            _note_categories(cells, "is whole numbers held as text")
+        return True
+    return False
+
+
+def _are_grades(numbers: Numbers, known: Any) -> bool:
+    """Whether the letters after a few numbers make labels, as in 4WD or 1A, and are no unit."""
+    most = max(min(_FEW, len(known) / 2) if numbers.unit.istitle() else 0, 2)
+    return numbers.unit.isalpha() and numbers.unit != DAYS and len(pd.unique(known)) <= most
+
+
+def _with_words(cells: Cells, numbers: Numbers) -> Kind:
+    """A column with only stray words is numbers, so that reading it names the first of them."""
+    known = numbers.values[~np.isnan(numbers.values)]
+    count, words = len(known), int(numbers.words.sum())
+    if not count or _are_grades(numbers, known):
         return "category"
-    if words and not count:
-        texts = [text for text in grid.distinct(column)[1][:200] if text.lower() not in MISSING]
-        return "date" if like_dates(texts) else "category"
-    if not words and named_as_date(name) and from_numbers(values) is not None:
-        return "date"
-    if not count or (not words and not numbers.unit and (values[:50] % 1 > 0).any()):
+    distinct_numbers = len(pd.unique(known))
+    distinct_words = len(np.unique(cells.distinct[0][numbers.words]))
+    many_names = distinct_words > _FEW and 10 * words > count
+    few_classes = distinct_numbers <= _FEW and words >= min(count + 1, max(3, count / 50))
+    mostly_words = words > count and distinct_words >= distinct_numbers
+    if numbers.unit == DAYS and numbers.other_units == words:
         return "number"
-    distinct = len(pd.unique(values[~gaps][: None if words or named_as_id(name) else 50_000]))
-    if not words:  # keys such as shop_id, labels such as 4WD, codes such as 01, counts and "None"
-        keys = named_as_id(name) and 2 * distinct <= count and not name.startswith("Unnamed")
-        few = min(_FEW, count / 2) if numbers.unit.istitle() else 0
-        labels = numbers.unit.isalpha() and distinct <= max(few, 2)
-        odd = r"^0\d+$" + "|^None$" * (distinct <= _FEW)
-        coded = "string" in str(cells.type) and pc.any(pc.match_substring_regex(cells, odd)).as_py()
-        return "category" if keys or labels or coded else "number"
-    kinds = len(pc.unique(cells.filter(numbers.words)))
-    names = kinds > _FEW and 10 * words > count
-    classes = distinct <= _FEW and (words > count or words >= max(3, count / 50))
-    if not (names or classes) and (count >= words or distinct > kinds):
+    if not (many_names or few_classes or mostly_words):
         return "number"
-    if count > words:
-        notify(f"{grid.file}: {shown(name)} mixes numbers and words, and is read as categories.")
+    if count + numbers.other_units > words - numbers.other_units:
+        example = shown(cells.values[int(numbers.words.argmax())].as_py())
+        _note_categories(cells, f"is mostly numbers, but also holds {example}")
     return "category"
 
 
-def as_numbers(grid: Grid, column: int, numbers: Numbers, remedy: str = "") -> Floats:
-    values = certain(grid, column, numbers, remedy)
-    if numbers.unit not in ("", TRUTH):
-        how = "as fractions, 50% as 0.5" if numbers.unit == "%" else f"without {numbers.unit!r}"
-        notify(f"{grid.file}: read the numbers in {shown(grid.names[column])} {how}.")
-    _notice_gaps(grid, column, np.isnan(values), "number")
-    return values
-
-
-def as_dates(grid: Grid, column: int) -> Datetimes:
-    cells, name = grid.columns[column], shown(grid.names[column])
-    if not read_numbers(grid.top(column, 50), 0).words.any() and not _is_dated(cells):
-        numbers = read_numbers(grid, column)
-        if not numbers.words.any() and (moments := from_numbers(numbers.values)) is not None:
-            return moments
-    elif _is_dated(cells) or re.match(r"\d{4}-", str(cells[0])):
-        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            return cells.cast(pa.timestamp("us"), safe=False).to_numpy().copy()
-    codes, texts = grid.distinct(column)
-    moments, doubt = parse_dates(texts, grid.options.dayfirst)
-    if doubt is not None:
-        raise DagnormError(
-            f"{grid.where(int((codes == texts.index(doubt)).argmax()))}: the day and month of "
-            f"{shown(doubt)} in {name} could be either way round. Say which with "
-            f"{argument('dayfirst', True)} or {argument('dayfirst', False)}. If these are no "
-            f"dates, pass {argument('categorical', [grid.names[column]])}."
-        )
-    unread = (np.isnat(moments) & [text.lower() not in MISSING for text in texts])[codes]
-    if 5 * unread.sum() > len(unread):
-        row = int(unread.argmax())
-        raise DagnormError(
-            f"{grid.where(row)}: {shown(cells[row])} in {name} is not a date like the others. "
-            "Write the dates as 2024-01-31."
-        )
-    _notice_gaps(grid, column, np.isnat(moments)[codes], "date")
-    return moments[codes]
-
-
-def as_categories(grid: Grid, column: int, known: Sequence[str] = ()) -> pd.Categorical:
-    """Read text, in which only an empty cell is missing. ``TRUE`` is a known ``True``."""
-    codes, texts = grid.distinct(column)
-    if pa.types.is_floating(grid.columns[column].type):
-        texts = ["" if text == "nan" else text for text in texts]
-    where = f"{grid.file}: in {shown(grid.names[column])}"
-    if respelt := respellings(filter(None, texts), known, _loosely):
-        notify(f"{where}, {listed(list(respelt))} read as {listed(list(respelt.values()))}.")
-    levels = pd.Categorical([respelt.get(text, text) or None for text in texts])
-    alike: dict[str, list[str]] = {}
-    for level in () if known or len(texts) > 1000 else levels.categories:
-        alike.setdefault(_loosely(level), []).append(level)
-    if twins := next((same for same in alike.values() if len(same) > 1), None):
-        notify(f"{where}, {listed(twins)} are different categories. Check the spelling.")
-    return pd.Categorical.from_codes(levels.codes[codes], dtype=levels.dtype, validate=False)
-
-
-def _is_dated(cells: Any) -> bool:
-    return pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type)
-
-
-def _loosely(text: str) -> str:
-    return typeless(re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", fold(text).rstrip(".") or text))
-
-
-def _notice_gaps(grid: Grid, column: int, gaps: Any, what: str) -> None:
-    rows = np.flatnonzero(gaps)
-    cells = grid.columns[column].take(rows).to_pylist() if len(rows) else []
-    marked = [i for i, cell in enumerate(cells) if str(cell or "") not in ("", "NA", "NaN", "nan")]
-    if marked:
-        notify(
-            f"{grid.where(rows[marked[0]])}: read {shown(cells[marked[0]])} in "
-            f"{shown(grid.names[column])} as a missing {what} ({len(marked):,} in all)."
-        )
+def _note_categories(cells: Cells, reason: str) -> None:
+    remedy = cells.overruling("number")
+    notify(f"{shown(cells.name)} {reason}. It is read as categories, which have no order.{remedy}")

@@ -9,19 +9,24 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 from charset_normalizer import from_bytes
 
 from dagnorm.errors import DagnormError, notify
-from dagnorm.tables.grid import MAX_CELLS, Grid, assemble, head_of
+from dagnorm.tables.cells import USUAL_GAPS
+from dagnorm.tables.grid import MAX_CELLS, Converted, Grid, assemble, head_of
 from dagnorm.tables.header import NumberedRow, fitness
+from dagnorm.tables.numbers import shown_mark
 from dagnorm.wording import argument
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_LARGE = 2**20  # bytes
 
 
 class _QuoteError(DagnormError):
@@ -35,15 +40,10 @@ def read_delimited(grid: Grid, data: bytes, expected: Sequence[str]) -> Grid:
     ways = [replace(grid, separator=it) for it in (told[1].decode() if told else ",;\t| ")]
     grid = max(ways, key=lambda way: _fitness(way, data, expected))
 
-    def at_once(line: int, width: int) -> Sequence[Any] | None:
-        if len(data) > MAX_CELLS:  # a cell takes a byte at least, and counting lines is slow
-            grid.check_size(data.count(b"\n") - line, width)
-        return _by_arrow(data, grid.separator, line, width)
-
     # The strict reader would take a space after a closing quote for a stray quote.
     strict = grid.separator == " " or b'"' not in data or not re.search(rb'" +[,;\t|\r\n]', data)
     try:
-        return assemble(grid, _rows(grid, data, strict=strict), expected, at_once)
+        return assemble(grid, _rows(grid, data, strict=strict), expected, partial(_at_once, data))
     except _QuoteError:
         if grid.separator != "\t":
             raise
@@ -54,7 +54,7 @@ def read_delimited(grid: Grid, data: bytes, expected: Sequence[str]) -> Grid:
 def _as_utf8(file: str, data: bytes, encoding: str | None) -> bytes:
     remedy = f"Save it as CSV in UTF-8, or pass {argument('encoding', 'NAME')}."
     matches = () if encoding else from_bytes(data, threshold=1, cp_isolation=_ENCODINGS)
-    # The library's ranking would take a lone minus sign in UTF-8 for three Windows letters.
+    # Valid UTF-8 is UTF-8. The library's own ranking can take one rare sign for three letters.
     found = encoding or max((it.encoding for it in matches), key="utf_8".__eq__, default="utf-8")
     try:
         text = data if found == "utf_8" else data.decode(found).encode()
@@ -74,28 +74,54 @@ def _fitness(grid: Grid, data: bytes, expected: Sequence[str]) -> tuple[float, .
     return (0, -1)
 
 
-def _by_arrow(data: bytes, separator: str | None, line: int, width: int) -> Sequence[Any] | None:
-    """Split the rest at once, if each line is one full row and any quotes enclose whole cells."""
+def _at_once(data: bytes, grid: Grid, head: list[NumberedRow]) -> Grid | None:
+    """Let Arrow split the rows, if each line is one full row and any quotes enclose whole cells.
+
+    Columns that start as plain decimal numbers are converted on the way, which is much quicker.
+    """
+    first, width, separator = head[0][0], len(grid.names), grid.separator
+    if len(data) > MAX_CELLS:  # a cell takes a byte at least, and counting lines is slow
+        grid.check_size(data.count(b"\n") - first, width)
     cell = rf'(?:"(?:[^"\r\n]|"")*"|[^"\r\n{separator}]*)'
-    if separator == " " or width == 1 or (b'"' in data and not _is_all(data, cell, separator)):
+    simple = rf"^(?:{cell}[\r\n{separator}])*{cell}$"
+    if separator == " " or width == 1:
         return None
-    names = list(map(str, range(width)))
-    with suppress(pa.ArrowInvalid):
+    if b'"' in data and not pc.match_substring_regex(data, simple).as_py():
+        return None
+
+    def split(types: dict[int, Any], mark: str = ".") -> list[Any]:
         return arrow_csv.read_csv(
             pa.BufferReader(data),
-            arrow_csv.ReadOptions(column_names=names, skip_rows=line - 1, block_size=2**24),
+            arrow_csv.ReadOptions(
+                column_names=list(map(str, range(width))), skip_rows=first - 1, block_size=2**23
+            ),
             arrow_csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
-            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            arrow_csv.ConvertOptions(
+                column_types={str(j): kind for j, kind in types.items()},
+                include_columns=list(map(str, types)),
+                null_values=USUAL_GAPS,
+                decimal_point=mark,
+            ),
         ).columns
+
+    def as_text(name: str, lines: Any) -> Any:
+        return split({grid.names.index(name): pa.string()})[0].take(lines - first)
+
+    rows = [cells for _, cells in head if len(cells) == width]
+    marks = [shown_mark(texts) for texts in zip(*rows, strict=True)] if len(data) > _LARGE else []
+    mark = grid.options.decimal or next(filter(None, marks), ".")
+    # The first column stays text, so that a row of NA is not taken for an empty one.
+    plain = {j for j, it in enumerate(marks) if it == mark and j and grid.names[j]}
+    for numeric in [plain, set()] if plain and len(set(grid.names)) == width else [set()]:
+        with suppress(pa.ArrowInvalid):
+            types = {j: pa.float64() if j in numeric else pa.string() for j in range(width)}
+            lines = first + np.arange(len((columns := split(types, mark))[0]))
+            return replace(grid, columns=columns, lines=lines, converted=Converted(mark, as_text))
     return None
 
 
-def _is_all(data: bytes, cell: str, separator: str | None) -> bool:
-    return pc.match_substring_regex(data, rf"^(?:{cell}[\r\n{separator}])*{cell}$").as_py()
-
-
 def _rows(grid: Grid, data: bytes, **dialect: Any) -> Iterator[NumberedRow]:
-    """Yield any text's rows. Spaces part cells as a run does, and tabs count among them."""
+    """Yield the rows one by one. Where spaces part the cells, so does a run of spaces and tabs."""
     separator, line = grid.separator or ",", 1
     lines: Iterator[str] = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
     if separator == " ":
@@ -115,6 +141,6 @@ def _rows(grid: Grid, data: bytes, **dialect: Any) -> Iterator[NumberedRow]:
 
 
 def _swallows(cells: list[str], separator: str) -> bool:
-    """A stray quote makes one valid cell of all the rows up to the next, or to the end."""
+    """Whether a cell holds whole rows, as it does from a stray quote up to the next quote."""
     counts = {line.count(separator) for line in separator.join(cells).splitlines()}
     return len(counts) == 1 and min(counts) >= max(len(cells) - 1, 1)

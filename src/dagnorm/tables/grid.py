@@ -3,68 +3,71 @@
 from __future__ import annotations
 
 import re
-import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dagnorm.errors import DagnormError, notify, suggestion
+from dagnorm.tables.cells import Cells, Source, fold
 from dagnorm.tables.header import (
     NumberedRow,
     find_header,
-    fold,
     has_row_names,
     is_data,
     is_remark,
     names_in,
 )
+from dagnorm.tables.numbers import parse_with
+from dagnorm.tables.options import Options
 from dagnorm.wording import argument, listed, shown
 
 MAX_CELLS = 100_000_000
 MAX_COLUMNS = 20_000
 
 _MOST_NOTES = 30
-_UNSEEN = str.maketrans("\u00a0\u2007\u2009\u202f", "    ", "\u200b\u200e\u200f\ufeff")
 
 
-@dataclass(frozen=True)
-class Options:
-    """What a user may say about a file that does not show it. `read_table` describes each."""
+class Converted(NamedTuple):
+    """For columns of a text file that were made floats early: their decimal mark and their text."""
 
-    header: bool | None = None
-    decimal: str | None = None
-    dayfirst: bool | None = None
-    encoding: str | None = None
-    sheet: str | None = None
-    max_columns: int = MAX_COLUMNS
-
-    def __post_init__(self) -> None:
-        if self.decimal not in (None, ".", ","):
-            raise DagnormError(f"{argument('decimal')} must be '.' or ',', not {self.decimal!r}.")
+    mark: str
+    as_text: Callable[[str, Any], Any]
+    """Returns a column, by name, on the given lines."""
 
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """Arrow columns, of text unless the format has types. Only text has a ``separator``."""
+    """A file's table as Arrow columns, which are text unless the format has types.
+
+    Attributes:
+        lines: The line of the file on which each row starts.
+        categorical: The columns that the file itself marks as categories.
+        comments: The rows that start with ``#``, which are no part of the table.
+    """
 
     file: str
     options: Options
+    max_columns: int = MAX_COLUMNS
+    source: Source = "text"
     separator: str | None = None
     names: Sequence[str] = ()
     columns: Sequence[Any] = ()
     lines: Any = ()
+    categorical: Collection[str] = ()
+    converted: Converted | None = None
     comments: list[NumberedRow] = field(default_factory=list)
-    _last: dict[int, Any] = field(init=False, default_factory=dict)
 
     def check_size(self, rows: int, columns: int) -> None:
         limits = (
-            (columns, self.options.max_columns, "columns"),
+            (columns, self.max_columns, "columns"),
             (rows * columns, MAX_CELLS, "cells"),
         )
         for size, most, what in limits:
@@ -80,52 +83,68 @@ class Grid:
     def where(self, row: int) -> str:
         return self.place(self.lines[row])
 
-    def row(self, row: int) -> list[Any]:
-        return [column[row].as_py() for column in self.columns]
+    def row(self, row: int) -> list[str]:
+        cells = (column[row].as_py() for column in self.columns)
+        return ["" if cell is None else str(cell) for cell in cells]
 
     def select(self, rows: slice | NDArray[np.bool_]) -> Grid:
         columns = [c[rows] if isinstance(rows, slice) else c.filter(rows) for c in self.columns]
         return replace(self, columns=columns, lines=self.lines[rows])
 
-    def top(self, column: int, rows: int) -> Grid:
-        cells, lines = self.columns[column][:rows], self.lines[:rows]
-        return replace(self, names=[self.names[column]], columns=[cells], lines=lines)
+    def on_lines(self, lines: Any) -> Grid:
+        return self if len(lines) == len(self.lines) else self.select(np.isin(self.lines, lines))
 
-    def distinct(self, column: int) -> tuple[NDArray[np.int64], list[str]]:
-        """Return each cell's position among the column's distinct texts, and those texts."""
-        if column not in self._last:
-            cells = self.columns[column].dictionary_encode().combine_chunks()
-            texts = pc.utf8_trim_whitespace(cells.dictionary.cast("large_string")).to_pylist()
-            codes = cells.indices.cast("int64").fill_null(len(texts)).to_numpy()
-            self._last.clear()  # columns are read one at a time
-            self._last[column] = codes, [*map(tidy, texts), *[""] * bool(cells.null_count)]
-        return self._last[column]
+    def cells(self, column: int, *, can_overrule: bool = False) -> Cells:
+        name = self.names[column]
+        early = self.converted if self.columns[column].type == pa.float64() else None
+        return Cells(
+            name,
+            self.columns[column],
+            self.source,
+            self.where,
+            self.options,
+            declared="category" if name in self.categorical else None,
+            can_overrule=can_overrule,
+            separator=self.separator,
+            marks_elsewhere=lambda: self._decimal_marks,
+            mark=early.mark if early else None,
+            as_text=partial(early.as_text, name, self.lines) if early else None,
+        )
 
-    def texts(self, column: int) -> list[str]:
-        codes, texts = self.distinct(column)
-        return np.array(texts, object)[codes].tolist()
-
-    def verbatim(self, column: int) -> list[str]:
-        return self.columns[column].cast("large_string").fill_null("").to_pylist()
+    def series(self, name: str) -> pd.Series:
+        """Return a column as text, with each row's line as the index."""
+        cells = self.cells(self.find(name))
+        return pd.Series(cells.texts(), pd.Index(self.lines, name="line"), name=cells.name)
 
     def find(self, name: str) -> int:
-        """Return a column's position: by its exact name, or else whatever its case and spacing."""
-        if self.names.count(name) == 1:
-            return self.names.index(name)
-        found = [j for j, ours in enumerate(self.names) if fold(ours) == fold(name)]
-        if len(found) > 1:
+        """Return the position of the one column that has this name."""
+        if len(found := self.find_all(name)) > 1:
             raise DagnormError(f"{self.file} has {len(found)} columns named {name!r}. Rename one.")
+        return found[0]
+
+    def find_all(self, name: str) -> list[int]:
+        """Find columns by their exact name, or else whatever its case and spacing."""
+        found = self._positions.get(name)
+        found = found or [j for j, ours in enumerate(self.names) if fold(ours) == fold(name)]
         if not found:
             raise DagnormError(
                 f"{self.file} has no column {name!r}.{suggestion(name, self.names)} "
                 f"Its columns are {listed(self.names, 12)}."
             )
-        return found[0]
+        return found
 
+    @cached_property
+    def _positions(self) -> dict[str, list[int]]:
+        positions: dict[str, list[int]] = {}
+        for j, name in enumerate(self.names):
+            positions.setdefault(name, []).append(j)
+        return positions
 
-def tidy(text: str) -> str:
-    """Remove the differences that no reader can see, such as a no-break space."""
-    return text if text.isascii() else unicodedata.normalize("NFC", text).translate(_UNSEEN).strip()
+    @cached_property
+    def _decimal_marks(self) -> set[str]:
+        """The decimal marks that the tops of the numeric columns show beyond doubt."""
+        tops = (parse_with(self.cells(j).top(1000), ".,") for j in range(len(self.names)))
+        return {top.mark for top in tops if top.mark and top.words.mean() < 0.1}
 
 
 def head_of(rows: Iterable[NumberedRow]) -> list[NumberedRow]:
@@ -143,17 +162,16 @@ def assemble(
     grid: Grid,
     rows: Iterator[NumberedRow],
     expected: Sequence[str],
-    at_once: Callable[[int, int], Sequence[Any] | None] = lambda line, width: None,
+    at_once: Callable[[Grid, list[NumberedRow]], Grid | None] = lambda grid, head: None,
 ) -> Grid:
-    """Fill a grid from rows. ``at_once`` may give the columns from a line on, and sooner."""
+    """Fill a grid from rows. ``at_once`` may do so sooner, given the first rows of data."""
     head = head_of(rows)
     grid, start = _named(grid, head, expected)
     short: dict[int, int] = {}
-    if head[start:] and (columns := at_once(head[start][0], len(grid.names))):
-        lines = head[start][0] + np.arange(len(columns[0]))
-    else:
+    if not head[start:] or (filled := at_once(grid, head[start:])) is None:
         columns, lines = _collect(grid, chain(head[start:], rows), short)
-    grid = replace(grid, columns=list(map(_trimmed, columns)), lines=lines)
+        filled = replace(grid, columns=columns, lines=lines)
+    grid = replace(filled, columns=list(map(_trimmed, filled.columns)))
     grid = _without_notes(_without_blanks(grid), short)
     if cut := [line for line in short if line <= grid.lines[-1]]:
         raise _misfit(grid, cut[0], short[cut[0]])
@@ -249,7 +267,9 @@ def _without_notes(grid: Grid, short: dict[int, int]) -> Grid:
 
 
 def _trimmed(cells: Any) -> Any:
-    """Copy only a column that has white space in it."""
+    """Trim the cells. Most columns hold no white space at all, and are then not copied."""
+    if cells.type == pa.float64():
+        return cells
     lowest = (
         np.frombuffer(part.buffers()[2] or b"", np.uint8).min(initial=99) for part in cells.chunks
     )
@@ -257,6 +277,8 @@ def _trimmed(cells: Any) -> Any:
 
 
 def _equal(cells: Any, text: str) -> NDArray[np.bool_]:
+    if cells.type == pa.float64():
+        return cells.is_null().to_numpy() & (text == "")
     return pc.equal(cells, text).to_numpy()
 
 

@@ -9,16 +9,13 @@ from statistics import median_low
 
 import numpy as np
 
+from dagnorm.tables.cells import fold
+
 NumberedRow = tuple[int, list[str]]
 """A line number, and the cells that begin on that line."""
 
 _NUMBER = re.compile(r"[-+$€£]?[.,]?\d(?:[\d.,]| \d{3}\b)*(?:[eE][-+]?\d+)?%?")
 _DATUM = re.compile(rf"{_NUMBER.pattern}|\d[-\d/.: TZ]+|NA|NaN|nan|\?")
-
-
-def fold(name: str) -> str:
-    """Return what is left of a name without its case, spacing and Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def is_remark(cells: Sequence[str]) -> bool:
@@ -52,14 +49,19 @@ def find_header(head: Sequence[NumberedRow], expected: Iterable[str]) -> tuple[i
 def fitness(
     head: Sequence[NumberedRow], expected: Sequence[str], by_spaces: bool
 ) -> tuple[float, ...]:
-    """Score one way to split a file: by the names that it yields, even rows, and whole cells."""
+    """Score one separator for a file. The highest score wins.
+
+    First come the expected names that it yields, then the share of rows that are as long as the
+    header, and then the cells that are whole numbers, less those with another separator in them.
+    """
     at, matches = find_header(head, expected)
     width = len(head[at][1]) + (unnamed := has_row_names(head[at:]))
     body = [cells for _, cells in head[at + 1 :] if cells]
     even = (1 + sum(len(cells) == width for cells in body)) / (1 + len(body))
-    if (by_spaces and even < 0.9) or (width < 2 and not matches):  # names and titles hold spaces
+    # Names and titles hold spaces too, so a split at spaces must fit nearly every row.
+    if (by_spaces and even < 0.9) or (width < 2 and not matches):
         return (0, -1)
-    even -= unnamed / 20 + at / 2000  # of two ways that fit, the one that needs no excuse
+    even -= unnamed / 20 + at / 2000  # prefer an early header without row names
     whole = sum(
         1 if _NUMBER.fullmatch(cell.strip()) else -(by_spaces or bool(re.search("[;|\t]", cell)))
         for cells in body

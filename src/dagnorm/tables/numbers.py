@@ -1,4 +1,4 @@
-"""Numbers as people write them, with the decimal mark told from the file and never guessed."""
+"""Numbers as people write them: with a decimal comma, a unit, or as a length of time."""
 
 from __future__ import annotations
 
@@ -6,31 +6,32 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from dagnorm.arrays import Floats
-from dagnorm.errors import DagnormError
-from dagnorm.tables.grid import Grid
+from dagnorm.arrays import Floats, Mask
+from dagnorm.errors import DagnormError, notify
+from dagnorm.tables.cells import Cells, cast_text, is_missing
+from dagnorm.tables.schema import Field
 from dagnorm.wording import argument, shown
 
-MISSING = {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", *"?.-–—"}
-EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-"""A number whose mark may be the decimal one or part the thousands."""
+EITHER_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+"""A number whose one mark may be the decimal mark or may part the thousands."""
 TRUTH = "true or false"
+DAYS = "days"
+"""The unit of durations, and of times of day, which are the time since midnight."""
 
+_RESCALED = "%", DAYS  # a bare number beside one of these could be on either scale
 _SIGNS = str.maketrans("−–’", "--'")
 _CURRENCY = r"(?:[A-Z]{0,2}\$|[€£¥₹₩₽₺₪])"
 _UNIT = r"(?![eE]$)(?:[^\W\d_]|°)(?:[^\W\d]|[/.°]){0,9}(?:(?<=m)[23])?"
-_PATTERNS = {
+_NUMBER = {
     mark: re.compile(
         rf"'?(?P<open>\()?(?P<sign>[+-])?(?:(?P<currency>{_CURRENCY}) ?(?P<inner>[+-])?)?"
         rf"(?P<whole>[1-9]\d{{0,2}}(?P<group>[{other} '])(?:\d{{3}}(?P=group))*\d{{3}}"
@@ -40,134 +41,212 @@ _PATTERNS = {
     )
     for mark, other in (".,", ",.")
 }
-_GAPS = pa.array(["", "NA"])
+_CLOCK = re.compile(
+    r"(?:(?P<days>-?\d{1,9}) days?,? ?\+?|(?P<minus>-))?"
+    r"(?:(?:(?P<hours>\d{1,9}):(?=\d\d(?::|$| ?[ap])))?(?P<minutes>[0-5]?\d)"
+    r"(?::(?P<seconds>[0-5]\d(?:[.,]\d+)?))?(?: ?(?P<half>[ap])\.?m\.?)?)?",
+    re.IGNORECASE,
+)
+_ISO_DURATION = re.compile(r"P(?=.*\d)(?:(\d+)D)?(?:T(?:(\d+)H)?(?:(\d+)M)?(?:(\d+\.?\d*)S)?)?")
 _SAMPLE = 1000
-_MARKS: WeakKeyDictionary[Grid, set[str]] = WeakKeyDictionary()  # or a wide file takes columns²
 
 
 @dataclass(frozen=True, eq=False)
 class Numbers:
-    """A column read as numbers. ``values`` is NaN where a cell is missing or one of ``words``."""
+    """A column parsed as numbers.
+
+    Attributes:
+        values: NaN where a cell is missing or is one of ``words``.
+        words: The cells that are neither missing nor a number in the column's ``unit``.
+        mark: The decimal mark, if it is known.
+        doubt: If it is not, the first text whose value depends on it.
+        other_units: How many of the ``words`` are numbers in another unit.
+    """
 
     values: Floats
-    words: NDArray[np.bool_]
+    words: Mask
     unit: str = ""
     mark: str | None = None
-    """The decimal mark, if the column shows it."""
     doubt: str | None = None
-    """If it does not, the first cell whose value depends on the mark."""
+    other_units: int = 0
 
 
-def read_numbers(grid: Grid, column: int) -> Numbers:
-    """Read a column. ``doubt`` stays set only if nothing in the file tells the decimal mark."""
-    numbers = _read(grid, column, grid.options.decimal or ".,")
-    if numbers.doubt is None:
-        return numbers
-    if grid not in _MARKS:
-        samples = (_read(grid.top(j, _SAMPLE), 0, ".,") for j in range(len(grid.names)))
-        _MARKS[grid] = {it.mark for it in samples if it.mark and it.words.mean() < 0.1}
-    marks = _MARKS[grid] or ({"."} if grid.separator == "," and "," not in numbers.doubt else ())
-    return _read(grid, column, "".join(marks)) if len(marks) == 1 else numbers
-
-
-def certain(grid: Grid, column: int, numbers: Numbers, remedy: str = "") -> Floats:
-    """Return the values of a column that must be numeric, or name the first cell that is not."""
-    name, cells = shown(grid.names[column]), grid.columns[column]
+def read_numbers(cells: Cells, numbers: Numbers, expected: Field) -> tuple[Floats, Field]:
+    """Return the values of a column that must be numbers, or name the first cell that is not."""
     if numbers.words.any():
-        row, others = int(numbers.words.argmax()), int(numbers.words.sum()) - 1
-        remedy = remedy if row else f", if it is a row of units{remedy}"
-        raise DagnormError(
-            f"{grid.where(row)}: {shown(cells[row])} in the numeric column {name} is not a finite "
-            f"number like the others{f' (nor are {others:,} more cells)' * bool(others)}. "
-            f"Correct it, empty it or delete the row{remedy}."
+        others = int(numbers.words.sum()) - 1
+        raise cells.refusal(
+            numbers.words,
+            f"is not a finite number{f' in {numbers.unit!r}' * (numbers.unit not in ('', TRUTH))}"
+            f"{f' (nor are {others:,} more cells)' * bool(others)}. Correct it, empty it or delete "
+            f"the row{', if it is a row of units' * bool(numbers.words[0])}."
+            + cells.overruling("category"),
+            "the numeric column ",
         )
-    if (cell := numbers.doubt) is not None:
-        raise DagnormError(
-            f"{grid.where(grid.texts(column).index(cell))}: {shown(cell)} in the column {name} is "
-            f"ambiguous: it is {_parse(cell, '.')[0]:g} with {argument('decimal', '.')} and "
-            f"{_parse(cell, ',')[0]:g} with {argument('decimal', ',')} instead. Say which."
+    if (text := numbers.doubt) is not None:
+        point, comma = (f"{_parse(text, mark)[0]:g}" for mark in ".,")
+        raise cells.refusal(
+            np.array(cells.texts()) == text,
+            f"is ambiguous: it may be {point} or {comma}. "
+            + cells.remedy(
+                f"Say which with {argument('decimal', '.')} or {argument('decimal', ',')}.",
+                "Convert the column to numbers.",
+            ),
         )
-    return numbers.values
+    gaps, unit = np.isnan(numbers.values), "" if numbers.unit == TRUTH else numbers.unit
+    if not gaps.all():
+        check_unit(cells, ~gaps, unit, expected.unit)
+    if unit and unit != expected.unit and not pa.types.is_duration(cells.values.type):
+        how = {"%": "as fractions, 50% as 0.5", DAYS: "in days, 6:00 as 0.25"}
+        notify(f"Read the numbers in {shown(cells.name)} {how.get(unit, f'without {unit!r}')}.")
+    cells.note_gaps(gaps, "number")
+    return numbers.values, Field(cells.name, "number", unit or expected.unit or "", numbers.mark)
 
 
-def _read(grid: Grid, column: int, marks: str) -> Numbers:
-    cells = grid.columns[column]
-    if re.match("u?int|float|double|decimal|bool|null", str(cells.type)):
-        return _finite(cells, TRUTH * pa.types.is_boolean(cells.type))
-    for mark in marks if cells.type in (pa.string(), pa.large_string()) else "":
-        with suppress(pa.ArrowInvalid):
-            parts = [cells[:_SAMPLE], cells] if len(cells) > _SAMPLE else [cells]
-            values = [_bare(part, mark) for part in parts][-1]  # the whole is slow to fail
-            marked = (str(cell) for it in parts for cell in it.filter(pc.match_substring(it, mark)))
-            first = next(marked, None)
-            if first and marks != mark and all(map(EITHER_WAY.fullmatch, chain([first], marked))):
-                return _finite(values, doubt=first)
-            return _finite(values, mark=first and mark)
-    return _written(*grid.distinct(column), marks)
+def check_unit(cells: Cells, filled: Mask, found: str, expected: str | None) -> None:
+    """Refuse numbers in another unit than the model's.
+
+    A unit that changes no value may be left off, and a currency sign may be added. A number that
+    is not text is taken to be on the model's scale already, as a spreadsheet's 50% is 0.5.
+    """
+    left_off = not found and (expected not in _RESCALED or cells.source != "text")
+    if expected in (None, found) or left_off or (not expected and re.fullmatch(_CURRENCY, found)):
+        return
+    new, old = (f"in {unit!r}" if unit else "without a unit" for unit in (found, expected))
+    raise DagnormError(
+        f"{cells.where(int(filled.argmax()))}: {shown(cells.name)} is {new}, but the model was "
+        f"fitted on numbers {old}. Convert the column, and write it as in the training table."
+    )
 
 
-def _bare(cells: Any, mark: str) -> Any:
-    """Cast a column of plain numbers at once."""
-    if mark == ",":  # on the bytes, which is ten times sooner than Arrow's replace
-        cells = cells.combine_chunks()
-        *places, letters = cells.buffers()
-        letters = pa.py_buffer(letters.to_pybytes().translate(bytes.maketrans(b",.", b".!")))
-        cells = pa.Array.from_buffers(
-            cells.type, len(cells), [*places, letters], offset=cells.offset
-        )
-    if (pc.min(pc.binary_length(cells)).as_py() or 0) <= 2:
-        cells = pc.if_else(pc.is_in(cells, _GAPS), None, cells)
-    return cells.cast("float64")
+def parse_numbers(cells: Cells, usual_mark: str | None = None) -> Numbers:
+    """Parse a column with the decimal mark that is given, or that its own cells show.
+
+    Where they do not, the file's other columns decide, then ``usual_mark``, and then the habit
+    of comma-separated files and of Python to use a point.
+    """
+    numbers = parse_with(cells, cells.options.decimal or ".,")
+    if numbers.doubt is None:
+        return replace(numbers, mark=cells.options.decimal or numbers.mark)
+    by_habit = (cells.separator == "," or cells.source == "frame") and "," not in numbers.doubt
+    marks = "".join(cells.marks_elsewhere()) or usual_mark or "." * by_habit
+    return replace(parse_with(cells, marks), mark=marks) if len(marks) == 1 else numbers
 
 
-def _finite(cells: Any, unit: str = "", mark: str | None = None, doubt: Any = None) -> Numbers:
-    values = cells.cast("float64", safe=False).to_numpy(zero_copy_only=False)
+def parse_with(cells: Cells, marks: str) -> Numbers:
+    """Parse a column with whichever of the decimal ``marks`` reads the most cells."""
+    values = cells.values
+    if pa.types.is_duration(values.type):
+        return _finite(values.to_numpy() / np.timedelta64(1, "D"), DAYS)
+    if re.match("u?int|halffloat|float|double|decimal|bool|null", str(values.type)):
+        floats = _joined(values.cast("float64", safe=False))
+        return _finite(floats, TRUTH * pa.types.is_boolean(values.type), cells.mark)
+    if cells.is_text and (plain := _plain(values, marks)):
+        return plain
+    codes, texts = cells.distinct
+    found = _plain(pa.chunked_array([texts], "large_string"), marks)
+    found = found or _written(texts, np.bincount(codes, minlength=len(texts)), marks)
+    return replace(found, values=found.values[codes], words=found.words[codes])
+
+
+def shown_mark(texts: Sequence[str]) -> str | None:
+    """Return the decimal mark, if these are bare numbers that show it beyond doubt."""
+    numbers = _plain(pa.chunked_array([texts], "large_string"), ".,")
+    return numbers.mark if numbers and (numbers.values % 1 > 0).any() else None
+
+
+def clock_days(text: str) -> float:
+    """Return ``13:44``, ``1:44 PM``, ``2 days, 1:30:00`` or ``PT90M`` in days, or NaN."""
+    if iso := _ISO_DURATION.fullmatch(text):
+        days, hours, minutes, seconds = map(float, iso.groups("0"))
+        return days + (3600 * hours + 60 * minutes + seconds) / 86400
+    if not (match := _CLOCK.fullmatch(text)) or not (":" in text or text.endswith(("day", "days"))):
+        return math.nan
+    days, hours, minutes, seconds = (
+        float((match[part] or "0").replace(",", "."))
+        for part in ("days", "hours", "minutes", "seconds")
+    )
+    if match["half"]:
+        hours = hours % 12 + 12 * (match["half"] in "pP") if hours <= 12 else math.nan
+    return days + (-1 if match["minus"] else 1) * (3600 * hours + 60 * minutes + seconds) / 86400
+
+
+def _finite(values: Floats, unit: str = "", mark: str | None = None, doubt: Any = None) -> Numbers:
     words = np.isinf(values)
-    values = np.require(values, requirements="W")
-    values[words] = np.nan
+    values = np.where(words, np.nan, values) if words.any() else values
     return Numbers(values, words, unit, mark, doubt)
 
 
-def _written(codes: NDArray[np.int64], texts: list[str], marks: str) -> Numbers:
-    """Read each distinct text with each mark, and keep the mark that reads the most cells."""
-    missing = np.array([len(text) < 5 and text.lower() in MISSING for text in texts], bool)
-    if all(text.lower() in {"true", "false"} or text.lower() in MISSING for text in texts):
+def _plain(texts: Any, marks: str) -> Numbers | None:
+    """Cast a column at once, if it is bare numbers and gaps. This is only the quick way."""
+    for mark in marks:
+        if (floats := cast_text(_with_points(texts, mark), "float64")) is None:
+            continue
+        parts = texts[:_SAMPLE], texts
+        marked = (str(cell) for it in parts for cell in it.filter(pc.match_substring(it, mark)))
+        marked = (text for text in marked if any(map(str.isdigit, text)))
+        first = next(marked, None)
+        if first and marks != mark and all(map(EITHER_MARK.fullmatch, chain([first], marked))):
+            return _finite(_joined(floats), doubt=first)
+        return _finite(_joined(floats), mark=first and mark)
+    return None
+
+
+def _joined(floats: Any) -> Floats:
+    """Return the chunks as one array, with at most one copy. Arrow's own would be read-only."""
+    parts = [part.to_numpy(zero_copy_only=False) for part in floats.chunks]
+    return parts[0] if len(parts) == 1 else np.concatenate([[], *parts])
+
+
+def _with_points(texts: Any, mark: str) -> Any:
+    """Make decimal commas points, and spoil the points. Arrow's own replace is ten times slower."""
+    if mark == ".":
+        return texts
+    table, parts = bytes.maketrans(b",.", b".!"), []
+    for part in texts.chunks:
+        *places, letters = part.buffers()
+        buffers = [*places, pa.py_buffer(bytes(letters or b"").translate(table))]
+        parts.append(pa.Array.from_buffers(part.type, len(part), buffers, offset=part.offset))
+    return pa.chunked_array(parts, texts.type)
+
+
+def _written(texts: list[str], counts: Any, marks: str) -> Numbers:
+    """Parse each distinct text with each mark, given how many cells hold it."""
+    missing = is_missing(texts)
+    if all(text.lower() in ("true", "false") for text in np.array(texts, object)[~missing]):
         truths = np.where(missing, np.nan, [text.lower() == "true" for text in texts])
-        return Numbers(truths[codes], np.zeros(len(codes), bool), TRUTH)
+        return Numbers(truths, np.zeros(len(texts), bool), TRUTH)
     if not any(math.isfinite(_parse(text, m)[0]) for text in texts[:_SAMPLE] for m in marks):
-        return Numbers(np.full(len(codes), np.nan), ~missing[codes])
-    readings = {mark: [_parse(text, mark) for text in texts] for mark in marks}
-    values = {mark: np.array([value for value, _ in readings[mark]]) for mark in marks}
-    first, last = (np.isfinite(values[marks[i]]) for i in (0, -1))
-    mark = marks[0] if first[codes].sum() >= last[codes].sum() else marks[-1]
-    differ = first & (values[marks[0]] != values[marks[-1]])
-    settled = (first != last).any()
-    read, units = np.isfinite(values[mark]), np.array([unit for _, unit in readings[mark]])
-    unit = _unit(Counter(units[read].tolist()), (read | missing).all())
-    # A currency may be left off, but 5 beside 5% could mean either.
-    words = ~missing & ~(read & ((units == unit) | ((units == "") & (unit != "%"))))
+        return Numbers(np.full(len(texts), np.nan), ~missing)
+    parsed = {mark: [_parse(text, mark) for text in texts] for mark in marks}
+    values = {mark: np.array([value for value, _ in parsed[mark]]) for mark in marks}
+    first, last = np.isfinite(values[marks[0]]), np.isfinite(values[marks[-1]])
+    mark = marks[0] if counts[first].sum() >= counts[last].sum() else marks[-1]
+    differ, settled = first & (values[marks[0]] != values[marks[-1]]), (first != last).any()
     doubt = texts[differ.argmax()] if differ.any() and not settled else None
-    numbers = np.where(words, np.nan, values[mark])[codes]
-    return Numbers(numbers, words[codes], unit, mark if settled else None, doubt)
 
-
-def _unit(counts: Counter[str], all_read: bool) -> str:
-    """Return the unit that every cell has, or else the commonest currency or percent sign."""
-    if len(counts) == 1 and all_read:
-        return next(iter(counts))
-    signs = (unit for unit, _ in counts.most_common() if re.fullmatch(f"%|{_CURRENCY}", unit))
-    return next((unit for unit in signs if unit != "%" or counts["%"] >= counts[""]), "")
+    read, units = np.isfinite(values[mark]), np.array([unit for _, unit in parsed[mark]])
+    common = [unit for unit, _ in Counter(units[read].tolist()).most_common()]
+    currency = next((unit for unit in common if re.fullmatch(_CURRENCY, unit)), "")
+    unit = common[0] or currency
+    fits = read & ((units == unit) | ((units == "") & (unit == currency)))
+    if unit == DAYS and any(re.fullmatch(r"\d+:\d\d:.*\d", text) for text in texts):
+        # Beside 1:02:03, 59:30 is minutes and seconds, and 13:44 may be hours and minutes.
+        fits &= [not re.fullmatch(r"\d+:\d\d", text) for text in texts]
+    numbers, others = np.where(fits, values[mark], np.nan), int(counts[read & ~fits].sum())
+    return Numbers(numbers, ~missing & ~fits, unit, mark if settled else None, doubt, others)
 
 
 def _parse(text: str, mark: str) -> tuple[float, str]:
     """Return a cell's value, or NaN, and its unit."""
     text = text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_SIGNS)
-    if not (match := _PATTERNS[mark].fullmatch(text)):
-        return math.nan, ""
+    if not (match := _NUMBER[mark].fullmatch(text := text.strip())):
+        return clock_days(text), DAYS
     part = match.groupdict("")
     signs = part["open"] + part["sign"] + part["inner"] + part["trailing"]
     if len(signs) > 1 or not (part["whole"] or part["fraction"]):
         return math.nan, ""
-    whole = re.sub(r"\D", "", part["whole"]) if not part["whole"].isdecimal() else part["whole"]
+    whole = part["whole"] if part["whole"].isdecimal() else re.sub(r"\D", "", part["whole"])
     value = float(f"{whole}.{part['fraction']}{part['exponent']}") / (100 if "%" in text else 1)
-    return -value if signs not in ("", "+") else value, part["currency"] + part["unit"]
+    unit = DAYS if part["unit"] == "day" else part["currency"] + part["unit"]
+    return -value if signs not in ("", "+") else value, unit

@@ -1,13 +1,9 @@
-"""From a file to a grid. The contents tell the format, for files are often misnamed."""
+"""From a file to a grid. The contents tell the format, since files are often misnamed."""
 
 from __future__ import annotations
 
-import bz2
-import gzip
 import io
-import lzma
 import os
-import re
 import sys
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -17,46 +13,45 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from xopen import xopen
 
 from dagnorm.errors import DagnormError, first_line, import_extra, notify, suggestion
 from dagnorm.files.disk import PathLike, existing_file
+from dagnorm.tables.cells import fold
 from dagnorm.tables.delimited import read_delimited
-from dagnorm.tables.grid import Grid, Options, assemble, head_of
-from dagnorm.tables.header import NumberedRow, find_header, fold
-from dagnorm.tables.numbers import EITHER_WAY
+from dagnorm.tables.grid import MAX_COLUMNS, Grid, assemble, head_of
+from dagnorm.tables.header import NumberedRow, find_header
+from dagnorm.tables.numbers import EITHER_MARK
+from dagnorm.tables.options import Options
 from dagnorm.wording import argument, listed
 
 MAX_BYTES = 2**30
 
-_PACKED: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"BZh9": bz2, b"\xfd7zXZ": lzma}
-_FAILED = re.compile(rb'<c r="([A-Z]+)(\d+)"[^>]*t="e"[^>]*>(?:<f\b.*?)?<v>([^<]*)')
-_UNCOMPUTED = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f\b(?:[^>]*/>|[^<]*</f>)(?!<v>[^<])')
-
 
 def open_grid(
-    path: PathLike, expected: Sequence[str], options: Options, what: str = "table"
+    path: PathLike,
+    expected: Sequence[str],
+    options: Options,
+    what: str = "table",
+    max_columns: int = MAX_COLUMNS,
 ) -> Grid:
     """Return the table in a file, or on standard input for ``-``, that has the expected names."""
     piped = os.fspath(path) == "-"
-    grid = Grid("Standard input" if piped else str(path), options)
+    grid = Grid("Standard input" if piped else str(path), options, max_columns)
     if not piped and (os.path.isfile(path) or os.path.isdir(path) or not os.path.exists(path)):
         path = existing_file(path, what, max_bytes=MAX_BYTES)
-    with (
-        _reading(grid, what),
-        nullcontext(sys.stdin.buffer) if piped else open(path, "rb") as stream,
-    ):
-        data = stream.read(MAX_BYTES + 1)
-        for module in (module for magic, module in _PACKED.items() if data.startswith(magic)):
-            data = module.open(io.BytesIO(data)).read(MAX_BYTES + 1)
-    _check_bytes(grid, len(data))
+    with _reading(grid, what), nullcontext(sys.stdin.buffer) if piped else open(path, "rb") as file:
+        _check_bytes(grid, len(data := file.read(MAX_BYTES + 1)))
+        with xopen(io.BytesIO(data), "rb", threads=0) as unpacked:
+            _check_bytes(grid, len(data := unpacked.read(MAX_BYTES + 1)))
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         with _reading(grid, "workbook"):
-            return _workbook(grid, data, expected)
+            return _workbook(replace(grid, source="workbook"), data, expected)
     if options.sheet is not None:
         raise DagnormError(f"{grid.file} is not a workbook. Drop {argument('sheet')}.")
-    if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or b"\0" in data):
+    if data.startswith(b"PAR1") and b"\0" in data:  # a text may start with these letters too
         with _reading(grid, "Parquet file"):
-            return _parquet(grid, data)
+            return _parquet(replace(grid, source="parquet"), data)
     return read_delimited(grid, data, expected)
 
 
@@ -68,8 +63,8 @@ def _reading(grid: Grid, what: str) -> Iterator[None]:
         raise
     except BaseException as error:  # damage makes these libraries raise anything, even a panic
         raise DagnormError(
-            f"{grid.file} is not a whole {what} ({first_line(error)}). "
-            "Save it again, or as an unpacked CSV."
+            f"{grid.file} is not a whole {what}, or is past the limit of its reader "
+            f"({first_line(error)}). Save it again, or as an unpacked CSV."
         ) from None
 
 
@@ -85,19 +80,37 @@ def _parquet(grid: Grid, data: bytes) -> Grid:
 
     about = (file := ParquetFile(pa.BufferReader(data))).metadata
     grid.check_size(about.num_rows, about.num_columns)
-    _check_bytes(grid, sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups)))
-    table = file.read([name for name in file.schema_arrow.names if not name.startswith("__index_")])
+    groups = [about.row_group(i) for i in range(about.num_row_groups)]
+    fixed = sum(about.schema.column(j).length for j in range(about.num_columns))
+    _check_bytes(grid, max(sum(it.total_byte_size for it in groups), fixed * about.num_rows))
+    fields = [field for field in file.schema_arrow if not field.name.startswith("__index_")]
+    if nested := [field.name for field in fields if pa.types.is_nested(field.type)]:
+        notify(f"{grid.file}: left out {listed(nested)}, whose cells are lists or records.")
+    fields = [field for field in fields if field.name not in nested]
+
+    # A text that the file stores once must stay one text, or a small file could fill the memory.
+    chunks = [group.column(j) for group in groups for j in range(about.num_columns)]
+    shared = {it.path_in_schema for it in chunks if it.has_dictionary_page}
+    shared -= {it.path_in_schema for it in chunks if "DELTA" in str(it.encodings)}
+    file = ParquetFile(pa.BufferReader(data), metadata=about, read_dictionary=sorted(shared))
+    table = file.read([field.name for field in fields])
     table.validate(full=True)
-    columns = list(map(_simple, table.columns))
-    names = [name.strip() for name in table.column_names]
-    return replace(grid, names=names, columns=columns, lines=np.arange(1, table.num_rows + 1))
+    return replace(
+        grid,
+        names=[name.strip() for name in table.column_names],
+        columns=list(map(_simple, table.columns)),
+        lines=np.arange(1, table.num_rows + 1),
+        categorical={field.name.strip() for field in fields if pa.types.is_dictionary(field.type)},
+    )
 
 
 def _simple(cells: Any) -> Any:
-    """Leave numbers, dates, categories and text. A duration is in days, as in a frame."""
-    if pa.types.is_duration(cells.type):
-        return pa.chunked_array([cells.to_numpy() / np.timedelta64(1, "D")])
-    if re.search("null|view|list|binary|struct|map|extension", str(cells.type)):
+    """Leave numbers, times and text as they are, and write any other type as text."""
+    if pa.types.is_dictionary(cells.type):
+        coded = cells.combine_chunks()
+        levels = _simple(pa.chunked_array([coded.dictionary])).combine_chunks()
+        return pa.chunked_array([pa.DictionaryArray.from_arrays(coded.indices, levels)])
+    if any(word in str(cells.type) for word in ("null", "view", "binary", "extension")):
         texts = [None if cell is None else str(cell) for cell in cells.to_pylist()]
         return pa.chunked_array([texts], "large_string")
     return cells
@@ -105,55 +118,42 @@ def _simple(cells: Any) -> Any:
 
 def _workbook(grid: Grid, data: bytes, expected: Sequence[str]) -> Grid:
     calamine = import_extra("python_calamine", extra="tables", feature="Reading a workbook")
-    parts = {}
     if data.startswith(b"PK"):
-        archive = zipfile.ZipFile(io.BytesIO(data))
-        _check_bytes(grid, sum(member.file_size for member in archive.infolist()))
-        parts = {name: archive.read(name) for name in archive.namelist() if "worksheets/s" in name}
-    for xml in parts.values():  # calamine fills the whole rectangle, out to any stray cell
-        far = re.findall(rb'<c r="([A-Z]{2,3})\d+"[^>]*[^/]>', xml)
-        last = re.match(rb'<row r="(\d+)', xml[xml.rfind(b"<row ", 0, xml.rfind(b"</c>")) :])
-        grid.check_size(int(last[1]) if last else 0, max(map(_column, {*far, b"A"})))
+        members = zipfile.ZipFile(io.BytesIO(data)).infolist()
+        _check_bytes(grid, sum(member.file_size for member in members))
     book = calamine.load_workbook(io.BytesIO(data))
-    titles, name = book.sheet_names, grid.options.sheet
+    sheets = [it for it in book.sheets_metadata if it.typ == calamine.SheetTypeEnum.WorkSheet]
+    titles, name = [sheet.name for sheet in sheets], grid.options.sheet
 
-    def merit(index: int) -> tuple[int, bool, bool]:
-        head = head_of(_sheet_rows(book.get_sheet_by_index(index), b"")) or [(1, [])]
+    def merit(sheet: Any) -> tuple[int, bool, bool]:
+        head = head_of(_sheet_rows(grid, book.get_sheet_by_name(sheet.name), 200)) or [(1, [])]
         at, matches = find_header(head, expected)
-        visible = book.sheets_metadata[index].visible == calamine.SheetVisibleEnum.Visible
-        return matches, visible, len(head) > at + 1 and len(head[at][1]) > 1
+        is_table = len(head) > at + 1 and len(head[at][1]) > 1
+        return matches, sheet.visible == calamine.SheetVisibleEnum.Visible, is_table
 
     if name is not None and fold(name) not in map(fold, titles):
         hint = suggestion(name, titles)
         raise DagnormError(f"{grid.file} has no sheet {name!r}.{hint} It has {listed(titles)}.")
-    index = 0 if name is None else list(map(fold, titles)).index(fold(name))
+    title = next(title for title in titles if name is None or fold(title) == fold(name))
     if name is None and len(titles) > 1:
-        index, other = max(range(len(titles)), key=merit), f"{argument('sheet')} picks another"
-        notify(f"{grid.file}: read the sheet {titles[index]!r} of {listed(titles)}; {other}.")
-    xml = parts.get(f"xl/worksheets/sheet{index + 1}.xml", b"")
-    if formula := _UNCOMPUTED.search(xml):
-        raise DagnormError(
-            f"{grid.file}: the formula in cell {formula[1].decode()} has no saved value. Open the "
-            "workbook in a spreadsheet program and save it again."
-        )
-    return assemble(grid, _sheet_rows(book.get_sheet_by_index(index), xml), expected)
+        title, other = max(sheets, key=merit).name, f"{argument('sheet')} picks another"
+        notify(f"{grid.file}: read the sheet {title!r} of {listed(titles)}; {other}.")
+    return assemble(grid, _sheet_rows(grid, book.get_sheet_by_name(title)), expected)
 
 
-def _sheet_rows(sheet: Any, xml: bytes) -> Iterator[NumberedRow]:
-    """Calamine leaves blank both a failed formula and the rest of a cell merged downward."""
-    rows = sheet.to_python(skip_empty_area=False)
-    for letters, number, error in _FAILED.findall(xml):
-        rows[int(number) - 1][_column(letters) - 1] = error.decode()
+def _sheet_rows(grid: Grid, sheet: Any, most: int | None = None) -> Iterator[NumberedRow]:
+    """Return a sheet's rows as text. A cell that is merged downward fills its rows."""
+    grid.check_size(*(1 + last for last in sheet.end or (0, 0)))
+    rows = sheet.to_python(skip_empty_area=False, nrows=most)
     for (top, left), (bottom, right) in sheet.merged_cell_ranges or ():
-        for row in rows[top + 1 : bottom + 1] if left == right < len(rows[0]) else ():
+        for row in rows[top + 1 : bottom + 1] if rows and left == right < len(rows[0]) else ():
             row[left] = rows[top][left]
     return ((number, list(map(_cell_text, row))) for number, row in enumerate(rows, 1))
 
 
-def _column(letters: bytes) -> int:
-    return sum((letter - 64) * 26**place for place, letter in enumerate(reversed(letters)))
-
-
 def _cell_text(value: object) -> str:
-    text = repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
-    return text + "0" * bool(isinstance(value, float) and EITHER_WAY.fullmatch(text))  # no doubt
+    """A number such as 1.234 gets a last zero, so that its point cannot part the thousands."""
+    if not isinstance(value, float):
+        return str(value)
+    text = repr(value).removesuffix(".0")
+    return f"{text}0" if EITHER_MARK.fullmatch(text) else text

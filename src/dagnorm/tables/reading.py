@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 
-from dagnorm.errors import DagnormError, notify
+from dagnorm.errors import DagnormError, holding_notices, notify
 from dagnorm.files.disk import PathLike
-from dagnorm.tables.columns import as_categories, as_dates, as_numbers, evident, infer
-from dagnorm.tables.grid import Grid, Options
-from dagnorm.tables.judging import FREE_TEXT, numbers_fault, text_fault, with_faults
-from dagnorm.tables.numbers import TRUTH, read_numbers
+from dagnorm.tables.cells import Cells
+from dagnorm.tables.columns import is_free_text, read_column
+from dagnorm.tables.grid import MAX_COLUMNS, Grid
+from dagnorm.tables.identifiers import FREE_TEXT, fault_of, with_faults
+from dagnorm.tables.numbers import parse_numbers
 from dagnorm.tables.opening import open_grid
+from dagnorm.tables.options import Options
+from dagnorm.tables.schema import Field, Kind, Schema, attach
 from dagnorm.wording import argument, listed, shown
 
-Wanted = Mapping[str, str | Sequence[str]]
+Expected = Mapping[str, Field | None]
+"""How to read some columns, by name. A column with None is judged from its cells."""
 
 _TOTAL = re.compile(r"(?:grand |sub)?totals?|sum|summe|gesamt|totale|average|mean|合计|合計|итого")
 
@@ -27,48 +32,76 @@ def read_table(
     path: PathLike,
     *,
     target: str | None = None,
-    columns: Wanted | None = None,
+    schema: Schema | None = None,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
     numeric: Sequence[str] = (),
     categorical: Sequence[str] = (),
+    dates: Sequence[str] = (),
     ignore: Sequence[str] = (),
     header: bool | None = None,
     decimal: str | None = None,
     dayfirst: bool | None = None,
+    yearfirst: bool = False,
+    century: int | None = None,
+    timezone: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> pd.DataFrame:
     """Read a CSV, TSV, Parquet or Excel file into float64, categorical and datetime64 columns.
 
     The frame's index is each row's line in the file. Columns of IDs or free text, and empty ones,
-    are left out with a notice.
+    are left out with a notice. A model that is fitted on the frame remembers how it was read.
 
     Args:
         path: The file, which may be compressed, or ``"-"`` for standard input.
         target: The column to predict, which comes last. Rows without it are left out.
+        schema: A fitted model's ``schema_``. Its columns are read as they were for the fit, and
+            what contradicts that is refused.
         columns: Read just these, each as ``"number"``, ``"date"``, ``"category"``, a list of
-            known categories, or ``"either"`` for numbers or classes, as the target is read.
-        numeric, categorical, ignore: Columns for which to overrule what was found.
+            known categories, or ``"either"`` to judge it from its cells.
+        numeric, categorical, dates, ignore: Columns for which to overrule what was found.
         header: False numbers the columns from ``"1"``. True takes names that look like data.
         decimal: ``"."`` or ``","``, for numbers that do not show it.
         dayfirst: Whether 01/02/2024 is in February, for dates that do not show it.
+        yearfirst: Whether 24/02/01 is in 2024.
+        century: The first of the hundred years that two-digit years fall in, such as 1930.
+        timezone: The zone of times that name none, where they meet times that do.
         encoding: Of a text file that is neither Unicode nor Windows-1252.
         sheet: Of a workbook; by default the first that has the columns.
     """
-    options = Options(header, decimal, dayfirst, encoding, sheet)
+    options = Options(header, decimal, dayfirst, yearfirst, century, timezone, encoding, sheet)
     target = None if target is None else str(target)
-    grid = open_table(path, [*filter(None, [target]), *(columns or ())], options)
-    told = {"number": numeric, "category": categorical, "ignore": ignore}
-    kinds = {
-        str(name): kind
-        for kind, names in told.items()
-        for name in ([names] if isinstance(names, str) else names)
-    }
-    return as_typed(grid, target, columns, kinds)
+    if schema is None and columns is None:
+        grid = open_table(path, [*filter(None, [target])], options)
+        return read_training_rows(grid, target, *overruled(numeric, categorical, dates, ignore))
+    expected = {name: _as_field(name, kind) for name, kind in (columns or {}).items()}
+    expected |= {field.name: field for field in (schema.columns if schema else ())}
+    grid = open_table(path, [*filter(None, [target]), *expected], options)
+    told = overruled(numeric, categorical, dates, ())[0].get(target or "")
+    return read_new_rows(grid, expected, target, told or (schema and schema.target))
 
 
-def open_table(path: PathLike, expected: Sequence[str], options: Options) -> Grid:
+def overruled(
+    numeric: Any, categorical: Any, dates: Any, ignore: Any
+) -> tuple[Expected, list[str]]:
+    """Return the kinds that a user gave to columns, and the columns to leave out."""
+
+    def names(given: Any) -> list[str]:
+        return [given] if isinstance(given, str) else [*map(str, () if given is None else given)]
+
+    fields: dict[str, Field] = {}
+    for kind, given in zip(get_args(Kind), (numeric, categorical, dates), strict=True):
+        for name in names(given):
+            if fields.setdefault(name, Field(name, kind)).kind != kind:
+                raise DagnormError(f"The column {name!r} was given two kinds. Keep one.")
+    return fields, names(ignore)
+
+
+def open_table(
+    path: PathLike, expected: Sequence[str], options: Options, max_columns: int = MAX_COLUMNS
+) -> Grid:
     """Return a file's rows of data, in which each of the expected names has a column."""
-    grid = open_grid(path, expected, options)
+    grid = open_grid(path, expected, options, max_columns=max_columns)
     if len(set(map(grid.find, expected))) < len(set(expected)):
         raise DagnormError(f"{grid.file} has one column for two of {listed(expected)}. Add it.")
     if not len(grid.lines):
@@ -79,97 +112,160 @@ def open_table(path: PathLike, expected: Sequence[str], options: Options) -> Gri
     return grid
 
 
-def as_typed(grid: Grid, target: str | None, columns: Wanted | None, kinds: Wanted) -> pd.DataFrame:
-    """Read ``columns``, or else all that teach something, with ``kinds`` in place of inference."""
-    told, last = {grid.find(name): kind for name, kind in kinds.items()}, {}
+def read_training_rows(
+    grid: Grid, target: str | None, kinds: Expected, ignore: Sequence[str]
+) -> pd.DataFrame:
+    """Read every column that a model can learn from, and then the target."""
+    told = {grid.find(name): field for name, field in kinds.items()}
+    skipped, last = {j for name in ignore for j in grid.find_all(name)}, {}
     if target is not None:
-        labels = _read(grid, grid.find(target), told.get(grid.find(target), "either"))
-        told[grid.find(target)], labelled = "ignore", np.asarray(pd.notna(labels))
-        if not labelled.any():
-            raise DagnormError(f"{grid.file} has no value of {target!r}. Choose another target.")
-        if not labelled.all():
-            notify(
-                f"Left out {(~labelled).sum():,} of {len(labelled):,} rows, which have no "
-                f"{target!r}; the first is {grid.where(int(labelled.argmin()))}."
-            )
-            grid, labels = grid.select(labelled), labels[labelled]
-        last[target] = labels.astype(bool) if labels.dtype == "boolean" else labels
-    if columns is None:
-        features = _features(grid, told)
-    else:
-        features = {name: _read(grid, grid.find(name), kind) for name, kind in columns.items()}
-        if empty := [name for name, values in features.items() if pd.isna(values).all()]:
-            notify(f"{grid.file} has no values in {listed(empty)}.")
-    return pd.DataFrame(features | last, index=pd.Index(grid.lines, name="line"), copy=False)
-
-
-def _read(grid: Grid, column: int, kind: str | Sequence[str] | None) -> Any:
-    remedy = ""
-    if kind in (None, "either", "number"):
-        numbers = read_numbers(grid, column)
-    if kind == "either" and numbers.unit == TRUTH:
-        return pd.array(numbers.values, dtype="boolean")
-    if kind in (None, "either"):
-        clean = kind == "either" and not numbers.words.any()  # codes too can be predicted
-        kind = "number" if clean else infer(grid, column, numbers)
-        remedy = f"; or, for categories, pass {argument('categorical', [grid.names[column]])}"
-    if kind == "number":
-        return as_numbers(grid, column, numbers, remedy)
-    if kind == "date":
-        return as_dates(grid, column)
-    if isinstance(kind, str) and kind != "category":
-        raise DagnormError(f"A column is a 'number', 'date', 'category' or 'either', not {kind!r}.")
-    return as_categories(grid, column, () if isinstance(kind, str | None) else kind)
-
-
-def _features(grid: Grid, told: dict[int, Any]) -> dict[str, Any]:
+        skipped.add(column := grid.find(target))
+        cells = grid.cells(column, can_overrule=True)
+        grid, last[target] = _labelled(grid, cells, told.get(column))
     features, faults = {}, {}
     for column, name in enumerate(grid.names):
-        declared = "category" if str(grid.columns[column].type).startswith("dictionary") else None
-        if (kind := told.get(column, declared) or evident(grid, column)) == "ignore":
+        if column in skipped:
             continue
-        values = None if kind == "text" else _read(grid, column, kind)
-        if not (declared or column in told) and (fault := _fault(name, values, len(grid.names))):
+        cells = grid.cells(column, can_overrule=True)
+        judged = column not in told and not cells.declared
+        if judged and is_free_text(cells):
+            faults[name] = FREE_TEXT
+            continue
+        values, field = read_column(cells, told.get(column))
+        fault = "empty" if pd.isna(values).all() else fault_of(name, values, len(grid.names))
+        if judged and fault:
             faults[name] = fault
-            continue
-        if name in features:
+        elif name in features:
             grid.find(name)  # which refuses two columns of one name
-        features[name] = values
+        else:
+            features[name] = values, field
     remedy = f"To use such a column, name it in {argument('numeric')} or {argument('categorical')}."
     if not features:
         cause = f"all it has is {with_faults(faults)}. {remedy}" if faults else "add one."
         raise DagnormError(f"{grid.file} has no column to learn from: {cause}")
     if faults:
         notify(f"{grid.file}: left out {with_faults(faults)}. {remedy}")
-    return features
+    return _as_frame(grid, features | last)
 
 
-def _fault(name: str, values: Any, width: int) -> str | None:
-    if values is None:
-        return FREE_TEXT
-    if isinstance(values, pd.Categorical):
-        return text_fault(len(values.categories), int((values.codes >= 0).sum()), len(values))
-    if np.isnan(values).all():
-        return "empty"
-    return numbers_fault(name, values, width) if values.dtype == float else None
+def read_new_rows(
+    grid: Grid, expected: Expected, target: str | None = None, labels: Field | None = None
+) -> pd.DataFrame:
+    """Read just the ``expected`` columns, and then the target as ``labels`` says."""
+    _refuse_row_of_units(grid)
+    last = {}
+    if target is not None:
+        grid, last[target] = _labelled(grid, grid.cells(grid.find(target)), labels)
+    features = {
+        name: read_column(grid.cells(grid.find(name)), field, labels=field is None)
+        for name, field in expected.items()
+    }
+    read = {name: values for name, (values, field) in features.items() if field.used}
+    if empty := [name for name, values in read.items() if pd.isna(values).all()]:
+        notify(f"{grid.file} has no values in {listed(empty)}.")
+    return _as_frame(grid, features | last)
+
+
+def read_predictions(
+    path: PathLike, column: str, target: str, labels: Field | None, options: Options
+) -> tuple[pd.Series, pd.Series]:
+    """Read any model's predictions, and their labels: both as numbers, or both as classes.
+
+    The predictions must have the labels' unit, or are matched to their classes.
+    """
+    grid = open_table(path, [target, column], options)
+    if grid.find(column) == grid.find(target):
+        raise DagnormError(f"{column!r} cannot hold both predictions and labels. Name two columns.")
+    if labels is None:
+        with holding_notices():
+            kinds = {
+                read_column(grid.cells(grid.find(it)), labels=True)[1].kind
+                for it in (target, column)
+            }
+        labels = Field(target, "number" if kinds == {"number"} else "category")
+    grid, (y, field) = _labelled(grid, grid.cells(grid.find(target)), labels)
+    cells, classes = grid.cells(grid.find(column)), tuple(getattr(y, "categories", ()))
+    predicted = read_column(cells, replace(field, levels=classes), labels=True)[0]
+    if (
+        classes
+        and (scores := ~predicted.isin(classes) & (parse_numbers(cells).values % 1 > 0)).any()
+    ):
+        raise cells.refusal(scores, "is a score, where classes were expected. Give the classes.")
+    index = pd.Index(grid.lines, name="line")
+    return pd.Series(predicted, index, name=column), pd.Series(y, index, name=target)
+
+
+def _as_field(name: str, kind: Any) -> Field | None:
+    if not isinstance(kind, str):
+        return Field(name, "category", levels=tuple(map(str, kind)))
+    if kind not in (*get_args(Kind), "either"):
+        raise DagnormError(f"A column is a 'number', 'date', 'category' or 'either', not {kind!r}.")
+    return None if kind == "either" else Field.from_json({"name": name, "kind": kind})
+
+
+def _labelled(grid: Grid, cells: Cells, expected: Field | None) -> tuple[Grid, tuple[Any, Field]]:
+    """Return the rows that have a label, and those labels."""
+    labels, field = read_column(cells, expected, labels=True)
+    if not (labelled := np.asarray(pd.notna(labels))).any():
+        raise DagnormError(f"{grid.file} has no value of {cells.name!r}. Choose another target.")
+    if not labelled.all():
+        notify(
+            f"Left out {(~labelled).sum():,} of {len(labelled):,} rows, which have no "
+            f"{cells.name!r}. The first is {cells.at(~labelled)}."
+        )
+        grid, labels = grid.select(labelled), labels[labelled]
+    return grid, (labels.astype(bool) if labels.dtype == "boolean" else labels, field)
+
+
+def _as_frame(grid: Grid, read: dict[str, tuple[Any, Field]]) -> pd.DataFrame:
+    columns = {
+        name: np.require(values, requirements="W") if isinstance(values, np.ndarray) else values
+        for name, (values, _) in read.items()
+    }
+    frame = pd.DataFrame(columns, index=pd.Index(grid.lines, name="line"), copy=False)
+    attach(frame, (replace(field, name=name) for name, (_, field) in read.items()))
+    if grid.source == "workbook":
+        gaps = frame[[name for name, (_, field) in read.items() if field.used]].isna().to_numpy()
+        if gaps.any():
+            notify(
+                f"{grid.where(int(gaps.any(axis=1).argmax()))} has the first of {gaps.sum():,} "
+                "missing cells. A formula that failed, or that has no saved value, is missing too."
+            )
+    return frame
+
+
+def _refuse_row_of_units(grid: Grid) -> None:
+    """Such a row has words and no number above the columns of numbers, wanted or not."""
+    tops = [grid.cells(j).top(20) for j in range(min(len(grid.names), 200))]
+    parsed = [(cells, parse_numbers(cells)) for cells in tops if cells.is_text]
+    numeric = [
+        (c, it) for c, it in parsed if not it.words[1:].any() and np.isfinite(it.values).any()
+    ]
+    if all(np.isnan(it.values[0]) for _, it in numeric):
+        for cells, numbers in numeric:
+            if numbers.words[0]:
+                raise cells.refusal(
+                    numbers.words, "is not a number. If this is a row of units, delete it."
+                )
 
 
 def _ends_in_totals(grid: Grid) -> bool:
     """Whether the last row sums up the others. A label is no proof: it may be a category."""
-    last = ["" if cell is None else str(cell) for cell in grid.row(-1)]
+    last = grid.row(-1)
     label = next((cell for cell in last if _TOTAL.fullmatch(cell.lower().rstrip(": "))), None)
-    if label and grid.columns[last.index(label)].to_pylist().count(label) > 1:
+    if label and grid.cells(last.index(label)).texts().count(label) > 1:
         label = None
     if not label and ("" not in last or not any(last)):
         return False
-    sums = (_sums_up(grid, j, bool(label)) for j, cell in enumerate(last) if cell)
+    sums = (_sums_up(grid.cells(j), bool(label)) for j, cell in enumerate(last) if cell)
     if not (found := any(sums) if label else all(sums)) and label:
         notify(f"{grid.where(-1)} says {shown(label)}, but does not add up, so it is data.")
     return found
 
 
-def _sums_up(grid: Grid, column: int, labelled: bool) -> bool:
-    values = read_numbers(grid, column).values
+def _sums_up(cells: Cells, labelled: bool) -> bool:
+    """Whether the last cell is the sum of those above or, in a labelled row, their mean."""
+    values = parse_numbers(cells).values
     above = values[:-1][~np.isnan(values[:-1])]
     if np.count_nonzero(above) < (2 if labelled else 5):
         return False

@@ -8,11 +8,9 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.utils.validation import column_or_1d
 
 from dagnorm.arrays import Floats
-from dagnorm.errors import DagnormError
-from dagnorm.tables.frames import with_remedy
+from dagnorm.tables.schema import Field
 
 Float32s = NDArray[np.float32]
 Matrix = Any
@@ -64,8 +62,11 @@ class Task(ABC):
     # The labels
 
     @abstractmethod
-    def read(self, y: Any, rows: int) -> NDArray[Any]:
-        """Return one label for each of so many rows. Refuse a label that the loss cannot take."""
+    def read(self, y: Any, rows: int, expected: Field | None = None) -> tuple[NDArray[Any], Field]:
+        """Return one label for each of so many rows, and how they were read.
+
+        Refuse a label that the loss cannot take, or that contradicts the ``expected`` reading.
+        """
 
     @abstractmethod
     def fit(self, labels: NDArray[Any], weights: Floats, exposure: Floats) -> Task:
@@ -209,15 +210,6 @@ class Task(ABC):
     @classmethod
     @abstractmethod
     def from_json(cls, fields: dict[str, Any]) -> Self: ...
-
-
-def one_for_each_row(y: NDArray[Any], rows: int) -> NDArray[Any]:
-    if y.ndim != 1:
-        with with_remedy("y must hold one label for each row."):
-            y = column_or_1d(y, warn=True)
-    if len(y) != rows:
-        raise DagnormError(f"X has {rows:,} rows and y has {len(y):,}. Give one label a row.")
-    return y
 
 
 def three_decimals(value: float) -> str:

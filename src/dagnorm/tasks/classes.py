@@ -14,15 +14,16 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
-from dagnorm.errors import DagnormError, notify
-from dagnorm.tables.cells import spelled, spelling
+from dagnorm.errors import DagnormError, holding_notices, notify
+from dagnorm.tables.categories import spelled, spelling
+from dagnorm.tables.frames import as_array, as_vector, read_vector
+from dagnorm.tables.schema import Field
 from dagnorm.tasks.base import (
     Float32s,
     Matrix,
     Metric,
     Scores,
     Task,
-    one_for_each_row,
     three_decimals,
 )
 from dagnorm.wording import argument, listed, percent
@@ -67,18 +68,19 @@ class ManyClasses(Task):
         threshold = None if threshold is None else float(threshold)
         return cls(threshold=threshold, class_weight=settings.class_weight)
 
-    def read(self, y: Any, rows: int) -> NDArray[Any]:
-        declared = isinstance(getattr(y, "dtype", None), pd.CategoricalDtype)
-        y = y.detach().cpu() if hasattr(y, "detach") else y
-        kinds = set(map(type, y)) if isinstance(y, list | tuple) else set()
-        labels = one_for_each_row(np.asarray(y, object if {str} < kinds else None), rows)
+    def read(self, y: Any, rows: int, expected: Field | None = None) -> tuple[NDArray[Any], Field]:
+        series = as_vector(y, "y", rows)
+        # A list or an array keeps its own dtype, which a Series of text would lose.
+        labels = as_array(y if isinstance(y, list | tuple | np.ndarray) else series).reshape(-1)
         floats = labels.dtype.kind == "f"
-        if (missing := ~np.isfinite(labels) if floats else pd.isna(labels)).any():
+        with holding_notices():  # `encode` gives them
+            missing = self._named(series).isna() | (np.isinf(labels) if floats else False)
+        if missing.any():
             raise DagnormError(
-                f"y has no class in {missing.sum():,} of its rows, where it holds NaN or infinity. "
-                "Drop those rows, or give them a class of their own."
+                f"y has no class in {missing.sum():,} of its rows, where it is blank, NaN or "
+                "infinite. Drop those rows, or give them a class of their own."
             )
-        if floats and not (declared or len(self.classes)) and (labels % 1).any():
+        if floats and not (series.dtype == "category" or len(self.classes)) and (labels % 1).any():
             raise DagnormError(
                 "Unknown label type: y holds continuous numbers, not classes. Fit a regressor, or "
                 'make them classes with .astype("category").'
@@ -86,7 +88,7 @@ class ManyClasses(Task):
         if isinstance(self.class_weight, Mapping):  # checked on all rows, held out or not
             for label in self.class_weight:
                 ManyClasses(pd.unique(labels)).position(label, "class_weight")
-        return labels
+        return labels, Field("y", "category")
 
     def fit(self, labels: NDArray[Any], weights: Floats, exposure: Floats) -> ManyClasses:
         try:
@@ -132,9 +134,14 @@ class ManyClasses(Task):
             )
         return int(position)
 
+    def _named(self, labels: pd.Series) -> pd.Categorical:
+        """Return the labels as text, spelled as the classes are where they mean one."""
+        known = tuple(map(spelling, pd.Series(self.classes)))
+        return read_vector(labels, "y", Field("y", "category", levels=known), labels=True)[0]
+
     def _positions(self, labels: pd.Series) -> Floats:
         known = {spelling(label): k for k, label in enumerate(pd.Series(self.classes))}
-        codes, spellings = spelled(labels, known)
+        codes, spellings = spelled(pd.Series(self._named(labels)))
         return np.array([known.get(label, -1) for label in spellings], float)[codes]
 
     def targets(self, y: Floats, exposure: Floats) -> Floats:

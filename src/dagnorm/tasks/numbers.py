@@ -8,17 +8,21 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.utils.validation import check_array
 
-from dagnorm.arrays import Floats, on_host
+from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError
 from dagnorm.ranges import read_label_range
-from dagnorm.tables.frames import with_remedy
-from dagnorm.tasks.base import Matrix, Metric, Scores, Task, one_for_each_row, three_decimals
-from dagnorm.wording import argument, plain
+from dagnorm.tables.frames import as_vector, read_vector, with_remedy
+from dagnorm.tables.schema import Field
+from dagnorm.tasks.base import Matrix, Metric, Scores, Task, three_decimals
+from dagnorm.wording import argument, plain, row_name
 
 _PILE_SHARE, _PILE_ROWS = 0.02, 5  # this many equal labels at an end show that it is a limit
 _TINY = 1e-300
+_NEEDS_NUMBERS = (
+    "y must hold one finite number for each row. Drop the rows that have none, or fit a "
+    "PathNormClassifier if these are classes."
+)
 
 
 @dataclass(frozen=True)
@@ -60,13 +64,16 @@ class NumberTask(Task):
         low, high = read_label_range(settings.y_range)
         return cls(low, high, declared=True, floor=low, ceiling=high)
 
-    def read(self, y: Any, rows: int) -> Floats:
-        with with_remedy(
-            "y must hold one finite number for each row. Drop the rows that have none, or fit a "
-            "PathNormClassifier if these are classes."
-        ):
-            array = check_array(on_host(y), dtype=np.float64, ensure_2d=False, input_name="y")
-        return one_for_each_row(array, rows)
+    def read(self, y: Any, rows: int, expected: Field | None = None) -> tuple[Floats, Field]:
+        series = as_vector(y, "y", rows)
+        with with_remedy(_NEEDS_NUMBERS):
+            labels, field = read_vector(series, "y", expected or Field("y", "number"))
+        if (missing := np.isnan(labels)).any():
+            raise DagnormError(
+                f"{_NEEDS_NUMBERS} It is NaN or missing in {missing.sum():,} of the rows, and "
+                f"first in {row_name(series, int(missing.argmax()))}."
+            )
+        return labels, field
 
     def fit(self, labels: Floats, weights: Floats, exposure: Floats) -> Self:
         least, most = float(labels.min()), float(labels.max())

@@ -13,6 +13,7 @@ from scipy.special import xlogy
 from dagnorm.arrays import Floats
 from dagnorm.bounds.arguments import number
 from dagnorm.errors import DagnormError
+from dagnorm.tables.schema import Field
 from dagnorm.tasks.base import Float32s, Matrix, Metric, Scores, three_decimals
 from dagnorm.tasks.numbers import NumberTask
 from dagnorm.wording import argument, percent, plain, row_name
@@ -54,8 +55,8 @@ class Tweedie(NumberTask):
             )
         return replace(task, power=float(settings.power))
 
-    def read(self, y: Any, rows: int) -> Floats:
-        labels = super().read(y, rows)
+    def read(self, y: Any, rows: int, expected: Field | None = None) -> tuple[Floats, Field]:
+        labels, field = super().read(y, rows, expected)
         if (wrong := labels <= 0 if self.power == 2 else labels < 0).any():
             first, zero = int(wrong.argmax()), labels.min() == 0
             other = argument("loss", "tweedie" if zero else "squared_error")
@@ -64,7 +65,7 @@ class Tweedie(NumberTask):
                 f" 0, and {row_name(y, first)} has {labels[first]:g}. Correct such rows "
                 f"({wrong.sum():,} in all), or use {other}{' with a power below 2' * bool(zero)}."
             )
-        return labels
+        return labels, field
 
     def fit(self, labels: Floats, weights: Floats, exposure: Floats) -> Self:
         task = super().fit(labels, weights, exposure)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import csv
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable
 from itertools import chain
 from numbers import Integral
 from urllib.parse import quote, unquote
@@ -14,35 +13,26 @@ import numpy as np
 
 from dagnorm.errors import DagnormError, notify, suggestion
 from dagnorm.files.disk import PathLike, replacing
-from dagnorm.tables.grid import Grid, Options, tidy
-from dagnorm.tables.header import NumberedRow, fold
-from dagnorm.tables.numbers import certain, read_numbers
+from dagnorm.graph.convert import edge_tuples, node_roles
+from dagnorm.graph.edges import EdgeTable, named
+from dagnorm.tables.cells import fold, tidy
+from dagnorm.tables.grid import Grid
+from dagnorm.tables.header import NumberedRow
+from dagnorm.tables.numbers import parse_numbers, read_numbers
 from dagnorm.tables.opening import open_grid
+from dagnorm.tables.options import Options
+from dagnorm.tables.schema import Field
 from dagnorm.wording import listed, shown
-
-Edge = tuple[Hashable, Hashable, float, str]
 
 COLUMNS = ("source", "target", "weight", "kind")
 _KEYS = ("inputs", "outputs", "constant", "names", "edges")
 _DECLARATION = re.compile(r"#+\s*([a-z]+)\s*(?:[:=,;\t]\s*(.*))?", re.IGNORECASE | re.DOTALL)
 
 
-@dataclass(frozen=True)
-class EdgeList:
-    edges: Iterator[Edge]
-    nodes: list[Hashable]
-    """Integer names in order, or nothing."""
-    inputs: list[Hashable]
-    outputs: list[Hashable]
-    constant: Hashable | None
-    where: Callable[[int], str]
-    """Says on which line an edge stands."""
-
-
 def read_edge_list(
     path: PathLike, *, decimal: str | None = None, encoding: str | None = None
-) -> EdgeList:
-    """Read an edge list. Without their ``#`` lines, the inputs and outputs are the loose ends."""
+) -> EdgeTable:
+    """Read an edge list. By default the inputs are the sources and the outputs the sinks."""
     grid = open_grid(path, COLUMNS, Options(True, decimal, encoding=encoding), "edge list")
     file = grid.file
     source, target, weight, kind = map(grid.find, COLUMNS)
@@ -55,17 +45,17 @@ def read_edge_list(
             )
     if not len(grid.lines) and "outputs" not in declared:
         raise DagnormError(f"{file} has a header but no edges. Add one line for each edge.")
-    *cells, kinds = (grid.texts(column) for column in (source, target, kind))
+    *cells, kinds = (grid.cells(column).texts() for column in (source, target, kind))
     for column, texts in zip((source, target, kind), (*cells, kinds), strict=True):
         if "" in texts:
             raise DagnormError(
                 f"{grid.where(texts.index(''))} has no {grid.names[column]}. Fill it in, or "
                 "delete the line."
             )
-    numbers = read_numbers(grid, weight)
-    weights = certain(grid, weight, numbers)
-    if numbers.unit:
+    numbers = parse_numbers(grid.cells(weight))
+    if numbers.unit and not numbers.words.any() and np.isfinite(numbers.values).any():
         raise DagnormError(f"{file}: the weights are in {numbers.unit!r}. Write bare numbers.")
+    weights = read_numbers(grid.cells(weight), numbers, Field("weight", "number"))[0]
 
     roles = [declared.get(role, []) for role in _KEYS[:3]]
     read = _integer if declared.get("names") == ["integer"] else _unescape
@@ -80,32 +70,27 @@ def read_edge_list(
         notify(
             f"{file}: nothing feeds {listed(unfed)}. Unless declared an input, such a node is 0."
         )
-    return EdgeList(
+    return named(
         zip(tails, heads, weights.tolist(), kinds, strict=True),
-        sorted(nodes, key=lambda node: (isinstance(node, str), node)) if read is _integer else [],
         inputs if "inputs" in declared else sources,
         # A graph without a sink has a cycle, which is reported once it has an output.
         outputs if "outputs" in declared else sinks or heads[-1:],
         constant[0] if constant else None,
         grid.where,
+        sorted(nodes, key=lambda node: (isinstance(node, str), node)) if read is _integer else [],
     )
 
 
-def write_edge_list(
-    path: PathLike,
-    nodes: Sequence[Hashable],
-    edges: Iterable[Edge],
-    count: int,
-    roles: dict[str, Sequence[Hashable]],
-) -> None:
-    """Write ``count`` edges under a line for each role. Names become text, unless all are ints."""
+def write_edge_list(edges: EdgeTable, path: PathLike) -> None:
+    """Write the edges under a line for each role. Names become text, unless all are integers."""
+    nodes, roles, count = edges.nodes, node_roles(edges), len(edges.weight)
     integers = all(isinstance(node, Integral) and not isinstance(node, bool) for node in nodes)
     cell = {node: str(node) if integers else _escape(str(node)) for node in nodes}
     if len(set(cell.values())) < len(cell):
         raise DagnormError("Two nodes have the same name as text, such as 1 and '1'. Rename one.")
     head = [[f"# {role}", *map(cell.__getitem__, names)] for role, names in roles.items()]
     head += [["# names", "integer"]] * integers + [["# edges", str(count)], list(COLUMNS)]
-    rows = ((cell[tail], cell[to], weight, kind) for tail, to, weight, kind in edges)
+    rows = ((cell[tail], cell[to], weight, kind) for tail, to, weight, kind in edge_tuples(edges))
     with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as stream:
         csv.writer(stream, lineterminator="\n").writerows(chain(head, rows))
 
@@ -129,10 +114,10 @@ def _declarations(grid: Grid, source: int, target: int) -> tuple[Grid, dict[str,
 
     for comment in grid.comments:
         declare(comment)
-    hashed = np.array([text.startswith("#") for text in grid.texts(0)], bool)
+    hashed = np.array([text.startswith("#") for text in grid.cells(0).texts()], bool)
     if hashed.any():
         # It is a node's name, and no comment, if the node is known from elsewhere.
-        known = {*chain(*declared.values()), *grid.texts(source or target)}
+        known = {*chain(*declared.values()), *grid.cells(source or target).texts()}
         for row in np.flatnonzero(hashed).tolist():
             cells = grid.row(row)
             hashed[row] = cells[0] not in known

@@ -1,0 +1,58 @@
+"""Recognising the columns that say nothing about new rows: IDs, row counters and free text."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dagnorm.arrays import Floats
+
+MAX_CATEGORIES = 1000
+FREE_TEXT = "free text or an ID"
+
+_ID_NAME = re.compile(r"(?:.* )?(?:id|uuid|guid)|id .*|row ?(?:names?|id)|unnamed \d+")
+_COUNTER_NAME = re.compile(r"(?:row |serial |case |record |order )?(?:no|nr|number|index|idx)|row|")
+
+
+def name_words(name: str) -> str:
+    """Split ``customerID`` and ``customer_id`` alike into lower-case words."""
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+
+
+def named_as_id(name: str) -> bool:
+    return bool(_ID_NAME.fullmatch(name_words(name)))
+
+
+def fault_of(name: str, values: Any, width: int) -> str | None:
+    """Say why a column of a table with ``width`` columns is of no use, if it is of none."""
+    if isinstance(values, pd.Categorical):
+        return text_fault(len(values.categories), int((values.codes >= 0).sum()), len(values))
+    return "an ID" if values.dtype == float and _is_id(name, values, width) else None
+
+
+def text_fault(distinct: int, filled: int, rows: int) -> str | None:
+    many = distinct == rows > 4 or distinct > min(max(20, filled / 2), MAX_CATEGORIES)
+    return FREE_TEXT if many else None
+
+
+def with_faults(faults: dict[str, str]) -> str:
+    """List columns with what is wrong with each, for a notice."""
+    listed = [f"{name!r} ({fault})" for name, fault in faults.items()]
+    return ", ".join(listed[:20]) + (f" and {len(listed) - 20:,} more" if listed[20:] else "")
+
+
+def _is_id(name: str, values: Floats, width: int) -> bool:
+    """Unique integers may be prices. An ID also has a telling name, or counts from 0 or 1."""
+    counter = _COUNTER_NAME.fullmatch(name_words(name))
+    counting = width > 2 and len(values) >= 20 and values[1] - 1 == values[0] in (0, 1)
+    if not (counter or counting or named_as_id(name)):
+        return False
+    values = values[~np.isnan(values)]
+    if len(values) < 2 or (values != np.floor(values)).any():
+        return False
+    if named_as_id(name):
+        return len(pd.unique(values)) > min(len(values) / 2, MAX_CATEGORIES)
+    return bool((np.diff(values) > 0).all() if counter else (np.diff(values) == 1).all())
