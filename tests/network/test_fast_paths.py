@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The model's own output overflows
 
 def results(query, shares):
     total = query.total(keep=True)
-    terms = [term for term in query.sweep.factors if term.factor in query.dag.weights]
+    terms = [term for term in query.factors if term.factor in query.dag.weights]
     gains = query.weight_gains(terms, 1 / total if total else total, shares=shares)
     return total, {term.factor: gain.double() for term, gain in gains}
 
@@ -79,7 +79,7 @@ def test_the_last_layers_before_a_global_pool_work_on_few_positions():
     layers = [nn.Conv2d(64, 64, 3, padding=1) for _ in range(7)]
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 2))
     query = MassQuery(current_dag(dn.capture(model, (64, 20, 20))), Rule("norm"), total_only=True)
-    products = [t.map for t in query.sweep.factors if isinstance(t.map, contract.Contract)]
+    products = [t.map for t in query.factors if isinstance(t.map, contract.Contract)]
     assert [product.target.matrix[0] for product in products] == [9, 25, 49, 81, 25, 9, 1, 1]
     assert float(query.total()) == approx(norm_of(model, (64, 20, 20)), rel=1e-12)
 

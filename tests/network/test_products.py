@@ -7,11 +7,11 @@ import sys
 import pytest
 import torch
 
-from dagnorm.network.products import times_transposed
+from dagnorm.network.readers import times_transposed
 
 ALL_BITS = """
 import torch
-from dagnorm.network.products import times_transposed
+from dagnorm.network.readers import times_transposed
 weights = torch.rand(256, 256) + 1
 assert times_transposed(torch.eye(256), weights).equal(weights.T)
 """

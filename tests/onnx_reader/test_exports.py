@@ -94,6 +94,6 @@ def test_a_final_softmax_is_stripped_and_layer_norm_is_refused(dynamo, tmp_path)
         network = dn.load_onnx(
             exported(nn.Sequential(first, nn.Softmax(1)), (4,), tmp_path, dynamo)
         )
-    assert_measures_alike(network, first, (4,))
+    assert_measures_alike(network.logits, first, (4,))
     with pytest.raises(dn.UnsupportedModelError, match="statistic of the input"):
         dn.load_onnx(exported(nn.Sequential(first, nn.LayerNorm(3)), (4,), tmp_path, dynamo))

@@ -14,7 +14,7 @@ from dagnorm.boxes.maps import DENSE_ENTRIES, Indices, Map, Matrix, Scale, Take
 from dagnorm.boxes.program import Program
 from dagnorm.boxes.steps import Maximum, Precision, Relu, Step, Sum
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.common.blanks import Blank
+from dagnorm.frontends.common.windows import InfiniteFill
 from dagnorm.graph import RELU, Graph
 from dagnorm.network import ops
 from dagnorm.network.constants import Constant, not_finite
@@ -100,7 +100,7 @@ class _Translation:
                 ):
                     raise not_finite(values, node.op.constants)
                 steps[node] = self._step(node, sources)
-                if self.blank or isinstance(node.op, Blank):
+                if self.blank or isinstance(node.op, InfiniteFill):
                     self._follow_blanks(node)
         self.output = _joined([steps[node] for node in dag.outputs])
 
@@ -195,7 +195,7 @@ class _Translation:
         return Sum.of(largest, Scale(-1.0, largest.size))
 
     def _follow_blanks(self, node: Node) -> None:
-        is_blank = isinstance(node.op, Blank)
+        is_blank = isinstance(node.op, InfiniteFill)
         if is_blank or not (node.op.nonlinear or self.blank.keys().isdisjoint(node.inputs)):
             marks = self._spread(node.op.mask, node) if is_blank else np.zeros(node.size)  # type: ignore[attr-defined]
             for port, tails, *_ in node.op.edges(node, np.arange(node.size)):

@@ -203,7 +203,7 @@ def named(
         outputs=last,
         constant=first[1],
     ).check(where)
-    _notice_strays(result, listed)
+    _notice_misspelt_nodes(result, listed)
     return result
 
 
@@ -237,8 +237,8 @@ def _unknown_kind(where: str, kind: object) -> DagnormError:
     )
 
 
-def _notice_strays(edges: EdgeTable, listed: int) -> None:
-    """Point out a declared node on no edge, beside a loose end that it may have meant.
+def _notice_misspelt_nodes(edges: EdgeTable, listed: int) -> None:
+    """Point out an input or output that is on no edge, if another node looks like the one meant.
 
     It is no error, for pruning leaves such nodes behind.
     """

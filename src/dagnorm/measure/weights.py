@@ -134,7 +134,7 @@ class ModelWeights(Prunable):
         total, scores = query.total(keep=True), np.zeros(len(kept))
         parts = zip(self.weights.values(), self.parts(scores).values(), strict=True)
         part_of = {use: part for weight, part in parts for use in weight.uses}
-        terms = [term for term in query.sweep.factors if term.factor in part_of]
+        terms = [term for term in query.factors if term.factor in part_of]
         for term, share in query.weight_gains(terms, 1 / total if total else total, shares=True):
             use: Any = term.factor
             part_of[use] += use.pull_back(share).flatten().cpu().numpy()

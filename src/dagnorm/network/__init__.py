@@ -1,8 +1,13 @@
-"""The tensor level: real models as DAGs of ops, and the sweep of their symbol.
+"""The tensor level: real models as DAGs of ops, and the sums over their paths.
 
-``ops`` describe themselves to a ``symbol``, which is made of a few linear ``maps``. A ``query``
-puts one question to it. ``quick`` answers on ``tracked`` tensors where their range suffices, and
-``sweep`` on a ``scaled_sum``, whose range has no limit. ``spectral`` carries Euclidean lengths.
+A network's *symbol* is the same DAG made linear: weights become absolute values, and each
+nonlinearity a factor. Fed with ones, it gives each neuron its *mass*, and the outputs the norm.
+
+- ``ops`` add themselves to a ``symbol``, which is a list of linear ``maps``.
+- ``query`` asks one question of it. It tries ``quick``, which works on ordinary tensors and keeps
+  track of underflow (``tracked``), and falls back on ``sweep``, whose numbers have no limit on
+  their range (``scaled_sum``).
+- ``position_classes`` finds the positions that must have equal mass, so that only one is stored.
 """
 
 from typing import TYPE_CHECKING

@@ -42,7 +42,7 @@ def shares(
             if owner in leaves:
                 _accumulate(found, [(owner, credit)])
             else:
-                factor: Any = query.sweep.factors[term]
+                factor: Any = query.factors[term]
                 chained.append(
                     (factor, torch.where(share == 0, 0, share / factor.detach().to(share.device)))
                 )
@@ -67,7 +67,7 @@ def thresholds(dag: Dag, rule: Rule, *, log: bool) -> dict[Constant, Tensor]:
     owners: dict[Any, Any] = {weight: _owner(weight) for weight in dag.weights}
     shaping = [c for node in dag.nodes for c in node.op.constants if node.op.nonlinear]
     indirect = {None, *ancestry([*shaping, *(c for c, owner in owners.items() if not owner)])}
-    terms = [term for term in query.sweep.factors if owners.get(term.factor) not in indirect]
+    terms = [term for term in query.factors if owners.get(term.factor) not in indirect]
     found: dict[Constant, Tensor] = {}
     for term, gain in query.weight_gains(
         terms, 1 / total if log and total else Magnitude(1), shares=False
@@ -130,7 +130,7 @@ def _differentiable(
 
 def trained_terms(query: MassQuery) -> list[Term]:
     """Return the terms whose weights autograd follows."""
-    factors = query.sweep.factors.items()
+    factors = query.factors.items()
     return [term for term, factor in factors if isinstance(factor, Tensor) and factor.requires_grad]
 
 

@@ -1,4 +1,4 @@
-"""The recipes of frozen batch norm, and running those of a whole model as one."""
+"""The scale and shift of frozen batch norm, computed for all of a model's layers at once."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence

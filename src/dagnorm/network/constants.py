@@ -85,6 +85,12 @@ class Constant:
             constant = constant.inputs[0]
         return constant
 
+    def credit_only_parameter(self) -> None:
+        """For a product of one parameter and a mask or a fixed gain, leave each share with it."""
+        trained = [source for source in self.inputs if source.trainable]
+        if len(trained) == 1 and trained[0].shape == self.shape:
+            self.stands_for = trained[0]
+
     def push_forward(self, tensor: Tensor) -> Tensor:
         """Move the entries of a tensor shaped like `origin` as this constant's were moved."""
         if not self.copies:

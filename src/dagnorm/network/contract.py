@@ -11,8 +11,7 @@ from torch import Tensor
 
 from dagnorm.network.maps import Map
 from dagnorm.network.position_classes import Shape
-from dagnorm.network.products import times_transposed
-from dagnorm.network.readers import MeanReader, RowReader, RowView, TableReader
+from dagnorm.network.readers import MeanReader, RowReader, RowView, TableReader, times_transposed
 from dagnorm.network.windows import ENTRIES_AT_ONCE
 
 _BLOCK = 2**20  # weights made non-negative at a time: no layer is ever copied whole
@@ -49,7 +48,7 @@ class Contract(Map):
         pieces = math.ceil(math.prod(weights) / block)
         self.step = math.ceil(self.matrix[-2] / pieces)
         self.depthwise = groups == self.channels == weights[0] > 1 and self.taps > 1
-        # Where a convolution narrows, its products are fewer to move than its inputs.
+        # With fewer outputs than channels, it is cheaper to multiply first and gather afterwards.
         self.multiplies_first = (
             isinstance(reader, TableReader)
             and groups == 1 < self.taps
@@ -157,7 +156,7 @@ def _in_scratch(w: Tensor, dtype: torch.dtype, function: Any) -> Tensor:
 
 
 def _scratch(like: Tensor, dtype: torch.dtype) -> Tensor:
-    """Lend this thread's 16 MiB. Fresh CPU memory costs more in page faults than a product does."""
+    """Return a view of this thread's 16 MiB buffer. New memory would cost more in page faults."""
     shape = like.shape
     if not like.is_cpu or like.numel() > 2 * _BLOCK:
         return torch.empty(shape, dtype=dtype, device=like.device)

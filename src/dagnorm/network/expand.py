@@ -83,7 +83,7 @@ def expand(dag: Dag) -> "Graph":
 
 def _check(dag: Dag) -> None:
     others = [
-        f"{node.call} in {node.path or 'the model'}"
+        node.place
         for node in dag.nodes
         if node.op.nonlinear and not (isinstance(node.op, Activation) and node.op.is_relu)
     ]

@@ -78,7 +78,7 @@ class _Search:
         def cost(term: Term) -> Tensor | None:
             if term.factor is None:
                 return None
-            return in_float64(query.sweep.factors[term]).to(query.device).abs().log2_()
+            return in_float64(query.factors[term]).to(query.device).abs().log2_()
 
         query.total()  # names any weight that is not finite
         with query.sweeping():

@@ -33,7 +33,7 @@ class Axis:
 
     size: int
     count: int
-    index: Indices | None = None  # left out where the count settles it
+    index: Indices | None = None  # each position's class; None if all are equal or all differ
 
     @staticmethod
     def flat(size: int) -> "Axis":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
@@ -17,8 +18,7 @@ from dagnorm.network.dag import Dag, row_shape
 from dagnorm.network.devices import CPU, float64_device
 from dagnorm.network.maps import Total
 from dagnorm.network.ops import Node
-from dagnorm.network.plan import planned
-from dagnorm.network.position_classes import Axis, PositionClasses, stored_shape
+from dagnorm.network.position_classes import Axis, PositionClasses, common, stored_shape
 from dagnorm.network.quick import QuickSweep
 from dagnorm.network.rule import Rule
 from dagnorm.network.scaled_sum import Band, ScaledSum
@@ -29,12 +29,60 @@ _T = TypeVar("_T")
 _GAINS_AT_ONCE = 2**22
 
 
+@dataclass(frozen=True)
+class SymbolPlan:
+    """A symbol, with the site of each node and of the summed outputs."""
+
+    symbol: Symbol
+    sites: dict[Node, int]
+    end: int
+
+
+def _planned(
+    dag: Dag, inputs: Sequence[PositionClasses], device: torch.device, *, total_only: bool
+) -> SymbolPlan:
+    """Return the symbol for inputs with these classes, which is made once for each network."""
+    key = (device, total_only, *inputs)
+    if key not in dag.cache:
+        symbol = Symbol(device, _gain_classes(dag) if total_only else {})
+        sites = dict(zip(dag.inputs, map(symbol.source, inputs), strict=True))
+        for node in dag.nodes:
+            if node not in sites:
+                sites[node] = node.op.carry(node, symbol, [sites[n] for n in node.inputs])
+        dag.cache[key] = SymbolPlan(
+            symbol, sites, symbol.total([sites[node] for node in dag.outputs])
+        )
+    return dag.cache[key]
+
+
+def _gain_classes(dag: Dag) -> dict[Node, PositionClasses]:
+    """Return the classes of equal gain of the last nodes, back to where all positions differ."""
+    found = {}
+    pending = {node: [tuple(map(Axis.flat, node.shape))] for node in dag.outputs}
+    unknown: set[Node] = set()
+    for node in reversed(dag.nodes):
+        back = None
+        if (asked := pending.pop(node, None)) and node not in unknown:
+            axes = tuple(map(common, zip(*asked, strict=True), node.shape))
+            # A lone axis of channels may still come from a global pool.
+            if any(a.count < a.size for a in axes) or node.size == max(node.shape, default=1):
+                found[node], back = axes, node.op.carry_back(node, axes)
+        if back is None:
+            unknown.update(node.inputs)
+        else:
+            for source, axes in zip(node.inputs, back, strict=True):
+                pending.setdefault(source, []).append(axes)
+        if not pending:
+            break
+    return found
+
+
 class MassQuery:
     """The masses and gains of a network. No result here has its q-th root taken.
 
-    ``inputs`` holds the mass of each input entry, by default 1. ``plain`` gives every neuron an
-    entry of its own, which results by input need. ``total_only`` is faster, and right
-    for `total`, `weight_gains` and `lost` alone. ``single`` lets the first two work in float32.
+    ``inputs`` holds the mass of each input entry, by default 1. ``plain`` stores every position
+    apart, as `by_input` needs. ``total_only`` is faster, but then only `total`, `weight_gains` and
+    `lost` may be asked. ``single`` lets `total` and `weight_gains` work in float32.
     """
 
     def __init__(
@@ -53,14 +101,19 @@ class MassQuery:
         self.device = _device(self.values, dag.weights)
         given = [None] * len(dag.inputs) if inputs is None else inputs
         stored = [_stored(m, node, plain) for m, node in zip(given, dag.inputs, strict=True)]
-        self.plan = planned(dag, [axes for axes, _ in stored], self.device, total_only=total_only)
-        self.sweep = Sweep(self.plan.symbol, rule, self.values)
+        self.plan = _planned(dag, [axes for axes, _ in stored], self.device, total_only=total_only)
+        self.factors = self.plan.symbol.factors(rule, self.values)
         self._starts = {self.plan.sites[n]: m for n, (_, m) in zip(dag.inputs, stored, strict=True)}
         self._starts[Symbol.CONSTANT] = np.array(rule.constant)
         self._kept: dict[int, ScaledSum] = {}
-        self._dtypes = [torch.float64]  # those that the quick sweep has yet to fail in, next last
+        self._dtypes = [torch.float64]  # left for the quick sweep to try, from the end
         self._dtypes += [torch.float32] * (single and _float32_is_exact(self.device))
         self._quick: QuickSweep | None = None
+
+    @cached_property
+    def sweep(self) -> Sweep:
+        """The sweep that has no limit on range. A total tries the quick one first."""
+        return Sweep(self.plan.symbol, self.rule, self.factors)
 
     @cached_property
     def sources(self) -> dict[int, ScaledSum]:
@@ -139,11 +192,11 @@ class MassQuery:
         with self.sweeping():
             left = {**full, **{weight: full[weight] * mask for weight, mask in kept.items()}}
             cut = {**full, **{weight: full[weight] - left[weight] for weight in kept}}
-            terms = [t for t in self.sweep.factors if t.factor in kept]
-            arriving = Sweep(symbol, self.rule, left).masses(
+            terms = [t for t in self.factors if t.factor in kept]
+            arriving = Sweep(symbol, self.rule, symbol.factors(self.rule, left)).masses(
                 self.sources, keep={term.source for term in terms}
             )
-            across = Sweep(symbol, self.rule, cut)
+            across = Sweep(symbol, self.rule, symbol.factors(self.rule, cut))
             extra = {term: across.carry(term, arriving[term.source]) for term in terms}
             nothing = {
                 site: scaled_sum.of_tensor(0 * m[0].values, 1) for site, m in self.sources.items()
@@ -162,12 +215,12 @@ class MassQuery:
             raise not_finite(self.values, self.dag.weights) from None
 
     def _quickly(self, ask: Callable[[QuickSweep], _T]) -> _T | None:
-        """Return the answer in the narrowest dtype that is sure of it, or None if none is."""
+        """Ask the quick sweep in each dtype until its range suffices. Return None if none does."""
         with self.sweeping():
             while self._dtypes:
                 try:
                     self._quick = self._quick or QuickSweep(
-                        self.sweep, self._starts, self._dtypes[-1]
+                        self.plan.symbol, self.rule, self.factors, self._starts, self._dtypes[-1]
                     )
                     return ask(self._quick)
                 except ArithmeticError:
@@ -192,7 +245,7 @@ class MassQuery:
         return self._kept
 
     def _joined(self, nodes: Sequence[Node], masses: Sequence[ScaledSum]) -> Magnitudes:
-        """Spell stored tensors out in full: in a row's shape, or several end to end."""
+        """Expand stored tensors to all positions: one in a row's shape, several end to end."""
         parts = []
         for node, mass in zip(nodes, masses, strict=True):
             axes, stored = (

@@ -1,4 +1,4 @@
-"""The sweep on ordinary tensors of one dtype, in few calls, for as long as that is surely right.
+"""The fast sweep, on ordinary float32 or float64 tensors.
 
 A result that underflow could have changed raises `ArithmeticError`, and the caller turns to a wider
 dtype or to the plain `Sweep`.
@@ -16,7 +16,7 @@ from dagnorm.magnitude import Magnitude
 from dagnorm.network.contract import Contract
 from dagnorm.network.maps import Scale
 from dagnorm.network.readers import extremes
-from dagnorm.network.sweep import Sweep
+from dagnorm.network.rule import Rule
 from dagnorm.network.symbol import Symbol, Term
 from dagnorm.network.tracked import Arithmetic, Product, Tracked
 
@@ -24,8 +24,15 @@ from dagnorm.network.tracked import Arithmetic, Product, Tracked
 class QuickSweep:
     """The total of a `Sweep` and its gradient, in ``dtype``."""
 
-    def __init__(self, sweep: Sweep, sources: Mapping[int, Floats], dtype: torch.dtype) -> None:
-        self.symbol, self.rule, self.factors = sweep.symbol, sweep.rule, sweep.factors
+    def __init__(
+        self,
+        symbol: Symbol,
+        rule: Rule,
+        factors: Mapping[Term, Any],
+        sources: Mapping[int, Floats],
+        dtype: torch.dtype,
+    ) -> None:
+        self.symbol, self.rule, self.factors = symbol, rule, factors
         self.arithmetic = Arithmetic(dtype, self.symbol.device)
         self.dtype, self.limits = dtype, self.arithmetic.limits
         self._numbers: dict[float, tuple[float, int]] = {}
@@ -143,7 +150,7 @@ class QuickSweep:
         return self.arithmetic.checked(values, *extremes(values), lost * fan, x.unit, x.exponent)
 
     def _operands(self, x: Tracked, gain: Tracked) -> list[tuple[Tracked, float]]:
-        """Return each with a multiplier, such that both come out at the root of their product."""
+        """Return each with a multiplier that scales both to the same size, to avoid overflow."""
         if not all(t.lost <= t.most * self.limits.faint for t in (x, gain)):
             raise ArithmeticError
         if not (x.most and gain.most):

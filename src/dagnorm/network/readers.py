@@ -6,7 +6,8 @@ contiguous, the sweep's tensors keep their channels last in memory.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +15,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dagnorm.network.position_classes import Reading, Shape
-from dagnorm.network.products import times_transposed
 from dagnorm.network.windows import ENTRIES_AT_ONCE, blocks
 
 _ALL = slice(None)
+_WORTH_ONEDNN = 2**21  # multiplications
 
 
 def channels_last(rank: int) -> list[int]:
@@ -155,3 +156,29 @@ class MeanReader(RowReader):
     def spread(self, columns: int, gains: Callable[[slice], Tensor]) -> Tensor:
         rows = gains(_ALL).reshape(-1, columns)
         return self.matrix[rows.dtype].T @ rows
+
+
+def times_transposed(rows: Tensor, weights: Tensor) -> Tensor:
+    """Return ``rows @ weights.mT``. On AMD's processors oneDNN is twice as fast as the BLAS."""
+    if (
+        rows.dtype is torch.float32
+        and rows.is_cpu
+        and weights.ndim == 2
+        and len(rows) * weights.numel() >= _WORTH_ONEDNN
+        and weights.is_contiguous()
+        and (linear := _exact_linear())
+    ):
+        return linear(rows, weights, None, "none", [], "")
+    return rows @ weights.mT
+
+
+@cache
+def _exact_linear() -> Any:
+    """Return oneDNN's operator, unless it is missing or the environment lets it drop bits."""
+    try:
+        linear = torch.ops.mkldnn._linear_pointwise.default
+        probe = torch.eye(128, dtype=torch.float32, device="cpu")
+        weights = probe * (1 + 2**-23)
+        return linear if linear(probe, weights, None, "none", [], "").equal(weights) else None
+    except (AttributeError, RuntimeError):
+        return None

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from dagnorm.magnitude import Magnitude
 from dagnorm.network import scaled_sum
-from dagnorm.network.constants import Values
 from dagnorm.network.contract import Contract
 from dagnorm.network.maps import Scale
 from dagnorm.network.rule import Rule
 from dagnorm.network.scaled_sum import Band, ScaledSum
-from dagnorm.network.symbol import Symbol, Term, factor_value
+from dagnorm.network.symbol import Symbol, Term
 
 _SUM_BITS = 48  # a sum has fewer than 2**48 terms
 _SINGLE_LOW, _SINGLE_HIGH = -149, 128  # log2 of every non-zero float32, bfloat16 and float16
@@ -28,9 +27,8 @@ Act = Callable[[Tensor, Any], Tensor]
 class Sweep:
     """A symbol with its weights under one rule, in float64 and with no limit on range."""
 
-    def __init__(self, symbol: Symbol, rule: Rule, values: Values) -> None:
-        self.symbol, self.rule = symbol, rule
-        self.factors = {t: factor_value(t.factor, rule, values) for t in symbol.weighted_terms}
+    def __init__(self, symbol: Symbol, rule: Rule, factors: Mapping[Term, Any]) -> None:
+        self.symbol, self.rule, self.factors = symbol, rule, factors
         self._bands: dict[Term | float, ScaledSum] = {}
 
     def masses(

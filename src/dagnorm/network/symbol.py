@@ -91,7 +91,7 @@ class Symbol:
         self._joined: dict[tuple[int, ...], int] = {}
 
     @cached_property
-    def weighted_terms(self) -> list[Term]:
+    def _weighted_terms(self) -> list[Term]:
         return [term for step in self.steps for term in step.terms if term.factor is not None]
 
     @cached_property
@@ -102,6 +102,10 @@ class Symbol:
         for source, site in last.items():
             found[site].append(source)
         return found
+
+    def factors(self, rule: Rule, values: Values) -> dict[Term, Tensor | float]:
+        """Return the signed weights that each term has now."""
+        return {term: factor_value(term.factor, rule, values) for term in self._weighted_terms}
 
     def axes(self, site: int) -> PositionClasses:
         return self.steps[site].axes

@@ -1,8 +1,8 @@
-"""Arithmetic on non-negative tensors of one dtype that knows what underflow may have cost.
+"""Arithmetic on non-negative tensors that keeps track of the error from underflow.
 
-Beside each tensor go its least and largest entries, and a bound on what any one of them has lost.
-A loss that every entry dwarfs is mere rounding, and is forgotten. Where the dtype does not reach,
-`ArithmeticError` is raised.
+Each tensor carries its least and largest entries, and a bound on what any entry has lost to
+underflow. A loss far below every entry is ordinary rounding, and is dropped. If the numbers leave
+the range of the dtype, `ArithmeticError` is raised.
 """
 
 import math
@@ -38,7 +38,7 @@ _DRIFT = 24  # bits by which a tensor may stray from the top before it is scaled
 
 @dataclass(slots=True)
 class Tracked:
-    """``values · unit · 2**exponent``, with values in [least, most], each short by ``lost``."""
+    """``values · unit · 2**exponent``. Values lie in [least, most], too low by up to ``lost``."""
 
     values: Tensor
     least: float
@@ -139,7 +139,7 @@ class Arithmetic:
         return self.checked(total, least, most, lost, 1, exponent)
 
     def _exponent(self, parts: Sequence[Product]) -> int:
-        """Return one that puts the largest part near the top, and if it can, a part's own."""
+        """Return an exponent for a sum. A part's own is best, as that part needs no scaling."""
         top = None
         for x, w in parts:
             if x.unit and (x.most or x.lost) and (w is None or w.most or w.lost):

@@ -65,7 +65,7 @@ class PathPenalty:
             total_only=True,
         )
         terms = attribution.trained_terms(query)
-        factors = [query.sweep.factors[term] for term in terms]
+        factors = [query.factors[term] for term in terms]
         return _Norm.apply(query, terms, dtype, self.log, *factors)
 
     @_never_compiled

@@ -1,47 +1,204 @@
-"""The built-in activations. docs/theory.md derives their rules; decimals are rounded up."""
+"""Which ops and modules count as activations, and the rules of the built-in ones.
+
+The built-in ones register as a user's do. docs/theory.md derives their rules; decimals round up.
+"""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from dagnorm.errors import UnsupportedModelError
+from dagnorm.errors import DagnormError, UnsupportedModelError, first_line
 from dagnorm.frontends.common import refusal
-from dagnorm.frontends.common.registry import activation, register_activation
+from dagnorm.network.constants import Constant
 from dagnorm.network.devices import in_float64
+from dagnorm.network.ops import Activation, Node
 from dagnorm.network.ops.nonlinear import RELU
 from dagnorm.network.rule import ActivationRule
 
-__all__ = ["activation"]
-
+RuleFunction = Callable[..., ActivationRule]
+_R = TypeVar("_R", bound=RuleFunction)
 aten = torch.ops.aten
 _LOG_2 = math.log(2)
 
 
-@register_activation(aten.relu)
-def _relu() -> ActivationRule:
-    return RELU
+@dataclass(frozen=True)
+class _Entry:
+    function: Callable[..., Tensor]
+    rule: RuleFunction
+    name: str = ""
 
 
-@register_activation(aten.abs)
-def _abs() -> ActivationRule:
-    return ActivationRule(lipschitz=1, bend=2, moment=0, slope=0, at_zero=0)
+_OPS: dict[str, _Entry] = {}
+_MODULES: dict[type[nn.Module], RuleFunction] = {}
+
+
+def register_activation(target: Any) -> Callable[[_R], _R]:
+    """Return a decorator that teaches `capture` a continuous, entrywise activation.
+
+    ``target`` is an ``nn.Module`` class, a torch function such as ``torch.atan``, or an op under
+    ``torch.ops``. The decorated function returns an `ActivationRule`. It is given the module, or
+    else the op's arguments after the tensor. Each capture tests the rule on a grid, and refuses
+    one that is visibly too small.
+    """
+    is_module = isinstance(target, type) and issubclass(target, nn.Module)
+    packet = None if is_module else _packet(target)
+
+    def register(rule: _R) -> _R:
+        if packet is None:
+            _MODULES[target] = rule
+        else:
+            _OPS[op_name(packet)] = _Entry(_positional(packet), rule, op_name(packet))
+        return rule
+
+    return register
+
+
+def op_name(packet: Any) -> str:
+    """Return the name under which an op has its rule. Its in-place form has the same."""
+    return str(packet).removeprefix("aten.").removesuffix("_")
+
+
+def is_activation(name: str) -> bool:
+    return name in _OPS
+
+
+def activation(name: str, node: Node, *arguments: Any) -> Node:
+    """Apply a registered op to a node."""
+    if not isinstance(node, Node) or any(isinstance(argument, Node) for argument in arguments):
+        raise UnsupportedModelError("the settings of an activation may not depend on the input")
+    return _applied(_OPS[name], node, arguments, learned=False)
+
+
+def module_rule(module: nn.Module) -> RuleFunction | None:
+    """Return the rule of a module's class, or of a base class whose forward it inherits."""
+    if not _MODULES:
+        return None
+    kind = type(module)
+    bases = (base for base in kind.__mro__ if base in _MODULES and base.forward is kind.forward)
+    return _MODULES.get(next(bases, nn.Module))
+
+
+def module_activation(module: nn.Module, node: Node) -> Node:
+    """Apply a registered module to a node."""
+    rule = module_rule(module)
+    assert rule is not None
+
+    def function(x: Tensor) -> Tensor:
+        # Flat, so that a module that is not entrywise fails the capture's check.
+        return type(module).forward(module, x.flatten().clone()).view(x.shape)
+
+    learned = bool([*module.parameters(), *module.buffers()])
+    return _applied(_Entry(function, lambda: rule(module)), node, (), learned=learned)
+
+
+def _applied(entry: _Entry, node: Node, arguments: tuple[Any, ...], *, learned: bool) -> Node:
+    examples = [in_float64(a.example) if isinstance(a, Constant) else a for a in arguments]
+    rule = entry.rule(*examples)
+    if not isinstance(rule, ActivationRule):
+        raise DagnormError(f"A registered rule must return an ActivationRule, not {rule!r}.")
+    if not entry.name or entry.rule.__module__ != __name__:  # the tests cover the built-in ones
+        _check(lambda x: entry.function(x, *examples), rule)
+    offsets = rule.at_zero, rule.moment
+    has_offset = learned or any(isinstance(part, Tensor) or part != 0 for part in offsets)
+    op = Activation(entry.function, entry.rule, arguments, has_offset, rule is RELU, entry.name)
+    return Node(op, (node,), node.shape)
+
+
+def _check(function: Callable[[Tensor], Tensor], rule: ActivationRule) -> None:
+    """Refuse a rule that claims less than the chords of a grid show."""
+    right = torch.linspace(1e-4, 5, 2001, dtype=torch.float64).sinh()
+    grid = torch.cat([-right.flip(0), right.new_zeros(1), right])
+    try:
+        values = function(grid.clone())
+        slopes = values.diff() / grid.diff()
+        claimed = {name: abs(float(getattr(rule, name))) for name in _FIELDS}
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        raise UnsupportedModelError(
+            "a registered activation must take a float64 vector, and its rule must hold single "
+            f"numbers ({first_line(error)})"
+        ) from error
+    turns, near = slopes.diff().abs(), slopes[len(right) - 1 : len(right) + 1]
+    seen = {
+        "lipschitz": slopes.abs().max(),
+        "bend": turns.sum(),
+        "moment": (turns * grid[1:-1].abs()).sum(),
+        "slope": near.new_zeros(()).clamp(near.min(), near.max()).abs(),
+        "at_zero": values[len(right)].abs(),
+    }
+    for part, least in seen.items():
+        if not float(least) * (1 - 1e-3) - 1e-6 <= claimed[part]:
+            raise UnsupportedModelError(
+                f"its registered rule gives {part}={claimed[part]:g}, but the function needs at "
+                f"least {float(least):g}"
+            )
+
+
+def _packet(target: Any) -> Any:
+    op = getattr(target, "_opoverload", target)  # the result of torch.library.custom_op
+    op = getattr(op, "overloadpacket", op)
+    if not hasattr(op, "overloads") and str(getattr(op, "__module__", "")).startswith("torch"):
+        op = getattr(torch.ops.aten, getattr(op, "__name__", "?"), None)
+    if not hasattr(op, "overloads") or op.default._can_decompose():
+        raise DagnormError(
+            f"{target!r} is not a single PyTorch op, so a capture would not see it run. Call it "
+            "from the forward of an nn.Module class, and register that class."
+        )
+    return op
+
+
+def _positional(packet: Any) -> Callable[..., Tensor]:
+    """Return an op as a function whose arguments are all positional, and which has one result."""
+    schema = packet.default._schema.arguments
+
+    def function(*values: Any) -> Tensor:
+        pairs = list(zip(schema, values, strict=False))
+        named = {argument.name: value for argument, value in pairs if argument.kwarg_only}
+        result = packet(*(value for argument, value in pairs if not argument.kwarg_only), **named)
+        return result if isinstance(result, Tensor) else result[0]
+
+    return function
+
+
+def _rule(*numbers: Any) -> ActivationRule:
+    return ActivationRule(**dict(zip(_FIELDS, numbers, strict=True)))
+
+
+_FIELDS = "lipschitz", "bend", "moment", "slope", "at_zero"
+_WITHOUT_SETTINGS = {
+    aten.relu: RELU,
+    aten.abs: _rule(1, 2, 0, 0, 0),
+    aten.tanh: _rule(1, 2, 2, 1, 0),
+    aten.sigmoid: _rule(1 / 4, 1 / 2, 1, 1 / 4, 1 / 2),
+    aten.log_sigmoid_forward: _rule(1, 1, 2 * _LOG_2, 1 / 2, _LOG_2),
+    aten.hardsigmoid: _rule(1 / 6, 1 / 3, 1, 1 / 6, 1 / 2),
+    aten.hardswish: _rule(3 / 2, 3, 6, 1 / 2, 0),
+    aten.silu: _rule(1.0998393202, 1.3993572806, 1.7569153596, 1 / 2, 0),
+    aten.mish: _rule(1.0884981613, 1.4020485673, 1.4145316855, 3 / 5, 0),
+}
+for _op, _fixed in _WITHOUT_SETTINGS.items():
+    register_activation(_op)(lambda rule=_fixed: rule)
+
+
+@register_activation(aten.gelu)
+def _gelu(approximate: str) -> ActivationRule:
+    if approximate == "tanh":
+        return _rule(1.1289930687, 1.5159722747, 1.1755306626, 1 / 2, 0)
+    return _rule(1.1289041452, 1.5156165808, 1.1741013054, 1 / 2, 0)
 
 
 @register_activation(aten.leaky_relu)
 def _leaky_relu(a: float) -> ActivationRule:
-    slope = min(max(a, 0), 1)
-    return ActivationRule(
-        lipschitz=max(1, abs(a)), bend=abs(1 - a), moment=0, slope=slope, at_zero=0
-    )
+    return _rule(max(1, abs(a)), abs(1 - a), 0, min(max(a, 0), 1), 0)
 
 
 @register_activation(aten._prelu_kernel)
 def _prelu(a: Tensor) -> ActivationRule:
-    steepest, bend, slope = a.abs().clamp(min=1), (1 - a).abs(), a.clamp(0, 1)
-    return ActivationRule(lipschitz=steepest, bend=bend, moment=0, slope=slope, at_zero=0)
+    return _rule(a.abs().clamp(min=1), (1 - a).abs(), 0, a.clamp(0, 1), 0)
 
 
 @register_activation(aten.clamp)
@@ -85,26 +242,6 @@ def _softshrink(width: float) -> ActivationRule:
     return ActivationRule(lipschitz=1, bend=2 - 2 * slope, moment=2 * width, slope=slope, at_zero=0)
 
 
-@register_activation(aten.tanh)
-def _tanh() -> ActivationRule:
-    return ActivationRule(lipschitz=1, bend=2, moment=2, slope=1, at_zero=0)
-
-
-@register_activation(aten.sigmoid)
-def _sigmoid() -> ActivationRule:
-    return ActivationRule(lipschitz=1 / 4, bend=1 / 2, moment=1, slope=1 / 4, at_zero=1 / 2)
-
-
-@register_activation(aten.hardsigmoid)
-def _hardsigmoid() -> ActivationRule:
-    return ActivationRule(lipschitz=1 / 6, bend=1 / 3, moment=1, slope=1 / 6, at_zero=1 / 2)
-
-
-@register_activation(aten.hardswish)
-def _hardswish() -> ActivationRule:
-    return ActivationRule(lipschitz=3 / 2, bend=3, moment=6, slope=1 / 2, at_zero=0)
-
-
 @register_activation(aten.softplus)
 def _softplus(beta: float, threshold: float) -> ActivationRule:
     if threshold < 20 or beta == 0:
@@ -113,11 +250,6 @@ def _softplus(beta: float, threshold: float) -> ActivationRule:
         )
     at_zero = _LOG_2 / abs(beta)
     return ActivationRule(lipschitz=1, bend=1, moment=2 * at_zero, slope=1 / 2, at_zero=at_zero)
-
-
-@register_activation(aten.log_sigmoid_forward)
-def _log_sigmoid() -> ActivationRule:
-    return _softplus(-1, math.inf)
 
 
 @register_activation(aten.elu)
@@ -138,24 +270,3 @@ def _elu(alpha: float, scale: float, input_scale: float) -> ActivationRule:
 @register_activation(aten.celu)
 def _celu(alpha: float) -> ActivationRule:
     return _elu(alpha, 1, 1 / alpha)
-
-
-def _gated(lipschitz: float, bend: float, moment: float, slope: float = 1 / 2) -> ActivationRule:
-    return ActivationRule(lipschitz=lipschitz, bend=bend, moment=moment, slope=slope, at_zero=0)
-
-
-@register_activation(aten.silu)
-def _silu() -> ActivationRule:
-    return _gated(1.0998393202, 1.3993572806, 1.7569153596)
-
-
-@register_activation(aten.gelu)
-def _gelu(approximate: str) -> ActivationRule:
-    if approximate == "tanh":
-        return _gated(1.1289930687, 1.5159722747, 1.1755306626)
-    return _gated(1.1289041452, 1.5156165808, 1.1741013054)
-
-
-@register_activation(aten.mish)
-def _mish() -> ActivationRule:
-    return _gated(1.0884981613, 1.4020485673, 1.4145316855, slope=3 / 5)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,11 @@ from dagnorm.errors import UnsupportedModelError
 from dagnorm.frontends.common import moves, refusal
 from dagnorm.frontends.common.activations import activation
 from dagnorm.frontends.common.moves import Value, fixed_number, rearranged, reshape
-from dagnorm.frontends.common.windows import convolution
+from dagnorm.frontends.common.windows import convolution, maximum, whole_axes
 from dagnorm.network.batch_norms import scale_of, shift_of
 from dagnorm.network.constants import Constant, Values
 from dagnorm.network.devices import in_float64
-from dagnorm.network.ops import Affine, Linear, Maximum, Node
-from dagnorm.network.windows import Windows
+from dagnorm.network.ops import Affine, Linear, Node
 
 Operand = Value | float
 
@@ -92,17 +92,19 @@ def pad(node: Node, widths: Sequence[tuple[int, int]], mode: Any, value: float =
     return add(node, Constant.of(torch.tensor(np.where(filled, float(value), 0.0))))
 
 
-def extreme(a: Operand, b: Operand, *, smallest: bool) -> Node:
+def extreme(*values: Operand, smallest: bool) -> Node:
     """Return the entrywise maximum or minimum. Against a constant, that is a clamp."""
-    if not isinstance(a, Node):
-        a, b = b, a
-    assert isinstance(a, Node)
-    shape = _joint_shape(a, b)
-    if not isinstance(b, Node):
-        return clamp(moves.broadcast(a, shape), *((None, b) if smallest else (b, None)))
-    pair = [reshape(moves.broadcast(x, shape), (*shape, 1)) for x in (a, b)]
-    op = Maximum({len(shape): Windows.of_table(np.array([[0, 1]]))}, smallest)
-    return reshape(Node(op, (moves.concatenate(pair, -1),), (*shape, 1)), shape)
+    nodes = [value for value in values if isinstance(value, Node)]
+    shape, best = _joint_shape(*nodes), nodes[0]
+    if len(nodes) > 1:
+        stack = moves.concatenate(
+            [reshape(moves.broadcast(x, shape), (*shape, 1)) for x in nodes], -1
+        )
+        best = reshape(maximum(stack, whole_axes(stack, [-1]), smallest=smallest), shape)
+    if not (bounds := [value for value in values if not isinstance(value, Node)]):
+        return best
+    bound = reduce(partial(_computed, torch.minimum if smallest else torch.maximum), bounds)
+    return clamp(best, *((None, bound) if smallest else (bound, None)))
 
 
 def clamp(node: Node, low: Operand | None, high: Operand | None) -> Node:
@@ -134,12 +136,13 @@ def batch_norm(
     return Node(Affine((scale,), shift), (node,), node.shape)
 
 
-def matmul(a: Value, b: Value) -> Node:
+def matmul(a: Value, b: Value) -> Any:
     """Return ``a @ b`` by NumPy's rules, for vectors, matrices and stacks of them."""
     if isinstance(a, Node) and isinstance(b, Node):
         raise UnsupportedModelError(refusal.PRODUCT)
+    if isinstance(a, Constant) and isinstance(b, Constant):
+        return Constant.derived(torch.matmul, a, b)
     if isinstance(a, Constant):
-        assert isinstance(b, Node)
         product = matmul(_swapped(b), _swapped(a))
         return _swapped(product) if min(len(a.shape), len(b.shape)) > 1 else product
     assert isinstance(b, Constant)

@@ -7,15 +7,16 @@ a fused op and its spelled-out form, as an exporter writes it, give the same net
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
+import numpy as np
 import torch
 
 from dagnorm.errors import DagnormError, notify
 from dagnorm.frontends.common import moves, refusal
-from dagnorm.frontends.common.gates import gated
 from dagnorm.frontends.common.rerun import Rerun, computable
-from dagnorm.network.constants import Constant, constants_in
+from dagnorm.frontends.common.spelled import is_step
+from dagnorm.network.constants import Constant, ancestry, constants_in
 from dagnorm.network.dag import Dag, IntegerInput, Opening
 from dagnorm.network.final import final_softmaxes, without_softmax
 from dagnorm.network.ops import (
@@ -34,6 +35,7 @@ from dagnorm.network.ops import (
 Unsupported = Literal["refuse", "open"]
 
 _MASKED = -1e4  # a bias this low before a softmax only switches an entry off
+_RANGES = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "tanh": (-1, 1)}
 
 
 def wants_opening(unsupported: Any) -> bool:
@@ -96,7 +98,7 @@ def _with_biases_unmasked(dag: Dag, reruns: Mapping[Node, Rerun]) -> Dag:
 def _opened(dag: Dag) -> Dag:
     final, scores = final_softmaxes(dag), _scores(dag)
     places = [n for n in dag.nodes if isinstance(n.op, Refused | IntegerInput) and n not in final]
-    gates = {node: gate for node in places if (gate := gated(node))}
+    gates = {node: gate for node in places if (gate := _gated(node))}
     cuts = _Cuts(dag.nodes, set(places) - gates.keys())
 
     # Going backward, find the nodes that stay, those inside the cuts, and the new outputs.
@@ -159,7 +161,7 @@ def _opened(dag: Dag) -> Dag:
 
 
 class _Cuts:
-    """Which cuts are one, because no parameter and no other input lies between them."""
+    """Groups the cut ops. Two are one cut if no parameter and no other input lies between them."""
 
     def __init__(self, nodes: Sequence[Node], cuts: set[Node]) -> None:
         self.nodes = cuts
@@ -178,7 +180,7 @@ class _Cuts:
                 self.inside[node] = node
                 sibling = calls.setdefault((node.inputs, node.path, node.call), node)
                 self._joined.update(dict.fromkeys({*behind, self.group(sibling)} - {node}, node))
-            elif alone and len(behind) < 2 and not _stands_apart(node):
+            elif alone and len(behind) < 2 and not _separates_cuts(node):
                 self.inside[node] = next(iter(behind), None)
         members: dict[Node, list[Node]] = {}
         for node in filter(cuts.__contains__, nodes):
@@ -203,8 +205,8 @@ class _Cuts:
         return cut
 
 
-def _stands_apart(node: Node) -> bool:
-    """Whether a node is an input or a gate, or has parameters."""
+def _separates_cuts(node: Node) -> bool:
+    """Whether a node is an input or a gate, or has parameters, and so is part of no cut."""
     own = isinstance(node.op, Input | Refused | Linear | Convolution)
     return own or any(constant.trainable for constant in node.op.constants)
 
@@ -265,7 +267,7 @@ def _unmasked(op: Affine, inputs: list[Node | None]) -> Affine:
 
 
 def _named(members: list[Node]) -> Opening:
-    """Name a cut after the most telling of the ops in it."""
+    """Name a cut by what its ops do together: attention, say, rather than a product."""
     reasons = {_reason(node): node for node in reversed(members)}
     roots = [node for node in members if "sqrt" in node.call.casefold()]
     softmax = refusal.PRODUCT in reasons and reasons.get(refusal.INNER_SOFTMAX)
@@ -282,3 +284,72 @@ def _named(members: list[Node]) -> Opening:
 
 def _reason(node: Node) -> str:
     return node.op.reason if isinstance(node.op, Refused) else ""
+
+
+class _Gated(NamedTuple):
+    """``operand · g``, where ``abs(g) ≤ bound`` whatever the activations' ``arguments`` are."""
+
+    operand: Node
+    bound: float
+    arguments: list[Node]
+
+
+def _gated(node: Node) -> _Gated | None:
+    """Return the parts of an entrywise product in which exactly one side is a gate."""
+    if not is_step("product", node) or len(node.inputs) != 2:
+        return None
+    a, b = node.inputs
+    found = [gate for gate in (_as_gate(a, b), _as_gate(b, a)) if gate]
+    return found[0] if len(found) == 1 else None
+
+
+def _as_gate(operand: Node, gate: Node) -> _Gated | None:
+    """Carry the range of bounded activations through movements and fixed numbers."""
+    steps = ancestry([gate], stop=lambda node: not _is_fixed_map(node))
+    sources = [
+        n
+        for n in dict.fromkeys([gate, *(n for s in steps for n in s.inputs)])
+        if not _is_fixed_map(n)
+    ]
+    ranges: dict[Node, Any] = {source: _range(source) for source in sources}
+    if not sources or None in ranges.values():
+        return None
+    for step in steps:
+        ranges[step] = _mapped(step, [ranges[source] for source in step.inputs])
+    bound = float(max(map(abs, ranges[gate])))
+    # ReLU6 is an ordinary activation. Brought down to 1, it is a hard sigmoid spelled out.
+    if not bound <= 1 + 1e-6 and any(is_step("clamp", source) for source in sources):
+        return None
+    return _Gated(operand, bound, [source.inputs[0] for source in sources])
+
+
+def _is_fixed_map(node: Node) -> bool:
+    if isinstance(node.op, Stencil):
+        return bool(np.all(node.op.weights >= 0))
+    return not node.op.constants and (node.op.copies or isinstance(node.op, Affine))
+
+
+def _range(node: Node) -> tuple[float, float] | None:
+    op: Any = node.op
+    if isinstance(op, Softmax):
+        return None if op.log else (0, 1)
+    if is_step("clamp", node):
+        return op.arguments if None not in op.arguments else None
+    return next((ends for name, ends in _RANGES.items() if is_step(name, node)), None)
+
+
+def _mapped(node: Node, ranges: list[tuple[float, float]]) -> tuple[float, float]:
+    op: Any = node.op
+    if isinstance(node.op, Affine):
+        low = high = op.shift or 0.0
+        for scale, ends in zip(op.scales, ranges, strict=True):
+            low, high = (
+                low + min(scale * end for end in ends),
+                high + max(scale * end for end in ends),
+            )
+        return low, high
+    if isinstance(op, Stencil):
+        sums = op.compute(node, [torch.ones(1, *node.inputs[0].shape, dtype=torch.float64)], {})
+        corners = [float(total) * end for total in sums.aminmax() for end in ranges[0]]
+        return min(corners), max(corners)
+    return min(low for low, _ in ranges), max(high for _, high in ranges)

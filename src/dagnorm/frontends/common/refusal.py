@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Sequence
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.network.ops import Node, Refused, Softmax
+from dagnorm.network.ops import Node, Refused
 from dagnorm.wording import argument
 
 PRODUCT = "a product of two input-dependent values, as in gating or attention, has no path norm"
@@ -44,13 +44,6 @@ def reason_for(call: str) -> str:
     name = call.casefold()
     found = (reason for reason, words in _BY_WORD.items() if any(word in name for word in words))
     return next(found, UNKNOWN)
-
-
-def other_softmax(x: Node, *, log: bool) -> Node:
-    """Return the logarithm of a softmax, or the exponential of a log-softmax."""
-    if not isinstance(x.op, Softmax) or x.op.log == log:
-        raise UnsupportedModelError(STEEP)
-    return Node(Softmax(x.op.reason, x.op.axis, log), x.inputs, x.shape)
 
 
 def refuse(nodes: Sequence[Node]) -> None:

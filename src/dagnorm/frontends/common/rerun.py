@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from dagnorm.frontends.common.spelled_steps import Step
 from dagnorm.network.constants import Constant, Values, constants_in
 from dagnorm.network.dag import Dag, as_real
 from dagnorm.network.ops import Node, Refused, Softmax
@@ -63,27 +61,9 @@ class _Called(Refused):
         return torch.stack([self.rerun(row, values) for row in rows])
 
 
-@dataclass(frozen=True, eq=False)
-class _Entrywise(Refused):
-    """A step that a builder made, such as the product inside ``glu``."""
-
-    name: str
-
-    def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
-        if self.name != "product":
-            return getattr(torch, self.name)(inputs[0])
-        lacking = [len(node.shape) + 1 - x.ndim for x in inputs]
-        ranked = [x[(slice(None), *[None] * n)] for x, n in zip(inputs, lacking, strict=True)]
-        return reduce(torch.mul, ranked)
-
-
 def computable(dag: Dag, reruns: Mapping[Node, Rerun]) -> Dag:
     """Give each refused node the means to compute its value. This changes the nodes."""
     for node, rerun in reruns.items():
         if isinstance(node.op, Refused) and not isinstance(node.op, Softmax):
             node.op, node.inputs = _Called(node.op.reason, rerun), tuple(rerun.dtypes)
-    whole = Dag(dag.inputs, dag.outputs, dtype=dag.dtype)
-    for node in whole.nodes:
-        if isinstance(node.op, Step):
-            node.op = _Entrywise(node.op.reason, node.op.name)
-    return whole
+    return Dag(dag.inputs, dag.outputs, dtype=dag.dtype)

@@ -1,22 +1,25 @@
 """Building blocks of the front ends that slide along axes: convolving, pooling and resampling."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.common.blanks import ONLY_PADDING, without_blanks
-from dagnorm.frontends.common.moves import rearranged, stencil
-from dagnorm.network.constants import Constant
-from dagnorm.network.ops import Affine, Convolution, Maximum, Node
+from dagnorm.frontends.common.moves import fixed_number, rearranged, stencil
+from dagnorm.network.constants import Constant, Values, ancestry
+from dagnorm.network.ops import Affine, Convolution, Maximum, Node, Reshape
 from dagnorm.network.ops.linear import swap_channels
 from dagnorm.network.position_classes import Shape
 from dagnorm.network.windows import Windows, sliding, spreading
 
+ONLY_PADDING = "a window holds only padding, so its maximum is infinite"
 
-def spread(setting: int | Sequence[int], rank: int) -> Shape:
+
+def per_axis(setting: int | Sequence[int], rank: int) -> Shape:
     """Return a setting with one number for each spatial axis."""
     numbers = (setting,) if isinstance(setting, int) else tuple(setting)
     return numbers * rank if len(numbers) == 1 else numbers
@@ -35,8 +38,8 @@ def convolution(
 ) -> Node:
     """Convolve as PyTorch does. With ``output_padding``, it is the transposed convolution."""
     rank = len(weight.shape) - 2
-    stride, padding, dilation = (spread(setting, rank) for setting in (stride, padding, dilation))
-    extra = None if output_padding is None else spread(output_padding, rank)
+    stride, padding, dilation = (per_axis(setting, rank) for setting in (stride, padding, dilation))
+    extra = None if output_padding is None else per_axis(output_padding, rank)
     axes = zip(node.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
     taps = []
     for i, (size, kernel, step, margin, gap) in enumerate(axes):
@@ -122,7 +125,9 @@ def maximum(node: Node, windows: dict[int, Windows], *, smallest: bool = False) 
     if all(taps.width == 1 for taps in windows.values()):
         return total(node, windows, mean=False)
     shape = tuple(windows[i].outputs if i in windows else n for i, n in enumerate(node.shape))
-    return without_blanks(Node(Maximum(windows, smallest), (node,), shape), smallest=smallest)
+    return _without_infinite_fill(
+        Node(Maximum(windows, smallest), (node,), shape), smallest=smallest
+    )
 
 
 def resample(node: Node, axis: int, width: int, run: Callable[[Tensor], Tensor]) -> Node:
@@ -136,3 +141,61 @@ def resample(node: Node, axis: int, width: int, run: Callable[[Tensor], Tensor])
     weights, moments = run(torch.cat([combs, combs * positions])).double().T.split(width, 1)
     taps = torch.where(weights == 0, -1, (moments / weights).round()).long()
     return stencil(node, axis, Windows.of_table(taps.numpy()), weights.numpy())
+
+
+@dataclass(frozen=True, eq=False)
+class InfiniteFill(Reshape):
+    """Entries that are set to −∞ so that a maximum passes them over, as in "same" max pooling.
+
+    A maximum never picks them, so they are no edges, and to the symbol this op is a plain copy.
+    """
+
+    mask: Constant
+    fill: float
+
+    @property
+    def constants(self) -> Sequence[Constant]:
+        return [self.mask]
+
+    def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
+        return inputs[0].masked_fill(values[self.mask].to(inputs[0].device), self.fill)
+
+
+def _without_infinite_fill(maximum: Node, *, smallest: bool) -> Node:
+    """Return a maximum, rebuilt if an infinite bias reaches it through movements alone."""
+    fill = math.inf if smallest else -math.inf
+
+    def stops(node: Node) -> bool:
+        return isinstance(node.op, InfiniteFill) or not (node.op.copies or _filling(node, fill))
+
+    rebuilt: dict[Node, Node] = {}
+    filled: dict[Node, Tensor] = {}  # the fill where an entry is filled, and 0 elsewhere
+    for node in [*ancestry(maximum.inputs, stops), maximum]:
+        shift = _filling(node, fill)
+        if shift is None and rebuilt.keys().isdisjoint(node.inputs):
+            continue
+        inputs = tuple(rebuilt.get(source, source) for source in node.inputs)
+        parts = [filled[n] if n in filled else torch.zeros(1, *n.shape) for n in node.inputs]
+        if shift is None:
+            rebuilt[node] = Node(node.op, inputs, node.shape, node.origin)
+            filled[node] = node.op.compute(node, parts, {})
+        else:
+            mask = Constant.derived(torch.eq, shift, fill)
+            rest = Constant.derived(torch.masked_fill, shift, mask, 0)
+            op = Affine((1.0,) * len(inputs), None if fixed_number(rest) == 0 else rest)
+            finite = Node(op, inputs, node.shape, node.origin)
+            rebuilt[node] = Node(InfiniteFill(mask, fill), (finite,), node.shape, node.origin)
+            before = sum(parts, torch.zeros(1, *node.shape))
+            filled[node] = before.masked_fill(mask.example.cpu(), fill)
+    if rebuilt and filled[maximum].any():
+        raise UnsupportedModelError(ONLY_PADDING)
+    return rebuilt.get(maximum, maximum)
+
+
+def _filling(node: Node, fill: float) -> Constant | None:
+    """Return the constant that a node adds to its input, if that holds the fill."""
+    if not isinstance(op := node.op, Affine) or any(scale != 1 for scale in op.scales):
+        return None
+    shift = Constant.of(torch.tensor(fill)) if op.shift == fill else op.shift
+    fixed = isinstance(shift, Constant) and not shift.trainable
+    return shift if fixed and (shift.example == fill).any() else None  # type: ignore[return-value,union-attr]

@@ -47,7 +47,7 @@ class OnnxCall:
 
     def setting(self, attribute: str, given: Value | None) -> Any:
         """Return a setting that was an attribute in older opsets, and is an input in newer ones."""
-        return self[attribute] if given is None else known(given)
+        return self[attribute] if given is None else as_numbers(given)
 
 
 def rule(*names: str, constants: bool = False) -> Callable[[Translation], Translation]:
@@ -61,7 +61,7 @@ def rule(*names: str, constants: bool = False) -> Callable[[Translation], Transl
     return register
 
 
-def known(value: Value) -> Any:
+def as_numbers(value: Value) -> Any:
     """Return a size, index or setting as Python numbers."""
     if isinstance(value, Node):
         raise UnsupportedModelError("a size or index that depends on the input cannot be followed")

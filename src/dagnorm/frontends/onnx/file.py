@@ -43,13 +43,13 @@ def holds_floats(data_type: int) -> bool:
     return data_type in DTYPES and DTYPES[data_type].is_floating_point
 
 
-class Damage(Exception):
+class InvalidFile(Exception):
     """Something in a file that the ONNX specification does not allow."""
 
 
 def require(holds: object, fault: str) -> None:
     if not holds:
-        raise Damage(fault)
+        raise InvalidFile(fault)
 
 
 class File:
@@ -91,7 +91,7 @@ class File:
             yield
         except (DagnormError, Warning):
             raise
-        except (Damage, DecodeError) as fault:
+        except (InvalidFile, DecodeError) as fault:
             raise DagnormError(
                 f"{self.path} is not a whole, valid ONNX model: {part} cannot be read ({fault}). "
                 "Export or download it again, and check the input shape if you gave one."
@@ -198,7 +198,7 @@ def in_order(graph: GraphProto) -> Sequence[NodeProto]:
     try:
         return [nodes[i] for i in TopologicalSorter(needs).static_order()]
     except CycleError:
-        raise Damage("its nodes form a cycle") from None
+        raise InvalidFile("its nodes form a cycle") from None
 
 
 def names_read(node: NodeProto) -> Iterator[str]:

@@ -15,11 +15,11 @@ from dagnorm.frontends.onnx.call import (
     FOLDS,
     RULES,
     OnnxCall,
+    as_numbers,
     axes_of,
     axis_of,
     check_table,
     checked,
-    known,
 )
 from dagnorm.frontends.onnx.file import DTYPES
 from dagnorm.network.constants import Constant
@@ -89,12 +89,11 @@ def _through_ops(call: OnnxCall, first: Constant, *others: Any) -> Constant:
 
 
 def _entrywise(call: OnnxCall, *inputs: Constant) -> Constant:
-    shape = checked(np.broadcast_shapes(*(constant.shape for constant in inputs)))
+    checked(np.broadcast_shapes(*(constant.shape for constant in inputs)))
     function = _ENTRYWISE.get(call.name) or (torch.fmod if call["fmod"] else torch.remainder)
     result = Constant.derived(function, *inputs)
-    owners = [c for c in inputs if c.trainable and c.shape == shape]
-    if call.name == "Mul" and len(owners) == 1 == sum(c.trainable for c in inputs):
-        result.stands_for = owners[0]  # a mask or a fixed gain leaves each share in place
+    if call.name == "Mul":
+        result.credit_only_parameter()
     return result
 
 
@@ -114,12 +113,12 @@ def _constant(call: OnnxCall) -> Constant:
 
 def _filled(call: OnnxCall, sizes: Constant) -> Constant:
     value = torch.zeros(()) if call["value"] is None else call["value"].reshape(())
-    shape = checked(known(sizes))
+    shape = checked(as_numbers(sizes))
     return moves.rearranged(Constant.of(value), lambda tensor: tensor.expand(shape))
 
 
 def _range(call: OnnxCall, start: Constant, limit: Constant, step: Constant) -> Constant:
-    first, end, gap = (np.ravel(known(part)).item() for part in (start, limit, step))
+    first, end, gap = (np.ravel(as_numbers(part)).item() for part in (start, limit, step))
     count = max(math.ceil((end - first) / gap), 0)
     check_table(count)
     return Constant.of(start.example + step.example * torch.arange(count))

@@ -15,7 +15,7 @@ from dagnorm.frontends.common.opening import measured_part, opened_or_refused
 from dagnorm.frontends.common.rows import affordable_batch
 from dagnorm.frontends.onnx.file import DTYPES, File, holds_floats
 from dagnorm.frontends.onnx.reader import Initializers, Reader
-from dagnorm.frontends.onnx.rows import OneRow, check_batch, may_mix_rows
+from dagnorm.frontends.onnx.rows import OneRowReader, check_batch, may_mix_rows
 from dagnorm.frontends.torch.signature import Signature
 from dagnorm.network.constants import Constant, not_finite, without_autocast
 from dagnorm.network.dag import Dag, IntegerInput, coarsest
@@ -27,7 +27,7 @@ MAX_ROWS = 2**16
 
 
 @dataclass(frozen=True)
-class _Port:
+class _FileInput:
     """One input of a file."""
 
     name: str
@@ -46,10 +46,10 @@ def load(path: PathLike, input_shape: Any, output: int | str | None, *, opens: b
         initializers = Initializers(file)
         infos = [info for info in file.graph.input if info.name not in initializers.protos]
         taken = [i for i in infos if _is_float(i) or (opens and _type(i) in DTYPES)]
-        ports = _ports(file, taken, input_shape)
-        read = partial(_read, file, infos, ports, _outputs(file, output), opens)
+        entries = _file_inputs(file, taken, input_shape)
+        read = partial(_read, file, infos, entries, _outputs(file, output), opens)
         try:
-            dag = _one_row(read, initializers, ports)
+            dag = _one_row(read, initializers, entries)
         except DagnormError as error:
             if input_shape is None and not isinstance(error, UnsupportedModelError):
                 _refuse_empty(file, infos, 1)  # tried first as an open batch, which some write so
@@ -61,8 +61,13 @@ def load(path: PathLike, input_shape: Any, output: int | str | None, *, opens: b
     return dag
 
 
-def _one_row(read: Callable[..., Any], initializers: Initializers, ports: list[_Port]) -> Dag:
-    plain, sizes = partial(Reader, initializers), {port.rows for port in ports} - {None}
+def _one_row(
+    read: Callable[..., Any], initializers: Initializers, entries: list[_FileInput]
+) -> Dag:
+    plain, sizes = (
+        partial(Reader, initializers),
+        {entry.rows for entry in entries} - {None},
+    )
     if sizes <= {0, 1}:
         reader, dag = read(plain, 1)
         if 0 in sizes and may_mix_rows(reader, dag):
@@ -88,7 +93,7 @@ def _one_row(read: Callable[..., Any], initializers: Initializers, ports: list[_
         f"of 1 or a dynamic one; or, {whole}"
     )
     try:
-        one_row, dag = read(partial(OneRow, reader, rows), 1)
+        one_row, dag = read(partial(OneRowReader, reader, rows), 1)
     except DagnormError:
         raise UnsupportedModelError(
             f"The model cannot be read for one row: it mixes the rows of a batch, or their number "
@@ -102,18 +107,20 @@ def _one_row(read: Callable[..., Any], initializers: Initializers, ports: list[_
 def _read(
     file: File,
     infos: Sequence[ValueInfoProto],
-    ports: Sequence[_Port],
+    entries: Sequence[_FileInput],
     outputs: Sequence[str],
     opens: bool,
     make_reader: Callable[[dict[str, Node]], Reader],
     rows: int,
 ) -> tuple[Reader, Dag]:
     """Translate the graph for a batch of some rows, or list what is in the way."""
-    nodes = [Node(port.op, (), port.batch(rows), Origin(port.name, "input")) for port in ports]
+    nodes = [
+        Node(entry.op, (), entry.batch(rows), Origin(entry.name, "input")) for entry in entries
+    ]
     inputs = {i.name: Node(Refused(_integers()), (), (), Origin(i.name, "input")) for i in infos}
-    for port, node in zip(ports, nodes, strict=True):
-        inputs[port.name] = moves.reshape(node, port.shape) if port.rows is None else node
-        moves.label(inputs[port.name], port.name, "input")
+    for entry, node in zip(entries, nodes, strict=True):
+        inputs[entry.name] = moves.reshape(node, entry.shape) if entry.rows is None else node
+        moves.label(inputs[entry.name], entry.name, "input")
     reader = make_reader(inputs)
     reader.walk(file.graph)
     ends = []
@@ -132,12 +139,12 @@ def _read(
 def _supported(dag: Dag, reader: Reader, opens: bool) -> Dag:
     """Refuse what is in the way, or open the network there."""
     why = ". It cannot be opened, as it branches, is random or has an unknown size" * opens
-    uncut = [
+    cannot_open = [
         Node(Refused(node.op.reason + why), (), (), node.origin)  # type: ignore[attr-defined]
         for node in dag.nodes
-        if node in reader.uncut
+        if node in reader.cannot_open
     ]
-    return opened_or_refused(dag, uncut, reader.reruns, opens=opens)
+    return opened_or_refused(dag, cannot_open, reader.reruns, opens=opens)
 
 
 def _type(info: ValueInfoProto) -> int:
@@ -155,7 +162,7 @@ def _integers() -> str:
     )
 
 
-def _ports(file: File, infos: Sequence[ValueInfoProto], input_shape: Any) -> list[_Port]:
+def _file_inputs(file: File, infos: Sequence[ValueInfoProto], input_shape: Any) -> list[_FileInput]:
     names = [info.name for info in infos]
     if not names:
         raise UnsupportedModelError(f"{file.path} has no input of floats, and {_integers()}.")
@@ -169,10 +176,10 @@ def _ports(file: File, infos: Sequence[ValueInfoProto], input_shape: Any) -> lis
                 "each, in that order or by name."
             )
         given = dict(zip(keys, signature.shapes, strict=True))
-    return [_port(file, info, given.get(info.name)) for info in infos]
+    return [_file_input(file, info, given.get(info.name)) for info in infos]
 
 
-def _port(file: File, info: ValueInfoProto, given: Shape | None) -> _Port:
+def _file_input(file: File, info: ValueInfoProto, given: Shape | None) -> _FileInput:
     tensor = info.type.tensor_type
     sizes = [max(dim.dim_value, 0) for dim in tensor.shape.dim]  # 0 where it is left open
     if not tensor.HasField("shape"):
@@ -196,7 +203,7 @@ def _port(file: File, info: ValueInfoProto, given: Shape | None) -> _Port:
         )
     if whole and sizes[0] > 1:
         notify(f"{has}, and all of that was measured as one input, without a batch axis.")
-    return _Port(
+    return _FileInput(
         info.name,
         Input() if _is_float(info) else IntegerInput(),
         shape,

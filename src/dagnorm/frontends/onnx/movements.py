@@ -15,14 +15,14 @@ from dagnorm.frontends.onnx.call import (
     EMPTY,
     RANDOM,
     OnnxCall,
+    as_numbers,
     axes_of,
     axis_of,
     check_table,
     checked,
-    known,
     rule,
 )
-from dagnorm.frontends.onnx.file import DTYPES, holds_floats, require
+from dagnorm.frontends.onnx.file import DTYPES, require
 from dagnorm.network.constants import Constant
 from dagnorm.network.ops import Node
 from dagnorm.network.position_classes import Indices
@@ -65,7 +65,7 @@ def _select(x: Value, axis: int, positions: Indices) -> Value:
 
 def _indices(index: Value, sizes: int | Sequence[int]) -> Indices:
     """Return indices counted from the front."""
-    positions, ends = np.array(known(index), np.int64).reshape(index.shape), np.array(sizes)
+    positions, ends = np.array(as_numbers(index), np.int64).reshape(index.shape), np.array(sizes)
     require(((-ends <= positions) & (positions < ends)).all(), "an index is out of range")
     return positions % np.maximum(ends, 1)
 
@@ -79,32 +79,24 @@ def _picked(values: Sequence[Value], positions: Indices) -> Value:
     return moves.gather(values, torch.tensor(positions))
 
 
-@rule("Identity", constants=True)
-def _identity(call: OnnxCall, x: Value) -> Value:
-    return x
-
-
-@rule("Dropout", constants=True)
-def _dropout(call: OnnxCall, x: Value, ratio: Any = None, training: Any = None) -> Value:
-    if training is not None and known(training) and (ratio is None or known(ratio)):
+@rule("Identity", "Dropout", "ai.onnx.ml.ZipMap", constants=True)
+def _identity(call: OnnxCall, x: Value, ratio: Any = None, training: Any = None) -> Value:
+    if training is not None and as_numbers(training) and (ratio is None or as_numbers(ratio)):
         raise UnsupportedModelError(RANDOM)
     return x
 
 
 @rule("Cast", "CastLike", constants=True)
 def _cast(call: OnnxCall, x: Value, like: Value | None = None) -> Value:
-    if like is None:
-        if isinstance(x, Node) and not holds_floats(call["to"]):
-            raise UnsupportedModelError(refusal.JUMP)
-        if call["to"] not in DTYPES:
-            raise UnsupportedModelError("it casts to a type that is not read")
-        dtype = DTYPES[call["to"]]
-    else:
+    dtype = DTYPES.get(call["to"])
+    if like is not None:
         dtype = call.dtype if isinstance(like, Node) else like.example.dtype
     if isinstance(x, Node):
-        if not dtype.is_floating_point:
+        if dtype is None or not dtype.is_floating_point:
             raise UnsupportedModelError(refusal.JUMP)
         return x
+    if dtype is None:
+        raise UnsupportedModelError("it casts to a type that is not read")
     if x.example.dtype == dtype:
         return x
     floats = dtype.is_floating_point and x.example.is_floating_point()
@@ -120,7 +112,7 @@ def _shape(call: OnnxCall, x: Value) -> Constant:
 @rule("Reshape", constants=True)
 def _reshape(call: OnnxCall, x: Value, sizes: Value) -> Value:
     copied = not call["allowzero"]
-    shape = [x.shape[i] if n == 0 and copied else n for i, n in enumerate(known(sizes))]
+    shape = [x.shape[i] if n == 0 and copied else n for i, n in enumerate(as_numbers(sizes))]
     if shape.count(-1) == 1:
         shape[shape.index(-1)] = math.prod(x.shape) // -math.prod(shape)
     return reshape(x, shape)
@@ -157,12 +149,12 @@ def _transpose(call: OnnxCall, x: Value) -> Value:
 
 @rule("Expand", constants=True)
 def _expand(call: OnnxCall, x: Value, sizes: Value) -> Value:
-    return expand(x, known(sizes))
+    return expand(x, as_numbers(sizes))
 
 
 @rule("Tile", constants=True)
 def _tile(call: OnnxCall, x: Value, counts: Value) -> Value:
-    for axis, (size, count) in enumerate(zip(x.shape, known(counts), strict=True)):
+    for axis, (size, count) in enumerate(zip(x.shape, as_numbers(counts), strict=True)):
         if count != 1:
             check_table(size, count)
             x = _select(x, axis, np.tile(np.arange(size), count))
@@ -204,7 +196,7 @@ def _split(call: OnnxCall, x: Value, given: Value | None = None) -> tuple[Value,
 
 @rule("SplitToSequence", constants=True)
 def _split_to_sequence(call: OnnxCall, x: Value, given: Value | None = None) -> list[Value]:
-    axis, sizes = axis_of(call["axis"], len(x.shape)), 1 if given is None else known(given)
+    axis, sizes = axis_of(call["axis"], len(x.shape)), 1 if given is None else as_numbers(given)
     parts = _parts(x, axis, _chunks(x.shape[axis], sizes) if isinstance(sizes, int) else sizes)
     if given is None and not call["keepdims"]:
         return [reshape(part, x.shape[:axis] + x.shape[axis + 1 :]) for part in parts]
@@ -213,7 +205,7 @@ def _split_to_sequence(call: OnnxCall, x: Value, given: Value | None = None) -> 
 
 @rule("SequenceAt", constants=True)
 def _sequence_at(call: OnnxCall, parts: list[Value], position: Value) -> Value:
-    return parts[known(position)]
+    return parts[as_numbers(position)]
 
 
 @rule("Slice", constants=True)
@@ -274,7 +266,10 @@ def _scatter_nd(call: OnnxCall, x: Value, index: Value, updates: Value) -> Value
 
 @rule("Trilu", constants=True)
 def _triangle(call: OnnxCall, x: Value, diagonal: Value | None = None) -> Value:
-    keep, offset = np.triu if call["upper"] else np.tril, 0 if diagonal is None else known(diagonal)
+    keep, offset = (
+        np.triu if call["upper"] else np.tril,
+        0 if diagonal is None else as_numbers(diagonal),
+    )
     return _picked([x], keep(_positions(x) + 1, offset) - 1)
 
 
@@ -308,7 +303,7 @@ def pad(
 @rule("Pad")
 def _pad(call: OnnxCall, x: Node, given: Any = None, fill: Any = None, axes: Any = None) -> Node:
     rank, amounts = len(x.shape), call.setting("pads", given)
-    axes = range(rank) if axes is None else axes_of(known(axes), rank)
+    axes = range(rank) if axes is None else axes_of(as_numbers(axes), rank)
     sides = zip(amounts[: len(axes)], amounts[len(axes) :], strict=True)
     by_axis = dict(zip(axes, sides, strict=True))
     widths = [by_axis.get(axis, (0, 0)) for axis in range(rank)]

@@ -1,4 +1,4 @@
-"""Sums, and products with a constant."""
+"""The rules for sums and products with a constant, and for what scikit-learn's pipelines use."""
 
 import math
 import re
@@ -15,7 +15,7 @@ from dagnorm.frontends.common.arithmetic import add, multiply
 from dagnorm.frontends.common.moves import Value
 from dagnorm.frontends.onnx.call import OnnxCall, check_table, rule
 from dagnorm.frontends.onnx.file import require
-from dagnorm.frontends.onnx.movements import expand, permute, reshape
+from dagnorm.frontends.onnx.movements import expand, permute, reshape, take
 from dagnorm.network.constants import Constant
 from dagnorm.network.ops import Node
 
@@ -34,13 +34,8 @@ def _sum(call: OnnxCall, *terms: Value) -> Node:
     return total if call.name == "Sum" else multiply(total, 1 / len(terms))
 
 
-@rule("Neg")
-def _negate(call: OnnxCall, x: Node) -> Node:
-    return multiply(x, -1.0)
-
-
-@rule("Mul")
-def _multiply(call: OnnxCall, a: Value, b: Value) -> Node:
+@rule("Mul", "Neg")
+def _multiply(call: OnnxCall, a: Value, b: Value | float = -1.0) -> Node:
     return spelled.multiply(a, b, call.dtype)
 
 
@@ -67,8 +62,7 @@ def _gemm(call: OnnxCall, a: Value, b: Value, bias: Value | None = None) -> Node
     if call["transA"] and (rank := len(a.shape)) > 1:
         a = permute(a, [*range(rank - 2), -1, -2])
     b = permute(b, [1, 0]) if call["transB"] else b
-    varies = isinstance(a, Node) or isinstance(b, Node)
-    product = _matmul(call, a, b) if varies else Constant.derived(torch.matmul, a, b)
+    product = _matmul(call, a, b)
     term = bias if bias is not None and call["beta"] else 0.0
     result = add(product, term, call["alpha"], call["beta"])
     require(result.shape == product.shape, "its bias does not fit its result")
@@ -142,3 +136,34 @@ def _contracted(x: Labelled, weight: Labelled, kept: set[str]) -> Labelled:
     product = arithmetic.matmul(matrices(x, rows, inner), matrices(weight, inner, columns))
     term = [*stack, *rows, *columns]
     return reshape(product, [sizes[letter] for letter in term]), term
+
+
+@rule("ai.onnx.ml.Scaler")
+def _scaler(call: OnnxCall, x: Node) -> Node:
+    offset, scale = (Constant.of(torch.tensor(call[name])) for name in ("offset", "scale"))
+    return multiply(add(x, offset, 1, -1), scale)
+
+
+@rule("ai.onnx.ml.Imputer")
+def _imputer(call: OnnxCall, x: Node) -> Node:
+    """Filling in NaN changes no real input. Replacing any other value is a jump."""
+    if not math.isnan(call["replaced_value_float"]):
+        raise UnsupportedModelError(refusal.JUMP)
+    return x
+
+
+@rule("ai.onnx.ml.ArrayFeatureExtractor", constants=True)
+def _columns(call: OnnxCall, x: Value, index: Value) -> Value:
+    picked = take(x, len(x.shape) - 1, index)
+    return reshape(picked, (*(x.shape[:-1] or (1,)), math.prod(index.shape)))
+
+
+@rule("ai.onnx.ml.LinearRegressor")
+def _linear_regressor(call: OnnxCall, x: Node) -> Node:
+    if call["post_transform"] != "NONE":
+        raise UnsupportedModelError("it is read only without a post_transform")
+    weight = Constant.of(torch.tensor(call["coefficients"]).view(call["targets"], x.shape[-1]))
+    product = arithmetic.matmul(
+        reshape(x, (x.size // x.shape[-1], x.shape[-1])), permute(weight, [1, 0])
+    )
+    return add(product, Constant.of(torch.tensor(call["intercepts"] or 0.0)))

@@ -3,31 +3,27 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 import onnx
 import torch
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
+from torch import Tensor
 
-from dagnorm.errors import UnsupportedModelError
-from dagnorm.frontends.common import moves, refusal, registry
+from dagnorm.errors import UnsupportedModelError, first_line
+from dagnorm.frontends.common import activations, moves, refusal
 from dagnorm.frontends.common.moves import Value
 from dagnorm.frontends.common.rerun import Rerun
-from dagnorm.frontends.common.spelled_steps import Step
-from dagnorm.frontends.onnx import (  # noqa: F401 (they enter their rules)
-    classical,
-    movements,
-    nonlinear,
-    normalisations,
-    products,
-    windows,
-)
-from dagnorm.frontends.onnx.call import EMPTY, FOLDS, RANDOM, RULES, OnnxCall, checked, known
+from dagnorm.frontends.common.spelled import Step
+
+# Importing these registers their rules.
+from dagnorm.frontends.onnx import movements, nonlinear, products, windows  # noqa: F401
+from dagnorm.frontends.onnx.call import EMPTY, FOLDS, RANDOM, RULES, OnnxCall, as_numbers, checked
 from dagnorm.frontends.onnx.file import DTYPES, File, domain_of, holds_floats, in_order, require
 from dagnorm.frontends.onnx.folding import fold
-from dagnorm.frontends.onnx.reference import ReferenceOperator
 from dagnorm.frontends.torch.signature import MAX_INPUT_SIZE
 from dagnorm.network.constants import Constant
 from dagnorm.network.ops import Concatenate, Node, Origin, Refused
@@ -104,9 +100,9 @@ class Reader:
             for info in self.file.graph.input
             if info.name in inputs
         }
-        self._opaque = {n for n in inputs.values() if isinstance(n.op, Refused)}
+        self._unknown_shape = {n for n in inputs.values() if isinstance(n.op, Refused)}
         """Nodes of unknown shape, behind which only an operator's name can be judged."""
-        self.uncut: set[Node] = set()
+        self.cannot_open: set[Node] = set()
         """Refused nodes at which the file cannot be opened."""
         self.reruns: dict[Node, Rerun] = {}
         self.computes_with_sizes = False
@@ -119,7 +115,7 @@ class Reader:
             return self.values[name]
         value = self.initializers[name]
         if isinstance(value, Node):
-            self._opaque.add(value)
+            self._unknown_shape.add(value)
         return value
 
     @property
@@ -146,7 +142,7 @@ class Reader:
     def translate(self, call: OnnxCall, proto: NodeProto, inputs: list[Any]) -> Any:
         """Apply an operator's rule."""
         if call.name == "If" and not _nodes(inputs):
-            branch = call["then_branch" if np.all(known(inputs[0])) else "else_branch"]
+            branch = call["then_branch" if np.all(as_numbers(inputs[0])) else "else_branch"]
             self.initializers.protos.update((proto.name, proto) for proto in branch.initializer)
             self.walk(branch)
             if any(info.name in self._sizes for info in branch.output):
@@ -159,7 +155,7 @@ class Reader:
                 raise UnsupportedModelError(EMPTY)
             return RULES[call.name](call, *inputs)
         if _is_registered(proto):
-            return registry.activation(call.name.lower(), *inputs)
+            return activations.activation(call.name.lower(), *inputs)
         raise UnsupportedModelError(_reason(proto))
 
     def _follow_sizes(self, proto: NodeProto, inputs: list[Any]) -> None:
@@ -173,11 +169,11 @@ class Reader:
 
     def _node(self, proto: NodeProto, inputs: list[Any]) -> Sequence[Any]:
         nodes, name = _nodes(inputs), _name(proto)
-        if self._opaque.intersection(nodes):
+        if self._unknown_shape.intersection(nodes):
             passes = name in RULES or name == "ConstantOfShape" or _is_registered(proto)
             op = Concatenate(0) if passes else Refused(_reason(proto))
             results: Sequence[Any] = [Node(op, tuple(nodes), ()) for _ in proto.output]
-            self._opaque.update(results)
+            self._unknown_shape.update(results)
             return results
         try:
             call = self._call(proto)
@@ -268,9 +264,9 @@ class Reader:
             results.append(Node(Refused(reason), nodes, shape if sized else ()))
             self._types[name] = tensor.elem_type
             if not sized:
-                self._opaque.add(results[-1])
+                self._unknown_shape.add(results[-1])
             if not sized or reason in (_BRANCH, RANDOM):
-                self.uncut.add(results[-1])
+                self.cannot_open.add(results[-1])
         return results
 
     def _inferred(self, proto: NodeProto, inputs: list[Any]) -> dict[str, onnx.TypeProto]:
@@ -310,9 +306,43 @@ def _reason(proto: NodeProto) -> str:
 def _is_registered(proto: NodeProto) -> bool:
     """Whether a user has given a rule to the torch function of this name, such as ``atan``."""
     plain = not proto.attribute and len(proto.input) == 1
-    return plain and registry.is_activation(_name(proto).lower())
+    return plain and activations.is_activation(_name(proto).lower())
 
 
 def _nodes(values: Sequence[Any]) -> list[Node]:
     flat = (item for value in values for item in (value if isinstance(value, list) else [value]))
     return [item for item in flat if isinstance(item, Node)]
+
+
+@dataclass(frozen=True)
+class ReferenceOperator:
+    """One node, as the onnx package's own NumPy implementation computes it, in float64."""
+
+    proto: NodeProto
+    opsets: Mapping[str, int]
+    keywords: Sequence[str] = ()
+
+    @cached_property
+    def _evaluator(self) -> Any:
+        from onnx.reference import ReferenceEvaluator
+
+        return ReferenceEvaluator(self.proto, opsets=dict(self.opsets))
+
+    def results(self, *args: Any, **_: Any) -> list[Tensor]:
+        given = {name: _array(x) for name, x in zip(self.proto.input, args, strict=True) if name}
+        try:
+            with np.errstate(all="ignore"):
+                arrays = self._evaluator.run([name for name in self.proto.output if name], given)
+            found = iter(torch.from_numpy(np.array(array)) for array in arrays)
+            return [next(found) if name else torch.empty(0) for name in self.proto.output]
+        except Exception as error:
+            raise UnsupportedModelError(
+                f"The {self.proto.op_type} node {self.proto.name!r} cannot be run to check the "
+                f"opened network ({first_line(error)}). Export the model with a batch of 1."
+            ) from None
+
+
+def _array(x: Any) -> Any:
+    if isinstance(x, list):
+        return [_array(item) for item in x]
+    return (x.double() if x.is_floating_point() else x).detach().numpy()

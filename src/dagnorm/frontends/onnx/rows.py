@@ -23,7 +23,7 @@ from dagnorm.network.ops import Node, Refused
 from dagnorm.network.position_classes import Shape
 
 
-class OneRow(Reader):
+class OneRowReader(Reader):
     """Reads one row of a file whose batch size is written into its shapes and constants."""
 
     def __init__(self, batch: Reader, rows: int, inputs: Mapping[str, Node]) -> None:

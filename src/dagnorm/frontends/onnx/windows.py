@@ -12,7 +12,7 @@ from dagnorm.errors import UnsupportedModelError
 from dagnorm.frontends.common import moves, refusal, windows
 from dagnorm.frontends.common.activations import activation
 from dagnorm.frontends.common.arithmetic import add
-from dagnorm.frontends.onnx.call import OnnxCall, axes_of, check_table, known, rule
+from dagnorm.frontends.onnx.call import OnnxCall, as_numbers, axes_of, check_table, rule
 from dagnorm.frontends.onnx.file import require
 from dagnorm.frontends.onnx.folding import reduced_axes, reduced_shape
 from dagnorm.frontends.onnx.movements import pad, reshape
@@ -164,7 +164,7 @@ def _reduce(call: OnnxCall, x: Node, given: Any = None) -> Node:
 def _resize(call: OnnxCall, x: Node, *given: Any) -> Node:
     # Until opset 11 there was no region of interest, and no choice of sizes.
     scales, sizes = (*given[call.version >= 11 :], None, None)[:2]
-    scales, sizes = call.setting("scales", scales), sizes and known(sizes)
+    scales, sizes = call.setting("scales", scales), sizes and as_numbers(sizes)
     axes = axes_of(call["axes"] or range(len(x.shape)), len(x.shape))
     before = [x.shape[axis] for axis in axes]
     if sizes:

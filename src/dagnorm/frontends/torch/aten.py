@@ -18,7 +18,7 @@ from dagnorm.frontends.common import arithmetic, moves, refusal, spelled, window
 from dagnorm.frontends.common.activations import activation
 from dagnorm.frontends.common.arithmetic import add, matmul
 from dagnorm.frontends.common.moves import Value, reshape, select
-from dagnorm.frontends.common.windows import spread
+from dagnorm.frontends.common.windows import per_axis
 from dagnorm.network.constants import Constant
 from dagnorm.network.ops import Node, Softmax
 from dagnorm.network.position_classes import Shape
@@ -107,9 +107,7 @@ def _matmul(call: AtenCall, a: Value, b: Value) -> Node:
 
 @_rule("addmm", "baddbmm", "addmv")
 def _add_matmul(call: AtenCall, bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Node:
-    varies = isinstance(a, Node) or isinstance(b, Node)
-    product = matmul(a, b) if varies else Constant.derived(torch.matmul, a, b)
-    return add(product, bias if beta else 0.0, alpha, beta)
+    return add(matmul(a, b), bias if beta else 0.0, alpha, beta)
 
 
 @_rule("convolution", "_convolution")
@@ -204,7 +202,7 @@ def _maximum(call: AtenCall, x: Node, axes: Any = None, *_: Any) -> Node:
 @_rule("max_pool2d_with_indices", "max_pool3d_with_indices")
 def _max_pool(call: AtenCall, x: Node, kernel: Any, stride: Any, *rest: Any) -> Node:
     rank = 3 if "3d" in call.name else 2
-    settings = (spread(setting, rank) for setting in (kernel, stride or kernel, *rest[:2]))
+    settings = (per_axis(setting, rank) for setting in (kernel, stride or kernel, *rest[:2]))
     return windows.max_pool(x, call.shape[-rank:], *settings)
 
 
@@ -216,10 +214,10 @@ def _average_pool(
     return windows.average_pool(
         x,
         call.shape[-rank:],
-        spread(kernel, rank),
-        spread(stride or kernel, rank),
-        [(margin, margin) for margin in spread(padding, rank)],
-        spread(1, rank),
+        per_axis(kernel, rank),
+        per_axis(stride or kernel, rank),
+        [(margin, margin) for margin in per_axis(padding, rank)],
+        per_axis(1, rank),
         count_padding=count_padding,
         divisor=divisor,
     )

@@ -107,7 +107,7 @@ class _DryRun(Watcher):
         self.recorder = CallRecorder(batch)
         return batch
 
-    def takes_whole(self, module: nn.Module, x: Tensor) -> bool:
+    def treats_as_one_op(self, module: nn.Module, x: Tensor) -> bool:
         return self.recorder.varies(x)
 
     def on_activation(self, module: nn.Module, x: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ class _DryRun(Watcher):
         if not operator.is_view and any(map(self.recorder.varies, tensors_in(given))):
             return self._predicted(operator, given, operator.targets(args, kwargs))
         result = operator.op(*args, **kwargs)
-        if not operator.is_incidental:
+        if not operator.is_detach:
             self._next(operator, given)
             self.recorder.record(operator, given, result)
         return result

@@ -68,10 +68,10 @@ def fresh_dag(network: Network) -> Dag:
 
 
 class _Capture:
-    """Called at each use of a network, it returns a DAG that is true of the model now."""
+    """Returns the model's DAG at each use of a network, and traces again if it has changed."""
 
     _snapshot: Snapshot
-    _fixed: set[int]  # the ids of tensors that are held, where others are looked up on a module
+    _fixed: set[int]  # ids of the tensors that the DAG holds itself, and cannot look up by name
 
     def __init__(self, model: nn.Module, signature: Signature, opens: bool, checks: bool) -> None:
         self.model, self.signature, self.opens, self.checks = model, signature, opens, checks
@@ -80,8 +80,8 @@ class _Capture:
 
     def __call__(self) -> Dag:
         with LOCK:
-            snapshot = self._snapshot.renewed(self._fixed)
-            if snapshot is None or not self._pinned_hold():
+            snapshot = self._snapshot.refreshed(self._fixed)
+            if snapshot is None or not self._read_values_hold():
                 with collector_paused():
                     self._capture()
             else:
@@ -92,26 +92,28 @@ class _Capture:
         # Recipes do not pickle, so trace again.
         return _Capture, (self.model, self.signature, self.opens, self.checks)
 
-    def _pinned_hold(self) -> bool:
+    def _read_values_hold(self) -> bool:
         """Whether the tensors that Python read still have their values."""
-        if not self._pinned:
+        if not self._read_values:
             return True
         with torch.no_grad():
-            values = evaluate(self._pinned_program)
-        return all(torch.equal(values[constant], was) for constant, was in self._pinned.items())
+            values = evaluate(self._read_program)
+        return all(
+            torch.equal(values[constant], was) for constant, was in self._read_values.items()
+        )
 
     def _capture(self) -> None:
         with torch.inference_mode(False), torch.no_grad(), without_autocast():
             sandbox = Sandbox(self.model)
             _check_materialised(sandbox)
-            tracer, dag = self._quickly_traced(sandbox) or self._traced(sandbox, compute=True)
+            tracer, dag = self._traced_by_shape(sandbox) or self._traced(sandbox, compute=True)
         dag = opening.measured_part(dag)
         if tracer.branched_on:  # the DAG follows the example's branch, and other masks need not
             dag.whole.run_model = self._run_model
 
         self.dag, self._snapshot = dag, sandbox.snapshot
-        self._pinned, self._pinned_program = tracer.pinned, ancestry(tracer.pinned)
-        program = [*dag.program, *dag.whole.program, *self._pinned_program]
+        self._read_values, self._read_program = tracer.read_values, ancestry(tracer.read_values)
+        program = [*dag.program, *dag.whole.program, *self._read_program]
         self._fixed = {id(c.example) for c in program if c.name and c not in tracer.live}
         for constant in program:
             constant.example = None
@@ -120,13 +122,13 @@ class _Capture:
         with LOCK:
             return Watcher(Sandbox(self.model)).outputs(self.signature, batches)
 
-    def _quickly_traced(self, sandbox: Sandbox) -> tuple[Tracer, Dag] | None:
+    def _traced_by_shape(self, sandbox: Sandbox) -> tuple[Tracer, Dag] | None:
         try:
             return self._traced(sandbox, compute=False)
         except DagnormError as error:
             if type(error) is UnsupportedModelError:
                 raise
-            return None  # it may have tripped over the zeros, or done something on its first call
+            return None  # the zeros may have caused the error, so the caller tries real values
 
     def _traced(self, sandbox: Sandbox, *, compute: bool) -> tuple[Tracer, Dag]:
         inputs = self.signature.sample(sandbox.registered, seed=0)

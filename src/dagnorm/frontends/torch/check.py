@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from dagnorm.errors import UnsupportedModelError, notify
-from dagnorm.frontends.common.windows import spread
+from dagnorm.frontends.common.windows import per_axis
 from dagnorm.frontends.torch import shape_only
 from dagnorm.frontends.torch.batch_sizes import CallRecorder, check_batch_sizes
 from dagnorm.frontends.torch.operators import Operator, tensors_in
@@ -143,7 +143,7 @@ class ReplayChecker(Watcher):
         self.recorder = CallRecorder(copies) if self.sees_functions else None
         return copies
 
-    def takes_whole(self, module: nn.Module, x: Tensor) -> bool:
+    def treats_as_one_op(self, module: nn.Module, x: Tensor) -> bool:
         ahead = self._calls[self._position : self._position + 1]
         return bool(self.problem) or any(call.what is module for call in ahead)
 
@@ -157,7 +157,7 @@ class ReplayChecker(Watcher):
     def on_operator(
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        if operator.is_incidental:
+        if operator.is_detach:
             return operator.op(*args, **kwargs)
         nodes, result = self._next(operator), None
         compares = not (operator.is_view or self._pending.isdisjoint(nodes))
@@ -192,7 +192,7 @@ class ReplayChecker(Watcher):
         x, weight, bias, stride, padding, dilation, transposed, _, groups = args[:9]
         self._compare(node.inputs[0], x)
         ours, rank = self.values[op.weight], len(op.stride)
-        settings = [*(spread(s, rank) for s in (stride, padding, dilation)), groups, transposed]
+        settings = [*(per_axis(s, rank) for s in (stride, padding, dilation)), groups, transposed]
         if (
             settings != [op.stride, op.padding, op.dilation, op.groups, False]
             or op.output_padding is not None

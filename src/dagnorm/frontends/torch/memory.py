@@ -48,7 +48,7 @@ class _Block:
     varies: bool = False  # a node has been put there
     owners: "_Owners | None" = None
 
-    def underlay(self, view: _View, value: Value) -> None:
+    def prepend(self, view: _View, value: Value) -> None:
         """Record what was there before any write."""
         self.writes.insert(0, (view, value))
         self.owners = None
@@ -106,7 +106,7 @@ class Memory:
     def knows(self, tensor: Tensor) -> bool:
         return (key := storage_id(tensor)) in self._blocks or key in self._named
 
-    def is_patched(self, tensor: Tensor) -> bool:
+    def is_partly_overwritten(self, tensor: Tensor) -> bool:
         """Whether reading a tensor would mean piecing it together from writes of the input."""
         block = self._blocks.get(storage_id(tensor))
         return bool(
@@ -132,7 +132,7 @@ class Memory:
         if (key := storage_id(tensor)) is not None and key not in self._blocks:
             block = self._blocks[key] = _Block(StorageWeakRef(tensor.untyped_storage()))
             for constant in self._named.get(key, {}).values():
-                block.underlay(view := _View.of(constant.example), constant)
+                block.prepend(view := _View.of(constant.example), constant)
                 block.views.setdefault(view, constant)
         return self._blocks.get(key)
 
@@ -151,7 +151,7 @@ class Memory:
         if block.written or block.varies:
             raise UnsupportedModelError("it reads memory through an alias that cannot be followed")
         outside = Constant.of(tensor, _OUTSIDE)
-        block.underlay(view, outside)
+        block.prepend(view, outside)
         return outside
 
 

@@ -1,14 +1,32 @@
-"""What the schema of an ATen operator says about it, worked out once."""
+"""PyTorch's ATen operators and the private parts of PyTorch that a capture relies on."""
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dagnorm.frontends.common.registry import op_name
+from dagnorm.errors import DagnormError
+from dagnorm.frontends.common.activations import op_name
+
+_NEEDED = (
+    "_C.DispatchKey.CompositeImplicitAutograd",
+    "_C._dispatch_has_kernel_for_dispatch_key",
+    "_C._jit_debug_module_iterators",
+    "jit.ScriptModule",
+    "jit.optimized_execution",
+    "nn.Module._call_impl",
+    "nn.modules.module._global_forward_hooks",
+    "nn.modules.module._global_forward_pre_hooks",
+    "ops.aten.relu.default._op_dk",
+    "ops.aten.relu.default._schema",
+    "UntypedStorage._cdata",
+    "UntypedStorage._weak_ref",
+    "utils._python_dispatch.TorchDispatchMode",
+    "utils._pytree.tree_map_only",
+)
 
 
 class Operator:
@@ -24,7 +42,7 @@ class Operator:
         self.is_mutable: bool = schema.is_mutable
         self.is_view: bool = op.is_view or torch.Tag.inplace_view in op.tags
         # PyTorch adds a detach wherever someone holds on to a new tensor, as a trace does.
-        self.is_incidental = self.name == "detach"
+        self.is_detach = self.name == "detach"
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
         self.has_dynamic_shape = torch.Tag.dynamic_output_shape in op.tags
         # Ask the dispatcher alone: the compiler registers decompositions that eager mode skips.
@@ -85,3 +103,19 @@ def tensors_in(result: Any) -> list[Tensor]:
     if isinstance(result, list | tuple):
         return [tensor for item in result for tensor in tensors_in(item)]
     return []
+
+
+def private(name: str) -> Any:
+    """Return ``torch.<name>``, which PyTorch is free to remove."""
+    try:
+        return reduce(getattr, name.split("."), torch)
+    except AttributeError:
+        raise DagnormError(
+            f"dagnorm follows a model through torch.{name}, which PyTorch {torch.__version__} "
+            "does not have. Upgrade dagnorm, or install PyTorch 2.14, with which it was tested."
+        ) from None
+
+
+def require_internals() -> None:
+    for name in _NEEDED:
+        private(name)

@@ -23,8 +23,9 @@ Contents = dict[Any, Any]
 
 ATOMS = bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, np.generic
 
-# Their objects run the training or the process. They change all the time, some in other threads.
-_MACHINERY = tuple(
+# Objects from these packages, such as optimisers and loggers, are not looked into. They are no part
+# of the model, and they change all the time, some in other threads.
+_INFRASTRUCTURE = tuple(
     f"{name}."
     for name in (
         *("asyncio", "concurrent", "dagnorm", "logging", "multiprocessing", "queue", "threading"),
@@ -58,7 +59,7 @@ def stores(kind: type) -> list[Store]:
         if issubclass(kind, special):
             return [store]
     found = [store for base, store in _CONTAINERS.items() if issubclass(kind, base)][:1]
-    if not found and is_machinery(kind):
+    if not found and is_infrastructure(kind):
         return []
     if issubclass(kind, torch.jit.ScriptModule):
         found.append(SCRIPT)
@@ -70,15 +71,17 @@ def stores(kind: type) -> list[Store]:
     return [*found, _members(members)] if members else found
 
 
-def is_machinery(kind: type) -> bool:
+def is_infrastructure(kind: type) -> bool:
     homes = (f"{base.__module__}." for base in kind.__mro__)
-    return not issubclass(kind, Tensor | nn.Module) and any(h.startswith(_MACHINERY) for h in homes)
+    return not issubclass(kind, Tensor | nn.Module) and any(
+        h.startswith(_INFRASTRUCTURE) for h in homes
+    )
 
 
 def has_own_attributes(kind: type) -> bool:
     """Whether a class can hold settings that its objects share."""
     settable = bool(kind.__flags__ & _WRITTEN_IN_PYTHON)
-    return settable and not issubclass(kind, Tensor) and not is_machinery(kind)
+    return settable and not issubclass(kind, Tensor) and not is_infrastructure(kind)
 
 
 def holds_tensors(start: Any) -> bool:
@@ -160,7 +163,7 @@ def _write_class(kind: type, then: Contents, now: Contents) -> None:
 
 
 def _read_function(function: Any) -> Contents:
-    if f"{function.__globals__.get('__name__')}.".startswith(_MACHINERY):
+    if f"{function.__globals__.get('__name__')}.".startswith(_INFRASTRUCTURE):
         return {}
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     defaults = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}

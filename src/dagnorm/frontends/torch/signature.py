@@ -1,21 +1,25 @@
-"""How a model is called: its inputs and settings, from a user's example."""
+"""How a model is called: its inputs from a user's example, and the tensors in its result."""
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, fields, is_dataclass
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dagnorm.errors import DagnormError, first_line
-from dagnorm.frontends.torch.outputs import chosen_tensors
-from dagnorm.frontends.torch.reachable import holds_tensors
+from dagnorm.errors import DagnormError, UnsupportedModelError, first_line, suggestion
+from dagnorm.frontends.torch import reachable
 from dagnorm.network.position_classes import Shape
+from dagnorm.wording import argument
 
 MAX_INPUT_SIZE = 2**28
+_REMEDY = "Make it return tensors, on their own or in a tuple, dict or dataclass"
+_MAY_HIDE_TENSORS = types.FunctionType | types.MethodType | partial | nn.Module | Set
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Signature:
             if _is_shape(item) or _is_batch(item) or model is None:
                 inputs.append((*_read_input(item), len(item) if _is_batch(item) else 0))
                 return _Slot(len(inputs) - 1)
-            if not isinstance(item, Tensor | nn.Module) and holds_tensors(item):
+            if not isinstance(item, Tensor | nn.Module) and reachable.holds_tensors(item):
                 raise DagnormError(
                     f"The tensors in a {type(item).__name__} cannot be taken as inputs. Pass them "
                     "in a list or dict, to a module that builds the object and calls the model."
@@ -135,7 +139,7 @@ def _is_batch(item: Any) -> bool:
 
 def _mapped(item: Any, function: Callable[[Any], Any]) -> Any:
     """Rebuild nested lists, tuples and dicts, with a function applied to what they hold."""
-    if isinstance(item, Mapping) and (isinstance(item, dict) or holds_tensors(item)):
+    if isinstance(item, Mapping) and (isinstance(item, dict) or reachable.holds_tensors(item)):
         entries = {key: _mapped(value, function) for key, value in item.items()}
         unchanged = all(entries[key] is value for key, value in item.items())
         return item if unchanged and type(item) is not dict else entries
@@ -214,3 +218,81 @@ def _no_example(item: Any) -> DagnormError:
         "(3, 224, 224), or a batched tensor of real numbers; for several inputs, a tuple or dict "
         "of those."
     )
+
+
+def chosen_tensors(result: Any, output: int | str | None) -> list[Tensor]:
+    """Return the tensors of a result, or those of the part named ``output``."""
+    parts = list(_parts(result, "", {}))
+    if not parts:
+        raise UnsupportedModelError(f"The model returns {type(result).__name__}. {_REMEDY}.")
+    if output is not None:
+        parts = _chosen(parts, output)
+    for name, part in parts:
+        if not isinstance(part, Tensor):
+            raise UnsupportedModelError(
+                f"The model's output{f' {name!r}' if name else ''} is a {type(part).__name__}, "
+                f"whose tensors cannot be counted. {_REMEDY}, or choose another part with "
+                f"{argument('output')}."
+            )
+    return [part for _, part in parts]
+
+
+def with_entries(outputs: list[Tensor]) -> list[Tensor]:
+    tensors = [tensor for tensor in outputs if tensor.numel()]
+    if not tensors:
+        raise UnsupportedModelError("The model's output has no entries, so there is no path.")
+    return tensors
+
+
+def _chosen(parts: list[tuple[str, Any]], output: int | str) -> list[tuple[str, Any]]:
+    names = [name for name, _ in parts]
+    key, tops = str(output), list(dict.fromkeys(name.split(".")[0] for name in names))
+    is_position = key.removeprefix("-").isdecimal() and key not in tops
+    if is_position and -len(tops) <= int(key) < len(tops):
+        key = tops[int(key)]
+    chosen = [(name, part) for name, part in parts if f"{name}.".startswith(f"{key}.")]
+    if not chosen:
+        raise DagnormError(
+            f"The model has no output {output!r}.{suggestion(key, names)} "
+            f"Choose from: {', '.join(name or '0' for name in names)}."
+        )
+    return chosen
+
+
+def _parts(
+    value: Any, name: str, seen: dict[int, Any], within: Set[int] = frozenset()
+) -> Iterator[tuple[str, Any]]:
+    """Yield each tensor, and each object that may make or hide some, with its dotted name.
+
+    Items and fields count each time they occur. Other attributes count once, as they often
+    repeat those.
+    """
+    seen[id(value)] = value
+    if isinstance(value, Tensor | Iterator) or reachable.is_infrastructure(type(value)):
+        yield name, value
+    elif isinstance(value, _MAY_HIDE_TENSORS):
+        if reachable.holds_tensors(value):
+            yield name, value
+    elif not isinstance(value, type) and id(value) not in within:
+        declared, within = _declared(value), {*within, id(value)}
+        for key, item in declared:
+            yield from _parts(item, f"{name}.{key}" if name else str(key), seen, within)
+        for store in reachable.stores(type(value)):
+            for key, item in store.read(value).items():
+                if id(item) not in seen and not (declared and _repeats(item, declared)):
+                    yield from _parts(item, f"{name}.{key}" if name else str(key), seen, within)
+
+
+def _declared(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if is_dataclass(value):
+        return [(part.name, getattr(value, part.name, None)) for part in fields(value)]
+    if isinstance(value, list | tuple):
+        return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    return []
+
+
+def _repeats(item: Any, declared: list[tuple[Any, Any]]) -> bool:
+    """Whether an attribute is the dict behind a mapping, as a ``UserDict`` has."""
+    return isinstance(item, dict) and list(map(id, item.values())) == [id(v) for _, v in declared]

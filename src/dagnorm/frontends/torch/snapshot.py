@@ -1,4 +1,4 @@
-"""All that a model can reach but the values in its tensors: to put back, or to compare."""
+"""A record of a model's Python state, to undo what a forward changes and to notice changes."""
 
 import types
 from collections import OrderedDict, deque
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dagnorm.frontends.torch import reachable
-from dagnorm.frontends.torch.internals import private
+from dagnorm.frontends.torch.operators import private
 from dagnorm.frontends.torch.reachable import ATOMS, Contents, Store
 
 WRAPPERS = nn.DataParallel, nn.parallel.DistributedDataParallel
@@ -36,8 +36,9 @@ class _Place(NamedTuple):
 class Snapshot:
     """The attributes, containers, hooks, classes and closures behind a model, as they are now.
 
-    What only a closure holds belongs to the code around the model, so it is never put back. What
-    the forward itself writes there, such as a hook's log, is not watched either.
+    It does not hold the values inside tensors. An object that only a closure refers to belongs to
+    the user's script and not to the model, so it is never restored. If the forward itself writes
+    to such an object, as a hook that logs does, those writes do not count as changes.
     """
 
     def __init__(self, model: nn.Module, earlier: "Snapshot | None" = None) -> None:
@@ -61,11 +62,11 @@ class Snapshot:
     def named_tensors(self, leave_out: Container[int]) -> Iterator[tuple[str, Tensor]]:
         for tensor, path in zip(self.tensors, self._paths, strict=True):
             if id(tensor) not in leave_out:
-                yield _spelled(path), tensor
+                yield _dotted_name(path), tensor
 
     def restore(self) -> None:
         """Put back whatever has been added, removed or replaced, and touch nothing else."""
-        if self._intact():
+        if self._is_unchanged():
             return
         for container in filter(None, self._empty):
             container.clear()
@@ -77,7 +78,7 @@ class Snapshot:
             elif store.write:
                 store.write(owner, then, now)
 
-    def renewed(self, fixed: Container[int]) -> "Snapshot | None":
+    def refreshed(self, fixed: Container[int]) -> "Snapshot | None":
         """Return a snapshot of now, or None if the model may compute something else.
 
         A tensor may have been replaced by one like it, unless its id is in ``fixed``.
@@ -86,7 +87,7 @@ class Snapshot:
             return None
         if list(map(type, self._objects)) != self._types:
             return None
-        if self._intact():
+        if self._is_unchanged():
             return self
         if any(self._empty):
             return None
@@ -110,7 +111,7 @@ class Snapshot:
                 return None
         return newer
 
-    def _intact(self) -> bool:
+    def _is_unchanged(self) -> bool:
         """Whether every place holds the very objects that it did. This runs at each use."""
         return (
             not any(self._empty)
@@ -166,19 +167,19 @@ class Snapshot:
             for store in known[kind]:
                 items = store.read(owner)
                 self._places.append(_Place(owner, store, items, in_closure))
-                lent = in_closure or store is reachable.FUNCTION
+                via_closure = in_closure or store is reachable.FUNCTION
                 for key, value in self._watched(owner, items).items() if items else ():
                     if type(value) in _PLAIN_ATOMS:
                         continue
-                    if type(value) in _PLAIN_CONTAINERS and not value and not lent:
+                    if type(value) in _PLAIN_CONTAINERS and not value and not via_closure:
                         self._empty.append(value)
                     elif id(value) in seen:
                         self._shared.add(id(value))
                     elif store is not reachable.CLASS or key == "forward" or not _is_method(value):
                         seen[id(value)] = value
                         # What the model holds directly comes first, in case a closure has it too.
-                        add = pending.append if lent else pending.appendleft
-                        add((value, (path, key, store.named), lent))
+                        add = pending.append if via_closure else pending.appendleft
+                        add((value, (path, key, store.named), via_closure))
 
 
 def _is_method(value: Any) -> bool:
@@ -202,7 +203,7 @@ def _same(old: Any, new: Any) -> bool:
     return isinstance(old, ATOMS) and bool(old == new)
 
 
-def _spelled(path: _Path) -> str:
+def _dotted_name(path: _Path) -> str:
     parts = []
     while len(path) > 1:
         path, key, named = path

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dagnorm.frontends.torch.internals import private, require_internals
-from dagnorm.frontends.torch.operators import Operator, describe
+from dagnorm.frontends.torch.operators import Operator, describe, private, require_internals
 from dagnorm.frontends.torch.snapshot import WRAPPERS, Snapshot
 from dagnorm.network.constants import without_autocast
 

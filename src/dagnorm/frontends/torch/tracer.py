@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dagnorm.errors import DagnormError, UnsupportedModelError
-from dagnorm.frontends.common import moves, opening, refusal, registry
+from dagnorm.frontends.common import activations, moves, opening, refusal
 from dagnorm.frontends.common.moves import Value
 from dagnorm.frontends.common.rerun import Rerun
 from dagnorm.frontends.torch import aten, shape_only
@@ -78,14 +78,14 @@ class Tracer(Watcher):
     def __init__(self, sandbox: Sandbox, *, compute: bool) -> None:
         super().__init__(sandbox)
         # Zeros would not show whether a user's activation overwrites its input.
-        self.compute, self.memory = compute or bool(self.activations), Memory()
+        self.compute, self.memory = compute or bool(self.activation_modules), Memory()
         self.calls: list[Call] = []
         self.reruns: dict[Node, Rerun] = {}  # how to compute each refused node
-        self.escapes: list[Node] = []
+        self.escapes: list[Node] = []  # where Python read a value that depends on the input
         self.branched_on: set[int] = set()  # the integer inputs whose values Python has read
-        self.pinned: dict[Constant, Tensor] = {}  # constants whose values shaped the trace
+        self.read_values: dict[Constant, Tensor] = {}  # constants whose values shaped the trace
         self.live: set[Constant] = set()  # those that are looked up on their module at each use
-        self.dtypes: set[torch.dtype] = set()  # that the input went through
+        self.dtypes: set[torch.dtype] = set()  # of the tensors that depend on the input
         self.row_by_row = True  # so far it has called only what treats each row alike
         self._inputs: list[Node] = []
         self._paths = {id(module): path for path, module in sandbox.modules.items()}
@@ -121,7 +121,7 @@ class Tracer(Watcher):
     def on_function(self, name: str, args: Sequence[Any]) -> None:
         self.row_by_row = self.row_by_row and is_row_by_row(name, args)
 
-    def takes_whole(self, module: nn.Module, x: Tensor) -> bool:
+    def treats_as_one_op(self, module: nn.Module, x: Tensor) -> bool:
         return isinstance(self.read(x), Node)
 
     def on_escape(self, tensor: Tensor, call: str, by_value: bool) -> None:
@@ -137,7 +137,7 @@ class Tracer(Watcher):
             overwritten = Node(Refused("it overwrites its input"), (), node.shape)
             self._record(name, [x], [overwritten], [x])
         try:
-            value = registry.module_activation(module, node)
+            value = activations.module_activation(module, node)
         except UnsupportedModelError as error:
             value = Node(Refused(str(error)), (), tuple(result.shape))
         self._record(name, [result], [value], [result] if in_place else [])
@@ -148,24 +148,25 @@ class Tracer(Watcher):
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         self.row_by_row &= self.in_function  # TorchScript's calls cannot be seen
-        result, values = self._followed(operator, args, kwargs)
-        if not operator.is_incidental:
+        result, values = self._traced_call(operator, args, kwargs)
+        if not operator.is_detach:
             self.calls.append(Call(operator, values))
         return result
 
-    def _followed(
+    def _traced_call(
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, Sequence[Value | None]]:
         """Run an operator, and return its result with what each tensor in that holds."""
         name, memory = operator.name, self.memory
-        if name == "empty" and 0 in args[0]:  # as each batch norm makes
+        if name == "empty" and 0 in args[0]:  # every batch norm makes such a placeholder
             return operator.op(*args, **kwargs), ()
         if name == "lift_fresh" and not memory.knows(args[0]):  # from torch.tensor
             memory.define(args[0], Constant.of(args[0].clone()))
         arguments = operator.bound(args, kwargs)
-        if operator.is_view and memory.is_patched(args[0]):  # as out[:, t] = ... reads nothing
+        # The view in out[:, t] = ... is about to be written, so it need not be pieced together.
+        if operator.is_view and memory.is_partly_overwritten(args[0]):
             return operator.op(*args, **kwargs), ()
-        if name in _OVERWRITES and memory.is_patched(args[0]):
+        if name in _OVERWRITES and memory.is_partly_overwritten(args[0]):
             arguments["self"] = None
         operands = _Operands(self.read, arguments)
         batches = [] if self.compute or not operands.nodes else shape_only.batches(operator, args)
@@ -175,7 +176,7 @@ class Tracer(Watcher):
             result = operator.op(*args, **kwargs)
         targets = operator.targets(args, kwargs)
         results = tensors_in(result) or targets
-        for value in _deciding(operator, operands, results):
+        for value in _read_by_python(operator, operands, results):
             self._escape(value, "item" if name == "_local_scalar_dense" else name)
         values = self._values(operator, operands, results) if results else ()
         self._record(operator.shown, results, values, targets)
@@ -220,8 +221,8 @@ class Tracer(Watcher):
             else:
                 origin = Origin(self._path(), call)
                 self.escapes.append(Node(Refused(refusal.ESCAPE), (), (), origin))
-        elif value not in self.pinned and value.names:
-            self.pinned[value] = value.example.detach().clone()
+        elif value not in self.read_values and value.names:
+            self.read_values[value] = value.example.detach().clone()
 
     def _path(self) -> str:
         """Return the path of the innermost module that is running."""
@@ -260,8 +261,8 @@ class Tracer(Watcher):
         try:
             if name in aten.RULES:
                 value = aten.RULES[name](aten.AtenCall(name, operator.op, results), *settings)
-            elif registry.is_activation(name):
-                value = registry.activation(name, *settings)
+            elif activations.is_activation(name):
+                value = activations.activation(name, *settings)
             elif operator.is_view and results[0].dtype in operands.dtypes.values():
                 return [None] * len(results)
             else:
@@ -318,7 +319,7 @@ class Tracer(Watcher):
                     moves.label(value, self._path(), call)
 
 
-def _deciding(operator: Operator, operands: _Operands, results: list[Tensor]) -> list[Value]:
+def _read_by_python(operator: Operator, operands: _Operands, results: list[Tensor]) -> list[Value]:
     """Return the operands whose values reach Python, as a number or as the size of a result."""
     if not results:
         return operands.read if operator.returns else []
@@ -344,7 +345,6 @@ def _recipes(operator: Operator, named: dict[str, Any], results: list[Tensor]) -
     constant.copies = operator.name in _COPIES and all(
         tensor.is_floating_point() for tensor in (results[0], constant.inputs[0].example)
     )
-    trained = [source for source in constant.inputs if source.trainable]
-    if operator.name == "mul" and len(trained) == 1 and trained[0].shape == constant.shape:
-        constant.stands_for = trained[0]  # a mask or a fixed gain leaves each share in place
+    if operator.name == "mul":
+        constant.credit_only_parameter()
     return [constant]

@@ -1,4 +1,4 @@
-"""Running a model's forward so that every operator passes through us."""
+"""Running a model's forward with hooks on its operators, functions and outputs."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -12,10 +12,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from dagnorm.frontends.common import registry
+from dagnorm.frontends.common import activations
 from dagnorm.frontends.torch.operators import Operator
-from dagnorm.frontends.torch.outputs import with_entries
-from dagnorm.frontends.torch.signature import Signature
+from dagnorm.frontends.torch.signature import Signature, with_entries
 from dagnorm.frontends.torch.state import Sandbox
 
 _READS_VALUES = frozenset(["numpy", "tolist", "__array__", "__dlpack__", "apply_", "map_"])
@@ -27,14 +26,14 @@ _SPECIAL = _READS_VALUES | _READS_MEMORY | {"pad"}
 
 
 class Watcher:
-    """Lets everything pass. Each subclass sees the same calls of a model in the same order."""
+    """Runs a model with a hook at each call. Subclasses see the same calls in the same order."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
-        self.activations = list(filter(registry.module_rule, sandbox.modules.values()))
-        self.sees_functions = True  # needless once a model is known to call none of note
+        self.activation_modules = list(filter(activations.module_rule, sandbox.modules.values()))
+        self.sees_functions = True  # may be switched off for a model that calls only plain ones
         self.in_function = False  # within a torch function that Python called
-        self.busy = False  # while we are at work, our own tensor operations pass unseen
+        self.paused = False  # while a hook runs, whose own tensor operations are not the model's
 
     def on_operator(
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -52,7 +51,7 @@ class Watcher:
     def on_function(self, name: str, args: Sequence[Any]) -> None:
         """Note that the model's code calls a torch function or reads a tensor's attribute."""
 
-    def takes_whole(self, module: nn.Module, x: Tensor) -> bool:
+    def treats_as_one_op(self, module: nn.Module, x: Tensor) -> bool:
         """Whether a registered module's call counts as one, or is followed op by op."""
         return True
 
@@ -66,31 +65,31 @@ class Watcher:
 
     def outputs(self, signature: Signature, inputs: Sequence[Tensor]) -> list[Any]:
         """Run the model, and return what `on_output` keeps of each output."""
-        forwards = {module: partial(self._activation, module) for module in self.activations}
+        forwards = {module: partial(self._activation, module) for module in self.activation_modules}
         functions = _Functions(self) if self.sees_functions else nullcontext()
         with self.sandbox.running(self._operator, forwards), functions:
-            copies = self.unseen(self.before_call, inputs)
+            copies = self.unrecorded(self.before_call, inputs)
             self.sandbox.call_own_eval()
-            outputs = self.unseen(with_entries, signature.call(self.sandbox.model, copies))
-            return [self.unseen(self.on_output, y) for y in outputs]
+            outputs = self.unrecorded(with_entries, signature.call(self.sandbox.model, copies))
+            return [self.unrecorded(self.on_output, y) for y in outputs]
 
-    def unseen(self, function: Callable[..., Any], *args: Any) -> Any:
+    def unrecorded(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call a function whose tensor operations are not the model's."""
-        was_busy, self.busy = self.busy, True
+        was_busy, self.paused = self.paused, True
         try:
             return function(*args)
         finally:
-            self.busy = was_busy
+            self.paused = was_busy
 
     def _operator(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self.busy:
+        if self.paused:
             return operator.op(*args, **kwargs)
-        return self.unseen(self.on_operator, operator, args, kwargs)
+        return self.unrecorded(self.on_operator, operator, args, kwargs)
 
     def _activation(self, module: nn.Module, x: Tensor) -> Tensor:
-        if self.busy or not self.unseen(self.takes_whole, module, x):
+        if self.paused or not self.unrecorded(self.treats_as_one_op, module, x):
             return type(module).forward(module, x)
-        return self.unseen(self.on_activation, module, x)
+        return self.unrecorded(self.on_activation, module, x)
 
 
 class _Functions(TorchFunctionMode):
@@ -102,16 +101,16 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, watcher = getattr(func, "__name__", ""), kwargs or {}, self.watcher
-        if watcher.busy:
+        if watcher.paused:
             return func(*args, **kwargs)
         watcher.on_function(name, (*args, *kwargs.values()))
         if name in _GRADIENT_HOOKS:  # no gradient will come
             return None if name == "retain_grad" else RemovableHandle(OrderedDict())
         if name in _SPECIAL:
             if name != "pad":
-                watcher.unseen(watcher.on_escape, args[0], name, name in _READS_VALUES)
+                watcher.unrecorded(watcher.on_escape, args[0], name, name in _READS_VALUES)
             elif func is functional.pad and "circular" in (*args[2:3], kwargs.get("mode")):
-                return _wrapped(args[0], args[1] if len(args) > 1 else kwargs["pad"])
+                return _circular_pad(args[0], args[1] if len(args) > 1 else kwargs["pad"])
         if name == "scaled_dot_product_attention":
             mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
             # The fused op would hide a learned bias, which counts when attention is spelled out.
@@ -128,7 +127,7 @@ def _unfused_attention(*args: Any, **kwargs: Any) -> Tensor:
     return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
 
 
-def _wrapped(x: Tensor, widths: Sequence[int]) -> Tensor:
+def _circular_pad(x: Tensor, widths: Sequence[int]) -> Tensor:
     """Pad circularly, axis by axis. PyTorch fills in slices, which makes the sweep slow."""
     for axis, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
         size = x.shape[-axis]
