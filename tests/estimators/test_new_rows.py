@@ -91,3 +91,17 @@ def test_drift_breaks_the_saved_guarantee(regressor, classifier):
     assert quantile.measured == f"{100 * within:.3g}%"
     assert classifier.certify(X, y > 9).checks[0].outcome == "broken"
     assert not regressor.certify(*draw(5000, 0)).checks
+
+
+def test_the_command_says_whether_it_held_and_uses_the_fitted_groups(cli, tmp_path):
+    def table(seed, noise):
+        X, y = draw(1500, seed, noise)
+        return X.assign(y=y, owner=[f"{seed}-{i // 3}" for i in range(1500)])
+
+    rows, path = table(0, 1), tmp_path / "new.csv"
+    model = dn.PathNormRegressor(holdout=0.3, **QUICK)
+    model.fit(rows[["a", "b"]], rows.y, groups=rows.owner).save(tmp_path / "m.dagnorm")
+    for noise, verdict in (1, "guarantee held"), (3, "guarantee did not hold"):
+        table(1, noise).to_csv(path, index=False)
+        out = " ".join(cli("certify", tmp_path / "m.dagnorm", path).out.split())
+        assert verdict in out and "on 500 hold-out rows" in out

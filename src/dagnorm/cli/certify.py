@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -13,7 +13,6 @@ from dagnorm.cli.output import JsonFlag, ReportOption, deliver
 from dagnorm.cli.table_options import (
     DeltaOption,
     DetailsFlag,
-    label_field,
     read_rows,
     with_reading_flags,
 )
@@ -21,15 +20,9 @@ from dagnorm.document import Folded, Picture
 from dagnorm.errors import DagnormError
 from dagnorm.tables.options import Options
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from dagnorm.certificates import Certificate
-
-_MOST_NUMBERED_CLASSES = 20
 _FORMS = (
     "Give a model and a table, or one table with --predictions COLUMN and --target COLUMN. "
-    "--y-range and --task go with --predictions, as a model knows its own."
+    "--y-range, --task, --positive and --threshold go with --predictions, as a model knows its own."
 )
 
 
@@ -48,7 +41,16 @@ def certify(
     ] = None,
     predictions: Annotated[
         str | None,
-        typer.Option(metavar="COLUMN", help="Any model's predictions, in place of MODEL."),
+        typer.Option(
+            metavar="COLUMN", help="Any model's predictions or scores, in place of MODEL."
+        ),
+    ] = None,
+    group: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="Count one row of each customer or other group. Default: the column that fit had.",
+        ),
     ] = None,
     y_range: Annotated[
         tuple[float, float] | None,
@@ -60,6 +62,15 @@ def certify(
             metavar="NAME", help="regression or classification, if numbers may be either."
         ),
     ] = None,
+    positive: Annotated[
+        str | None, typer.Option(metavar="CLASS", help="The class that the scores rise with.")
+    ] = None,
+    threshold: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SCORE", help="Higher scores predict that class. Default: 0.5, or 0 for logits."
+        ),
+    ] = None,
     delta: DeltaOption = 0.05,
     *,
     reading: Options,
@@ -69,26 +80,32 @@ def certify(
 ) -> None:
     """Bound a model's true error from rows not used for training or tuning.
 
+    For a saved model, it also says whether the model's own guarantee held on these rows.
+
     \b
       dagnorm certify houses.dagnorm new.csv
       dagnorm certify scored.csv --predictions guess --target price
+      dagnorm certify scored.csv --predictions risk --target outcome --positive default
     """
     from dagnorm.certificates.display import describe
-    from dagnorm.tables.reading import read_predictions
+    from dagnorm.cli.scored_table import Meaning, certify_scored_table
 
-    if predictions is None and len(files) == 2 and y_range is None and task is None:
+    meaning = Meaning(task, y_range, positive, threshold)
+    if predictions is None and len(files) == 2 and meaning == Meaning():
         model = dn.load(files[0])
         if (target := target or model.target_name_) is None:
             raise DagnormError(
                 f"{files[0]} does not know the name of its labels. Pass --target COLUMN."
             )
-        rows, _ = read_rows(model, files[1], reading, target)
-        certificate = model.certify(rows, rows[target], delta=delta)
+        rows, grid = read_rows(model, files[1], reading, target)
+        if group is None and model._fitted.groups and model._fitted.groups.column in grid.names:
+            group = model._fitted.groups.column
+        groups = grid.series(group) if group else None
+        certificate = model.certify(rows, rows[target], groups, delta=delta)
         source = {"model": str(files[0])}
     elif predictions is not None and target is not None and len(files) == 1:
-        labels = label_field(target, task)
-        predicted, y = read_predictions(files[0], predictions, target, labels, reading)
-        certificate = _of_predictions(predicted, y, task, y_range, delta)
+        columns = predictions, target, group
+        certificate = certify_scored_table(files[0], *columns, meaning, delta, reading)
         source = {"predictions": predictions}
     else:
         raise DagnormError(_FORMS)
@@ -102,28 +119,3 @@ def certify(
         )
     data = source | {"table": str(files[-1]), "target": target, "certificate": certificate}
     deliver(document.unfolded() if details else document, data, as_json=as_json, report=report)
-
-
-def _of_predictions(
-    predicted: pd.Series, y: pd.Series, task: Any, y_range: tuple[float, float] | None, delta: float
-) -> Certificate:
-    from dagnorm.certificates import collect_predictions, conclude
-    from dagnorm.certificates.setting import NO_RANGE
-
-    if (missing := predicted.isna()).any():
-        raise DagnormError(
-            f"Line {missing.idxmax()} has a label and no prediction. Leaving out the rows that a "
-            "model could not answer would flatter it, so fill them in."
-        )
-    if y.dtype == "category":
-        predicted, y, task = predicted.astype(object), y.astype(object), "classification"
-    elif task is None:
-        whole = (y % 1 == 0).all() and (predicted % 1 == 0).all()
-        if y.isin([0, 1]).all() or (whole and y.nunique() <= _MOST_NUMBERED_CLASSES):
-            raise DagnormError(
-                "The labels are a few whole numbers, which may be classes or amounts. Pass --task "
-                "classification or --task regression."
-            )
-        task = "regression"
-    labels = NO_RANGE if y_range is None and task == "regression" else y_range
-    return conclude(collect_predictions(predicted, y, task=task, y_range=labels), delta=delta)

@@ -167,13 +167,13 @@ def read_new_rows(
 
 
 def read_predictions(
-    path: PathLike, column: str, target: str, labels: Field | None, options: Options
+    grid: Grid, column: str, target: str, labels: Field | None, *, scores: bool = False
 ) -> tuple[pd.Series, pd.Series]:
-    """Read any model's predictions, and their labels: both as numbers, or both as classes.
+    """Read any model's predictions, and their labels.
 
-    The predictions must have the labels' unit, or are matched to their classes.
+    The predictions must have the labels' unit, or are matched to their classes. Beside classes
+    they are read as numbers if they are said to be ``scores``, or hold fractions that are no class.
     """
-    grid = open_table(path, [target, column], options)
     if grid.find(column) == grid.find(target):
         raise DagnormError(f"{column!r} cannot hold both predictions and labels. Name two columns.")
     if labels is None:
@@ -185,12 +185,14 @@ def read_predictions(
         labels = Field(target, "number" if kinds == {"number"} else "category")
     grid, (y, field) = _labelled(grid, grid.cells(grid.find(target)), labels)
     cells, classes = grid.cells(grid.find(column)), tuple(getattr(y, "categories", ()))
-    predicted = read_column(cells, replace(field, levels=classes), labels=True)[0]
-    if (
-        classes
-        and (scores := ~predicted.isin(classes) & (parse_numbers(cells).values % 1 > 0)).any()
+    with holding_notices() as notices:
+        predicted = read_column(cells, replace(field, levels=classes), labels=True)[0]
+    if scores or (
+        classes and (~predicted.isin(classes) & (parse_numbers(cells).values % 1 > 0)).any()
     ):
-        raise cells.refusal(scores, "is a score, where classes were expected. Give the classes.")
+        predicted, notices = read_column(cells, Field(column, "number"))[0], []
+    for notice in notices:
+        notify(notice)
     index = pd.Index(grid.lines, name="line")
     return pd.Series(predicted, index, name=column), pd.Series(y, index, name=target)
 

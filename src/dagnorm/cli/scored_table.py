@@ -1,0 +1,144 @@
+"""Certifying a table that holds any model's predictions, for ``dagnorm certify --predictions``."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from dagnorm.arrays import Floats
+from dagnorm.certificates import Certificate, collect_predictions, conclude
+from dagnorm.certificates.batches import comparable
+from dagnorm.certificates.copies import find_copies
+from dagnorm.certificates.setting import NO_RANGE
+from dagnorm.cli.table_options import label_field
+from dagnorm.errors import DagnormError, notify
+from dagnorm.estimators.inputs import read_groups
+from dagnorm.tables.grid import Grid
+from dagnorm.tables.options import Options
+from dagnorm.tables.reading import open_table, read_predictions
+from dagnorm.wording import listed, shown
+
+_MOST_NUMBERED_CLASSES = 20
+
+
+class Meaning(NamedTuple):
+    """The options that say how to read the predictions."""
+
+    task: str | None = None
+    y_range: tuple[float, float] | None = None
+    positive: str | None = None
+    threshold: float | None = None
+
+
+def certify_scored_table(
+    path: Path,
+    predictions: str,
+    target: str,
+    group: str | None,
+    meaning: Meaning,
+    delta: float,
+    reading: Options,
+) -> Certificate:
+    are_scores = meaning.positive is not None or meaning.threshold is not None
+    if are_scores and meaning.task == "regression":
+        raise DagnormError("Regression takes no --positive or --threshold. Leave them out.")
+    labels = label_field(target, meaning.task or ("classification" if are_scores else None))
+    grid = open_table(path, [target, predictions, *filter(None, [group])], reading)
+    predicted, y = read_predictions(grid, predictions, target, labels, scores=are_scores)
+    if (missing := predicted.isna()).any():
+        raise DagnormError(
+            f"Line {missing.idxmax()} has a label and no prediction. Leaving out the rows that a "
+            "model could not answer would flatter it, so fill them in."
+        )
+    arguments, conditions = _read(predicted, y, meaning)
+    grid, kept = grid.on_lines(y.index), np.arange(len(y))
+    if groups := read_groups(grid.series(group) if group else None, len(y)):
+        kept = groups.one_row_of_each(seed=0)
+        conditions.append("The groups are independent, and one row was drawn from each.")
+    arguments |= {k: arguments[k][kept] for k in ("predictions", "y", "scores") if k in arguments}
+    inputs = [cells[kept] for cells in _telling_columns(grid, grid.find(target))]
+    doubt = None
+    # Pairs of classes alone cannot tell copies from different rows.
+    if len(inputs) > 1 or arguments["task"] == "regression" or "scores" in arguments:
+        doubt = find_copies(inputs, comparable(arguments["y"], len(inputs[0]))[:, 0])
+    if doubt:
+        notify(doubt)
+    return conclude(
+        collect_predictions(**arguments),
+        delta=delta,
+        indicative=doubt,
+        conditions=conditions,
+        scope="from new groups" if group else None,
+    )
+
+
+def _read(predicted: pd.Series, y: pd.Series, meaning: Meaning) -> tuple[dict[str, Any], list[str]]:
+    """Return the arguments of `collect_predictions`, and the conditions that go with them."""
+    if y.dtype == "category":
+        arguments = {"task": "classification", "y_range": meaning.y_range}
+        if predicted.dtype == "category":
+            return arguments | {"predictions": predicted.to_numpy(), "y": y.to_numpy()}, []
+        two_classes, condition = _read_scores(predicted, y, meaning)
+        return arguments | two_classes, [condition]
+    whole = (y % 1 == 0).all() and (predicted % 1 == 0).all()
+    few = y.isin([0, 1]).all() or (whole and y.nunique() <= _MOST_NUMBERED_CLASSES)
+    if few and meaning.task is None:
+        raise DagnormError(
+            "The labels are a few whole numbers, which may be classes or amounts. Pass --task "
+            "classification or --task regression."
+        )
+    values = {"predictions": predicted.to_numpy(), "y": y.to_numpy()}
+    return {"task": "regression", "y_range": meaning.y_range or NO_RANGE, **values}, []
+
+
+def _read_scores(scores: pd.Series, y: pd.Series, meaning: Meaning) -> tuple[dict[str, Any], str]:
+    names = _rising_order([*map(str, y.unique())], meaning.positive)
+    threshold = meaning.threshold
+    if threshold is None:
+        threshold = 0.5 if scores.between(0, 1).all() else 0.0
+    if not math.isfinite(threshold):
+        raise DagnormError(f"--threshold must be a finite number, not {threshold}.")
+    values = scores.to_numpy()
+    arguments = {"predictions": values > threshold, "y": (y.astype(str) == names[1]).to_numpy()}
+    condition = f"A score above {threshold:.12g} predicts {shown(names[1])}."
+    return arguments | {"scores": values, "classes": names}, condition
+
+
+def _rising_order(names: list[str], positive: str | None) -> list[str]:
+    """Return the two classes, ending with the one that the scores rise with."""
+    if len(names) != 2:
+        raise DagnormError(
+            f"Scores are for two classes, and the labels are {listed(names)}. Give rows of two "
+            "classes, or give the predicted class itself."
+        )
+    if positive is not None:
+        matches = [positive == name for name in names]
+        matches = matches if any(matches) else [positive.lower() == it.lower() for it in names]
+        if not any(matches):
+            raise DagnormError(
+                f"--positive {shown(positive)} is no label. Name one of {listed(names)}."
+            )
+        return names[::-1] if matches[0] else names
+    if sorted(map(str.lower, names)) in (["no", "yes"], ["false", "true"]):
+        return sorted(names, key=str.lower)
+    try:
+        return sorted(names, key=float)
+    except ValueError:
+        raise DagnormError(
+            f"Pass --positive, with the one of {listed(names)} that the scores rise with."
+        ) from None
+
+
+def _telling_columns(grid: Grid, target: int) -> list[Floats]:
+    """Return every column that tells rows apart. Row numbers do not, as copies get new ones."""
+    rows, columns = len(grid.lines), []
+    for j, cells in enumerate(grid.columns):
+        values = comparable(cells.to_numpy(zero_copy_only=False), rows)[:, 0].astype(float)
+        numbered = rows > 2 and (np.diff(np.sort(values)) == 1).all()
+        if j != target and not numbered and np.ptp(values.view(np.uint64)):
+            columns.append(values)
+    return columns or [np.zeros(rows)]
