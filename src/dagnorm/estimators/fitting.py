@@ -38,6 +38,7 @@ from dagnorm.trainer.workers import workers
 from dagnorm.wording import argument
 
 _MOST_ENCODING_ROWS = 2000
+_FEWEST_CALIBRATION_ROWS = 100
 _CHECKED_CELLS = 10**7
 _FITTED_ENCODING = (
     "The encoding was fitted on these rows. For a guarantee, certify on new rows, or fit with "
@@ -121,10 +122,12 @@ def fit_table(
             dates_of=run.values,
             conditions=conditions,
         )
-        if ordered:
+        if table.order is not None:
             with holding_notices():  # the first run gave them
                 final = _train(table, held & False, task, settings, exposure, seed)
             predictions = _in_columns_of(final.model.task, run.model.task, predictions)
+            far = _furthest_ahead(table.order[rows])
+            rows, predictions = rows[far], predictions[far]
         if doubt in (None, guarantees.IN_ORDER):
             calibration = guarantees.calibration_on(
                 final.model, final.error_scale, final.rows(rows), predictions, final.y[rows]
@@ -276,6 +279,14 @@ def _folds(table: Table, rows: NDArray[np.intp], settings: Settings) -> NDArray[
                 "gives one. Add groups, or leave it out."
             )
     return assign_folds(len(rows), settings.folds)
+
+
+def _furthest_ahead(order: NDArray[np.intp]) -> Mask:
+    """Mark the later half of the held rows, if that leaves enough to calibrate on.
+
+    Errors grow with the distance ahead, and an interval must hold up to the end of its horizon.
+    """
+    return order >= (np.median(order) if len(order) >= 2 * _FEWEST_CALIBRATION_ROWS else 0)
 
 
 def _in_columns_of(later: Task, earlier: Task, predictions: Floats) -> Floats:
