@@ -16,7 +16,7 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 from torch import nn
 
 import dagnorm as dn
-from dagnorm.boxes import curves, maps, search, translate
+from dagnorm.boxes import curves, from_dag, maps, search
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model ends in a softmax")
 
@@ -62,7 +62,7 @@ def gap(found):
 @pytest.mark.parametrize("seed", range(20))
 def test_random_windows_stay_in_their_range(seed, monkeypatch):
     if seed % 2:  # as for large layers
-        monkeypatch.setattr(translate, "DENSE_ENTRIES", 0)
+        monkeypatch.setattr(from_dag, "DENSE_ENTRIES", 0)
         monkeypatch.setattr(maps, "DENSE_ENTRIES", 0)
     model, shape = random_model(seed, largest=5)
     assert_sound(model, shape, [0.02, 0.3, 3][seed % 3])
@@ -191,9 +191,10 @@ def test_several_inputs_and_outputs():
 def test_past_its_budget_a_sweep_keeps_intervals(monkeypatch):
     model = mlp(4, 30, 30, 20)
     full = assert_sound(model, (4,), 0.3)
-    for budget in 0, 6e6:
+    for budget in 0, 1e6:
         monkeypatch.setattr(search, "BUDGET", budget)
-        found = assert_sound(model, (4,), 0.3, seconds=0.01)
+        assert_sound(model, (4,), 0.3, seconds=0.01)
+        found = assert_sound(model, (4,), 0.3)
         assert (found.high - found.low).sum() > (full.high - full.low).sum()
 
 

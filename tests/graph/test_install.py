@@ -65,6 +65,7 @@ import dagnorm as dn
 from dagnorm.cli.app import main
 graph = dn.Graph.from_edges([("x", "y", -2.0, "param")], inputs=["x"], outputs=["y"])
 print(graph([[3.0]]).item(), dn.path_norm(graph), dn.lipschitz_bound(graph), dn.output_bound(graph))
+assert 2 <= dn.output_range(graph, -1, 1).high < 2.1
 graph.to_csv("edges.csv")
 main(["norm", "edges.csv", "--paths", "1", "--report", "page.html"])
 """

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dagnorm.arrays import Floats
+from dagnorm.boxes.maps import Matrix
 from dagnorm.boxes.steps import Nonlinear, Pool, Precision, Relu, Step, Sum
 
-BUDGET = 2 * 10**10  # multiplications for the backward passes of one region
+BUDGET = 4 * 10**10  # multiplications for the backward passes of one region
 _ENTRY_COST, _CALL_COST = 30, 500_000  # the time for one entry of a step, and to start on a step
 _FEWEST_ROWS = 8  # with fewer, a step keeps its intervals
 
@@ -34,20 +35,24 @@ class Program:
         self.own_rounding = (self.widest + 4 * len(self.steps) + 16) * 2.0**-52
         """Bounds the error of the sweep's own sums, as a share of their terms' absolute sum."""
 
-    def allowances(self, budget: float) -> dict[Step, int]:
-        """Share a budget equally among the output and the sums that a nonlinear step reads.
+    def combined(self, matrix: Floats) -> "Program":
+        """Return the program whose outputs are an exact product of a matrix with these."""
+        return Program(Sum.of(self.steps[-1], Matrix(matrix)), self.precision)
 
-        Return how many entries of each can be bounded by backward passes.
+    def allowances(self, budget: float) -> dict[Step, int]:
+        """Return how many entries of each step a budget can bound by backward passes.
+
+        The output gets half of it. The sums that a nonlinear step reads share the rest equally.
         """
+        *hidden, last = self.steps
         chosen = [
             (depth, step)
-            for depth, step in enumerate(self.steps)
-            if step is self.steps[-1]
-            or (isinstance(step, Sum) and any(isinstance(r, Nonlinear) for r in self.readers[step]))
+            for depth, step in enumerate(hidden)
+            if isinstance(step, Sum) and any(isinstance(r, Nonlinear) for r in self.readers[step])
         ]
-        found = {}
+        found = {last: min(last.size, int(budget / (4 * self.costs[last])))}
         for depth, step in chosen:
-            rows = int((budget / len(chosen) - depth * _CALL_COST) / (2 * self.costs[step]))
+            rows = int((budget / (2 * len(chosen)) - depth * _CALL_COST) / (2 * self.costs[step]))
             if rows >= min(_FEWEST_ROWS, step.size):
                 found[step] = min(rows, step.size)
         return found

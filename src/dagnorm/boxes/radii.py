@@ -9,7 +9,7 @@ from dagnorm.boxes.regions import Balls, Boxes
 from dagnorm.boxes.sweep import Sweep
 
 MOST_COST = 10**9  # multiplications in one pass, times the number of classes
-_BUDGET = 4 * 10**9  # multiplications for one trial on one row
+_BUDGET = 6 * 10**9  # multiplications for one trial on one row
 _ROUNDS = (8, 0.4, 0), (3, 0.015, 6)  # most trials, the excess that ends them, and tuning steps
 _TUNED_RIVALS = 3
 _LEAP = 16  # the most by which one trial's radius differs from the last

@@ -77,7 +77,7 @@ class Search:
         self.program, self.box, self.allowances = program, box, program.allowances(BUDGET)
         last, started = program.steps[-1], time.monotonic()
         self.outputs, self.deadline = last.size, started + seconds
-        sought = np.arange(self.allowances.get(last, 0))  # other outputs keep their intervals
+        sought = np.arange(self.allowances[last])  # other outputs keep their intervals
         self.sought = np.concatenate([sought, sought + last.size])
         self.seen = np.full(2 * last.size, -np.inf)
         self._points, self._which = box.centre, np.zeros(2 * last.size, np.intp)
@@ -116,7 +116,7 @@ class Search:
             self._try(np.concatenate(points))
             points = []
         if points:
-            self._try(boxes.centre)
+            self._try(np.vstack([boxes.centre, boxes.low, boxes.high]))
         return sweep, bounds, rounding
 
     def _functions(self, ends: Indices) -> Floats:

@@ -22,7 +22,7 @@ from dagnorm.cli.model_options import (
 )
 from dagnorm.cli.output import JsonFlag, deliver
 from dagnorm.document import Document, Table
-from dagnorm.errors import DagnormError, import_extra
+from dagnorm.errors import DagnormError
 from dagnorm.files.disk import expanded
 
 if TYPE_CHECKING:
@@ -78,7 +78,6 @@ def output_range(
             )
         if (low is None) != (high is None) or (low is not None and x_range):
             raise DagnormError("Give the box as --x-range, or else as both --low and --high.")
-        import_extra("torch", extra="torch", feature="The range of a network")
         from dagnorm.cli.models import Request
 
         request = Request(model, input_shape, weights, random_weights, select_output, False)

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats, on_host
+from dagnorm.boxes.from_graph import grouped
 from dagnorm.graph import RELU, Graph, symbol
-from dagnorm.graph.edges import Positions
 from dagnorm.magnitude import Magnitude, Magnitudes, joined
 from dagnorm.measure.subject import Measurable
 from dagnorm.network import Network, singular
@@ -101,10 +101,10 @@ class GraphChanges(Changes):
         edges, depth = self.edges, int(self.level.max()) + 1
         live = np.flatnonzero(self.level[edges.source] >= 0)
         keys = self.level[edges.target[live]] * depth + self.level[edges.source[live]]
-        blocks = _grouped(live, 2 * keys + (edges.kind[live] == RELU))
+        blocks = {key: live[own] for key, own in grouped(2 * keys + (edges.kind[live] == RELU))}
         if not 0 < len(blocks) <= _MOST_BLOCKS:
             return {}
-        members = _grouped(np.arange(len(self.level)), self.level)
+        members = dict(grouped(self.level))
         lengths = {-1: Magnitude(), 0: start}
         for key, block in blocks.items():  # in the order of their heads
             head, tail = divmod(key // 2, depth)
@@ -113,7 +113,7 @@ class GraphChanges(Changes):
             lengths[head] = lengths.get(head, Magnitude()) + arriving
         return lengths
 
-    def _block_norm(self, block: Positions) -> Magnitude:
+    def _block_norm(self, block: NDArray[Any]) -> Magnitude:
         """Bound the spectral norm of some edges. Those of ReLUs have weight 1."""
         from scipy.sparse import coo_array
 
@@ -135,12 +135,6 @@ class GraphChanges(Changes):
         merged = by_sums * ((len(block) - matrix.nnz) * 2.0**-52)  # parallel edges' sums round
         dense = torch.from_numpy(matrix.toarray())
         return min(by_sums, singular.largest_singular_value(dense) + merged)
-
-
-def _grouped(items: NDArray[Any], keys: NDArray[np.int64]) -> dict[int, NDArray[Any]]:
-    order = np.argsort(keys, kind="stable")
-    found, starts = np.unique(keys[order], return_index=True)
-    return dict(zip(found.tolist(), np.split(items[order], starts[1:]), strict=False))
 
 
 class NetworkChanges(Changes):

@@ -4,20 +4,18 @@ import math
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from dagnorm.arrays import Floats
+from dagnorm.boxes.from_graph import graph_program
+from dagnorm.boxes.program import Program
 from dagnorm.boxes.regions import Boxes
 from dagnorm.boxes.search import OutputRange, Search
-from dagnorm.boxes.translate import program_of
 from dagnorm.errors import DagnormError
 from dagnorm.graph import Graph
 from dagnorm.graph.edges import real_array
-from dagnorm.graph.module import GraphModule
 from dagnorm.measure.subject import Subject, as_network
-from dagnorm.network.core import current_dag
-from dagnorm.network.dag import Dag, refuse_opened, row_shape
-from dagnorm.network.position_classes import Shape
+
+Shape = tuple[int, ...]
 
 
 def output_range(
@@ -30,28 +28,35 @@ def output_range(
     applied to the flat outputs: ``[[1, -1]]`` bounds the first minus the second. With ``seconds``,
     the box is split for up to that long, which brings the proved and the reached ends together.
     """
-    bare = isinstance(subject, nn.Module) and not isinstance(subject, GraphModule)
-    network = as_network(subject, _example(low, high) if bare else None)
-    source: Graph | Dag
-    if isinstance(network, Graph):
-        edges = network.arrays.edges
-        source, inputs, outputs = network, [edges.inputs.shape], [edges.outputs.shape]
-    else:
-        refuse_opened(dag := current_dag(network), "An output range")
-        source = dag.whole
-        inputs, outputs = (list(map(row_shape, ends)) for ends in (dag.inputs, dag.outputs))
-    box, size = _read_box(low, high, inputs), sum(map(math.prod, outputs))
+    program, inputs, outputs = _translated(subject, low, high)
+    box, size = _read_box(low, high, inputs), program.steps[-1].size
     shape = outputs[0] if len(outputs) == 1 and outputs[0] else (size,)
     if combine is not None:
-        combine = _read_combine(combine, size)
-        shape = (len(combine),)
+        program = program.combined(_read_combine(combine, size))
+        shape = (program.steps[-1].size,)
 
     def as_inputs(points: Floats) -> Any:
         parts = np.split(points, np.cumsum([math.prod(own) for own in inputs])[:-1], axis=1)
         rows = [part.reshape(*shape, *own) for part, own in zip(parts, inputs, strict=True)]
         return rows[0] if len(rows) == 1 else tuple(rows)
 
-    return Search(program_of(source, combine), box, seconds).result(shape, as_inputs)
+    return Search(program, box, seconds).result(shape, as_inputs)
+
+
+def _translated(subject: Subject, low: Any, high: Any) -> tuple[Program, list[Shape], list[Shape]]:
+    """Return the program, and the shapes of the inputs and of the outputs."""
+    bare = hasattr(subject, "forward") and not hasattr(subject, "to_graph")
+    network = as_network(subject, _example(low, high) if bare else None)
+    if isinstance(network, Graph):
+        edges = network.arrays.edges
+        return graph_program(network), [edges.inputs.shape], [edges.outputs.shape]
+    from dagnorm.boxes.from_dag import dag_program
+    from dagnorm.network.core import current_dag
+    from dagnorm.network.dag import refuse_opened, row_shape
+
+    refuse_opened(dag := current_dag(network), "An output range")
+    inputs, outputs = (list(map(row_shape, ends)) for ends in (dag.inputs, dag.outputs))
+    return dag_program(dag.whole), inputs, outputs
 
 
 def _example(low: Any, high: Any) -> Shape:

@@ -54,13 +54,15 @@ def is_euclidean(norm: Norm) -> bool:
 def _by_ellipsoids(network: Measurable, euclidean: bool) -> float:
     """Bound the logits' slope, or return infinity if the layers are too large."""
     from dagnorm.boxes.ellipsoids import WIDEST, ellipsoid_bound
-    from dagnorm.boxes.translate import program_of
+    from dagnorm.boxes.from_dag import dag_program
+    from dagnorm.boxes.from_graph import graph_program
 
-    if not isinstance(network, NeuronLevel):
-        source, fits = network.dag, all(node.size <= WIDEST for node in network.dag.nodes)
-    else:
-        source, fits = network.network, len(network.network.nodes) <= _MOST_NODES  # type: ignore[assignment]
-    return ellipsoid_bound(program_of(source), euclidean=euclidean) if fits else math.inf
+    if isinstance(network, NeuronLevel):
+        if len(network.network.nodes) <= _MOST_NODES:
+            return ellipsoid_bound(graph_program(network.network), euclidean=euclidean)
+    elif all(node.size <= WIDEST for node in network.dag.nodes):
+        return ellipsoid_bound(dag_program(network.dag), euclidean=euclidean)
+    return math.inf
 
 
 def _by_layers(network: Measurable, euclidean: bool) -> Any:

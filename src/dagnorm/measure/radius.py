@@ -4,29 +4,34 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
-from dagnorm.arrays import Floats
-from dagnorm.boxes.program import Program
+from dagnorm.arrays import Floats, on_host
+from dagnorm.boxes.from_dag import dag_program
+from dagnorm.boxes.from_graph import graph_program
 from dagnorm.boxes.radii import MOST_COST, Radii
 from dagnorm.boxes.rounding import rounding_errors
-from dagnorm.boxes.translate import program_of
+from dagnorm.document import counted
 from dagnorm.errors import DagnormError, notify
 from dagnorm.frontends import capture
 from dagnorm.graph import Graph
 from dagnorm.graph.edges import real_array
 from dagnorm.graph.module import GraphModule
 from dagnorm.magnitude import Magnitude, scaled_down
-from dagnorm.measure.changes import Change, Changes, neuron_changes
+from dagnorm.measure.changes import Change, neuron_changes
 from dagnorm.measure.lipschitz import Norm, is_euclidean
-from dagnorm.measure.subject import Subject, measurable
+from dagnorm.measure.subject import Measurable, Subject, measurable
 from dagnorm.measure.tensor_level import TensorLevel
 from dagnorm.network import Network
+from dagnorm.network.constants import without_autocast
 from dagnorm.network.final import final_softmaxes
 from dagnorm.progress import progress
 
 _ROUNDING = 2.0**-36  # the share of each weight that covers the rounding of the slopes
 _FARTHEST = 1e100  # stands for an infinite radius where rounding is bounded
+_LARGE = 10**7  # multiplications in a pass, from where the worst case of rounding swamps a margin
+_SAFETY = 32  # the factor on a rounding error that was measured
 
 
 def certified_radius(subject: Subject, X: Any, norm: Norm = "inf") -> Floats:
@@ -40,39 +45,86 @@ def certified_radius(subject: Subject, X: Any, norm: Norm = "inf") -> Floats:
     level = measurable(_captured(subject, X))
     level.refuse_opened("A certified radius")
     rows = _read_rows(level.network, X)
-    changes = neuron_changes(level, euclidean=euclidean)
-    program = program_of(level.dag if isinstance(level, TensorLevel) else level.network)
-    classes, lead = program.steps[-1].size, 0.0
-    if classes < 2:
-        raise DagnormError(
-            "A radius needs a score for each of two or more classes. For a single logit z, make "
-            "the model return both 0 * z and z."
-        )
-    if isinstance(level, TensorLevel) and final_softmaxes(level.dag.whole):
-        lead = 4 * program.precision.unit * (1 + math.log(classes))  # closer logits may tie
-    affordable = classes * program.costs[program.steps[-1]] <= MOST_COST
-    search, radii = Radii(program, lead, euclidean=euclidean), np.zeros(len(rows))
+    classifier, radii, unproved = _Classifier(level, euclidean), np.zeros(len(rows)), 0
+    program = classifier.program
+    affordable = program.steps[-1].size * program.costs[program.steps[-1]] <= MOST_COST
+    search = Radii(program, classifier.lead, euclidean=euclidean)
     with np.errstate(all="ignore"), progress("Certifying", len(rows)) as advance:
         for start in range(0, len(rows), program.batch):
-            batch = rows[part := slice(start, start + program.batch)]
+            batch = rows[start : start + program.batch]
             scores = program(batch)
             if not (finite := np.isfinite(np.hstack([batch, scores])).all(axis=1)).all():
                 raise DagnormError(
                     f"The scores of row {start + finite.argmin()} of X are not finite. Fill in or "
                     "drop such rows."
                 )
-            found = search(batch, scores) if affordable else radii[part]
-            radii[part] = _by_lipschitz(program, changes, batch, scores, lead, euclidean, found)
+            found = search(batch, scores) if affordable else np.zeros(len(batch))
+            radii[start : start + len(batch)] = best = classifier.at_least(found, batch, scores)
+            unproved += np.count_nonzero(best > found) * classifier.measures_rounding
             advance(len(batch))
-    if not affordable:
-        lost = np.count_nonzero(radii == 0)
+    if unproved or not affordable:
+        which = f"the radii of {counted(unproved, 'row')}" if affordable else "the radii"
         notify(
-            "This model is too large to bound row by row, so the radii come from its Lipschitz "
-            "bound alone. They are true, but can be far too small."
-            + f" {lost:,} of {len(rows):,} are 0, as rounding might close their margins."
-            * bool(lost)
+            f"This model is too large to bound closely row by row, so {which} come from its "
+            "Lipschitz bound alone, and can be far too small."
+            + f" They allow for {_SAFETY} times the rounding error that was measured, and not for "
+            "its worst case." * classifier.measures_rounding
         )
     return radii
+
+
+class _Classifier:
+    """A classifier's scores before any softmax, and the radii that its Lipschitz bound gives."""
+
+    def __init__(self, level: Measurable, euclidean: bool) -> None:
+        self.euclidean, self.changes = euclidean, neuron_changes(level, euclidean=euclidean)
+        self.dag = level.dag if isinstance(level, TensorLevel) else None
+        self.program = dag_program(self.dag) if self.dag else graph_program(level.network)  # type: ignore[arg-type]
+        self.network, last = level.network, self.program.steps[-1]
+        if last.size < 2:
+            raise DagnormError(
+                "A radius needs a score for each of two or more classes. For a single logit z, "
+                "make the model return both 0 * z and z."
+            )
+        self.lead = 0.0
+        """Scores that are closer than this may tie after the softmax."""
+        if self.dag and final_softmaxes(self.dag.whole):
+            self.lead = 4 * self.program.precision.unit * (1 + math.log(last.size))
+        self.measures_rounding = level.bounded and self.program.costs[last] > _LARGE
+
+    def at_least(self, found: Floats, X: Floats, scores: Floats) -> Floats:
+        """Raise the radii that were found to the margins over bounds on their slopes."""
+        matrix, change = self.changes.last_layer() or (None, self.changes.outputs())
+        labels, slopes = scores.argmax(1), np.empty_like(scores)
+        for label in np.unique(labels):
+            slopes[labels == label], exponent = _margin_slopes(matrix, change, label)
+        margins = scores.max(1, keepdims=True) - scores - self.lead
+
+        def radii(set_aside: Any) -> Floats:
+            ratios = np.where(margins > set_aside, (margins - set_aside) / slopes, 0)
+            ratios[np.arange(len(X)), labels] = np.inf
+            return np.ldexp(ratios.min(1), np.clip(-exponent, -4000, 4000))
+
+        if ((unrounded := radii(0)) <= found).all():
+            return found
+        if self.measures_rounding:
+            errors = np.abs(self._own_scores(X) - scores) + self.program.precision.unit * abs(
+                scores
+            )
+            return np.maximum(found, radii(_SAFETY * errors.max(1, keepdims=True)))
+        distance = unrounded.clip(max=_FARTHEST) * (1 if self.euclidean else math.sqrt(X.shape[1]))
+        errors = rounding_errors(self.program, X, distance)
+        return np.maximum(found, radii(math.sqrt(2) * errors[:, None]))
+
+    def _own_scores(self, X: Floats) -> Floats:
+        """Run flat rows in the model's own number type."""
+        if self.dag is None:
+            return self.network(X)
+        inputs = self.dag.inputs
+        parts = torch.tensor(X, dtype=self.dag.dtype).split([node.size for node in inputs], 1)
+        batches = [part.reshape(-1, *node.shape) for part, node in zip(parts, inputs, strict=True)]
+        with torch.no_grad(), without_autocast():
+            return on_host(self.dag.compute(batches, self.dag.values())[0]).reshape(len(X), -1)
 
 
 def _captured(subject: Subject, X: Any) -> Subject:
@@ -116,33 +168,6 @@ def _read_rows(network: Graph | Network, X: Any) -> Floats:
             f"{given}. Capture it again for that size."
         )
     return np.hstack([batch.reshape(len(batch), math.prod(batch.shape[1:])) for batch in batches])
-
-
-def _by_lipschitz(
-    program: Program,
-    changes: Changes,
-    X: Floats,
-    scores: Floats,
-    lead: float,
-    euclidean: bool,
-    found: Floats,
-) -> Floats:
-    """Raise the radii that were ``found`` to the margins over bounds on their slopes."""
-    matrix, change = changes.last_layer() or (None, changes.outputs())
-    labels, slopes = scores.argmax(1), np.empty_like(scores)
-    for label in np.unique(labels):
-        slopes[labels == label], exponent = _margin_slopes(matrix, change, label)
-    margins = scores.max(1, keepdims=True) - scores - lead
-
-    def radii(set_aside: Any) -> Floats:
-        ratios = np.where(margins > set_aside, (margins - set_aside) / slopes, 0)
-        ratios[np.arange(len(X)), labels] = np.inf
-        return np.ldexp(ratios.min(1), np.clip(-exponent, -4000, 4000))
-
-    if ((unrounded := radii(0)) <= found).all():
-        return found
-    distance = unrounded.clip(max=_FARTHEST) * (1 if euclidean else math.sqrt(X.shape[1]))
-    return np.maximum(found, radii(math.sqrt(2) * rounding_errors(program, X, distance)[:, None]))
 
 
 def _margin_slopes(matrix: Floats | None, change: Change, label: int) -> tuple[Floats, int]:

@@ -1,4 +1,4 @@
-"""From a `Graph` or a network's DAG to a program. Linear ops are read from their `Op.edges`."""
+"""From a network's DAG to a program. Linear ops are read from their `Op.edges`."""
 
 import math
 from collections import Counter, defaultdict
@@ -15,7 +15,6 @@ from dagnorm.boxes.program import Program
 from dagnorm.boxes.steps import Maximum, Precision, Relu, Step, Sum
 from dagnorm.errors import UnsupportedModelError
 from dagnorm.frontends.common.windows import InfiniteFill
-from dagnorm.graph import RELU, Graph
 from dagnorm.network import ops
 from dagnorm.network.constants import Constant, not_finite
 from dagnorm.network.dag import Dag
@@ -25,55 +24,14 @@ from dagnorm.network.ops.linear import swap_channels
 _LIMITS = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "tanh": (-1, 1)}
 
 
-def program_of(network: Graph | Dag, combine: Floats | None = None) -> Program:
-    """Return a program on all inputs and all outputs, each laid end to end.
-
-    The matrix ``combine`` is then applied to the outputs, exactly.
-    """
-    precision = Precision()
-    if isinstance(network, Graph):
-        output = _graph_steps(network)
-    else:
-        output, info = _Translation(network).output, torch.finfo(network.dtype)
+def dag_program(dag: Dag) -> Program:
+    """Return a program on all inputs and all outputs, each laid end to end."""
+    info, precision = torch.finfo(dag.dtype), Precision()
+    if dag.dtype != torch.float64:
         # Only float16 is sure to keep its subnormal numbers. Others may flush them to zero.
-        underflow = info.tiny * (info.eps if network.dtype == torch.float16 else 1)
-        if network.dtype != torch.float64:
-            precision = Precision(info.eps / 2, underflow, info.max)
-    return Program(output if combine is None else Sum.of(output, Matrix(combine)), precision)
-
-
-def _graph_steps(graph: Graph) -> Step:
-    """Return the output's step. Nodes that lie equally many edges deep are summed together."""
-    edges, csr = graph.arrays.edges, graph.arrays.forward
-    depth = csr.longest(np.zeros(len(csr.row)), np.ones(len(csr.tail)))[csr.row].astype(np.intp)
-    is_relu, rectified = edges.kind == RELU, np.zeros(len(depth), bool)
-    rectified[edges.source[is_relu]] = True
-    group = 2 + 2 * depth + rectified  # so a ReLU step holds only neurons that need one
-    group[edges.inputs] = 0
-    members = dict(_grouped(group))
-    members[0], place = edges.inputs.astype(np.intp), np.empty(len(depth), np.intp)
-    for nodes in members.values():
-        place[nodes] = np.arange(len(nodes))
-    steps = {(0, 0): Step(len(edges.inputs))}
-
-    def total(size: int, heads: Any, tails: Any, weights: Any, relus: Any, shift: Any) -> Step:
-        parts: list[tuple[Step, Map]] = []
-        for key, own in _grouped(2 * group[tails] + relus):
-            if (source := divmod(key, 2)) not in steps:
-                steps[source] = Relu(steps[key // 2, 0])
-            entries = weights[own], heads[own], place[tails[own]]
-            parts.append((steps[source], Matrix.of_entries(*entries, (size, steps[source].size))))
-        terms = int(np.bincount(heads, minlength=1).max())
-        return Sum(size, parts or _nothing(steps[0, 0], size), terms, shift)
-
-    arriving = dict(_grouped(group[edges.target]))
-    for key, nodes in list(members.items()):
-        if key:
-            own = arriving.get(key, nodes[:0])
-            links = place[edges.target[own]], edges.source[own], edges.weight[own], is_relu[own]
-            steps[key, 0] = total(len(nodes), *links, 1.0 * np.isin(nodes, edges.constant))
-    count = len(edges.outputs)
-    return total(count, np.arange(count), edges.outputs, np.ones(count), 0, None)
+        underflow = info.tiny * (info.eps if dag.dtype == torch.float16 else 1)
+        precision = Precision(info.eps / 2, underflow, info.max)
+    return Program(_Translation(dag).output, precision)
 
 
 class _Translation:
@@ -142,7 +100,8 @@ class _Translation:
             own: Any = sources[0]  # a bias joins its layer
             return Sum(node.size, own.parts, own.terms + 1, shift)
         scales = [Scale(self._spread(scale, node), node.size) for scale in op.scales]
-        parts = list(zip(sources, scales, strict=True)) or _nothing(self.input, node.size)
+        parts: list[tuple[Step, Map]] = list(zip(sources, scales, strict=True))
+        parts = parts or [(self.input, Take(np.full(node.size, -1), self.input.size))]  # a constant
         step = Sum(node.size, parts, len(parts) + 1, shift)
         if isinstance(op.shift, Constant) and (bias := op.shift.stands_for) in self.values:
             # Batch norm's shift is a difference, which the model rounds in its own type.
@@ -253,15 +212,3 @@ def _joined(steps: list[Step]) -> Step:
     place = np.concatenate([np.arange(step.size) for step in steps])
     takes = [Take(np.where(owner == i, place, -1), step.size) for i, step in enumerate(steps)]
     return Sum(len(owner), list(zip(steps, takes, strict=True)), 0)
-
-
-def _nothing(source: Step, size: int) -> list[tuple[Step, Map]]:
-    """The parts of a sum that is constant."""
-    return [(source, Take(np.full(size, -1), source.size))]
-
-
-def _grouped(keys: Any) -> list[tuple[int, Indices]]:
-    """Return each key, in rising order, with the positions that hold it."""
-    order = np.argsort(keys, kind="stable")
-    found, starts = np.unique(keys[order], return_index=True)
-    return list(zip(found.tolist(), np.split(order, starts[1:]), strict=False))
