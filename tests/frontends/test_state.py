@@ -281,3 +281,21 @@ def test_dropout_that_a_model_keeps_on_in_eval_mode_is_refused():
 
     with pytest.raises(dn.UnsupportedModelError, match="random numbers"):
         dn.capture(nn.Sequential(MonteCarlo()).eval(), (4,))
+
+
+GAIN, SETTINGS = 1, SimpleNamespace(gain=1)
+
+
+def with_settings(x):
+    return x * SETTINGS.gain
+
+
+def test_a_global_that_the_forward_reads_is_watched(monkeypatch):
+    net = dn.capture(lifted(lambda x: with_settings(x) * GAIN), (1,))
+    dag = current_dag(net)
+    monkeypatch.setitem(globals(), "unrelated", 1)
+    assert current_dag(net) is dag
+    monkeypatch.setitem(globals(), "GAIN", 2)
+    assert dn.lipschitz_bound(net) == 2
+    monkeypatch.setattr(SETTINGS, "gain", 5)
+    assert dn.lipschitz_bound(net) == 10

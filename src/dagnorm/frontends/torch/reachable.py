@@ -5,6 +5,7 @@ itself lazily, is never asked.
 """
 
 import array
+import dis
 import gc
 import inspect
 import types
@@ -12,7 +13,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -167,7 +168,28 @@ def _read_function(function: Any) -> Contents:
         return {}
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     defaults = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
-    return {**vars(function), **dict(cells), **defaults}
+    return {**_globals_used(function), **vars(function), **dict(cells), **defaults}
+
+
+def _globals_used(function: Any) -> Contents:
+    """Return the global variables that a function names, and the functions of its own file."""
+    scope = function.__globals__
+    if str(scope.get("__name__")).startswith("torch."):
+        return {}
+    used = {name: scope[name] for name in _global_names(function.__code__) if name in scope}
+    return {
+        name: value
+        for name, value in used.items()
+        if not isinstance(value, type | types.ModuleType | types.FunctionType)
+        or getattr(value, "__globals__", None) is scope
+    }
+
+
+@lru_cache(maxsize=4096)
+def _global_names(code: types.CodeType) -> list[str]:
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    inner = (part for part in code.co_consts if isinstance(part, types.CodeType))
+    return [*names, *(name for part in inner for name in _global_names(part))]
 
 
 def _read_array(entries: Any) -> Contents:
