@@ -48,6 +48,30 @@ def test_the_linear_baselines_are_as_good_as_fits_on_the_true_features(levels):
     assert found.scores["linear"].log_loss < 1.1 * metrics.log_loss(y[new], best)
 
 
+@pytest.mark.parametrize(
+    ("signal", "verdict"),
+    [
+        (lambda x: 0 * x, "not shown to predict better"),
+        (lambda x: x, "about as well as a linear model"),
+        (np.abs, "constant guess, and than a linear model"),
+    ],
+)
+def test_the_first_line_says_whether_the_model_is_of_use(signal, verdict):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(600, 2))
+    y = 2 * signal(X[:, 0]) + rng.normal(size=600)
+    found = dn.evaluate(dn.PathNormRegressor(holdout=0.3, **QUICK), X, y)
+    assert verdict in found.document().verdict.splitlines()[0]
+
+
+def test_a_lucky_group_does_not_count_as_many_lucky_rows():
+    X, y = houses(900)
+    groups = np.arange(900) // 100
+    y = y + 1000 * np.random.default_rng(0).normal(size=9)[groups]
+    found = dn.evaluate(dn.PathNormRegressor(holdout=0.3, **QUICK), X, y, groups=groups)
+    assert len(found.losses["network"]) == 3 and found.lead_over("constant") == 0
+
+
 def test_another_library_s_estimator_is_sent_to_certify():
     with pytest.raises(dn.DagnormError, match=r"use dn\.certify"):
         dn.evaluate(LinearRegression(), *houses())

@@ -52,8 +52,8 @@ def _regression_verdict(cert: Findings, sure: str) -> Iterator[str]:
     if cert.error_quantile is not None and measured is not None:
         within = as_number(cert.error_quantile, text_above)
         yield f"{sure}, 9 in 10 predictions are within {within} of the truth."
-        constant = as_number(measured.constant_error_quantile)
-        yield f"For the best constant the measured figure is {constant}."
+        if (constant := measured.constant_error_quantile) is not None:
+            yield f"For the best constant the measured figure is {as_number(constant)}."
     elif cert.rows_for_quantile is not None and cert.n < cert.rows_for_quantile:
         yield (
             f"A bound on 9 in 10 errors needs {cert.rows_for_quantile:,} hold-out rows, and there "

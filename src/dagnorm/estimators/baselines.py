@@ -30,18 +30,17 @@ def baselines(
     weights: Floats,
     new: ColumnValues,
 ) -> dict[str, Floats]:
-    """Fit on the rows with a weight, and predict the ``new`` rows as the model does.
+    """Fit on the rows with a weight, and return each predictor's outputs on the ``new`` rows.
 
     The linear model has a ridge penalty, which is validated on a fifth of the rows. It takes a
     bounded number of steps on a bounded sample, so its time is linear in the table's size.
     """
     most = min(_MOST_CELLS // max(len(values), task.outputs), _MOST_ROWS)
     rows = np.random.default_rng(0).permutation(np.flatnonzero(weights))
-    exposure, new_exposure = exposures(encoding, values)[rows], exposures(encoding, new)[:, None]
+    exposure = exposures(encoding, values)[rows]
     targets = task.targets(y[rows], exposure)
     weights = task.row_weights(y[rows], weights[rows], exposure)
     constant = task.constant(targets, weights)
-    outputs = {"constant": np.tile(constant, (len(new_exposure), 1))}
 
     x = _matrix(encoding, [cells[rows[:most]] for cells in values])
     # Scale up a number that fills little of its range. Categories keep their 0 and 1.
@@ -49,8 +48,10 @@ def baselines(
     ordered = np.array([encoding.columns[j].kind != "category" for j in encoding.owners])
     scale = np.where(ordered, 0.5 / np.maximum(spread, 0.05), 1).astype(np.float32)
     slopes, offsets = _linear(task, x * scale, targets[:most], weights[:most], constant)
-    outputs["linear"] = (_matrix(encoding, new) * scale) @ slopes + offsets
-    return {name: task.predictions(outputs[name], new_exposure) for name in ("linear", "constant")}
+    return {
+        "linear": (_matrix(encoding, new) * scale) @ slopes + offsets,
+        "constant": np.tile(constant, (len(new[0]), 1)),
+    }
 
 
 def _matrix(encoding: Encoding, values: ColumnValues) -> Any:

@@ -9,15 +9,17 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy.special import stdtrit
 
 from dagnorm.arrays import Floats
 from dagnorm.bounds.formula import finite
 from dagnorm.errors import holding_notices, notify
 from dagnorm.estimators.base import PathNormEstimator
-from dagnorm.estimators.model import ROUNDING
+from dagnorm.estimators.model import ROUNDING, exposures
 from dagnorm.magnitude import Magnitude
 from dagnorm.tasks import Task
 
+_STRETCHES = 10
 _TYPES = {"number": "numeric", "category": "categorical", "date": "date"}
 
 
@@ -30,6 +32,7 @@ class Evaluation:
         X, y: The rows that were scored. A class is its position, or −1 if it was never seen.
         predictions: By ``"network"``, ``"linear"`` and ``"constant"``: one column of numbers, or
             each class's probability.
+        losses: By the same keys, the loss of each independent row, group or stretch of time.
         advice: A loss or a threshold that may suit the labels better, or nothing.
         notices: Those that the fit gave.
     """
@@ -41,6 +44,7 @@ class Evaluation:
     X: pd.DataFrame
     y: Floats
     predictions: dict[str, Floats]
+    losses: dict[str, Floats]
     advice: str
     notices: list[str]
 
@@ -59,13 +63,47 @@ class Evaluation:
 
         scored, task = run.held if run.held.any() else ~run.held, run.model.task
         new, weights = run.rows(scored), table.weights * ~run.held
-        predictions = {
-            "network": run.model.predict(new),
+        outputs = {
+            "network": run.model.outputs(new),
             **baselines(task, run.plain, run.values, run.y, weights, new),
         }
-        counts = int(np.count_nonzero(weights)), int(run.held.sum())
-        rows, advice = (table.frame[scored], run.y[scored]), task.advice(run.y[weights > 0])
-        return cls(estimator, task, *counts, *rows, predictions, advice, notices)
+        y, exposure = run.y[scored], exposures(run.plain, new)
+        targets = task.targets(y, exposure)
+        counts = task.row_weights(y, np.ones(len(y)), exposure) if task.takes_exposure else 1
+        # Rows of one group, or near each other in an order, tend to err together.
+        if table.groups is not None:
+            clusters = table.groups.codes[scored]
+        elif table.order is not None:
+            clusters = np.argsort(np.argsort(table.order[scored])) * _STRETCHES // len(y)
+        else:
+            clusters = np.arange(len(y))
+        losses = {
+            name: pd.Series(task.losses(found, targets) * counts).groupby(clusters).sum().to_numpy()
+            for name, found in outputs.items()
+        }
+        return cls(
+            estimator=estimator,
+            task=task,
+            training_rows=int(np.count_nonzero(weights)),
+            holdout_rows=int(run.held.sum()),
+            X=table.frame[scored],
+            y=y,
+            predictions={k: task.predictions(it, exposure[:, None]) for k, it in outputs.items()},
+            losses=losses,
+            advice=task.advice(run.y[weights > 0]),
+            notices=notices,
+        )
+
+    def lead_over(self, baseline: str) -> int:
+        """Return 1 if the model's loss is clearly below a baseline's, −1 if above, and else 0.
+
+        That takes a paired t-test at the 5% level, and a difference of 1% of the loss.
+        """
+        gains = self.losses[baseline] - self.losses["network"]
+        if len(gains) < 2 or abs(gains.sum()) <= 0.01 * self.losses[baseline].sum():
+            return 0
+        needed = stdtrit(len(gains) - 1, 0.975) * gains.std(ddof=1) / np.sqrt(len(gains))
+        return int(np.sign(gains.mean())) * bool(abs(gains.mean()) > needed)
 
     @cached_property
     def scores(self) -> dict[str, SimpleNamespace]:

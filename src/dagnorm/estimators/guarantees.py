@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -113,13 +114,18 @@ def holdout_certificate(
         **model.task.certificate_inputs(predictions),
     )
     scope = ["from new groups" * grouped, time_span(model.encoding, dates_of or values)]
-    return conclude(
+    certificate = conclude(
         statistics,
         delta=delta,
         indicative=doubt,
         scope=" ".join(filter(None, scope)) or None,
         conditions=[*conditions, *[_ONE_ROW_A_GROUP] * grouped],
     )
+    if certificate.measured is None or model.task.norm_bounds_apply:
+        return certificate
+    # Other losses do not aim at a small error in most rows, so a constant is no rival in that.
+    measured = replace(certificate.measured, constant_error_quantile=None)
+    return replace(certificate, measured=measured)
 
 
 def checked(

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dagnorm.arrays import Floats
-from dagnorm.errors import DagnormError
+from dagnorm.errors import DagnormError, needing_torch
 from dagnorm.files.disk import PathLike
 from dagnorm.graph import convert, evaluate
 from dagnorm.graph.csr import Csr, SortedEdges
@@ -133,7 +133,8 @@ class Graph:
 
     def as_module(self) -> GraphModule[Graph]:
         """Return an ``nn.Module`` that trains a copy of the trainable weights."""
-        from dagnorm.graph.module import GraphModule
+        with needing_torch("Graph.as_module"):
+            from dagnorm.graph.module import GraphModule
 
         return GraphModule(self.arrays, Graph)
 

@@ -62,8 +62,11 @@ def _figure(picture: Picture) -> str:
         return f'<p class="missing">{caption} Not drawn: {escaped(error)}</p>'
     # Text stays text, so the browser's fonts show the scripts that Matplotlib's own lacks.
     svg: Any = {"svg.fonttype": "none", "svg.hashsalt": "dagnorm"}
-    for text in figure.findobj(Text):  # naming its fallback font keeps it from warning of those
-        text.set_fontfamily(["sans-serif", "Last Resort High-Efficiency"])
+    for text in figure.findobj(Text):
+        if (
+            not text.get_text().isascii()
+        ):  # Matplotlib's fallback font, unasked, comes with a warning
+            text.set(family=["sans-serif", "Last Resort High-Efficiency"], weight="normal")
     with mpl.rc_context(svg):
         figure.savefig(drawn, format="svg", dpi=200, metadata={"Date": None})
     source = f"data:image/svg+xml;base64,{base64.b64encode(drawn.getvalue()).decode()}"

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from dagnorm.bounds.rounding import text_above
 from dagnorm.certificates.display import describe
 from dagnorm.document import Block, Document, Folded, Items, Paragraph, Table, counted
@@ -13,9 +15,11 @@ from dagnorm.estimators.base import PathNormEstimator
 from dagnorm.estimators.evaluation import Evaluation
 from dagnorm.estimators.scope import is_time
 from dagnorm.files.disk import PathLike
+from dagnorm.tasks import TwoClasses
 from dagnorm.wording import argument, percent, plain
 
 _MOST_COLUMNS = 8
+_MINORITY, _FEWEST_ROWS_FOR_TENTHS = 0.25, 100
 _WORKINGS = "The bounds and the network"
 _EFFECTS = (
     "Each chart shows how far a column moves the prediction away from that for an average row. "
@@ -85,9 +89,10 @@ class FitReport(Evaluation):
                 Folded(_WORKINGS, [*workings, *fit_pictures.of_workings(self)]),
             ]
 
+        verdict = self._in_short(), self._measured(), certificate.verdict, *self._next_steps()
         return Document(
             f"Model of {self._target}{f' from {source}' * bool(source)}",
-            "\n".join(filter(None, [self._measured(), certificate.verdict, *self._next_steps()])),
+            "\n".join(filter(None, verdict)),
             [self._accuracy(), self._columns(), *remarks, Folded(_WORKINGS, workings)],
             page=page,
         )
@@ -101,6 +106,38 @@ class FitReport(Evaluation):
         if self.holdout_rows:
             return f"{counted(self.holdout_rows, 'row')} that it was not trained on"
         return f"the {counted(self.training_rows, 'row')} that it was trained on"
+
+    def _in_short(self) -> str:
+        """Say whether the model is of use, for a reader who stops after one line."""
+        if not self.holdout_rows:
+            return ""
+        if self.lead_over("constant") <= 0:
+            return "In short: the model is not shown to predict better than a constant guess."
+        linear = {1: "and than a linear model", 0: "and about as well as a linear model"}.get(
+            self.lead_over("linear"), "but worse than a linear model"
+        )
+        verdict = f"In short: the model predicts clearly better than a constant guess, {linear}."
+        return f"{verdict} {self._top_tenth()}".strip()
+
+    def _top_tenth(self) -> str:
+        """Say how much of a rare class, a count or a cost the highest predictions point to."""
+        predictions, y = self.predictions["network"], self.y
+        if isinstance(self.task, TwoClasses) and self.task.shares[self.task.rarer] < _MINORITY:
+            rarer = self.task.rarer
+            predictions, y, what = (
+                predictions[:, rarer],
+                y == rarer,
+                f"the {self.task.class_texts[rarer]!r} rows",
+            )
+        elif self.task.takes_exposure:
+            predictions, what = predictions[:, 0], f"the total of {self._target}"
+        else:
+            return ""
+        if len(y) < _FEWEST_ROWS_FOR_TENTHS or not y.any():
+            return ""
+        top = np.argsort(-predictions, kind="stable")[: round(len(y) / 10)]
+        share = y[top].sum() / y.sum()
+        return f"The tenth of the rows that it ranks highest holds {share:.0%} of {what}."
 
     def _measured(self) -> str:
         scores = [vars(score) for score in self.scores.values()]
