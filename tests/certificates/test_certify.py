@@ -111,7 +111,7 @@ def test_hold_out_inputs_pass_untouched_and_declared_labels_are_clipped():
         lambda X, y: (X.tolist(), y.tolist()),
         lambda X, y: (np.asfortranarray(X[::-1]), y[::-1]),
         lambda X, y: (torch.tensor(X, requires_grad=True), torch.tensor(y)),
-        lambda X, y: (pd.DataFrame(X, index=np.arange(500)[::-1]), pd.Series(y)),
+        lambda X, y: (pd.DataFrame(X, index=np.arange(500)[::-1] + 9), pd.Series(y)),
         lambda X, y: (torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(y)),),
         lambda X, y: (zip(np.array_split(X, 7), np.array_split(y, 7), strict=True),),
     ],

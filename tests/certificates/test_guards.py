@@ -8,6 +8,8 @@ from torch import nn
 from dagnorm import DagnormError
 from dagnorm.certificates import certify
 
+CLASSES = {"task": "classification"}
+
 
 def holed(array, value):
     array = array.copy()
@@ -20,6 +22,8 @@ def holed(array, value):
     [
         ({"X": X[:0], "y": Y[:0]}, "no rows"),
         ({"y": Y[:-1]}, "one label for each row"),
+        ({"X": pd.DataFrame(X), "y": pd.Series(Y)[::-1]}, "order"),
+        ({"model": lambda x: np.full(len(x), 2**62), "y": np.full(N, 2**62 + 1)} | CLASSES, "text"),
         ({"y": None}, "labels are missing"),
         ({"y": np.eye(2)[np.zeros(N, int)]}, "one-hot"),
         ({"y": np.full(N, "cat")}, "real numbers"),

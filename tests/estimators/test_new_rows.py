@@ -85,9 +85,9 @@ def test_true_claims_are_seldom_called_broken(regressor, classifier):
 
 def test_drift_breaks_the_saved_guarantee(regressor, classifier):
     X, y = draw(1000, 1, noise=2.5)
-    quantile, *_, coverage = regressor.certify(X, y).checks
+    quantile, *_ = checks = regressor.certify(X, y).checks
     within = np.mean(abs(regressor.predict(X) - y) <= regressor.certificate_.error_quantile)
-    assert (quantile.outcome, coverage.outcome) == ("broken", "broken")
+    assert [check.outcome for check in checks] == ["broken"] * 4
     assert quantile.measured == f"{100 * within:.3g}%"
     assert classifier.certify(X, y > 9).checks[0].outcome == "broken"
     assert not regressor.certify(*draw(5000, 0)).checks

@@ -162,6 +162,8 @@ def comparable(inputs: Any, rows: int) -> NDArray[Any]:
 
         j = np.arange(inputs.shape[1])
         return (inputs @ csr_array((np.sqrt(j + np.pi), (j, j % _SPARSE_COLUMNS)))).toarray()
+    if hasattr(inputs, "iloc") and inputs.ndim == 2:  # A frame's columns have types of their own.
+        return np.column_stack([comparable(column, rows) for _, column in inputs.items()])
     with suppress(DagnormError):
         return as_numbers(inputs, "X").reshape(rows, -1)
     cells = np.asarray(inputs, object).reshape(rows, -1)
@@ -215,6 +217,10 @@ def open_source(X: Any, y: Any, batch_size: int | None) -> tuple[Iterator[Batch]
 
 def _sliced(X: Any, y: Any, rows: int | None) -> tuple[Iterator[Batch], int]:
     """An array is left as it is, so that one on disk is read a batch at a time."""
+    if hasattr(X, "iloc") and hasattr(y, "iloc"):
+        from dagnorm.tables.frames import check_same_order
+
+        check_same_order(X, y=y)
     if hasattr(X, "tocsr"):  # Not every sparse format can be sliced.
         X = X.tocsr()
     elif not hasattr(X, "shape") and not (isinstance(X, list | tuple) and _holds_text(X)):

@@ -10,7 +10,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from dagnorm.arrays import Floats, Mask
+from dagnorm.bounds.bets import LOG_WEIGHTS, RATES
 from dagnorm.bounds.means import divergence
 from dagnorm.bounds.rounding import text_above, text_below
 from dagnorm.certificates.certificate import Certificate
@@ -33,15 +36,15 @@ class Coverage:
 
 
 def with_checks(
-    new: Certificate, saved: Certificate, errors: Floats | None, coverage: Coverage | None
+    new: Certificate, saved: Certificate, pairs: Floats | None, coverage: Coverage | None
 ) -> Certificate:
     """Return the ``new`` certificate, with a check of each claim of the ``saved`` one.
 
-    ``errors`` are a regressor's absolute errors on the new rows.
+    For a regressor, the two rows of ``pairs`` are its new predictions and their labels.
     """
-    tests = [*_saved_claims(new, saved, errors)] if saved.guaranteed else []
+    tests = [*(_class_tests(new, saved) if pairs is None else _value_tests(saved, pairs))]
     if coverage is not None:
-        tests.append(_coverage_test(coverage, "intervals" if errors is not None else "sets"))
+        tests.append(_coverage_test(coverage, "sets" if pairs is None else "intervals"))
     checks = [
         Check(claim, figure, "held" if met else _shortfall(p * len(tests), new.delta), p)
         for claim, figure, met, p in tests
@@ -53,21 +56,25 @@ def _shortfall(p_value: float, delta: float) -> str:
     return "broken" if p_value <= delta else "within chance"
 
 
-def _saved_claims(new: Certificate, saved: Certificate, errors: Floats | None) -> Iterator[_Test]:
-    if errors is not None and saved.error_quantile is not None:
+def _value_tests(saved: Certificate, pairs: Floats) -> Iterator[_Test]:
+    if saved.error_quantile is not None:
         claim = f"9 in 10 predictions are within {as_number(saved.error_quantile, text_above)}"
-        yield _share_test(claim, int((errors <= saved.error_quantile).sum()), new.n, QUANTILE)
-    if new.y_range is not None and new.y_range == saved.y_range:
-        width = new.y_range[1] - new.y_range[0]
-        for name, bound, found, power in (
-            ("mean absolute error", saved.mae, new.empirical_mae, 1),
-            ("RMSE", saved.rmse if saved.best else None, new.empirical_rmse, 2),
-        ):
-            if bound is not None and found is not None and bound < width:
-                claim = f"the clipped {name} is at most {as_number(bound, text_above)}"
-                p = _chernoff((found / width) ** power, (bound / width) ** power, new.n)
-                yield claim, as_number(found), found <= bound, p
-    if new.task == "classification" and saved.best:
+        within = np.abs(pairs[0] - pairs[1]) <= saved.error_quantile
+        yield _share_test(claim, int(within.sum()), len(within), QUANTILE)
+    if saved.y_range is None:
+        return
+    errors = np.ptp(pairs.clip(*saved.y_range), axis=0)
+    means = ("mean absolute error", saved.mae, 1), ("RMSE", saved.rmse if saved.best else None, 2)
+    for name, bound, power in means:
+        if bound:
+            claim = f"the clipped {name} is at most {as_number(bound, text_above)}"
+            ratios = (errors / bound) ** power
+            found = bound * float(ratios.mean()) ** (1 / power)
+            yield claim, as_number(found), bool(ratios.mean() <= 1), _mean_test(ratios)
+
+
+def _class_tests(new: Certificate, saved: Certificate) -> Iterator[_Test]:
+    if saved.best:
         claim = f"at most {as_percent(saved.risk, text_above)} of predictions are wrong"
         right = new.n - round(new.empirical_risk * new.n)
         _, _, met, p = _share_test(claim, right, new.n, 1 - saved.risk)
@@ -83,7 +90,8 @@ def _saved_claims(new: Certificate, saved: Certificate, errors: Floats | None) -
             claim = f"the {name} of {shown(rare.name)} is at least {as_percent(least, text_below)}"
             yield _share_test(claim, rare.found, rows, least)
     if saved.auc and rare.auc is not None:
-        p = _chernoff(1 - rare.auc, 1 - saved.auc, min(rare.rows, new.n - rare.rows))
+        pairs = min(rare.rows, new.n - rare.rows)
+        p = math.exp(-pairs * divergence(min(rare.auc, saved.auc), saved.auc))  # Chernoff's bound
         claim = f"the AUC is at least {as_number(saved.auc, text_below)}"
         yield claim, as_number(rare.auc), rare.auc >= saved.auc, p
 
@@ -96,9 +104,14 @@ def _share_test(claim: str, successes: int, n: int, least: float) -> _Test:
     return claim, as_percent(successes / n), successes / n >= least, p
 
 
-def _chernoff(mean: float, most: float, n: int) -> float:
-    """Bound the probability of this mean of n values in [0, 1], if the true one is ``most``."""
-    return math.exp(-n * divergence(min(mean, 1), most)) if mean > most else 1.0
+def _mean_test(values: Floats) -> float:
+    """Return a p-value for the claim that values which are never negative have a mean of 1 or less.
+
+    Bets that the mean is larger do not gain on average if the claim is true. By Markov's
+    inequality, they multiply their stake by ``1/p`` with probability at most p.
+    """
+    gains = [np.log1p(rate * (values - 1)).sum() for rate in RATES]
+    return math.exp(min(-np.logaddexp.reduce(LOG_WEIGHTS + gains), 0))
 
 
 def _coverage_test(coverage: Coverage, what: str) -> _Test:

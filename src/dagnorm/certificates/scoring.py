@@ -126,7 +126,7 @@ def _on_unit_scale(values: Floats, scale: LabelScale) -> Floats:
 def _of_labels(rows: Outputs, setting: Setting) -> Sums:
     """Score a model that names a class."""
     y, predicted = rows.y, rows.own[:, 0]
-    _check_same_kind(y, predicted)
+    _check_comparable(y, predicted)
     right = predicted == y
     if setting.class_names:
         y, predicted = _class_indices(y, setting), _class_indices(predicted, setting)
@@ -191,18 +191,23 @@ def _counts(values: NDArray[Any]) -> Counter[Any]:
     return Counter(dict(zip(keys.tolist(), counts.tolist(), strict=True)))
 
 
-def _check_same_kind(y: NDArray[Any], classes: NDArray[Any]) -> None:
+def _check_comparable(y: NDArray[Any], classes: NDArray[Any]) -> None:
     if is_text(y) != is_text(classes):
         raise DagnormError(
             f"The model has classes like {classes[0].item()!r} and the labels are like "
             f"{y[0].item()!r}, so none would match. Give the labels in the model's own form."
+        )
+    if not is_text(y) and np.abs(y).max() >= 2**53:
+        raise DagnormError(
+            "Class numbers of 16 digits or more cannot be told apart as floats. Give the labels "
+            "and the model's classes as text."
         )
 
 
 def _class_indices(y: NDArray[Any], setting: Setting) -> NDArray[np.intp]:
     """Return the position of each label among the model's classes, or −1 if it is none of them."""
     if setting.class_names:
-        _check_same_kind(y, np.array(setting.class_names))
+        _check_comparable(y, np.array(setting.class_names))
         positions = {name: position for position, name in enumerate(setting.class_names)}
         labels, which = np.unique(y, return_inverse=True)
         return np.array([positions.get(label, -1) for label in labels.tolist()])[which]

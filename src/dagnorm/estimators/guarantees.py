@@ -145,8 +145,8 @@ def checked(
             covered, unbounded = ends[np.arange(len(y)), y.astype(int)] & (y >= 0), 0
         rows = int(fitted.calibration.ranks.max())
         coverage = Coverage(covered, int(np.sum(unbounded)), _CHECKED_COVERAGE, rows)
-    errors = np.abs(predictions[:, 0] - y) if numbers else None
-    return with_checks(new, fitted.certificate, errors, coverage)
+    pairs = np.stack([predictions[:, 0], y]) if numbers else None
+    return with_checks(new, fitted.certificate, pairs, coverage)
 
 
 def calibration_on(
