@@ -17,6 +17,7 @@ from dagnorm.certificates import Certificate
 from dagnorm.certificates.predictors import report_rows
 from dagnorm.errors import DagnormError, needing_torch, notify
 from dagnorm.estimators import guarantees
+from dagnorm.estimators.groups import KnownGroups
 from dagnorm.estimators.inputs import Table, read_groups, read_new_table, read_training_table
 from dagnorm.estimators.model import Fitted, Model
 from dagnorm.estimators.prediction import Answer, Request, predict_rows
@@ -32,7 +33,7 @@ from dagnorm.tasks import Task
 if TYPE_CHECKING:
     from dagnorm.architectures import Architecture
     from dagnorm.boxes.search import OutputRange
-    from dagnorm.estimators.fitting import Run
+    from dagnorm.estimators.training import Training
 
 
 class PathNormEstimator(Settings, BaseEstimator):
@@ -152,16 +153,16 @@ class PathNormEstimator(Settings, BaseEstimator):
         state = dict(super().__getstate__())
         return state | {"_module": []} if "_module" in state else state
 
-    def _checked_task(self) -> tuple[Task, dict[str, Any]]:
-        """Check the arguments. Return the task, and the further options of `fit_table`."""
+    def _checked_task(self) -> Task:
+        """Check the subclass's own arguments, and return the task that they ask for."""
         raise NotImplementedError
 
     def _fit(
         self, X: Any, y: Any, sample_weight: Any, groups: Any, order: Any
-    ) -> tuple[Table, Run]:
+    ) -> tuple[Table, Training]:
         """Fit, and return what a report needs to score the fit."""
         check_settings(self)
-        task, options = self._checked_task()
+        task = self._checked_task()
         if y is None:
             raise DagnormError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
@@ -170,9 +171,9 @@ class PathNormEstimator(Settings, BaseEstimator):
         from dagnorm.estimators.fitting import fit_table  # loads Numba
 
         doubt = guarantees.outer_estimator_doubt(self)
-        fitted, run = fit_table(table, task, self, doubt=doubt, **options)
+        fitted, scored = fit_table(table, task, self, doubt)
         self._adopt(fitted)
-        return table, run
+        return table, scored
 
     @property
     def _model(self) -> Model:
@@ -249,6 +250,7 @@ class PathNormEstimator(Settings, BaseEstimator):
             certificate=certificate,
             calibration=guarantees.calibration_on(model, scale, values, predictions, labels),
             scope=fitted.scope.joined(scope, model.encoding),
+            groups=fitted.groups or (groups and KnownGroups(groups.column)),
         )
 
     def _label_range(self) -> tuple[float, float] | None:

@@ -66,5 +66,5 @@ class PathNormClassifier(ClassifierMixin, PathNormEstimator):
         """
         return self._explain(X, label)
 
-    def _checked_task(self) -> tuple[Task, dict[str, Any]]:
-        return ManyClasses.from_settings(self), {}
+    def _checked_task(self) -> Task:
+        return ManyClasses.from_settings(self)

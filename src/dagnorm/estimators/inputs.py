@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
-from dagnorm.errors import DagnormError, holding_notices
+from dagnorm.errors import DagnormError, holding_notices, suggestion
 from dagnorm.estimators.groups import Groups
 from dagnorm.estimators.model import Fitted
 from dagnorm.estimators.settings import Settings
+from dagnorm.features.columns import Exposure
 from dagnorm.features.encoding import check_size
 from dagnorm.tables.categories import spelled, spelling
 from dagnorm.tables.frames import (
@@ -38,6 +40,7 @@ class Table:
     Attributes:
         frame: The features, as columns of numbers, categories and dates.
         order: Each row's rank.
+        exposure: The values of ``exposure_column``, or 1 for each row.
         target: The labels' name.
     """
 
@@ -47,6 +50,8 @@ class Table:
     weights: Floats
     groups: Groups | None
     order: NDArray[np.intp] | None
+    exposure_column: Exposure | None
+    exposure: Floats
     target: str | None
 
 
@@ -66,6 +71,7 @@ def read_training_table(
         _read_weights(sample_weight, rows),
         read_groups(groups, rows),
         _read_order(order, rows),
+        *_read_exposure(frame, getattr(settings, "exposure", None)),
         _name(y),
     )
 
@@ -128,6 +134,18 @@ def _read_order(order: Any, rows: int) -> NDArray[np.intp] | None:
             f"{row_name(given, int(missing.argmax()))}. Fill it in, or drop them."
         )
     return ranks
+
+
+def _read_exposure(frame: pd.DataFrame, name: Any) -> tuple[Exposure | None, Floats]:
+    if name is None:
+        return None, np.ones(len(frame))
+    names = [str(label) for label in frame.columns]
+    if not isinstance(name, str | Integral) or str(name) not in names:
+        named = repr(name) if isinstance(name, str | Integral) else f"a {type(name).__name__}"
+        hint = suggestion(str(name), names) or " Give a column's name, or its position in an array."
+        raise DagnormError(f"{argument('exposure')} is {named}, which is not a column.{hint}")
+    values = Exposure(str(name)).read(frame.iloc[:, names.index(str(name))])
+    return Exposure(str(name), low=float(values.min()), high=float(values.max())), values
 
 
 def _read_weights(sample_weight: Any, rows: int) -> Floats:

@@ -95,7 +95,7 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
         """
         return self._explain(X)
 
-    def _checked_task(self) -> tuple[Task, dict[str, Any]]:
+    def _checked_task(self) -> Task:
         check_choice(argument("loss"), self.loss, tuple(REGRESSION_LOSSES))
         task = REGRESSION_LOSSES[self.loss].from_settings(self)
         if self.barron_norm is not None:
@@ -113,4 +113,4 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
         for name, loss in ("power", "tweedie"), ("quantile", "quantile"):
             if self.loss != loss and getattr(self, name) != getattr(PathNormRegressor, name):
                 notify(f"{argument(name)} has no effect without {argument('loss', loss)}.")
-        return task, {"exposure": self.exposure, "barron_norm": self.barron_norm}
+        return task

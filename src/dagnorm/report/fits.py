@@ -77,10 +77,10 @@ def lambda_path(regressor: Any) -> Figure:
         "non-zero\nweights": path.size,
     }
     for panel, (label, values) in zip(panels, series.items(), strict=True):
+        panel.set(xscale="log", xlim=(lam.min() / 2, lam.max() * 2), ylabel=label)
         panel.axvline(lam[path.chosen], color=ORANGE, linewidth=1)
         panel.plot(lam, values, "o-", color=BLUE, markersize=4, clip_on=False)
         panel.plot(lam[path.chosen], values[path.chosen], "o", color=ORANGE, clip_on=False)
-        panel.set(xscale="log", ylabel=label)
         if 0 < 10 * min(values) < max(values):
             panel.set_yscale("log")
             log_ticks(panel.yaxis, math.log10(min(values)) - 0.2, math.log10(max(values)) + 0.2)
