@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dagnorm import DagnormError, read_table
+from dagnorm import DagnormError, DagnormWarning, read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::dagnorm.DagnormWarning")
 
@@ -86,10 +86,16 @@ def test_times_with_and_without_a_zone_are_joined_only_if_it_is_named(column):
     assert column(cells, timezone="Asia/Tokyo").nunique() == 1
 
 
-@pytest.mark.parametrize("stray", ["31/02/2024", "25/01/2024 25:00", "01/25/2024", "5"])
-def test_a_wrong_date_is_an_error_and_no_gap(stray, column):
-    with pytest.raises(DagnormError, match=f"line 17: '{stray}'"):
-        column([*(f"{day}/01/2024" for day in range(13, 28)), stray])
+def test_a_date_in_the_other_order_is_an_error_and_one_that_is_none_a_gap(column):
+    days = [f"{day}/01/2024" for day in range(13, 28)]
+    with pytest.raises(DagnormError, match="line 17: '01/25/2024'"):
+        column([*days, "01/25/2024"])
+    with pytest.warns(DagnormWarning, match=r"line 17: read '31/02/2024'.*\(2 in all"):
+        assert column([*days, "31/02/2024", "25/01/2024 25:00"]).isna().sum() == 2
+
+
+def test_a_week_is_its_monday(column):
+    assert column(["2020-W53", "2021W01"]).astype(str).tolist() == ["2020-12-28", "2021-01-04"]
 
 
 @pytest.mark.parametrize(

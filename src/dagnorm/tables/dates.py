@@ -184,11 +184,8 @@ def _from_text(cells: Cells, expected: Field) -> tuple[Moments, Mask, Field]:
     shift = (np.where(hours <= 1, hours, np.nan) - offsets) * 86400e6
     moments = midnights + shift.round().astype("timedelta64[us]")
 
-    # A few words such as "soon" are gaps. A wrong date is an error, as the format may be wrong.
-    unread = np.isnat(moments) & ~is_missing(texts)[codes]
-    figures = np.array([bool(re.search("[1-9]", text)) for text in texts])[codes]
-    wrong = unread if 5 * unread.sum() > len(unread) else unread & figures
-    if wrong.any():
+    wrong = np.isnat(moments) & ~is_missing(texts)[codes]
+    if 5 * wrong.sum() > len(wrong):  # a few, such as "soon", are gaps and get a notice
         remedy = "Correct it, or write the dates as 2024-01-31."
         raise cells.refusal(wrong, f"is not a date. {remedy}{cells.overruling('category')}")
     return moments, np.array(list(map(bool, zones[1])))[zones[0]], field
@@ -287,5 +284,7 @@ def _orders(
         fault = f"is not a date with the {_ORDERS[best[0]]}, as {reason}. It may be mistyped."
         raise refusal(misfits, fault, others)
     if any(differ := [len({it.get(order) for order in best}) > 1 for it in readings]):
-        raise refusal(differ, f"could have the {' or the '.join(map(_ORDERS.get, best))}.", best)
+        raise refusal(
+            differ, f"could have the {' or the '.join(_ORDERS[order] for order in best)}.", best
+        )
     return tuple(best)

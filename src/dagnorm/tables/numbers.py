@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -226,7 +225,8 @@ def _written(texts: list[str], counts: Any, marks: str) -> Numbers:
     doubt = texts[differ.argmax()] if differ.any() and not settled else None
 
     read, units = np.isfinite(values[mark]), np.array([unit for _, unit in parsed[mark]])
-    common = [unit for unit, _ in Counter(units[read].tolist()).most_common()]
+    names, which = np.unique(units[read], return_inverse=True)
+    common = names[np.argsort(-np.bincount(which, counts[read]), kind="stable")].tolist()
     currency = next((unit for unit in common if re.fullmatch(_CURRENCY, unit)), "")
     unit = common[0] or currency
     fits = read & ((units == unit) | ((units == "") & (unit == currency)))

@@ -78,7 +78,7 @@ def read_table(
     expected |= {field.name: field for field in (schema.columns if schema else ())}
     grid = open_table(path, [*filter(None, [target]), *expected], options)
     told = overruled(numeric, categorical, dates, ())[0].get(target or "")
-    return read_new_rows(grid, expected, target, told or (schema and schema.target))
+    return read_new_rows(grid, expected, target, told or (schema.target if schema else None))
 
 
 def overruled(
@@ -162,6 +162,12 @@ def read_new_rows(
     }
     read = {name: values for name, (values, field) in features.items() if field.used}
     if empty := [name for name, values in read.items() if pd.isna(values).all()]:
+        if grid.source == "workbook" and len(grid.lines) > 4:
+            raise DagnormError(
+                f"{grid.file} has no saved value in {listed(empty)}. If these are formulas, open "
+                "the workbook in a spreadsheet program and save it again. If the cells are meant "
+                "to be empty, save it as CSV."
+            )
         notify(f"{grid.file} has no values in {listed(empty)}.")
     return _as_frame(grid, features | last)
 
