@@ -56,6 +56,13 @@ COPIED = {
 HONEST = {
     "continuous": noise(1000),
     "a few entered twice": noise(1000)[np.r_[20:1000, :20, :20]],
+    "one rounded input": np.c_[(AREA := (160 * noise(400, 1)).round(1)), AREA > 50],
+    "wages heaped on round figures": np.c_[
+        grid(400, 2, 1), np.r_[noise(330, 1), grid(70, 24, 1, seed=2) / 24]
+    ],
+    "a crowded centre and a sparse edge": np.r_[
+        np.pad(grid(300, 2, 6), ((0, 0), (14, 0))), resampled(grid(2000, 2, 20), 700)
+    ],
     "one row": np.ones((500, 3)),
     "binary": grid(5000, 2, 4),
     "sparse grid": grid(5000, 5, 6),

@@ -182,14 +182,17 @@ def _holds_copies(cells: Hashes, counts: Counts, rate: float) -> bool:
     so each row that has one stands for ``1/rate`` such rows.
     """
     surplus, tolerated = counts - 1, _TOLERATED_SHARE * counts.sum()
-    surplus[~cells[:, 1:].any(axis=1)] = 0  # A row of zeros may well recur: a sensor at rest.
+    blank = (cells[:, 1:] == 0) | (cells[:, 1:] == np.float64("nan").view(np.uint64))
+    surplus[blank.all(axis=1)] = 0  # Rows of zeros and gaps may well recur: a sensor at rest.
     if surplus.sum() <= tolerated or len(counts) < _FEWEST_CONTINUOUS:
         return False
     if times_copied(counts) > 1:
         return True
-    return bool(
-        surplus.sum() - surplus[_has_near_copy(cells, counts, rate)].sum() / rate > tolerated
-    )
+    near = _has_near_copy(cells, counts, rate)
+    explained = surplus[near].sum()
+    if explained >= 20 and explained / near.sum() > 1.5 * surplus.mean():
+        tolerated *= 3  # Repeats gather where rows lie close together, as those of chance do.
+    return bool(surplus.sum() - explained / rate > tolerated)
 
 
 def _has_near_copy(cells: Hashes, counts: Counts, rate: float) -> Mask:
@@ -203,7 +206,8 @@ def _has_near_copy(cells: Hashes, counts: Counts, rate: float) -> Mask:
     salted = zip(inputs, _multipliers(len(inputs)), strict=True)
     parts = [np.where(column, splitmix64(column + salt), np.uint64(0)) for column, salt in salted]
     whole: Any = np.sum(parts, axis=0, dtype=np.uint64)
-    if _is_continuous(labels):
+    ties = rate * (counts.sum() - len(counts))
+    if _is_continuous(labels, ties):
         # Equal inputs with different labels show noise in the label, which chance never repeats.
         repeated = whole[counts > 1]
         if len(repeated) - len(np.unique(repeated)) >= 4:
@@ -214,7 +218,9 @@ def _has_near_copy(cells: Hashes, counts: Counts, rate: float) -> Mask:
         rarer = labels != values[frequency.argmax()]
         if _recurs(whole)[rarer].sum() >= max(rate * rarer.sum() / 2, 1):
             return every_row
-    discrete = [part for part, it in zip(parts, inputs, strict=True) if not _is_continuous(it)]
+    discrete = [
+        part for part, it in zip(parts, inputs, strict=True) if not _is_continuous(it, ties)
+    ]
     all_discrete = len(discrete) == len(inputs)
     if all_discrete and math.prod(len(np.unique(it)) for it in inputs) < 100 * len(counts) / rate:
         return every_row  # The inputs lie on a small grid.
@@ -231,12 +237,19 @@ def _recurs(keys: Hashes) -> Mask:
     return counts[which] > 1
 
 
-def _is_continuous(column: Hashes) -> bool:
-    """Whether nearly every distinct row has a value of its own, and the values fill no grid."""
+def _is_continuous(column: Hashes, ties: float) -> bool:
+    """Whether a column of the distinct rows is too fine for chance to give so many ``ties``.
+
+    Nearly every row must have a value of its own. Where chance gives ties, it also gives values
+    that different rows share, and neighbours on the grid that the values were rounded to.
+    """
     values = column.view(np.float64)
     values = values[np.abs(values) < 1e38]
     gaps = np.diff(np.unique(values.astype(np.float32)).astype(np.float64))
-    return bool(len(gaps) + 1 >= 0.9 * max(len(values), 8) and np.median(gaps) > 3.5 * gaps.min())
+    if len(values) < 8 or (shared := len(values) - len(gaps) - 1) > 0.1 * len(values):
+        return False
+    neighbours = np.count_nonzero(gaps < 1.5 * gaps.min())
+    return bool(np.median(gaps) > 3.5 * gaps.min() and ties > 3 * (neighbours + shared))
 
 
 def _cells(inputs: NDArray[Any], labels: Floats) -> Hashes:

@@ -101,8 +101,10 @@ def _class_verdict(cert: Findings, sure: str) -> Iterator[str]:
 
 
 def _recall_claim(cert: Findings, rare: RareClass) -> Iterator[str]:
-    if cert.recall is not None and cert.precision is not None and cert.recall >= _FEW_FOUND:
-        recall, precision = (as_percent(it, text_below, 2) for it in (cert.recall, cert.precision))
+    """Flagging every row finds them all, so the flags must also be right more often than that."""
+    least = cert.recall or 0, cert.precision or 0
+    if least[0] >= _FEW_FOUND and least[1] > rare.rows / cert.n:
+        recall, precision = (as_percent(it, text_below, 2) for it in least)
         yield (
             f"it finds at least {recall} of the rows labelled {shown(rare.name)}, and at least "
             f"{precision} of the rows that it flags have that label"
