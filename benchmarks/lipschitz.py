@@ -1,38 +1,14 @@
 """How tight the Lipschitz bounds are on trained models, and what they cost."""
 
 import math
-from itertools import pairwise
 
 import torch
 from harness import compare, markdown, print_header
 from networks import built, forward
-from sklearn.datasets import load_digits
+from ranges import MODELS, SHAPE, digits, trained
 from torch import nn
 
 import dagnorm as dn
-
-SHAPE = (1, 8, 8)
-
-
-def mlp(*widths: int) -> nn.Sequential:
-    layers = [module for pair in pairwise(widths) for module in (nn.Linear(*pair), nn.ReLU())]
-    return nn.Sequential(nn.Flatten(), *layers[:-1])
-
-
-def cnn() -> nn.Sequential:
-    first, second = nn.Conv2d(1, 16, 3, padding=1), nn.Conv2d(16, 32, 3, padding=1)
-    blocks = [module for layer in (first, second) for module in (layer, nn.ReLU(), nn.MaxPool2d(2))]
-    return nn.Sequential(*blocks, nn.Flatten(), nn.Linear(128, 10))
-
-
-def train(model: nn.Module, X: torch.Tensor, y: torch.Tensor, strength: float) -> None:
-    penalty = dn.PathPenalty(model, SHAPE)
-    optimiser = dn.ProximalAdam(model.parameters(), penalty, strength=strength, lr=0.01)
-    for _ in range(600):
-        rows = torch.randint(len(X), (128,))
-        optimiser.zero_grad()
-        nn.functional.cross_entropy(model(X[rows]), y[rows]).backward()
-        optimiser.step()
 
 
 def operator_product(model: nn.Sequential) -> float:
@@ -47,8 +23,7 @@ def operator_product(model: nn.Sequential) -> float:
 
 
 def tightness() -> None:
-    images, labels = load_digits(return_X_y=True)
-    X, y = torch.tensor(images / 16).float().view(-1, *SHAPE), torch.tensor(labels)
+    X = torch.cat(digits()[:2])
     signs = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 10)
     kinds = "slope seen", "product of operator norms", "`norm=2`"
     print_header(
@@ -56,22 +31,16 @@ def tightness() -> None:
         *(f"ℓ2: {kind}" for kind in kinds),
         *(f"ℓ∞ to ℓ1: {kind}" for kind in (*kinds[:2], "default", "`tight=True`")),
     )
-    for name, make, strength in (
-        ("MLP, one hidden layer", lambda: mlp(64, 64, 10), 0),
-        ("MLP, three hidden layers", lambda: mlp(64, 128, 128, 128, 10), 0),
-        ("CNN with max pooling", cnn, 0),
-        ("MLP, one hidden layer, with the penalty", lambda: mlp(64, 64, 10), 1e-4),
-    ):
-        torch.manual_seed(0)
-        train(model := make(), X, y, strength)
+    for name in MODELS:
+        model = trained(name)
         net, product = dn.capture(model, SHAPE), operator_product(model)
         jacobian = torch.func.jacrev(lambda x, model=model: model(x[None])[0])
-        slopes = torch.vmap(jacobian)(X[:500]).detach().flatten(2)
+        slopes = torch.vmap(jacobian)(X).detach().flatten(2)
         figures = (
             torch.linalg.matrix_norm(slopes, 2).max(),
             product,
             dn.lipschitz_bound(net, norm=2),
-            (signs @ slopes).abs().sum(2).max(),
+            max((signs @ part).abs().sum(2).max() for part in slopes.split(100)),
             product * math.sqrt(64 * 10),
             dn.lipschitz_bound(net),
             dn.lipschitz_bound(net, tight=True),

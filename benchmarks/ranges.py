@@ -3,9 +3,10 @@
 from functools import cache
 from itertools import pairwise
 
+import numpy as np
 import torch
 from harness import compare, duration, markdown, medians, print_header
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, make_friedman1
 from sklearn.model_selection import train_test_split
 from torch import nn
 from torch.nn import functional as F
@@ -140,8 +141,7 @@ def survives_attack(model, X, y, epsilon):
 
 def certified_accuracy() -> None:
     _, X, _, y = digits()
-    kinds = "Lipschitz bound alone", "`certified_radius`", "CROWN", "Survive an attack"
-    print_header("Digits model", "Right", "ε", *kinds[1:])
+    print_header("Digits model", "Right", "ε", "Certified by us", "By CROWN", "Survive an attack")
     for name in MODELS:
         model = trained(name)
         right, radii = model(X).argmax(1) == y, torch.tensor(dn.certified_radius(model, X))
@@ -177,3 +177,14 @@ def cost() -> None:
         )
         row /= len(X)
         print(markdown(name, duration(row), f"{row / ours:.1f}", f"{row / theirs:.1f}"), flush=True)
+
+
+def table_model() -> None:
+    X, y = make_friedman1(4000, 5, noise=0.3, random_state=0)
+    print_header("Friedman-1, five columns", "ReLUs", "Gap after 0 s", "After 1 s", "After 10 s")
+    for architecture in "two_layer", "densenet":
+        model = dn.PathNormRegressor(architecture, random_state=0).fit(X, y)
+        found = [model.output_range(seconds=seconds) for seconds in (0, 1, 10)]
+        span = found[-1].seen_high - found[-1].seen_low
+        gaps = (np.max([it.high - it.seen_high, it.seen_low - it.low] / span) for it in found)
+        print(markdown(architecture, str(model.n_relus_), *(f"{gap:.2%}" for gap in gaps)))

@@ -1,6 +1,7 @@
 """Train a digits classifier with and without the path penalty, and certify it against noise.
 
-No attack can push accuracy below the certified figure. A real attack gives a figure from above.
+The true accuracy under attack lies between the certified figure and that of one real attack. The
+two are close for both models, so the gain from the penalty is real, and not only easier to prove.
 """
 
 import torch

@@ -175,6 +175,12 @@ def test_a_registered_activation_needs_nothing_more():
     assert 1e-4 <= dn.output_range(Bump(), [-1], [1]).high[0] < 0.1
 
 
+def test_a_maximum_moves_with_its_leading_input():
+    """max(a, b) − a is at most 1 here. Intervals, or a flat bound on the maximum, give 3."""
+    model = lifted(lambda x: x.amax(1, keepdim=True) - x[:, :1])
+    assert dn.output_range(model, [0, -1], [3, 1]).high == approx([1], abs=1e-4)
+
+
 def test_combine_bounds_a_difference_as_one_function():
     model = linear([1.0, 1.0], [1.0, 0.5], bias=[2, 0])
     found = dn.output_range(model, [-1, -1], 1, combine=[[1, -1]])

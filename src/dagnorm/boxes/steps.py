@@ -148,12 +148,12 @@ class Maximum(Pool):
     def relax(self, low: Floats, high: Floats) -> tuple[Floats, Floats, Lines]:
         """For any t, the maximum is at most ``t + Σ relu(x − t)``, and each ReLU at most its chord.
 
-        The sum is least, on average, when two taps can pass t. Any one tap is a lower bound.
+        t is chosen so that only one tap can pass it. Any one tap is a lower bound.
         """
         low, high = self.gather(low), self.gather(high)
         lows, highs = low + self.absent, high + self.absent
         least = lows.max(1)
-        t = np.maximum(least, np.sort(highs, 1)[:, -3]) if self.taps > 2 else least
+        t = np.maximum(least, np.sort(highs, 1)[:, -2]) if self.taps > 1 else least
         chords = np.maximum(highs - t[:, None], 0) / np.maximum(high - low, TINY)
         best = (lows + highs).argmax(1)[:, None] == np.arange(self.taps)[:, None]
         return least, highs.max(1), Lines(1.0 * best, 0 * t, chords, t - (chords * low).sum(1))
