@@ -54,13 +54,10 @@ class Axis:
     @staticmethod
     def of_rows(rows: NDArray[np.generic]) -> "Axis":
         """Put two positions in one class when their rows are equal."""
-        data = np.ascontiguousarray(rows).tobytes()
-        width = len(data) // len(rows)
-        seen: dict[bytes, int] = {}
-        index = [
-            seen.setdefault(data[i : i + width], len(seen)) for i in range(0, len(data), width)
-        ]
-        return Axis.of_index(np.array(index, dtype=np.int64), len(seen))
+        rows = np.ascontiguousarray(rows).reshape(len(rows), -1)
+        keys = rows.view(f"V{rows[0].nbytes}").ravel().tolist()
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        return Axis.of_index(np.fromiter(map(numbers.get, keys), np.int64), len(numbers))
 
     @property
     def classes(self) -> Indices:

@@ -154,15 +154,17 @@ def check_batch_sizes(
     sandbox: Sandbox,
     dag: Dag,
     recorder: CallRecorder | None,
-    samples: tuple[Sequence[Tensor], Sequence[Tensor]],
+    row: Sequence[Tensor],
+    alone: Sequence[Tensor] | None,
+    other: Sequence[Tensor],
     tolerance: float,
 ) -> None:
     """Refuse a model whose result for a row depends on the batch around it.
 
     ``recorder`` holds its calls for one row, and is None if it calls only what `is_row_by_row`.
-    ``samples`` are two different inputs of one row each.
+    ``row`` and ``other`` are inputs of one row, and ``alone`` the first one's outputs, if known.
     """
-    nodes, (row, other) = dag.whole.nodes, samples
+    nodes = dag.whole.nodes
     if any(getattr(n.op, "reason", "").startswith(refusal.BATCH_STATISTICS) for n in nodes):
         return  # it mixes the rows, and was opened just there
     suspects = list(filter(rows.works_along_rows, nodes))
@@ -192,6 +194,6 @@ def check_batch_sizes(
         if all(map(makes_same_calls, {largest, *own})):
             return
         large = largest if makes_same_calls(2) else large  # then it is the size that matters
-    alone = Watcher(sandbox).outputs(signature, row)
+    alone = alone or Watcher(sandbox).outputs(signature, row)
     sizes = 2, large, *own
     rows.check_rows(outputs, row, alone, other, sizes, tolerance=tolerance, suspects=suspects)

@@ -77,7 +77,10 @@ def check(signature: Signature, tracer: Tracer, dag: Dag, seen: Sequence[Tensor]
             "The model's own output overflows or vanishes on a random input. The capture was "
             f"compared with it op by op up to {run.unchecked.place}; the rest is unchecked."
         )
-    check_batch_sizes(signature, tracer.sandbox, dag, run.recorder, (run.inputs, seen), tolerance)
+    alone = None if run.skipped else run.results
+    check_batch_sizes(
+        signature, tracer.sandbox, dag, run.recorder, run.inputs, alone, seen, tolerance
+    )
 
 
 class ReplayChecker(Watcher):
