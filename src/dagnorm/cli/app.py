@@ -77,6 +77,9 @@ def main(arguments: list[str] | None = None) -> None:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     with warnings.catch_warnings(), naming_flags(), guarding_files():
         warnings.simplefilter("default", DagnormWarning)
+        # PyTorch warns about checkpoints that our own reader then reads, or refuses in plain words.
+        warnings.filterwarnings("ignore", module=r"torch\.(serialization|storage|_weights_only)")
+        warnings.filterwarnings("ignore", module=r"dagnorm\.files\.pickles")
         warnings.showwarning = lambda message, *_, **__: _show("Note", message)
         try:
             try:

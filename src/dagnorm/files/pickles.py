@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import warnings
 from collections import OrderedDict
 from pathlib import Path
 from types import SimpleNamespace
@@ -41,8 +40,7 @@ class Unread:
 def read_pickle(file: Path) -> Any:
     """Return what `torch.save` or `pickle.dump` wrote, if it is tensors and plain containers."""
     # A handle, since torch.load would otherwise choose its reader by the file's name.
-    with warnings.catch_warnings(), file.open("rb") as handle:
-        warnings.simplefilter("ignore")
+    with file.open("rb") as handle:
         return _read(handle)
 
 
