@@ -50,7 +50,7 @@ class Batch:
 
     def copied(self) -> Batch:
         """Return the batch with inputs of its own, as a stream may fill the same array again."""
-        return self.with_inputs(X := self.X.copy(), X)
+        return replace(self, labels=None).with_inputs(X := self.X.copy(), X)
 
     def with_inputs(self, given: Any, X: NDArray[Any]) -> Batch:
         batch = replace(self, given=given)
@@ -98,13 +98,14 @@ class Box:
 
 
 def grouped(items: Iterable[Item], size: Callable[[Item], float]) -> Iterator[list[Item]]:
-    """Collect consecutive items until their sizes add up to 1."""
+    """Collect consecutive items until their sizes add up to 1. Each list is reused for the next."""
     group, total = list[Item](), 0.0
     for item in items:
         group.append(item)
         if (total := total + size(item)) >= 1:
             yield group
-            group, total = [], 0.0
+            group.clear()
+            total = 0.0
     if group:
         yield group
 

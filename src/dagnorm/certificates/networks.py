@@ -33,7 +33,7 @@ _HALF_PRECISION = (
     "Convert it with .float(), or certify it on a hold-out."
 )
 _THRESHOLDS: dict[str | None, float] = {"sigmoid": 0.5, "log_sigmoid": math.log(0.5)}
-_GROUP_SCALARS, _GROUP_BATCHES = 2**22, 128
+_GROUP_SCALARS, _GROUP_BATCHES = 2**21, 128
 _EXACT_ROWS = 3000  # More float64 activations than this outgrow the processor's cache.
 
 

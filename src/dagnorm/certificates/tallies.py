@@ -22,7 +22,7 @@ from dagnorm.bounds.sharper import RADIUS_STEP, radius
 from dagnorm.magnitude import Magnitude
 
 _ONE = 2**62
-_COST_UNIT = 2.0**44  # A cost over its rate is below 8, so 2^16 of them add up within 63 bits.
+_COST_OFFSETS = 2 ** np.ceil(np.log2(RATES) + 8)  # Each is 32 times the largest cost or more.
 
 
 def _unit_sum(values: Floats) -> int:
@@ -97,23 +97,28 @@ class Moments(Additive):
 
 @dataclass(frozen=True)
 class Bets(Additive):
-    """What the betting bound needs of losses in [0, 1]: its costs at each rate, over that rate."""
+    """What the betting bound needs of losses in [0, 1]: the sum of its costs at each rate.
+
+    This is most of the work on a stream. Adding an offset that is a power of two turns each cost
+    into a whole number of that offset's last bit, which can be read from the float's own bits.
+    """
 
     sums: Counter[int] = field(default_factory=Counter)
 
     @classmethod
     def of(cls, losses: Floats) -> Bets:
         sums, costs = [], np.empty_like(losses)
-        for rate in RATES:  # This is `bet_costs` in place, as it is most of the work on a stream.
+        for rate, offset in zip(RATES, _COST_OFFSETS, strict=True):
             np.log1p(np.multiply(losses, -rate, out=costs), out=costs)
-            costs *= -_COST_UNIT / rate
-            sums.append(int(costs.astype(np.int64).sum()) + len(losses))  # each rounded up
+            bits = np.subtract(offset, costs, out=costs).view(np.uint64)
+            zero = int(offset.view(np.uint64)) - 1  # one less, so that each cost is rounded up
+            sums.append((int(bits.sum()) - len(bits) * zero) % 2**64)
         return cls(_by_index(sums))
 
     def costs(self, n: int) -> tuple[float, ...]:
         """Return the means, raised by what an error of SLACK in each loss could hide."""
-        means = np.array([self.sums[j] / (n * _COST_UNIT) for j in range(len(RATES))])
-        return tuple((RATES * (means + SLACK / (1 - RATES))).tolist())
+        means = np.array([self.sums[j] / n for j in range(len(RATES))]) * np.spacing(_COST_OFFSETS)
+        return tuple((means + SLACK * RATES / (1 - RATES)).tolist())
 
 
 @dataclass(frozen=True)
