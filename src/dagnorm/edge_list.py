@@ -91,7 +91,10 @@ def write_edge_list(edges: EdgeTable, path: PathLike) -> None:
     head = [[f"# {role}", *map(cell.__getitem__, names)] for role, names in roles.items()]
     head += [["# names", "integer"]] * integers + [["# edges", str(count)], list(COLUMNS)]
     rows = ((cell[tail], cell[to], weight, kind) for tail, to, weight, kind in edge_tuples(edges))
-    with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as stream:
+    with (
+        replacing(path, "edge list") as draft,
+        draft.open("w", encoding="utf-8", newline="") as stream,
+    ):
         csv.writer(stream, lineterminator="\n").writerows(chain(head, rows))
 
 

@@ -13,9 +13,11 @@ import pytest
 
 from dagnorm import DagnormError
 from dagnorm.cli.output import check_output
+from dagnorm.document import Document
 from dagnorm.files.disk import replacing
 from dagnorm.files.guard import guarding_files
 from dagnorm.files.writing import write_csv, write_table
+from dagnorm.report.page import write_page
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +78,11 @@ def test_standard_input_is_kept_and_a_terminated_write_leaves_no_draft():
 def test_a_name_that_promises_another_format_is_refused(name, kind):
     with pytest.raises(DagnormError, match="promises"):
         check_output(Path(name), kind)
+
+
+def test_the_library_refuses_such_a_name_too():
+    with pytest.raises(DagnormError, match="promises"):
+        write_page(Document("Title", "Verdict."), "report.pdf")
 
 
 def test_a_table_is_written_in_the_format_of_its_name():

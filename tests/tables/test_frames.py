@@ -127,6 +127,12 @@ def test_text_in_a_frame_is_numbers_unless_it_was_made_text_on_purpose():
     assert [field.kind for field in fields] == ["number", "category"]
 
 
+def test_a_column_without_values_keeps_its_kind_and_is_missing_in_any():
+    assert kind_of(pd.Series([None, None], dtype="string")) == "category"
+    for cells in pd.Series([np.nan]), pd.Series([None]), pd.Series([pd.NaT]), pd.Series(["NA"]):
+        assert np.isnan([*read_as("date", cells), *read_as("number", cells)]).all()
+
+
 def test_an_object_array_keeps_the_type_of_each_column():
     frame = pd.DataFrame({"x": [1.5, np.nan], "k": ["a", None], "t": MOMENTS[:2]})
     found = as_frame(frame.to_numpy())

@@ -8,39 +8,14 @@ from typing import Annotated, Any
 import typer
 
 from dagnorm.document import Document, printable
-from dagnorm.errors import DagnormError
 from dagnorm.files.disk import check_writable
 from dagnorm.files.guard import declare_output
 
-_SUFFIXES = {
-    "page": ".html .htm",
-    "model": ".dagnorm .safetensors .bin",
-    "table": ".csv .tsv .parquet .txt",
-    "edge list": ".csv .txt",
-    "ONNX model": ".onnx",
-    "checkpoint": ".safetensors .pt .pth .bin .ckpt .tar",
-}
-_OTHER_SUFFIXES = (
-    ".json .jsonl .xml .yaml .yml .md .tex .pdf .png .jpg .jpeg .svg .docx .xlsx .xlsm .xlsb .xls "
-    ".ods .feather .arrow .pq .orc .db .sqlite .npy .npz .h5 .hdf5 .pkl .pickle .joblib .pt2 .ort "
-    ".keras .tflite .pb .gguf .py .ipynb .zip .7z .gz .tgz .bz2 .xz .zst"
-)
-
 
 def check_output(path: Path | None, kind: str) -> None:
-    """Refuse an output that cannot be written, or whose name promises another format.
-
-    Call it once for each output, before the work. ``kind`` is a key of ``_SUFFIXES``.
-    """
-    if path is None:
-        return
-    own, known = _SUFFIXES[kind].split(), " ".join([*_SUFFIXES.values(), _OTHER_SUFFIXES]).split()
-    declare_output(check_writable(path))
-    if (suffix := path.suffix.lower()) in known and suffix not in own:
-        raise DagnormError(
-            f"The {kind} would not be the {suffix} file that the name {path} promises. End the "
-            f"name in {' or '.join(own[:3])}."
-        )
+    """Refuse a bad output before the work is done. ``kind`` is as for `check_writable`."""
+    if path is not None:
+        declare_output(check_writable(path, kind))
 
 
 def _checked_report(path: Path | None) -> Path | None:

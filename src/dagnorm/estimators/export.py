@@ -47,7 +47,7 @@ def write_onnx(fitted: Fitted, path: PathLike, request: Request) -> None:
         meaning = f"float64, with one column for each of {listed(names)}"
         graph.output("explanation", found.explanation, float, [len(names)], meaning)
         graph.metadata["explanation"] = json.dumps(names)
-    with replacing(path) as draft:
+    with replacing(path, "ONNX model") as draft:
         draft.write_bytes(graph.serialised())
 
 

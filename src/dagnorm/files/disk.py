@@ -16,6 +16,19 @@ PathLike = str | os.PathLike[str]
 
 _LFS = b"version https://git-lfs"
 _FATAL_SIGNALS = [it for it in signal.Signals if it.name in ("SIGTERM", "SIGHUP")]
+_SUFFIXES = {
+    "page": ".html .htm",
+    "model": ".dagnorm .safetensors .bin",
+    "table": ".csv .tsv .parquet .txt",
+    "edge list": ".csv .txt",
+    "ONNX model": ".onnx",
+    "checkpoint": ".safetensors .pt .pth .bin .ckpt .tar",
+}
+_OTHER_SUFFIXES = (
+    ".json .jsonl .xml .yaml .yml .md .tex .pdf .png .jpg .jpeg .svg .docx .xlsx .xlsm .xlsb .xls "
+    ".ods .feather .arrow .pq .orc .db .sqlite .npy .npz .h5 .hdf5 .pkl .pickle .joblib .pt2 .ort "
+    ".keras .tflite .pb .gguf .py .ipynb .zip .7z .gz .tgz .bz2 .xz .zst"
+)
 
 
 def expanded(path: PathLike) -> Path:
@@ -52,8 +65,11 @@ def existing_file(path: PathLike, what: str, *, max_bytes: int | None = None) ->
     return file
 
 
-def check_writable(path: PathLike) -> Path:
-    """Refuse a destination that cannot be written, before long work is spent on its contents."""
+def check_writable(path: PathLike, kind: str | None = None) -> Path:
+    """Refuse a destination that cannot be written, or whose name promises another format.
+
+    ``kind`` is what will be written, as a key of ``_SUFFIXES``.
+    """
     target = Path(os.path.realpath(expanded(path)))
     try:
         if not stat.S_ISREG(target.stat().st_mode):
@@ -68,13 +84,19 @@ def check_writable(path: PathLike) -> Path:
         raise DagnormError(f"The folder {target.parent} does not exist. Create it first.")
     if not os.access(target.parent, os.W_OK):
         raise DagnormError(f"The folder {target.parent} is read-only. Write somewhere else.")
+    known = " ".join([*_SUFFIXES.values(), _OTHER_SUFFIXES]).split()
+    if kind and (suffix := Path(path).suffix.lower()) in set(known) - set(_SUFFIXES[kind].split()):
+        raise DagnormError(
+            f"The {kind} would not be the {suffix} file that the name {path} promises. End the "
+            f"name in {' or '.join(_SUFFIXES[kind].split()[:3])}."
+        )
     return target
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
+def replacing(path: PathLike, kind: str | None = None) -> Iterator[Path]:
     """Yield a private draft to write. It replaces ``path`` only if the block ends normally."""
-    target = check_writable(path)
+    target = check_writable(path, kind)
     check_no_input_is_replaced(target)
     draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:

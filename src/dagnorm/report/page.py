@@ -49,7 +49,7 @@ def write_page(document: Document, path: PathLike) -> None:
         body="".join(filter(None, parts)),
         version=__version__,
     )
-    with replacing(path) as draft:
+    with replacing(path, "page") as draft:
         draft.write_text(page, encoding="utf-8")
 
 

@@ -76,6 +76,8 @@ def _judge(cells: Cells, labels: bool) -> tuple[Kind, Numbers | None]:
         if look_like_dates(cells.distinct[1]):
             return "date", None
         return _with_words(cells, numbers), numbers
+    if cells.source == "frame" and np.isnan(numbers.values).all():  # text that is all missing
+        return "category", None
     if not numbers.unit and not labels and _counts_time(cells, numbers):
         return "date", None
     return "category" if _are_codes(cells, numbers, labels) else "number", numbers

@@ -100,7 +100,7 @@ def read_frame(
 def read_frame_by(frame: pd.DataFrame, fields: Sequence[Field]) -> pd.DataFrame:
     """Read new rows, whose columns are in the order of ``fields``, as the training rows were.
 
-    Plain numbers are checked and keep their dtype, so that a large table is not copied.
+    Plain numbers keep their dtype, so that a large table is not copied.
     """
     earlier, pairs = attached(frame), zip(fields, frame.items(), strict=True)
     columns = [_read_by(series, field, earlier.get(field.name)) for field, (_, series) in pairs]
@@ -175,9 +175,10 @@ def _read_by(series: pd.Series, expected: Field, earlier: Field | None) -> Any:
         return np.broadcast_to(np.nan, len(series))
     if earlier is not None:
         _check_earlier_unit(series, expected, earlier)
-    values = read_column(_cells(expected.name, series, expected), expected)[0]
     plain = isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf"
-    return series.to_numpy() if plain and expected.kind == "number" else values
+    if plain and expected.kind == "number" and not np.isinf(values := series.to_numpy()).any():
+        return values
+    return read_column(_cells(expected.name, series, expected), expected)[0]
 
 
 def _check_earlier_unit(series: pd.Series, expected: Field, earlier: Field) -> None:
