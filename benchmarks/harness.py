@@ -16,6 +16,7 @@ from dataclasses import dataclass
 import psutil
 
 Work = Callable[[], object]
+Clock = Callable[[], float]
 
 
 @dataclass(frozen=True)
@@ -61,15 +62,16 @@ def compare(
     baseline: Work,
     *,
     repeats: int = 9,
+    clock: Clock = time.perf_counter,
 ) -> Row:
     """Measure ``work`` against ``baseline``, print the row and return it."""
-    seconds, baseline_seconds = medians(work, baseline, repeats=repeats)
+    seconds, baseline_seconds = medians(work, baseline, repeats=repeats, clock=clock)
     row = Row(name, seconds, baseline_name, baseline_seconds, peak_memory(work))
     print(row, flush=True)
     return row
 
 
-def medians(*works: Work, repeats: int = 9) -> list[float]:
+def medians(*works: Work, repeats: int = 9, clock: Clock = time.perf_counter) -> list[float]:
     """Return each callable's median seconds, after one call to warm it up.
 
     The callables take turns, so that a change in the machine's speed falls on all alike.
@@ -77,9 +79,9 @@ def medians(*works: Work, repeats: int = 9) -> list[float]:
     samples: list[list[float]] = [[] for _ in works]
     for _ in range(repeats + 1):
         for work, seconds in zip(works, samples, strict=True):
-            start = time.perf_counter()
+            start = clock()
             work()
-            seconds.append(time.perf_counter() - start)
+            seconds.append(clock() - start)
     return [statistics.median(seconds[1:]) for seconds in samples]
 
 

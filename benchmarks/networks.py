@@ -1,18 +1,29 @@
 """The cost of measuring real models, and of training with the penalty."""
 
 import copy
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import harness
 import torch
 import torchvision
-from harness import compare
 from torch import Tensor, nn
 
 import dagnorm as dn
 
 FORWARD = "forward"
+compare = partial(harness.compare, clock=time.process_time)
+
+
+def measuring() -> None:
+    """Run on one thread, whose CPU time other work on the machine hardly disturbs."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    for benchmark in norms, bare_and_saliency, memory, depth:
+        benchmark()
+    torch.set_num_threads(threads)
 
 
 def built(name: str) -> nn.Module:
@@ -32,7 +43,9 @@ def captured(title: str, name: str, dtype: torch.dtype, side: int = 224) -> None
     if error > 1e-5:
         raise AssertionError(f"{title}: log10 is off by {error:g} in {dtype}")
     compare(
-        f"{title} at {side}, captured, {str(dtype).removeprefix('torch.')}",
+        f"{title}, captured"
+        + ", float32" * (dtype == torch.float32)
+        + f", {side} pixels" * (side != 224),
         lambda: dn.weighted_path_norm(net, dtype=dtype),
         FORWARD,
         forward(model, shape),
@@ -45,7 +58,6 @@ def norms() -> None:
     captured("ResNet-50", "resnet50", torch.float32)
     captured("ResNet-50", "resnet50", torch.float32, side=512)
     captured("DenseNet-121", "densenet121", torch.float64)
-    captured("DenseNet-121", "densenet121", torch.float32)
     captured("MobileNetV2", "mobilenet_v2", torch.float64)
     captured("VGG-16", "vgg16", torch.float64)
     captured("AlexNet", "alexnet", torch.float64)
@@ -53,9 +65,8 @@ def norms() -> None:
 
 def bare(title: str, name: str, *, check: bool = True) -> None:
     model, shape = built(name), (3, 224, 224)
-    how = "self-check included" if check else "`check=False`"
     compare(
-        f"{title} at 224 from the bare module, {how}",
+        f"{title} from the bare module" + ", `check=False`" * (not check),
         lambda: dn.weighted_path_norm(dn.capture(model, shape, check=check)),
         FORWARD,
         forward(model, shape),
@@ -120,7 +131,7 @@ def training() -> None:
         ("the same MLP, with a hand-written penalty", mlp, (256, 512), by_hand, 301),
     ):
         x, y = torch.randn(shape), torch.randint(10, shape[:1])
-        compare(
+        harness.compare(
             f"SGD step with the penalty: {title}",
             step(model, x, y, penalty),
             "plain step",

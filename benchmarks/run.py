@@ -14,14 +14,11 @@ import tables
 from harness import print_header
 
 PARTS = {
+    "measuring": [print_header, networks.measuring],
     "speed": [
         print_header,
-        networks.norms,
-        networks.bare_and_saliency,
-        networks.memory,
         networks.training,
         graphs.against_scipy,
-        networks.depth,
         tables.reading,
     ],
     "scale": [graphs.scaling, estimator.scaling],
