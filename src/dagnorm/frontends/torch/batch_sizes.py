@@ -187,7 +187,9 @@ def check_batch_sizes(
             return None
 
     widest, large = max(node.size for node in nodes), rows.affordable_batch(dag.whole)
-    own = {min(signature.rows, max(2, 2**30 // widest))} - {0, 1}
+    # Nothing is proved about an opened model, so a huge example of one is not worth minutes.
+    most = 2**26 // sum(node.size for node in nodes) if dag.opened else 2**28 // widest
+    own = {min(signature.rows, most)} - {0, 1}
     if not (suspects or dag.opened):
         # On the CPU, zeros that nothing reads take no memory.
         largest = rows.large_batch(widest, 2**27 if row[0].is_cpu else 2**24)
