@@ -323,3 +323,10 @@ def test_prune_takes_an_allocation_and_spares_what_is_excluded(cli, trained):
     found = cli(*arguments, "--allocation", "global", "--exclude", "3").json
     assert (found["allocation"], found["removed"]) == ("global", 6)
     assert torch.load("w.pt")["3.weight"].all()
+
+
+def test_a_saved_model_with_a_log_link_says_what_its_output_is(cli, tmp_path):
+    X = torch.rand(60, 2, generator=torch.manual_seed(0)).numpy()
+    model = dn.PathNormRegressor(loss="poisson", lam=0.1, width=4, n_jobs=1)
+    model.fit(X, (4 * X[:, 0]).round()).save(tmp_path / "counts.dagnorm")
+    assert "logarithm" in cli("norm", tmp_path / "counts.dagnorm").out

@@ -102,7 +102,10 @@ class Request:
         if is_model_file(path):
             self._refuse_flags("a saved model")
             fitted = dn.load(path)
-            ends = "s are logits" if hasattr(fitted, "classes_") else " is on the unit scale"
+            ends = "s are logits"
+            if not hasattr(fitted, "classes_"):
+                logged = fitted._model.task.offset is None
+                ends = " is the logarithm of the prediction" if logged else " is on the unit scale"
             units = f"Inputs are the encoded features in [−1, 1]; the output{ends}."
             return Loaded(dn.capture(fitted.network_), self.spec, (units,))
         if suffix == ".onnx":
