@@ -125,6 +125,7 @@ def test_only_a_model_that_ranks_no_better_than_chance_is_called_a_constant():
     for n in 150, 5000:
         X, y = events(n, shift=1.0)
         assert "no better than a constant" not in verdict(of_scores(X[:, 0], y, 9))
+    assert "no better" not in verdict(certify(lambda x: x[:, 0] > 9, X, y, sample="holdout"))
     X, y = events(5000, shift=0.0)
     assert "no better than a constant" in verdict(of_scores(X[:, 0], y, 9))
     assert "no better than a constant" in verdict(of_scores(X[:, 0], y, -9))

@@ -95,7 +95,9 @@ class CopyFinder:
         """Return the little that shards need in order to tell whether they share rows."""
         hashes, counts, _ = self._sample()
         least = np.argpartition(hashes, min(_SHARD_ROWS, len(hashes) - 1))[:_SHARD_ROWS]
-        signs = {hash(tuple(self._first.tolist())), self._checksum} if self._telling() else ()
+        signs = (
+            {hash(tuple(self._first.tolist())), self._checksum} if self._first_rows_vary() else ()
+        )
         return RowSummary(self._rows, *sum_by_key(hashes[least], counts[least]), frozenset(signs))
 
     def _sample(self) -> tuple[Hashes, Counts, Hashes]:
@@ -114,7 +116,7 @@ class CopyFinder:
             self._parts, self._kept = [(hashes[kept], counts[kept], cells.take(kept, axis=0))], 0
         return self._parts[0]
 
-    def _telling(self) -> bool:
+    def _first_rows_vary(self) -> bool:
         """Whether the first rows vary so much that they recur by chance less than once in 1e15."""
         return len(self._first) == _OPENING and len({*self._first.tolist()}) >= _DIFFERENT
 
@@ -125,7 +127,7 @@ class CopyFinder:
         if len(self._first) < _OPENING:
             self._first = recent[:_OPENING].copy()
         starts = np.flatnonzero(recent[: 1 - _OPENING] == self._first[0])
-        if len(starts) and self._second_pass is None and self._telling():
+        if len(starts) and self._second_pass is None and self._first_rows_vary():
             again = (sliding_window_view(recent, _OPENING)[starts] == self._first).all(axis=1)
             self._second_pass = next(filter(None, (offset + starts[again]).tolist()), None)
 

@@ -78,15 +78,13 @@ def _regression_verdict(cert: Findings, sure: str) -> Iterator[str]:
 
 def _class_verdict(cert: Findings, sure: str) -> Iterator[str]:
     """Lead with what a reader can use: the error rate, unless a class is rare or it says little."""
-    error = [f"at most {as_percent(cert.risk, text_above)} of predictions are wrong"] * bool(
-        cert.best
-    )
-    rare = cert.rare_class
+    rare, error, auc = cert.rare_class, [], []
     is_rare = rare is not None and rare.rows < _RARE * cert.n
-    ranks = cert.auc is not None and cert.auc > 0.5
-    auc = [
-        f"its AUC is at least {as_number(cert.auc, text_below, 2)}, where chance gives 0.5"
-    ] * ranks
+    if cert.best:
+        error.append(f"at most {as_percent(cert.risk, text_above)} of predictions are wrong")
+    if ranks := cert.auc is not None and cert.auc > 0.5:
+        least = as_number(cert.auc, text_below, 2)
+        auc.append(f"its AUC is at least {least}, where chance gives 0.5")
     finds = list(_recall_claim(cert, rare)) if rare and is_rare else []
     claims = [*finds, *auc, *error] if is_rare or not cert.informative else [*error, *auc]
     for position, claim in enumerate(claims):
@@ -137,23 +135,24 @@ def _check_verdict(cert: Findings) -> Iterator[str]:
     broken = [check for check in cert.checks if check.outcome == "broken"]
     if broken:
         yield (
-            f"{_saved(cert)} did not hold on these rows. The claim was that {broken[0].claim}, and "
-            f"the figure here is {broken[0].measured}, which chance does not explain. These rows "
-            "differ from the earlier ones, so fit or calibrate on recent rows."
+            f"{_checked_subject(cert)} did not hold on these rows. The claim was that "
+            f"{broken[0].claim}, and the figure here is {broken[0].measured}, which chance does "
+            "not explain. These rows differ from the earlier ones, so fit or calibrate on recent "
+            "rows."
         )
     elif cert.checks:
         nearly = any(check.outcome != "held" for check in cert.checks)
-        yield f"{_saved(cert)} held on these rows{', to within chance' * nearly}."
+        yield f"{_checked_subject(cert)} held on these rows{', to within chance' * nearly}."
 
 
-def _saved(cert: Findings) -> str:
+def _checked_subject(cert: Findings) -> str:
     """A model of rows in an order has intervals or sets, but no guarantee."""
     return "The saved guarantee" if cert.guaranteed else "The saved coverage"
 
 
 def _check_table(cert: Findings) -> Table:
     rows = [(check.claim, check.measured, check.outcome) for check in cert.checks]
-    return Table(_saved(cert), rows, ("claim", "on these rows", ""))
+    return Table(_checked_subject(cert), rows, ("claim", "on these rows", ""))
 
 
 def _shortfall(cert: Findings, lead: str) -> str:
@@ -164,9 +163,12 @@ def _shortfall(cert: Findings, lead: str) -> str:
     if cert.means is None or not cert.baseline_delta:
         return f"{vacuous}{lead}."
     constant = 1 - cert.means.top_frequency if cert.means.classes else cert.means.label_variance / 2
-    if cert.empirical_risk >= constant * (1 - 1e-9):
-        return f"{vacuous}On these rows the model does no better than a constant."
-    return f"{vacuous}{lead}."
+    if cert.empirical_risk < constant * (1 - 1e-9):
+        return f"{vacuous}{lead}."
+    if cert.task == "classification" and (cert.rare_class is None or cert.rare_class.auc is None):
+        # How it ranks the rows was not measured, and may well be of use.
+        return f"{vacuous}On these rows, always naming one class is wrong no more often."
+    return f"{vacuous}On these rows the model does no better than a constant."
 
 
 def _regression_tables(cert: Findings) -> Iterator[Table]:

@@ -60,7 +60,7 @@ def certify_scored_table(
         kept = groups.one_row_of_each(seed=0)
         conditions.append("The groups are independent, and one row was drawn from each.")
     arguments |= {k: arguments[k][kept] for k in ("predictions", "y", "scores") if k in arguments}
-    inputs = [cells[kept] for cells in _telling_columns(grid, grid.find(target))]
+    inputs = [cells[kept] for cells in _distinguishing_columns(grid, grid.find(target))]
     doubt = None
     # Pairs of classes alone cannot tell copies from different rows.
     if len(inputs) > 1 or arguments["task"] == "regression" or "scores" in arguments:
@@ -133,7 +133,7 @@ def _rising_order(names: list[str], positive: str | None) -> list[str]:
         ) from None
 
 
-def _telling_columns(grid: Grid, target: int) -> list[Floats]:
+def _distinguishing_columns(grid: Grid, target: int) -> list[Floats]:
     """Return every column that tells rows apart. Row numbers do not, as copies get new ones."""
     rows, columns = len(grid.lines), []
     for j, cells in enumerate(grid.columns):
