@@ -1,6 +1,7 @@
 """Output ranges, against the model's own outputs, gradient ascent and exact integer programs."""
 
 import math
+import pickle
 import random
 import time
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from torch import nn
 
 import dagnorm as dn
 from dagnorm.boxes import curves, from_dag, maps, search
+from dagnorm.boxes.from_graph import graph_program
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model ends in a softmax")
 
@@ -86,6 +88,17 @@ def test_every_op_stays_in_its_range(seed):
 def test_a_graph_stays_in_its_range(seed):
     graph = Case(seed).graph()
     assert_sound(graph.as_module(), (len(graph.inputs),), 0.7, subject=graph, seconds=0.02)
+
+
+def test_a_graph_whose_layers_all_read_each_other_is_joined_in_runs():
+    rng, size = np.random.default_rng(0), 120
+    target, source = np.tril_indices(size, -1)
+    target, source = target[target > 2], source[target > 2]
+    kind = 2 * (rng.random(len(source)) < 0.02)
+    weight = np.where(kind, 1, rng.normal(size=len(source)) / size)
+    graph = dn.Graph.from_arrays(source, target, weight, kind, inputs=[2, 0, 1], outputs=[size - 1])
+    assert sum(len(step.sources) for step in graph_program(graph).steps) < len(source) / 3
+    assert_sound(graph.as_module(), (3,), 0.3, subject=graph)
 
 
 def exact_maximum(model, low, high):
@@ -185,6 +198,7 @@ def test_combine_bounds_a_difference_as_one_function():
     model = linear([1.0, 1.0], [1.0, 0.5], bias=[2, 0])
     found = dn.output_range(model, [-1, -1], 1, combine=[[1, -1]])
     assert (found.low[0], found.high[0]) == approx((1.5, 2.5))
+    assert pickle.loads(pickle.dumps(found)).argmax[0, 1] == 1
 
 
 def test_several_inputs_and_outputs():

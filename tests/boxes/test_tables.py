@@ -144,6 +144,7 @@ def test_the_command_bounds_a_saved_model(fitted, cli, tmp_path):
     assert 30 <= data["argmax"][0]["age"] <= 40
     assert "predicted cost is proved to lie" in " ".join(cli("range", path).out.split())
     assert "--where" in cli("range", path, "--x-range", 0, 1).err
+    assert "LOW..HIGH" in cli("range", path, "--where", "age=30-40").err
     assert "twice" in cli("range", path, "--where", "age=30", "--where", "age=40").err
 
 

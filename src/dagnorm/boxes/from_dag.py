@@ -12,7 +12,7 @@ from dagnorm.arrays import Floats, on_host
 from dagnorm.boxes.curves import Curve, softmax
 from dagnorm.boxes.maps import DENSE_ENTRIES, Indices, Map, Matrix, Scale, Take
 from dagnorm.boxes.program import Program
-from dagnorm.boxes.steps import Maximum, Precision, Relu, Step, Sum
+from dagnorm.boxes.steps import Maximum, Precision, Relu, Step, Sum, joined
 from dagnorm.errors import UnsupportedModelError
 from dagnorm.frontends.common.windows import InfiniteFill
 from dagnorm.network import ops
@@ -60,7 +60,7 @@ class _Translation:
                 steps[node] = self._step(node, sources)
                 if self.blank or isinstance(node.op, InfiniteFill):
                     self._follow_blanks(node)
-        self.output = _joined([steps[node] for node in dag.outputs])
+        self.output = joined([steps[node] for node in dag.outputs])
 
     def _step(self, node: Node, sources: list[Step]) -> Step:
         op = node.op
@@ -166,7 +166,7 @@ class _Translation:
 class _Convolution(Map):
     def __init__(self, node: Node, op: ops.Convolution, weight: Floats) -> None:
         self.node, self.op, self.weight, self.size = node, op, weight, node.size
-        self.cost = 2 * node.size * weight[0].size
+        self.cost = 4 * node.size * weight[0].size  # slower than a matrix
 
     def forward(self, x: Floats) -> Floats:
         batch = torch.tensor(x).view(-1, *self.node.inputs[0].shape)
@@ -203,12 +203,3 @@ class _Convolution(Map):
         rows = np.zeros((picks.size, self.node.inputs[0].size + 1))  # the last takes the padding
         rows[np.arange(picks.size)[:, None], edges.sources] = self.weight.ravel()[edges.entries]
         return rows[:, :-1].reshape(*picks.shape, -1)
-
-
-def _joined(steps: list[Step]) -> Step:
-    if len(steps) == 1:
-        return steps[0]
-    owner = np.repeat(np.arange(len(steps)), [step.size for step in steps])
-    place = np.concatenate([np.arange(step.size) for step in steps])
-    takes = [Take(np.where(owner == i, place, -1), step.size) for i, step in enumerate(steps)]
-    return Sum(len(owner), list(zip(steps, takes, strict=True)), 0)

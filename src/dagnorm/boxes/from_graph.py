@@ -4,47 +4,59 @@ from typing import Any
 
 import numpy as np
 
-from dagnorm.boxes.maps import Indices, Map, Matrix, Take
+from dagnorm.boxes.maps import Indices, Map, Matrix
 from dagnorm.boxes.program import Program
-from dagnorm.boxes.steps import Precision, Relu, Step, Sum
+from dagnorm.boxes.steps import Precision, Relu, Step, Sum, joined
 from dagnorm.graph import RELU, Graph
+
+_MANY_BLOCKS = 2000  # pairs of layers that edges join
+_MOST_DENSE = 2**23  # entries, in all the sparse blocks that are written out
 
 
 def graph_program(graph: Graph) -> Program:
-    """Translate a graph. Nodes that lie equally many edges deep are summed together."""
+    """Translate a graph. Nodes that lie equally many edges deep form a layer."""
     edges, csr = graph.arrays.edges, graph.arrays.forward
     depth = csr.longest(np.zeros(len(csr.row)), np.ones(len(csr.tail)))[csr.row].astype(np.intp)
-    is_relu, rectified = edges.kind == RELU, np.zeros(len(depth), bool)
-    rectified[edges.source[is_relu]] = True
-    group = 2 + 2 * depth + rectified  # so a ReLU step holds only neurons that need one
-    group[edges.inputs] = 0
-    members = dict(grouped(group))
-    members[0], place = edges.inputs.astype(np.intp), np.empty(len(depth), np.intp)
-    for nodes in members.values():
-        place[nodes] = np.arange(len(nodes))
-    steps = {(0, 0): Step(len(edges.inputs))}
+    is_relu, rectified = (edges.kind == RELU).astype(np.intp), np.zeros(len(depth), bool)
+    rectified[edges.source[is_relu == 1]] = True
+    layer = 2 + 2 * depth + rectified  # so that a ReLU step holds only neurons that need one
+    layer[edges.inputs] = 0
+    layers, arriving = dict(grouped(layer)), dict(grouped(layer[edges.target]))
+    layers[0] = edges.inputs.astype(np.intp)
+    blocks = len(np.unique(layer[edges.target] * (layer.max() + 1) + layer[edges.source])) + 1
 
-    def total(size: int, heads: Any, tails: Any, weights: Any, relus: Any, shift: Any) -> Step:
+    steps: list[Step] = []
+    holder, place = np.zeros((2, 2 * len(depth)), np.intp)  # of each node, and then of its ReLU
+    recent: list[tuple[Step, Indices]] = []
+
+    def keep(step: Step, values: Indices) -> None:
+        holder[values], place[values] = len(steps), np.arange(len(values))
+        steps.append(step)
+
+    def total(size: int, heads: Any, tails: Any, weights: Any, shift: Any = None) -> Step:
         parts: list[tuple[Step, Map]] = []
-        for key, own in grouped(2 * group[tails] + relus):
-            if (source := divmod(key, 2)) not in steps:
-                steps[source] = Relu(steps[key // 2, 0])
-            entries = weights[own], heads[own], place[tails[own]]
-            parts.append((steps[source], Matrix.of_entries(*entries, (size, steps[source].size))))
-        terms = int(np.bincount(heads, minlength=1).max())
-        return Sum(
-            size, parts or [(steps[0, 0], Take(np.full(size, -1), len(edges.inputs)))], terms, shift
-        )
+        for at, own in grouped(holder[tails]) or [(0, tails)]:
+            entries, shape = (weights[own], heads[own], place[tails[own]]), (size, steps[at].size)
+            parts.append((steps[at], Matrix.of_entries(*entries, shape, _MOST_DENSE // blocks)))
+        return Sum(size, parts, int(np.bincount(heads, minlength=1).max()), shift)
 
-    arriving = dict(grouped(group[edges.target]))
-    for key, nodes in list(members.items()):
+    for key, nodes in layers.items():
+        step, own = Step(len(nodes)), arriving.get(key, nodes[:0])
         if key:
-            own = arriving.get(key, nodes[:0])
-            links = place[edges.target[own]], edges.source[own], edges.weight[own], is_relu[own]
-            steps[key, 0] = total(len(nodes), *links, 1.0 * np.isin(nodes, edges.constant))
+            heads = np.searchsorted(nodes, edges.target[own])
+            tails = edges.source[own] + len(depth) * is_relu[own]
+            constant = 1.0 * np.isin(nodes, edges.constant)
+            step = total(len(nodes), heads, tails, edges.weight[own], constant)
+        made = [(step, nodes), *[(Relu(step), nodes + len(depth))] * int(rectified[nodes].any())]
+        for pair in made:
+            keep(*pair)
+        recent += made
+        # Where each layer reads most earlier ones, joining those in runs leaves far fewer blocks.
+        if blocks > max(_MANY_BLOCKS, 8 * len(layers)) and len(recent) ** 2 > len(layers):
+            keep(joined([step for step, _ in recent]), np.concatenate([at for _, at in recent]))
+            recent = []
     count = len(edges.outputs)
-    output = total(count, np.arange(count), edges.outputs, np.ones(count), 0, None)
-    return Program(output, Precision())
+    return Program(total(count, np.arange(count), edges.outputs, np.ones(count)), Precision())
 
 
 def grouped(keys: Any) -> list[tuple[int, Indices]]:

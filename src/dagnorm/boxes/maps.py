@@ -78,13 +78,18 @@ class Matrix(Map):
         self.cost = repeats * matrix.size * (1 if self.dense else _SPARSE_COST)
 
     @classmethod
-    def of_entries(cls, weights: Any, rows: Any, columns: Any, shape: tuple[int, int]) -> "Matrix":
-        """Build from entries, which add up where they coincide. A column of −1 is left out."""
+    def of_entries(
+        cls, weights: Any, rows: Any, columns: Any, shape: tuple[int, int], dense: float = math.inf
+    ) -> "Matrix":
+        """Build from entries, which add up where they coincide. A column of −1 is left out.
+
+        ``dense`` lowers the size up to which a sparse matrix is written out.
+        """
         from scipy.sparse import csr_array
 
         weights, rows, columns = np.broadcast_arrays(weights, rows, columns)
         weights, rows, columns = (part[columns >= 0] for part in (weights, rows, columns))
-        if math.prod(shape) > max(DENSE_ENTRIES, _SPARSE_COST * len(weights)):
+        if math.prod(shape) > max(min(dense, DENSE_ENTRIES), _SPARSE_COST * len(weights)):
             return cls(csr_array((weights, (rows, columns)), shape))
         flat = np.bincount(rows * shape[1] + columns, weights, math.prod(shape))
         return cls(flat.reshape(shape).astype(float, copy=False))

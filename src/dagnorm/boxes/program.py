@@ -10,7 +10,7 @@ from dagnorm.boxes.maps import Matrix
 from dagnorm.boxes.steps import Nonlinear, Pool, Precision, Relu, Step, Sum
 
 BUDGET = 4 * 10**10  # multiplications for the backward passes of one region
-_ENTRY_COST, _CALL_COST = 30, 500_000  # the time for one entry of a step, and to start on a step
+_ENTRY_COST, _CALL_COST = 150, 500_000  # in multiplications: an entry of a step, and one call
 _FEWEST_ROWS = 8  # with fewer, a step keeps its intervals
 
 
@@ -22,12 +22,15 @@ class Program:
         self.readers: dict[Step, list[Step]] = defaultdict(list)
         self.costs: dict[Step, int] = {}
         """The multiplications of one pass between the input and each step."""
-        cost = 0
+        self._calls: dict[Step, int] = {}
+        cost = calls = 0
         for step in self.steps:
             for source in step.sources:
                 self.readers[source].append(step)
             cost += _ENTRY_COST * step.size * getattr(step, "taps", 1)
-            self.costs[step] = cost = cost + sum(m.cost for _, m in getattr(step, "parts", ()))
+            cost += sum(map.cost + 8 * source.size for source, map in getattr(step, "parts", ()))
+            calls += len(step.sources)
+            self.costs[step], self._calls[step] = cost, calls
         self.widest = max(step.size * getattr(step, "taps", 1) for step in self.steps)
         entries = sum(step.size for step in self.steps)
         self.batch = max(1, min(2**14 // self.widest, 2**20 // entries, 256))
@@ -39,20 +42,27 @@ class Program:
         """Return the program whose outputs are an exact product of a matrix with these."""
         return Program(Sum.of(self.steps[-1], Matrix(matrix)), self.precision)
 
+    def cost(self, rows: int) -> int:
+        """Return the time of one whole pass on some rows, in multiplications."""
+        last = self.steps[-1]
+        return rows * self.costs[last] + self._calls[last] * _CALL_COST
+
     def allowances(self, budget: float) -> dict[Step, int]:
         """Return how many entries of each step a budget can bound by backward passes.
 
-        The output gets half of it. The sums that a nonlinear step reads share the rest equally.
+        The output gets half, which also pays for trying the points that its bounds suggest.
+        The sums that a nonlinear step reads share the rest equally.
         """
         *hidden, last = self.steps
         chosen = [
-            (depth, step)
-            for depth, step in enumerate(hidden)
+            step
+            for step in hidden
             if isinstance(step, Sum) and any(isinstance(r, Nonlinear) for r in self.readers[step])
         ]
-        found = {last: min(last.size, int(budget / (4 * self.costs[last])))}
-        for depth, step in chosen:
-            rows = int((budget / (2 * len(chosen)) - depth * _CALL_COST) / (2 * self.costs[step]))
+        found = {last: min(last.size, int(budget / (8 * self.costs[last])))}
+        for step in chosen:
+            share = budget / (2 * len(chosen)) - self._calls[step] * _CALL_COST
+            rows = int(share / (2 * self.costs[step]))
             if rows >= min(_FEWEST_ROWS, step.size):
                 found[step] = min(rows, step.size)
         return found

@@ -49,6 +49,10 @@ class OutputRange:
         """For each output, an input at which it takes the value ``seen_high``."""
         return self._inputs(1)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        ends = self.low, self.high, self.seen_low, self.seen_high
+        return OutputRange, (*ends, (self.argmin, self.argmax).__getitem__)
+
 
 class _Open(NamedTuple):
     """Boxes that wait to be split along ``axis``, with a bound for each end."""

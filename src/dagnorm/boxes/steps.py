@@ -60,6 +60,16 @@ class Sum(Step):
         return cls(map.size, [(source, map)], terms, shift)
 
 
+def joined(steps: list[Step]) -> Step:
+    """Lay steps end to end."""
+    if len(steps) == 1:
+        return steps[0]
+    owner = np.repeat(np.arange(len(steps)), [step.size for step in steps])
+    place = np.concatenate([np.arange(step.size) for step in steps])
+    takes = [Take(np.where(owner == i, place, -1), step.size) for i, step in enumerate(steps)]
+    return Sum(len(owner), list(zip(steps, takes, strict=True)), 0)
+
+
 class Lines:
     """Linear functions below and above a step, over the bounds on its source.
 

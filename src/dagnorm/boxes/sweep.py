@@ -63,8 +63,9 @@ class Sweep:
                 self._bound_nonlinear(step)
             else:  # the model may round its inputs to its own type
                 low, high = regions.input_ends()
-                share = program.precision.unit + program.own_rounding
-                slack = share * np.maximum(high, -low) + program.precision.underflow
+                precision, sizes = program.precision, np.maximum(high, -low)
+                slack = (precision.unit + program.own_rounding) * sizes + precision.underflow
+                slack[sizes > precision.largest] = np.nan
                 self.ends[step], self._slack[step] = (low - slack, high + slack), slack
             if advance:
                 advance(1 / len(program.steps))

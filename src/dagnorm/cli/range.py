@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -95,6 +96,8 @@ class _Result:
     """The box, in words that follow "for all inputs with"."""
     places: dict[str, Any]
     """The inputs at which the ends were reached, unless they are too large to list."""
+    headline: int = 0
+    """The first output that the headline speaks of. Of two classes, one says it all."""
 
     def to_json(self) -> dict[str, Any]:
         """An infinite end is null."""
@@ -105,10 +108,11 @@ class _Result:
     def document(self, model: str) -> Document:
         """Round the proved ends outward and the reached ones inward, so that all stay true."""
         low, seen_low, seen_high, high = ends = [getattr(self.found, key).ravel() for key in _ENDS]
-        subject = "every output" if self.names[1:] else self.names[0]
+        at = slice(self.headline, None)
+        subject = "every output" if self.names[at][1:] else self.names[-1]
         verdict = (
             f"For all inputs with {self.box}, {subject} is proved to lie between "
-            f"{text_below(low.min(), _DIGITS)} and {text_above(high.max(), _DIGITS)}."
+            f"{text_below(low[at].min(), _DIGITS)} and {text_above(high[at].max(), _DIGITS)}."
         )
         proved, seen = (high - low).sum(), (seen_high - seen_low).sum()
         rounding = 1e-3 * (abs(seen_low) + abs(seen_high)).sum()
@@ -140,7 +144,8 @@ def _of_table(fitted: Any, where: list[str], seconds: float) -> _Result:
         key: json.loads(rows.to_json(orient="records", date_format="iso", double_precision=15))
         for key, rows in (("argmin", found.argmin), ("argmax", found.argmax))
     }
-    return _Result(found, names or [f"predicted {target}"], " and ".join([*where, rest]), places)
+    box = " and ".join([*where, rest])
+    return _Result(found, names or [f"predicted {target}"], box, places, int(len(names) == 2))
 
 
 def _of_network(network: Any, low: str, high: str, seconds: float) -> _Result:
@@ -166,8 +171,10 @@ def _column_ranges(where: list[str], kinds: dict[str, str]) -> dict[str, Any]:
             ranges.setdefault(name, []).append(value or None)
         elif name in ranges:
             raise DagnormError(f"--where names {name!r} twice. Give it one range, as LOW..HIGH.")
+        elif kinds.get(name) == "number" and re.fullmatch(r"[\d.]+ *[-:] *[\d.]+", value):
+            raise DagnormError(f"Write the range of {name!r} as LOW..HIGH, not as {value!r}.")
         else:
-            ranges[name] = tuple(value.split("..")) if value else None
+            ranges[name] = tuple(value.split("..")) if ".." in value else value or None
     return ranges
 
 

@@ -59,7 +59,9 @@ def table_range(fitted: Fitted, ranges: Mapping[Any, Any] | None, seconds: float
         proved, seen = (
             np.sort(model.task.predictions(it, scales[:, None]), 0) for it in (proved, seen)
         )
-    return OutputRange(*proved, *seen, lambda end: as_rows(points[end], end))
+    return OutputRange(
+        proved[0], proved[1], seen[0], seen[1], lambda end: as_rows(points[end], end)
+    )
 
 
 def _program(network: Weights) -> Program:

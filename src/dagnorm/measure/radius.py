@@ -47,7 +47,7 @@ def certified_radius(subject: Subject, X: Any, norm: Norm = "inf") -> Floats:
     rows = _read_rows(level.network, X)
     classifier, radii, unproved = _Classifier(level, euclidean), np.zeros(len(rows)), 0
     program = classifier.program
-    affordable = program.steps[-1].size * program.costs[program.steps[-1]] <= MOST_COST
+    affordable = program.cost(program.steps[-1].size) <= MOST_COST
     search = Radii(program, classifier.lead, euclidean=euclidean)
     with np.errstate(all="ignore"), progress("Certifying", len(rows)) as advance:
         for start in range(0, len(rows), program.batch):
@@ -60,7 +60,7 @@ def certified_radius(subject: Subject, X: Any, norm: Norm = "inf") -> Floats:
                 )
             found = search(batch, scores) if affordable else np.zeros(len(batch))
             radii[start : start + len(batch)] = best = classifier.at_least(found, batch, scores)
-            unproved += np.count_nonzero(best > found) * classifier.measures_rounding
+            unproved += int((best > found).sum()) * classifier.measures_rounding
             advance(len(batch))
     if unproved or not affordable:
         which = f"the radii of {counted(unproved, 'row')}" if affordable else "the radii"
