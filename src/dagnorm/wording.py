@@ -11,6 +11,7 @@ from typing import Any
 
 _FLAGS = ContextVar("flags", default=False)
 _FLAG_OF = {
+    "monotonic_cst": "monotone",
     "dates": "date",
     "groups": "group",
     "n_jobs": "jobs",

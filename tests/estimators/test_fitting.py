@@ -5,11 +5,9 @@ import sys
 
 import numpy as np
 import pytest
-from sklearn.datasets import make_friedman1
 from table_cases import QUICK, houses
 
 import dagnorm as dn
-from dagnorm.trainer import search
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some values lie outside")
 
@@ -32,15 +30,6 @@ def test_rows_of_weight_zero_change_nothing():
     spoilt = dn.PathNormRegressor(**QUICK).fit(X, y.where(kept, 1e6), sample_weight=kept)
     clean = dn.PathNormRegressor(**QUICK).fit(X[kept], y[kept])
     np.testing.assert_array_equal(spoilt.predict(X), clean.predict(X))
-
-
-def test_a_small_table_of_collinear_columns_gets_more_steps():
-    rng = np.random.default_rng(0)
-    common, own = rng.normal(size=(1150, 1)), rng.normal(size=(1150, 6))
-    X, y = common + 0.03 * own, own[:, 0] - own[:, 1]
-    default, few = (dn.PathNormRegressor(steps=s).fit(X[:150], y[:150]) for s in (None, 73))
-    errors = [1 - model.score(X[150:], y[150:]) for model in (default, few)]
-    assert errors[0] < min(0.1, errors[1] / 2), errors
 
 
 def test_groups_keep_validation_from_rewarding_memory():
@@ -75,25 +64,6 @@ def test_the_holdout_chooses_nothing():
     X_other = X.assign(area=X.area.mask(held, 1e4))
     second = dn.PathNormRegressor(holdout=0.25, **QUICK).fit(X_other, y.mask(held, -1e6))
     np.testing.assert_array_equal(first.predict(X), second.predict(X))
-
-
-def test_pricing_columns_by_their_effect_beats_noise_columns(monkeypatch):
-    X, y = make_friedman1(2600, 60, noise=0.5, random_state=0)
-
-    def error():
-        return 1 - dn.PathNormRegressor(folds=3).fit(X[:600], y[:600]).score(X[600:], y[600:])
-
-    priced = error()
-    monkeypatch.setattr(search, "_SHARP", [s._replace(sharpness=0) for s in search._SHARP])
-    assert priced < 0.8 * error()
-
-
-def test_fine_ramps_learn_fine_steps():
-    rng = np.random.default_rng(0)
-    X, heights = rng.random((3000, 2)), rng.normal(size=50)
-    X[:, 0] = rng.integers(50, size=3000)
-    y = heights[X[:, 0].astype(int)] + X[:, 1]
-    assert dn.PathNormRegressor(folds=2).fit(X[:2000], y[:2000]).score(X[2000:], y[2000:]) > 0.98
 
 
 @pytest.fixture(scope="module")

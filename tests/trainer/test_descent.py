@@ -11,8 +11,8 @@ from dagnorm.features.encoding import Encoding
 from dagnorm.features.lookup import Lookup
 from dagnorm.tasks import ManyClasses, SquaredError, TwoClasses
 from dagnorm.trainer import compiled, descent, general
-from dagnorm.trainer.descent import descend
-from dagnorm.trainer.problem import Problem, Regulariser
+from dagnorm.trainer.descent import RunOptions, descend
+from dagnorm.trainer.problem import Problem
 from dagnorm.trainer.spec import ARCHITECTURES, NetworkSpec
 from dagnorm.trainer.validation import assign_folds
 from dagnorm.trainer.weights import Weights
@@ -38,7 +38,7 @@ def house_problem(name):
 def short_run(problem, architecture="two_layer"):
     spec = NetworkSpec.plan(architecture, problem.x.d, 70, 3, problem.targets.shape[1])
     start = Weights(spec, np.random.default_rng(1).normal(0, 0.1, spec.size))
-    regulariser = Regulariser(
+    options = RunOptions(
         np.linspace(1, 3, spec.d),
         0.5,
         0.3,
@@ -47,7 +47,7 @@ def short_run(problem, architecture="two_layer"):
         ridge=np.linspace(0, 1, spec.d) if architecture == "resnet" else None,
         centre=np.linspace(-0.2, 0.4, spec.d),
     )
-    trained = descend(start, problem, 0.02, 20, seed=0, regulariser=regulariser)
+    trained = descend(start, problem, 0.02, 20, seed=0, options=options)
     assert np.abs(trained.predict(problem.x) - start.predict(problem.x)).mean() > 0.01
     return trained
 
@@ -120,5 +120,5 @@ def test_new_neurons_find_the_one_feature_in_thousands_that_matters(monkeypatch)
         )
 
     assert share_left() < 0.2
-    monkeypatch.setattr(descent, "_promise", lambda *_: 1)
+    monkeypatch.setattr(descent, "_residual_correlation", lambda *_: 1)
     assert share_left() > 0.9

@@ -7,7 +7,7 @@ import torch
 import dagnorm as dn
 from dagnorm.trainer.modules import as_module
 from dagnorm.trainer.spec import ARCHITECTURES, NetworkSpec
-from dagnorm.trainer.surgery import laid_out, path_price, weighted_sum, without_dead
+from dagnorm.trainer.surgery import embed_in_architecture, path_price, weighted_sum, without_dead
 from dagnorm.trainer.weights import Weights
 
 X = np.random.default_rng(0).uniform(-1, 1, (40, 5))
@@ -62,7 +62,7 @@ class TestEachArchitecture:
         shallow = random_network("two_layer")
         shallow.pairs[-1][1][:] = 0
         spec = random_network(architecture).spec
-        deep = laid_out(shallow, spec)
+        deep = embed_in_architecture(shallow, spec)
         np.testing.assert_allclose(deep.predict(X), shallow.predict(X), atol=1e-12)
         assert deep.norm(3) == pytest.approx(shallow.norm(3) * path_price(spec, 3))
         assert deep.spec.architecture == architecture

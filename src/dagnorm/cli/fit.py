@@ -21,6 +21,8 @@ from dagnorm.errors import DagnormError, holding_notices, notify
 from dagnorm.tables.options import Options
 from dagnorm.wording import argument
 
+_SIGNS = {"1": 1, "+1": 1, "+": 1, "-1": -1, "-": -1}
+
 
 def _column(help: str) -> Any:
     return typer.Option(metavar="COLUMN", help=help)
@@ -69,6 +71,14 @@ def fit(
         float | None,
         typer.Option(help="For two classes: predict the rarer above this probability."),
     ] = None,
+    monotone: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN=SIGN",
+            help="age=1: the prediction never falls as age rises. age=-1: it never rises. For two "
+            "classes, the probability of the later one in sorted order. Repeat for more columns.",
+        ),
+    ] = None,
     holdout: Annotated[
         float,
         typer.Option(metavar="SHARE", help="The rows set aside to score and certify the model."),
@@ -87,13 +97,14 @@ def fit(
         str | None, _column("Score on the latest rows by this, then fit on all.")
     ] = None,
     architecture: Annotated[
-        str, typer.Option(metavar="NAME", help="two_layer, fully_connected, resnet or densenet.")
-    ] = "two_layer",
+        str,
+        typer.Option(metavar="NAME", help="auto, two_layer, fully_connected, resnet or densenet."),
+    ] = "auto",
     lam: Annotated[
         str, typer.Option(metavar="LAMBDA", help="The penalty: a number, auto or theory.")
     ] = "auto",
     base: Annotated[float, typer.Option(help="The factor for each ReLU on a path.")] = 3,
-    width: Annotated[int, typer.Option(help="The ReLUs of each network that is trained.")] = 64,
+    width: Annotated[int, typer.Option(help="The most ReLUs in each layer or block.")] = 64,
     depth: Annotated[int, typer.Option(help="The layers or blocks, but for two_layer.")] = 2,
     delta: DeltaOption = 0.05,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Fixes the split and model.")] = 0,
@@ -125,8 +136,9 @@ def fit(
     other_loss = loss not in (None, "squared_error")
     settings: dict[str, Any] = {
         "architecture": architecture,
+        "monotonic_cst": _directions(monotone) if monotone else None,
         "lam": _number_or_word(lam),
-        "select": select or ("accuracy" if holdout or other_loss else "certificate"),
+        "select": select or ("accuracy" if holdout or other_loss or monotone else "certificate"),
         "base": base,
         "width": width,
         "depth": depth,
@@ -173,6 +185,20 @@ def fit(
 
 def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
+
+
+def _directions(given: list[str]) -> dict[str, int]:
+    directions: dict[str, int] = {}
+    for text in given:
+        name, _, sign = text.rpartition("=")
+        if not name or sign not in _SIGNS:
+            raise DagnormError(
+                f"--monotone takes a column and a sign, such as {name or text}=1 for rising or "
+                f"{name or text}=-1 for falling, not {text!r}."
+            )
+        if directions.setdefault(name, _SIGNS[sign]) != _SIGNS[sign]:
+            raise DagnormError(f"--monotone gives {name!r} both directions. Keep one.")
+    return directions
 
 
 def _number_or_word(text: str) -> float | str:

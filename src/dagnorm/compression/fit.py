@@ -13,12 +13,12 @@ from dagnorm.compression.ridges import Ridges, SearchRows
 from dagnorm.compression.table_code import code_for, decode, rank_weights
 from dagnorm.errors import DagnormError
 from dagnorm.features.encoding import Encoding
-from dagnorm.trainer.context import Trainer, ladder
+from dagnorm.trainer.context import Trainer
 from dagnorm.trainer.descent import descend
 from dagnorm.trainer.minimise import minimise
 from dagnorm.trainer.path import LambdaPath
-from dagnorm.trainer.problem import Problem
-from dagnorm.trainer.surgery import laid_out
+from dagnorm.trainer.problem import Problem, lambda_grid
+from dagnorm.trainer.surgery import embed_in_architecture
 from dagnorm.trainer.training_set import Trained, TrainingSet
 from dagnorm.trainer.weights import Weights
 from dagnorm.wording import argument
@@ -70,7 +70,7 @@ def fit_compressed(
     described = [(at, it.bound, [decoded(it)]) for at, it in zip(starts, stops, strict=True)]
     path = LambdaPath.through(described, chosen, "certificate", problem.base)
     deep, code = data.spec(encoding), search.code.encode(stops[chosen].coded)
-    network = laid_out(decoded(stops[chosen]), deep)
+    network = embed_in_architecture(decoded(stops[chosen]), deep)
     return Trained(encoding, network, path, sum(deep.widths), code=code)
 
 
@@ -78,7 +78,7 @@ def _starts(
     trainer: Trainer, problem: Problem, network: Weights, width: int
 ) -> dict[float, Weights]:
     """Return the constant at a large λ, and a narrow network at some smaller ones."""
-    top, *levels = ladder(problem, top=4)[:7]
+    top, *levels = lambda_grid(problem, top=4)[:7]
     starts = {float(top): network}
     for k, lam in enumerate(levels):
         network = descend(network, problem, lam, trainer.steps, trainer.seed(), widths=(width,))

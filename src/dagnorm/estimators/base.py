@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -29,6 +30,7 @@ from dagnorm.features.encoding import ColumnValues
 from dagnorm.files.disk import PathLike
 from dagnorm.tables.frames import check_same_order
 from dagnorm.tasks import Task
+from dagnorm.trainer.monotone import proved_directions, read_constraints
 
 if TYPE_CHECKING:
     from dagnorm.architectures import Architecture
@@ -257,6 +259,19 @@ class PathNormEstimator(Settings, BaseEstimator):
         """Tell `dagnorm.certify` the range that the labels are clipped to."""
         return self._model.task.label_range
 
+    def _proved_directions(self) -> dict[Any, int]:
+        """A column that the model does not read is listed only if a direction was asked of it."""
+        model, names = self._model, self._model.encoding.names
+        if model.task.outputs > 1:
+            return {}
+        asked = [0] * len(names)
+        with suppress(DagnormError):  # the argument may have been changed since the fit
+            asked = read_constraints(self.monotonic_cst, names)
+        rising, falling = proved_directions(model.encoding, model.network)
+        signs = np.where(rising & falling, asked, rising.astype(int) - falling).tolist()
+        keys = names if self._fitted.named else [int(it) if it.isdecimal() else it for it in names]
+        return {key: sign for key, sign in zip(keys, signs, strict=True) if sign}
+
     def _adopt(self, fitted: Fitted) -> None:
         model, columns = fitted.model, fitted.model.encoding.columns
         self._fitted = fitted
@@ -266,6 +281,7 @@ class PathNormEstimator(Settings, BaseEstimator):
         self.lam_ = fitted.path.lam[fitted.path.chosen]
         self.path_shares_ = model.path_shares(fitted.base)
         self.lipschitz_bounds_ = model.lipschitz_bounds()
+        self.monotone_ = self._proved_directions()
         self.certificate_ = fitted.certificate
         self.code_ = model.code
         self.categories_ = {

@@ -23,6 +23,7 @@ class PathNormClassifier(ClassifierMixin, PathNormEstimator):
     It takes two or more classes, with labels of any type, and trains on the log loss. Its other
     arguments and attributes are those of `PathNormRegressor` that do not concern the loss or the
     labels' range. ``lipschitz_bounds_`` bounds the change in any one class's probability.
+    ``monotonic_cst`` and ``monotone_`` are for two classes, and about the second's probability.
 
     Args:
         threshold: For two classes, the probability above which the rarer one is predicted. By

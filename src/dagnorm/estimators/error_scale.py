@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from dagnorm.arrays import Floats
 from dagnorm.estimators.model import LOG_SCALE_UNIT, ErrorScale, Model, exposures
 from dagnorm.tasks import NumberTask, SquaredError
-from dagnorm.trainer.context import Trainer, ladder
-from dagnorm.trainer.problem import Regulariser
+from dagnorm.trainer.context import Trainer
+from dagnorm.trainer.descent import RunOptions
+from dagnorm.trainer.problem import lambda_grid
 from dagnorm.trainer.spec import NetworkSpec
 from dagnorm.trainer.surgery import on_other_inputs, weighted_sum
 from dagnorm.trainer.training_set import SEARCH_ROWS, TrainingSet
-from dagnorm.trainer.validation import Walk
+from dagnorm.trainer.validation import CrossValidation, Stage, best
 from dagnorm.trainer.weights import Weights
 
 _FEWEST_ROWS = 50
@@ -45,9 +47,12 @@ def fit_error_scale(
         return None
     if len(data) < _FEWEST_ROWS:
         return ErrorScale.symmetric(None)
-    values, y = [cells[:SEARCH_ROWS] for cells in data.values], y[:SEARCH_ROWS, None]
-    outputs = model.outputs(values) if left_out is None else left_out
-    predictions = task.predictions(outputs, exposures(model.encoding, values)[:, None])
+    rows: Any = (
+        slice(SEARCH_ROWS) if left_out is None else np.flatnonzero(~np.isnan(left_out[:, 0]))
+    )
+    data, y = data[rows], y[rows, None]
+    outputs = model.outputs(data.values) if left_out is None else left_out[rows]
+    predictions = task.predictions(outputs, exposures(model.encoding, data.values)[:, None])
     errors = (y - predictions) / task.noise(predictions)
     sizes = np.abs(errors) / (task.high - task.low)
     # A column that does not move the prediction may still drive the noise.
@@ -76,15 +81,19 @@ def _fit_log_errors(
         targets=targets,
         weights=np.ones(len(targets)),
         loss=SquaredError(),
+        directions=None,
     )
-    trainer = replace(trainer, steps=trainer.steps // 2 + 1)
-    walk = Walk(problem, data.folds[:SEARCH_ROWS] % 2, [Regulariser(dropout=0.1)] * 2)
-    walk.take(
-        trainer, NetworkSpec("two_layer", encoding.size, (_WIDTH,)), ladder(problem, top=1)[:7]
+    spec, options = (
+        NetworkSpec("two_layer", encoding.size, (_WIDTH,)),
+        [RunOptions(dropout=0.1)] * 2,
     )
-    both = weighted_sum(walk.best.members, [0.5, 0.5])
+    steps, grid = trainer.steps // 2 + 1, lambda_grid(problem, top=1)[:7]
+    validation = CrossValidation(problem, data.folds[:SEARCH_ROWS] % 2, trainer)
+    stages = (Stage(lam, steps, options, spec.widths) for lam in grid)
+    result = best(validation.path([problem.constant(spec)] * 2, stages))
+    both = weighted_sum(result.members, [0.5, 0.5])
     network = on_other_inputs(both, partial(encoding.convert, finer=model.encoding))
-    return network, walk.best.outputs
+    return network, result.outputs
 
 
 def _fit_skew(

@@ -133,7 +133,8 @@ class Evaluation:
     def network(self) -> dict[str, Any]:
         estimator, weights = self.estimator, self.estimator._model.network
         return {
-            "architecture": estimator.architecture,
+            "architecture": weights.spec.architecture,
+            "monotone": {str(name): sign for name, sign in estimator.monotone_.items()},
             "lam": estimator.lam_,
             "base": estimator.base,
             "relus": estimator.n_relus_,

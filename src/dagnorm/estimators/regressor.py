@@ -27,7 +27,10 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
     the model is a mean of cross-validated networks, which are regularised in further ways.
 
     Args:
-        architecture: ``"two_layer"``, ``"fully_connected"``, ``"resnet"`` or ``"densenet"``.
+        architecture: ``"auto"``, which gives a DenseNet where depth validates and else two layers;
+            or ``"two_layer"``, ``"fully_connected"``, ``"resnet"`` or ``"densenet"``.
+        monotonic_cst: By column, 1 if the prediction must never fall as the column rises, and −1
+            if it must never rise. Or one such sign for each column, with 0 for no constraint.
         loss: ``"squared_error"``; ``"poisson"``, ``"gamma"`` or ``"tweedie"``, which have a log
             link; or ``"quantile"``.
         power: The Tweedie power, from 1 to 2.
@@ -38,7 +41,7 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
         select: What is chosen for: cross-validated ``"accuracy"``, or the compression
             ``"certificate"``, which needs no hold-out and keeps a small quantised network.
         base: The factor by which a ReLU weights the paths through it.
-        width: The ReLUs of each network that is trained, or of each fully connected layer.
+        width: The most ReLUs in each layer or block of each network that is trained.
         depth: The hidden layers or blocks, but for ``"two_layer"``.
         folds: The folds of the cross-validation.
         steps: The optimiser's steps at each λ. By default they grow with the rows, and with need.
@@ -61,6 +64,8 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
         lipschitz_bounds_: For each column, the most that the prediction moves per unit of it, or
             between two of its categories or dates, or between its only value and a missing one.
             Under a log link, the most that the logarithm of the predicted rate moves.
+        monotone_: By column, 1 or −1 where the weights prove that the prediction never falls, or
+            never rises, as the column rises.
         certificate_: The `Certificate` from the hold-out or `calibrate`. Without either it is on
             the training rows, and only indicative unless ``select="certificate"`` or all ranges
             and categories were declared.

@@ -23,6 +23,7 @@ from dagnorm.tasks import Task
 from dagnorm.trainer.context import Trainer
 from dagnorm.trainer.effects import effects, sample_rows
 from dagnorm.trainer.minimise import zero_until
+from dagnorm.trainer.monotone import ordered_encoding, read_constraints
 from dagnorm.trainer.search import train
 from dagnorm.trainer.training_set import SEARCH_ROWS, Trained, TrainingSet
 from dagnorm.trainer.validation import assign_folds
@@ -83,6 +84,13 @@ def train_on(table: Table, held: Mask, task: Task, settings: Settings, seed: int
     if settings.select == "certificate" and not all_declared:
         targets = task.targets(y[deciding], exposure[deciding])
         encoding = with_ranked_levels(encoding, declared, frame.iloc[deciding], targets)
+    directions = read_constraints(settings.monotonic_cst, encoding.names)
+    if any(directions) and settings.select == "certificate":
+        raise DagnormError(
+            f"{argument('select', 'certificate')} cannot keep {argument('monotonic_cst')}. For a "
+            f"monotone model with a guarantee, use {argument('holdout', 0.2)}."
+        )
+    encoding = ordered_encoding(encoding, directions, task.outputs)
     values = encoding.read(frame)
 
     data = TrainingSet(
@@ -92,6 +100,7 @@ def train_on(table: Table, held: Mask, task: Task, settings: Settings, seed: int
         _folds(table, rows, settings),
         task,
         settings,
+        directions,
     )
     data.spec(encoding)  # refuses a network that is too large, before a smaller one trains
     with workers(settings.n_jobs) as run_all, progress("Fitting", 1) as advance:

@@ -135,7 +135,7 @@ class Numeric:
                 FeatureBlock(len(knots), [left, left + 1], [1 - past, past], self._line(knots)),
                 *flag,
             ]
-        # Only a version 1 file has ramps here: the first feature bends between two of its knots.
+        # Without ramps, or if the first feature bends between two knots, there is no span.
         ramps = [_ramp(values, low, high) for low, high in itertools.pairwise(knots)]
         return [
             FeatureBlock(1 + len(ramps), [*range(1 + len(ramps))], [self._line(values), *ramps]),
@@ -152,6 +152,20 @@ class Numeric:
         ramps = masses[1 : len(self.knots)] / np.diff(np.array(self.knots) / 2)
         line = masses[0] / (self.high / 2 - self.low / 2) if self.low < self.high else 0
         return float(line + ramps.max(initial=0))
+
+    def slopes(self) -> Floats | None:
+        """Return how far each feature moves on each piece between two bends, as (pieces, features).
+
+        Every column has this method. One whose values have no order returns None.
+        """
+        bends = np.unique([self.low, self.high, *self.knots]) / 2
+        starts, stops = np.array([(self.low, self.high), *itertools.pairwise(self.knots)]).T / 2
+        inside = (starts <= bends[:-1, None]) & (bends[1:, None] <= stops)
+        moves = np.zeros((len(bends) - 1, self.size))
+        np.divide(
+            np.diff(bends)[:, None], stops - starts, out=moves[:, : len(starts)], where=inside
+        )
+        return 2 * moves
 
     def _line(self, values: Floats) -> Floats:
         return _ramp(values, self.low, self.high) if self.low < self.high else np.zeros(len(values))
@@ -186,6 +200,17 @@ class Categorical:
     def size(self) -> int:
         return len(self.levels) + bool(self.pooled)
 
+    def unpooled(self, count: int) -> Categorical:
+        """Give up to so many pooled levels, the commonest first, a feature of their own."""
+        return replace(self, levels=self.levels + self.pooled[:count], pooled=self.pooled[count:])
+
+    def merged(self, other: Categorical) -> Categorical:
+        return other if len(other.levels) > len(self.levels) else self
+
+    def convert(self, weights: Floats, finer: Categorical) -> Floats:
+        """Return weights on the features of a less pooled column that give the same sums."""
+        return weights[:, np.arange(finer.size).clip(0, self.size - 1)]
+
     def read(self, cells: pd.Series) -> Floats:
         """Return each row's position among the levels and then the pooled ones, or −1."""
         positions = {level: i for i, level in enumerate(self.levels + self.pooled)}
@@ -206,6 +231,9 @@ class Categorical:
     def lipschitz(self, masses: Floats) -> float:
         """Bound the change from one category to another, which moves two features by 1."""
         return float(np.sort(masses)[-2:].sum())
+
+    def slopes(self) -> Floats | None:
+        return None
 
 
 def phase(part: str, values: Floats) -> Floats:
@@ -269,6 +297,10 @@ class Date:
         """Bound the change from any date to any other, which moves each feature by at most 2."""
         return 2 * float(masses.sum())
 
+    def slopes(self) -> Floats | None:
+        """A date has an order only if it has no cycles, such as the weekday."""
+        return self.parts[0].slopes() if len(self.parts) == 1 else None
+
 
 @dataclass(frozen=True)
 class Unused:
@@ -286,6 +318,9 @@ class Unused:
 
     def lipschitz(self, masses: Floats) -> float:
         return 0.0
+
+    def slopes(self) -> Floats | None:
+        return np.zeros((0, 0))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -122,19 +122,40 @@ class Encoding:
                 columns[j] = column.with_ramps(values[j], count)
         return Encoding(tuple(columns))
 
+    def unpooled(self, rows: int, which: Iterable[int] | None = None) -> Encoding:
+        """Give the pooled levels of some columns, or of all, features of their own.
+
+        It stops at the limits on the size of a table of so many rows.
+        """
+        columns = list(self.columns)
+        room = max(min(MOST_FEATURES, MOST_CELLS // rows) - self.size, 0)
+        for j in range(len(columns)) if which is None else which:
+            if isinstance(column := columns[j], Categorical):
+                columns[j] = column.unpooled(room)
+                room -= columns[j].size - column.size
+        return Encoding(tuple(columns))
+
+    def without_cycles(self, which: Iterable[int]) -> Encoding:
+        """Leave the dates among these columns only their trend."""
+        columns = list(self.columns)
+        for j in which:
+            if isinstance(column := columns[j], Date):
+                columns[j] = replace(column, parts=column.parts[:1])
+        return Encoding(tuple(columns))
+
     def merged(self, other: Encoding) -> Encoding:
-        """Add the knots of a refinement of these columns."""
+        """Add the knots and the levels of a refinement of these columns."""
         pairs: Any = zip(self.columns, other.columns, strict=True)
-        return Encoding(tuple(a.merged(b) if isinstance(b, Ordered) else a for a, b in pairs))
+        return Encoding(tuple(a.merged(b) if b.size else a for a, b in pairs))
 
     def convert(self, weights: Floats, finer: Encoding) -> Floats:
         """Return weights on a `merged` encoding's features that give the same sums."""
         converted = np.zeros((len(weights), finer.size))
         parts = self.by_column(weights), finer.by_column(converted)
-        columns: Any = finer.columns
-        for own, new, part, into in zip(self.columns, columns, *parts, strict=True):
+        columns: Any = self.columns, finer.columns
+        for own, new, part, into in zip(*columns, *parts, strict=True):
             if own.size:
-                into[:] = own.convert(part, new) if isinstance(own, Ordered) else part
+                into[:] = part if own == new else own.convert(part, new)
         return converted
 
     def read(self, frame: pd.DataFrame) -> ColumnValues:
@@ -186,7 +207,7 @@ class Encoding:
 
     def batches(self, values: ColumnValues) -> Iterator[Lookup]:
         """Yield the features of some rows at a time, so that memory stays bounded."""
-        step = max(_BATCH_CELLS // self.size, 1024)
+        step = max(_BATCH_CELLS // self.size, 64)
         return (self.lookup(values, slice(at, at + step)) for at in range(0, len(values[0]), step))
 
     def to_json(self) -> dict[str, Any]:

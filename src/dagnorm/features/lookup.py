@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,14 @@ class Lookup:
     @property
     def d(self) -> int:
         return len(self.line)
+
+    @cached_property
+    def ramp_counts(self) -> NDArray[np.int64]:
+        """For each ramp, how many ramps its span has. Any other feature gets 0."""
+        counts = np.zeros(self.d, np.int64)
+        for start, stop in self.spans:
+            counts[start + 1 : stop] = stop - start - 1
+        return counts
 
     def __len__(self) -> int:
         return len(self.index)

@@ -16,7 +16,8 @@ from dagnorm.estimators.evaluation import Evaluation
 from dagnorm.estimators.scope import is_time
 from dagnorm.files.disk import PathLike
 from dagnorm.tasks import TwoClasses
-from dagnorm.wording import argument, percent, plain
+from dagnorm.trainer.monotone import read_constraints
+from dagnorm.wording import argument, percent, plain, shown
 
 _MOST_COLUMNS = 8
 _MINORITY, _FEWEST_ROWS_FOR_TENTHS = 0.25, 100
@@ -89,7 +90,8 @@ class FitReport(Evaluation):
                 Folded(_WORKINGS, [*workings, *fit_pictures.of_workings(self)]),
             ]
 
-        verdict = self._in_short(), self._measured(), certificate.verdict, *self._next_steps()
+        verdict = [self._in_short(), self._measured(), certificate.verdict, self._monotone()]
+        verdict += self._next_steps()
         return Document(
             f"Model of {self._target}{f' from {source}' * bool(source)}",
             "\n".join(filter(None, verdict)),
@@ -106,6 +108,22 @@ class FitReport(Evaluation):
         if self.holdout_rows:
             return f"{counted(self.holdout_rows, 'row')} that it was not trained on"
         return f"the {counted(self.training_rows, 'row')} that it was trained on"
+
+    def _monotone(self) -> str:
+        """State the constraints that were asked for, as the sweep of the weights proves them."""
+        names = [*self.estimator.column_kinds_]
+        asked = read_constraints(self.estimator.monotonic_cst, names)
+        proved = self.network["monotone"]
+        claims = [
+            f"never {'falls' if sign > 0 else 'rises'} as {name} rises"
+            for name, sign in zip(names, asked, strict=True)
+            if sign and proved.get(name) == sign
+        ]
+        classes = self.task.class_texts
+        subject = f"the probability of {shown(classes[-1])}" if classes else "the prediction"
+        return f"Proved from the weights, for every row: {subject} {'; '.join(claims)}." * bool(
+            claims
+        )
 
     def _in_short(self) -> str:
         """Say whether the model is of use, for a reader who stops after one line."""

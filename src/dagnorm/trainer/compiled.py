@@ -16,7 +16,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import cache
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -50,11 +52,17 @@ def train(network: Weights, problem: Problem, run: Run) -> Weights:
         _writable(run.order), _writable(run.rates), layout.masks(run.masks),
         float(run.strength), float(run.weight_decay), float(problem.base),
     )  # fmt: skip
-    address = compiled_gradient(problem.loss.gradient).address(targets, targets, parameter)
+    address = _address(problem.loss.gradient)
     loss = address, parameter, float(problem.output_scale)
     loop = training_loop(run.proximal_step)
     loop(np.array(layout.blocks), state, layout.factors(run), rows, schedule, loss)
     return layout.unpack(weights)
+
+
+@cache
+def _address(gradient: Any) -> int:
+    outputs = np.zeros((1, 1), np.float32)
+    return compiled_gradient(gradient).address(outputs, outputs, 0.0)
 
 
 class _Layout:
@@ -110,8 +118,9 @@ class _Layout:
                 continue
             factors.rate[features], factors.centre[features] = run.rate_factors, run.centre
             factors.price[features] = run.prices
-            if k == len(self.spec.widths) and run.ridge is not None:
-                factors.price[features], factors.ridge[features] = 0, run.ridge
+            if k == len(self.spec.widths):
+                factors.price[features] *= run.ridge == 0
+                factors.ridge[features] = run.ridge
         return factors
 
     def _parts(self, network: Weights, lanes: Float32s) -> Iterator[tuple[Array, Array]]:

@@ -1,8 +1,9 @@
-"""The one fit routine: a run of proximal Adam on equation 25, from any starting network."""
+"""The one training routine: a run of proximal Adam on ``J``, from any starting network."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,20 +11,47 @@ from numpy.typing import NDArray
 from dagnorm.arrays import Floats
 from dagnorm.trainer import compiled, general
 from dagnorm.trainer.lanes import WIDTH
-from dagnorm.trainer.problem import Problem, Regulariser
-from dagnorm.trainer.proximal import soft_threshold
+from dagnorm.trainer.monotone import weight_signs
+from dagnorm.trainer.problem import Problem
+from dagnorm.trainer.proximal import signed_soft_threshold, soft_threshold
 from dagnorm.trainer.run import Run
 from dagnorm.trainer.surgery import widened, without_dead
 from dagnorm.trainer.weights import Weights
 
-_WARM_UP = 10
 _SPARE_MASKS = 61
 _PROBED_ROWS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class RunOptions:
+    """What a run does beyond minimising J. The default is nothing.
+
+    Attributes:
+        dropout: The share of ReLUs that are switched off for each row.
+        rate: The highest learning rate. By default it follows from the number of steps.
+
+    `Run` explains the other fields.
+    """
+
+    prices: Floats | None = None
+    bias_price: float = 1.0
+    output_penalty_factor: float = 1.0
+    dropout: float = 0.0
+    weight_decay: float = 0.0
+    ridge: Floats | None = None
+    centre: Floats | None = None
+    rate_factors: Floats | None = None
+    rate: float | None = None
 
 
 def batch_rows(n: int) -> int:
     """Return the rows of one step. The compiled loop takes them in pairs."""
     return min(n + n % 2, 64 if n < 2000 else 128 if n < 20_000 else 256)
+
+
+def steps_to_read_twice(n: int) -> int:
+    """The last run takes at least so many steps, so that it uses all rows of a large table."""
+    return 2 * n // batch_rows(n)
 
 
 def descend(
@@ -35,7 +63,7 @@ def descend(
     *,
     widths: tuple[int, ...] | None = None,
     rows: NDArray[np.intp] | None = None,
-    regulariser: Regulariser | None = None,
+    options: RunOptions | None = None,
 ) -> Weights:
     """Train on from a network, and return it without its dead neurons.
 
@@ -43,44 +71,41 @@ def descend(
         widths: Add new neurons first, up to these. Without it none are added.
         rows: The rows to learn from, by default all.
     """
-    rng, regulariser = np.random.default_rng(seed), regulariser or Regulariser()
+    rng, options, d = np.random.default_rng(seed), options or RunOptions(), problem.x.d
     rows = np.arange(len(problem.x)) if rows is None else rows
-    prices = np.ones(problem.x.d) if regulariser.prices is None else regulariser.prices
-    speeds = np.ones(problem.x.d)
-    for start, stop in problem.x.spans:  # neighbouring ramps move together, and would overshoot
-        speeds[start + 1 : stop] = max(stop - start - 1, 2) ** -0.5
+    prices = np.ones(d) if options.prices is None else options.prices
     if widths is not None:
         # Where few neurons survive, the rest of the width would only cost time.
-        room = [
-            min(w, (2 * k // WIDTH + 1) * WIDTH)
-            for w, k in zip(widths, network.spec.widths, strict=True)
-        ]
-        wider = tuple(map(max, room, network.spec.widths))
-        promise = _promise(network, problem, rng.choice(rows, _PROBED_ROWS))
-        network = widened(network, wider, problem.x, promise * (speeds == 1) / prices**2, rng)
+        pairs = zip(widths, network.spec.widths, strict=True)
+        wider = tuple(max(min(most, (2 * now // WIDTH + 1) * WIDTH), now) for most, now in pairs)
+        chances = _residual_correlation(network, problem, rng.choice(rows, _PROBED_ROWS))
+        chances = chances * (problem.x.ramp_counts == 0) / prices**2
+        network = widened(network, wider, problem.x, chances, rng)
 
     size = batch_rows(len(rows))
-    dropped = rng.random((size + _SPARE_MASKS, sum(network.spec.widths))) < regulariser.dropout
-    centre = np.zeros(problem.x.d) if regulariser.centre is None else regulariser.centre
+    kept = rng.random((size + _SPARE_MASKS, sum(network.spec.widths))) >= options.dropout
+    signs = None if problem.directions is None else weight_signs(network, problem.directions, rng)
     run = Run(
         order=_shuffles(rows, steps * size, rng),
         batch_size=size,
-        rates=_rates(steps, regulariser.rate),
-        masks=(~dropped / (1 - regulariser.dropout)).astype(np.float32),
-        centre=centre,
-        rate_factors=speeds if regulariser.rate_factors is None else regulariser.rate_factors,
+        rates=_rates(steps, options.rate),
+        masks=(kept / (1 - options.dropout)).astype(np.float32),
+        centre=np.zeros(d) if options.centre is None else options.centre,
+        # Neighbouring ramps move together, so at the full rate their sum would overshoot.
+        rate_factors=np.maximum(problem.x.ramp_counts, 1) ** -0.5
+        * (1 if options.rate_factors is None else options.rate_factors),
         prices=prices,
-        bias_price=regulariser.bias_price,
-        output_penalty_factor=regulariser.output_penalty_factor,
+        bias_price=options.bias_price,
+        output_penalty_factor=options.output_penalty_factor,
         strength=lam / (problem.noise * math.sqrt(problem.n)),
-        ridge=regulariser.ridge,
-        weight_decay=regulariser.weight_decay,
-        proximal_step=soft_threshold,
-        signs=None,
+        ridge=np.zeros(d) if options.ridge is None else options.ridge,
+        weight_decay=options.weight_decay,
+        proximal_step=soft_threshold if signs is None else signed_soft_threshold,
+        signs=signs,
     )
-    start = _shifted(network.scaled(1 / problem.output_scale), centre)
+    start = _shifted(network.scaled(1 / problem.output_scale), run.centre)
     trained = (compiled if problem.device == "cpu" else general).train(start, problem, run)
-    return without_dead(_shifted(trained.scaled(problem.output_scale), -centre))
+    return without_dead(_shifted(trained.scaled(problem.output_scale), -run.centre))
 
 
 def _shifted(network: Weights, centre: Floats) -> Weights:
@@ -91,8 +116,8 @@ def _shifted(network: Weights, centre: Floats) -> Weights:
     return network
 
 
-def _promise(network: Weights, problem: Problem, rows: NDArray[np.intp]) -> Floats:
-    """Score each feature by its correlation with the residuals. Noise gets about 6.
+def _residual_correlation(network: Weights, problem: Problem, rows: NDArray[np.intp]) -> Floats:
+    """Score each feature by its correlation with the residuals. Pure noise gets about 6.
 
     Among thousands of features, a neuron drawn blindly would seldom read one that matters.
     """
@@ -109,6 +134,9 @@ def _shuffles(rows: NDArray[np.intp], reads: int, rng: np.random.Generator) -> N
 
 
 def _rates(steps: int, peak: float | None) -> Floats:
-    """Warm up, hold, and fall to zero. Short runs must travel as far as long ones."""
-    step, peak = np.arange(steps), peak or min(max(3.2 / steps, 0.004), 0.05)
-    return peak * np.minimum(np.minimum(1, (step + 1) / _WARM_UP), 2 * (1 - step / steps))
+    """Return the learning rate of each step. It rises from zero at first, and falls to zero."""
+    done = np.arange(steps) / steps
+    if peak is not None:
+        return peak * np.minimum(20 * (done + 1 / steps), 1 - done)
+    peak = min(max(3.2 / steps, 0.004), 0.05)  # a short run must travel as far as a long one
+    return peak * np.minimum((done * steps + 1) / 10, 2 * (1 - done)).clip(max=1)

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
 from dagnorm.features.encoding import Encoding
@@ -18,6 +19,7 @@ from dagnorm.tasks.base import Matrix
 from dagnorm.trainer.weights import Weights
 
 _SAMPLE_CELLS = 10**6
+_ROWS_IN_CACHE = 250
 
 
 def sample_rows(n: int, encoding: Encoding) -> slice:
@@ -80,15 +82,19 @@ def parts_by_column(
 
 def effects(encoding: Encoding, network: Weights, x: Floats) -> Floats:
     """Return how far each column moves the outputs on these rows, as a standard deviation."""
-    centre, sums = x.mean(axis=0), layer_sums(network, x)
-    variances = np.zeros(len(encoding.columns))
-    for direction in _directions(network.spec.outputs, len(x)):
-        variances += parts_by_column(encoding, network, centre, x, sums, direction).var(axis=0)
-    return np.sqrt(variances)
+    x, network = x.astype(np.float32), network.like(network.flat.astype(np.float32))
+    centre, directions = x.mean(axis=0), _directions(network.spec.outputs, len(x))
+    parts = np.empty((len(directions), len(x), len(encoding.columns)))
+    for start in range(0, len(x), _ROWS_IN_CACHE):
+        rows = slice(start, start + _ROWS_IN_CACHE)
+        sums = layer_sums(network, x[rows])
+        for into, direction in zip(parts, directions, strict=True):
+            into[rows] = parts_by_column(encoding, network, centre, x[rows], sums, direction[rows])
+    return np.sqrt(parts.var(axis=1).sum(axis=0))
 
 
-def _directions(outputs: int, rows: int) -> Iterator[Floats]:
-    """Yield each output in turn, or for many a few random mixtures, which add up alike."""
+def _directions(outputs: int, rows: int) -> NDArray[np.float32]:
+    """Return each output in turn, or for many a few random mixtures, which add up alike."""
     if outputs <= 4:
-        return (np.tile(one, (rows, 1)) for one in np.eye(outputs))
-    return iter(np.random.default_rng(0).choice([-1.0, 1.0], (4, rows, outputs)))
+        return np.eye(outputs, dtype=np.float32)[:, None].repeat(rows, axis=1)
+    return np.random.default_rng(0).choice(np.float32([-1, 1]), (4, rows, outputs))

@@ -78,8 +78,9 @@ def _per_weight(network: Weights, run: Run) -> list[Floats]:
     prices.pairs[0][1][:] = run.bias_price
     penalties, ridge = network.like(prices.flat * run.strength), Weights(spec)
     penalties.pairs[-1][0][:, d * spec.has_shortcuts :] *= run.output_penalty_factor
-    if spec.has_shortcuts and run.ridge is not None:
-        penalties.pairs[-1][0][:, :d], ridge.pairs[-1][0][:, :d] = 0, run.ridge
+    if spec.has_shortcuts:
+        penalties.pairs[-1][0][:, :d] *= run.ridge == 0
+        ridge.pairs[-1][0][:, :d] = run.ridge
     return [one.flat for one in (rate_factors, prices, penalties, ridge)]
 
 

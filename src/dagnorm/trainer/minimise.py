@@ -7,12 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from dagnorm.trainer.context import Trainer, ladder
-from dagnorm.trainer.descent import descend
+from dagnorm.trainer.context import Trainer
+from dagnorm.trainer.descent import descend, steps_to_read_twice
 from dagnorm.trainer.path import LambdaPath
-from dagnorm.trainer.problem import Problem
+from dagnorm.trainer.problem import Problem, lambda_grid
 from dagnorm.trainer.spec import NetworkSpec
-from dagnorm.trainer.surgery import laid_out, path_price
+from dagnorm.trainer.surgery import embed_in_architecture, path_price
 from dagnorm.trainer.weights import Weights
 
 _DEEP_ROUNDS = 3
@@ -43,13 +43,13 @@ def minimise(
             [(lam, problem.risk(network), [network])], 0, "training", 1
         )
     # Above the level of noise no random neuron pays for itself, so even a larger λ starts there.
-    first, *lower = ladder(problem, top=1)
+    first, *lower = lambda_grid(problem, top=1)
     levels = [first, *(level for level in lower if level > lam * price)]
     network, stops = problem.constant(shallow), []
     for stage, level in enumerate([*levels, lam * price]):
-        steps = trainer.steps if stage < len(levels) else trainer.final_steps(problem.n)
+        steps = trainer.steps if stage < len(levels) else _final_steps(trainer, problem)
         network = descend(network, problem, level, steps, trainer.seed(), widths=shallow.widths)
-        stops.append((level / price, laid_out(network, spec)))
+        stops.append((level / price, embed_in_architecture(network, spec)))
         trainer.advance(1 / (len(levels) + 1))
     found = [stops.pop()[1]]
     if len(spec.widths) > 1:
@@ -60,14 +60,18 @@ def minimise(
     return best, LambdaPath.through(described, len(stops) - 1, "training", problem.base)
 
 
+def _final_steps(trainer: Trainer, problem: Problem) -> int:
+    return max(3 * trainer.steps, steps_to_read_twice(problem.n))
+
+
 def _deepened(
     trainer: Trainer, problem: Problem, start: Weights, spec: NetworkSpec, lam: float
 ) -> list[Weights]:
     """Train on from the start. Beside that, train from nothing, which leaves later layers free."""
     price = path_price(spec, problem.base)
-    afresh = [level / price for level in ladder(problem, top=1) if level > lam * price]
+    afresh = [level / price for level in lambda_grid(problem, top=1) if level > lam * price]
     plans = (start, [lam] * _DEEP_ROUNDS), (problem.constant(spec), [*afresh, lam, lam])
-    lengths = trainer.steps, trainer.final_steps(problem.n)
+    lengths = trainer.steps, _final_steps(trainer, problem)
     return trainer.run_all(
         [partial(_follow, problem, spec, *plan, *lengths, trainer.seed()) for plan in plans]
     )

@@ -18,9 +18,6 @@ from dagnorm.trainer.weights import Weights
 
 Float32s = NDArray[np.float32]
 
-MOST_STEPS = 1000
-"""At each λ, unless the user asks for more."""
-
 
 class Loss(Protocol):
     """What is minimised on each row. Outputs and targets are shaped (rows, outputs)."""
@@ -59,7 +56,8 @@ def loss_gradient(loss: Loss, outputs: Floats, targets: Floats) -> Float32s:
 class Problem:
     """``J = R_S + λ P/√n``, with ``R_S`` the mean of the ``loss`` under the row ``weights``.
 
-    The weights have mean 1. ``n`` may count more rows than are held here.
+    The weights have mean 1. ``n`` may count more rows than are held here. ``directions`` is 1 for
+    a feature that must never lower the output, −1 for one that must never raise it, and else 0.
     """
 
     x: Lookup
@@ -69,6 +67,7 @@ class Problem:
     n: int
     base: float
     device: str = "cpu"
+    directions: Floats | None = None
 
     @cached_property
     def best_constant(self) -> Floats:
@@ -109,20 +108,10 @@ class Problem:
         return self.risk(network) + lam * network.norm(self.base) / math.sqrt(self.n)
 
 
-@dataclass(frozen=True, eq=False)
-class Regulariser:
-    """What a run does beyond minimising J. The default is nothing. `Run` explains most fields.
+def lambda_grid(problem: Problem, top: float) -> list[float]:
+    """Return nine values of λ, each a third of the last, from ``top`` times the level of noise.
 
-    Attributes:
-        dropout: The share of ReLUs that are switched off for each row.
+    A neuron pays for itself when its correlation with the residual exceeds ``λ · base/√n``, and
+    pure noise has a correlation of about ``noise/√n``.
     """
-
-    prices: Floats | None = None
-    bias_price: float = 1.0
-    output_penalty_factor: float = 1.0
-    dropout: float = 0.0
-    weight_decay: float = 0.0
-    ridge: Floats | None = None
-    centre: Floats | None = None
-    rate_factors: Floats | None = None
-    rate: float | None = None
+    return [top * problem.noise / problem.base / 3**stage for stage in range(9)]

@@ -41,8 +41,8 @@ class Run:
         bias_price: The same for the biases of the first layer.
         output_penalty_factor: A factor on the thresholds of the weights from ReLUs to outputs.
         strength: The factor on the whole path norm.
-        ridge: For each feature, an L2 penalty on its shortcut to the outputs. If it is given, it
-            takes the place of the path norm on those weights.
+        ridge: For each feature, an L2 penalty on its shortcut to the outputs. Where it is not 0,
+            it takes the place of the path norm.
         weight_decay: How fast all weights shrink, for a learning rate of 1.
         proximal_step: What the path norm does to the weights after each step.
         signs: The sign that ``proximal_step`` is given for each weight, if it needs one.
@@ -58,7 +58,7 @@ class Run:
     bias_price: float
     output_penalty_factor: float
     strength: float
-    ridge: Floats | None
+    ridge: Floats
     weight_decay: float
     proximal_step: ProximalStep
     signs: Weights | None

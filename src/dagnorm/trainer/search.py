@@ -1,158 +1,212 @@
-"""Fitting for accuracy: at a given λ, or by cross-validation."""
+"""Choosing the network: minimising J at a given λ, or blending what cross-validates best.
+
+docs/learner.md describes the search step by step.
+"""
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial, reduce
-from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
+from dagnorm.features.columns import Categorical
 from dagnorm.features.encoding import Encoding
-from dagnorm.trainer.context import Trainer, ladder
-from dagnorm.trainer.effects import effects, sample_rows
+from dagnorm.trainer import candidates
+from dagnorm.trainer.candidates import Candidate, Features, Findings
+from dagnorm.trainer.context import Trainer
+from dagnorm.trainer.descent import descend, steps_to_read_twice
 from dagnorm.trainer.minimise import minimise
-from dagnorm.trainer.problem import MOST_STEPS, Regulariser
-from dagnorm.trainer.surgery import laid_out, on_other_inputs, weighted_sum
-from dagnorm.trainer.training_set import SEARCH_ROWS, Trained, TrainingSet
-from dagnorm.trainer.validation import Walk, blend
+from dagnorm.trainer.path import LambdaPath
+from dagnorm.trainer.surgery import joined, on_other_inputs
+from dagnorm.trainer.training_set import MOST_STEPS, SEARCH_ROWS, Trained, TrainingSet
+from dagnorm.trainer.validation import blend
+from dagnorm.trainer.weights import Weights
 
-
-class _Style(NamedTuple):
-    """How one search is regularised. The values were chosen on public tables.
-
-    Attributes:
-        ramp_price: What a ramp's paths cost, where those of the column's line cost 1.
-        sharpness: A column's paths cost its effect in the last search to this negative power.
-        top: Where the path starts, as `ladder` takes it. Higher prices need a lower start.
-        effort: The share of the usual steps that each stage takes.
-    """
-
-    dropout: float
-    decay: float
-    ramp_price: float
-    sharpness: float
-    top: float
-    effort: float = 1.0
-
-
-_SMOOTH = _Style(dropout=0.1, decay=0.2, ramp_price=1.5, sharpness=0, top=0.5, effort=0.7)
-_SHARP = (
-    _Style(dropout=0, decay=0.02, ramp_price=3, sharpness=0.3, top=0.2),
-    _Style(dropout=0, decay=0, ramp_price=5, sharpness=1, top=0.1),
-)
-_BIAS_PRICE = 0.2  # ramps start at −1, which biases must undo
-_OUTER_PRESSURE = 0.2
-_FINE_COLUMNS, _FINE_RAMPS, _COARSE_RAMPS = 12, 64, 12
-_FAINT = 0.01  # a column is left out below this share of the strongest one's effect
-
-
-class _Search(NamedTuple):
-    """A walk along the λ path on one refinement of the encoding."""
-
-    encoding: Encoding
-    walk: Walk
-
-    def effects(self) -> Floats:
-        """Return each column's effect in each fold's network, as a share of the largest."""
-        rows = self.walk.problem.x
-        x = rows[sample_rows(len(rows), self.encoding)].dense().astype(np.float64)
-        found = np.array([effects(self.encoding, member, x) for member in self.walk.best.members])
-        largest = found.max(axis=1, keepdims=True)
-        usable = np.tile([column.size > 0 for column in self.encoding.columns], (len(found), 1))
-        return np.divide(found, largest, out=usable.astype(float), where=largest > 0)
+_LEADING_COLUMNS = 12  # so many get most ramps, and as many again get a few
+_FINE_RAMPS = 64
+_LEAST_IMPORTANCE, _FAINT = 0.02, 0.03  # a column is left out if its importance is faint
+_MANY_FEATURES = 15  # a linear signal that is spread over so many is called dense
+_NONLINEAR = 0.93  # depth is tried if two layers have less than this share of the linear loss
+_UNDERFITTED = 0.25  # the least training loss, over the validation loss, for training longer
 
 
 def train(data: TrainingSet, trainer: Trainer, encoding: Encoding, *, refine: bool) -> Trained:
-    """Minimise J at a fixed λ with one network, or else search by cross-validation."""
+    """Minimise J at a fixed λ with one network, or else search by cross-validation.
+
+    If it may ``refine`` the encoding, the search adds ramps and separates pooled levels.
+    """
     if (lam := data.fixed_lambda(encoding)) is None and len(data) > 1:
-        return _validated(data, trainer, encoding, refine)
+        return _Search(data, trainer, encoding, refine).run()
     spec, shallow = data.spec(encoding), data.spec(encoding, "two_layer")
     network, path = minimise(trainer, data.problem(encoding), shallow, spec, lam or 0.0)
     return Trained(encoding, network, path, sum(spec.widths))
 
 
-def _validated(data: TrainingSet, trainer: Trainer, encoding: Encoding, refine: bool) -> Trained:
-    """Search three times, and blend what validates best. Ramps are added if it may ``refine``.
+class _Search:
+    """Tries the candidates in turn, and skips those that the earlier ones show to be useless."""
 
-    The first search suits many weak columns. Each later one favours the columns that had most
-    effect in the one before, and gives them fine ramps, which suits steps and few strong columns.
+    def __init__(self, data: TrainingSet, trainer: Trainer, plain: Encoding, refine: bool) -> None:
+        self.data, self.trainer, self.plain, self.refine = data, trainer, plain, refine
+        self.found: list[Candidate] = []
+        self.may_train_longer = data.settings.steps is None
+        self.long_steps = min(5 * trainer.steps, MOST_STEPS)
+
+    def run(self) -> Trained:
+        smooth = self._smooth()
+        if self.refine:
+            self.plain = self.plain.unpooled(len(self.data), _where_pooled_levels_matter(smooth))
+        linear = self._linear(smooth)
+        findings = _findings(smooth, linear)
+        fine = self._ramps_by_importance(findings, _FINE_RAMPS, 12)
+        sharp = candidates.sharp(fine, findings, self.trainer.steps, ramp_price=3, top=0.1)
+        self.found = [smooth, linear, sharp]
+        nonlinear = min(smooth.best.error, sharp.best.error) < _NONLINEAR * linear.best.error
+        architecture = self.data.settings.architecture
+        if nonlinear if architecture == "auto" else architecture != "two_layer":
+            self._add_deep(findings)
+        if self._is_small_and_nearly_noise_free():
+            # Few rows pin a smooth function down best with few ramps, and that takes many steps.
+            coarse = self._ramps_by_importance(findings, 8, 4)
+            self.found += [
+                candidates.sharp(coarse, findings, self.long_steps, ramp_price=8, top=0.01)
+            ]
+        shares, left_out = blend(smooth.features.problem, [it.best for it in self.found])
+        encoding, network = self._joined(shares)
+        path = _path(smooth if shares[0] > shares[2] else sharp)
+        return Trained(encoding, network, path, sum(network.spec.widths), left_out)
+
+    def _smooth(self) -> Candidate:
+        columns = len(self.plain.columns)
+        ramps = 12 if columns <= 30 else 4 if columns <= 200 else 0
+        return candidates.smooth(
+            self._features([ramps] * columns), math.ceil(0.7 * self.trainer.steps)
+        )
+
+    def _linear(self, smooth: Candidate) -> Candidate:
+        """Take a quick look, and fit with care only if the linear model is a contender."""
+        features = self._features([0] * len(self.plain.columns))
+        linear = candidates.linear(features, math.ceil(0.4 * self.trainer.steps))
+        if self.may_train_longer and linear.best.error < _NONLINEAR * smooth.best.error:
+            return candidates.linear(features, self.long_steps)
+        return linear
+
+    def _add_deep(self, findings: Findings) -> None:
+        features = self._ramps_by_importance(findings, 24, 4)
+        self.found.append(
+            deep := candidates.deep(features, findings, math.ceil(1.5 * self.trainer.steps))
+        )
+        # Longer training pays while the network is far from knowing its own rows by heart. The
+        # noisier the labels, the further it must be.
+        closeness = features.validation.training_over_validation(deep.best)
+        if self.may_train_longer and closeness > _UNDERFITTED + self._unexplained():
+            self.found += filter(None, [candidates.trained_longer(deep)])
+
+    def _is_small_and_nearly_noise_free(self) -> bool:
+        is_small = self.may_train_longer and 2 * self.trainer.steps < self.long_steps
+        return is_small and self._unexplained() < 1 / math.sqrt(len(self.data))
+
+    def _features(self, ramps: Sequence[int | None]) -> Features:
+        """Add so many ramps to each column, if that is allowed. None leaves a column out."""
+        ramps = [count and count * self.refine for count in ramps]
+        return Features(self.data, self.trainer, self.plain.refined(self.data.values, ramps))
+
+    def _ramps_by_importance(self, findings: Findings, most: int, few: int) -> Features:
+        importances = findings.importances.mean(axis=0)
+        ranks = np.argsort(np.argsort(-importances, kind="stable"))
+        counts = np.select([ranks < _LEADING_COLUMNS, ranks < 2 * _LEADING_COLUMNS], [most, few], 0)
+        faint = (importances < _FAINT) & (ranks > 0) & (findings.linear is None)
+        return self._features(
+            [None if out else int(n) for n, out in zip(counts, faint, strict=True)]
+        )
+
+    def _unexplained(self) -> float:
+        """Return the best validation loss so far, as a share of the constant's."""
+        problem = self.found[0].features.problem
+        constant = problem.errors(np.broadcast_to(problem.best_constant, problem.targets.shape))
+        return min(it.best.error for it in self.found) / (constant.mean() or 1)
+
+    def _joined(self, shares: Floats) -> tuple[Encoding, Weights]:
+        """Train the networks that have a share on all rows, and add them up to one."""
+        data, tasks, encodings, factors = self.data, [], [], []
+        # The later candidates take longest. They start first, so that no core waits at the end.
+        for k in np.flatnonzero(shares)[::-1]:
+            features, (stage, members, _, _) = self.found[k].features, self.found[k].best
+            whole = (
+                features.problem if len(data) <= SEARCH_ROWS else data.problem(features.encoding)
+            )
+            steps = stage.steps * (3 if stage.widths else 1)
+            steps = max(steps, steps_to_read_twice(len(data)))
+            for member, options in zip(members, stage.options, strict=False):
+                seed = self.trainer.seed()
+                tasks.append(
+                    partial(descend, member, whole, stage.lam, steps, seed, options=options)
+                )
+                encodings.append(features.encoding)
+                factors.append(shares[k] / len(members))
+        encoding, networks = (
+            reduce(Encoding.merged, encodings, self.plain),
+            self.trainer.run_all(tasks),
+        )
+        parts = [
+            on_other_inputs(network.scaled(factor), partial(own.convert, finer=encoding))
+            for network, factor, own in zip(networks, factors, encodings, strict=True)
+        ]
+        name = data.settings.architecture
+        has_depth = any(len(part.spec.widths) > 1 for part in parts)
+        is_deep = has_depth if name == "auto" else name != "two_layer"
+        return encoding, joined(parts, (data.deep_spec if is_deep else data.spec)(encoding))
+
+
+def _findings(smooth: Candidate, linear: Candidate) -> Findings:
+    features = linear.features
+    shares, _ = blend(features.problem, [smooth.best, linear.best])
+    effects = sum(
+        share * it.effects() for it, share in zip((smooth, linear), shares, strict=True) if share
+    )
+    largest = np.max(effects, axis=1, keepdims=True)
+    usable = np.tile([column.size > 0 for column in features.encoding.columns], (len(largest), 1))
+    importances = np.divide(effects, largest, out=usable.astype(float), where=largest > 0)
+    # The path norm is an L1 penalty, which fits a signal that is spread over many features badly.
+    shortcuts = linear.best.members[0].pairs[-1][0]
+    variances = (shortcuts**2).sum(axis=0) * features.sample.var(axis=0)
+    is_dense = variances.sum() ** 2 > _MANY_FEATURES * (variances**2).sum()
+    builds_on_linear = is_dense or linear.best.error < _NONLINEAR * smooth.best.error
+    return Findings(importances + _LEAST_IMPORTANCE, linear if builds_on_linear else None)
+
+
+def _where_pooled_levels_matter(candidate: Candidate) -> list[int]:
+    """Find the columns in which rows of the same pooled level have similar residuals.
+
+    The products of the residuals, summed over all such pairs of rows, must lie three standard
+    deviations above zero.
     """
-    folds, count = int(data.folds.max()) + 1, len(encoding.columns)
-    coarse = _COARSE_RAMPS if count <= 30 else _COARSE_RAMPS // 3 if count <= 200 else 0
-    smooth = encoding.refined(data.values, [coarse * refine] * count)
-    searches = [_search(data, trainer, smooth, _SMOOTH, np.ones((folds, count)))]
-    shallow = data.spec(smooth, "two_layer")
-    if data.settings.steps is None and searches[0].walk.wants_more_steps(trainer, shallow):
-        trainer = replace(trainer, steps=MOST_STEPS)
-        searches = [_search(data, trainer, smooth, _SMOOTH, np.ones((folds, count)))]
-    for style in _SHARP:
-        found = searches[-1].effects()
-        fine = encoding.refined(data.values, _ramps(found.mean(axis=0), refine))
-        searches.append(_search(data, trainer, fine, style, found))
-
-    shares, mixture = blend([search.walk for search in searches])
-    if len(data.spec(encoding).widths) > 1:
-        deep = _deepened(data, trainer, searches[int(shares.argmax())])
-        with_deep = blend([search.walk for search in (*searches, deep)])
-        if with_deep[1].beats(mixture):
-            searches, (shares, mixture) = [*searches, deep], with_deep
-    return _joined(data, trainer, encoding, searches, shares, mixture.outputs)
+    features, problem, found = candidate.features, candidate.features.problem, []
+    residuals = problem.residuals(candidate.best.outputs) * problem.weights[:, None]
+    for j, column in enumerate(features.encoding.columns):
+        if not isinstance(column, Categorical):
+            continue
+        levels = features.data.values[j][:SEARCH_ROWS].astype(int)
+        if not (pooled := levels >= len(column.levels)).any():
+            continue
+        total = variance = 0.0
+        for one in (residuals[pooled] - residuals[pooled].mean(axis=0)).T:
+            total += _sum_over_pairs(levels[pooled], one)
+            variance += 2 * _sum_over_pairs(levels[pooled], one**2)
+        if total > 3 * math.sqrt(max(variance, 0)):
+            found.append(j)
+    return found
 
 
-def _ramps(found: Floats, refine: bool) -> list[int | None]:
-    """Give the columns with most effect most ramps, and leave out those with next to none."""
-    ranks = np.argsort(np.argsort(-found, kind="stable"))
-    tiers = [ranks < _FINE_COLUMNS, ranks < 2 * _FINE_COLUMNS]
-    counts = (refine * np.select(tiers, [_FINE_RAMPS, _COARSE_RAMPS], 0)).tolist()
-    faint = (found < _FAINT) & (ranks > 0)
-    return [None if out else count for count, out in zip(counts, faint, strict=True)]
+def _sum_over_pairs(levels: NDArray[np.intp], values: Floats) -> float:
+    """Add up the products of the values of every two different rows that share a level."""
+    return float(values @ (np.bincount(levels, values)[levels] - values))
 
 
-def _search(
-    data: TrainingSet, trainer: Trainer, encoding: Encoding, style: _Style, found: Floats
-) -> _Search:
-    """Walk the path. Each fold prices the columns by what it ``found`` without its own rows."""
-    problem, spec = data.problem(encoding, SEARCH_ROWS), data.spec(encoding, "two_layer")
-    prices = ((found + 2 * _FAINT) ** -style.sharpness)[:, encoding.owners]
-    for start, stop in problem.x.spans:
-        prices[:, start + 1 : stop] *= style.ramp_price
-    common = _BIAS_PRICE, _OUTER_PRESSURE, style.dropout, style.decay
-    regularisers = [Regulariser(own, *common) for own in prices]
-    trainer = replace(trainer, steps=math.ceil(trainer.steps * style.effort))
-    walk = Walk(problem, data.folds[:SEARCH_ROWS], regularisers)
-    return _Search(encoding, walk.take(trainer, spec, ladder(problem, style.top)))
-
-
-def _deepened(data: TrainingSet, trainer: Trainer, search: _Search) -> _Search:
-    """Lay a search's networks into the deep architecture, and walk on from their λ."""
-    spec = data.spec(search.encoding)
-    walk = search.walk.laid_into(spec)
-    before, levels = walk.stops[: walk.chosen], [walk.best.lam / 2**stage for stage in range(4)]
-    deep = replace(walk, stops=before).take(trainer, spec, levels, walk.best.members)
-    return _Search(search.encoding, deep)
-
-
-def _joined(
-    data: TrainingSet,
-    trainer: Trainer,
-    plain: Encoding,
-    searches: list[_Search],
-    shares: Floats,
-    left_out: Floats,
-) -> Trained:
-    """Train the chosen networks on all rows, and add them up to one."""
-    chosen = [(search, share) for search, share in zip(searches, shares, strict=True) if share]
-    encoding = reduce(Encoding.merged, [search.encoding for search, _ in chosen], plain)
-    spec, networks, factors = data.spec(encoding), [], []
-    for (own, walk), share in chosen:
-        whole = walk.problem if len(data) <= SEARCH_ROWS else data.problem(own)
-        for member in walk.finish(trainer, whole):
-            member = on_other_inputs(member, partial(own.convert, finer=encoding))
-            networks.append(laid_out(member, spec))
-            factors.append(share / len(walk.regularisers))
-    network = weighted_sum(networks, factors)
-    path = searches[int(shares.argmax())].walk.laid_into(spec).path()
-    return Trained(encoding, network, path, len(networks) * sum(spec.widths), left_out)
+def _path(candidate: Candidate) -> LambdaPath:
+    stops = [(result.stage.lam, result.error, result.members) for result in candidate.results]
+    chosen = int(np.argmin([result.error for result in candidate.results]))
+    return LambdaPath.through(stops, chosen, "validation", candidate.features.problem.base)

@@ -18,8 +18,9 @@ _LARGEST_GAIN = 1e12  # of a path through the ReLUs, so that float32 holds the t
 class TrainingSettings:
     """`PathNormRegressor` describes each. As scikit-learn asks, only a fit checks them."""
 
-    architecture: str = "two_layer"
+    architecture: str = "auto"
     _: KW_ONLY
+    monotonic_cst: Any = None
     lam: float | str = "auto"
     base: float = 3
     width: int = 64
@@ -31,7 +32,7 @@ class TrainingSettings:
 
 
 def check_training_settings(settings: TrainingSettings) -> None:
-    check_choice(argument("architecture"), settings.architecture, ARCHITECTURES)
+    check_choice(argument("architecture"), settings.architecture, ("auto", *ARCHITECTURES))
     if isinstance(settings.lam, str):
         check_choice(f"{argument('lam')}, if it is not a number,", settings.lam, ("auto", "theory"))
     else:

@@ -32,8 +32,8 @@ class NetworkSpec:
 
     A ResNet or DenseNet is held without its state: each block reads the inputs and all earlier
     ReLUs. Multiplying out the maps V and U gives this form and never raises the path norm, so
-    nothing is lost, and no weights grow with d². Only networks from version 1 files have
-    ``states``. Their layer ``U.i`` holds the shortcut beside U.
+    nothing is lost, and no weights grow with d². Training always uses this form. A stored
+    network may also have ``states`` of given sizes. Its layer ``U.i`` holds the shortcut beside U.
     """
 
     architecture: str

@@ -40,12 +40,19 @@ def _wired(spec: NetworkSpec, matrix: Floats, biases: Floats) -> Weights:
 
 def _moved(network: Weights, spec: NetworkSpec, places: NDArray[np.intp]) -> Weights:
     """Return a network of a larger ``spec``, with the hidden neurons at these places in it."""
-    rows = np.concatenate([places, np.arange(spec.neurons - spec.outputs, spec.neurons)])
     matrix, biases = _wiring(Weights(spec))
-    old_matrix, biases[rows - spec.d] = _wiring(network)
-    matrix[rows - spec.d, : spec.d] = old_matrix[:, : spec.d]
-    matrix[np.ix_(rows - spec.d, rows)] = old_matrix[:, spec.d :]
+    _add(network, places, matrix, biases)
     return _wired(spec, matrix, biases)
+
+
+def _add(network: Weights, places: NDArray[np.intp], matrix: Floats, biases: Floats) -> None:
+    """Add a network to the wiring of a larger one, with its hidden neurons at these places."""
+    d, neurons = network.spec.d, matrix.shape[1]
+    rows = np.concatenate([places, np.arange(neurons - network.spec.outputs, neurons)])
+    own_matrix, own_biases = _wiring(network)
+    biases[rows - d] += own_biases
+    matrix[rows - d, :d] += own_matrix[:, :d]
+    matrix[np.ix_(rows - d, rows)] += own_matrix[:, d:]
 
 
 def _places(spec: NetworkSpec, widths: Sequence[int], skip: Sequence[int]) -> NDArray[np.intp]:
@@ -104,43 +111,87 @@ def widened(
     return network
 
 
+def drawn_densely(
+    constant: Weights,
+    widths: tuple[int, ...],
+    spreads: Floats,
+    centre: Floats,
+    fan_in: float,
+    rng: np.random.Generator,
+) -> Weights:
+    """Give a network without ReLUs new ones that read everything, and have no outgoing weights.
+
+    Feature j's weights are drawn in proportion to ``spreads[j]``, and together the features count
+    as ``fan_in`` inputs. Each new ReLU of the first layer bends at the ``centre``.
+    """
+    spec, d = replace(constant.spec, widths=widths), constant.spec.d
+    network = _moved(constant, spec, np.zeros(0, np.intp))
+    for layer, (weight, bias) in zip(spec.layers[:-1], network.pairs, strict=False):
+        features = 0 if layer.reads.start else d
+        inputs = weight.shape[1] - features + fan_in * bool(features)
+        weight[:] = rng.normal(0, inputs**-0.5, weight.shape)
+        if features:
+            weight[:, :d] *= spreads
+            bias[:] = -weight[:, :d] @ centre
+    return network
+
+
 def weighted_sum(networks: Sequence[Weights], shares: Sequence[float]) -> Weights:
     """Return the one network that adds up the others, which share an architecture."""
-    members = [without_dead(n.scaled(share)) for n, share in zip(networks, shares, strict=True)]
-    widths = np.array([member.spec.widths for member in members])
-    spec = replace(members[0].spec, widths=tuple(widths.sum(axis=0).tolist()))
-    total = Weights(spec)
-    for member, own, before in zip(members, widths, widths.cumsum(axis=0) - widths, strict=True):
-        total.flat += _moved(member, spec, _places(spec, own, before)).flat
-    return total
+    widths = np.array([network.spec.widths for network in networks])
+    spec = replace(networks[0].spec, widths=tuple(widths.sum(axis=0).tolist()))
+    (matrix, biases), starts = _wiring(Weights(spec)), widths.cumsum(axis=0) - widths
+    for network, share, start in zip(networks, shares, starts, strict=True):
+        _add(network.scaled(share), _places(spec, network.spec.widths, start), matrix, biases)
+    return _wired(spec, matrix, biases)
 
 
-def laid_out(network: Weights, template: NetworkSpec) -> Weights:
-    """Return a two-layer network's function in the template's architecture and depth.
+def joined(networks: Sequence[Weights], template: NetworkSpec) -> Weights:
+    """Add up networks, each of which has one hidden layer or the template's architecture."""
+    parts = [it for it in networks if len(it.spec.widths) > 1]
+    if shallow := [it for it in networks if len(it.spec.widths) == 1]:
+        if any(it.spec.has_shortcuts for it in shallow):
+            one_block = replace(template, architecture="densenet", widths=(1,))
+            shallow = [embed_in_architecture(it, one_block) for it in shallow]
+        # In the first block they need no weights from other ReLUs, which keeps the sum small.
+        first_block = replace(template, widths=(1,) + (0,) * (len(template.widths) - 1))
+        parts.append(embed_in_architecture(weighted_sum(shallow, [1] * len(shallow)), first_block))
+    return without_dead(weighted_sum(parts, [1] * len(parts)))
 
-    With shortcuts this is Theorem 1: the neurons fill the blocks in turn, and the norm stays.
-    In a fully connected network the later layers pass them on, each at the price of the base.
+
+def embed_in_architecture(network: Weights, template: NetworkSpec) -> Weights:
+    """Return the function of a network with one hidden layer, in the template's architecture.
+
+    With shortcuts this is Theorem 1: the ReLUs fill the blocks in turn, and the norm stays. In a
+    fully connected network the later layers pass them on, each at the price of the base.
     """
-    if network.spec.architecture == template.architecture:
+    depth, architecture = len(template.widths), template.architecture
+    if (network.spec.architecture, len(network.spec.widths)) == (architecture, depth):
         return network
-    (weight, bias), (outer, offset) = network.pairs
-    width, depth = len(bias), len(template.widths)
     if template.has_shortcuts:
+        (width,) = network.spec.widths
         ends = np.minimum(np.cumsum(template.widths) * -(-width // sum(template.widths)), width)
         widths = tuple(np.diff(ends, prepend=0).tolist())
-        spec = replace(network.spec, architecture=template.architecture, widths=widths)
+        spec = replace(network.spec, architecture=architecture, widths=widths)
         return _wired(spec, *_wiring(network))
-    deep = Weights(
-        replace(network.spec, architecture=template.architecture, widths=(width,) * depth)
-    )
-    pairs = [(weight, bias), *[(np.eye(width), 0)] * (depth - 1), (outer, offset)]
-    for (new_weight, new_bias), pair in zip(deep.pairs, pairs, strict=True):
-        new_weight[:], new_bias[:] = pair
-    return deep
+    (weight, bias), (outer, offset) = network.pairs
+    if network.spec.has_shortcuts:
+        # Features lie in [−1, 1], so a ReLU with a large enough bias passes a shortcut on.
+        shortcut, outer = np.hsplit(outer, [network.spec.d])
+        lift = np.abs(shortcut).sum(axis=1)
+        weight, bias = np.vstack([weight, shortcut]), np.concatenate([bias, lift])
+        outer, offset = np.hstack([outer, np.eye(len(offset))]), offset - lift
+    pairs = [
+        (weight, bias),
+        *[(np.eye(len(bias)), np.zeros(len(bias)))] * (depth - 1),
+        (outer, offset),
+    ]
+    spec = replace(network.spec, architecture=architecture, widths=(len(bias),) * depth)
+    return Weights(spec, np.concatenate([array.ravel() for pair in pairs for array in pair]))
 
 
 def path_price(spec: NetworkSpec, base: float) -> float:
-    """Return the factor by which `laid_out` raises a two-layer network's norm."""
+    """Return the factor by which `embed_in_architecture` raises a two-layer network's norm."""
     return 1.0 if spec.has_shortcuts else base ** (len(spec.widths) - 1)
 
 

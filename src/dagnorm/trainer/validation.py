@@ -1,31 +1,26 @@
-"""Choosing λ by cross-validation, and blending the networks of several such searches."""
+"""Cross-validation: training one network for each fold, and blending the networks of several."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from dagnorm.arrays import Floats
+from dagnorm.arrays import Floats, Mask
 from dagnorm.trainer.context import Trainer
-from dagnorm.trainer.descent import descend
-from dagnorm.trainer.path import LambdaPath
-from dagnorm.trainer.problem import MOST_STEPS, Problem, Regulariser
-from dagnorm.trainer.spec import NetworkSpec
-from dagnorm.trainer.surgery import laid_out, path_price
+from dagnorm.trainer.descent import RunOptions, descend
+from dagnorm.trainer.problem import Problem
 from dagnorm.trainer.weights import Weights
 
-_NOISE = 1.005  # errors that differ by less than this factor count as level
-_BLEND_PARTS = 8
-_BETTER, _FAR_BETTER = 0.85, 0.5
-_PRICE_OF_A_WALK = 1.005  # each one in a blend makes the model larger, and must earn that
+_LEVEL = 1.005  # losses that differ by less than this factor count as equal
+_PROBED_ROWS = 4000
+_BLEND_ROUNDS, _BLEND_CELLS = 10, 200_000
+_PREFERENCE_FOR_EVEN_SHARES = 2.0
 
 
 def assign_folds(n: int, folds: int, groups: NDArray[Any] | None = None) -> NDArray[np.intp]:
@@ -41,126 +36,118 @@ def assign_folds(n: int, folds: int, groups: NDArray[Any] | None = None) -> NDAr
     return fold_of[codes]
 
 
-class Stop(NamedTuple):
-    """One network for each fold, each row's output from the one that left it out, and its loss."""
+class Stage(NamedTuple):
+    """One run for each fold. New neurons are drawn first, up to the ``widths``, if it has any."""
 
     lam: float
+    steps: int
+    options: Sequence[RunOptions]
+    widths: tuple[int, ...] | None = None
+
+
+class CVResult(NamedTuple):
+    """The networks after a stage: one *member* for each fold, or for each of the first few.
+
+    Attributes:
+        outputs: Each row's, from the member that left it out, or NaN if there is none.
+        errors: Each row's weighted loss at those outputs, or NaN.
+    """
+
+    stage: Stage
     members: list[Weights]
     outputs: Floats
     errors: Floats
 
     @property
     def error(self) -> float:
-        return float(self.errors.mean())
+        return float(np.nanmean(self.errors))
 
-    def beats(self, other: Stop) -> bool:
-        """Tell whether its error is lower by more than two standard errors, row for row."""
-        gains = other.errors - self.errors
-        return bool(gains.mean() > 2 * gains.std() / math.sqrt(len(gains)))
+    def loss_over(self, other: CVResult) -> float:
+        """Return its loss over another's, on the rows that both validated."""
+        rows = ~np.isnan(self.errors + other.errors)
+        return float((self.errors[rows].sum() + 1e-300) / (other.errors[rows].sum() + 1e-300))
 
 
-@dataclass(frozen=True, eq=False)
-class Walk:
-    """A walk down the λ path, with one regulariser for each fold."""
-
+class CrossValidation(NamedTuple):
     problem: Problem
     folds: NDArray[np.intp]
-    regularisers: Sequence[Regulariser]
-    stops: list[Stop] = field(default_factory=list)
+    trainer: Trainer
 
-    @property
-    def chosen(self) -> int:
-        return int(np.argmin([stop.error for stop in self.stops]))
-
-    @property
-    def best(self) -> Stop:
-        return self.stops[self.chosen]
-
-    def take(
-        self,
-        trainer: Trainer,
-        spec: NetworkSpec,
-        levels: Sequence[float],
-        start: Sequence[Weights] = (),
-    ) -> Walk:
-        """Train at each level in turn, each time from the last, until the error stops falling."""
-        members = list(start) or [self.problem.constant(spec)] * len(self.regularisers)
-        for lam in levels:
-            results = trainer.run_all(
-                partial(_train_fold, member, self.problem, self.folds == fold, lam, trainer.steps,
-                        trainer.seed(), widths=spec.widths, regulariser=self.regularisers[fold])
-                for fold, member in enumerate(members)
-            )  # fmt: skip
-            members, outputs = (
-                [member for member, _ in results],
-                np.empty(self.problem.targets.shape),
-            )
-            for fold, (_, left_out) in enumerate(results):
-                outputs[self.folds == fold] = left_out
-            self.stops.append(Stop(lam, members, outputs, self.problem.errors(outputs)))
-            trainer.advance(0.035)
-            errors = [stop.error for stop in self.stops]
-            rises = errors[-1] > _NOISE * min(errors)
-            if len(errors) > 2 and (rises or _NOISE * min(errors) > min(errors[:-2])):
-                break
-        return self
-
-    def wants_more_steps(self, trainer: Trainer, spec: NetworkSpec) -> bool:
-        """Whether longer runs at lower λ validate far better, as with collinear columns.
-
-        A short trial, which most tables fail, comes before the costly one.
-        """
-        if 3 * trainer.steps > MOST_STEPS:
-            return False
-        seeds = np.random.default_rng(0)  # so that the later seeds do not depend on the trials
-        best = trial = self.best
-        for steps, share in (3 * trainer.steps, _BETTER), (MOST_STEPS, _FAR_BETTER):
-            longer = replace(trainer, steps=steps, seeds=seeds)
-            trial = replace(self, stops=[]).take(longer, spec, [trial.lam / 9], trial.members).best
-            if not (trial.beats(best) and trial.error < share * best.error):
-                return False
-        return True
-
-    def laid_into(self, spec: NetworkSpec) -> Walk:
-        """Return a walk of two-layer networks as the same functions in another architecture."""
-        if self.best.members[0].spec.architecture == spec.architecture:
-            return self
-        price = path_price(spec, self.problem.base)
-        stops = [
-            Stop(lam / price, [laid_out(member, spec) for member in members], outputs, errors)
-            for lam, members, outputs, errors in self.stops
-        ]
-        return replace(self, stops=stops)
-
-    def finish(self, trainer: Trainer, problem: Problem) -> list[Weights]:
-        """Return the best members after they have trained on all rows of a problem like ours."""
-        steps = trainer.final_steps(problem.n)
-        return trainer.run_all(
-            partial(descend, member, problem, self.best.lam, steps, trainer.seed(), regulariser=own)
-            for member, own in zip(self.best.members, self.regularisers, strict=True)
+    def train(self, members: Sequence[Weights], stage: Stage) -> CVResult:
+        """Train each member on from where it is, without the rows of its fold."""
+        results = self.trainer.run_all(
+            partial(_train_fold, member, self.problem, self.folds == fold, stage, fold, seed)
+            for fold, member in enumerate(members)
+            for seed in [self.trainer.seed()]
         )
+        outputs = np.zeros(self.problem.targets.shape)
+        for fold, (_, left_out) in enumerate(results):
+            outputs[self.folds == fold] = left_out
+        errors, unvalidated = self.problem.errors(outputs), self.folds >= len(members)
+        outputs[unvalidated] = errors[unvalidated] = np.nan
+        self.trainer.advance(0.04)
+        return CVResult(stage, [member for member, _ in results], outputs, errors)
 
-    def path(self) -> LambdaPath:
-        stops = [(stop.lam, stop.error, stop.members) for stop in self.stops]
-        return LambdaPath.through(stops, self.chosen, "validation", self.problem.base)
+    def path(self, members: Sequence[Weights], stages: Iterable[Stage]) -> list[CVResult]:
+        """Train at each stage in turn, each time from the last, until the loss stops falling."""
+        results: list[CVResult] = []
+        for stage in stages:
+            results.append(self.train(results[-1].members if results else members, stage))
+            errors = [result.error for result in results]
+            bar = _LEVEL * min(errors)
+            if len(errors) > 2 and (errors[-1] > bar or min(errors[:-2]) < bar):
+                break
+        return results
+
+    def training_over_validation(self, result: CVResult) -> float:
+        """Return the first member's loss on some of its own rows, over the validation loss."""
+        problem, rows = self.problem, np.flatnonzero(self.folds != 0)[:_PROBED_ROWS]
+        losses = problem.loss.losses(
+            result.members[0].predict(problem.x[rows]), problem.targets[rows]
+        )
+        return float(np.mean(losses * problem.weights[rows]) / (result.error or 1))
+
+
+def best(results: Sequence[CVResult]) -> CVResult:
+    return min(results, key=lambda result: result.error)
 
 
 def _train_fold(
-    member: Weights, problem: Problem, left_out: NDArray[np.bool_], *given: Any, **options: Any
+    member: Weights, problem: Problem, left_out: Mask, stage: Stage, fold: int, seed: int
 ) -> tuple[Weights, Floats]:
-    member = descend(member, problem, *given, rows=np.flatnonzero(~left_out), **options)
+    rows, options = np.flatnonzero(~left_out), stage.options[fold]
+    member = descend(
+        member,
+        problem,
+        stage.lam,
+        stage.steps,
+        seed,
+        widths=stage.widths,
+        rows=rows,
+        options=options,
+    )
     return member, member.predict(problem.x[left_out])
 
 
-def blend(walks: Sequence[Walk]) -> tuple[Floats, Stop]:
-    """Return the shares of the walks whose mixture validates best, and that mixture's results."""
-    problem, outputs = walks[0].problem, np.array([walk.best.outputs for walk in walks])
+def blend(problem: Problem, results: Sequence[CVResult]) -> tuple[Floats, Floats]:
+    """Return the share of each result in the mean that validates best, and that mean's outputs.
 
-    def mixed(shares: Floats) -> Stop:
-        together = np.tensordot(shares, outputs, 1)
-        return Stop(math.nan, [], together, problem.errors(together))
+    Each round adds one more vote for the result that helps most. On few rows the validation is
+    noisy, so even shares are preferred, by an amount that fades as ``1/√rows``.
+    """
+    outputs = np.array([result.outputs for result in results])
+    rows = np.flatnonzero(~np.isnan(outputs[:, :, 0]).any(axis=0))
+    rows = rows[: _BLEND_CELLS // outputs.shape[2]]
+    some, targets, weights = outputs[:, rows], problem.targets[rows], problem.weights[rows]
 
-    picks = combinations_with_replacement(range(len(walks)), _BLEND_PARTS)
-    options = [np.bincount(pick, minlength=len(walks)) / _BLEND_PARTS for pick in picks]
-    shares = min(options, key=lambda s: mixed(s).error * _PRICE_OF_A_WALK ** np.count_nonzero(s))
-    return shares, mixed(shares)
+    def score(votes: Floats) -> float:
+        shares = votes / votes.sum()
+        loss = problem.loss.losses(np.tensordot(shares, some, 1), targets) @ weights
+        return loss * (1 + _PREFERENCE_FOR_EVEN_SHARES * (shares @ shares) / math.sqrt(len(rows)))
+
+    rounds = [np.zeros(len(results))]
+    for _ in range(_BLEND_ROUNDS):
+        rounds.append(min(rounds[-1] + np.eye(len(results)), key=score))
+    votes = min(rounds[1:], key=score)
+    shares = votes / votes.sum()
+    return shares, np.tensordot(shares[votes > 0], outputs[votes > 0], 1)

@@ -130,7 +130,7 @@ class Weights:
 
     def predict(self, x: Array) -> Floats:
         """Return the outputs on any number of rows, as (rows, outputs)."""
-        step = max(_CELLS_AT_ONCE // self.spec.neurons, 1024)
+        step = max(_CELLS_AT_ONCE // self.spec.neurons, 256)
         parts = (self.forward(x[start : start + step])[0] for start in range(0, len(x) or 1, step))
         return np.concatenate([values[:, -self.spec.outputs :].copy() for values in parts])
 
