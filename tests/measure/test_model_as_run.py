@@ -104,3 +104,10 @@ def test_a_printed_bound_is_never_below_the_true_one(spec, slope):
     bounds = dn.lipschitz_bound(model, (1,), tight=True), dn.output_bound(model, (1,))
     for bound in *bounds, dn.lipschitz_bound(model, (1,), per="input")[0]:
         assert slope <= float(format(bound, spec).replace(",", "")) <= math.ceil(1.01 * slope)
+
+
+def test_a_graphs_module_in_half_precision_has_no_bounds_either():
+    graph = dn.Graph.from_edges([("x", "y", 1.0, "param")], inputs=["x"], outputs=["y"])
+    assert dn.lipschitz_bound(graph.as_module().float()) == 1
+    with pytest.raises(dn.UnsupportedModelError, match="bfloat16"):
+        dn.lipschitz_bound(graph.as_module().bfloat16())

@@ -13,7 +13,7 @@ from dagnorm.graph import RELU, Graph, symbol
 from dagnorm.graph.paths import heaviest_paths
 from dagnorm.magnitude import Magnitude, Magnitudes, upper_bound
 from dagnorm.measure.results import LayerMass, Per, Summary
-from dagnorm.network.rule import NO_SHARES, Rule
+from dagnorm.network.rule import NO_SHARES, Rule, refuse_half_precision
 from dagnorm.ranges import Range, read_range
 
 if TYPE_CHECKING:
@@ -32,10 +32,11 @@ class NeuronLevel:
     """A `Graph` with the range of its inputs, and the module that it was read from, if any."""
 
     opened = ()
-    bounded = True
 
     def __init__(self, graph: Graph, x_range: Range, module: Any) -> None:
         self.network, self.arrays, self.module = graph, graph.arrays, module
+        self.dtype = np.dtype(float) if module is None else next(module.parameters()).dtype
+        self.bounded = self.dtype.itemsize >= 4
         given = (-1, 1) if x_range is None else x_range
         self.ranges = [read_range(given, self.arrays.edges.inputs.shape, "x_range")]
         self.inputs = np.abs(self.ranges[0]).max(axis=0)
@@ -44,12 +45,13 @@ class NeuronLevel:
         """A graph is never opened."""
 
     def refuse_unbounded(self, what: str) -> None:
-        """A graph computes in float64."""
+        refuse_half_precision(self.dtype, what)
 
     def softmax_slope(self, norm: int) -> float:
         return 1.0
 
     def bound(self, rule: Rule, per: Per = None) -> Any:
+        self.refuse_unbounded("A bound")
         return upper_bound(self.mass(rule, per))
 
     def mass(self, rule: Rule, per: Per = None, *, single: bool = False) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dagnorm.errors import DagnormError, UnsupportedModelError
+from dagnorm.errors import DagnormError
 from dagnorm.frontends.torch.capturing import capture, fresh_dag
 from dagnorm.graph import Graph
 from dagnorm.graph.module import GraphModule
@@ -20,7 +20,7 @@ from dagnorm.network.core import current_dag
 from dagnorm.network.dag import Dag, refuse_opened, row_shape
 from dagnorm.network.ops import Input, Node
 from dagnorm.network.query import MassQuery
-from dagnorm.network.rule import Rule
+from dagnorm.network.rule import Rule, refuse_half_precision
 from dagnorm.ranges import Range, read_range
 
 
@@ -44,13 +44,7 @@ class TensorLevel:
     def refuse_unbounded(self, what: str) -> None:
         """Raise unless `bounded`. ``what`` names the bound that would not hold."""
         self.refuse_opened(what)
-        if not self.bounded:
-            raise UnsupportedModelError(
-                f"{what} would not hold for this model, which computes in "
-                f"{str(self.dag.dtype).removeprefix('torch.')}: rounding to so few digits can move "
-                "its outputs past the bound. Run it in float32, as model.float() does, and ask "
-                "for the bound of that model."
-            )
+        refuse_half_precision(self.dag.dtype, what)
 
     def softmax_slope(self, norm: int) -> float:
         """Return the factor from a change of the logits to that of the outputs, in ℓ1 or ℓ2."""

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dagnorm.errors import DagnormError
+from dagnorm.errors import DagnormError, UnsupportedModelError
 from dagnorm.graph.symbol import check_base_and_q
 
 NO_SHARES = "The norm is 0, so no weight has a share of it. Check that the weights were loaded."
@@ -73,3 +73,14 @@ class Rule:
                 "a float. Use a smaller base."
             )
         return product
+
+
+def refuse_half_precision(dtype: Any, what: str) -> None:
+    """Raise if a model computes in fewer than 32 bits. ``what`` names the bound that would fail."""
+    if dtype.itemsize < 4:
+        raise UnsupportedModelError(
+            f"{what} would not hold for this model, which computes in "
+            f"{str(dtype).removeprefix('torch.')}: rounding to so few digits can move its outputs "
+            "past the bound. Run it in float32, as model.float() does, and ask for the bound of "
+            "that model."
+        )
