@@ -25,6 +25,7 @@ _FEWEST_ROWS = 50
 _FLOOR = 0.5  # of the median error: how small a tiny error was says nothing
 _COLUMNS, _WIDTH = 16, 32
 _TAIL = 0.05  # of the labels on each side, as in an interval that holds 9 in 10
+_QUANTILE_NOISE = 2.6  # over √n, two standard errors in the logarithm of a normal 95% quantile
 _ROWS_FOR_A_KNOT, _MOST_KNOTS = 400, 10
 
 
@@ -104,13 +105,17 @@ def _fit_skew(
     edges = np.quantile(predictions, np.arange(1, count) / count, method="lower")
     bins = np.searchsorted(edges, predictions)
     least = 1e-3 * np.abs(errors).mean() + 1e-12 * (task.high - task.low)
+    common = np.quantile(np.abs(errors), 1 - 2 * _TAIL)
     knots, factors, piles = [], [], []
     for rows in (bins == index for index in np.unique(bins)):
         at_low, at_high = (np.mean(y[rows] == end) > _TAIL for end in (task.lowest, task.highest))
         # No label is missed at an end that is open, so twice as many may be at the other.
         low, high = np.quantile(errors[rows], [_TAIL * (1 + at_high), 1 - _TAIL * (1 + at_low)])
         knots.append(np.median(predictions[rows]))
-        factors.append(np.maximum([-low, high], 0.1 * (high - low) + least))
+        own = np.maximum([-low, high], 0.1 * (high - low) + least)
+        # Keep of each factor's difference from the common one only what chance does not explain.
+        chance = np.exp(_QUANTILE_NOISE / np.sqrt(rows.sum()))
+        factors.append(np.clip(common, own / chance, own * chance))
         piles.append([at_low, at_high])
     between = np.concatenate([[-np.inf], np.add(knots[1:], knots[:-1]) / 2, [np.inf]])
     lows, highs = (np.flatnonzero(side) for side in np.transpose(piles))
