@@ -1,4 +1,4 @@
-"""Train a classifier of digits with the penalty, prune it, and certify it on a hold-out."""
+"""Train a classifier of digits with the penalty, prune and shrink it, and certify it on a hold-out."""
 
 import torch
 from sklearn.datasets import load_digits
@@ -25,4 +25,6 @@ pruning = dn.prune(model, (64,), tolerance=1.0, x_range=(0, 1))
 print(
     f"{pruning.sparsity:.0%} pruned; logits move by at most {pruning.output_change.rounded_up(3)}"
 )
-print(dn.certify(model, X_new, y_new, sample="holdout"))
+small = dn.shrink(model, (64,))
+print(f"{small[0].out_features} of 64 hidden neurons are left, with the same outputs")
+print(dn.certify(small, X_new, y_new, sample="holdout"))

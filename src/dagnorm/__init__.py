@@ -29,6 +29,7 @@ _HOMES = {
     ),
     "measure.pruning": ("prune",),
     "measure.radius": ("certified_radius",),
+    "measure.shrinking": ("shrink",),
     "network": ("ActivationRule", "Network"),
     "report.summary": ("evaluate",),
     "tables.reading": ("read_table",),
@@ -78,6 +79,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     )
     from dagnorm.measure.pruning import prune as prune
     from dagnorm.measure.radius import certified_radius as certified_radius
+    from dagnorm.measure.shrinking import shrink as shrink
     from dagnorm.network import ActivationRule as ActivationRule, Network as Network
     from dagnorm.optim.penalty import PathPenalty as PathPenalty
     from dagnorm.optim.proximal import ProximalAdam as ProximalAdam

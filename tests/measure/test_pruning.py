@@ -141,3 +141,42 @@ def test_a_masked_weight_is_excluded_by_its_plain_name():
 def test_excluding_a_computed_weight_lets_the_rest_be_pruned():
     mixed = nn.Sequential(parametrizations.weight_norm(nn.Linear(3, 4)), nn.ReLU(), nn.Linear(4, 2))
     assert dn.prune(mixed, (3,), amount=0.5, exclude=["0"]).weights == {"2.weight": (4, 8)}
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_tolerance_is_refused_for_an_example_outside_the_range(captured):
+    net, pixels = nn.Linear(2, 1), torch.tensor([[0.0, 255.0], [0.1, 3.0]])
+    subject = (dn.capture(net, pixels).logits,) if captured else (net, pixels.numpy())
+    for x_range in None, (0, 254), ([0, 0], [0.05, 255]):
+        with pytest.raises(dn.DagnormError, match=r"from 0 to 255.*x_range"):
+            dn.prune(*subject, tolerance=0.5, x_range=x_range)
+    before = net(pixels)
+    dn.prune(*subject, tolerance=0.5, x_range=([0, 0], [0.1, 255]))
+    assert (net(pixels) - before).abs().max() <= 0.5
+
+
+def test_weights_that_are_zero_already_are_neither_removed_nor_kept():
+    layer = nn.Linear(10, 10)
+    layer.weight.data[:, :5] = 0
+    result = dn.prune(layer, (10,), amount=0.2)
+    assert (result.removed, result.sparsity) == (10, 0.6) and (layer.weight == 0).sum() == 60
+
+
+@pytest.mark.parametrize("view", [torch.Tensor.detach, torch.Tensor.t])
+def test_weights_tied_through_their_data_are_pruned_within_the_bound(view):
+    net = nn.Sequential(nn.Linear(6, 6), nn.ReLU(), nn.Linear(6, 6))
+    net[2].weight.data = view(net[0].weight.data)
+    X = torch.rand(50, 6) * 2 - 1
+    before = net(X)
+    result = dn.prune(net, (6,), amount=0.5)
+    assert 0 < (net(X) - before).abs().sum(1).max() <= float(result.output_change)
+    assert (net[0].weight == 0).sum() + (net[2].weight == 0).sum() == 36
+
+
+def test_a_model_without_a_path_norm_is_pruned_by_the_usual_call():
+    net = nn.Sequential(nn.Embedding(9, 8), nn.TransformerEncoderLayer(8, 2, 16, batch_first=True))
+    ids = torch.tensor([[1, 4, 2]])
+    result = dn.prune(net, ids, amount=0.5)
+    assert result.opened and result.sparsity == 0.5
+    with pytest.raises(dn.UnsupportedModelError, match="opened"):
+        dn.prune(net, ids, tolerance=1)

@@ -153,6 +153,8 @@ class _Result:
         else:
             kinds = {"trainable": edges.param, "fixed": edges.fixed, "ReLU": edges.relu}
             counts = {f"{kind} edges": count for kind, count in kinds.items()}
+        if summary.live is not None and summary.live < summary.nonlinear:
+            counts["live neurons"] = summary.live
         return facts + [(name, f"{count:,}") for name, count in counts.items()]
 
     def _layer_table(self, all_layers: bool) -> Table:

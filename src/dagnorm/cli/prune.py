@@ -1,11 +1,11 @@
-"""``dagnorm prune``: prune a model, and write its weights to a new file."""
+"""``dagnorm prune``: write a model with fewer weights, or with fewer channels, to a new file."""
 
 from __future__ import annotations
 
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -20,9 +20,12 @@ from dagnorm.cli.model_options import (
 )
 from dagnorm.cli.output import JsonFlag, ReportOption, check_output, deliver
 from dagnorm.document import Document, Items, Picture, Table
-from dagnorm.errors import DagnormError
+from dagnorm.errors import DagnormError, first_line
+from dagnorm.files.disk import replacing
 
 if TYPE_CHECKING:
+    from torch import Tensor, nn
+
     from dagnorm.cli.models import Loaded
     from dagnorm.measure.pruning import Pruning
 
@@ -47,7 +50,8 @@ def prune(
             "--output",
             "-o",
             metavar="FILE",
-            help="The new file: safetensors, a checkpoint if it ends in .pt, or an edge list.",
+            help="The new file: safetensors, a checkpoint if it ends in .pt, or an edge list. With "
+            "--shrink, an exported program that ends in .pt2.",
         ),
     ],
     amount: Annotated[
@@ -56,6 +60,14 @@ def prune(
     tolerance: Annotated[
         float | None, typer.Option(help="The most that the outputs may move, in ℓ1.")
     ] = None,
+    shrink: Annotated[
+        bool,
+        typer.Option(
+            "--shrink",
+            help="Remove whole channels, which saves time and memory. Without --amount, only "
+            "those that change nothing.",
+        ),
+    ] = False,
     rounds: Annotated[int, typer.Option(help="Prune in this many steps, scoring anew.")] = 1,
     allocation: Annotated[
         _Allocation,
@@ -83,7 +95,15 @@ def prune(
     from dagnorm.frontends.torch.weights import folded_masks
     from dagnorm.measure.pruning import check_request
 
-    check_request(amount, tolerance, rounds)
+    if shrink:
+        ranked = rounds != 1 or allocation != _Allocation.LAYERS
+        if ranked or exclude or x_range or select_output or tolerance is not None:
+            raise DagnormError(
+                "--shrink takes only --amount. Leave out --tolerance, --rounds, --allocation, "
+                "--exclude, --x-range and --select-output."
+            )
+        check_output(output, "exported program")
+    check_request(amount or 0 if shrink else amount, tolerance, rounds)
     if is_model_file(model):
         raise DagnormError(
             f"{model} was pruned as it was fitted, and cutting more would void its certificate. "
@@ -91,8 +111,12 @@ def prune(
         )
     if model.lower().endswith(".pt2"):
         raise DagnormError("An exported program is not pruned. Name its model: file.py:factory.")
+    opens = opens or tolerance is None  # only a bound needs the whole model to have a path norm
     loaded = Request(model, input_shape, weights, random_weights, select_output, opens).load()
     network = loaded.network
+    if shrink:
+        deliver(*_shrink(model, loaded, amount or 0, output), as_json=as_json, report=report)
+        return
     check_output(output, "edge list" if isinstance(network, dn.Graph) else "checkpoint")
     module = getattr(network, "model", None)
     names = [] if module is None else list(module.state_dict())
@@ -115,10 +139,70 @@ def prune(
     deliver(_document(model, loaded, result, output, x_range), data, as_json=as_json, report=report)
 
 
+def _shrink(name: str, loaded: Loaded, amount: float, output: Path) -> tuple[Document, Any]:
+    """Write the narrower model, and describe it."""
+    from dagnorm.measure.shrinking import Shrinking
+
+    if not isinstance(loaded.network, dn.Network) or (model := loaded.network.model) is None:
+        raise DagnormError("--shrink needs a PyTorch model. Name it: file.py:factory or timm:NAME.")
+    job = Shrinking(loaded.network)
+    small = job.run(amount)
+    _write_program(small.eval(), job.batch, output)
+    sizes = [sum(p.numel() for p in own.parameters()) for own in (model, small)]
+    shapes = {key: list(p.shape) for key, p in job.model.named_parameters()}
+    narrowed = {
+        key: {"before": shapes[key], "after": list(p.shape)}
+        for key, p in small.named_parameters()
+        if p.ndim > 1 and list(p.shape) != shapes[key]
+    }
+    verdict = f"The model has {sizes[1]:,} of its {sizes[0]:,} parameters left. " + (
+        "Nothing was retrained, so check it on data and train it further."
+        if amount
+        else "Its outputs are as they were."
+    )
+    rows = [
+        (key, *(" × ".join(map(str, s)) for s in own.values())) for key, own in narrowed.items()
+    ]
+    facts = [
+        ("weights", loaded.weights),
+        ("written to", output),
+        ("load it with", f"torch.export.load({str(output)!r}).module()"),
+    ]
+    blocks: list[Table | Items] = [
+        Table("", facts),
+        Table("What was narrowed", rows, ("weight", "before", "after")),
+    ]
+    data = {
+        "model": name,
+        "output": str(output),
+        "parameters": {"before": sizes[0], "after": sizes[1]},
+        "narrowed": narrowed,
+        "left_whole": job.left_whole,
+    }
+    return Document(f"Shrinking of {name}", verdict, blocks), data
+
+
+def _write_program(model: nn.Module, batch: list[Tensor], path: Path) -> None:
+    """Write a model as a graph and raw tensors, for any batch size, with nothing pickled."""
+    import torch
+
+    try:
+        any_batch = tuple({0: torch.export.Dim.AUTO} for _ in batch)
+        program = torch.export.export(model, tuple(batch), dynamic_shapes=any_batch)
+    except Exception as error:
+        raise DagnormError(
+            f"torch.export cannot write this model ({first_line(error)}). Call dagnorm.shrink in "
+            "Python, and keep the module that it returns."
+        ) from error
+    program.example_inputs = None
+    with replacing(path) as draft, draft.open("wb") as file:
+        torch.export.save(program, file)
+
+
 def _document(
     name: str, loaded: Loaded, result: Pruning, output: Path, x_range: tuple[float, float]
 ) -> Document:
-    masked = f"which leaves {result.sparsity:.1%} of the eligible ones masked"
+    masked = f"which leaves {result.sparsity:.1%} of the eligible ones at 0"
     verdict = f"{result.removed:,} weights were removed, {masked}"
     ranking = "within each layer" if result.allocation == "layers" else "by raw path mass"
     facts = [("weights", loaded.weights), ("ranked", ranking), ("written to", output)]
@@ -133,7 +217,7 @@ def _document(
     elif not result.bounded:
         verdict += ". No bound holds in half precision, so check the pruned model on data."
     else:
-        change = result.output_change.rounded_up()
+        change, (low, high) = result.output_change.rounded_up(), x_range
         verdict += f", and the outputs move by at most {change}."
         verdict += " That bound is vacuous, so check the pruned model on data." * result.vacuous
         facts += [
@@ -142,7 +226,7 @@ def _document(
             ("largest seen on random inputs", f"{result.output_seen:.4g}"),
         ]
         conditions.append(
-            f"The bounds hold for every input with entries in [{x_range[0]:g}, {x_range[1]:g}], in "
+            f"The bounds hold for every input with entries in [{low:.15g}, {high:.15g}], in "
             "eval mode and in exact arithmetic."
         )
     kept = [(n, f"{k:,}", f"{t:,}", f"{k / t:.1%}") for n, (k, t) in result.weights.items() if t]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import nn
@@ -30,13 +31,15 @@ class Maskable:
 
 def maskable(dag: Dag, model: nn.Module, exclude: Sequence[Spared]) -> dict[str, Maskable]:
     """Return the weights by name, or refuse if a mask on one would change other edges."""
-    owners: dict[int, list[tuple[nn.Module, str]]] = {}
+    owners: dict[Any, list[tuple[nn.Module, str]]] = {}
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             masked = name.endswith("_orig") and f"{name[:-5]}_mask" in module._buffers
-            owners.setdefault(id(parameter), []).append((module, name[:-5] if masked else name))
+            owners.setdefault(_memory(parameter), []).append(
+                (module, name[:-5] if masked else name)
+            )
 
-    spared = {id(parameter) for item in exclude for parameter in _selected(model, item)}
+    spared = {_memory(parameter) for item in exclude for parameter in _selected(model, item)}
     weights: dict[Constant, Maskable] = {}
     elsewhere: list[Constant] = []
     refused: dict[str, None] = {}
@@ -45,10 +48,10 @@ def maskable(dag: Dag, model: nn.Module, exclude: Sequence[Spared]) -> dict[str,
             elsewhere += node.op.constants
             continue
         use = node.op.weight
-        if all(id(c.function()) in spared for c in ancestry([use]) if c.name and c.trainable):
+        if all(_memory(c.function()) in spared for c in ancestry([use]) if c.name and c.trainable):
             continue
         leaf = _parameter_behind(use.origin)
-        own = owners.get(id(leaf.function())) if leaf else None
+        own = owners.get(_memory(leaf.function())) if leaf else None
         if not (leaf and own) or any(map(_is_reparametrised, own)):
             refused[f"{node.path or node.call} (computed from {', '.join(use.names)})"] = None
         elif dag.opened and any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m, _ in own):
@@ -67,6 +70,11 @@ def maskable(dag: Dag, model: nn.Module, exclude: Sequence[Spared]) -> dict[str,
             "remove_spectral_norm or a merge."
         )
     return {str(leaf.name).removesuffix("_orig"): weight for leaf, weight in weights.items()}
+
+
+def _memory(weight: torch.Tensor) -> tuple[Any, ...]:
+    """Return what two weights have in common if they are tied, even through their ``data``."""
+    return weight.data_ptr(), weight.shape, weight.stride()
 
 
 def _selected(model: nn.Module, item: Spared) -> list[nn.Parameter]:

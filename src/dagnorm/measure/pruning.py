@@ -7,12 +7,18 @@ from numbers import Integral, Real
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+import torch
+from torch import nn
 
 from dagnorm.arrays import Floats, Mask
 from dagnorm.errors import DagnormError, UnsupportedModelError
+from dagnorm.frontends import capture
+from dagnorm.frontends.torch.capturing import signature_of
+from dagnorm.graph.module import GraphModule
 from dagnorm.magnitude import Magnitude, upper_bound
 from dagnorm.measure.maskable import Spared
-from dagnorm.measure.subject import Subject, measurable
+from dagnorm.measure.subject import Measurable, Subject, measurable
+from dagnorm.measure.tensor_level import TensorLevel
 from dagnorm.measure.weights import Prunable, prunable
 from dagnorm.network.rule import Rule
 from dagnorm.ranges import Range
@@ -32,9 +38,9 @@ class Pruning:
     output_seen: float
     """The largest ``‖f(x)‖₁`` before pruning, over a few random corners of the range."""
     removed: int
-    """The weights masked by this call."""
+    """The weights that this call changed to 0."""
     weights: dict[str, tuple[int, int]]
-    """For each weight tensor, how many entries are still unmasked, and how many it has."""
+    """For each weight tensor, how many entries are not 0, and how many it has."""
     allocation: Allocation = "global"
     """The ranking that was used."""
     opened: ClassVar[bool] = False
@@ -42,7 +48,7 @@ class Pruning:
 
     @property
     def sparsity(self) -> float:
-        """The masked fraction of those weights, earlier masks included."""
+        """The fraction of those weights that is 0, whether by this call or before it."""
         kept, total = map(sum, zip(*self.weights.values(), strict=True))
         return 1 - kept / total
 
@@ -99,10 +105,10 @@ def prune(
 ) -> Pruning:
     """Mask the weights that matter least, in place and across all layers at once.
 
-    It removes the fraction ``amount`` of the weights not yet masked, or as many as keep the bound
-    on the output's change within ``tolerance``; given both, whichever is fewer. With several
-    ``rounds`` it scores again between steps. The bound holds for inputs in ``x_range``, by
-    default [−1, 1].
+    It removes the fraction ``amount`` of the weights that are not yet 0, or as many as keep the
+    bound on the output's change within ``tolerance``; given both, whichever is fewer. With several
+    ``rounds`` it scores again between steps. The bound holds for inputs in ``x_range``, by default
+    [−1, 1]. A model without a path norm, such as a transformer, is opened and gets no bound.
 
     ``allocation="layers"`` scores each weight against the rest of its layer. ``"global"`` ranks by
     raw path mass, which keeps the bound low and can wreck a deep model; a ``tolerance`` always
@@ -114,9 +120,12 @@ def prune(
     check_request(amount, tolerance, rounds)
     if allocation not in ("layers", "global"):
         raise DagnormError(f'{argument("allocation")} is "layers" or "global", not {allocation!r}.')
+    if isinstance(subject, nn.Module) and not isinstance(subject, GraphModule):
+        subject, example = capture(subject, example, unsupported="open"), None
     network = measurable(subject, example, x_range)
     if tolerance is not None:
         network.refuse_unbounded(f"Pruning by {argument('tolerance')} needs the output bound. That")
+        _check_example_in_range(network)
         allocation = "global"
     spared: Any = (
         [exclude] if isinstance(exclude, Spared) or not isinstance(exclude, Iterable) else exclude
@@ -127,7 +136,7 @@ def prune(
             "There is nothing to prune: no linear op has a trainable weight that is not excluded."
         )
     score = weights.layer_scores if allocation == "layers" else weights.scores
-    start = weights.unmasked()
+    start = weights.nonzero()
     kept = _remaining(weights, score, start, 1.0 if amount is None else amount, tolerance, rounds)
     done: dict[str, Any] = {
         "removed": int(start.sum() - kept.sum()),
@@ -141,6 +150,23 @@ def prune(
         result = Pruning(upper_bound(weights.change(kept)), bound, seen, **done)
     weights.apply(kept)
     return result
+
+
+def _check_example_in_range(level: Measurable) -> None:
+    """A tolerance that holds on the range only would be false for inputs like the example."""
+    if not isinstance(level, TensorLevel) or level.network.model is None:
+        return
+    for extent, (low, high) in zip(signature_of(level.network).extents, level.ranges, strict=True):
+        if extent is None:
+            continue
+        # The ends are rounded as the example was, so that a float32 0.1 lies within (0, 0.1).
+        ends = [torch.tensor(end).to(extent.dtype) for end in (low, high)]
+        if (extent[0] < ends[0]).any() or (extent[1] > ends[1]).any():
+            raise DagnormError(
+                f"The example has values from {extent.min():g} to {extent.max():g}, some of which "
+                f"lie outside the range on which the tolerance would hold, by default −1 to 1. "
+                f"Say where the inputs lie with {argument('x_range')}."
+            )
 
 
 def _remaining(

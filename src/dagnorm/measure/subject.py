@@ -93,6 +93,10 @@ class NeuronLevel:
 
     def summary(self) -> Summary:
         graph, counts = self.network, self.network.counts
+        edges = self.arrays.edges
+        relus = edges.kind == RELU
+        reached = symbol.masses(self.arrays, base=1, constant=0, at=edges.source[relus])
+        reaching = symbol.gains(self.arrays, base=1, at=edges.target[relus])
         return Summary(
             inputs=len(graph.inputs),
             outputs=len(graph.outputs),
@@ -100,6 +104,7 @@ class NeuronLevel:
             relu_depth=graph.depth,
             depth=graph.depth,
             nonlinear=counts.relu,
+            live=int(np.count_nonzero((reached * reaching).mantissas)),
             parameters=counts.param,
             edges=counts,
         )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,10 @@ from dagnorm.network.dag import Dag, refuse_opened, row_shape
 from dagnorm.network.ops import Input, Node
 from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule, refuse_half_precision
+from dagnorm.network.scaled_sum import ScaledSum
 from dagnorm.ranges import Range, read_range
+
+_MOST_VALUES = 2**27  # in a network whose live neurons are counted
 
 
 class TensorLevel:
@@ -119,6 +122,7 @@ class TensorLevel:
             relu_depth=paths.depth(query, maxima=False),
             depth=paths.depth(query, maxima=True),
             nonlinear=sum(node.size for node in dag.nodes if node.op.nonlinear),
+            live=_live_neurons(dag) if sum(n.size for n in dag.nodes) <= _MOST_VALUES else None,
             parameters=sum(math.prod(c.shape) for c in dag.program if c.trainable and c.name),
             opened=self.opened,
         )
@@ -142,6 +146,23 @@ class TensorLevel:
         if node in (inputs := self.dag.model_inputs):
             return "input" if len(inputs) == 1 else f"input {inputs.index(node)}"
         return node.path or node.call
+
+
+def _live_neurons(dag: Dag) -> int:
+    """Count the nonlinear neurons that have both mass from the inputs and gain to the outputs."""
+
+    def positive(bands: ScaledSum) -> Tensor:
+        return reduce(torch.logical_or, (band.values > 0 for band in bands))
+
+    query = MassQuery(dag, Rule("lipschitz"), plain=True)
+    nodes = {query.plan.sites[node]: node for node in dag.nodes if node.op.nonlinear}
+    with query.sweeping():
+        masses = query.sweep.masses(query.sources, keep=nodes)
+        return sum(
+            int((positive(masses[site]) & positive(gain)).expand(nodes[site].shape).sum())
+            for site, gain in query.sweep.gains(query.plan.end, Magnitude(1))
+            if site in nodes
+        )
 
 
 def _layers(dag: Dag) -> dict[Node, list[Node]]:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from dagnorm.frontends.torch.snapshot import Snapshot
 from dagnorm.graph import PARAM, symbol
 from dagnorm.graph.edges import Positions
 from dagnorm.magnitude import Magnitude
-from dagnorm.measure.allocation import Totals, layer_scores
+from dagnorm.measure import allocation, noise
 from dagnorm.measure.maskable import Spared, maskable
 from dagnorm.measure.results import Ends
 from dagnorm.measure.subject import MAX_LAYERS, Measurable, NeuronLevel
@@ -28,7 +28,7 @@ from dagnorm.network.constants import Constant
 from dagnorm.network.core import current_dag
 from dagnorm.network.dag import Dag
 from dagnorm.network.final import softmax_slope
-from dagnorm.network.ops import Convolution, Linear
+from dagnorm.network.ops import Convolution, Linear, Op
 from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule
 from dagnorm.wording import argument
@@ -40,7 +40,8 @@ class Prunable(ABC):
     sizes: dict[str, int]
 
     @abstractmethod
-    def unmasked(self) -> Mask: ...
+    def nonzero(self) -> Mask:
+        """Return which weights are left: neither masked nor 0 already."""
 
     @abstractmethod
     def outputs(self) -> list[Floats]:
@@ -52,7 +53,7 @@ class Prunable(ABC):
 
     @abstractmethod
     def layer_scores(self, kept: Mask) -> Floats:
-        """Return the `allocation.layer_scores` of all layers, under a mask."""
+        """Return the default ranking's scores, from 0 to 1 in each layer, under a mask."""
 
     @abstractmethod
     def change(self, kept: Mask) -> Magnitude:
@@ -107,18 +108,13 @@ class ModelWeights(Prunable):
         self.network, self.model, self.ranges = network, network.model, ranges
         self.dag, self.inputs = current_dag(network), inputs
         self.query = MassQuery(self.dag, Rule("output"), inputs=self.inputs)
+        self._batch_norm = noise.has_batch_norm(self.dag)
         self.weights = maskable(self.dag, network.model, exclude)
         self.sizes = {name: math.prod(w.shape) for name, w in self.weights.items()}
 
-    def unmasked(self) -> Mask:
-        parts = []
-        for name, weight in self.weights.items():
-            masks = [getattr(module, f"{own}_mask", None) for module, own in weight.owners]
-            if any(mask is None for mask in masks):
-                parts.append(np.ones(self.sizes[name], bool))
-            else:
-                parts.append(torch.stack(masks).any(0).flatten().cpu().numpy())  # type: ignore[arg-type]
-        return np.concatenate(parts)
+    def nonzero(self) -> Mask:
+        values = (self.query.values[weight.uses[0].origin] for weight in self.weights.values())
+        return np.concatenate([(value != 0).flatten().cpu().numpy() for value in values])
 
     def outputs(self) -> list[Floats]:
         with torch.no_grad():
@@ -144,10 +140,36 @@ class ModelWeights(Prunable):
         """A layer is one parameter, whose first two axes count the neurons at its two ends."""
         scores = self.scores(kept, q=2)
         sides = [partial(np.sum, axis=(axis, 2), keepdims=True) for axis in (0, 1)]
+        normalised = noise.resembles_data(self.dag)
+        power = allocation.BATCH_NORM_POWER if self._batch_norm else allocation.PLAIN_POWER
         for weight, part in zip(self.weights.values(), self.parts(scores).values(), strict=True):
             if len(part):
-                part[:] = layer_scores(part.reshape(*(*weight.shape, 1, 1)[:2], -1), sides)
+                shares = part.reshape(*(*weight.shape, 1, 1)[:2], -1)
+                own = torch.from_numpy(allocation.balanced(shares, sides, power)).view(weight.shape)
+                own = self._tuned_on_noise(own, weight.uses) if normalised else own
+                part[:] = allocation.lamp(own.flatten().numpy())
         return scores
+
+    @cached_property
+    def _moments(self) -> dict[Constant, tuple[Op, noise.Moments]]:
+        found: Any = noise.input_moments(self.dag, self.query.values, self.ranges)
+        return {op.weight: (op, moments) for op, moments in found.items()}
+
+    def _tuned_on_noise(self, scores: Tensor, uses: list[Constant]) -> Tensor:
+        """Adjust the scores of a parameter that one layer reads whole, by what that layer reads."""
+        use, *others = uses
+        if others or math.prod(use.shape) != scores.numel() or use not in self._moments:
+            return scores
+        op, (mean, variance, count) = self._moments[use]
+        shape = *use.shape[:2], -1
+        weight = self.query.values[use].detach().cpu().double().reshape(shape)
+        scores = use.push_forward(scores).reshape(shape)
+        if self._batch_norm:  # the variances stand in for the shares that power 0 left out
+            effects = weight.square() * noise.by_weight(op, variance)[..., None]
+            scores = allocation.by_variance(scores, effects, count)
+        shifts = weight * noise.by_weight(op, mean)[..., None]
+        scores = allocation.cancelling(scores.flatten(1), shifts.flatten(1))
+        return use.pull_back(scores.view(use.shape))
 
     def change(self, kept: Mask) -> Magnitude:
         return self.query.lost(self._masks(kept)) * softmax_slope(self.dag, 1)
@@ -206,7 +228,7 @@ class GraphWeights(Prunable):
         self.theta = self.arrays.edges.weight[self.trainable]
         self.sizes = {"weight": len(self.theta)}
 
-    def unmasked(self) -> Mask:
+    def nonzero(self) -> Mask:
         return self.theta != 0
 
     def outputs(self) -> list[Floats]:
@@ -226,7 +248,10 @@ class GraphWeights(Prunable):
         order = np.argsort(layers, kind="stable")
         for own in np.split(order, np.flatnonzero(np.diff(layers[order])) + 1):
             shares = 10 ** (scores[own] - scores[own].max(initial=-1e300))
-            scores[own] = layer_scores(shares, [_by_node(tails[own]), _by_node(heads[own])])
+            sides = [_by_node(tails[own]), _by_node(heads[own])]
+            scores[own] = allocation.lamp(
+                allocation.balanced(shares, sides, allocation.PLAIN_POWER)
+            )
         return scores
 
     def change(self, kept: Mask) -> Magnitude:
@@ -241,6 +266,6 @@ class GraphWeights(Prunable):
             mask_weight(self.level.module, "weight", kept)
 
 
-def _by_node(nodes: Positions) -> Totals:
+def _by_node(nodes: Positions) -> allocation.Totals:
     group = np.unique(nodes, return_inverse=True)[1]
     return lambda entries: np.bincount(group, entries).astype(float)[group]

@@ -67,6 +67,14 @@ def fresh_dag(network: Network) -> Dag:
     return cast(_Capture, network._current).dag
 
 
+def signature_of(network: Network) -> Signature:
+    """Return how the model of a captured network is called."""
+    current: Any = network._current
+    while not isinstance(current, _Capture):  # the logits' network wraps its model's
+        (current,) = current.args
+    return current.signature
+
+
 class _Capture:
     """Returns the model's DAG at each use of a network, and traces again if it has changed."""
 

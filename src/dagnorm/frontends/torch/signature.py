@@ -39,6 +39,7 @@ class Signature:
     keywords: tuple[str, ...]
     output: int | str | None
     rows: int  # in the example's batch, or 0 if it gives only shapes
+    extents: tuple[Tensor | None, ...]  # each entry's least and greatest value in that batch
 
     @classmethod
     def read(
@@ -59,10 +60,12 @@ class Signature:
         else:
             items = _sizes_as_shapes(items, keywords, model)
         inputs: list[tuple[Shape, Tensor | None, int]] = []
+        extents: list[Tensor | None] = []
 
         def slot(item: Any) -> Any:
             if _is_shape(item) or _is_batch(item) or model is None:
                 inputs.append((*_read_input(item), len(item) if _is_batch(item) else 0))
+                extents.append(_extent(item))
                 return _Slot(len(inputs) - 1)
             if not isinstance(item, Tensor | nn.Module) and reachable.holds_tensors(item):
                 raise DagnormError(
@@ -75,7 +78,7 @@ class Signature:
         if not inputs:
             raise _no_example(example)
         shapes, examples, rows = zip(*inputs, strict=True)
-        return cls(shapes, examples, arguments, keywords, output, max(rows))
+        return cls(shapes, examples, arguments, keywords, output, max(rows), tuple(extents))
 
     def name(self, index: int) -> str:
         """Return the keyword by which the model takes an input, if it has one to itself."""
@@ -202,6 +205,15 @@ def _read_input(item: Any) -> tuple[Shape, Tensor | None]:
             "Use a smaller one."
         )
     return shape, example
+
+
+def _extent(item: Any) -> Tensor | None:
+    if not _is_batch(item) or not len(item):
+        return None
+    rows = item.detach() if isinstance(item, Tensor) else torch.tensor(item.copy())
+    if rows.is_meta or not rows.is_floating_point():
+        return None
+    return torch.stack(rows.aminmax(dim=0)).cpu()
 
 
 def _two_rows(ids: Tensor) -> Tensor:

@@ -1,0 +1,100 @@
+"""What each linear layer reads when a network is fed noise, which stands in for data."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dagnorm.measure.results import Ends
+from dagnorm.network.batch_norms import shift_of
+from dagnorm.network.constants import Values, without_autocast
+from dagnorm.network.dag import Dag
+from dagnorm.network.ops import Convolution, Input, Linear, Node, Op
+
+_ENTRIES = 2**21  # in the largest tensor of the batch of noise, unless 4 rows hold more
+
+
+class Moments(NamedTuple):
+    """Of each channel that a layer reads."""
+
+    mean: Tensor
+    variance: Tensor
+    count: int  # the values behind each
+
+
+def has_batch_norm(dag: Dag) -> bool:
+    return any(constant.function is shift_of for constant in dag.program)
+
+
+def resembles_data(dag: Dag) -> bool:
+    """Whether normalisation brings noise close to real data. Without it, noise misleads."""
+    return has_batch_norm(dag) or any(place.kind == "normalisation" for place in dag.opened)
+
+
+def input_moments(dag: Dag, values: Values, ranges: Sequence[Ends]) -> dict[Op, Moments]:
+    """Return the moments of what each linear layer reads, where they are finite.
+
+    The inputs are uniform over their ranges, and the results of cuts are standard normal. Each
+    batch norm standardises the noise as it would real data, so the moments after it are close to
+    those seen in training. The noise is the same at every call.
+    """
+    rows = max(4, min(256, _ENTRIES // max(node.size for node in dag.nodes)))
+    random: Any = {"generator": torch.Generator().manual_seed(0), "dtype": torch.float64}
+    inputs = [
+        torch.tensor(low) + torch.tensor(high - low) * torch.rand(rows, *node.shape, **random)
+        for node, (low, high) in zip(dag.model_inputs, ranges, strict=True)
+    ]
+    inputs += [torch.randn(rows, *node.shape, **random) for node in dag.inputs[len(inputs) :]]
+    found = {}
+    for node, x in layer_inputs(dag, values, inputs, standardise=True):
+        channels = by_channel(node, x)
+        variance, mean = torch.var_mean(channels, 1, correction=0)
+        if variance.isfinite().all():
+            found[node.op] = Moments(mean, variance, channels.shape[1])
+    return found
+
+
+def layer_inputs(
+    dag: Dag, values: Values, inputs: Sequence[Tensor], *, standardise: bool = False
+) -> Iterator[tuple[Node, Tensor]]:
+    """Evaluate rows on the CPU, and yield each linear layer with what it reads."""
+    values = {c: v.cpu() if isinstance(v, Tensor) else v for c, v in values.items()}
+    known = dict(zip(dag.inputs, inputs, strict=True))
+    last_use = {source: node for node in dag.nodes for source in node.inputs}
+    for node in (node for node in dag.nodes if not isinstance(node.op, Input)):
+        operands = [known[source] for source in node.inputs]
+        if isinstance(node.op, Linear | Convolution):
+            yield node, operands[0]
+        with torch.no_grad(), without_autocast():
+            if standardise:
+                operands = _as_in_training(node, operands, values)
+            known[node] = node.op.compute(node, operands, values)
+        for source in node.inputs:
+            if last_use[source] is node:
+                known.pop(source, None)
+
+
+def by_channel(node: Node, x: Tensor) -> Tensor:
+    """Reshape rows that a layer reads to (channels, all values of that channel)."""
+    channels = x.movedim(-1 if isinstance(node.op, Linear) else 2, 0)
+    return channels.reshape(len(channels), -1)
+
+
+def by_weight(op: Any, entries: Tensor) -> Tensor:
+    """Give each (output, input) pair of a layer's weight the entry of the channel that it reads."""
+    groups = getattr(op, "groups", 1)
+    return entries.view(groups, -1).repeat_interleave(op.weight.shape[0] // groups, 0)
+
+
+def _as_in_training(node: Node, operands: list[Tensor], values: Values) -> list[Tensor]:
+    """Give the input of a batch norm the mean and variance that the batch norm has recorded."""
+    shift = getattr(node.op, "shift", None)
+    if shift is None or getattr(shift, "function", None) is not shift_of:
+        return operands
+    _, mean, scale = shift.args
+    mean, variance = (values[c].double().view(shift.shape) for c in (mean, scale.args[1]))
+    (x,) = operands
+    spread, centre = torch.std_mean(x, [0, 1, *range(3, x.ndim)], correction=0, keepdim=True)
+    varies = spread > 1e-12 * centre.abs()
+    return [torch.where(varies, (x - centre) * (variance.sqrt() / spread) + mean, x)]

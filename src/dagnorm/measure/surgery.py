@@ -1,0 +1,108 @@
+"""Copying a model without some of its channels."""
+
+import copy
+from collections.abc import Mapping
+from functools import reduce
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import prune as masking
+
+from dagnorm.arrays import Mask
+from dagnorm.errors import DagnormError, first_line
+from dagnorm.measure.channels import Channels
+from dagnorm.network.windows import Indices
+
+
+def copied(model: nn.Module) -> nn.Module:
+    """Return a deep copy, even if a hook has left a computed weight on a module."""
+    computed = [
+        value
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    ]
+    try:
+        return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed})
+    except Exception as error:
+        raise DagnormError(
+            f"The model cannot be copied ({first_line(error)}). Remove what copy.deepcopy fails on."
+        ) from error
+
+
+def without_masks(model: nn.Module) -> nn.Module:
+    """Return a copy in which each pruning mask has become plain zeros."""
+    model = copied(model)
+    for module in model.modules():
+        for hook in list(module._forward_pre_hooks.values()):
+            if isinstance(hook, masking.BasePruningMethod):
+                masking.remove(module, hook._tensor_name)
+    return model
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters and buffers under each of their names."""
+    named = model.named_parameters(remove_duplicate=False)
+    return dict([*named, *model.named_buffers(remove_duplicate=False)])
+
+
+@torch.no_grad()
+def shifted(model: nn.Module, shifts: Mapping[str, Tensor]) -> nn.Module:
+    """Return a copy with an amount added to some of its biases."""
+    tensors = tensors_of(model := copied(model))
+    for name, shift in shifts.items():
+        tensors[name].add_(shift.to(tensors[name]).view(tensors[name].shape))
+    return model
+
+
+@torch.no_grad()
+def silence(model: nn.Module, channels: Channels, kept: Mask) -> None:
+    """Set the weights into and out of the other channels to 0, in place."""
+    tensors = tensors_of(model)
+    for name, axes in channels.axes.items():
+        if axes and tensors[name].ndim > 1:
+            tensors[name].mul_(_entries(axes, kept, tensors[name]))
+
+
+@torch.no_grad()
+def narrow(model: nn.Module, channels: Channels, kept: Mask) -> None:
+    """Cut a model's tensors down to the kept channels, in place."""
+    tensors, smaller = tensors_of(model), {}
+    for name, axes in channels.axes.items():
+        if (shape := channels.kept_shape(name, kept)) != channels.shapes[name]:
+            old = tensors[name]
+            new = old[_entries(axes, kept, old)].view(shape)
+            is_parameter = isinstance(old, nn.Parameter)
+            smaller[old] = nn.Parameter(new, old.requires_grad) if is_parameter else new
+    for module in model.modules():
+        before = getattr(module, "weight", None)
+        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            if tensor in smaller:
+                setattr(module, name, smaller[tensor])
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is not None:
+            module.num_features = len(module.running_mean)
+        elif isinstance(before, Tensor) and before in smaller:
+            _record_sizes(module, before.shape, smaller[before].shape)
+
+
+def _entries(axes: dict[int, Indices], kept: Mask, tensor: Tensor) -> Tensor:
+    """Return which entries of a tensor belong to kept channels alone."""
+    masks = (torch.from_numpy(kept[labels]) for labels in axes.values())
+    return reduce(torch.logical_and, masks).to(tensor.device).expand(tensor.shape)
+
+
+def _record_sizes(module: nn.Module, old: torch.Size, new: torch.Size) -> None:
+    """Update the attributes that state a layer's sizes."""
+    sizes = {}
+    if isinstance(module, nn.Linear):
+        sizes = {"out_features": new[0], "in_features": new[1]}
+    elif isinstance(module, nn.PReLU):
+        sizes = {"num_parameters": new[0]}
+    elif isinstance(module, nn.modules.conv._ConvNd):
+        depthwise = module.groups == module.in_channels > 1
+        groups = module.groups * new[0] // old[0] if depthwise else module.groups
+        ends = ("in_channels", "out_channels")[:: 1 if module.transposed else -1]
+        sizes = {"groups": groups, ends[0]: new[0], ends[1]: new[1] * groups}
+    elif hasattr(module, "nf"):  # the linear layer of GPT-2 in transformers
+        sizes = {"nx": new[0], "nf": new[1]}
+    vars(module).update(sizes)
