@@ -1,17 +1,12 @@
-"""What other tools do better: CROWN's certified accuracy, and Torch-Pruning's smaller models."""
+"""Certified accuracy beside CROWN's."""
 
 import contextlib
-import copy
 import io
 import runpy
-import timeit
 from pathlib import Path
 
-import timm
 import torch
-import torch_pruning
 from harness import markdown, print_header
-from pruning import photo_crops
 
 import dagnorm as dn
 
@@ -41,31 +36,3 @@ def against_crown():
         crown = ((crown_margins(model, X, y, epsilon) > 0).sum(1) == 9).numpy()
         shares = right, ours, crown, example["survives_attack"](model)
         print(markdown(name, *(f"{marks.mean():.1%}" for marks in shares)), flush=True)
-
-
-def against_channel_pruning():
-    dense, X = timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), photo_crops()
-    masked, narrow = copy.deepcopy(dense), copy.deepcopy(dense)
-    torch_pruning.pruner.BasePruner(
-        narrow,
-        X[:1],
-        torch_pruning.importance.GroupMagnitudeImportance(),
-        pruning_ratio=0.17,
-        ignored_layers=[narrow.fc],
-    ).step()
-    sizes = [sum(p.numel() for p in model.parameters()) for model in (dense, narrow)]
-    removed = 1 - sizes[1] / sizes[0]
-    dn.prune(masked, X[:1], amount=removed)
-
-    @torch.no_grad()
-    def seconds(model):
-        return min(timeit.repeat(lambda: model(X[:8]), number=1, repeat=7))
-
-    print_header("ResNet-18", "Weights removed", "KL divergence", "Time, over the dense model's")
-    for name, model in ("dagnorm", masked), ("Torch-Pruning", narrow):
-        with torch.no_grad():
-            before, after = dense(X).log_softmax(1), model(X).log_softmax(1)
-        kl = (before.exp() * (before - after)).sum(1).mean()
-        print(
-            markdown(name, f"{removed:.0%}", f"{kl:.2g}", f"{seconds(model) / seconds(dense):.2f}")
-        )

@@ -10,6 +10,7 @@ import lipschitz
 import networks
 import pruning
 import rivals
+import shrinking
 import tables
 from harness import print_header
 
@@ -33,7 +34,8 @@ PARTS = {
         certificates.intervals,
         certificates.streaming,
     ],
-    "pruning": [pruning.pretrained, pruning.against_magnitude, rivals.against_channel_pruning],
+    "pruning": [pruning.pretrained, pruning.small_mlps],
+    "shrinking": [shrinking.against_torch_pruning, shrinking.by_half, shrinking.recipe],
     "lipschitz": [lipschitz.tightness, rivals.against_crown, lipschitz.cost],
 }
 

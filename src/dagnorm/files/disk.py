@@ -22,6 +22,7 @@ _SUFFIXES = {
     "table": ".csv .tsv .parquet .txt",
     "edge list": ".csv .txt",
     "ONNX model": ".onnx",
+    "exported program": ".pt2",
     "checkpoint": ".safetensors .pt .pth .bin .ckpt .tar",
 }
 _OTHER_SUFFIXES = (
