@@ -1,4 +1,4 @@
-"""Train a classifier of digits with the penalty, prune and shrink it, and certify it on a hold-out."""
+"""Train a classifier of digits with the penalty, prune it, shrink it and certify it."""
 
 import torch
 from sklearn.datasets import load_digits
