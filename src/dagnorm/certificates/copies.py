@@ -184,12 +184,12 @@ def _holds_copies(cells: Hashes, counts: Counts, rate: float) -> bool:
     so each row that has one stands for ``1/rate`` such rows.
     """
     surplus, tolerated = counts - 1, _TOLERATED_SHARE * counts.sum()
-    blank = (cells[:, 1:] == 0) | (cells[:, 1:] == np.float64("nan").view(np.uint64))
-    surplus[blank.all(axis=1)] = 0  # Rows of zeros and gaps may well recur: a sensor at rest.
     if surplus.sum() <= tolerated or len(counts) < _FEWEST_CONTINUOUS:
         return False
     if times_copied(counts) > 1:
         return True
+    blank = (cells[:, 1:] == 0) | (cells[:, 1:] == np.float64("nan").view(np.uint64))
+    surplus[blank.all(axis=1)] = 0  # Rows of zeros and gaps may well recur: a sensor at rest.
     near = _has_near_copy(cells, counts, rate)
     explained = surplus[near].sum()
     if explained >= 20 and explained / near.sum() > 1.5 * surplus.mean():
