@@ -180,11 +180,17 @@ def cost() -> None:
 
 
 def table_model() -> None:
-    X, y = make_friedman1(4000, 5, noise=0.3, random_state=0)
-    print_header("Friedman-1, five columns", "ReLUs", "Gap after 0 s", "After 1 s", "After 10 s")
-    for architecture in "two_layer", "densenet":
-        model = dn.PathNormRegressor(architecture, random_state=0).fit(X, y)
+    rng = np.random.default_rng(0)
+    a, b, c, d, e = (X := rng.uniform(-1, 1, (6000, 5))).T
+    waves = np.sin(3 * a * b) + np.cos(2 * (c + d)) * e - (X**2).sum(1) / 2
+    tables = {
+        "Friedman-1": make_friedman1(4000, 5, noise=0.3, random_state=0),
+        "Waves on a dome": (X, waves + rng.normal(0, 0.02, len(X))),
+    }
+    print_header("Five columns", "ReLUs", "Gap after 0 s", "After 1 s", "After 10 s")
+    for name, table in tables.items():
+        model = dn.PathNormRegressor(random_state=0).fit(*table)
         found = [model.output_range(seconds=seconds) for seconds in (0, 1, 10)]
         span = found[-1].seen_high - found[-1].seen_low
         gaps = (np.max([it.high - it.seen_high, it.seen_low - it.low] / span) for it in found)
-        print(markdown(architecture, str(model.n_relus_), *(f"{gap:.2%}" for gap in gaps)))
+        print(markdown(name, str(model.n_relus_), *(f"{gap:.2%}" for gap in gaps)), flush=True)

@@ -12,6 +12,7 @@ import torch
 from box_cases import STEPS, mlp
 from graph_cases import Case
 from network_cases import Forward, lifted, linear, random_model, scrambled
+from numpy.random import default_rng
 from pytest import approx
 from scipy.optimize import Bounds, LinearConstraint, milp
 from torch import nn
@@ -19,6 +20,9 @@ from torch import nn
 import dagnorm as dn
 from dagnorm.boxes import curves, from_dag, maps, search
 from dagnorm.boxes.from_graph import graph_program
+from dagnorm.boxes.regions import Boxes
+from dagnorm.boxes.sweep import Sweep
+from dagnorm.network.core import current_dag
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model ends in a softmax")
 
@@ -82,6 +86,19 @@ def test_every_op_stays_in_its_range(seed):
     model = scrambled(nn.Sequential(*layers, lifted(second), nn.AvgPool1d(6)), seed).double().eval()
     assert_sound(model, (4, 6), 0.1, seconds=0.05 * (seed % 3 == 0))
     assert gap(assert_sound(model, (4, 6), 1e-4)) < 1.1
+
+
+@pytest.mark.parametrize("seed", range(len(STEPS)))
+def test_forward_forms_hold_at_every_step_and_beat_intervals(seed):
+    layers = nn.Linear(6, 6), lifted(STEPS[seed]), nn.Linear(6, 6), nn.ReLU(), nn.Linear(6, 6)
+    model = scrambled(nn.Sequential(nn.Linear(6, 6), *layers, nn.Tanh()), seed).double()
+    program, rng = from_dag.dag_program(current_dag(dn.capture(model, (4, 6)))), default_rng(seed)
+    box = Boxes(low := rng.normal(size=(1, 24)), low + 0.05)
+    forms, intervals = (Sweep(program, box, {}, forward=way).ends for way in (True, False))
+    for step, known in program.values(low + 0.05 * rng.random((200, 24)).round()):
+        assert ((forms[step][0] <= known[step]) & (known[step] <= forms[step][1])).all()
+    widths = [np.ptp(ends[program.steps[-2]], axis=0).sum() for ends in (forms, intervals)]
+    assert widths[0] < 0.8 * widths[1]
 
 
 @pytest.mark.parametrize("seed", range(10))

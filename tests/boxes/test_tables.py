@@ -8,6 +8,9 @@ import pytest
 from pytest import approx
 
 import dagnorm as dn
+from dagnorm.boxes.maps import Matrix
+from dagnorm.estimators.column_boxes import ColumnBoxes
+from dagnorm.estimators.output_range import _seen
 
 FIXTURES = Path(__file__).parents[1] / "estimators" / "fixtures"
 QUICK = {"lam": 1e-4, "width": 8, "steps": 150, "holdout": 0, "n_jobs": 1, "random_state": 0}
@@ -84,6 +87,19 @@ def test_one_row_gives_its_own_prediction(fitted, name):
     for row in X[X.km.isna()][:1], X[X.sold.dt.hour == 0][:1]:
         found = fitted[name].output_range(row.iloc[0].to_dict())
         assert (found.low, found.high) == (approx(predictions(fitted[name], row)[0], abs=1e-6),) * 2
+
+
+def test_a_form_encloses_a_map_of_the_features(fitted):
+    encoding, rng = fitted["number"]._model.encoding, np.random.default_rng(0)
+    whole = ColumnBoxes.of(encoding, [_seen(column) for column in encoding.columns])
+    boxes, layer = whole, Matrix(rng.normal(size=(7, encoding.size)))
+    for axis in 0, 1, 2, 3, 3:
+        boxes = boxes.halves(np.full(len(boxes.low), axis))
+    form, shares = boxes.image(layer), rng.random((50, 1, 5))
+    shares[:, :, 1:3] = shares[:, :, 1:3].round()  # a missing value or a category is an end
+    values = layer.forward(boxes.inputs(boxes.low + shares * (boxes.high - boxes.low)))
+    line = form[:, 0] + np.einsum("pbc,bcn->pbn", 2 * shares - 1 + 0 * boxes.low, form[:, 1:-1])
+    assert (np.abs(values - line) <= form[:, -1] + 1e-4).all()  # dates round to seconds
 
 
 def test_splitting_finds_the_best_age_and_category(fitted):

@@ -32,8 +32,8 @@ class Program:
             calls += len(step.sources)
             self.costs[step], self._calls[step] = cost, calls
         self.widest = max(step.size * getattr(step, "taps", 1) for step in self.steps)
-        entries = sum(step.size for step in self.steps)
-        self.batch = max(1, min(2**14 // self.widest, 2**20 // entries, 256))
+        self.entries = sum(step.size for step in self.steps)
+        self.batch = max(1, min(2**14 // self.widest, 2**20 // self.entries, 256))
         """How many regions to sweep at once."""
         self.own_rounding = (self.widest + 4 * len(self.steps) + 16) * 2.0**-52
         """Bounds the error of the sweep's own sums, as a share of their terms' absolute sum."""

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from dagnorm.arrays import Floats
-from dagnorm.boxes.maps import Indices, dot
+from dagnorm.boxes.maps import Indices, Map, dot
 
 
 @dataclass
@@ -50,6 +50,16 @@ class Boxes:
     def maximiser(self, c: Floats) -> Floats:
         """Return points where ``c · inputs`` is largest."""
         return np.where(c > 0, self.high[:, None], self.low[:, None])
+
+    def image(self, map: Map) -> Floats:
+        """Enclose ``map · inputs`` by a *form*, which is linear in the coordinates.
+
+        A form is shaped (regions, coordinates + 2, size). Its rows are the value at the centre, the
+        change from there to the end of each coordinate, and the most that those leave out.
+        """
+        changes = self.radius[:, :, None] * np.eye(self.low.shape[1])
+        centre = self.centre[:, None]
+        return map.forward(np.concatenate([centre, changes, 0 * centre], 1))
 
     def by_coordinate(self, looseness: Floats, c: Floats) -> Floats:
         """Charge the coordinates with the looseness that each input causes in the bound c."""

@@ -20,8 +20,9 @@ from dagnorm.wording import argument
 
 _TOLERANCE = 1e-6  # an end is settled when its gap is this share of the range that was seen
 _MOST_STORED = 2**22  # numbers, for the boxes that wait to be split
-_TUNING = 12  # steps on the lower lines, where there is time
-_FEW_COORDINATES = 12  # up to here, splitting gains more than tuning
+_TUNING, _QUICK_TUNING = 12, 2  # steps on the lower lines, for a tight and a quick bound
+_FEW_COORDINATES = 12  # up to here, many quick bounds gain more than a few tight ones
+_WIDEST_FORM = 64  # coordinates, with those that do not vary
 _QUICK = 10**7  # a pass of fewer multiplications needs no progress bar
 
 
@@ -83,6 +84,10 @@ class Search:
         self.outputs, self.deadline = last.size, started + seconds
         sought = np.arange(self.allowances[last])  # other outputs keep their intervals
         self.sought = np.concatenate([sought, sought + last.size])
+        fit = _MOST_STORED // ((box.low.size + 2) * program.entries)  # boxes, with their forms
+        varying = (box.low < box.high).sum()
+        self._few = varying <= _FEW_COORDINATES and box.low.size <= _WIDEST_FORM and fit > 1
+        self._batch = max(1, (min(4 * program.batch, fit) if self._few else program.batch) // 2)
         self.seen = np.full(2 * last.size, -np.inf)
         self._points, self._which = box.centre, np.zeros(2 * last.size, np.intp)
 
@@ -107,7 +112,9 @@ class Search:
         self, boxes: Boxes, ends: Indices, tuning: int, advance: Any = None
     ) -> tuple[Sweep, Floats, Floats]:
         """Return a bound for each box and end, and its part for rounding. Try promising points."""
-        sweep = Sweep(self.program, boxes, self.allowances, tuning, advance)
+        quick = self._few and boxes is not self.box
+        allowances = {} if quick else self.allowances
+        sweep = Sweep(self.program, boxes, allowances, tuning, advance, forward=quick)
         low, high = sweep.ends[self.program.steps[-1]]
         bounds = np.fmin(np.concatenate([high, -low], axis=1), np.inf)
         rounding, points = np.zeros_like(bounds), [boxes.centre]
@@ -160,10 +167,10 @@ class Search:
         box, clock, random = self.box, time.monotonic(), np.random.default_rng(0)
         if clock + one_box > self.deadline:
             return
-        tuning = int(min(_TUNING, (self.deadline - clock) / (12 * one_box)))
+        most_tuning = _QUICK_TUNING if self._few else _TUNING
+        tuning = int(min(most_tuning, (self.deadline - clock) / (12 * one_box)))
         whole = _Open(box.low, box.high, self.proved[None], self.proved[None], np.zeros(1, np.intp))
         waiting, settled = self._opened(box, self.sought, tuning, whole), self.seen
-        tuning = tuning if np.count_nonzero(box.radius) > _FEW_COORDINATES else 0
         most = max(4, _MOST_STORED // sum(part.size for part in waiting))
         each = (time.monotonic() - clock) * 2  # the seconds for one split, as last measured
         while True:
@@ -173,11 +180,12 @@ class Search:
             settled = np.vstack([settled, waiting.bounds[order[count:]]]).max(0)
             waiting, ends = waiting.select(order[:count]), self.sought[gaps.max(0) > _TOLERANCE]
             advance(time.monotonic() - clock)
-            clock, batch = time.monotonic(), max(1, self.program.batch // 2)
+            clock, batch = time.monotonic(), self._batch
             affordable = min(self.deadline - clock, max(1, each)) / each
             if (count := int(min(count, max(batch, count // 8), affordable))) < 1:
                 break
-            self._probe(ends, min(batch, count), random)
+            if not self._few:
+                self._probe(ends, min(batch, count), random)
             found = [waiting.select(slice(count, None))]
             for start in range(0, count, batch):
                 rows = np.arange(start, min(start + batch, count))

@@ -13,7 +13,7 @@ from dagnorm.arrays import Floats
 from dagnorm.boxes.maps import dot
 from dagnorm.boxes.program import Program, summed
 from dagnorm.boxes.regions import Boxes
-from dagnorm.boxes.steps import TINY, Lines, Nonlinear, Step, Sum
+from dagnorm.boxes.steps import TINY, Lines, Nonlinear, Pool, Step, Sum
 
 _ENTRIES_AT_ONCE = 2**16  # in the coefficients of one step, so that they stay in the cache
 _FIRST_MOVE, _MOVE_DECAY = 0.5, 0.75  # of the lower slopes, as they are tuned
@@ -37,6 +37,9 @@ class Bound(NamedTuple):
 class Sweep:
     """Bounds on every step. ``allowances`` says how many entries of each may get a backward pass.
 
+    With ``forward``, each step also gets a linear form in the coordinates (see `Boxes.image`).
+    Where those are few, that is nearly as tight as backward passes, and far cheaper.
+
     The output is left with intervals, for its caller to improve by `upper`.
     """
 
@@ -47,15 +50,20 @@ class Sweep:
         allowances: Mapping[Step, int],
         tuning: int = 0,
         advance: Callable[[float], None] | None = None,
+        *,
+        forward: bool = False,
     ) -> None:
         self.program, self.regions, self.count = program, regions, len(regions.low)
         self.ends: dict[Step, tuple[Floats, Floats]] = {}
         self._slack: dict[Step, Floats] = {}
         self._lines: dict[Step, Lines] = {}
+        self._forms: dict[Step, Floats] = {}
         first, last = program.steps[0], program.steps[-1]
         for step in program.steps:
             if isinstance(step, Sum):
                 self._bound_sum(step)
+                if forward and step is not last:
+                    self._carry_form(step)
                 exact = regions.fills_ends and step.sources == (first,)
                 if step in allowances and not exact and step is not last:
                     self._refine(step, allowances[step], tuning)
@@ -132,6 +140,40 @@ class Sweep:
         if limits := getattr(step, "limits", None):
             least, most = np.fmax(least, limits[0]), np.fmin(most, limits[1])
         self.ends[step], self._slack[step] = (least, most), slack
+
+    def _carry_form(self, step: Sum) -> None:
+        """Find a sum's form from those of its sources, and narrow its bounds by it."""
+        form = np.zeros((self.count, self.regions.low.shape[1] + 2, step.size))
+        form[:, 0], form[:, -1] = step.shift, self._slack[step]
+        for source, map in step.parts:
+            if source is self.program.steps[0]:
+                form += self.regions.image(map)
+                error = self._slack[source]
+            else:
+                own = self._form(source)
+                form[:, :-1] += map.forward(own[:, :-1])
+                error = own[:, -1] + self.program.own_rounding * np.abs(own).sum(1)
+            form[:, -1] += map.absolute.forward(error)
+        (low, high), radius = self.ends[step], np.abs(form[:, 1:]).sum(1)
+        self.ends[step] = (
+            np.maximum(low, form[:, 0] - radius),
+            np.minimum(high, form[:, 0] + radius),
+        )
+        self._forms[step] = form
+
+    def _form(self, step: Step) -> Floats:
+        """An activation lies between two lines of the upper one's slope. Others keep intervals."""
+        if step not in self._forms:
+            (source,), (low, high), lines = step.sources, self.ends[step], self._lines[step]
+            if isinstance(step, Pool) or not source.sources:
+                form = np.zeros((self.count, self.regions.low.shape[1] + 2, step.size))
+                form[:, 0], form[:, -1] = (low + high) / 2, (high - low) / 2
+            else:
+                form = self._form(source) * lines.high_slope
+                form[:, 0] += lines.intercept
+                form[:, -1] = np.abs(form[:, -1]) + lines.intercept_gap + self._slack[step]
+            self._forms[step] = form
+        return self._forms[step]
 
     def _refine(self, step: Sum, allowance: int, tuning: int) -> None:
         """Replace the intervals that matter most by the bounds of backward passes."""

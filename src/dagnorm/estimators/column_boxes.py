@@ -9,16 +9,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from dagnorm.arrays import Floats, Mask
+from dagnorm.boxes.maps import Map
 from dagnorm.boxes.regions import Boxes
 from dagnorm.features.columns import YEAR, Date, Numeric, phase
 from dagnorm.features.encoding import Encoding
 
 _MISSING = 2.0  # the coordinate of a missing value, in a range whose own run from 0 to 1
+_MOST_REMEMBERED = 2**23  # numbers
 _PERIODS = {"weekday": 7, "season": YEAR, "hour": 1}
 
 
@@ -48,9 +50,8 @@ class Span:
         inner = low + at * (high / 2 - low / 2) * 2
         if self.is_date:  # whole seconds, which survive being written as dates
             inner = (inner * 86_400).round() / 86_400
-        return np.select(
-            [at <= 0, at < 1, at < _MISSING], [low, inner.clip(low, high), high], np.nan
-        )
+        inner = np.where(at > 0, np.where(at < 1, inner.clip(low, high), high), low)
+        return np.where(at < _MISSING, inner, np.nan)
 
     def coordinate(self, values: Floats) -> Floats:
         if self.is_list:
@@ -74,6 +75,7 @@ class ColumnBoxes(Boxes):
     encoding: Encoding
     spans: Sequence[Span]
     pieces: Sequence[_Piece]
+    images: dict[tuple[Any, ...], Floats]  # shared by all the boxes of a search
 
     fills_ends = False
 
@@ -92,7 +94,7 @@ class ColumnBoxes(Boxes):
                     _Piece(j, slice(start, start := start + part.size), period, knots, at_knots)
                 )
         high = np.array([[span.last for span in spans]], float)
-        return cls(0 * high, high, encoding, spans, pieces)
+        return cls(0 * high, high, encoding, spans, pieces, {})
 
     def __post_init__(self) -> None:
         self.low = np.where(self._lists | (self.low > 1), np.ceil(self.low), self.low)
@@ -109,6 +111,9 @@ class ColumnBoxes(Boxes):
     def input_ends(self) -> tuple[Floats, Floats]:
         low, high = self._at_ends.min(1), self._at_ends.max(1)
         for piece, inside in zip(self.pieces, self._inside, strict=True):
+            span = self.spans[piece.column]
+            if not (piece.period or span.is_list or span.missing):
+                continue  # each feature rises with the value
             at_knots, own = np.where(inside[:, :, None], piece.at_knots, np.nan), piece.features
             low[:, own] = np.fmin(low[:, own], np.fmin.reduce(at_knots, 1))
             high[:, own] = np.fmax(high[:, own], np.fmax.reduce(at_knots, 1))
@@ -135,6 +140,34 @@ class ColumnBoxes(Boxes):
                     [best == 0, best == 1], [ends[..., 0], ends[..., 1]], knot
                 )
         return points
+
+    def image(self, map: Map) -> Floats:
+        """Boxes share their columns' intervals, so each interval's part is worked out once."""
+        form = np.zeros((len(self.low), len(self.spans) + 2, map.size))
+        if len(self.images) * 3 * map.size > _MOST_REMEMBERED:
+            self.images.clear()
+        for at, piece in enumerate(self.pieces):
+            j = piece.column
+            for box, ends in enumerate(zip(self.low[:, j], self.high[:, j], strict=True)):
+                if (key := (map, at, *ends)) not in self.images:
+                    self.images[key] = self._piece_image(map, at, box)
+                form[box, [0, j + 1, -1]] += self.images[key]
+        return form
+
+    def _piece_image(self, map: Map, at: int, box: int) -> Floats:
+        """Return the middle, the slope and the error of the chord between a box's two ends."""
+        piece, inside = self.pieces[at], self._inside[at][box]
+        features = np.zeros((2 + inside.sum(), self.encoding.size))
+        features[:2, piece.features] = self._at_ends[box, :, piece.features]
+        features[2:, piece.features] = piece.at_knots[inside]
+        values, span = map.forward(features), self.spans[piece.column]
+        low, high = span.value(self._ends[box, :, piece.column]) / 2
+        slope, places = np.zeros(map.size), np.zeros(len(values))
+        if low < high and not (piece.period or span.is_list):
+            shares = np.nan_to_num((piece.knots[inside] / 2 - low) / (high - low))
+            slope, places = (values[1] - values[0]) / 2, 2 * np.append([0, 1], shares) - 1
+        rest = values - places[:, None] * slope
+        return np.array([(rest.max(0) + rest.min(0)) / 2, slope, np.ptp(rest, axis=0) / 2])
 
     def by_coordinate(self, looseness: Floats, c: Floats) -> Floats:
         """A date's cycles are maximised apart from its trend, which loosens the bound too."""
