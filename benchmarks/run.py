@@ -9,7 +9,7 @@ import graphs
 import lipschitz
 import networks
 import pruning
-import rivals
+import ranges
 import shrinking
 import tables
 from harness import print_header
@@ -36,7 +36,8 @@ PARTS = {
     ],
     "pruning": [pruning.pretrained, pruning.small_mlps],
     "shrinking": [shrinking.against_torch_pruning, shrinking.by_half, shrinking.recipe],
-    "lipschitz": [lipschitz.tightness, rivals.against_crown, lipschitz.cost],
+    "lipschitz": [lipschitz.tightness, lipschitz.cost],
+    "ranges": [ranges.certified_accuracy, ranges.cost, ranges.table_model],
 }
 
 if __name__ == "__main__":
