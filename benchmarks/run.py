@@ -7,6 +7,7 @@ import certificates
 import estimator
 import graphs
 import lipschitz
+import losses
 import networks
 import pruning
 import ranges
@@ -27,6 +28,7 @@ PARTS = {
     "more-tables": [estimator.more_tables],
     "architectures": [estimator.architectures],
     "importances": [estimator.importances],
+    "losses": [losses.against_the_same_loss],
     "certificates": [
         certificates.on_a_holdout,
         certificates.without_a_holdout,
