@@ -28,20 +28,19 @@ def names_in(cells: Sequence[str]) -> list[str]:
 
 
 def find_header(head: Sequence[NumberedRow], expected: Iterable[str]) -> tuple[int, int]:
-    """Return the first row with the most ``expected`` names that is no title, and how many."""
+    """Return the header's position, and how many of the ``expected`` names it has.
+
+    It is the first row with the most of those names that is about as full as the others, as a
+    title is not.
+    """
     wanted = set(map(fold, expected))
     filled = [sum(map(bool, map(str.strip, cells))) for _, cells in head]
     usual = median_low(list(filter(None, filled)) or [0])
-    scores = [
-        (
-            len(
-                wanted & set(map(str.strip, fold("\0".join(cells)).removeprefix("# ").split("\0")))
-            ),
-            2 * size > usual,
-            size > 0 and not is_remark(cells),
-        )
-        for (_, cells), size in zip(head, filled, strict=True)
-    ]
+    scores = []
+    for (_, cells), size in zip(head, filled, strict=True):
+        names = fold("\0".join(cells)).removeprefix("# ").split("\0")  # one call for a wide row
+        is_full, is_text = 2 * size > usual, size > 0 and not is_remark(cells)
+        scores.append((len(wanted & set(map(str.strip, names))), is_full, is_text))
     best = max(range(len(head)), key=scores.__getitem__)
     return best, scores[best][0]
 
@@ -52,7 +51,7 @@ def fitness(
     """Score one separator for a file. The highest score wins.
 
     First come the expected names that it yields, then the share of rows that are as long as the
-    header, and then the cells that are whole numbers, less those with another separator in them.
+    header, and then the cells that are one number each, less those with another separator in them.
     """
     at, matches = find_header(head, expected)
     width = len(head[at][1]) + (unnamed := has_row_names(head[at:]))
