@@ -69,6 +69,7 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
         certificate_: The `Certificate` from the hold-out or `calibrate`. Without either it is on
             the training rows, and only indicative unless ``select="certificate"`` or all ranges
             and categories were declared.
+        schema_: How each column was read. `read_table` takes it, to read new rows alike.
         categories_: The categories that are known, by column. None stands for a missing one.
         target_name_: The name of the labels, if they came as a named Series. Else None.
         code_: Under ``select="certificate"``, the bits that decode to the network. Else None.
