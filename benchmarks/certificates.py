@@ -25,7 +25,7 @@ RARE = (
     ("modeldata", "lending_club", "Class"),
     ("modeldata", "mlc_churn", "churn"),
 )
-SPLITS = 100
+SPLITS = 30
 
 
 @cache
