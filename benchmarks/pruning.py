@@ -168,7 +168,7 @@ def pretrained():
     for name, load in CASES.items():
         dense, example, score = load(name)
         print(markdown(name, "0%", *[f"{score(dense):.3g}"] * len(METHODS)))
-        for amount in (0.1, 0.3, 0.5) if load is resnet else (0.3, 0.5):
+        for amount in (0.1, 0.3) if load is resnet else (0.3, 0.5):
             scores = (score(pruned(dense, m, example, amount)) for m in METHODS.values())
             print(markdown(name, f"{amount:.0%}", *(f"{s:.3g}" for s in scores)), flush=True)
 

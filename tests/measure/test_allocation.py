@@ -112,3 +112,20 @@ def test_a_pretrained_resnet_moves_less_than_under_magnitude_pruning():
         before, *after = (model(X).log_softmax(1) for model in (dense, ours, theirs))
     moved = [(before.exp() * (before - logs)).sum() for logs in after]
     assert moved[0] < moved[1] / 2
+
+
+def test_with_batch_norm_the_weights_that_go_leave_each_mean_nearly_as_it_was():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.BatchNorm1d(300), nn.ReLU(), nn.Linear(300, 40)).eval()
+    weight = model[2].weight.detach().clone()
+    (mask,) = kept(model, (300,), amount=0.5)
+    by_size = weight * (weight.abs() < weight.abs().median())
+    assert (weight * (1 - mask)).sum(1).norm() < by_size.sum(1).norm() / 2
+
+
+def test_with_batch_norm_an_input_that_varies_little_loses_more_weights():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.BatchNorm1d(40), nn.ReLU(), nn.Linear(40, 200)).eval()
+    model[0].bias.data[:10] = -1.5  # these ReLUs are mostly off, though their mass is larger
+    (mask,) = kept(model, (40,), amount=0.5)
+    assert mask[:, :10].mean() < mask[:, 10:].mean() - 0.05

@@ -16,9 +16,7 @@ from dagnorm.arrays import Floats
 Totals = Callable[[Floats], Floats]
 """From a number for each weight of a layer, the sum over all weights of the same neuron."""
 
-# At power 1 the shares stay as they are, and at 0 all neurons that matter count alike. Around batch
-# norm terms cancel, so that a share says little about a neuron.
-PLAIN_POWER, BATCH_NORM_POWER = 1 / 3, 0.0
+_POWER = 1 / 3  # at 1 the shares stay as they are, and at 0 a useless neuron counts like any other
 _PASSES = 3
 _NEGLIGIBLE = 0.1  # a neuron with less than this part of a typical share keeps its low scores
 _VARIANCE_POWER = 0.4
@@ -27,18 +25,19 @@ _MOST_CHANGE = 2  # the factor by which `cancelling` may move a score
 _TINY = 1e-290
 
 
-def balanced(shares: Floats, sides: Sequence[Totals], power: float) -> Floats:
+def balanced(shares: Floats, sides: Sequence[Totals], *, batch_norm: bool = False) -> Floats:
     """Turn one layer's shares of the squared ℓ2 norm into the squared weights of balanced neurons.
 
     ``sides`` sums over the weights that leave one neuron, and over those that enter one. Sinkhorn's
-    iteration scales each neuron's weights until they sum to the ``power`` of its share.
+    iteration scales each neuron's weights until they sum to a power of its share. Around batch
+    norm terms cancel, and a share says little. There all neurons get the same, unless negligible.
     """
     shares = shares / (shares.max(initial=0) or 1)
     goals = []
     for totals in sides:
         own = totals(shares)
-        own = own / (np.median(own[own > 1e-12]) if own.any() else 1)
-        goals.append(own**power * (own / (own + _NEGLIGIBLE)) ** (1 - power))
+        usual = np.median(own[own > 1e-12]) if own.any() else 1
+        goals.append(own / (own + _NEGLIGIBLE * usual) if batch_norm else own**_POWER)
     for totals, goal in list(zip(sides, goals, strict=True)) * _PASSES:
         shares *= goal / np.maximum(totals(shares), _TINY)
     return shares

@@ -14,11 +14,14 @@ from dagnorm.measure import noise
 from dagnorm.measure.channels import FIXED, Channels, Layer
 from dagnorm.network.constants import Constant, Values
 from dagnorm.network.dag import Dag
+from dagnorm.network.ops import Convolution
 from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule
 
 _STEPS = 40  # after each, the scores and the savings are brought up to date
 _STEPS_PER_SWEEP = 8
+_VALUE_COST = 100  # writing and activating one value takes as long as this many multiplications
+_BLOCK, _LARGE = 16, 2**20  # a large model keeps whole blocks of channels, which run fastest
 
 
 def shares(dag: Dag, values: Values, rule: Rule) -> dict[Constant, Tensor]:
@@ -84,15 +87,17 @@ class Ranking:
     def __init__(self, dag: Dag, values: Values, channels: Channels, parameters: set[str]) -> None:
         self.dag, self.values, self.channels = dag, values, channels
         self.parameters = [name for name in channels.axes if name in parameters]
-        # A weight is also worth the multiplications that it costs, one for each of its positions.
-        # All of those together are worth as much as all parameters.
-        uses = dict.fromkeys(self.parameters, 0)
+        sizes = {name: math.prod(channels.shapes[name]) for name in self.parameters}
+        self.block = _BLOCK if sum(sizes.values()) > _LARGE else 1
+        # A weight is also worth the time that it takes at each position of its layer. All of the
+        # time is worth half as much as all of the parameters.
+        times = dict.fromkeys(sizes, 0.0)
         for layer in channels.layers:
-            for name in uses.keys() & layer.op.weight.names:
-                uses[name] += layer.node.size // len(layer.outputs)
-        sizes = [math.prod(channels.shapes[name]) for name in uses]
-        usual = max(1, np.dot(sizes, list(uses.values())) / max(1, sum(sizes)))
-        self.worth = {name: 1 + count / usual for name, count in uses.items()}
+            outputs, *fan_in = layer.op.weight.shape
+            for name in times.keys() & layer.op.weight.names:
+                times[name] += layer.node.size / outputs * (1 + _VALUE_COST / math.prod(fan_in))
+        total = max(1, sum(times[name] * size for name, size in sizes.items()))
+        self.worth = {name: 1 + t * sum(sizes.values()) / total / 2 for name, t in times.items()}
 
     def saved(self, kept: Mask) -> int:
         """Return how many parameters go with the channels that are not kept."""
@@ -150,9 +155,16 @@ class Ranking:
         candidates = np.flatnonzero(kept & allowed)
         candidates = candidates[np.argsort(scores[candidates], kind="stable")]
 
+        convolutions = (c for c in self.channels.layers if isinstance(c.op, Convolution))
+        wide = [layer.outputs for layer in convolutions if len(layer.outputs) >= 2 * self.block]
+
         def without(count: int) -> Mask:
             fewer = kept.copy()
             fewer[candidates[:count]] = False
+            for outputs in wide:  # put back the best of what this step took, to fill the last block
+                taken = outputs[kept[outputs] & ~fewer[outputs]]
+                lacking = -int(fewer[outputs].sum()) % self.block
+                fewer[taken[np.argsort(-scores[taken], kind="stable")[:lacking]]] = True
             return valid(self.channels, fewer, np.where(kept, scores, -np.inf))
 
         counts = range(len(candidates))

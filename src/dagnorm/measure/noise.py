@@ -24,12 +24,8 @@ class Moments(NamedTuple):
 
 
 def has_batch_norm(dag: Dag) -> bool:
+    """Batch norm brings noise close to real data. Without it, moments on noise mislead."""
     return any(constant.function is shift_of for constant in dag.program)
-
-
-def resembles_data(dag: Dag) -> bool:
-    """Whether normalisation brings noise close to real data. Without it, noise misleads."""
-    return has_batch_norm(dag) or any(place.kind == "normalisation" for place in dag.opened)
 
 
 def input_moments(dag: Dag, values: Values, ranges: Sequence[Ends]) -> dict[Op, Moments]:

@@ -180,7 +180,7 @@ class Shrinking:
 
     @cached_property
     def _moments(self) -> dict[Any, noise.Moments]:
-        if not noise.resembles_data(self.dag):
+        if not noise.has_batch_norm(self.dag):
             return {}
         return noise.input_moments(self.dag, self.values, self.level.ranges)
 

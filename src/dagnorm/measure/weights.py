@@ -108,7 +108,6 @@ class ModelWeights(Prunable):
         self.network, self.model, self.ranges = network, network.model, ranges
         self.dag, self.inputs = current_dag(network), inputs
         self.query = MassQuery(self.dag, Rule("output"), inputs=self.inputs)
-        self._batch_norm = noise.has_batch_norm(self.dag)
         self.weights = maskable(self.dag, network.model, exclude)
         self.sizes = {name: math.prod(w.shape) for name, w in self.weights.items()}
 
@@ -140,13 +139,13 @@ class ModelWeights(Prunable):
         """A layer is one parameter, whose first two axes count the neurons at its two ends."""
         scores = self.scores(kept, q=2)
         sides = [partial(np.sum, axis=(axis, 2), keepdims=True) for axis in (0, 1)]
-        normalised = noise.resembles_data(self.dag)
-        power = allocation.BATCH_NORM_POWER if self._batch_norm else allocation.PLAIN_POWER
+        batch_norm = noise.has_batch_norm(self.dag)
         for weight, part in zip(self.weights.values(), self.parts(scores).values(), strict=True):
             if len(part):
                 shares = part.reshape(*(*weight.shape, 1, 1)[:2], -1)
-                own = torch.from_numpy(allocation.balanced(shares, sides, power)).view(weight.shape)
-                own = self._tuned_on_noise(own, weight.uses) if normalised else own
+                shares = allocation.balanced(shares, sides, batch_norm=batch_norm)
+                own = torch.from_numpy(shares).view(weight.shape)
+                own = self._tuned_on_noise(own, weight.uses) if batch_norm else own
                 part[:] = allocation.lamp(own.flatten().numpy())
         return scores
 
@@ -163,10 +162,8 @@ class ModelWeights(Prunable):
         op, (mean, variance, count) = self._moments[use]
         shape = *use.shape[:2], -1
         weight = self.query.values[use].detach().cpu().double().reshape(shape)
-        scores = use.push_forward(scores).reshape(shape)
-        if self._batch_norm:  # the variances stand in for the shares that power 0 left out
-            effects = weight.square() * noise.by_weight(op, variance)[..., None]
-            scores = allocation.by_variance(scores, effects, count)
+        effects = weight.square() * noise.by_weight(op, variance)[..., None]
+        scores = allocation.by_variance(use.push_forward(scores).reshape(shape), effects, count)
         shifts = weight * noise.by_weight(op, mean)[..., None]
         scores = allocation.cancelling(scores.flatten(1), shifts.flatten(1))
         return use.pull_back(scores.view(use.shape))
@@ -249,9 +246,7 @@ class GraphWeights(Prunable):
         for own in np.split(order, np.flatnonzero(np.diff(layers[order])) + 1):
             shares = 10 ** (scores[own] - scores[own].max(initial=-1e300))
             sides = [_by_node(tails[own]), _by_node(heads[own])]
-            scores[own] = allocation.lamp(
-                allocation.balanced(shares, sides, allocation.PLAIN_POWER)
-            )
+            scores[own] = allocation.lamp(allocation.balanced(shares, sides))
         return scores
 
     def change(self, kept: Mask) -> Magnitude:
