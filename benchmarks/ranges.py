@@ -2,12 +2,14 @@
 
 from functools import cache
 from itertools import pairwise
+from time import process_time
 
 import numpy as np
 import torch
 from harness import compare, duration, markdown, medians, print_header
 from sklearn.datasets import load_digits, make_friedman1
 from sklearn.model_selection import train_test_split
+from threadpoolctl import threadpool_limits
 from torch import nn
 from torch.nn import functional as F
 
@@ -153,6 +155,7 @@ def certified_accuracy() -> None:
             print(markdown(name, first, str(epsilon), *others), flush=True)
 
 
+@threadpool_limits.wrap(1)
 def cost() -> None:
     _, X, _, y = digits()
     box = X[0] - 0.02, X[0] + 0.02, margins(y[0])
@@ -166,14 +169,17 @@ def cost() -> None:
             "CROWN",
             lambda model=model: crown(model, *box),
             repeats=31,
+            clock=process_time,
         )
     print_header("Radii of 200 rows", "Time for a row", "In our boxes", "In CROWN's boxes")
     for name in list(MODELS)[-2:]:
         model = trained(name)
         net = dn.capture(model, SHAPE)
-        (row,) = medians(lambda net=net: dn.certified_radius(net, X), repeats=1)
+        (row,) = medians(lambda net=net: dn.certified_radius(net, X), repeats=1, clock=process_time)
         ours, theirs = medians(
-            lambda net=net: dn.output_range(net, *box), lambda model=model: crown(model, *box)
+            lambda net=net: dn.output_range(net, *box),
+            lambda model=model: crown(model, *box),
+            clock=process_time,
         )
         row /= len(X)
         print(markdown(name, duration(row), f"{row / ours:.1f}", f"{row / theirs:.1f}"), flush=True)
