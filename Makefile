@@ -24,7 +24,7 @@ figures: .venv/core
 	$(BIN)/python -m experiments
 
 .venv/core: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet -e .
+	$(BIN)/pip install --quiet -e ".[torch]"
 	touch $@
 
 .venv/dev: pyproject.toml | $(BIN)/pip

@@ -252,7 +252,7 @@ class PathNormEstimator(Settings, BaseEstimator):
             certificate=certificate,
             calibration=guarantees.calibration_on(model, scale, values, predictions, labels),
             scope=fitted.scope.joined(scope, model.encoding),
-            groups=fitted.groups or (groups and KnownGroups(groups.column)),
+            groups=fitted.groups or (None if groups is None else KnownGroups(groups.column)),
         )
 
     def _label_range(self) -> tuple[float, float] | None:
