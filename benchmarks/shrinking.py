@@ -68,14 +68,14 @@ def by_half():
     from torchvision import models
 
     print_header("Model", "Parameters left", "Time, over the whole model's")
-    X = torch.randn(4, 3, 224, 224)
+    X = torch.randn(2, 3, 224, 224)
     for name, dense in {
         "ResNet-18": timm.create_model("resnet18.a1_in1k", pretrained=True).eval(),
         "MobileNetV2": models.mobilenet_v2().eval(),
         "DenseNet-121": models.densenet121().eval(),
     }.items():
         small = dn.shrink(dense, X, amount=0.5)
-        ours, whole = medians(partial(small, X), partial(dense, X), repeats=5)
+        ours, whole = medians(partial(small, X), partial(dense, X), repeats=3)
         print(markdown(name, f"{size(small) / size(dense):.0%}", f"{ours / whole:.2f}"), flush=True)
 
 

@@ -49,7 +49,8 @@ class Magnitude(float):
 
     def __new__(cls, value: float = 0.0, exponent: int = 0) -> Magnitude:
         if isinstance(value, Magnitude):
-            value, exponent = value.mantissa, exponent + value.exponent
+            exponent += value.exponent
+            value = value.mantissa
         elif not 0 <= value < math.inf:
             raise DagnormError(f"A magnitude must be finite and at least 0, not {value}.")
         elif isinstance(value, int):  # it may be too large for a float

@@ -27,6 +27,7 @@ from dagnorm.network.ops import (
     Node,
     Permute,
     Reshape,
+    Softmax,
     Stencil,
 )
 from dagnorm.network.windows import Indices
@@ -78,7 +79,8 @@ class Channels:
         labels: dict[Node, Indices] = {}
         for node in dag.nodes:
             labels[node] = _compact(self._follow(node, [labels[n] for n in node.inputs]))
-        self._number([labels[node] for node in dag.outputs])
+        ends = (n.inputs[0] if isinstance(n.op, Softmax) else n for n in dag.outputs)
+        self._number([labels[node] for node in ends])
 
     def kept_shape(self, name: str, kept: Mask) -> tuple[int, ...]:
         """Return the shape that a tensor has when only some channels are kept."""

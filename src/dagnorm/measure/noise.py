@@ -20,7 +20,7 @@ class Moments(NamedTuple):
 
     mean: Tensor
     variance: Tensor
-    count: int  # the values behind each
+    samples: int  # the number of values behind each
 
 
 def has_batch_norm(dag: Dag) -> bool:

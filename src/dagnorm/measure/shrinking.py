@@ -51,7 +51,7 @@ def shrink(model: M, example: Any = None, amount: float = 0) -> M:
         raise DagnormError(f"The amount is a fraction from 0 to 1, such as 0.5, not {amount!r}.")
     with torch.inference_mode(False):
         network = capture(surgery.without_masks(model), example, unsupported="open")
-        return Shrinking(network).run(float(amount))  # type: ignore[return-value]
+        return Shrinking(network).run(float(amount))
 
 
 class Shrinking:
@@ -152,11 +152,11 @@ class Shrinking:
             if alone and isinstance(op, Affine) and isinstance(op.shift, Constant):
                 normalises = op.shift.function is shift_of
                 tensor = (op.shift.args[1] if normalises else op.shift).origin
-                axes = self.channels.axes.get(tensor.name, {})
+                axes = self.channels.axes.get(name := str(tensor.name), {})
                 fits = math.prod(tensor.shape) == len(layer.outputs) and len(axes) < 2
-                own = tensor.name in tensors and uses[tensor.name] == 1
+                own = name in tensors and uses[name] == 1
                 if fits and own and (normalises or op.scales == (1,)):
-                    found[layer.node] = tensor.name, -1 if normalises else 1
+                    found[layer.node] = name, -1 if normalises else 1
         return found
 
     # Cutting, and checking the result
