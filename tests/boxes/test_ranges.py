@@ -215,6 +215,7 @@ def test_combine_bounds_a_difference_as_one_function():
     model = linear([1.0, 1.0], [1.0, 0.5], bias=[2, 0])
     found = dn.output_range(model, [-1, -1], 1, combine=[[1, -1]])
     assert (found.low[0], found.high[0]) == approx((1.5, 2.5))
+    assert "low=[1.49999], seen_low=[1.5], seen_high=[2.5], high=[2.50001]" in repr(found)
     assert pickle.loads(pickle.dumps(found)).argmax[0, 1] == 1
 
 

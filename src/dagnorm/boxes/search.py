@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dagnorm.arrays import Floats
+from dagnorm.bounds.rounding import text_above, text_below
 from dagnorm.boxes.maps import Indices, one_hot
 from dagnorm.boxes.program import BUDGET, Program
 from dagnorm.boxes.regions import Boxes
@@ -36,9 +37,7 @@ class OutputRange:
     high: Floats
     seen_low: Floats
     seen_high: Floats
-    _inputs: Callable[[int], Any] = field(
-        repr=False
-    )  # builds `argmin` or `argmax`, which can be large
+    _inputs: Callable[[int], Any]  # builds `argmin` or `argmax`, which can be large
 
     @cached_property
     def argmin(self) -> Any:
@@ -49,6 +48,16 @@ class OutputRange:
     def argmax(self) -> Any:
         """For each output, an input at which it takes the value ``seen_high``."""
         return self._inputs(1)
+
+    def __repr__(self) -> str:
+        """Round the proved ends outward and the reached ones inward, so that all stay true."""
+        shown = []
+        for name in "low", "seen_low", "seen_high", "high":
+            write: Any = partial(
+                text_below if name in ("low", "seen_high") else text_above, digits=6
+            )
+            shown.append(f"{name}={np.array2string(getattr(self, name), formatter={'all': write})}")
+        return f"OutputRange({', '.join(shown)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         ends = self.low, self.high, self.seen_low, self.seen_high
