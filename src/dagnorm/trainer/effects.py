@@ -97,4 +97,4 @@ def _directions(outputs: int, rows: int) -> NDArray[np.float32]:
     """Return each output in turn, or for many a few random mixtures, which add up alike."""
     if outputs <= 4:
         return np.eye(outputs, dtype=np.float32)[:, None].repeat(rows, axis=1)
-    return np.random.default_rng(0).choice(np.float32([-1, 1]), (4, rows, outputs))
+    return np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (4, rows, outputs))

@@ -1,0 +1,192 @@
+"""Each part of the search, on a table where the fit is clearly worse without it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.datasets import load_digits, make_friedman1, make_friedman2
+from sklearn.linear_model import RidgeCV
+
+import dagnorm as dn
+from dagnorm.architectures import ShortcutNetwork, TwoLayer
+from dagnorm.tasks import SquaredError
+from dagnorm.trainer import candidates, search, validation
+from dagnorm.trainer.problem import Problem
+from dagnorm.trainer.validation import CrossValidation, CVResult, blend
+
+pytestmark = pytest.mark.filterwarnings("ignore:Some values lie outside")
+
+
+def error(X, y, rows, architecture="auto", **options):
+    """Fit on the first rows, and return the mean squared error on the others."""
+    model = dn.PathNormRegressor(architecture, **{"folds": 2, "n_jobs": 1} | options)
+    return np.mean((model.fit(X[:rows], y[:rows]).predict(X[rows:]) - y[rows:]) ** 2)
+
+
+def spy(monkeypatch, name):
+    """Return a list that receives each result of one of the candidates' functions."""
+    results, function = [], getattr(candidates, name)
+
+    def recording(*arguments, **options):
+        results.append(function(*arguments, **options))
+        return results[-1]
+
+    monkeypatch.setattr(candidates, name, recording)
+    return results
+
+
+def dense_linear(rows, columns, noise=1.0):
+    rng = np.random.default_rng(0)
+    X = rng.uniform(-2, 2, (rows, columns))
+    return X, X @ rng.normal(size=columns) + noise * rng.normal(size=rows)
+
+
+def diamond(rows):
+    X = np.random.default_rng(0).uniform(-1, 1, (rows, 4))
+    return X, np.abs(np.abs(X).sum(axis=1) - 2)
+
+
+def shops(levels, spread, rows_each=10):
+    rng, shop = np.random.default_rng(0), np.tile(np.arange(levels), rows_each)
+    means = spread * rng.normal(size=levels)
+    X = pd.DataFrame({"shop": [f"shop {i}" for i in shop], "x": rng.random(len(shop))})
+    return X, means[shop] + X.x + 0.3 * rng.normal(size=len(shop)), means
+
+
+@pytest.mark.parametrize("architecture", ["auto", "fully_connected"])
+def test_dense_linear_signal_is_learnt_as_well_as_by_ridge(architecture):
+    X, y = dense_linear(2200, 40)
+    ridge = np.mean((RidgeCV().fit(X[:200], y[:200]).predict(X[200:]) - y[200:]) ** 2)
+    assert error(X, y, 200, architecture, folds=3) < 1.15 * ridge
+
+
+def test_relus_build_on_the_linear_model_when_its_signal_is_dense(monkeypatch):
+    X, y = dense_linear(2600, 60)
+    y = 0.3 * y + 3 * X[:, 0] * X[:, 1]
+    with_shortcuts = error(X, y, 600, "two_layer", steps=100)
+    monkeypatch.setattr(search, "_MANY_FEATURES", 1000)
+    assert with_shortcuts < 0.93 * error(X, y, 600, "two_layer", steps=100)
+
+
+def test_depth_is_kept_where_it_pays_and_trained_for_as_long_as_it_gains(monkeypatch):
+    X = np.random.default_rng(0).random((4000, 4))
+    y = np.minimum(X[:, :2].max(axis=1), X[:, 2:].max(axis=1))
+    model = dn.PathNormRegressor(folds=2, width=32).fit(X[:2000], y[:2000])
+    deep = np.mean((model.predict(X[2000:]) - y[2000:]) ** 2)
+    assert isinstance(model.network_, ShortcutNetwork)
+    assert deep < 0.5 * error(X, y, 2000, "two_layer", width=32)
+    monkeypatch.setattr(candidates, "trained_longer", lambda _: None)
+    assert deep < 0.5 * error(X, y, 2000, width=32)
+
+
+def test_no_time_goes_to_depth_where_a_linear_model_does_as_well(monkeypatch):
+    deep, sharp = spy(monkeypatch, "deep"), spy(monkeypatch, "sharp")
+    model = dn.PathNormRegressor(folds=2).fit(*dense_linear(400, 4, noise=2))
+    assert isinstance(model.network_, TwoLayer)
+    assert (len(deep), len(sharp)) == (0, 1)
+
+
+def test_a_deep_network_that_knows_its_rows_by_heart_is_not_trained_longer(monkeypatch):
+    deep, longer = spy(monkeypatch, "deep"), spy(monkeypatch, "trained_longer")
+    dn.PathNormRegressor(folds=2).fit(*make_friedman1(300, noise=1.5, random_state=0))
+    assert (len(deep), len(longer)) == (1, 0)
+
+
+def test_a_small_nearly_noise_free_table_gets_long_runs_with_few_ramps(monkeypatch):
+    X, y = make_friedman2(1300, noise=1, random_state=0)
+    with_long_runs = error(X, y, 300, "two_layer")
+    monkeypatch.setattr(search._Search, "_is_small_and_nearly_noise_free", lambda _: False)
+    assert with_long_runs < 0.5 * error(X, y, 300, "two_layer")
+
+
+def test_pricing_columns_by_their_importance_beats_noise_columns(monkeypatch):
+    X, y = make_friedman1(2600, 60, noise=0.5, random_state=0)
+    priced = error(X, y, 600, "two_layer", steps=150)
+    monkeypatch.setattr(candidates, "_IMPORTANCE_POWER", 0)
+    assert priced < 0.8 * error(X, y, 600, "two_layer", steps=150)
+
+
+def test_faint_columns_are_left_out_of_the_later_candidates(monkeypatch):
+    sharp, X = spy(monkeypatch, "sharp"), np.random.default_rng(0).random((1000, 40))
+    error(X, np.abs(X[:, 0] - 0.5) + X[:, 1], 900, "two_layer", steps=100)
+    assert sum(column.size > 0 for column in sharp[0].features.encoding.columns) < 10
+
+
+def test_fine_ramps_learn_fine_steps(monkeypatch):
+    rng = np.random.default_rng(0)
+    X, heights = rng.random((3000, 2)), rng.normal(size=50)
+    X[:, 0] = rng.integers(50, size=3000)
+    y = heights[X[:, 0].astype(int)] + X[:, 1]
+    assert error(X, y, 2000, "two_layer", steps=200) < 0.02 * y.var()
+    monkeypatch.setattr(search, "_FINE_RAMPS", 12)
+    assert error(X, y, 2000, "two_layer", steps=200) > 0.04 * y.var()
+
+
+def test_levels_past_the_256th_are_separated_when_they_matter(tmp_path):
+    X, y, means = shops(600, spread=1)
+    model = dn.PathNormRegressor(folds=2, holdout=0.1, width=16, steps=150)
+    scores = dn.evaluate(model, X, y).scores
+    each = X[:600].assign(x=0.5)
+    assert np.abs(model.predict(each) - 0.5 - means).mean() < 0.12
+    assert scores["linear"].mae < 0.3  # the noise alone gives 0.24, and pooling 0.55
+    model.save(tmp_path / "model")
+    np.testing.assert_array_equal(dn.load(tmp_path / "model").predict(each), model.predict(each))
+
+
+def test_levels_that_do_not_matter_stay_pooled():
+    X, y, _ = shops(600, spread=0, rows_each=3)
+    assert dn.PathNormRegressor(folds=2, steps=30).fit(X, y).encode(X[:1]).shape[1] < 350
+
+
+def test_a_blend_on_few_rows_prefers_even_shares(monkeypatch):
+    rng = np.random.default_rng(0)
+    targets = rng.normal(size=(50, 1))
+    problem = Problem(None, targets, np.ones(50), SquaredError(), 50, 3.0)
+    results = [CVResult(None, [], share * targets, None) for share in (0.02, 0.01)]
+    assert blend(problem, results)[0].min() >= 0.3
+    monkeypatch.setattr(validation, "_PREFERENCE_FOR_EVEN_SHARES", 0)
+    assert blend(problem, results)[0].tolist() == [1, 0]
+
+
+TABLES = {
+    "digits": lambda: [part[:300] for part in load_digits(n_class=5, return_X_y=True)],
+    "friedman": lambda: [part[:400] for part in make_friedman1(2400, noise=1, random_state=0)],
+    "diamond": lambda: diamond(600),
+}
+
+
+def validation_loss(candidate, table, **changes):
+    """Run the search up to one candidate, and change that candidate's options."""
+    function, train = getattr(candidates, candidate), CrossValidation.train
+
+    def changed(self, members, stage):
+        options = [replace(it, **changes) for it in stage.options]
+        return train(self, members, stage._replace(options=options))
+
+    def last(*arguments, **options):
+        patch.setattr(CrossValidation, "train", changed)
+        raise StopIteration(function(*arguments, **options).best.error)
+
+    estimator = dn.PathNormClassifier if table == "digits" else dn.PathNormRegressor
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(StopIteration) as stopped:
+        patch.setattr(candidates, candidate, last)
+        estimator("densenet", folds=2, n_jobs=1, steps=100).fit(*TABLES[table]())
+    return stopped.value.value
+
+
+@pytest.mark.parametrize(
+    ("candidate", "table", "option", "off"),
+    [
+        ("smooth", "digits", "dropout", 0),
+        ("smooth", "digits", "weight_decay", 0),
+        ("smooth", "diamond", "prices", None),  # here they only make ramps dearer
+        ("smooth", "diamond", "bias_price", 1),
+        ("sharp", "friedman", "output_penalty_factor", 1),
+        ("sharp", "diamond", "centre", None),
+        ("deep", "friedman", "rate_factors", None),
+    ],
+)
+def test_each_option_of_a_run_lowers_the_loss_somewhere(candidate, table, option, off):
+    without = validation_loss(candidate, table, **{option: off})
+    assert validation_loss(candidate, table) < 0.96 * without
