@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from dagnorm import PathNormRegressor, weighted_path_norm
 from experiments.style import panels
 
-ARCHITECTURES = "two_layer", "resnet", "densenet"
+ARCHITECTURES = "two_layer", "resnet", "densenet", "fully_connected"
 INPUTS, ROWS = 4, (400, 1600, 6400, 25_600)
 RELUS, LAMBDA, FRESH_ROWS = 48, 0.002, 10_000
 
@@ -21,7 +21,8 @@ def trained(architecture: str, n: int) -> tuple[float, float]:
     rng = np.random.default_rng(n)
     X, fresh = (rng.uniform(-1, 1, (rows, INPUTS)) for rows in (n, FRESH_ROWS))
     ranges = {"x_range": (-1, 1), "y_range": (0, 1)}
-    model = PathNormRegressor(architecture, lam=LAMBDA, width=RELUS, steps=600, **ranges)
+    width = RELUS // 2 if architecture == "fully_connected" else RELUS  # it is that of each layer
+    model = PathNormRegressor(architecture, lam=LAMBDA, width=width, steps=600, **ranges)
     penalty = LAMBDA * float(weighted_path_norm(model.fit(X, target(X)).network_)) / n**0.5
     risk = float(np.mean((model.predict(fresh) - target(fresh)) ** 2) / 2)
     return risk, model.certificate_.empirical_risk + penalty
@@ -29,7 +30,7 @@ def trained(architecture: str, n: int) -> tuple[float, float]:
 
 def draw() -> Figure:
     figure, both = panels(f"Learning the distance from a diamond in {INPUTS} dimensions", 1, 2)
-    for architecture, marker in zip(ARCHITECTURES, "oD^", strict=True):
+    for architecture, marker in zip(ARCHITECTURES, "oD^s", strict=True):
         results = np.array([trained(architecture, n) for n in ROWS]).T
         print(
             f"{architecture}, with most rows: risk {results[0, -1]:.2g} and J {results[1, -1]:.2g}"

@@ -46,12 +46,13 @@ def test_a_missing_extra_is_named(module, arguments, extra, cli, monkeypatch, tm
     assert run.code == 2 and f"[{extra}]" in run.err
 
 
-def test_the_demo_certifies_a_risk_that_lies_between_the_truth_and_the_papers_bound(cli, tmp_path):
+def test_the_demo_gains_from_depth_and_each_bound_lies_above_the_truth(cli, tmp_path):
     found = cli("demo", "--json", "--report", tmp_path / "demo.html").json
-    certificate = found["certificate"]
-    assert certificate["informative"] and certificate["sample"] == "training"
-    bounds = [certificate["bounds"][name]["value"] for name in ("base_aware", "a_posteriori")]
-    assert found["true_risk"] < certificate["risk"] < bounds[0] < bounds[1] < 0.5
+    assert min(found["relus_by_layer"]) > 0
+    assert found["true_risk"] < 0.1 * found["two_layer"]["true_risk"]
+    held, bounds = found["holdout_certificate"], found["certificate"]["bounds"]
+    by_norm = [bounds[name]["value"] for name in ("base_aware", "a_posteriori")]
+    assert held["informative"] and found["true_risk"] < held["risk"] < by_norm[0] < by_norm[1]
     assert (tmp_path / "demo.html").read_text().count("<img") == 2
 
 

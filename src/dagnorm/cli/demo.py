@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import dagnorm as dn
 from dagnorm.bounds.rounding import text_above, text_below
@@ -12,129 +11,145 @@ from dagnorm.cli.output import JsonFlag, ReportOption, deliver
 from dagnorm.cli.table_options import DetailsFlag
 from dagnorm.document import Document, Folded, Paragraph, Picture, Table
 from dagnorm.magnitude import Magnitude
-from dagnorm.wording import percent, plain
+from dagnorm.wording import plain
 
 if TYPE_CHECKING:
-    from dagnorm.certificates import Bound
+    from dagnorm.arrays import Floats
+    from dagnorm.certificates import Certificate
     from dagnorm.estimators.regressor import PathNormRegressor
 
-_INPUTS, _ROWS, _FRESH_ROWS = 100, 200_000, 100_000
-_BOUNDS = {
-    "a_posteriori": "Theorem 2, the paper's bound",
-    "base_aware": "base-aware bound, ours",
-    "depth_aware": "depth-aware bound, ours",
-    "compression": "compression bound",
+_INPUTS, _ROWS, _HELD_ROWS, _FRESH_ROWS = 100, 100_000, 20_000, 50_000
+_RELUS, _LAMBDA = 24, 0.003
+_NAMES = {"densenet": "DenseNet", "two_layer": "two layers"}
+_NORM_BOUNDS = {
+    "a_posteriori": ("Theorem 2", "the paper's"),
+    "base_aware": ("base-aware bound", "ours"),
+    "depth_aware": ("depth-aware bound", "ours"),
 }
 
 
 def demo(
     details: DetailsFlag = False, as_json: JsonFlag = False, report: ReportOption = None
 ) -> None:
-    """Train a DenseNet, and set its true risk beside each bound."""
+    """Train a DenseNet beside two layers, and set their true risks beside each bound."""
     import numpy as np
 
-    target, rng = dn.barron.block_ratio(_INPUTS), np.random.default_rng(0)
-    regressor = dn.PathNormRegressor(
-        "densenet",
-        lam=0.03,
-        select="certificate",
-        width=12,
-        steps=200,
-        x_range=(0, 1),
-        y_range=(0, 1),
-    )
-    X = rng.random((_ROWS, _INPUTS), np.float32)
-    regressor.fit(X, target(X))
-    X = rng.random((_FRESH_ROWS, _INPUTS), np.float32)
-    y = target(X)
-    losses = (regressor.predict(X) - y) ** 2 / 2
-    result = _Result(
-        regressor,
-        target.norm,
-        dn.weighted_path_norm(regressor.network_),
-        float(losses.mean()),
-        float(losses.std() / _FRESH_ROWS**0.5),
-        float(1 - 2 * losses.mean() / y.var()),
-    )
+    rng = np.random.default_rng(0)
+    tables = [rng.random((rows, _INPUTS), np.float32) for rows in (_ROWS, _HELD_ROWS, _FRESH_ROWS)]
+    result = _Result(*(_trial(architecture, *tables) for architecture in _NAMES))
     document = result.document()
     deliver(document.unfolded() if details else document, result, as_json=as_json, report=report)
 
 
-@dataclass(frozen=True)
-class _Result:
+def _target(X: Floats) -> Floats:
+    """Two hidden layers compute this exactly, and one can only approximate it."""
+    return X[:, :4].reshape(-1, 2, 2).max(axis=2).min(axis=1)
+
+
+class _Trial(NamedTuple):
     regressor: PathNormRegressor
-    barron_norm: float
-    norm: Magnitude
+    on_holdout: Certificate
     true_risk: float
-    standard_error: float
-    true_r2: float
+
+    @property
+    def norm(self) -> Magnitude:
+        return Magnitude(self.regressor._model.network.norm(self.regressor.base))
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.regressor._model.network.spec.widths
+
+    @property
+    def bounds(self) -> list[float]:
+        """The bounds from the norm, and then that from the hold-out."""
+        found = self.regressor.certificate_.bounds
+        return [*(found[name].value for name in _NORM_BOUNDS), self.on_holdout.risk]
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "inputs": _INPUTS,
-            "barron_norm": self.barron_norm,
             "relus": self.regressor.n_relus_,
+            "relus_by_layer": list(self.widths),
             "weighted_path_norm": self.norm,
             "true_risk": self.true_risk,
-            "true_risk_standard_error": self.standard_error,
-            "true_r2": self.true_r2,
             "certificate": self.regressor.certificate_,
+            "holdout_certificate": self.on_holdout,
         }
+
+
+def _trial(architecture: str, training: Floats, held: Floats, fresh: Floats) -> _Trial:
+    regressor = dn.PathNormRegressor(
+        architecture, lam=_LAMBDA, width=_RELUS, steps=300, x_range=(0, 1), y_range=(0, 1)
+    )
+    regressor.fit(training, _target(training))
+    true_risk = float(((regressor.predict(fresh) - _target(fresh)) ** 2).mean() / 2)
+    return _Trial(regressor, regressor.certify(held, _target(held)), true_risk)
+
+
+@dataclass(frozen=True)
+class _Result:
+    deep: _Trial
+    shallow: _Trial
+
+    def to_json(self) -> dict[str, Any]:
+        return {"inputs": _INPUTS, **self.deep.to_json(), "two_layer": self.shallow.to_json()}
 
     def document(self) -> Document:
         from dagnorm.certificates.display import describe
 
-        regressor, certificate = self.regressor, self.regressor.certificate_
-        used = [str(j) for j, share in enumerate(regressor.feature_importances_) if share]
-        story = [
-            ("target", f"a function of 2 of {_INPUTS} inputs, of Barron norm {self.barron_norm:g}"),
-            ("trained", f"a DenseNet, on {_ROWS:,} rows, at λ = {regressor.lam_:g}"),
-            ("ReLUs kept", regressor.n_relus_),
-            ("inputs that it reads", ", ".join(used)),
-            ("weighted path norm", f"{self.norm:.4g}"),
+        deep, shallow = both = self.deep, self.shallow
+        certificate, constant = deep.regressor.certificate_, deep.regressor.certificate_.baseline
+        models = [
+            ("ReLUs kept, by layer", *(" + ".join(map(str, it.widths)) for it in both)),
+            ("weighted path norm", *(f"{it.norm:.4g}" for it in both)),
+            (f"true risk, from {_FRESH_ROWS:,} fresh rows", *(plain(it.true_risk) for it in both)),
         ]
-        risks = [
-            *((label, _at_most(certificate.bounds[name])) for name, label in _BOUNDS.items()),
-            (
-                f"true risk, from {_FRESH_ROWS:,} fresh rows",
-                f"{plain(self.true_risk)} ± {percent(self.standard_error / self.true_risk)}",
-            ),
-            ("the best constant's, to compare", f"at least {text_below(certificate.baseline)}"),
+        names = [*_NORM_BOUNDS.values(), ("hold-out bound", "ours")]
+        bounds = [
+            (name, whose, *(_beside_a_constant(bound, constant) for bound in pair))
+            for (name, whose), *pair in zip(names, deep.bounds, shallow.bounds, strict=True)
         ]
         curves = Picture(
-            "Each bound against the number of rows, above the true risk.",
-            lambda: dn.plots.bounds(certificate, true_risk=self.true_risk),
+            "The DenseNet's bounds from its norm, against the number of rows.",
+            lambda: dn.plots.bounds(certificate, true_risk=deep.true_risk),
         )
         return Document(
             "Train, measure, certify",
-            f"A network learns a known function from {_ROWS:,} rows. Its error on new rows is then "
-            "bounded from the training rows alone, and checked on fresh ones.\n"
-            f"The risk is certified to be at most {text_above(certificate.risk)}, and is truly "
-            f"{plain(self.true_risk)}.",
+            f"Two networks learn min(max(x0, x1), max(x2, x3)) from {_ROWS:,} rows of {_INPUTS} "
+            f"inputs. Both start with {_RELUS} ReLUs, and pay the same price for their path norm.\n"
+            f"The DenseNet's risk (half the mean squared error) is {plain(deep.true_risk)}, and "
+            f"that of two layers is {plain(shallow.true_risk)}.",
             [
-                Table("The model", story),
-                Picture("The inputs that it found.", lambda: dn.plots.importances(regressor)),
-                Table("Its risk (half the mean squared error)", risks),
+                Table("The networks", models, ("", *_NAMES.values())),
+                Picture("The inputs that it found.", lambda: dn.plots.importances(deep.regressor)),
+                Table(
+                    f"What is proved of the risk, each with {1 - certificate.delta:.0%} confidence",
+                    bounds,
+                    ("bound", "whose", *_NAMES.values()),
+                    caption=f"The hold-out bound needs {_HELD_ROWS:,} more rows. The others use "
+                    "only the training rows and the path norm. The best constant has a risk of at "
+                    f"least {text_below(constant)}, and no risk is above 0.5.",
+                ),
                 curves,
-                Folded("The certificate", describe(certificate).unfolded().section),
-                Paragraph("Verdict", self._verdict(len(used))),
+                Folded("The DenseNet's certificate", describe(certificate).unfolded().section),
+                Paragraph("Verdict", self._verdict(names, constant)),
             ],
         )
 
-    def _verdict(self, used: int) -> str:
-        certificate = self.regressor.certificate_
-        found = f"The network reads {used} of the {_INPUTS} inputs, and the function depends on 2."
-        checked = f"On {_FRESH_ROWS:,} fresh rows it explains {percent(self.true_r2)}"
-        if not certificate.informative or certificate.r2 is None:
-            return f"{found} Nothing useful was proved about it. {checked} of the variation."
-        held = "held" if self.true_r2 >= certificate.r2 else "failed"
+    def _verdict(self, names: list[tuple[str, str]], constant: float) -> str:
+        labels = [f"{name} ({whose})" for name, whose in names]
+        beats = [bound < constant for bound in self.deep.bounds]
+        useful, useless = (
+            ", ".join(label for label, it in zip(labels, beats, strict=True) if it == wanted)
+            for wanted in (True, False)
+        )
         return (
-            f"{found} Without any test set, dagnorm proved with {1 - certificate.delta:.0%} "
-            f"confidence that it explains at least {math.floor(1000 * certificate.r2) / 10:g}% of "
-            f"the variation in new labels, which lie from 0 to 1. {checked}, so the guarantee "
-            f"{held}."
+            f"Two layers have {plain(self.shallow.true_risk / self.deep.true_risk, 2)} times the "
+            f"DenseNet's risk. Bounds that prove the DenseNet better than a constant: "
+            f"{useful or 'none'}. Bounds that hold, but are too loose: {useless or 'none'}."
         )
 
 
-def _at_most(bound: Bound) -> str:
-    return f"at most {text_above(bound.value)}{' (vacuous)' * bound.vacuous}"
+def _beside_a_constant(bound: float, constant: float) -> str:
+    if bound >= 0.5:
+        return f"{text_above(bound)}, vacuous"
+    return f"{text_above(bound)}, {'beats' if bound < constant else 'above'} a constant"
