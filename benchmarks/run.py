@@ -26,7 +26,10 @@ PARTS = {
     "scale": [graphs.scaling, estimator.scaling],
     "accuracy": [estimator.against_catboost],
     "more-tables": [estimator.more_tables],
-    "architectures": [estimator.architectures],
+    "unseen-tables": [estimator.unseen_tables],
+    "depth": [estimator.where_depth_pays, estimator.kernel_rate],
+    "linear": [estimator.linear_signal],
+    "monotone": [estimator.monotone],
     "importances": [estimator.importances],
     "losses": [losses.against_the_same_loss],
     "certificates": [
