@@ -13,7 +13,10 @@ X, outcome = loans.drop(columns="Class"), loans["Class"]
 known, applicants = slice(5, None), slice(5)
 
 # Suppose that a missed bad loan costs 19 times as much as a false alarm: flag above 1/(1 + 19).
-model = dn.PathNormClassifier(threshold=0.05, holdout=0.3)
+# A higher interest rate must never make a loan look safer, nor a higher income riskier. The signs
+# are those of the probability of "good", which is the later class in sorted order.
+directions = {"int_rate": -1, "annual_inc": 1}
+model = dn.PathNormClassifier(threshold=0.05, holdout=0.3, monotonic_cst=directions)
 print(dn.evaluate(model, X[known], outcome[known]))
 
 reasons = model.explain(X[applicants], label="bad").drop(columns="baseline")
