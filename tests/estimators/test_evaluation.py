@@ -64,6 +64,14 @@ def test_the_first_line_says_whether_the_model_is_of_use(signal, verdict):
     assert verdict in found.document().verdict.splitlines()[0]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_weights_do_not_make_noise_look_useful(seed):
+    rng = np.random.default_rng(seed)
+    model = dn.PathNormClassifier(holdout=0.2, class_weight="balanced", lam=1e-3, width=16)
+    found = dn.evaluate(model, rng.normal(size=(1000, 5)), rng.random(1000) < 0.1)
+    assert found.lead_over("constant") <= 0
+
+
 def test_a_lucky_group_does_not_count_as_many_lucky_rows():
     X, y = houses(900)
     groups = np.arange(900) // 100

@@ -95,10 +95,62 @@ def test_groups_are_certified_from_one_row_of_each(tmp_path):
         model.calibrate(X_new, y_new)
 
 
-def test_groups_that_are_only_counted_may_be_counted_again():
-    counted = np.repeat(np.arange(200), 2)
-    model = dn.PathNormRegressor(**FAST).fit(*visits(200, 2, seed=0)[:2], groups=counted)
-    assert model.certify(*visits(200, 2, seed=1)[:2], counted).guaranteed
+def test_groups_that_are_only_counted_are_told_apart_by_their_predictions():
+    def panel(customers, rows):
+        """A customer's columns stay the same, so a model can learn the customer by heart."""
+        who, traits = (
+            np.repeat(np.arange(150), 4),
+            np.random.default_rng(customers).random((150, 3)),
+        )
+        noise = np.random.default_rng(rows).normal(size=(600, 3)) / 100
+        return traits[who] + noise, traits[who].sum(axis=1) + noise[:, 0], who + 1
+
+    X, y, who = panel(0, 0)
+    model = dn.PathNormRegressor(**FAST).fit(X, y, groups=who)
+    assert model.certify(*panel(1, 1)).guaranteed
+    assert "groups trained the model" in model.certify(*panel(0, 1)).doubt
+
+
+def test_training_rows_are_known_under_other_labels():
+    X, y = noisy(300)
+    assert not dn.PathNormRegressor(**FAST).fit(X, y).certify(X[:50], y[:50].round(1)).guaranteed
+
+
+@pytest.mark.parametrize("rarer", [0, 1])
+def test_a_training_certificate_is_about_the_predictions_at_the_threshold(rarer):
+    X, y = noisy(3000)
+    y = (y > 4) == rarer
+    model = dn.PathNormClassifier(threshold=0.02, x_range=(0, 1), **FAST).fit(X, y)
+    assert model.certificate_.empirical_risk == pytest.approx(1 - model.score(X, y))
+
+
+def test_calibrate_takes_up_a_new_threshold():
+    (X, y), (X_new, y_new) = noisy(500), noisy(500, seed=1)
+    model = dn.PathNormClassifier(**FAST).fit(X, y > 3)
+    model.set_params(threshold=0.1).calibrate(X_new, y_new > 3)
+    assert (model.predict(X) == (model.predict_proba(X)[:, 1] > 0.1)).all()
+    assert model.certificate_.empirical_risk == pytest.approx(1 - model.score(X_new, y_new > 3))
+
+
+def test_a_refit_keeps_the_class_that_the_threshold_was_scored_for():
+    X, y = noisy(1000)
+    y = (y > 2.3) | (np.arange(1000) >= 800)
+    model = dn.PathNormClassifier(threshold=0.2, holdout=0.2, **FAST).fit(X, y, order=range(1000))
+    assert y[:800].mean() < 0.5 < y.mean()
+    assert (model.predict(X) == (model.predict_proba(X)[:, 1] > 0.2)).all()
+
+
+def test_calibration_labels_past_an_old_limit_move_it():
+    (X, y), (X_new, y_new) = noisy(1000), noisy(3000, seed=1)
+    model = dn.PathNormRegressor(**FAST).fit(X, y.clip(0, 3)).calibrate(X_new[:1000], y_new[:1000])
+    low, high = model.predict_interval(X_new).T
+    assert np.isfinite([low, high]).all() and np.mean((low <= y_new) & (y_new <= high)) > 0.87
+
+
+def test_unbounded_intervals_do_not_count_as_a_coverage_that_held():
+    X, y = walk()
+    model = dn.PathNormRegressor(holdout=0.2, **FAST).fit(X[:1000], y[:1000])
+    assert not any("cover" in check.claim for check in model.certify(X[1000:], y[1000:]).checks)
 
 
 @pytest.mark.parametrize("as_years", [False, True])

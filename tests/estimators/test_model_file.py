@@ -94,6 +94,12 @@ def test_a_version_1_file_keeps_its_tensors_and_has_only_path_shares(kind, tmp_p
         np.testing.assert_array_equal(loaded.feature_importances_, loaded.path_shares_)
 
 
+def test_an_argument_given_as_a_series_keeps_its_names(tmp_path):
+    signs = pd.Series({"noise": -1, "area": 1})
+    dn.PathNormRegressor(monotonic_cst=signs, lam=0.01, width=4).fit(*houses()).save(tmp_path / "m")
+    assert dn.load(tmp_path / "m").monotonic_cst == dict(signs)
+
+
 def test_a_newer_or_foreign_file_is_refused(path):
     arrays = load_file(path)
     with safe_open(path, "np") as content:

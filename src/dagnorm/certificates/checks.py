@@ -122,5 +122,5 @@ def _coverage_test(coverage: Coverage, what: str) -> _Test:
     rank = coverage.share * (coverage.rows + 1)
     p = float(betabinom.cdf(covered, n, rank, coverage.rows + 1 - rank))
     claim = f"the {what} cover {as_percent(coverage.share)} of the labels"
-    unbounded = f", with {coverage.unbounded:,} unbounded" * bool(coverage.unbounded)
+    unbounded = f", leaving out {coverage.unbounded:,} unbounded" * bool(coverage.unbounded)
     return claim, as_percent(covered / n) + unbounded, covered / n >= coverage.share, p

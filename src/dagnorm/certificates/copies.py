@@ -291,6 +291,8 @@ class KnownRows:
         chance: A generous estimate of the probability that a new row equals one of those.
         tables: Checksums of whole tables in any order, which also serve where all rows repeat.
         as_float32: Whether cells are rounded before they are hashed.
+        with_labels: Whether a row's label is part of its hash. Where the inputs alone tell the rows
+            apart it is not, so that a row is known even with its label rounded or transformed.
     """
 
     bits: bytes
@@ -298,11 +300,14 @@ class KnownRows:
     chance: float
     tables: tuple[int, ...]
     as_float32: bool
+    with_labels: bool = True
 
     @classmethod
     def fit(cls, columns: Sequence[Floats], y: Floats, held: Mask | None = None) -> KnownRows:
         """Remember a table. Rows that are ``held`` out count as known only with all the others."""
-        table = _row_hashes(columns, y, np.float32)
+        table = _row_hashes(columns, np.float32)
+        if with_labels := len(np.unique(table)) < (1 - _TOLERATED_SHARE) * len(y):
+            table = _row_hashes([*columns, y], np.float32)
         rows = np.arange(len(y)) if held is None else np.flatnonzero(~held)
         distinct, counts = np.unique(table[rows], return_counts=True)
         if counts.max() > 1 and find_copies([cells[rows] for cells in columns], y[rows]):
@@ -312,7 +317,7 @@ class KnownRows:
         twice = int((counts == 2).sum())
         chance = 2 * (twice + 3 * math.sqrt(twice) + 4) / int(counts.sum())
         tables = [int(hashes.sum()) % 2**_HASH_BITS for hashes in (table[rows], table)]
-        return cls.of(distinct[counts == 1], chance, tables)
+        return replace(cls.of(distinct[counts == 1], chance, tables), with_labels=with_labels)
 
     @classmethod
     def of(
@@ -357,7 +362,8 @@ class KnownRowSearch:
     def add(self, columns: Sequence[Floats], y: Floats) -> None:
         if self._rows > 2**18:  # A long stream is judged in parts, to keep memory constant.
             self._found, self._hits, self._rows = self._found or self._too_many(), set(), 0
-        hashes = _row_hashes(columns, y, np.float32 if self._known.as_float32 else np.float64)
+        columns = [*columns, y] if self._known.with_labels else columns
+        hashes = _row_hashes(columns, np.float32 if self._known.as_float32 else np.float64)
         probed = _positions(hashes, self._known.probes, len(self._bits))
         self._hits.update(hashes[np.all([self._bits[at] for at in probed], axis=0)].tolist())
         self._rows += len(hashes)
@@ -381,10 +387,10 @@ def _positions(hashes: Hashes, probes: int, size: int) -> Iterator[Hashes]:
         yield hashes % np.uint64(size)
 
 
-def _row_hashes(columns: Sequence[Floats], y: Floats, precision: Any) -> Hashes:
-    state = np.zeros(len(y), np.uint64)
+def _row_hashes(columns: Sequence[Floats], precision: Any) -> Hashes:
+    state = np.zeros(len(columns[0]), np.uint64)
     with np.errstate(over="ignore"):
-        for cells in (*columns, y):
+        for cells in columns:
             values = np.asarray(cells, precision).astype(np.float64) + 0.0
             state = splitmix64(state + np.where(np.isnan(values), np.inf, values).view(np.uint64))
     return state >> np.uint64(64 - _HASH_BITS)

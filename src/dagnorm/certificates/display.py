@@ -137,8 +137,7 @@ def _check_verdict(cert: Findings) -> Iterator[str]:
         yield (
             f"{_checked_subject(cert)} did not hold on these rows. The claim was that "
             f"{broken[0].claim}, and the figure here is {broken[0].measured}, which chance does "
-            "not explain. These rows differ from the earlier ones, so fit or calibrate on recent "
-            "rows."
+            "not explain. These rows differ from the earlier ones, so fit it again on recent rows."
         )
     elif cert.checks:
         nearly = any(check.outcome != "held" for check in cert.checks)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,7 +17,7 @@ from dagnorm.cli.table_options import (
     with_reading_flags,
 )
 from dagnorm.document import Folded, Picture
-from dagnorm.errors import DagnormError
+from dagnorm.errors import DagnormError, holding_notices
 from dagnorm.tables.options import Options
 
 _FORMS = (
@@ -102,15 +102,16 @@ def certify(
             group = model._fitted.groups.column
         groups = grid.series(group) if group else None
         certificate = model.certify(rows, rows[target], groups, delta=delta)
-        source = {"model": str(files[0])}
+        source, own_scores = {"model": str(files[0])}, _own_scores(model, rows, target)
     elif predictions is not None and target is not None and len(files) == 1:
         columns = predictions, target, group
         certificate = certify_scored_table(files[0], *columns, meaning, delta, reading)
-        source = {"predictions": predictions}
+        source, own_scores = {"predictions": predictions}, ""
     else:
         raise DagnormError(_FORMS)
 
     document = describe(certificate)
+    document = replace(document, verdict=f"{document.verdict}\n{own_scores}".strip())
     *plain, folded = document.blocks
     if isinstance(folded, Folded) and (certificate.y_range or certificate.task != "regression"):
         curves = Picture("Each bound against the rows.", lambda: dn.plots.bounds(certificate))
@@ -119,3 +120,16 @@ def certify(
         )
     data = source | {"table": str(files[-1]), "target": target, "certificate": certificate}
     deliver(document.unfolded() if details else document, data, as_json=as_json, report=report)
+
+
+def _own_scores(model: Any, rows: Any, target: str) -> str:
+    """Add the scores of a loss that the certificate does not speak of, such as the deviance."""
+    if (task := model._model.task).norm_bounds_apply:
+        return ""
+    with holding_notices():  # certifying gave them
+        values, y = model._read_labelled(rows, rows[target])
+    scores = task.scores(model._model.predict(values), y)
+    known = [
+        (metric, scores[key]) for key, metric in task.metrics.items() if scores[key] is not None
+    ]
+    return f"Measured here: {'; '.join(f'{it.title} {it.write(score)}' for it, score in known)}."

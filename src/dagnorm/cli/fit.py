@@ -154,6 +154,11 @@ def fit(
     )
     for_classes = _given(threshold=threshold)
     check_settings(Settings(**settings))  # before a large table is read
+    if exposure is not None and exposure in (weight, group, target):
+        raise DagnormError(
+            f"{exposure!r} is the exposure, which already weights the rows, so it can play no "
+            "other part. Name it only once."
+        )
     numeric = [*(numeric or ()), *filter(None, [exposure])]
     roles = Roles(target, weight, group, order_by, *overruled(numeric, categorical, date, ignore))
     task = task or ("classification" if for_classes else "regression" if loss else None)

@@ -98,7 +98,8 @@ class PathNormEstimator(Settings, BaseEstimator):
     def calibrate(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Take ``certificate_`` and the intervals or sets from these rows, as from a hold-out.
 
-        They must not have been used for training or tuning.
+        They must not have been used for training or tuning. A classifier also takes up its present
+        ``threshold``.
         """
         self._adopt(self._on_new_rows(X, y, groups, self.delta, calibrating=True))
         return self
@@ -201,7 +202,7 @@ class PathNormEstimator(Settings, BaseEstimator):
     def _answer(self, X: Any, **request: Any) -> Answer:
         """Make one pass over the rows. The keywords are the fields of `Request`."""
         values, fitted = self._model.encoding.read_lean(self._typed(X)), self._fitted
-        doubt = guarantees.IN_ORDER if fitted.ordered else guarantees.groups_doubt(fitted, None)
+        doubt = guarantees.IN_ORDER if fitted.ordered else guarantees.missing_groups_doubt(fitted)
         report_rows(fitted.seen, values, self._read_labels, doubt)
         return predict_rows(fitted, values, Request(**request))
 
@@ -232,6 +233,8 @@ class PathNormEstimator(Settings, BaseEstimator):
         doubt = doubt or guarantees.copies_doubt(values, labels)
         if doubt and calibrating:
             raise DagnormError(doubt)
+        if calibrating:
+            model = replace(model, task=model.task.recalibrated(self, labels))
         predictions = model.predict(values)
         certificate = guarantees.holdout_certificate(
             model,
@@ -249,6 +252,7 @@ class PathNormEstimator(Settings, BaseEstimator):
         scale, scope = fitted.error_scale, Scope.fit(model.encoding, values, fitted.importances)
         return replace(
             fitted,
+            model=model,
             certificate=certificate,
             calibration=guarantees.calibration_on(model, scale, values, predictions, labels),
             scope=fitted.scope.joined(scope, model.encoding),

@@ -32,7 +32,7 @@ class Evaluation:
         X, y: The rows that were scored. A class is its position, or −1 if it was never seen.
         predictions: By ``"network"``, ``"linear"`` and ``"constant"``: one column of numbers, or
             each class's probability.
-        losses: By the same keys, the loss of each independent row, group or stretch of time.
+        losses: By the same keys, the weighted loss of each row, group or stretch of time.
         advice: A loss or a threshold that may suit the labels better, or nothing.
         notices: Those that the fit gave.
     """
@@ -69,7 +69,8 @@ class Evaluation:
         }
         y, exposure = run.y[scored], exposures(run.plain, new)
         targets = task.targets(y, exposure)
-        counts = task.row_weights(y, np.ones(len(y)), exposure) if task.takes_exposure else 1
+        # All three predictors were fitted under the weights, so they are compared under them too.
+        counts = task.row_weights(run.y, table.weights, table.exposure)[scored]
         # Rows of one group, or near each other in an order, tend to err together.
         if table.groups is not None:
             clusters = table.groups.codes[scored]

@@ -53,7 +53,7 @@ def fit_table(
     final = scored = train_on(table, held, task, settings, seed)
     if refitted := order is not None and held.any():
         with holding_notices():  # the first training gave them
-            final = train_on(table, np.zeros_like(held), task, settings, seed)
+            final = train_on(table, np.zeros_like(held), scored.model.task, settings, seed)
 
     # Of grouped rows only one from each group counts, since the others are not independent of it.
     counted = np.arange(len(held)) if groups is None else groups.one_row_of_each(seed)
@@ -95,7 +95,7 @@ def fit_table(
         scope=scope,
         error_scale=final.error_scale,
         calibration=calibration,
-        groups=None if groups is None else KnownGroups.of(groups, ~held),
+        groups=groups and KnownGroups.of(groups, ~held, final.model.predict(final.values)),
         ordered=order is not None,
     )
     return fitted, scored

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import bdtr
 
-_KEPT_HASHES = 4096
+from dagnorm.arrays import Floats, Mask
+
+_KEPT_HASHES, _KEPT_PAIRS = 4096, 512
+_BY_CHANCE = 0.002
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,31 +29,41 @@ class Groups:
         shuffled = np.random.default_rng(seed).permutation(len(self.codes))
         return np.sort(shuffled[np.unique(self.codes[shuffled], return_index=True)[1]])
 
-    @property
-    def are_counted(self) -> bool:
-        """Whether the names only count the groups, from 0 or 1, and so identify none of them."""
+    def pair_signs(self, predictions: Floats) -> NDArray[np.intp] | None:
+        """If the names just count the groups, tell which of each two has the higher predictions."""
         names = set(self.names)
-        return any(names == set(map(str, range(first, first + len(names)))) for first in (0, 1))
+        if not any(names == set(map(str, range(first, first + len(names)))) for first in (0, 1)):
+            return None
+        means = np.bincount(self.codes, predictions[:, 0]) / np.bincount(self.codes)
+        means = means[np.argsort([*map(int, self.names)])][: 2 * min(len(names) // 2, _KEPT_PAIRS)]
+        return np.sign(means[::2] - means[1::2]).astype(np.intp)
 
 
 @dataclass(frozen=True)
 class KnownGroups:
-    """What a model remembers of the groups that trained it: their column, and some hashes."""
+    """What a model remembers of the groups that trained it: their column, and some hashes.
+
+    Names such as 1, 2, 3 may be customers, or may only count the groups of each table afresh. The
+    ``signs`` from `Groups.pair_signs` tell which: groups that the model can recognise by their
+    columns get their predictions in the same order again.
+    """
 
     column: str | None = None
-    hashes: tuple[int, ...] = ()
-    counted: bool = False
+    hashes: Sequence[int] = ()
+    signs: Sequence[int] | None = None
 
     @classmethod
-    def of(cls, groups: Groups, rows: NDArray[np.bool_]) -> KnownGroups:
-        hashes = sorted(_hash(groups.names[code]) for code in np.unique(groups.codes[rows]))
-        return cls(groups.column, tuple(hashes[:_KEPT_HASHES]), groups.are_counted)
+    def of(cls, groups: Groups, trained: Mask, predictions: Floats) -> KnownGroups:
+        hashes = sorted(_hash(groups.names[code]) for code in np.unique(groups.codes[trained]))
+        signs = groups.pair_signs(predictions)
+        return cls(groups.column, hashes[:_KEPT_HASHES], None if signs is None else signs.tolist())
 
-    def among(self, groups: Groups) -> bool:
+    def among(self, groups: Groups, predictions: Floats) -> bool:
         """Tell whether some of these groups trained the model."""
-        if self.counted and groups.are_counted:
-            return False
-        return not set(self.hashes).isdisjoint(map(_hash, groups.names))
+        if self.signs is None or (signs := groups.pair_signs(predictions)) is None:
+            return not set(self.hashes).isdisjoint(map(_hash, groups.names))
+        products = signs[: len(self.signs)] * self.signs[: len(signs)]
+        return bool(bdtr((products < 0).sum(), np.count_nonzero(products), 0.5) < _BY_CHANCE)
 
 
 def _hash(name: str) -> int:

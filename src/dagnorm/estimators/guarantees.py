@@ -76,18 +76,21 @@ def new_rows_doubt(
     fitted: Fitted, values: ColumnValues, y: Floats, groups: Groups | None
 ) -> str | None:
     """Return the reason, if the model knows of one, why these are not new and independent rows."""
-    return NOT_NEW if fitted.seen.among(values, y) else groups_doubt(fitted, groups)
+    if fitted.seen.among(values, y):
+        return NOT_NEW
+    if fitted.groups is None or groups is None:
+        return missing_groups_doubt(fitted)
+    return _KNOWN_GROUPS if fitted.groups.among(groups, fitted.model.predict(values)) else None
 
 
-def groups_doubt(fitted: Fitted, groups: Groups | None) -> str | None:
-    if fitted.groups is not None and groups is None:
+def missing_groups_doubt(fitted: Fitted) -> str | None:
+    """Return why rows that come without their groups certify nothing, if the model needs them."""
+    if fitted.groups is not None:
         return (
             "The model was fitted on rows in groups, and rows of one group are not independent. "
             f"For a guarantee, pass each row's group as {argument('groups')} to its certify or "
             "calibrate."
         )
-    if fitted.groups is not None and groups is not None and fitted.groups.among(groups):
-        return _KNOWN_GROUPS
     return None
 
 
@@ -133,18 +136,18 @@ def checked(
 ) -> Certificate:
     """Add to a certificate of new rows whether the model's own, and its coverage, held on them."""
     numbers, coverage = new.task == "regression", None
-    with (
-        suppress(DagnormError),
-        holding_notices(),
-    ):  # Its calibration may be absent or too small.
+    with suppress(DagnormError), holding_notices():  # its calibration may be absent or too small
         ends = predict_rows(fitted, values, Request(_CHECKED_COVERAGE)).covered
         assert fitted.calibration is not None
         if numbers:
-            covered, unbounded = (ends[:, 0] <= y) & (y <= ends[:, 1]), np.isinf(ends).any(axis=1)
+            covered = (ends[:, 0] <= y) & (y <= ends[:, 1])
         else:
-            covered, unbounded = ends[np.arange(len(y)), y.astype(int)] & (y >= 0), 0
-        rows = int(fitted.calibration.ranks.max())
-        coverage = Coverage(covered, int(np.sum(unbounded)), _CHECKED_COVERAGE, rows)
+            covered = ends[np.arange(len(y)), y.astype(int)] & (y >= 0)
+        if (
+            tested := ~fitted.scope.outside_rows(values)[0]
+        ).any():  # any other row holds all labels
+            rows = int(fitted.calibration.ranks.max())
+            coverage = Coverage(covered[tested], int((~tested).sum()), _CHECKED_COVERAGE, rows)
     pairs = np.stack([predictions[:, 0], y]) if numbers else None
     return with_checks(new, fitted.certificate, pairs, coverage)
 
@@ -174,10 +177,18 @@ def training_certificate(
     """Bound the risk from the training rows, by the network's norms and by its code if any."""
     network, task, base = model.network, model.task, float(settings.base)
     clipped = model.encoding.clipped_rows(values)
+    # The bounds read the output's sign, so a threshold moves into the bias. Which class it applies
+    # to was taken from the rows, and costs the code one more bit.
+    network, shift = network.like(network.flat.copy()), task.decision_shift
+    network.pairs[-1][1][:] += shift
     if task.norm_bounds_apply:
         masses = (Magnitude(network.norm(at) * ROUNDING) for at in (base, 3, 1))
         norms = Norms(network.spec.d + 1, len(network.spec.widths), base, *masses)
-        found: Any = {"outputs": model.outputs(values), "norms": norms, "offset": task.offset}
+        found: Any = {
+            "outputs": model.outputs(values) + shift,
+            "norms": norms,
+            "offset": task.offset,
+        }
         found["y_range"] = task.label_range
     else:
         labels = float(y.min()), float(y.max()) + max(abs(y.max()), 1) * (y.min() == y.max())
@@ -193,7 +204,7 @@ def training_certificate(
     return conclude(
         statistics,
         delta=settings.delta,
-        bits=None if model.code is None else len(model.code),
+        bits=None if model.code is None else len(model.code) + bool(shift),
         a_priori=a_priori,
         indicative=doubt,
         scope=time_span(model.encoding, values),

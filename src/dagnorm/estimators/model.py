@@ -101,7 +101,8 @@ class ErrorScale:
         if self.network is not None:
             logs = np.clip(layer_sums(self.network, x)[-1], -0.5, 0.5)
             reach = reach * np.exp(LOG_SCALE_UNIT * logs)
-        is_open = (predictions - self.open_ends) * np.array([-1.0, 1.0]) > 0.0
+        ends = np.where(np.isinf([task.lowest, task.highest]), [-np.inf, np.inf], self.open_ends)
+        is_open = (predictions - ends) * np.array([-1.0, 1.0]) > 0.0
         return np.where(is_open, np.inf, reach * task.noise(predictions))
 
 

@@ -119,19 +119,21 @@ def calibrated_thresholds(fitted: Fitted, coverage: float | None) -> Floats | No
         )
     if certificate.doubt:
         notify(f"The coverage is not guaranteed. {certificate.doubt}")
-    return fitted.calibration.thresholds(coverage)
+    thresholds = fitted.calibration.thresholds(coverage)
+    if fitted.error_scale is not None and np.isinf(thresholds[0]):
+        notify(
+            f"At a coverage of {coverage} every interval is unbounded, since some calibration "
+            "labels lay beyond a limit that no training label passed, such as 0. Lower the "
+            "coverage, or fit on rows like those."
+        )
+    return thresholds
 
 
 def _note_out_of_scope(fitted: Fitted, values: ColumnValues) -> None:
-    scope, rows, columns = fitted.scope, 0, np.zeros(len(fitted.scope.limited), bool)
-    step = max(_BATCH_CELLS // (len(columns) or 1), _FEWEST_BATCH_ROWS)
-    for start in range(0, len(values[0]) if len(columns) else 0, step):
-        cells = np.column_stack([values[j][start : start + step] for j in scope.limited])
-        outside = scope.outside(cells)
-        rows, columns = rows + int(outside.any(axis=1).sum()), columns | outside.any(axis=0)
-    if not rows:
+    outside, columns = fitted.scope.outside_rows(values)
+    if not (rows := int(outside.sum())):
         return
-    blamed = [fitted.model.encoding.columns[j] for j in scope.limited[columns]]
+    blamed = [fitted.model.encoding.columns[j] for j in columns]
     remedy = "Fit on rows like these to cover them."
     if any(map(is_time, blamed)):
         remedy = (

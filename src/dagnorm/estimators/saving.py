@@ -7,6 +7,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from dagnorm.arrays import Floats
 from dagnorm.certificates import Certificate
@@ -102,7 +103,7 @@ def _fit(arrays: Arrays, record: dict[str, Any]) -> Fitted:
         scope=Scope(**scope),
         error_scale=scale,
         calibration=calibration,
-        groups=groups and KnownGroups(**groups | {"hashes": tuple(groups["hashes"])}),
+        groups=groups and KnownGroups(**groups),
         **{name: record[name] for name in _PLAIN_FIELDS},
     )
 
@@ -115,7 +116,7 @@ def _plain(value: Any) -> Any:
     """Return an argument as JSON holds it. A generator's state is not worth keeping."""
     if isinstance(value, np.random.RandomState | np.random.Generator):
         return None
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping | pd.Series):
         return {str(key): _plain(item) for key, item in value.items()}
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple | range | set | frozenset):

@@ -74,6 +74,15 @@ class Scope:
         low, high, gaps = (it[self.limited] for it in (self.low, self.high, self.may_be_missing))
         return (cells < low) | (cells > high) | (np.isnan(cells) & (gaps == 0))
 
+    def outside_rows(self, values: ColumnValues) -> tuple[Mask, list[int]]:
+        """Mark the rows that break a limit, and list the columns in which they do."""
+        rows, columns = np.zeros(len(values[0]), bool), []
+        for j in self.limited:
+            own = Scope(*(it[[j]] for it in (self.low, self.high, self.may_be_missing)))
+            rows |= (outside := own.outside(values[j][:, None])[:, 0])
+            columns += [int(j)] * bool(outside.any())
+        return rows, columns
+
 
 def is_time(column: Column) -> bool:
     """Tell a date, or a number that is named as one and holds years."""

@@ -156,11 +156,20 @@ class Task(ABC):
         """
         return 0.0 * outputs
 
+    @property
+    def decision_shift(self) -> float:
+        """What must be added to the output for its sign to give the predicted class."""
+        return 0.0
+
     @abstractmethod
     def certificate_inputs(self, predictions: Floats) -> dict[str, Any]:
         """Return the arguments of `collect_predictions` that describe these predictions."""
 
     # Intervals and sets
+
+    def recalibrated(self, settings: Any, y: Floats) -> Self:
+        """Return the task for new calibration rows, under the estimator's present settings."""
+        return self
 
     def strata(self, rows: int) -> NDArray[np.intp]:
         """Return the stratum of each column of the predictions, for so many calibration rows.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -109,14 +109,19 @@ class ManyClasses(Task):
             raise DagnormError(
                 "y has two classes that read the same, as 1 and '1' do. Make them one."
             )
-        if self.threshold is not None and len(classes) > 2:
-            raise DagnormError(
-                f"{argument('threshold')} is for two classes, and y has {len(classes):,}. Leave "
-                "it out, or fit one class against the rest."
-            )
+        self._check_threshold(len(classes))
         shares = np.bincount(ManyClasses(classes).encode(labels).astype(np.intp)) / len(labels)
+        if ManyClasses(classes).class_texts == self.class_texts:
+            shares = self.shares  # a second fit on more rows must keep the class that was scored
         kind = TwoClasses if len(classes) == 2 else ManyClasses
         return kind(classes, shares, self.threshold, self.class_weight)
+
+    def _check_threshold(self, classes: int) -> None:
+        if self.threshold is not None and classes > 2:
+            raise DagnormError(
+                f"{argument('threshold')} is for two classes, and y has {classes:,}. Leave it out, "
+                "or fit one class against the rest."
+            )
 
     def encode(self, labels: NDArray[Any]) -> Floats:
         positions = self._positions(given := pd.Series(labels))
@@ -158,7 +163,7 @@ class ManyClasses(Task):
                     )
                 factors[int(self._positions(pd.Series([label]))[0])] = factor
         elif isinstance(given, str) and given == "balanced":
-            factors = 1 / np.bincount(positions, weights)
+            factors[:-1] = 1 / np.bincount(positions[y >= 0], weights[y >= 0])
         elif given is not None:
             raise DagnormError(
                 f"class_weight must be None, 'balanced' or a dict by class, not {given!r}."
@@ -226,6 +231,11 @@ class ManyClasses(Task):
 
     def certificate_inputs(self, predictions: Floats) -> dict[str, Any]:
         return {"predictions": self.predicted(predictions)[:, 0], "classes": self.class_texts}
+
+    def recalibrated(self, settings: Any, y: Floats) -> Self:
+        task = replace(self, threshold=self.from_settings(settings).threshold)
+        task._check_threshold(len(self.classes))
+        return task
 
     def strata(self, rows: int) -> NDArray[np.intp]:
         own = self.shares * rows >= _FEWEST_OWN_ROWS
@@ -343,6 +353,13 @@ class TwoClasses(ManyClasses):
         chance = probabilities[:, self.rarer : self.rarer + 1]
         return np.where(chance > self.threshold, self.rarer, 1 - self.rarer)
 
+    @property
+    def decision_shift(self) -> float:
+        log_odds = (
+            0.0 if self.threshold is None else math.log(self.threshold / (1 - self.threshold))
+        )
+        return -log_odds if self.rarer else log_odds
+
     def certificate_inputs(self, predictions: Floats) -> dict[str, Any]:
         ranking = {"scores": predictions[:, 1], "positive": self.rarer}
         return super().certificate_inputs(predictions) | ranking
@@ -366,7 +383,7 @@ class TwoClasses(ManyClasses):
         rare, cut = repr(self.class_texts[self.rarer]), self.threshold or 0.5
         precision = f", and {percent(ours['precision'] or 0)} of its finds are right"
         return (
-            f"the model ranks a row whose {target} is {rare} above another row "
+            f"the model ranks a row with {rare} as {target} above another row "
             f"{percent(ours['auc'])} of the time (the AUC). A linear model scores "
             f"{percent(linear['auc'])}, and chance 50%. At a threshold of {cut:g} it finds "
             f"{percent(ours['recall'])} of the {rare} rows"

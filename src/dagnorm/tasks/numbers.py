@@ -139,6 +139,13 @@ class NumberTask(Task):
         """Return how the loss expects the labels' spread to grow with the prediction."""
         return 1.0
 
+    def recalibrated(self, settings: Any, y: Floats) -> Self:
+        """Give up a limit of the intervals if many of these labels lie beyond it."""
+        many = max(_PILE_SHARE * len(y), _PILE_ROWS)
+        lowest = self.lowest if (y < self.lowest).sum() < many else 0 if y.min() >= 0 else -math.inf
+        highest = self.highest if (y > self.highest).sum() < many else math.inf
+        return replace(self, lowest=lowest, highest=highest)
+
     def conformal_scores(self, predictions: Floats, reach: Floats | None, y: Floats) -> Floats:
         assert reach is not None
         errors = y - predictions[:, 0]

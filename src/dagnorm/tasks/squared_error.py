@@ -37,7 +37,7 @@ class SquaredError(NumberTask):
         )
 
     def advice(self, y: Floats) -> str:
-        if y.min() < 0 or y.min() == y.max():
+        if y.min() < 0 or np.isin(y, [y.min(), y.max()]).all():  # two values are classes
             return ""
         centred = y / y.max() - np.mean(y / y.max())
         skewness, zeros = np.mean(centred**3) / np.mean(centred**2) ** 1.5, np.mean(y == 0)
