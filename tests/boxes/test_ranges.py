@@ -264,3 +264,13 @@ def test_a_model_that_cannot_be_bounded_is_refused():
     model[0].weight.data[0, 0] = math.nan
     with pytest.raises(dn.DagnormError, match="weight holds a NaN"):
         dn.output_range(net, 0, 1)
+
+
+def test_a_softplus_that_the_model_spells_out_has_no_bound_where_its_exp_overflows():
+    class Spelled(nn.Module):
+        def forward(self, x):
+            return torch.log(1 + torch.exp(x))
+
+    assert torch.isinf(Spelled()(torch.tensor(95.0)))
+    assert dn.output_range(Spelled(), [90.0], [100.0]).high[0] == np.inf
+    assert dn.output_range(Spelled(), [-5.0], [5.0]).high[0] == pytest.approx(5.0067, abs=0.01)

@@ -177,3 +177,11 @@ def test_the_command_bounds_a_network_and_rounds_outward(cli, tmp_path):
         ["--where", "a=1"],
     ):
         assert cli("range", path, *flags).code == 2
+
+
+def test_truth_values_are_a_list_and_no_range():
+    X = pd.DataFrame({"lit": np.arange(100) % 2 == 0, "x": np.linspace(0, 1, 100)})
+    model = dn.PathNormRegressor(lam=1e-4, width=4).fit(X, 5 * X.lit + X.x)
+    found = model.output_range({"lit": [True, False], "x": 0.5})
+    both = model.predict(X[:2].assign(x=0.5))
+    np.testing.assert_allclose(np.ravel([found.high, found.low]), both, atol=1e-6)

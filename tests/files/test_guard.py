@@ -55,6 +55,25 @@ def test_what_a_user_s_own_code_reads_is_kept_too(cli):
     assert run.code == 2 and "overwrite" in run.err and Path("sizes.html").read_text() == "4"
 
 
+def test_weights_that_native_code_reads_are_kept_and_an_earlier_output_is_not(cli):
+    if os.statvfs(".").f_flag & getattr(os, "ST_NOATIME", 0):
+        pytest.skip("this file system does not record reads")
+    Path("net.py").write_text(
+        "from safetensors.torch import load_model\n"
+        "from torch import nn\n"
+        "def fresh():\n"
+        "    return nn.Linear(4, 2)\n"
+        "def trained():\n"
+        "    load_model(model := fresh(), 'own.safetensors')\n"
+        "    return model\n"
+    )
+    flags = "--amount", 0.5, "-o", "own.safetensors"
+    assert not any(cli("prune", "net.py:fresh", "--random-weights", *flags).code for _ in range(2))
+    before = Path("own.safetensors").read_bytes()
+    assert "overwrite" in cli("prune", "net.py:trained", *flags).err
+    assert Path("own.safetensors").read_bytes() == before
+
+
 def test_standard_input_is_kept_and_a_terminated_write_leaves_no_draft():
     Path("t").write_text("old")
     script = (

@@ -24,7 +24,8 @@ class Curve(Nonlinear):
     account for may hide anywhere, and is added to every v.
 
     ``lipschitz`` and ``bend`` are numbers, or arrays if the function differs by channel. ``limits``
-    are given for a function that is known to rise from one to the other.
+    are given for a function that is known to rise from one to the other. If the model
+    ``takes_exp`` of the input on the way, a large input overflows.
     """
 
     rounds = True
@@ -37,9 +38,11 @@ class Curve(Nonlinear):
         bend: Any,
         shape: tuple[int, ...] | None = None,
         limits: tuple[float, float] | None = None,
+        takes_exp: bool = False,
     ) -> None:
         super().__init__(source)
         self.function, self.shape, self.limits = function, shape or (self.size,), limits
+        self.takes_exp = takes_exp
         self.lipschitz, channels = float(np.max(lipschitz)), np.shape(lipschitz)
         count = math.prod(channels)
         self._channel = np.broadcast_to(np.arange(count).reshape(channels), self.shape).ravel()
@@ -81,7 +84,8 @@ class Curve(Nonlinear):
 
     def error(self, reads: Floats, gives: Floats, precision: Precision) -> Floats:
         unit = max(8 * precision.unit, 2.0**-32)  # softplus jumps by that much at its threshold
-        return unit * (gives + self.lipschitz * (1 if self.limits else 1 + reads))
+        error = unit * (gives + self.lipschitz * (1 if self.limits else 1 + reads))
+        return np.where(self.takes_exp & (reads > math.log(precision.largest)), np.nan, error)
 
 
 def _extremes(values: Floats, sway: Floats) -> tuple[Floats, Floats]:

@@ -142,7 +142,9 @@ class _Translation:
         lipschitz, bend = (
             np.broadcast_to(np.abs(on_host(part)), channels) for part in (rule.lipschitz, rule.bend)
         )
-        return Curve(source, function, lipschitz, bend, node.shape, _LIMITS.get(op.name))
+        return Curve(
+            source, function, lipschitz, bend, node.shape, _LIMITS.get(op.name), op.takes_exp
+        )
 
     def _maximum(self, node: Node, op: ops.Maximum, source: Step) -> Step:
         table = next(op.edges(node, np.arange(node.size))).sources.T

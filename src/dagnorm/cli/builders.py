@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from dagnorm.errors import DagnormError, first_line, import_extra, suggestion
 from dagnorm.files.checkpoint import checkpoint_files
 from dagnorm.files.disk import existing_file
+from dagnorm.files.guard import running_user_code
 from dagnorm.frontends.torch.weights import load_weights
 from dagnorm.graph import Graph
 from dagnorm.graph.module import GraphModule
@@ -104,6 +105,7 @@ def _torchvision(name: str, pretrained: bool) -> Built:
     return Built(model, f"pretrained, {weights}" if pretrained else RANDOM, shape)
 
 
+@running_user_code()
 def _factory(home: str, name: str) -> Built:
     module = _imported(home)
     try:

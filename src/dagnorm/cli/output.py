@@ -12,7 +12,7 @@ from dagnorm.files.disk import check_writable
 from dagnorm.files.guard import declare_output
 
 
-def check_output(path: Path | None, kind: str) -> None:
+def check_output(path: Path | None, kind: str | None) -> None:
     """Refuse a bad output before the work is done. ``kind`` is as for `check_writable`."""
     if path is not None:
         declare_output(check_writable(path, kind))

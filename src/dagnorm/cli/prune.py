@@ -21,7 +21,7 @@ from dagnorm.cli.model_options import (
 from dagnorm.cli.output import JsonFlag, ReportOption, check_output, deliver
 from dagnorm.document import Document, Items, Picture, Table
 from dagnorm.errors import DagnormError, first_line
-from dagnorm.files.disk import replacing
+from dagnorm.files.disk import check_writable, replacing
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -102,7 +102,7 @@ def prune(
                 "--shrink takes only --amount. Leave out --tolerance, --rounds, --allocation, "
                 "--exclude, --x-range and --select-output."
             )
-        check_output(output, "exported program")
+    check_output(output, "exported program" if shrink else None)
     check_request(amount or 0 if shrink else amount, tolerance, rounds)
     if is_model_file(model):
         raise DagnormError(
@@ -117,7 +117,7 @@ def prune(
     if shrink:
         deliver(*_shrink(model, loaded, amount or 0, output), as_json=as_json, report=report)
         return
-    check_output(output, "edge list" if isinstance(network, dn.Graph) else "checkpoint")
+    check_writable(output, "edge list" if isinstance(network, dn.Graph) else "checkpoint")
     module = getattr(network, "model", None)
     names = [] if module is None else list(module.state_dict())
     result = dn.prune(

@@ -112,11 +112,15 @@ def _span(column: Column, field: Field, given: Any) -> Span:
             positions = column.read(pd.Series(read_vector(cells, column.name, field)[0]))
         if cells.empty or (positions < 0).any():
             found = "is empty" if cells.empty else f"holds {cells[positions.argmin()]!r}"
+            known = [level for level in column.levels if level is not None]
+            missing = ", or None for a missing one" * (None in column.levels)
             raise DagnormError(
                 f"The list for {column.name!r} {found}. Give some of the categories that the model "
-                f"knows: {listed(column.levels)}."
+                f"knows: {listed(known)}{missing}."
             )
         return Span(np.unique(positions), is_list=True)
+    if len(cells) and cells.map(pd.api.types.is_bool).all():
+        return Span(np.unique(cells.astype(float)), is_list=True)
     try:
         # An end without a time zone is in UTC, if the model's dates had one.
         read = read_vector(cells.infer_objects(), column.name, replace(field, zone=None))[0]

@@ -7,7 +7,7 @@ record also holds what a user's own code reads while it builds a model.
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
@@ -47,6 +47,25 @@ def declare_output(target: Path) -> None:
         if target in record.outputs:
             raise DagnormError(f"One output would overwrite another at {target}. Give two names.")
         record.outputs[target] = _file_id(target)
+
+
+@contextmanager
+def running_user_code() -> Iterator[None]:
+    """Also notice an output that native code reads in this block, as safetensors does.
+
+    No audit hook sees that. But reading a file renews its access time, if that was older than the
+    file's content, so each output's is set back first.
+    """
+    record, watched = _RECORD.get(), []
+    for path, file_id in record.outputs.items() if record else ():
+        with suppress(OSError):
+            os.utime(path, ns=(0, path.stat().st_mtime_ns))
+            watched.append((path, file_id, path.stat().st_atime_ns))
+    yield
+    for path, file_id, before in watched:
+        with suppress(OSError):
+            if record and path.stat().st_atime_ns != before:
+                record.read.add(file_id)
 
 
 def check_no_input_is_replaced(target: Path | None = None) -> None:

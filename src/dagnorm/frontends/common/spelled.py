@@ -198,7 +198,8 @@ def function(name: str, x: Node) -> Node:
     elif is_step("sigmoid", inner) and plain and name == "log":
         found = activation("log_sigmoid_forward", inner.inputs[0])
     elif is_step("exp", inner) and scale == shift == 1 and name in ("log", "log1p"):
-        found = activation("softplus", inner.inputs[0], 1, 20)
+        smooth: Any = activation("softplus", inner.inputs[0], 1, 20)
+        found = Node(replace(smooth.op, takes_exp=True), smooth.inputs, smooth.shape)
     elif is_step("exp", inner) and scale == shift != 0 and name == "reciprocal":
         found = _times(activation("sigmoid", _times(inner.inputs[0], -1)), 1 / scale)
     if found is None:

@@ -41,6 +41,7 @@ class Activation(Op):
     has_offset: bool = False  # c0 may be above 0
     is_relu: bool = False
     name: str = ""  # of the registered op; a user's module has none
+    takes_exp: bool = False  # the model computes it from exp(x), which can overflow
 
     nonlinear = entrywise = True
 
