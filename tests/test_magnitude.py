@@ -89,3 +89,22 @@ def test_it_mixes_with_tensors_infinities_and_columns_as_a_float_does():
     assert m + math.inf == math.inf and math.isnan(m * math.nan) and f"{m:,.0f}" == "2,000"
     assert (m - pd.Series([1, 2])).tolist() == (pd.Series([3999, 3998]) - m).tolist()
     assert np.mean([m, m]) == np.array([m])[0] == 2000
+
+
+def test_a_value_that_no_float_holds_is_never_taken_for_one():
+    huge, tiny = Magnitude(3, 5000), Magnitude(3, -5000)
+    assert np.argmax([huge, 2 * huge]) == np.argmax([tiny, 2 * tiny]) == 1
+    assert pd.Series([2 * huge, huge, Magnitude(1, 6000)]).idxmin() == 1
+    assert str(huge) in pd.Series([huge, Magnitude(2)]).to_csv()
+    for loses_it in huge.item, lambda: 1 - huge, lambda: huge * np.ones(2):
+        with pytest.raises(ValueError, match="too large for a float"):
+            loses_it()
+
+
+def test_a_pickle_that_restores_the_fields_afterwards_keeps_its_value():
+    class Stored:
+        def __reduce__(self):
+            return object.__new__, (Magnitude,), (None, {"mantissa": 0.75, "exponent": 2})
+
+    assert float(pickle.loads(pickle.dumps(Stored()))) == 3
+    assert isinstance(pickle.loads(pickle.dumps(Magnitude(3))), float)

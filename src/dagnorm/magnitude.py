@@ -9,8 +9,9 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from functools import cache
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -33,24 +34,15 @@ def _context(digits: int, rounding: str = decimal.ROUND_HALF_EVEN) -> decimal.Co
     return decimal.Context(digits, rounding, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
 
 
-class Magnitude(float):
-    """The number ``value · 2**exponent``, which never overflows or underflows.
+class _FloatIfItFits(type):
+    """Makes a magnitude an instance of ``float`` too, if a float can hold its value.
 
-    It is a float, so it can be logged, rounded and put in a table like one. There, and in
-    ``float(m)``, it becomes ``inf`` or 0 if a plain float cannot hold it. Its arithmetic,
-    comparisons, text, ``m.log10`` and ``np.log(m)`` are right at any size. A result below 0 is a
-    plain float.
+    NumPy, pandas and json read a float's bits directly, so any other would pass as inf or 0.
     """
 
-    __slots__ = ("exponent", "mantissa")
-    _rounding = decimal.ROUND_HALF_EVEN  # of its text
-    mantissa: float
-    exponent: int
-
-    def __new__(cls, value: float = 0.0, exponent: int = 0) -> Magnitude:
+    def __call__(cls, value: Any = 0.0, exponent: int = 0) -> Any:
         if isinstance(value, Magnitude):
-            exponent += value.exponent
-            value = value.mantissa
+            value, exponent = value.mantissa, exponent + value.exponent
         elif not 0 <= value < math.inf:
             raise DagnormError(f"A magnitude must be finite and at least 0, not {value}.")
         elif isinstance(value, int):  # it may be too large for a float
@@ -58,10 +50,45 @@ class Magnitude(float):
             value, exponent = value / (1 << shift), exponent + shift
         mantissa, shift = math.frexp(abs(value))
         exponent = int(exponent) + shift if value else 0
-        overflows = exponent > sys.float_info.max_exp
-        self = super().__new__(cls, math.inf if overflows else math.ldexp(mantissa, exponent))
+        kind: Any = _without_float(cls)
+        if sys.float_info.min_exp <= exponent <= sys.float_info.max_exp:
+            self = float.__new__(_with_float(kind), math.ldexp(mantissa, exponent))
+        else:
+            self = object.__new__(kind)
         self.mantissa, self.exponent = mantissa, exponent
         return self
+
+
+@cache
+def _with_float(kind: type) -> Any:
+    return _FloatIfItFits(kind.__name__, (kind, float), {"__module__": __name__})
+
+
+def _without_float(kind: type) -> type:
+    return kind.__bases__[0] if issubclass(kind, float) else kind
+
+
+if TYPE_CHECKING:
+    _Number = float
+else:
+    _Number = object
+
+
+class Magnitude(_Number, metaclass=_FloatIfItFits):
+    """The number ``value · 2**exponent``, which never overflows or underflows.
+
+    Where its value fits a float it is one, so it can be logged, rounded and put in a table. Its
+    arithmetic, comparisons, text, ``m.log10`` and ``np.log(m)`` are right at any size, and a result
+    below 0 is a plain float. ``float(m)`` is ``inf`` or 0 where a float cannot hold it.
+    """
+
+    _rounding = decimal.ROUND_HALF_EVEN  # of its text
+    mantissa: float
+    exponent: int
+
+    if TYPE_CHECKING:
+
+        def __new__(cls, value: float = 0.0, exponent: int = 0) -> Magnitude: ...
 
     @classmethod
     def of(cls, number: float) -> Magnitude:
@@ -95,6 +122,8 @@ class Magnitude(float):
 
     def item(self) -> float:
         """Return a plain float, as a tensor's ``item`` does."""
+        if self.exponent > sys.float_info.max_exp:
+            raise DagnormError(f"{self} is too large for a float. Use its log10.")
         return float(self)
 
     def _fits(self) -> bool:
@@ -122,7 +151,7 @@ class Magnitude(float):
         return format(float(self) if self._fits() else self._decimal(), spec)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.mantissa, self.exponent)
+        return _without_float(type(self)), (self.mantissa, self.exponent)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """Keep NumPy's logarithms and scalar arithmetic right at any size. The rest gets floats."""
@@ -131,7 +160,7 @@ class Magnitude(float):
                 return ufunc(float(self)) if self._fits() else self.log10 * _LOGARITHMS[ufunc]
             if ufunc in _OPERATORS:
                 return _OPERATORS[ufunc](*(x.item() if hasattr(x, "dtype") else x for x in inputs))
-        floats = (float(x) if isinstance(x, Magnitude) else x for x in inputs)
+        floats = (x.item() if isinstance(x, Magnitude) else x for x in inputs)
         return getattr(ufunc, method)(*floats, **options)
 
     def __bool__(self) -> bool:
@@ -150,33 +179,33 @@ class Magnitude(float):
         return (ours > theirs) - (ours < theirs)
 
     def __eq__(self, other: object) -> bool:
-        return self._order(other) == 0 if isinstance(other, Real) else NotImplemented
+        return self._order(other) == 0 if isinstance(other, Magnitude | Real) else NotImplemented
 
     def __ne__(self, other: object) -> bool:
-        return self._order(other) != 0 if isinstance(other, Real) else NotImplemented
+        return self._order(other) != 0 if isinstance(other, Magnitude | Real) else NotImplemented
 
     def __lt__(self, other: float) -> bool:
-        return self._order(other) < 0 if isinstance(other, Real) else NotImplemented
+        return self._order(other) < 0 if isinstance(other, Magnitude | Real) else NotImplemented
 
     def __le__(self, other: float) -> bool:
-        return self._order(other) <= 0 if isinstance(other, Real) else NotImplemented
+        return self._order(other) <= 0 if isinstance(other, Magnitude | Real) else NotImplemented
 
     def __gt__(self, other: float) -> bool:
-        return self._order(other) > 0 if isinstance(other, Real) else NotImplemented
+        return self._order(other) > 0 if isinstance(other, Magnitude | Real) else NotImplemented
 
     def __ge__(self, other: float) -> bool:
-        return self._order(other) >= 0 if isinstance(other, Real) else NotImplemented
+        return self._order(other) >= 0 if isinstance(other, Magnitude | Real) else NotImplemented
 
     def __add__(self, other: Any) -> Magnitude:
         if not _is_magnitude(other):
-            return float(self) + other
+            return self.item() + other
         small, large = sorted((self, Magnitude.of(other)))
         tail = math.ldexp(small.mantissa, small.exponent - large.exponent)
         return Magnitude(large.mantissa + tail, large.exponent)
 
     def __sub__(self, other: Any) -> Any:
         if not _is_magnitude(other):
-            return float(self) - other
+            return self.item() - other
         small, large = sorted((self, Magnitude.of(other)))
         tail = math.ldexp(small.mantissa, small.exponent - large.exponent)
         gap = Magnitude(large.mantissa - tail, large.exponent)
@@ -184,7 +213,7 @@ class Magnitude(float):
 
     def __mul__(self, other: Any) -> Magnitude:
         if not _is_magnitude(other):
-            return float(self) * other
+            return self.item() * other
         other = Magnitude.of(other)
         return Magnitude(self.mantissa * other.mantissa, self.exponent + other.exponent)
 
@@ -193,12 +222,23 @@ class Magnitude(float):
 
     def __truediv__(self, other: Any) -> Magnitude:
         if not _is_magnitude(other):
-            return float(self) / other
+            return self.item() / other
         other = Magnitude.of(other)
         return Magnitude(self.mantissa / other.mantissa, self.exponent - other.exponent)
 
     def __rtruediv__(self, other: Any) -> Magnitude:
-        return Magnitude(other) / self if _is_magnitude(other) else other / float(self)
+        return Magnitude(other) / self if _is_magnitude(other) else other / self.item()
+
+    def __rsub__(self, other: Any) -> Any:
+        return Magnitude(other) - self if _is_magnitude(other) else other - self.item()
+
+    def __neg__(self) -> float:
+        return -self.item()
+
+    def __float__(self) -> float:
+        if self.exponent > sys.float_info.max_exp:
+            return math.inf
+        return math.ldexp(self.mantissa, self.exponent)
 
     def __abs__(self) -> Magnitude:
         return self

@@ -160,3 +160,40 @@ def test_what_cannot_be_narrowed_is_left_whole_and_named(step):
 def test_a_senseless_request_is_refused(subject, amount):
     with pytest.raises(dn.DagnormError, match=r"fraction|takes an nn\.Module"):
         dn.shrink(subject, (2,), amount)
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = nn.Linear(4, 8), nn.Linear(8, 30), nn.Linear(30, 2)
+        self.slope, self.drop, self.other_head = nn.PReLU(30), nn.Dropout(), nn.Linear(30, 1)
+        self.gain = torch.rand(8)
+        self.act = lambda x: self.drop(self.slope(x))
+
+    def forward(self, x):
+        return self.c(self.act(self.b(self.a(x).relu() * self.gain)))
+
+
+def test_closures_follow_the_copy_and_plain_tensors_and_unused_layers_are_named():
+    model = Awkward()
+    with pytest.warns(dn.DagnormWarning, match="Left whole: a, as.*gain.*not use other_head"):
+        small = dn.shrink(model, (4,), amount=0.4).eval()
+    assert small.slope.num_parameters < 30 and model.drop.training
+    assert_same(small, small, (4,))
+
+
+def test_a_copy_that_would_share_layers_with_the_original_is_refused():
+    inner = nn.Linear(4, 4)
+    model = nn.Sequential(nn.Linear(4, 4))
+    model[0].inner = inner
+    model.register_forward_hook(lambda module, inputs, y: inner(y))
+    with pytest.raises(dn.DagnormError, match="original's layers"):
+        dn.shrink(model, (4,))
+
+
+def test_weights_that_meet_only_padding_in_the_example_still_count():
+    model = chain(nn.Conv2d(8, 8, 3, padding=6, dilation=6), nn.ReLU())
+    model[2].weight.data[:, :3, 1, 1] = model[2].weight.data[:, 7] = 0
+    small = dn.shrink(model, SHAPE)
+    assert small[0].out_channels == 7
+    assert_same(small, model, (3, 20, 20))

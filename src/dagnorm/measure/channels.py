@@ -7,7 +7,7 @@ residual sum, they become one. Channel 0 stands for everything that has to stay.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,7 +70,9 @@ class Channels:
     left_whole: dict[str, str]
     """The layers whose outputs cannot be narrowed, each with the reason."""
 
-    def __init__(self, dag: Dag) -> None:
+    def __init__(self, dag: Dag, registered: Container[str]) -> None:
+        """Only the ``registered`` tensors, a model's parameters and buffers, can be cut."""
+        self._registered = registered
         self.layers, self.axes, self.left_whole = [], defaultdict(dict), {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._started = 1
@@ -168,9 +170,9 @@ class Channels:
         sources = [c for c in origin.inputs if math.prod(c.shape) > 1]
         order = _axis_order(constant)
         entrywise = bool(sources) and all(_squeezed(c) == _squeezed(origin) for c in sources)
-        if order is None or not (origin.name or entrywise):
+        if order is None or not (origin.name in self._registered if origin.name else entrywise):
             names = ", ".join(constant.names) or "a constant"
-            reason = f"{names} cannot be cut, as the model builds or rearranges it"
+            reason = f"{names} cannot be cut: it is computed, rearranged or no parameter or buffer"
             self._kept += [(labels, reason) for labels in axes]
             self._keep_whole(constant, reason)
             return

@@ -61,15 +61,15 @@ class Summary:
     """The most gates on one path: its activations, and ⌈log2 k⌉ for each maximum of k values."""
     nonlinear: int
     """The neurons that are an activation or a maximum. For a graph, its ReLU edges."""
-    live: int | None
-    """Those of them that lie on a path of nonzero weights from an input to an output. It is None
-    for a network of more than 2**27 values, where counting would take too much memory."""
     parameters: int
     """The trainable numbers that the measured outputs depend on. Tied ones count once."""
     edges: EdgeCounts | None = None
     """A graph's edges by kind."""
     opened: tuple["Opening", ...] = ()
     """Where the model was opened. Depths, neurons and parameters are the opened network's."""
+    live: int | None = None
+    """The nonlinear neurons on a path of nonzero weights from an input to an output. It is None
+    for a network of more than 2**27 values, where counting would take too much memory."""
 
     def to_json(self) -> dict[str, Any]:
         return _opened_only_if_so(asdict(self))

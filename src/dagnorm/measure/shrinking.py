@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from dagnorm.arrays import Mask
 from dagnorm.errors import DagnormError, first_line, notify
 from dagnorm.frontends import capture
-from dagnorm.frontends.torch.capturing import signature_of
+from dagnorm.frontends.torch.capturing import fresh_dag, signature_of
 from dagnorm.graph.module import GraphModule
 from dagnorm.measure import noise, surgery
 from dagnorm.measure.channel_choice import Ranking, by_input, readers, shares, valid
@@ -51,6 +51,12 @@ def shrink(model: M, example: Any = None, amount: float = 0) -> M:
         raise DagnormError(f"The amount is a fraction from 0 to 1, such as 0.5, not {amount!r}.")
     with torch.inference_mode(False):
         network = capture(surgery.without_masks(model), example, unsupported="open")
+        originals = set(surgery.tensors_of(model).values())
+        if any(c.name and c.function() in originals for c in fresh_dag(network).whole.program):
+            raise DagnormError(
+                "A copy of this model still calls the original's layers, through a hook, a global "
+                "or a stored function. Reach them through self in forward."
+            )
         return Shrinking(network).run(float(amount))
 
 
@@ -64,7 +70,7 @@ class Shrinking:
         self.level = TensorLevel(network, None, just_captured=True)
         self.dag, self.whole = self.level.dag, self.level.dag.whole
         self.values = self.dag.values() | self.whole.values()
-        self.channels = Channels(self.whole)
+        self.channels = Channels(self.whole, surgery.tensors_of(self.model))
         self.left_whole = dict(self.channels.left_whole)
         self.biases = self._biases()
         tensors = surgery.tensors_of(self.model).values()
@@ -107,6 +113,9 @@ class Shrinking:
             torch.stack([as_real(x).cpu() for x in own]) for own in zip(*self.rows, strict=True)
         ]
         layers = {layer.node: layer for layer in readers(self.channels)}
+        if any(map(self._meets_only_padding, self.channels.layers)):
+            # Those weights count at a larger input, so the shares at this one prove nothing.
+            return {}, {node: self._taps(layer).any(2) for node, layer in layers.items()}
         constants, needs = {}, {}
         for node, x in noise.layer_inputs(self.whole, self.values, batches):
             if (layer := layers.get(node)) is None:
@@ -123,6 +132,18 @@ class Shrinking:
             constants[node] = torch.where(foldable, high, 0)
             needs[node] = (carrying[weight] > 0) & ~noise.by_weight(layer.op, foldable)
         return constants, needs
+
+    def _taps(self, layer: Layer) -> Tensor:
+        """Return a layer's weight as (outputs, inputs, entries of the kernel)."""
+        weight = self.values[layer.op.weight].detach().cpu().double()
+        return weight.reshape(*weight.shape[:2], -1)
+
+    def _meets_only_padding(self, layer: Layer) -> bool:
+        """Whether all the nonzero weights between some two channels read padding alone."""
+        if (inside := _tap_shares(layer) > 0).all():
+            return False
+        taps = self._taps(layer)
+        return bool((taps.any(2) & ~taps[..., inside].any(2)).any())
 
     def _useful(self, allowed: Mask) -> Mask:
         """Return the channels that must stay for the outputs to be the same."""
@@ -171,10 +192,8 @@ class Shrinking:
             means = self.constants.get(layer.node, 0) * gone
             if weak.any() and layer.op in self._moments:
                 means = torch.where(weak, self._moments[layer.op].mean, means)
-            weight = self.values[layer.op.weight].detach().cpu().double()
-            weight = weight.reshape(*weight.shape[:2], -1)
             name, sign = self.biases[layer.node]
-            sums = (weight * _tap_shares(layer)).sum(2)
+            sums = (self._taps(layer) * _tap_shares(layer)).sum(2)
             shifts[name] = sign * (sums * noise.by_weight(layer.op, means)).sum(1)
         return shifts
 
@@ -252,6 +271,17 @@ class Shrinking:
             by_reason[reason].append(name)
         named = [f"{_listed(names)}, as {reason}" for reason, names in by_reason.items()]
         notices = [f"Left whole: {_listed(named, '; ')}."] * bool(named)
+        read = {id(c.function()) for c in self.whole.program if c.name}
+        idle = [
+            name
+            for name, module in self.model.named_modules()
+            if (own := set(map(id, module.parameters(recurse=False)))) and not own & read
+        ]
+        if idle and removed:
+            notices.append(
+                f"The forward does not use {_listed(idle)}, which kept the old sizes and may no "
+                "longer fit. Shrink a module whose forward calls every part that you need."
+            )
         if short:
             notices.append(f"Only {removed:.1%} of the parameters could go, not {amount:.1%}.")
         if notices:

@@ -3,6 +3,8 @@
 import copy
 from collections.abc import Mapping
 from functools import reduce
+from types import CellType, FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,12 +24,29 @@ def copied(model: nn.Module) -> nn.Module:
         for value in vars(module).values()
         if isinstance(value, Tensor) and not value.is_leaf
     ]
+    copies: dict[int, Any] = {id(tensor): tensor.detach().clone() for tensor in computed}
     try:
-        return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed})
+        model = copy.deepcopy(model, copies)
     except Exception as error:
         raise DagnormError(
             f"The model cannot be copied ({first_line(error)}). Remove what copy.deepcopy fails on."
         ) from error
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, FunctionType) and value.__closure__:
+                vars(module)[name] = _rebound(value, copies)
+    return model
+
+
+def _rebound(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
+    """Return a closure over the copies of what a function refers to, which deepcopy leaves."""
+    cells = tuple(
+        CellType(copies[id(cell.cell_contents)]) if id(cell.cell_contents) in copies else cell
+        for cell in function.__closure__ or ()
+    )
+    new = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    new.__kwdefaults__ = function.__kwdefaults__
+    return new
 
 
 def without_masks(model: nn.Module) -> nn.Module:

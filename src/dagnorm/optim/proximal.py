@@ -177,11 +177,11 @@ class ProximalAdam(Optimizer):
         self._input_mass = input_mass(self.penalty)
         if not self._input_mass:
             strength = max(group["strength"] for group in self.param_groups)
-            remedy = "" if self.penalty.log else ", or use PathPenalty(..., log=True) with 0.05"
             raise DagnormError(
                 f"After step {step:,} no path is left from the input to the output, so the model "
                 f"ignores its input. The strength {strength:g} is too high. Start again from "
-                f"earlier weights with a lower one{remedy}."
+                "earlier weights with a lower one, and raise it from 0 over the first third of the "
+                "steps. Ramped up so, 0.05 suits most classifiers with PathPenalty(..., log=True)."
             )
 
     def _penalty_terms(
