@@ -53,7 +53,7 @@ def test_the_linear_baselines_are_as_good_as_fits_on_the_true_features(levels):
     [
         (lambda x: 0 * x, "not shown to predict better"),
         (lambda x: x, "about as well as a linear model"),
-        (np.abs, "constant guess, and than a linear model"),
+        (np.abs, "constant guess, and better than a linear model"),
     ],
 )
 def test_the_first_line_says_whether_the_model_is_of_use(signal, verdict):

@@ -81,6 +81,9 @@ def fit_table(
     scope = Scope.fit(final.model.encoding, final.values, final.importances)
     if order is not None and refitted:
         scope = scope.with_horizon(final.model.encoding, final.values, order, held)
+    known_groups = None
+    if groups is not None:
+        known_groups = KnownGroups.of(groups, ~held, final.model.predict(final.values))
     fitted = Fitted(
         model=final.model,
         schema=table.schema,
@@ -95,7 +98,7 @@ def fit_table(
         scope=scope,
         error_scale=final.error_scale,
         calibration=calibration,
-        groups=groups and KnownGroups.of(groups, ~held, final.model.predict(final.values)),
+        groups=known_groups,
         ordered=order is not None,
     )
     return fitted, scored

@@ -131,9 +131,10 @@ class FitReport(Evaluation):
             return ""
         if self.lead_over("constant") <= 0:
             return "In short: the model is not shown to predict better than a constant guess."
-        linear = {1: "and than a linear model", 0: "and about as well as a linear model"}.get(
-            self.lead_over("linear"), "but worse than a linear model"
-        )
+        linear = {
+            1: "and better than a linear model",
+            0: "and about as well as a linear model",
+        }.get(self.lead_over("linear"), "but worse than a linear model")
         verdict = f"In short: the model predicts clearly better than a constant guess, {linear}."
         return f"{verdict} {self._top_tenth()}".strip()
 
