@@ -1,5 +1,8 @@
 """How many of the trainer's tasks run at once."""
 
+import os
+import subprocess
+import sys
 import threading
 import time
 
@@ -30,3 +33,18 @@ def test_one_job_is_one_thread(given, configured):
 
     with joblib.parallel_config(n_jobs=configured), workers(given) as run_all:
         assert len(set(run_all([task] * 4))) == 1
+
+
+def test_the_first_fit_after_installing_equals_the_later_ones(tmp_path):
+    """Only the first compiles the trainer. The later ones load it from the cache."""
+    program = (
+        "import numpy as np, dagnorm as dn\n"
+        "X = np.random.default_rng(0).random((300, 3))\n"
+        "y, quick = np.sin(6 * X[:, 0] * X[:, 1]), {'width': 8, 'folds': 2, 'steps': 30}\n"
+        "print(dn.PathNormRegressor('densenet', **quick).fit(X, y).predict(X[:3]).tolist())\n"
+        "classifier = dn.PathNormClassifier(**quick).fit(X, y.round())\n"
+        "print(classifier.predict_proba(X[:1]).tolist())\n"
+    )
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    first, later = (subprocess.check_output([sys.executable, "-c", program], env=env) for _ in "12")
+    assert first == later and any(tmp_path.rglob("*.nbc"))

@@ -38,8 +38,11 @@ from dagnorm.trainer.run import (
 from dagnorm.trainer.weights import Array
 
 _OPTIONS: dict[str, Any] = {"fastmath": True, "error_model": "numpy"}
-# The parts allocate nothing, so they can do without Numba's reference counts.
-_part = numba.njit(_nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+# The parts allocate nothing, so they can do without Numba's reference counts. They are inlined,
+# since a part that stands alone rounds differently when new and when it comes from the cache.
+_part = numba.njit(
+    forceinline=True, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS
+)
 
 
 class Block(NamedTuple):
