@@ -93,6 +93,14 @@ def test_a_deep_network_that_knows_its_rows_by_heart_is_not_trained_longer(monke
     assert (len(deep), len(longer)) == (1, 0)
 
 
+def test_on_many_rows_only_two_folds_train_a_deep_network(monkeypatch):
+    monkeypatch.setattr(candidates, "_MANY_ROWS", 100)
+    deep, (X, y) = spy(monkeypatch, "deep"), make_friedman1(300, random_state=0)
+    model = dn.PathNormRegressor("densenet", steps=30, holdout=0.2).fit(X, y)
+    assert len(deep[0].best.members) == 2
+    assert np.isfinite(model.predict_interval(X[:5])).all()
+
+
 def test_a_small_nearly_noise_free_table_gets_long_runs_with_few_ramps(monkeypatch):
     X, y = make_friedman2(1300, noise=1, random_state=0)
     with_long_runs = error(X, y, 300, "two_layer")

@@ -29,6 +29,7 @@ _DEEP = RunOptions(dropout=0.1, weight_decay=0.3, rate=0.01)
 _DEEP_STRENGTH = 1e-5  # the factor on P for two blocks at base 3, when the loss is of size 1
 _WORTH_DOUBLING = 0.88  # the steps double again while the loss falls below this share of itself
 _MOST_DOUBLINGS = 4
+_MANY_ROWS = 50_000  # above this two folds validate a deep network well, at less cost
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,6 +183,7 @@ def deep(features: Features, findings: Findings, steps: int) -> Candidate:
         spreads = scales * ~features.is_ramp
         members.append(drawn_densely(start, spec.widths, spreads, features.centre, fan_in, rng))
         options.append(replace(common, rate_factors=scales * (1 + features.is_level)))
+    members = members[:2] if problem.n > _MANY_ROWS else members
     # Each further layer multiplies the norm of a dense network by the base, and by about 6 more.
     growth = (6 * problem.base) ** len(spec.widths) / (6 * 3) ** 2
     lam = _DEEP_STRENGTH / growth * problem.noise * math.sqrt(problem.n)
