@@ -96,6 +96,7 @@ def test_a_deep_network_that_knows_its_rows_by_heart_is_not_trained_longer(monke
 def test_on_many_rows_only_two_folds_train_a_deep_network(monkeypatch):
     monkeypatch.setattr(candidates, "_MANY_ROWS", 100)
     deep, (X, y) = spy(monkeypatch, "deep"), make_friedman1(300, random_state=0)
+    monkeypatch.setattr(search, "SEARCH_ROWS", 200)
     model = dn.PathNormRegressor("densenet", steps=30, holdout=0.2).fit(X, y)
     assert len(deep[0].best.members) == 2
     assert np.isfinite(model.predict_interval(X[:5])).all()
@@ -119,6 +120,12 @@ def test_faint_columns_are_left_out_of_the_later_candidates(monkeypatch):
     sharp, X = spy(monkeypatch, "sharp"), np.random.default_rng(0).random((1000, 40))
     error(X, np.abs(X[:, 0] - 0.5) + X[:, 1], 900, "two_layer", steps=100)
     assert sum(column.size > 0 for column in sharp[0].features.encoding.columns) < 10
+
+
+def test_with_more_columns_than_rows_noise_is_not_taken_for_dense_signal(monkeypatch):
+    sharp, X = spy(monkeypatch, "sharp"), np.random.default_rng(0).random((210, 400))
+    error(X, X[:, 0] + X[:, 1], 200, "two_layer", steps=60)
+    assert sharp[0].best.stage.options[0].ridge is None
 
 
 def test_fine_ramps_learn_fine_steps(monkeypatch):

@@ -131,26 +131,24 @@ class _Search:
 
     def _joined(self, shares: Floats) -> tuple[Encoding, Weights]:
         """Train the networks that have a share on all rows, and add them up to one."""
-        data, tasks, encodings, factors = self.data, [], [], []
+        data, is_large = self.data, len(self.data) > SEARCH_ROWS
+        tasks, networks, encodings, factors = [], [], [], []
         # The later candidates take longest. They start first, so that no core waits at the end.
         for k in np.flatnonzero(shares)[::-1]:
             features, (stage, members, _, _) = self.found[k].features, self.found[k].best
-            whole = (
-                features.problem if len(data) <= SEARCH_ROWS else data.problem(features.encoding)
-            )
-            steps = stage.steps * (3 if stage.widths else 1)
-            steps = max(steps, steps_to_read_twice(len(data)))
+            members = members[:2] if is_large else members  # on so many rows they hardly differ
+            whole = data.problem(features.encoding) if is_large else features.problem
+            steps = max(stage.steps * (3 if stage.widths else 1), steps_to_read_twice(len(data)))
             for member, options in zip(members, stage.options, strict=False):
-                seed = self.trainer.seed()
-                tasks.append(
-                    partial(descend, member, whole, stage.lam, steps, seed, options=options)
-                )
+                run = partial(descend, member, whole, stage.lam, steps, options=options)
+                tasks.append(partial(run, self.trainer.seed()))
                 encodings.append(features.encoding)
                 factors.append(shares[k] / len(members))
-        encoding, networks = (
-            reduce(Encoding.merged, encodings, self.plain),
-            self.trainer.run_all(tasks),
-        )
+            if is_large:  # so that only one encoding of all rows is in memory at a time
+                networks += self.trainer.run_all(tasks)
+                del tasks[:], run, whole
+        networks += self.trainer.run_all(tasks)
+        encoding = reduce(Encoding.merged, encodings, self.plain)
         parts = [
             on_other_inputs(network.scaled(factor), partial(own.convert, finer=encoding))
             for network, factor, own in zip(networks, factors, encodings, strict=True)
@@ -174,6 +172,7 @@ def _findings(smooth: Candidate, linear: Candidate) -> Findings:
     shortcuts = linear.best.members[0].pairs[-1][0]
     variances = (shortcuts**2).sum(axis=0) * features.sample.var(axis=0)
     is_dense = variances.sum() ** 2 > _MANY_FEATURES * (variances**2).sum()
+    is_dense &= features.encoding.size < len(features.data)  # else noise alone would look dense
     builds_on_linear = is_dense or linear.best.error < _NONLINEAR * smooth.best.error
     return Findings(importances + _LEAST_IMPORTANCE, linear if builds_on_linear else None)
 
