@@ -35,7 +35,8 @@ def demo(
     import numpy as np
 
     rng = np.random.default_rng(0)
-    tables = [rng.random((rows, _INPUTS), np.float32) for rows in (_ROWS, _HELD_ROWS, _FRESH_ROWS)]
+    sizes = _ROWS, _HELD_ROWS, _FRESH_ROWS
+    tables: list[Any] = [rng.random((rows, _INPUTS), np.float32) for rows in sizes]
     result = _Result(*(_trial(architecture, *tables) for architecture in _NAMES))
     document = result.document()
     deliver(document.unfolded() if details else document, result, as_json=as_json, report=report)

@@ -33,8 +33,8 @@ def minimise(
 ) -> tuple[Weights, LambdaPath]:
     """Return the best network of this ``spec`` that was found, and the path to it.
 
-    From a random start a deep network stalls. So a ``shallow`` one is trained first and laid into
-    it, which keeps its J. Training goes on from there, and the better J is kept.
+    A ``shallow`` network is trained first. A deep one starts from it, at the same J, and also from
+    nothing. The lowest J is kept, so depth never makes the result worse.
     """
     price = path_price(spec, problem.base)
     if problem.n <= zero_until(problem, lam):
@@ -45,19 +45,19 @@ def minimise(
     # Above the level of noise no random neuron pays for itself, so even a larger λ starts there.
     first, *lower = lambda_grid(problem, top=1)
     levels = [first, *(level for level in lower if level > lam * price)]
-    network, stops = problem.constant(shallow), []
+    network, stages = problem.constant(shallow), []
     for stage, level in enumerate([*levels, lam * price]):
         steps = trainer.steps if stage < len(levels) else _final_steps(trainer, problem)
         network = descend(network, problem, level, steps, trainer.seed(), widths=shallow.widths)
-        stops.append((level / price, embed_in_architecture(network, spec)))
+        stages.append((level / price, embed_in_architecture(network, spec)))
         trainer.advance(1 / (len(levels) + 1))
-    found = [stops.pop()[1]]
+    found = [stages.pop()[1]]
     if len(spec.widths) > 1:
         found += _deepened(trainer, problem, found[0], spec, lam)
     best = min(found, key=partial(problem.objective, lam=lam))
-    stops = [*(stop for stop in stops if stop[0] > lam), (lam, best)]
-    described = [(at, problem.risk(one), [one]) for at, one in stops]
-    return best, LambdaPath.through(described, len(stops) - 1, "training", problem.base)
+    stages = [*(it for it in stages if it[0] > lam), (lam, best)]
+    described = [(at, problem.risk(one), [one]) for at, one in stages]
+    return best, LambdaPath.through(described, len(stages) - 1, "training", problem.base)
 
 
 def _final_steps(trainer: Trainer, problem: Problem) -> int:
@@ -73,11 +73,14 @@ def _deepened(
     plans = (start, [lam] * _DEEP_ROUNDS), (problem.constant(spec), [*afresh, lam, lam])
     lengths = trainer.steps, _final_steps(trainer, problem)
     return trainer.run_all(
-        [partial(_follow, problem, spec, *plan, *lengths, trainer.seed()) for plan in plans]
+        [
+            partial(_train_along_path, problem, spec, *plan, *lengths, trainer.seed())
+            for plan in plans
+        ]
     )
 
 
-def _follow(
+def _train_along_path(
     problem: Problem,
     spec: NetworkSpec,
     network: Weights,

@@ -1,4 +1,4 @@
-"""The record of a walk along the λ path."""
+"""The record of the networks that were trained at each λ."""
 
 from __future__ import annotations
 
@@ -37,13 +37,13 @@ class LambdaPath:
     @classmethod
     def through(
         cls,
-        stops: Sequence[tuple[float, float, Sequence[Weights]]],
+        stages: Sequence[tuple[float, float, Sequence[Weights]]],
         chosen: int,
         by: Criterion,
         base: float,
     ) -> LambdaPath:
-        """Describe the λ, the error and the mean of the networks at each stop."""
-        lam, error, members = zip(*stops, strict=True)
+        """Describe the λ, the error and the mean of the networks at each stage."""
+        lam, error, members = zip(*stages, strict=True)
         norm = tuple(float(np.mean([one.norm(base) for one in some])) for some in members)
         size = tuple(sum(int(np.count_nonzero(one.flat)) for one in some) for some in members)
         return cls(lam, error, norm, size, chosen, by)

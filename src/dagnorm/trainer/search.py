@@ -206,6 +206,6 @@ def _sum_over_pairs(levels: NDArray[np.intp], values: Floats) -> float:
 
 
 def _path(candidate: Candidate) -> LambdaPath:
-    stops = [(result.stage.lam, result.error, result.members) for result in candidate.results]
+    stages = [(result.stage.lam, result.error, result.members) for result in candidate.results]
     chosen = int(np.argmin([result.error for result in candidate.results]))
-    return LambdaPath.through(stops, chosen, "validation", candidate.features.problem.base)
+    return LambdaPath.through(stages, chosen, "validation", candidate.features.problem.base)
