@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,9 +49,10 @@ def predict_rows(fitted: Fitted, values: ColumnValues, request: Request) -> Answ
         _note_out_of_scope(fitted, values)
     step = max(_BATCH_CELLS // model.network.spec.neurons, _FEWEST_BATCH_ROWS)
     results: list[Any] = []
+    tables: dict[Any, Any] = {}
     for start in range(0, rows, step):
         batch = [np.asarray(cells[start : start + step], float) for cells in values]
-        x = model.encoding.lookup(batch)
+        x = replace(model.encoding.lookup(batch), tables=tables)
         parts = answer(fitted, x, _as_columns(batch), request, thresholds)
         results = results or [
             None if part is None else np.empty((rows, part.shape[1]), part.dtype) for part in parts

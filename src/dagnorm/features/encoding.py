@@ -207,8 +207,9 @@ class Encoding:
 
     def batches(self, values: ColumnValues) -> Iterator[Lookup]:
         """Yield the features of some rows at a time, so that memory stays bounded."""
-        step = max(_BATCH_CELLS // self.size, 64)
-        return (self.lookup(values, slice(at, at + step)) for at in range(0, len(values[0]), step))
+        step, tables = max(_BATCH_CELLS // self.size, 64), dict[Any, Any]()
+        for start in range(0, len(values[0]), step):
+            yield replace(self.lookup(values, slice(start, start + step)), tables=tables)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -25,12 +25,15 @@ class Lookup:
     Attributes:
         spans: Where each span starts and stops, shaped (spans, 2).
         line: The value of its span's first feature at each knot, and 0 outside the spans.
+        tables: Where the batches of one pass share what they work out from the weights, which
+            must not change during that pass.
     """
 
     index: NDArray[np.uint16]
     value: NDArray[np.floating[Any]]
     spans: NDArray[np.int64]
     line: Floats
+    tables: dict[Any, tuple[Floats, Floats]] | None = None
 
     @property
     def d(self) -> int:
@@ -64,17 +67,27 @@ class Lookup:
         """Multiply the plain matrix by ``weights``, without forming it."""
         from scipy.sparse import csr_array
 
-        at_knots = np.array(weights, order="C")
-        for start, stop in self.spans:
-            ramps = weights[start + 1 : stop]
-            at_knots[start:stop] = np.outer(self.line[start:stop], weights[start]) - ramps.sum(0)
-            at_knots[start + 1 : stop] += 2 * ramps.cumsum(axis=0)
+        at_knots = self._at_knots(weights)
         rows, entries = self.index.shape
         if self.d <= _DENSE_ADVANTAGE * entries:
             return self._scattered() @ at_knots
         starts = np.arange(rows + 1) * entries
         stored = self.value.ravel(), self.index.ravel().astype(np.int64), starts
         return csr_array(stored, shape=(rows, self.d)) @ at_knots
+
+    def _at_knots(self, weights: Floats) -> Floats:
+        """Turn the weights on each span's line and ramps into the values at its knots."""
+        key = weights.ctypes.data, weights.shape, weights.strides
+        if self.tables is not None and key in self.tables:
+            return self.tables[key][1]
+        at_knots = np.array(weights, order="C")
+        for start, stop in self.spans:
+            ramps = weights[start + 1 : stop]
+            at_knots[start:stop] = np.outer(self.line[start:stop], weights[start]) - ramps.sum(0)
+            at_knots[start + 1 : stop] += 2 * ramps.cumsum(axis=0)
+        if self.tables is not None:
+            self.tables[key] = weights, at_knots  # holding the weights keeps their address theirs
+        return at_knots
 
     def _scattered(self) -> NDArray[Any]:
         matrix = np.zeros((len(self), self.d), self.value.dtype)

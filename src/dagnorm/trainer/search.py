@@ -112,7 +112,8 @@ class _Search:
     def _features(self, ramps: Sequence[int | None]) -> Features:
         """Add so many ramps to each column, if that is allowed. None leaves a column out."""
         ramps = [count and count * self.refine for count in ramps]
-        return Features(self.data, self.trainer, self.plain.refined(self.data.values, ramps))
+        searched = [cells[:SEARCH_ROWS] for cells in self.data.values]
+        return Features(self.data, self.trainer, self.plain.refined(searched, ramps))
 
     def _ramps_by_importance(self, findings: Findings, most: int, few: int) -> Features:
         importances = findings.importances.mean(axis=0)

@@ -9,11 +9,13 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dagnorm.arrays import Floats
+from dagnorm.features.lookup import Lookup
 from dagnorm.trainer.spec import Layer, NetworkSpec
 
 Array = Any
@@ -131,6 +133,8 @@ class Weights:
     def predict(self, x: Array) -> Floats:
         """Return the outputs on any number of rows, as (rows, outputs)."""
         step = max(_CELLS_AT_ONCE // self.spec.neurons, 256)
+        if isinstance(x, Lookup) and x.tables is None:
+            x = replace(x, tables={})
         parts = (self.forward(x[start : start + step])[0] for start in range(0, len(x) or 1, step))
         return np.concatenate([values[:, -self.spec.outputs :].copy() for values in parts])
 
