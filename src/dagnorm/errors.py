@@ -46,6 +46,17 @@ def holding_notices() -> Iterator[list[str]]:
         _HELD.reset(token)
 
 
+@contextmanager
+def recording_notices() -> Iterator[list[str]]:
+    """Keep this block's notices in a list, and issue them when it ends, even by an error."""
+    try:
+        with holding_notices() as held:
+            yield held
+    finally:
+        for message in held:
+            notify(message)
+
+
 def import_extra(module: str, *, extra: str, feature: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:

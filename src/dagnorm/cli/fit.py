@@ -17,7 +17,7 @@ from dagnorm.cli.table_options import (
     with_reading_flags,
 )
 from dagnorm.document import Paragraph
-from dagnorm.errors import DagnormError, holding_notices, notify
+from dagnorm.errors import DagnormError, recording_notices
 from dagnorm.tables.options import Options
 from dagnorm.wording import argument
 
@@ -162,12 +162,8 @@ def fit(
     numeric = [*(numeric or ()), *filter(None, [exposure])]
     roles = Roles(target, weight, group, order_by, *overruled(numeric, categorical, date, ignore))
     task = task or ("classification" if for_classes else "regression" if loss else None)
-    try:
-        with holding_notices() as notices:
-            rows = read_roles(table, roles, task, reading)
-    finally:
-        for notice in notices:
-            notify(notice)
+    with recording_notices() as notices:
+        rows = read_roles(table, roles, task, reading)
     for name in for_numbers if rows.has_classes else for_classes:
         held, wanted = ("classes", "numbers") if rows.has_classes else ("numbers", "classes")
         raise DagnormError(

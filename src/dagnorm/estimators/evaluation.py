@@ -13,7 +13,7 @@ from scipy.special import stdtrit
 
 from dagnorm.arrays import Floats
 from dagnorm.bounds.formula import finite
-from dagnorm.errors import holding_notices, notify
+from dagnorm.errors import recording_notices
 from dagnorm.estimators.base import PathNormEstimator
 from dagnorm.estimators.model import ROUNDING, exposures
 from dagnorm.magnitude import Magnitude
@@ -53,12 +53,8 @@ class Evaluation:
         cls, estimator: PathNormEstimator, X: Any, y: Any, weights: Any, groups: Any, order: Any
     ) -> Self:
         """Fit the estimator in place, and score it beside the baselines."""
-        try:
-            with holding_notices() as notices:
-                table, run = estimator._fit(X, y, weights, groups, order)
-        finally:
-            for notice in notices:
-                notify(notice)
+        with recording_notices() as notices:
+            table, run = estimator._fit(X, y, weights, groups, order)
         from dagnorm.estimators.baselines import baselines  # loads Numba
 
         scored, task = run.held if run.held.any() else ~run.held, run.model.task
