@@ -143,9 +143,8 @@ def checked(
             covered = (ends[:, 0] <= y) & (y <= ends[:, 1])
         else:
             covered = ends[np.arange(len(y)), y.astype(int)] & (y >= 0)
-        if (
-            tested := ~fitted.scope.outside_rows(values)[0]
-        ).any():  # any other row holds all labels
+        tested = ~fitted.scope.outside_rows(values)[0]  # any other row is given every label
+        if tested.any():
             rows = int(fitted.calibration.ranks.max())
             coverage = Coverage(covered[tested], int((~tested).sum()), _CHECKED_COVERAGE, rows)
     pairs = np.stack([predictions[:, 0], y]) if numbers else None
@@ -175,29 +174,31 @@ def training_certificate(
     unweighted: bool,
 ) -> Certificate:
     """Bound the risk from the training rows, by the network's norms and by its code if any."""
-    network, task, base = model.network, model.task, float(settings.base)
-    clipped = model.encoding.clipped_rows(values)
-    # The bounds read the output's sign, so a threshold moves into the bias. Which class it applies
-    # to was taken from the rows, and costs the code one more bit.
-    network, shift = network.like(network.flat.copy()), task.decision_shift
-    network.pairs[-1][1][:] += shift
+    task, base, shift = model.task, float(settings.base), model.task.decision_shift
     if task.norm_bounds_apply:
+        # The bounds read the output's sign, so a threshold moves into the bias. Which class it
+        # applies to was taken from the rows, and costs the code one more bit.
+        network = model.network.like(model.network.flat.copy())
+        network.pairs[-1][1][:] += shift
         masses = (Magnitude(network.norm(at) * ROUNDING) for at in (base, 3, 1))
         norms = Norms(network.spec.d + 1, len(network.spec.widths), base, *masses)
-        found: Any = {
-            "outputs": model.outputs(values) + shift,
-            "norms": norms,
-            "offset": task.offset,
-        }
-        found["y_range"] = task.label_range
+        outputs, y_range = model.outputs(values) + shift, task.label_range
     else:
-        labels = float(y.min()), float(y.max()) + max(abs(y.max()), 1) * (y.min() == y.max())
-        found = {"outputs": model.predict(values), "norms": None, "y_range": labels}
+        norms, outputs = None, model.predict(values)
+        y_range = float(y.min()), float(y.max()) + max(abs(y.max()), 1) * (y.min() == y.max())
         doubt = (
             f"The {task.name} loss has no bound on the training rows. For a guarantee, fit with "
             f"{argument('holdout', 0.2)}, or certify on new rows."
         )
-    statistics = collect_training(y=y, task=task.kind, clipped_inputs=clipped, **found)
+    statistics = collect_training(
+        outputs,
+        y,
+        task=task.kind,
+        norms=norms,
+        y_range=y_range,
+        offset=None if norms is None else task.offset,
+        clipped_inputs=model.encoding.clipped_rows(values),
+    )
     a_priori = None
     if barron_norm is not None and task.norm_bounds_apply:
         a_priori = _theorem_3(model, trained, statistics, settings, barron_norm, unweighted)
