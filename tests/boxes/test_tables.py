@@ -185,3 +185,12 @@ def test_truth_values_are_a_list_and_no_range():
     found = model.output_range({"lit": [True, False], "x": 0.5})
     both = model.predict(X[:2].assign(x=0.5))
     np.testing.assert_allclose(np.ravel([found.high, found.low]), both, atol=1e-6)
+
+
+@pytest.mark.parametrize("other", [None, "c"])
+@pytest.mark.filterwarnings("ignore::dagnorm.DagnormWarning")
+def test_a_declared_list_of_categories_does_not_hide_the_others_that_training_saw(other):
+    X = pd.DataFrame({"kind": ["a", "b", other] * 40})
+    model = dn.PathNormRegressor(categories={"kind": ["a", "b"]}, **QUICK)
+    model.fit(X, [0.0, 1.0, 9.0] * 40)
+    assert_sound(model, model.output_range(), X)

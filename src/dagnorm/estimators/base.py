@@ -81,7 +81,10 @@ class PathNormEstimator(Settings, BaseEstimator):
         from dagnorm.estimators.output_range import table_range
 
         check_is_fitted(self)
-        return table_range(self._fitted, ranges, seconds)
+        # A list of categories that was declared, or made from some of the rows, may miss others.
+        some_rows = self.select == "certificate"
+        partly_listed = self._fitted.model.encoding.names if some_rows else self.categories or ()
+        return table_range(self._fitted, ranges, seconds, set(map(str, partly_listed)))
 
     def certify(
         self, X: Any, y: Any, groups: Any = None, *, delta: float | None = None

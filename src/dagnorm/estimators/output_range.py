@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Any
 
@@ -29,12 +29,22 @@ _PRECISION = Precision(underflow=1e-12)  # covers the rounding of a feature, whi
 _FIXED = Span(np.zeros(1), is_list=True)  # for a column without features
 
 
-def table_range(fitted: Fitted, ranges: Mapping[Any, Any] | None, seconds: float) -> OutputRange:
-    """Bound each column of the model's predictions: the number, or each class's probability."""
+def table_range(
+    fitted: Fitted, ranges: Mapping[Any, Any] | None, seconds: float, partly_listed: Set[str]
+) -> OutputRange:
+    """Bound each column of the model's predictions: the number, or each class's probability.
+
+    Training may have seen gaps or other categories in the columns that are ``partly_listed``.
+    """
     model, encoding = fitted.model, fitted.model.encoding
     given = _by_name(ranges, encoding.names)
     pairs = list(zip(encoding.columns, fitted.full_schema.columns, strict=True))
-    spans = [_span(c, field, given[c.name]) if c.name in given else _seen(c) for c, field in pairs]
+    spans = [
+        _span(column, field, given[column.name])
+        if column.name in given
+        else _seen(column, with_unlisted=column.name in partly_listed)
+        for column, field in pairs
+    ]
     scales = np.ones(2)  # the exposure at the low and the high end
     if (exposure := exposure_column(encoding)) is not None:
         scales, spans[exposure] = spans[exposure].marks, _FIXED
@@ -90,10 +100,11 @@ def _by_name(ranges: Mapping[Any, Any] | None, names: list[str]) -> dict[str, An
     return given
 
 
-def _seen(column: Column) -> Span:
+def _seen(column: Column, *, with_unlisted: bool = False) -> Span:
     """Return what training saw of a column, or for a declared range all of that."""
     if isinstance(column, Categorical):
-        return Span(np.arange(len(column.levels + column.pooled[:1]), dtype=float), is_list=True)
+        first = -1 if with_unlisted else 0  # the position of every category that has no feature
+        return Span(np.arange(first, column.size, dtype=float), is_list=True)
     if isinstance(column, Exposure):
         return Span(np.array([column.low, column.high]))
     if isinstance(column, Numeric | Date):
@@ -147,7 +158,9 @@ def _span(column: Column, field: Field, given: Any) -> Span:
 def _cells(column: Column, values: Floats) -> Any:
     """Write a column's values as a user would."""
     if isinstance(column, Categorical):
-        return pd.Series(np.array(column.levels + column.pooled, object)[values.astype(int)])
+        listed = column.levels + column.pooled
+        unlisted = "(any other)" if None in listed else None
+        return pd.Series(np.array([*listed, unlisted], object)[values.astype(int)])
     if isinstance(column, Date):
         return pd.to_datetime((values * 86_400e6).round(), unit="us")
     return values if column.size or isinstance(column, Exposure) else values * np.nan
