@@ -13,7 +13,7 @@ from dagnorm.boxes.curves import Curve, softmax
 from dagnorm.boxes.maps import DENSE_ENTRIES, Indices, Map, Matrix, Scale, Take
 from dagnorm.boxes.program import Program
 from dagnorm.boxes.steps import Maximum, Precision, Relu, Step, Sum, joined
-from dagnorm.errors import UnsupportedModelError
+from dagnorm.errors import DagnormError, UnsupportedModelError
 from dagnorm.frontends.common.windows import InfiniteFill
 from dagnorm.network import ops
 from dagnorm.network.constants import Constant, not_finite
@@ -24,14 +24,22 @@ from dagnorm.network.ops.linear import swap_channels
 _LIMITS = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "tanh": (-1, 1)}
 
 
-def dag_program(dag: Dag) -> Program:
-    """Return a program on all inputs and all outputs, each laid end to end."""
-    info, precision = torch.finfo(dag.dtype), Precision()
-    if dag.dtype != torch.float64:
-        # Only float16 is sure to keep its subnormal numbers. Others may flush them to zero.
-        underflow = info.tiny * (info.eps if dag.dtype == torch.float16 else 1)
-        precision = Precision(info.eps / 2, underflow, info.max)
+def dag_program(dag: Dag, *, in_torch: bool = True) -> Program:
+    """Return a program on all inputs and all outputs, each laid end to end.
+
+    ``in_torch`` is False for a model that another runtime runs, such as an ONNX file.
+    """
+    precision = precision_of(dag.dtype)._replace(keeps_limits=in_torch)
     return Program(_Translation(dag).output, precision)
+
+
+def precision_of(dtype: torch.dtype) -> Precision:
+    if dtype == torch.float64:
+        return Precision()
+    info = torch.finfo(dtype)
+    # Only float16 is sure to keep its subnormal numbers. Others may flush them to zero.
+    underflow = info.tiny * (info.eps if dtype == torch.float16 else 1)
+    return Precision(info.eps / 2, underflow, info.max)
 
 
 class _Translation:
@@ -45,6 +53,7 @@ class _Translation:
                 self.window_terms[node.origin or node] *= node.op.taps.width
         self.blank: dict[Node, Floats] = {}  # above 0 at the infinite fill that a maximum ignores
 
+        self.has_batch_axis_twice = any(node.shape[:2] == (1, 1) for node in dag.inputs)
         self.input = Step(sum(node.size for node in dag.inputs))
         steps, start = {}, 0
         for node in dag.inputs:
@@ -71,6 +80,11 @@ class _Translation:
         if isinstance(op, ops.Maximum):
             return self._maximum(node, op, sources[0])
         if isinstance(op, ops.Softmax):
+            if node.shape[op.axis] == 1 and self.has_batch_axis_twice:
+                raise DagnormError(
+                    "The model takes a softmax along an axis of length 1, which is always 1. Its "
+                    "input's shape probably includes the batch axis: leave that out."
+                )
             return softmax(sources[0], node.shape, op.axis, log=op.log)
         if op.nonlinear:
             raise UnsupportedModelError(f"There are no bounds over a box for {node.call}.")

@@ -13,7 +13,7 @@ _MANY_BLOCKS = 2000  # pairs of layers that edges join
 _MOST_DENSE = 2**23  # entries, in all the sparse blocks that are written out
 
 
-def graph_program(graph: Graph) -> Program:
+def graph_program(graph: Graph, precision: Precision | None = None) -> Program:
     """Translate a graph. Nodes that lie equally many edges deep form a layer."""
     edges, csr = graph.arrays.edges, graph.arrays.forward
     depth = csr.longest(np.zeros(len(csr.row)), np.ones(len(csr.tail)))[csr.row].astype(np.intp)
@@ -56,7 +56,8 @@ def graph_program(graph: Graph) -> Program:
             keep(joined([step for step, _ in recent]), np.concatenate([at for _, at in recent]))
             recent = []
     count = len(edges.outputs)
-    return Program(total(count, np.arange(count), edges.outputs, np.ones(count)), Precision())
+    output = total(count, np.arange(count), edges.outputs, np.ones(count))
+    return Program(output, precision or Precision())
 
 
 def grouped(keys: Any) -> list[tuple[int, Indices]]:

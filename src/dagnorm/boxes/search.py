@@ -108,6 +108,16 @@ class Search:
                 with progress("Closing the gap", seconds) as advance:
                     self._close_in(time.monotonic() - started, advance)
 
+    def replay(self, move: Callable[[Floats], Floats], run: Callable[[Floats], Floats]) -> None:
+        """Take the reached ends from the model itself, since the search ran in float64.
+
+        ``move`` gives the nearest points that the model can take, and ``run`` its outputs there.
+        """
+        points = move(self._points)
+        self.seen = np.full_like(self.seen, -np.inf)
+        self._points, self._which = points[:1], np.zeros_like(self._which)
+        self._keep_best(points, run(points))
+
     def result(self, shape: tuple[int, ...], as_inputs: Callable[[Floats], Any]) -> OutputRange:
         """Give the ends a shape. ``as_inputs`` turns rows of coordinates into what users pass."""
         high, low = self.proved.reshape(2, *shape)
@@ -144,7 +154,9 @@ class Search:
         return one_hot(ends % self.outputs, self.outputs) * signs[:, None]
 
     def _try(self, points: Floats) -> None:
-        values = self.program(self.box.inputs(points))
+        self._keep_best(points, self.program(self.box.inputs(points)))
+
+    def _keep_best(self, points: Floats, values: Floats) -> None:
         values = np.fmax(np.concatenate([values, -values], axis=1), -np.inf)
         best = values.max(0)
         if (better := best > self.seen).any():

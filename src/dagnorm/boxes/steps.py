@@ -26,6 +26,8 @@ class Precision(NamedTuple):
     underflow: float = 1e-150
     """The largest absolute error of one operation near zero."""
     largest: float = 1e300
+    keeps_limits: bool = True
+    """Whether a sigmoid never passes 1, and so on. onnxruntime's approximations do pass it."""
 
     def of_sum(self, terms: int) -> float:
         """Bound the error of a sum in any order, as a share of its terms' absolute sum.

@@ -137,8 +137,9 @@ class Sweep:
         if step.rounds:
             slack += step.error(reads, np.maximum(most, -least), self.program.precision)
             least, most = least - slack, most + slack
-        if limits := getattr(step, "limits", None):
-            least, most = np.fmax(least, limits[0]), np.fmin(most, limits[1])
+        limits = getattr(step, "limits", None)
+        if limits and self.program.precision.keeps_limits:  # an overflow stays NaN
+            least, most = np.maximum(least, limits[0]), np.minimum(most, limits[1])
         self.ends[step], self._slack[step] = (least, most), slack
 
     def _carry_form(self, step: Sum) -> None:

@@ -28,11 +28,21 @@ def output_range(
     applied to the flat outputs: ``[[1, -1]]`` bounds the first minus the second. With ``seconds``,
     the box is split for up to that long, which brings the proved and the reached ends together.
     """
-    program, inputs, outputs = _translated(subject, low, high)
+    model, dtype = subject, None
+    if hasattr(subject, "to_graph"):
+        from dagnorm.measure.as_run import graph_module_dtype
+
+        dtype = graph_module_dtype(subject, low, high)  # type: ignore[arg-type]
+    elif hasattr(subject, "forward"):
+        from dagnorm.measure.as_run import capture_for_box
+
+        model = capture_for_box(subject, _example(low, high))  # type: ignore[arg-type]
+    program, inputs, outputs, dtype = _translated(model, dtype)
     box, size = _read_box(low, high, inputs), program.steps[-1].size
     shape = outputs[0] if len(outputs) == 1 and outputs[0] else (size,)
     if combine is not None:
-        program = program.combined(_read_combine(combine, size))
+        combine = _read_combine(combine, size)
+        program = program.combined(combine)
         shape = (program.steps[-1].size,)
 
     def as_inputs(points: Floats) -> Any:
@@ -40,23 +50,35 @@ def output_range(
         rows = [part.reshape(*shape, *own) for part, own in zip(parts, inputs, strict=True)]
         return rows[0] if len(rows) == 1 else tuple(rows)
 
-    return Search(program, box, seconds).result(shape, as_inputs)
+    search = Search(program, box, seconds)
+    if dtype is not None:
+        from dagnorm.measure.as_run import model_outputs, representable
+
+        def run(points: Floats) -> Floats:
+            values = model_outputs(model, points, dtype)  # type: ignore[arg-type]
+            return values if combine is None else values @ combine.T
+
+        search.replay(lambda points: representable(points, box.low, box.high, dtype), run)
+    return search.result(shape, as_inputs)
 
 
-def _translated(subject: Subject, low: Any, high: Any) -> tuple[Program, list[Shape], list[Shape]]:
-    """Return the program, and the shapes of the inputs and of the outputs."""
-    bare = hasattr(subject, "forward") and not hasattr(subject, "to_graph")
-    network = as_network(subject, _example(low, high) if bare else None)
+def _translated(subject: Subject, dtype: Any) -> tuple[Program, list[Shape], list[Shape], Any]:
+    """Return the program, the shapes of the inputs and of the outputs, and any torch type."""
+    network = as_network(subject, None)
     if isinstance(network, Graph):
-        edges = network.arrays.edges
-        return graph_program(network), [edges.inputs.shape], [edges.outputs.shape]
+        precision, edges = None, network.arrays.edges
+        if dtype is not None:
+            from dagnorm.boxes.from_dag import precision_of
+
+            precision = precision_of(dtype)
+        return graph_program(network, precision), [edges.inputs.shape], [edges.outputs.shape], dtype
     from dagnorm.boxes.from_dag import dag_program
     from dagnorm.network.core import current_dag
     from dagnorm.network.dag import refuse_opened, row_shape
 
     refuse_opened(dag := current_dag(network), "An output range")
     inputs, outputs = (list(map(row_shape, ends)) for ends in (dag.inputs, dag.outputs))
-    return dag_program(dag.whole), inputs, outputs
+    return dag_program(dag.whole, in_torch=network.model is not None), inputs, outputs, dag.dtype
 
 
 def _example(low: Any, high: Any) -> Shape:

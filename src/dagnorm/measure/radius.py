@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from dagnorm.arrays import Floats, on_host
-from dagnorm.boxes.from_dag import dag_program
+from dagnorm.boxes.from_dag import dag_program, precision_of
 from dagnorm.boxes.from_graph import graph_program
 from dagnorm.boxes.radii import MOST_COST, Radii
 from dagnorm.boxes.rounding import rounding_errors
@@ -19,6 +19,7 @@ from dagnorm.graph import Graph
 from dagnorm.graph.edges import real_array
 from dagnorm.graph.module import GraphModule
 from dagnorm.magnitude import Magnitude, scaled_down
+from dagnorm.measure.as_run import graph_module_dtype
 from dagnorm.measure.changes import Change, neuron_changes
 from dagnorm.measure.lipschitz import Norm, is_euclidean
 from dagnorm.measure.subject import Measurable, Subject, measurable
@@ -45,7 +46,7 @@ def certified_radius(subject: Subject, X: Any, norm: Norm = "inf") -> Floats:
     level = measurable(_captured(subject, X))
     level.refuse_opened("A certified radius")
     rows = _read_rows(level.network, X)
-    classifier, radii, unproved = _Classifier(level, euclidean), np.zeros(len(rows)), 0
+    classifier, radii, unproved = _Classifier(level, X, euclidean), np.zeros(len(rows)), 0
     program = classifier.program
     affordable = program.cost(program.steps[-1].size) <= MOST_COST
     search = Radii(program, classifier.lead, euclidean=euclidean)
@@ -76,10 +77,16 @@ def certified_radius(subject: Subject, X: Any, norm: Norm = "inf") -> Floats:
 class _Classifier:
     """A classifier's scores before any softmax, and the radii that its Lipschitz bound gives."""
 
-    def __init__(self, level: Measurable, euclidean: bool) -> None:
+    def __init__(self, level: Measurable, X: Any, euclidean: bool) -> None:
         self.euclidean, self.changes = euclidean, neuron_changes(level, euclidean=euclidean)
         self.dag = level.dag if isinstance(level, TensorLevel) else None
-        self.program = dag_program(self.dag) if self.dag else graph_program(level.network)  # type: ignore[arg-type]
+        if isinstance(level, TensorLevel):
+            self.program = dag_program(level.dag, in_torch=level.network.model is not None)
+        elif level.module is None:
+            self.program = graph_program(level.network)
+        else:
+            precision = precision_of(graph_module_dtype(level.module, X))
+            self.program = graph_program(level.network, precision)
         self.network, last = level.network, self.program.steps[-1]
         if last.size < 2:
             raise DagnormError(
@@ -88,7 +95,14 @@ class _Classifier:
             )
         self.lead = 0.0
         """Scores that are closer than this may tie after the softmax."""
-        if self.dag and final_softmaxes(self.dag.whole):
+        if self.dag and (softmaxes := final_softmaxes(self.dag.whole)):
+            # Only then do the probabilities rank the classes as the logits do.
+            first = softmaxes[0]
+            if len(softmaxes) > 1 or first.shape[first.op.axis] != last.size:  # type: ignore[attr-defined]
+                raise DagnormError(
+                    "A radius needs one softmax over all the scores, or none. Choose one head "
+                    "with capture(model, example, output=...), or use output_range."
+                )
             self.lead = 4 * self.program.precision.unit * (1 + math.log(last.size))
         self.measures_rounding = level.bounded and self.program.costs[last] > _LARGE
 

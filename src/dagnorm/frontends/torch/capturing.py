@@ -75,6 +75,28 @@ def signature_of(network: Network) -> Signature:
     return current.signature
 
 
+def run_rows(network: Network, batches: Sequence[Tensor]) -> list[Tensor]:
+    """Return the model's own outputs for each row, in its own number type.
+
+    Rows run one at a time, since a batch can round otherwise, and some models take no other size.
+    A network that no module computes, such as a model's logits, evaluates itself.
+    """
+    captured = network._current
+    if not isinstance(captured, _Capture):
+        dtype = captured().dtype
+        result = network(*(batch.to(dtype) for batch in batches))
+        return [y.to(dtype) for y in (result if isinstance(result, tuple) else [result])]
+    with LOCK:
+        watcher = Watcher(Sandbox(captured.model))
+        samples = captured.signature.sample(watcher.sandbox.registered, seed=0)
+        batches = [batch.to(sample) for batch, sample in zip(batches, samples, strict=True)]
+        results = [
+            watcher.outputs(captured.signature, [x[None] for x in row])
+            for row in zip(*batches, strict=True)
+        ]
+    return [torch.stack(rows) for rows in zip(*results, strict=True)]
+
+
 class _Capture:
     """Returns the model's DAG at each use of a network, and traces again if it has changed."""
 
