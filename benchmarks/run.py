@@ -3,6 +3,7 @@
 import argparse
 import warnings
 
+import ablations
 import certificates
 import estimator
 import graphs
@@ -29,6 +30,7 @@ PARTS = {
     "unseen-tables": [estimator.unseen_tables],
     "depth": [estimator.where_depth_pays, estimator.kernel_rate],
     "linear": [estimator.linear_signal],
+    "ablations": [ablations.each_heuristic],
     "monotone": [estimator.monotone],
     "importances": [estimator.importances],
     "losses": [losses.against_the_same_loss],

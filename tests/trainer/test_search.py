@@ -1,11 +1,12 @@
-"""Each part of the search, on a table where the fit is clearly worse without it."""
+"""Each part of the search is used on the kind of table that it is meant for.
 
-from dataclasses import replace
+How much a part gains varies from run to run, so `benchmarks/ablations.py` measures that.
+"""
 
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.datasets import load_digits, make_friedman1, make_friedman2
+from sklearn.datasets import make_friedman1, make_friedman2
 from sklearn.linear_model import RidgeCV
 
 import dagnorm as dn
@@ -13,7 +14,7 @@ from dagnorm.architectures import ShortcutNetwork, TwoLayer
 from dagnorm.tasks import SquaredError
 from dagnorm.trainer import candidates, search, validation
 from dagnorm.trainer.problem import Problem
-from dagnorm.trainer.validation import CrossValidation, CVResult, blend
+from dagnorm.trainer.validation import CVResult, blend
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some values lie outside")
 
@@ -42,11 +43,6 @@ def dense_linear(rows, columns, noise=1.0):
     return X, X @ rng.normal(size=columns) + noise * rng.normal(size=rows)
 
 
-def diamond(rows):
-    X = np.random.default_rng(0).uniform(-1, 1, (rows, 4))
-    return X, np.abs(np.abs(X).sum(axis=1) - 2)
-
-
 def shops(levels, spread, rows_each=10):
     rng, shop = np.random.default_rng(0), np.tile(np.arange(levels), rows_each)
     means = spread * rng.normal(size=levels)
@@ -62,22 +58,21 @@ def test_dense_linear_signal_is_learnt_as_well_as_by_ridge(architecture):
 
 
 def test_relus_build_on_the_linear_model_when_its_signal_is_dense(monkeypatch):
-    X, y = dense_linear(2600, 60)
+    sharp, (X, y) = spy(monkeypatch, "sharp"), dense_linear(600, 60)
     y = 0.3 * y + 3 * X[:, 0] * X[:, 1]
-    with_shortcuts = error(X, y, 600, "two_layer", steps=100)
-    monkeypatch.setattr(search, "_MANY_FEATURES", 1000)
-    assert with_shortcuts < 0.93 * error(X, y, 600, "two_layer", steps=100)
+    dn.PathNormRegressor("two_layer", folds=2, steps=100).fit(X, y)
+    assert sharp[0].best.stage.options[0].ridge is not None
+    assert sharp[0].best.members[0].spec.has_shortcuts
 
 
-def test_depth_is_kept_where_it_pays_and_trained_for_as_long_as_it_gains(monkeypatch):
+def test_depth_is_kept_and_trained_longer_where_it_pays(monkeypatch):
+    deep, longer = spy(monkeypatch, "deep"), spy(monkeypatch, "trained_longer")
     X = np.random.default_rng(0).random((4000, 4))
     y = np.minimum(X[:, :2].max(axis=1), X[:, 2:].max(axis=1))
     model = dn.PathNormRegressor(folds=2, width=32).fit(X[:2000], y[:2000])
-    deep = np.mean((model.predict(X[2000:]) - y[2000:]) ** 2)
     assert isinstance(model.network_, ShortcutNetwork)
-    assert deep < 0.5 * error(X, y, 2000, "two_layer", width=32)
-    monkeypatch.setattr(candidates, "trained_longer", lambda _: None)
-    assert deep < 0.5 * error(X, y, 2000, width=32)
+    assert longer[0].best.stage.steps > deep[0].best.stage.steps
+    assert model.score(X[2000:], y[2000:]) > 0.99
 
 
 def test_no_time_goes_to_depth_where_a_linear_model_does_as_well(monkeypatch):
@@ -103,17 +98,21 @@ def test_on_many_rows_only_two_folds_train_a_deep_network(monkeypatch):
 
 
 def test_a_small_nearly_noise_free_table_gets_long_runs_with_few_ramps(monkeypatch):
-    X, y = make_friedman2(1300, noise=1, random_state=0)
-    with_long_runs = error(X, y, 300, "two_layer")
-    monkeypatch.setattr(search._Search, "_is_small_and_nearly_noise_free", lambda _: False)
-    assert with_long_runs < 0.5 * error(X, y, 300, "two_layer")
+    sharp = spy(monkeypatch, "sharp")
+    dn.PathNormRegressor("two_layer", folds=2).fit(*make_friedman2(300, noise=1, random_state=0))
+    usual, longer = sharp
+    assert longer.best.stage.steps > 2 * usual.best.stage.steps
+    assert longer.features.is_ramp.sum() < usual.features.is_ramp.sum() / 2
 
 
-def test_pricing_columns_by_their_importance_beats_noise_columns(monkeypatch):
-    X, y = make_friedman1(2600, 60, noise=0.5, random_state=0)
-    priced = error(X, y, 600, "two_layer", steps=150)
-    monkeypatch.setattr(candidates, "_IMPORTANCE_POWER", 0)
-    assert priced < 0.8 * error(X, y, 600, "two_layer", steps=150)
+def test_columns_of_noise_cost_more_than_those_that_matter(monkeypatch):
+    sharp = spy(monkeypatch, "sharp")
+    X, y = make_friedman1(600, 60, noise=0.5, random_state=0)  # only the first five matter
+    dn.PathNormRegressor("two_layer", folds=2, steps=150).fit(X, y)
+    features, prices = sharp[0].features, sharp[0].best.stage.options[0].prices
+    is_noise = features.encoding.owners[~features.is_ramp] >= 5
+    prices = prices[~features.is_ramp]
+    assert np.median(prices[is_noise]) > 2 * np.median(prices[~is_noise])
 
 
 def test_faint_columns_are_left_out_of_the_later_candidates(monkeypatch):
@@ -162,46 +161,3 @@ def test_a_blend_on_few_rows_prefers_even_shares(monkeypatch):
     assert blend(problem, results)[0].min() >= 0.3
     monkeypatch.setattr(validation, "_PREFERENCE_FOR_EVEN_SHARES", 0)
     assert blend(problem, results)[0].tolist() == [1, 0]
-
-
-TABLES = {
-    "digits": lambda: [part[:300] for part in load_digits(n_class=5, return_X_y=True)],
-    "friedman": lambda: [part[:400] for part in make_friedman1(2400, noise=1, random_state=0)],
-    "diamond": lambda: diamond(600),
-}
-
-
-def validation_loss(candidate, table, **changes):
-    """Run the search up to one candidate, and change that candidate's options."""
-    function, train = getattr(candidates, candidate), CrossValidation.train
-
-    def changed(self, members, stage):
-        options = [replace(it, **changes) for it in stage.options]
-        return train(self, members, stage._replace(options=options))
-
-    def last(*arguments, **options):
-        patch.setattr(CrossValidation, "train", changed)
-        raise StopIteration(function(*arguments, **options).best.error)
-
-    estimator = dn.PathNormClassifier if table == "digits" else dn.PathNormRegressor
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(StopIteration) as stopped:
-        patch.setattr(candidates, candidate, last)
-        estimator("densenet", folds=2, n_jobs=1, steps=100).fit(*TABLES[table]())
-    return stopped.value.value
-
-
-@pytest.mark.parametrize(
-    ("candidate", "table", "option", "off"),
-    [
-        ("smooth", "digits", "dropout", 0),
-        ("smooth", "digits", "weight_decay", 0),
-        ("smooth", "diamond", "prices", None),  # here they only make ramps dearer
-        ("smooth", "diamond", "bias_price", 1),
-        ("sharp", "friedman", "output_penalty_factor", 1),
-        ("sharp", "diamond", "centre", None),
-        ("deep", "friedman", "rate_factors", None),
-    ],
-)
-def test_each_option_of_a_run_lowers_the_loss_somewhere(candidate, table, option, off):
-    without = validation_loss(candidate, table, **{option: off})
-    assert validation_loss(candidate, table) < 0.96 * without
