@@ -35,6 +35,44 @@ def test_a_damaged_cache_is_compiled_again_and_mended(tmp_path):
         assert all(file.read_bytes() != content for file, content in damaged.items())
 
 
+PACKAGE = {
+    "constants": "FACTOR = 2",
+    "helpers": "import numba\n@numba.njit\ndef shifted(x): return x + 1",
+    "steps": "import numba\n@numba.extending.register_jitable\ndef step(x): return x + 100",
+    "unused": "OTHER = 1",
+    "main": """
+from dagnorm.graph.compiled import Kernel
+from own.constants import FACTOR
+from own.helpers import shifted
+from own.steps import step
+from own.unused import OTHER
+
+def with_step(given):
+    return Kernel(lambda x: given(FACTOR * shifted(x)))
+
+kernel = with_step(step)
+print(kernel(10), "cached" if kernel._compiled.stats.cache_hits else "compiled")
+""",
+}
+
+
+def test_a_kernel_is_compiled_again_only_when_something_in_it_changes(tmp_path):
+    (tmp_path / "own").mkdir()
+    for name, source in PACKAGE.items():
+        (tmp_path / "own" / f"{name}.py").write_text(source)
+
+    def run_after_editing(name, old, new):
+        (tmp_path / "own" / f"{name}.py").write_text(PACKAGE[name].replace(old, new))
+        command = [sys.executable, "-B", "-c", "import own.main"]
+        return subprocess.check_output(command, cwd=tmp_path, text=True).strip()
+
+    assert run_after_editing("unused", "1", "2") == "122 compiled"
+    assert run_after_editing("unused", "1", "3") == "122 cached"
+    assert run_after_editing("constants", "2", "3") == "133 compiled"
+    assert run_after_editing("helpers", "+ 1", "+ 2") == "136 compiled"
+    assert run_after_editing("steps", "100", "200") == "236 compiled"
+
+
 def test_a_full_cache_is_left_alone(tmp_path):
     pytest.importorskip("resource")
     run_with_cache(tmp_path, "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (2000, 2000))")

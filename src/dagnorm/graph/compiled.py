@@ -18,7 +18,7 @@ class Kernel:
     """
 
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
-        self._function, self._options = function, options
+        self.__wrapped__, self._options = function, options
 
     def __call__(self, *arguments: Any) -> Any:
         return self._compiled(*arguments)
@@ -41,9 +41,9 @@ class Kernel:
 
         from dagnorm.graph.kernel_cache import KernelCache
 
-        compiled = njit(self._function, nogil=True, **self._options)
+        compiled = njit(self.__wrapped__, nogil=True, **self._options)
         with suppress(RuntimeError, OSError):  # raised where no folder can be written
-            compiled._cache = KernelCache(self._function)
+            compiled._cache = KernelCache(self.__wrapped__, self._options)
         return compiled
 
 
