@@ -42,7 +42,6 @@ def baselines(
     weights = task.row_weights(y[rows], weights[rows], exposure)
     constant = task.constant(targets, weights)
 
-    encoding = encoding.unpooled(min(len(rows), most))
     x = _matrix(encoding, [cells[rows[:most]] for cells in values])
     # Scale up a number that fills little of its range. Categories keep their 0 and 1.
     spread = np.sqrt(np.maximum((x * x).mean(axis=0) - x.mean(axis=0) ** 2, 0))

@@ -7,6 +7,10 @@ Only the encoding is written again here, for all columns at once.
 from __future__ import annotations
 
 import json
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,14 +21,19 @@ from dagnorm.errors import holding_notices, import_extra
 from dagnorm.estimators.export_graph import GraphWriter, Tensor
 from dagnorm.estimators.model import Fitted, exposure_column
 from dagnorm.estimators.prediction import Request, answer, calibrated_thresholds
-from dagnorm.features.columns import Categorical, Column, Date, Numeric, phase
+from dagnorm.features.columns import Categorical, Column, Date, Numeric, Ordinal, phase
+from dagnorm.features.encoding import Encoding
 from dagnorm.files.disk import PathLike, replacing
+from dagnorm.tables.categories import PADDED, canonical
+from dagnorm.tables.cells import MISSING, fold
 from dagnorm.tables.frames import read_vector
 from dagnorm.tables.schema import Field
 from dagnorm.wording import listed
 
 _MISSING = "", "None", "nan", "<NA>", "NaT"  # what Python makes of a missing value as text
-_TRUTHS = "True", "False", "true", "false", "1", "0", "1.0", "0.0"
+_TRUTHS = "true", "false", "1", "0"
+_SPACE = r"[\s\x{a0}\x{202f}\x{3000}_]"  # in RE2's syntax. `fold` reads an underscore as a space.
+_PATTERNS_AT_ONCE = 256  # RE2 refuses a very long expression
 
 
 def write_onnx(fitted: Fitted, path: PathLike, request: Request) -> None:
@@ -64,6 +73,39 @@ def _meaning(field: Field) -> str:
     return f"float64{unit}, with NaN for a missing value"
 
 
+def _positions(column: Categorical, field: Field, texts: Sequence[str | None]) -> list[int]:
+    """Return the feature that `predict` reads each text as, or −1."""
+    with holding_notices():
+        typed = read_vector(pd.Series(texts, dtype=object), column.name, field)[0]
+        return column.read(pd.Series(typed)).clip(-1, column.size - 1).astype(int).tolist()
+
+
+def _patterns(column: Categorical, field: Field) -> list[tuple[str, int]]:
+    """Return a regular expression for the other spellings of each level, with its feature.
+
+    `predict` is asked about a padded form of each text. So a text gets no pattern where it is
+    ambiguous, as between the levels ``Gas`` and ``gas``, or where the model matches strictly.
+    """
+    known = [text for text in field.levels if text]
+    styles = str, fold, canonical, partial(unicodedata.normalize, "NFD")
+    texts = [style(text) for text in known for style in styles]
+    texts = list(dict.fromkeys([*texts, *_TRUTHS, ""]))
+    patterns = {}
+    padded = [f" {text} " for text in texts]
+    for text, position in zip(texts, _positions(column, field, padded), strict=True):
+        if position < 0:
+            continue
+        words = text.replace("_", " ").strip().rstrip(".").split()
+        pattern = f"{_SPACE}+".join(map(re.escape, words))
+        if text.isdecimal():
+            # 007 means the level 7, but it is another code than the level 07.
+            level = (column.levels + column.pooled)[position] or ""
+            zeros = "" if PADDED.fullmatch(level) else "0*"
+            pattern = rf"{zeros}{pattern}(?:[.,]0+)?"
+        patterns[rf"{pattern}\.*" if words else pattern] = position
+    return list(patterns.items())
+
+
 class _Features:
     """The encoded columns, which stand in for a `Lookup`.
 
@@ -87,7 +129,12 @@ class _Features:
         for j, column in enumerate(columns):
             if isinstance(column, Categorical):
                 self.values[j] = self._level(column, fields[j], self.values[j])
-                self.categories.append((self.values[j], range(start, start + column.size)))
+                span = range(start, start + column.size)
+                if isinstance(column, Ordinal):  # −1, an unseen category, picks the last row
+                    table = Encoding((column,)).lookup([np.r_[: column.size, -1]]).dense()
+                    self.blocks.append((graph.pick(table, self.values[j]), list(span)))
+                else:
+                    self.categories.append((self.values[j], span))
                 start += column.size
             elif isinstance(column, Numeric | Date):
                 for part in column.parts if isinstance(column, Date) else [column]:
@@ -118,18 +165,35 @@ class _Features:
         return np.hstack(blocks)[:, np.argsort(np.concatenate(features))]
 
     def _level(self, column: Categorical, field: Field, cells: Tensor) -> Tensor:
-        """The file only looks text up, so list what `predict` makes of the usual spellings."""
+        """Return each cell's feature. Text that is not in a list is matched against patterns."""
         known = [text for text in field.levels if text is not None]
-        styles = str, str.lower, str.upper, str.title, str.strip, "{}.0".format
-        texts = [*{style(text): 0 for text in known for style in styles}, *_TRUTHS, *_MISSING]
-        cells_meant = [None if it in _MISSING and it not in known else it for it in texts]
-        with holding_notices():
-            typed = read_vector(pd.Series(cells_meant, dtype=object), column.name, field)[0]
-            positions = column.read(pd.Series(typed)).clip(-1, column.size - 1)
-        keys = dict(zip(texts, map(int, positions), strict=True))
-        table = {"keys_strings": list(keys), "values_int64s": list(keys.values())}
-        level = self.graph.op("LabelEncoder", cells, domain="ai.onnx.ml", default_int64=-1, **table)
-        return self.graph.cast(level, float)
+        markers = [style(text) for text in sorted(MISSING) for style in (str, str.upper)]
+        texts = list(dict.fromkeys([*known, *_MISSING, *markers, "NaN"]))
+        meant = [None if text in _MISSING and text not in known else text for text in texts]
+        table = {"keys_strings": texts, "values_int64s": _positions(column, field, meant)}
+        listed = self.graph.op(
+            "LabelEncoder", cells, domain="ai.onnx.ml", default_int64=-2, **table
+        )
+        level: Any = self.graph.cast(listed, float)
+        matched = self._matched(_patterns(column, field), cells)
+        return np.where(level == -2, matched, level)
+
+    def _matched(self, patterns: list[tuple[str, int]], cells: Tensor) -> Any:
+        """Return the position of the pattern that each cell matches, or −1.
+
+        One expression finds each binary digit of ``position + 1``, so that few are needed.
+        """
+        found: Any = self.graph.column_of(0.0)
+        for start in range(0, len(patterns), _PATTERNS_AT_ONCE):
+            some = patterns[start : start + _PATTERNS_AT_ONCE]
+            number: Any = 0.0
+            for bit in range(max(position + 1 for _, position in some).bit_length()):
+                if choices := [pattern for pattern, position in some if (position + 1) >> bit & 1]:
+                    expression = f"(?i){_SPACE}*(?:{'|'.join(choices)}){_SPACE}*"
+                    matches: Any = self.graph.op("RegexFullMatch", cells, pattern=expression)
+                    number = number + np.where(matches, 2.0**bit, 0.0)
+            found = np.maximum(found, number)
+        return found - 1
 
     def _ramps_and_flags(self, numbers: list[tuple[Numeric, Any, int]]) -> None:
         """Treat all numbers at once, so that the count of nodes does not grow with the columns."""

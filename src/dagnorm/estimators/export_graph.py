@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-_OPSETS = {"": 17, "ai.onnx.ml": 3}
-_IR_VERSION = 8  # the oldest that has those opsets, so that old runtimes take the file
+_OPSETS = {"": 20, "ai.onnx.ml": 3}
+_IR_VERSION = 9  # the oldest that has those opsets, so that old runtimes take the file
 _OPERATORS = {
     np.absolute: "Abs",
     np.add: "Add",
@@ -70,7 +70,7 @@ class Tensor(NDArrayOperatorsMixin):
         return self.graph.op("ReduceSum", self, [axis], keepdims=keepdims)
 
     def max(self, axis: int, keepdims: bool) -> Tensor:
-        return self.graph.op("ReduceMax", self, axes=[axis], keepdims=keepdims)
+        return self.graph.op("ReduceMax", self, [axis], keepdims=keepdims)
 
     def argmax(self, axis: int, keepdims: bool) -> Tensor:
         return self.graph.cast(self.graph.op("ArgMax", self, axis=axis, keepdims=keepdims), float)

@@ -42,6 +42,7 @@ class Table:
         order: Each row's rank.
         exposure: The values of ``exposure_column``, or 1 for each row.
         target: The labels' name.
+        rankings: The levels of each ordered pandas Categorical, from the lowest, by its name.
     """
 
     frame: pd.DataFrame
@@ -53,6 +54,7 @@ class Table:
     exposure_column: Exposure | None
     exposure: Floats
     target: str | None
+    rankings: Mapping[str, tuple[str | None, ...]]
 
 
 def read_training_table(
@@ -63,6 +65,11 @@ def read_training_table(
     check_same_order(X, y=y, sample_weight=sample_weight, groups=groups, order=order)
     rows = len(frame)
     labels, target = task.read(y, rows)
+    rankings = {
+        str(name): tuple(dict.fromkeys(map(spelling, dtype.categories)))
+        for name, dtype in frame.dtypes.items()
+        if isinstance(dtype, pd.CategoricalDtype) and dtype.ordered
+    }
     frame, columns = read_frame(frame, _declared(settings))
     return Table(
         frame,
@@ -73,6 +80,7 @@ def read_training_table(
         _read_order(order, rows),
         *_read_exposure(frame, getattr(settings, "exposure", None)),
         _name(y),
+        rankings,
     )
 
 

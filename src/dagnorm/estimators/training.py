@@ -11,17 +11,19 @@ from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats, Mask
 from dagnorm.compression import fit_compressed, with_ranked_levels
-from dagnorm.errors import DagnormError, notify
+from dagnorm.errors import DagnormError, holding_notices, notify
 from dagnorm.estimators.error_scale import fit_error_scale
 from dagnorm.estimators.inputs import Table
 from dagnorm.estimators.model import ErrorScale, Model
 from dagnorm.estimators.scope import is_time, rising_columns
 from dagnorm.estimators.settings import Settings
+from dagnorm.features.columns import Categorical, Ordinal
 from dagnorm.features.encoding import ColumnValues, Encoding, check_size, declared_columns
 from dagnorm.progress import progress
 from dagnorm.tasks import Task
 from dagnorm.trainer.context import Trainer
 from dagnorm.trainer.effects import effects, sample_rows
+from dagnorm.trainer.levels import without_idle_levels
 from dagnorm.trainer.minimise import zero_until
 from dagnorm.trainer.monotone import ordered_encoding, read_constraints
 from dagnorm.trainer.search import train
@@ -81,27 +83,43 @@ def train_on(table: Table, held: Mask, task: Task, settings: Settings, seed: int
     task = task.fit(table.labels[labelled], table.weights[labelled], exposure[labelled])
     check_size(len(rows), task.outputs)
     y, encoding = task.encode(table.labels), Encoding.fit(frame, declared, deciding)
-    if settings.select == "certificate" and not all_declared:
-        targets = task.targets(y[deciding], exposure[deciding])
-        encoding = with_ranked_levels(encoding, declared, frame.iloc[deciding], targets)
     directions = read_constraints(settings.monotonic_cst, encoding.names)
     if any(directions) and settings.select == "certificate":
         raise DagnormError(
             f"{argument('select', 'certificate')} cannot keep {argument('monotonic_cst')}. For a "
             f"monotone model with a guarantee, use {argument('holdout', 0.2)}."
         )
-    encoding = ordered_encoding(encoding, directions, task.outputs)
-    values = encoding.read(frame)
-
-    data = TrainingSet(
-        [cells[rows] for cells in values],
-        task.targets(y[rows], exposure[rows]),
-        task.row_weights(y[rows], table.weights[rows], exposure[rows]),
-        _folds(table, rows, settings),
-        task,
-        settings,
-        directions,
+    encoding = ordered_encoding(
+        _with_ordinals(encoding, table, directions), directions, task.outputs
     )
+
+    def training_set(values: ColumnValues, rows: NDArray[np.intp]) -> TrainingSet:
+        return TrainingSet(
+            [cells[rows] for cells in values],
+            task.targets(y[rows], exposure[rows]),
+            task.row_weights(y[rows], table.weights[rows], exposure[rows]),
+            _folds(table, rows, settings),
+            task,
+            settings,
+            directions,
+        )
+
+    undeclared = [
+        j
+        for j, column in enumerate(encoding.columns)
+        if type(column) is Categorical and column.name not in declared
+    ]
+    if undeclared:
+        with holding_notices():  # the final encoding gives them below
+            data = training_set(encoding.read(frame), deciding)
+        with workers(settings.n_jobs) as run_all, progress("Testing rare levels", 1) as advance:
+            trainer = Trainer(data.steps, np.random.default_rng(seed), run_all, advance)
+            encoding = without_idle_levels(data, trainer, encoding, undeclared, len(frame))
+    if settings.select == "certificate" and not all_declared:
+        targets = task.targets(y[deciding], exposure[deciding])
+        encoding = with_ranked_levels(encoding, declared, frame.iloc[deciding], targets)
+    values = encoding.read(frame)
+    data = training_set(values, rows)
     data.spec(encoding)  # refuses a network that is too large, before a smaller one trains
     with workers(settings.n_jobs) as run_all, progress("Fitting", 1) as advance:
         trainer = Trainer(data.steps, seeds, run_all, advance)
@@ -126,6 +144,19 @@ def train_on(table: Table, held: Mask, task: Task, settings: Settings, seed: int
         scale = fit_error_scale(data, trainer, model, y[rows], trained.left_out, importances, times)
     facts = encoding_rows, x.mean(axis=0), importances, scale
     return Training(model, trained, encoding, values, y, held, *facts)
+
+
+def _with_ordinals(encoding: Encoding, table: Table, directions: list[int]) -> Encoding:
+    """Keep the order of each ordered category that has a monotonic constraint."""
+    columns = list(encoding.columns)
+    for j, column in enumerate(columns):
+        if directions[j] and isinstance(column, Categorical) and column.name in table.rankings:
+            known = column.levels + column.pooled
+            levels = tuple(level for level in table.rankings[column.name] if level)
+            if None in known:
+                levels += (None,)
+            columns[j] = Ordinal(column.name, levels)
+    return Encoding(tuple(columns))
 
 
 def _encoding_rows(rows: NDArray[np.intp], seeds: np.random.Generator) -> NDArray[np.intp]:

@@ -15,6 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy.special import bdtrc
 
 from dagnorm.arrays import Floats
 from dagnorm.document import counted
@@ -27,6 +28,7 @@ from dagnorm.wording import row_name
 MOST_CATEGORIES = 256
 _FENCE = 3  # a value is extreme this many widths outside the middle nine tenths
 YEAR = 365.2425
+_UNLIKELY = 0.01  # a count of unknown categories gets a notice if its chance is below this
 
 
 class FeatureBlock(NamedTuple):
@@ -175,13 +177,18 @@ class Numeric:
 class Categorical:
     """One feature for each of ``levels``, and a last one for all ``pooled`` levels, if any.
 
-    A feature is 1 in its rows. None stands for missing.
+    A feature is 1 in its rows. None stands for missing, and any other category has only zeros.
+    A fit ends without pooled levels, but older model files have them.
+
+    Attributes:
+        rare_share: The share of the training rows whose levels were too rare to be kept.
     """
 
     kind: ClassVar[Kind] = "category"
     name: str
     levels: tuple[str | None, ...]
     pooled: tuple[str | None, ...] = ()
+    rare_share: float = 0.0
 
     @classmethod
     def fit(cls, name: str, cells: pd.Series) -> Categorical:
@@ -200,28 +207,29 @@ class Categorical:
     def size(self) -> int:
         return len(self.levels) + bool(self.pooled)
 
-    def unpooled(self, count: int) -> Categorical:
-        """Give up to so many pooled levels, the commonest first, a feature of their own."""
-        return replace(self, levels=self.levels + self.pooled[:count], pooled=self.pooled[count:])
-
-    def merged(self, other: Categorical) -> Categorical:
-        return other if len(other.levels) > len(self.levels) else self
-
-    def convert(self, weights: Floats, finer: Categorical) -> Floats:
-        """Return weights on the features of a less pooled column that give the same sums."""
-        return weights[:, np.arange(finer.size).clip(0, self.size - 1)]
+    def positions(self, levels: Iterable[str | None]) -> Floats:
+        """Return the position of each among the levels and then the pooled ones, or −1."""
+        known = {level: i for i, level in enumerate(self.levels + self.pooled)}
+        return np.array([known.get(level, -1) for level in levels], float)
 
     def read(self, cells: pd.Series) -> Floats:
-        """Return each row's position among the levels and then the pooled ones, or −1."""
-        positions = {level: i for i, level in enumerate(self.levels + self.pooled)}
         codes, spellings = spelled(cells)
-        values = np.array([positions.get(level, -1) for level in spellings], float)[codes]
-        if len(unseen := codes[values < 0]):
+        values = self.positions(spellings)[codes]
+        unseen = codes[values < 0]
+        rows = counted(len(unseen), "row")
+        if self.rare_share:
+            # Some unknown categories are expected. They may be personal, so none is quoted.
+            if bdtrc(len(unseen) - 1, len(codes), self.rare_share) < _UNLIKELY:
+                notify(
+                    f"Column {self.name!r} has a rare or unseen category in {rows}, which adds "
+                    "nothing."
+                )
+        elif len(unseen):
             found = [spellings[code] for code in np.unique(unseen)[:4]]
             shown = ["(missing)" if level is None else repr(level) for level in found[:3]]
             notify(
-                f"Column {self.name!r} has an unseen category in {counted(len(unseen), 'row')}, "
-                f"which adds nothing: {', '.join(shown)}{' and more' * (len(found) > 3)}."
+                f"Column {self.name!r} has an unseen category in {rows}, which adds nothing: "
+                f"{', '.join(shown)}{' and more' * (len(found) > 3)}."
             )
         return values
 
@@ -234,6 +242,35 @@ class Categorical:
 
     def slopes(self) -> Floats | None:
         return None
+
+
+@dataclass(frozen=True)
+class Ordinal(Categorical):
+    """Categories whose ``levels`` rise, with None last if it is among them.
+
+    A level's feature is 1 from that level up, and −1 below it. Each feature therefore rises with
+    the level, as a monotonic constraint needs. A missing category has only its own feature.
+    """
+
+    ordered: bool = True  # tells it from other categories in a model file
+
+    def blocks(self, values: Floats) -> list[FeatureBlock]:
+        is_ranked = (values >= 0) & (values < self._ranks)
+        features = [is_ranked * np.where(values >= k, 1.0, -1.0) for k in range(self._ranks)]
+        if None in self.levels:
+            features.append(values == self._ranks)
+        return [FeatureBlock(self.size, list(range(self.size)), features)]
+
+    def lipschitz(self, masses: Floats) -> float:
+        """Bound the change from one category to another, which moves each feature by at most 2."""
+        return 2 * float(masses.sum())
+
+    def slopes(self) -> Floats | None:
+        return 2 * np.eye(self.size)[1 : self._ranks]
+
+    @property
+    def _ranks(self) -> int:
+        return len(self.levels) - (None in self.levels)
 
 
 def phase(part: str, values: Floats) -> Floats:

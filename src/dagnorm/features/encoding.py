@@ -15,7 +15,16 @@ from numpy.typing import NDArray
 from dagnorm.arrays import Floats
 from dagnorm.document import counted
 from dagnorm.errors import DagnormError, notify, suggestion
-from dagnorm.features.columns import Categorical, Column, Date, Exposure, Numeric, Ordered, Unused
+from dagnorm.features.columns import (
+    Categorical,
+    Column,
+    Date,
+    Exposure,
+    Numeric,
+    Ordered,
+    Ordinal,
+    Unused,
+)
 from dagnorm.features.lookup import Lookup
 from dagnorm.ranges import Range, read_range
 from dagnorm.tables.dates import in_days
@@ -60,8 +69,12 @@ def declared_columns(
     return known
 
 
+def most_features(rows: int) -> int:
+    return min(MOST_FEATURES, MOST_CELLS // max(rows, 1))
+
+
 def check_size(rows: int, features: int) -> None:
-    if features > MOST_FEATURES or features * rows > MOST_CELLS:
+    if features > most_features(rows):
         raise DagnormError(
             f"{rows:,} rows encode to {features:,} features each, or more. The limits are "
             f"{MOST_FEATURES:,} features and {MOST_CELLS:,} cells. Drop columns, merge rare "
@@ -122,19 +135,6 @@ class Encoding:
                 columns[j] = column.with_ramps(values[j], count)
         return Encoding(tuple(columns))
 
-    def unpooled(self, rows: int, which: Iterable[int] | None = None) -> Encoding:
-        """Give the pooled levels of some columns, or of all, features of their own.
-
-        It stops at the limits on the size of a table of so many rows.
-        """
-        columns = list(self.columns)
-        room = max(min(MOST_FEATURES, MOST_CELLS // rows) - self.size, 0)
-        for j in range(len(columns)) if which is None else which:
-            if isinstance(column := columns[j], Categorical):
-                columns[j] = column.unpooled(room)
-                room -= columns[j].size - column.size
-        return Encoding(tuple(columns))
-
     def without_cycles(self, which: Iterable[int]) -> Encoding:
         """Leave the dates among these columns only their trend."""
         columns = list(self.columns)
@@ -144,9 +144,9 @@ class Encoding:
         return Encoding(tuple(columns))
 
     def merged(self, other: Encoding) -> Encoding:
-        """Add the knots and the levels of a refinement of these columns."""
+        """Add the knots of a refinement of these columns."""
         pairs: Any = zip(self.columns, other.columns, strict=True)
-        return Encoding(tuple(a.merged(b) if b.size else a for a, b in pairs))
+        return Encoding(tuple(a.merged(b) if isinstance(b, Ordered) else a for a, b in pairs))
 
     def convert(self, weights: Floats, finer: Encoding) -> Floats:
         """Return weights on a `merged` encoding's features that give the same sums."""
@@ -236,7 +236,8 @@ def _fitted(name: str, cells: pd.Series, rows: Any) -> Column:
 
 def _column_from_json(column: dict[str, Any]) -> Any:
     if "levels" in column:
-        return Categorical(column["name"], tuple(column["levels"]), tuple(column.get("pooled", ())))
+        lists = {name: tuple(column.get(name, ())) for name in ("levels", "pooled")}
+        return (Ordinal if "ordered" in column else Categorical)(**column | lists)
     if "parts" in column:
         return Date(column["name"], tuple(map(_column_from_json, column["parts"])))
     if "knots" in column:

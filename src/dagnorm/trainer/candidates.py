@@ -141,6 +141,12 @@ def linear(features: Features, steps: int) -> Candidate:
     return Candidate(features, features.validation.path([start] * folds, stages))
 
 
+def smooth_ramps(encoding: Encoding) -> int:
+    """Return how many ramps each column gets in the smooth candidate."""
+    columns = len(encoding.columns)
+    return 12 if columns <= 30 else 4 if columns <= 200 else 0
+
+
 def smooth(features: Features, steps: int) -> Candidate:
     """Two layers with dropout and weight decay. It suits many weak columns."""
     problem, folds = features.problem, features.data.fold_count

@@ -66,7 +66,7 @@ def ordered_encoding(encoding: Encoding, directions: list[int], outputs: int) ->
         if direction and column.slopes() is None:
             raise DagnormError(
                 f"{option} names {column.name!r}, which is read as categories and so has no order. "
-                "Give it as numbers, such as the rank of each category, or leave it out."
+                "Give it as numbers or as an ordered pandas Categorical, or leave it out."
             )
     return encoding
 

@@ -10,10 +10,8 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats
-from dagnorm.features.columns import Categorical
 from dagnorm.features.encoding import Encoding
 from dagnorm.trainer import candidates
 from dagnorm.trainer.candidates import Candidate, Features, Findings
@@ -37,7 +35,7 @@ _UNDERFITTED = 0.25  # the least training loss, over the validation loss, for tr
 def train(data: TrainingSet, trainer: Trainer, encoding: Encoding, *, refine: bool) -> Trained:
     """Minimise J at a fixed λ with one network, or else search by cross-validation.
 
-    If it may ``refine`` the encoding, the search adds ramps and separates pooled levels.
+    If it may ``refine`` the encoding, the search adds ramps.
     """
     if (lam := data.fixed_lambda(encoding)) is None and len(data) > 1:
         return _Search(data, trainer, encoding, refine).run()
@@ -57,8 +55,6 @@ class _Search:
 
     def run(self) -> Trained:
         smooth = self._smooth()
-        if self.refine:
-            self.plain = self.plain.unpooled(len(self.data), _where_pooled_levels_matter(smooth))
         linear = self._linear(smooth)
         findings = _findings(smooth, linear)
         fine = self._ramps_by_importance(findings, _FINE_RAMPS, 12)
@@ -80,11 +76,8 @@ class _Search:
         return Trained(encoding, network, path, sum(network.spec.widths), left_out)
 
     def _smooth(self) -> Candidate:
-        columns = len(self.plain.columns)
-        ramps = 12 if columns <= 30 else 4 if columns <= 200 else 0
-        return candidates.smooth(
-            self._features([ramps] * columns), math.ceil(0.7 * self.trainer.steps)
-        )
+        features = self._features([candidates.smooth_ramps(self.plain)] * len(self.plain.columns))
+        return candidates.smooth(features, math.ceil(0.7 * self.trainer.steps))
 
     def _linear(self, smooth: Candidate) -> Candidate:
         """Take a quick look, and fit with care only if the linear model is a contender."""
@@ -176,34 +169,6 @@ def _findings(smooth: Candidate, linear: Candidate) -> Findings:
     is_dense &= features.encoding.size < len(features.data)  # else noise alone would look dense
     builds_on_linear = is_dense or linear.best.error < _NONLINEAR * smooth.best.error
     return Findings(importances + _LEAST_IMPORTANCE, linear if builds_on_linear else None)
-
-
-def _where_pooled_levels_matter(candidate: Candidate) -> list[int]:
-    """Find the columns in which rows of the same pooled level have similar residuals.
-
-    The products of the residuals, summed over all such pairs of rows, must lie three standard
-    deviations above zero.
-    """
-    features, problem, found = candidate.features, candidate.features.problem, []
-    residuals = problem.residuals(candidate.best.outputs) * problem.weights[:, None]
-    for j, column in enumerate(features.encoding.columns):
-        if not isinstance(column, Categorical):
-            continue
-        levels = features.data.values[j][:SEARCH_ROWS].astype(int)
-        if not (pooled := levels >= len(column.levels)).any():
-            continue
-        total = variance = 0.0
-        for one in (residuals[pooled] - residuals[pooled].mean(axis=0)).T:
-            total += _sum_over_pairs(levels[pooled], one)
-            variance += 2 * _sum_over_pairs(levels[pooled], one**2)
-        if total > 3 * math.sqrt(max(variance, 0)):
-            found.append(j)
-    return found
-
-
-def _sum_over_pairs(levels: NDArray[np.intp], values: Floats) -> float:
-    """Add up the products of the values of every two different rows that share a level."""
-    return float(values @ (np.bincount(levels, values)[levels] - values))
 
 
 def _path(candidate: Candidate) -> LambdaPath:
