@@ -282,5 +282,7 @@ def _device(values: Values, weights: Sequence[Constant]) -> torch.device:
 
 def _float32_is_exact(device: torch.device) -> bool:
     """Whether float32 products keep all 24 bits. A user may have allowed TF32 or bfloat16."""
+    if not hasattr(torch.backends.mkldnn, "matmul"):  # before torch 2.9, one setting covers all
+        return torch.get_float32_matmul_precision() == "highest"
     backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     return backend.matmul.fp32_precision in ("none", "ieee")

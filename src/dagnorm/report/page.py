@@ -1,12 +1,12 @@
 """A document as one HTML file that needs no network, script or other file."""
 
 import base64
+import warnings
 from importlib import resources
 from io import BytesIO
 from typing import Any
 
 import matplotlib as mpl
-from matplotlib.text import Text
 
 from dagnorm import __version__
 from dagnorm.document import Document, Picture, as_html, escaped, paragraphs
@@ -62,12 +62,8 @@ def _figure(picture: Picture) -> str:
         return f'<p class="missing">{caption} Not drawn: {escaped(error)}</p>'
     # Text stays text, so the browser's fonts show the scripts that Matplotlib's own lacks.
     svg: Any = {"svg.fonttype": "none", "svg.hashsalt": "dagnorm"}
-    for text in figure.findobj(Text):
-        if (
-            not text.get_text().isascii()
-        ):  # Matplotlib's fallback font, unasked, comes with a warning
-            text.set(family=["sans-serif", "Last Resort High-Efficiency"], weight="normal")
-    with mpl.rc_context(svg):
+    with mpl.rc_context(svg), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(drawn, format="svg", dpi=200, metadata={"Date": None})
     source = f"data:image/svg+xml;base64,{base64.b64encode(drawn.getvalue()).decode()}"
     title = escaped(figure.get_suptitle())
