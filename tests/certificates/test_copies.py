@@ -1,6 +1,7 @@
 """Copies of rows and a model's own training rows are found, and rows equal by chance are not."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -139,7 +140,11 @@ def test_copies_that_show_only_when_shards_are_merged():
 
 
 def remembered(table, held=None):
-    return KnownRows.from_json(json.loads(json.dumps(KnownRows.fit(*parts(table), held).to_json())))
+    return KnownRows.fit(*parts(table), held)
+
+
+def saved(known):
+    return KnownRows.from_json(json.loads(json.dumps(known.with_noise().to_json())))
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
@@ -151,10 +156,10 @@ def remembered(table, held=None):
 def test_the_whole_table_is_known_in_any_order_and_a_fresh_one_is_not(draw, dtype):
     table = draw(0)
     held = np.arange(len(table)) % 5 == 0
-    known = remembered(table, held)
-    assert known.among(*parts(table[::-1].astype(dtype)))
-    assert known.among(*parts(table[~held].astype(dtype)))
-    assert not known.among(*parts(table[held])) and not known.among(*parts(draw(1)))
+    for known in (exact := remembered(table, held)), saved(exact):
+        assert known.among(*parts(table[::-1].astype(dtype)))
+        assert known.among(*parts(table[~held].astype(dtype)))
+        assert not known.among(*parts(table[held])) and not known.among(*parts(draw(1)))
 
 
 @pytest.mark.parametrize(
@@ -176,3 +181,16 @@ def test_any_part_of_the_table_is_known(draw):
     assert not known.among(*parts(fresh))
     assert known.among(*parts(np.r_[table[:100], fresh[:200]]))
     assert len(known.bits) <= max(2**16, len(table) / 4)
+
+
+@pytest.mark.parametrize("rows", [500, 20_000])
+@pytest.mark.parametrize("from_an_older_file", [False, True])
+def test_noisy_bits_know_400_rows_together(rows, from_an_older_file):
+    found = false_alarms = 0
+    for seed in range(20):
+        known = remembered(table := noise(rows, seed=seed))
+        known = saved(replace(known, noisy_bits=b"") if from_an_older_file else known)
+        found += known.among(*parts(table[:400]))
+        fresh = noise(2000, seed=100 + seed)
+        false_alarms += known.among(*parts(fresh)) + known.among(*parts(fresh[[0, 1, 2] * 300]))
+    assert found >= 19 and false_alarms == 0

@@ -63,12 +63,14 @@ def test_version_2_files_keep_their_intervals_and_classes():
 
 
 @pytest.mark.filterwarnings("ignore::dagnorm.DagnormWarning")
-def test_version_3_files_keep_their_losses_limits_threshold_and_groups():
+@pytest.mark.parametrize("version", ["v3", "v4"])
+def test_later_files_keep_their_losses_limits_threshold_and_groups(version):
     table = pd.read_csv(
-        FIXTURES / "v3.csv", keep_default_na=False, na_values=[""], parse_dates=["sold"]
+        FIXTURES / f"{version}.csv", keep_default_na=False, na_values=[""], parse_dates=["sold"]
     )
     prices, counts, classes = (
-        dn.load(FIXTURES / f"v3-{kind}.dagnorm") for kind in ("accuracy", "counts", "classes")
+        dn.load(FIXTURES / f"{version}-{kind}.dagnorm")
+        for kind in ("accuracy", "counts", "classes")
     )
     np.testing.assert_allclose(prices.predict_interval(table)[:, 1], table["upper"], rtol=1e-12)
     np.testing.assert_allclose(counts.predict(table), table["counts"], rtol=1e-12)

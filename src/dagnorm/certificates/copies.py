@@ -7,6 +7,7 @@ Each test here looks for more of them than chance explains, and needs only const
 from __future__ import annotations
 
 import base64
+import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
+from scipy.special import bdtrc
 
 from dagnorm.arrays import Floats, Mask
 from dagnorm.bounds.means import kl_low
@@ -35,6 +37,10 @@ _STREAM_ROWS, _TABLE_ROWS, _SHARD_ROWS = 2**13, 2**16, 256  # the distinct rows 
 _MOST_COLUMNS = 64
 _OPENING, _DIFFERENT = 16, 12
 _HASH_BITS = 48
+_SAVED_CHECKSUM_BITS = 16  # A longer checksum could be solved for the cells of a small table.
+_NOISY_SHARE = 0.15  # of a noisy filter's bits are set, and twice that share of the training rows'
+_NOISY_GAIN = 0.18  # at most: how much more often a training row finds its bit set than another
+_FALSE_ALARM = 2e-4  # the probability that a noisy filter takes new rows for training rows
 
 
 def find_copies(columns: Sequence[Floats], y: Floats) -> str | None:
@@ -293,6 +299,9 @@ class KnownRows:
         as_float32: Whether cells are rounded before they are hashed.
         with_labels: Whether a row's label is part of its hash. Where the inputs alone tell the rows
             apart it is not, so that a row is known even with its label rounded or transformed.
+        noisy: Whether the bits are random, and only somewhat more often set for a training row.
+            Then hundreds of rows can be recognised together, but no single one.
+        noisy_bits: Such bits with one probe, kept beside the exact ones for the model file.
     """
 
     bits: bytes
@@ -301,6 +310,8 @@ class KnownRows:
     tables: tuple[int, ...]
     as_float32: bool
     with_labels: bool = True
+    noisy: bool = False
+    noisy_bits: bytes = b""
 
     @classmethod
     def fit(cls, columns: Sequence[Floats], y: Floats, held: Mask | None = None) -> KnownRows:
@@ -317,7 +328,11 @@ class KnownRows:
         twice = int((counts == 2).sum())
         chance = 2 * (twice + 3 * math.sqrt(twice) + 4) / int(counts.sum())
         tables = [int(hashes.sum()) % 2**_HASH_BITS for hashes in (table[rows], table)]
-        return replace(cls.of(distinct[counts == 1], chance, tables), with_labels=with_labels)
+        once = distinct[counts == 1]
+        bits = _bloom_filter(once, 1, 8 * max(len(once), 16))
+        secret = table[rows].tobytes() + table.tobytes() + y.tobytes()
+        noisy_bits = _randomised(bits, _NOISY_SHARE, _NOISY_SHARE, secret)
+        return replace(cls.of(once, chance, tables), with_labels=with_labels, noisy_bits=noisy_bits)
 
     @classmethod
     def of(
@@ -327,10 +342,20 @@ class KnownRows:
         hashes = np.asarray(hashes, np.uint64).ravel()
         size = 8 * max(min(2 * len(hashes), 2**16), len(hashes) // 4, 2**11)
         probes = min(round(math.log(2) * size / max(len(hashes), 1)), 16)
-        bits = np.zeros(size, bool)
-        for positions in _positions(hashes, probes, size):
-            bits[positions] = True
+        bits = _bloom_filter(hashes, probes, size)
         return cls(np.packbits(bits).tobytes(), probes, chance, tuple(tables), as_float32)
+
+    def with_noise(self) -> KnownRows:
+        """Return what a file may hold. Exact bits would confirm a guess at a row's secret cell."""
+        if self.noisy:
+            return self
+        tables = tuple(map(_short_checksum, self.tables))
+        if self.noisy_bits:
+            return replace(self, bits=self.noisy_bits, probes=1, tables=tables, noisy=True)
+        # The filter came from an older file. All its probes together may tell as little as one.
+        exact = np.unpackbits(np.frombuffer(self.bits, np.uint8)).astype(bool)
+        bits = _randomised(exact, 0.5, 0.14 / math.sqrt(self.probes), secret=self.bits)
+        return replace(self, bits=bits, tables=tables, noisy=True)
 
     def among(self, columns: Sequence[Floats], y: Floats) -> bool:
         """Tell whether training rows are among these rows."""
@@ -339,7 +364,9 @@ class KnownRows:
         return search.found()
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"bits": base64.b64encode(self.bits).decode()}
+        document = vars(self) | {"bits": base64.b64encode(self.bits).decode()}
+        del document["noisy_bits"]
+        return document
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> KnownRows:
@@ -355,29 +382,58 @@ class KnownRowSearch:
 
     def __init__(self, known: KnownRows) -> None:
         self._known, self._bits = known, np.unpackbits(np.frombuffer(known.bits, np.uint8))
-        self._hits: set[int] = set()
+        self._hits: dict[int, int] = {}  # for each distinct row, how many of its bits are set
         self._rows = self._checksum = 0
         self._found = False
 
     def add(self, columns: Sequence[Floats], y: Floats) -> None:
         if self._rows > 2**18:  # A long stream is judged in parts, to keep memory constant.
-            self._found, self._hits, self._rows = self._found or self._too_many(), set(), 0
+            self._found, self._hits, self._rows = self._found or self._too_many(), {}, 0
         columns = [*columns, y] if self._known.with_labels else columns
         hashes = _row_hashes(columns, np.float32 if self._known.as_float32 else np.float64)
         probed = _positions(hashes, self._known.probes, len(self._bits))
-        self._hits.update(hashes[np.all([self._bits[at] for at in probed], axis=0)].tolist())
+        hits = np.sum([self._bits[at] for at in probed], axis=0)
+        self._hits.update(zip(hashes.tolist(), hits.tolist(), strict=True))
         self._rows += len(hashes)
         self._checksum = (self._checksum + int(hashes.sum())) % 2**_HASH_BITS
 
     def found(self) -> bool:
         """Tell whether these rows are the whole table, or hold too many known rows for chance."""
-        return self._found or self._checksum in self._known.tables or self._too_many()
+        checksum = _short_checksum(self._checksum) if self._known.noisy else self._checksum
+        return self._found or checksum in self._known.tables or self._too_many()
 
     def _too_many(self) -> bool:
-        false_hits = float(self._bits.mean()) ** self._known.probes
-        chance = min(self._known.chance + false_hits, 1)
+        known, hits = self._known, list(self._hits.values())
+        share = float(self._bits.mean())
+        if known.noisy and hits:
+            equal_by_chance = min(known.chance * self._rows / len(hits), 1)
+            rate = min(share + equal_by_chance * _NOISY_GAIN / math.sqrt(known.probes), 1)
+            return bool(bdtrc(sum(hits) - 1, known.probes * len(hits), rate) < _FALSE_ALARM)
+        chance = min(known.chance + share**known.probes, 1)
         expected = chance * self._rows
-        return len(self._hits) > expected + 4 * math.sqrt(expected * (1 - chance)) + 3
+        return hits.count(known.probes) > expected + 4 * math.sqrt(expected * (1 - chance)) + 3
+
+
+def _bloom_filter(hashes: Hashes, probes: int, size: int) -> Mask:
+    bits = np.zeros(size, bool)
+    for positions in _positions(hashes, probes, size):
+        bits[positions] = True
+    return bits
+
+
+def _randomised(bits: Mask, share: float, gain: float, secret: bytes) -> bytes:
+    """Draw new bits: ``share`` of all are set, and ``share + gain`` of those that were set.
+
+    The draw is seeded by a ``secret`` that is not stored. So it cannot be undone, and saving a
+    model twice gives the same bits and not a second clue.
+    """
+    rng = np.random.default_rng(int.from_bytes(hashlib.sha256(secret).digest()))
+    unset_rate = share - gain * bits.sum() / max((~bits).sum(), 1)
+    return np.packbits(rng.random(len(bits)) < np.where(bits, share + gain, unset_rate)).tobytes()
+
+
+def _short_checksum(checksum: int) -> int:
+    return int(splitmix64(np.array([checksum], np.uint64))[0]) % 2**_SAVED_CHECKSUM_BITS
 
 
 def _positions(hashes: Hashes, probes: int, size: int) -> Iterator[Hashes]:

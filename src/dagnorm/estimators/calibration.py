@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
@@ -15,6 +15,10 @@ from dagnorm.errors import DagnormError
 from dagnorm.tasks import Task
 
 _KEPT = 4096
+_FEWEST_SAVED, _ROWS_PER_SAVED_SCORE = 5, 50
+# The coverages whose thresholds a model file keeps, in thousandths, the most usual first.
+_USUAL_COVERAGES = (900, 950, 800, 990, 500, 850, 750, 700, 975, 600, 980, 995, 999)
+_SAVED_COVERAGES = tuple(dict.fromkeys([*_USUAL_COVERAGES, *range(990, 0, -10)]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +63,23 @@ class Calibration:
             and np.isfinite(self.ranks).all()
         ):
             raise ValueError("the calibration is not a list of sorted scores with their ranks")
+
+    def thinned(self) -> Calibration:
+        """Keep only the largest score and the thresholds of the usual coverages.
+
+        Whoever knows a row but for one cell can compute its possible scores and look them up, so a
+        model file holds the scores of few rows.
+        """
+        kept = []
+        for stratum in np.unique(self.strata):
+            own = np.flatnonzero(self.strata == stratum)
+            rows = int(self.ranks[own[-1]])
+            coverages = _SAVED_COVERAGES[: max(_FEWEST_SAVED, rows // _ROWS_PER_SAVED_SCORE)]
+            ranks = [min(math.ceil((rows + 1) * it / 1000), rows) for it in coverages]
+            kept.extend(own[np.unique(np.searchsorted(self.ranks[own], [*ranks, rows]))])
+        return replace(
+            self, scores=self.scores[kept], ranks=self.ranks[kept], strata=self.strata[kept]
+        )
 
     def thresholds(self, coverage: float) -> Floats:
         """Return, for each column, the ``⌈(n + 1) · coverage⌉``-th least of its stratum's n scores.

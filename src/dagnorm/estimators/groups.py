@@ -45,7 +45,8 @@ class KnownGroups:
 
     Names such as 1, 2, 3 may be customers, or may only count the groups of each table afresh. The
     ``signs`` from `Groups.pair_signs` tell which: groups that the model can recognise by their
-    columns get their predictions in the same order again.
+    columns get their predictions in the same order again. That order also tells about a group's
+    columns, so a model file leaves it out, and a loaded model goes by the names alone.
     """
 
     column: str | None = None

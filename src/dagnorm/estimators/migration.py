@@ -30,7 +30,7 @@ _NO_EFFECTS = (
 
 
 def migrated(version: int, arrays: Arrays, record: dict[str, Any]) -> Content:
-    for step in (_from_version_1, _from_version_2)[version - 1 :]:
+    for step in (_from_version_1, _from_version_2, _from_version_3)[version - 1 :]:
         arrays, record = step(arrays, record)
     return arrays, record
 
@@ -99,6 +99,12 @@ def _from_version_2(arrays: Arrays, record: dict[str, Any]) -> Content:
         "ordered": ordered,
         "importances_notice": _NO_EFFECTS if lacks_effects else None,
     }
+
+
+def _from_version_3(arrays: Arrays, record: dict[str, Any]) -> Content:
+    """Its scope had one range for each column, and its filter of training rows had no noise."""
+    ranges = {name: arrays[name][:, None] for name in ("scope.low", "scope.high")}
+    return {**arrays, **ranges}, record | {"seen": record["seen"] | {"noisy": False}}
 
 
 def _schema(encoding: Encoding, target: str | None, has_classes: bool) -> Schema:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,13 @@ _PLAIN_FIELDS = "base", "target", "named", "ordered", "importances_notice"
 
 
 def save_fit(path: PathLike, fitted: Fitted, parameters: Mapping[str, Any]) -> None:
+    """Write the fit, without the traces of single rows that it holds in memory."""
+    fitted = replace(
+        fitted,
+        seen=fitted.seen.with_noise(),
+        calibration=fitted.calibration and fitted.calibration.thinned(),
+        groups=fitted.groups and replace(fitted.groups, signs=None),
+    )
     model, scale = fitted.model, fitted.error_scale
     arrays = {"centre": fitted.centre, "importances": fitted.importances}
     arrays |= model.network.to_arrays()
@@ -79,7 +86,8 @@ def _fit(arrays: Arrays, record: dict[str, Any]) -> Fitted:
         return {name: arrays[f"{prefix}.{name}"] for name in _array_names(kind)}
 
     scope, scale, calibration = part(Scope, "scope"), None, None
-    by_column = {array.shape for array in (arrays["importances"], *scope.values())}
+    by_column = {array.shape for array in (arrays["importances"], scope["may_be_missing"])}
+    by_column |= {scope["low"].shape[:-1], scope["high"].shape[:-1]}
     if by_column != {(len(encoding.columns),)} or arrays["centre"].shape != (encoding.size,):
         raise ValueError("an array does not fit the encoding")
     if task.kind == "regression":

@@ -15,7 +15,7 @@ from safetensors.numpy import save
 from dagnorm.errors import DagnormError, first_line
 from dagnorm.files.disk import PathLike, existing_file, expanded, replacing
 
-FORMAT, VERSION = "dagnorm-model", 3
+FORMAT, VERSION = "dagnorm-model", 4
 MAX_BYTES = 2**31
 _OPENING_BYTES = 4096
 
