@@ -2,17 +2,23 @@
 
 import tracemalloc
 import warnings
+from copy import copy
 
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import BaseEstimator, clone
 from sklearn.compose import TransformedTargetRegressor
+from sklearn.ensemble import BaggingClassifier, StackingClassifier, VotingClassifier
 from sklearn.feature_selection import SelectKBest
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, cross_validate
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import dagnorm as dn
+from dagnorm.estimators.scope import Scope
 
 pytestmark = pytest.mark.filterwarnings("ignore::dagnorm.DagnormWarning")
 FAST = {"lam": 0.01, "width": 8, "n_jobs": 1}
@@ -71,6 +77,39 @@ def test_a_fit_that_another_estimator_calls_is_only_measured(name):
     assert inner.calibrate(X, y).certificate_.guaranteed and len(inner.predict_interval(X)) == 300
 
 
+class OwnEnsemble(BaseEstimator):
+    """A user's wrapper, which clones only once it is in the worker."""
+
+    def __init__(self, members):
+        self.members = members
+
+    def fit(self, X, y):
+        jobs = (joblib.delayed(lambda it: clone(it).fit(X, y))(it) for it in self.members)
+        self.estimators_ = joblib.Parallel(2)(jobs)
+        return self
+
+
+@pytest.mark.parametrize("backend", ["threading", "loky"])
+def test_a_fit_in_a_worker_is_certified_only_if_no_wrapper_sent_it_there(backend):
+    X, y = noisy(150)
+    y, ours = np.digitize(y, [1, 3]), dn.PathNormClassifier(holdout=0.3, steps=20, **FAST)
+    six = [(name, clone(ours)) for name in "abcdef"]  # joblib sends later jobs from another thread
+    wrappers = [
+        VotingClassifier(six, n_jobs=2),
+        StackingClassifier(six[:1], cv=2, n_jobs=2),
+        BaggingClassifier(ours, 2, bootstrap=False, n_jobs=2),
+        OneVsRestClassifier(ours, n_jobs=2),
+        OwnEnsemble([ours, ours]),
+    ]
+    with joblib.parallel_config(backend=backend):
+        for wrapper in wrappers:
+            members = make_pipeline(SelectKBest(k=2), wrapper).fit(X, y)[-1].estimators_
+            assert all("called this fit" in it.certificate_.doubt for it in members)
+        honest = cross_validate(ours, X, y, cv=2, n_jobs=2, return_estimator=True)["estimator"]
+    honest += [clone(members[0]).fit(X, y), members[0].fit(X, y), ours.fit(X, y)]
+    assert all(it.certificate_.guaranteed for it in honest)
+
+
 def test_a_pipeline_without_earlier_steps_keeps_the_guarantee():
     pipeline = make_pipeline("passthrough", dn.PathNormRegressor(holdout=0.3, **FAST))
     assert pipeline.fit(*noisy(300))[-1].certificate_.guaranteed
@@ -95,7 +134,7 @@ def test_groups_are_certified_from_one_row_of_each(tmp_path):
         model.calibrate(X_new, y_new)
 
 
-def test_groups_that_are_only_counted_are_told_apart_by_their_predictions():
+def test_groups_that_are_only_counted_are_told_apart_by_their_predictions(tmp_path):
     def panel(customers, rows):
         """A customer's columns stay the same, so a model can learn the customer by heart."""
         who, traits = (
@@ -109,6 +148,10 @@ def test_groups_that_are_only_counted_are_told_apart_by_their_predictions():
     model = dn.PathNormRegressor(**FAST).fit(X, y, groups=who)
     assert model.certify(*panel(1, 1)).guaranteed
     assert "groups trained the model" in model.certify(*panel(0, 1)).doubt
+    model.save(tmp_path / "m")  # the file goes by the names alone
+    loaded, (X, y, who) = dn.load(tmp_path / "m"), panel(1, 1)
+    assert "rename" in loaded.certify(X, y, who).doubt
+    assert loaded.certify(X, y, who + 150).guaranteed
 
 
 def test_training_rows_are_known_under_other_labels():
@@ -140,11 +183,18 @@ def test_a_refit_keeps_the_class_that_the_threshold_was_scored_for():
     assert (model.predict(X) == (model.predict_proba(X)[:, 1] > 0.2)).all()
 
 
-def test_calibration_labels_past_an_old_limit_move_it():
-    (X, y), (X_new, y_new) = noisy(1000), noisy(3000, seed=1)
-    model = dn.PathNormRegressor(**FAST).fit(X, y.clip(0, 3)).calibrate(X_new[:1000], y_new[:1000])
-    low, high = model.predict_interval(X_new).T
-    assert np.isfinite([low, high]).all() and np.mean((low <= y_new) & (y_new <= high)) > 0.87
+@pytest.mark.parametrize("beyond", [3, 5, 20])
+def test_each_row_calibrated_by_the_others_is_covered_even_if_labels_pass_a_limit(beyond):
+    (X, y), (X_new, y_new) = noisy(500), noisy(50, seed=1)
+    model = dn.PathNormRegressor(**FAST).fit(X, y.clip(0, 3))
+    y_new = np.where(np.arange(50) < beyond, 3.001, y_new.clip(0, 3))
+    covered = 0
+    for row in range(50):
+        others = np.arange(50) != row
+        calibrated = copy(model).calibrate(X_new[others], y_new[others])
+        low, high = calibrated.predict_interval(X_new[[row]], 0.9)[0]
+        covered += low <= y_new[row] <= high
+    assert covered >= 45
 
 
 def test_unbounded_intervals_do_not_count_as_a_coverage_that_held():
@@ -156,7 +206,7 @@ def test_unbounded_intervals_do_not_count_as_a_coverage_that_held():
 @pytest.mark.parametrize("as_years", [False, True])
 def test_a_random_split_names_its_dates_and_covers_no_others(as_years):
     X, y = walk()
-    X = pd.DataFrame({"year": 2000 + np.arange(1300) / 100}) if as_years else X
+    X = pd.DataFrame({"Jahr": 2000 + np.arange(1300) / 100}) if as_years else X
     model = dn.PathNormRegressor(holdout=0.2, **FAST)
     text = str(dn.evaluate(model, X[:1000], y[:1000]))
     span = "2000 to 2009.99" if as_years else "2020-01-01 to 2022-09-26"
@@ -164,6 +214,31 @@ def test_a_random_split_names_its_dates_and_covers_no_others(as_years):
     with pytest.warns(dn.DagnormWarning, match="says nothing about 300 rows.*order"):
         bounded = np.isfinite(model.predict_interval(X)).all(axis=1)
     assert bounded[:1000].all() and not bounded[1000:].any()
+
+
+DAY, DAYS = np.timedelta64(1, "D"), np.datetime64("2018-01-01", "us")
+FAR_VALUES = {
+    "dates": (lambda t: DAYS + (1500 * t).astype(int) * DAY, ["9999-12-31", "1900-01-01"]),
+    "a nearer date": (lambda t: DAYS + (1500 * t).astype(int) * DAY, ["2050-01-01"]),
+    "years": (lambda t: 2015 + np.floor(8 * t), [9999, 0]),
+    "Thai years": (lambda t: 2558 + np.floor(8 * t), [9999]),
+    "amounts": (lambda t: 100 * t, [99_999]),
+}
+
+
+@pytest.mark.parametrize("each", [1, 100])
+@pytest.mark.parametrize("name", FAR_VALUES)
+def test_a_far_placeholder_covers_itself_and_not_the_values_before_it(name, each):
+    column, placeholders = FAR_VALUES[name]
+    cells = column(t := np.random.default_rng(0).random(600))
+    far = np.repeat(np.array(placeholders, cells.dtype), each)
+    cells[: len(far)] = far
+    model = dn.PathNormRegressor(holdout=0.2, steps=50, **FAST).fit(pd.DataFrame({"c": cells}), t)
+    assert np.isfinite(model.predict_interval(pd.DataFrame({"c": cells}))).all()
+    others = pd.DataFrame({"c": column(np.array([-0.5, 1.3, 3]))})
+    assert np.isinf(model.predict_interval(others)[:, 1]).all()
+    if name == "dates":
+        assert "or at 9999-12-31" in model.certificate_.scope
 
 
 def test_an_ordered_fit_learns_its_latest_rows_and_covers_only_the_horizon_it_tested():
@@ -203,6 +278,25 @@ def test_few_ordinary_rows_are_out_of_scope_even_with_long_tails(rows):
     y = np.log(X).sum(axis=1)
     model = dn.PathNormRegressor(holdout=0.2, **FAST).fit(X[:rows], y[:rows])
     assert np.isinf(model.predict_interval(X[rows:])[:, 1]).mean() <= 0.02
+
+
+WIDE_TABLES = {
+    "rare gaps": lambda rng, n: np.where(rng.random(n) < 0.002, np.nan, rng.random(n)),
+    "rare categories": lambda rng, n: np.where(
+        rng.random(n) < 0.002, rng.integers(999, size=n), rng.integers(2, size=n)
+    ).astype(str),
+    "heavy tails": lambda rng, n: rng.standard_cauchy(n),
+    "dates": lambda rng, n: DAYS + rng.integers(3000, size=n) * DAY,
+}
+
+
+@pytest.mark.parametrize("name", WIDE_TABLES)
+def test_few_ordinary_rows_are_out_of_scope_however_many_columns_matter(name):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({f"c{j}": WIDE_TABLES[name](rng, 5500) for j in range(60)})
+    model = dn.PathNormRegressor(steps=5, **FAST).fit(X[:500], rng.random(500))
+    scope = Scope.fit(model._model.encoding, model._read(X[:500]), importances=np.ones(60))
+    assert scope.outside_rows(model._read(X[500:]))[0].mean() <= 0.02
 
 
 def test_predictions_stop_only_at_a_declared_limit_or_where_labels_pile_up():

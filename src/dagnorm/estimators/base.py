@@ -25,6 +25,7 @@ from dagnorm.estimators.prediction import Answer, Request, predict_rows
 from dagnorm.estimators.saving import save_fit
 from dagnorm.estimators.scope import Scope
 from dagnorm.estimators.settings import Settings, check_settings
+from dagnorm.estimators.wrappers import fitting_wrapper
 from dagnorm.features.columns import Categorical
 from dagnorm.features.encoding import ColumnValues
 from dagnorm.files.disk import PathLike
@@ -156,8 +157,18 @@ class PathNormEstimator(Settings, BaseEstimator):
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
-        state = dict(super().__getstate__())
+        state = dict(super().__getstate__()) | self._wrapper_state()
         return state | {"_module": []} if "_module" in state else state
+
+    def __sklearn_clone__(self) -> Self:
+        clone = super().__sklearn_clone__()
+        vars(clone).update(self._wrapper_state())
+        return clone
+
+    def _wrapper_state(self) -> dict[str, str]:
+        """Return what a copy needs to know, in any worker, that a wrapper is fitting it."""
+        wrapper = vars(self).get("_wrapper") or fitting_wrapper(self)
+        return {"_wrapper": wrapper} if wrapper else {}
 
     def _checked_task(self) -> Task:
         """Check the subclass's own arguments, and return the task that they ask for."""
@@ -176,8 +187,8 @@ class PathNormEstimator(Settings, BaseEstimator):
         table = read_training_table(X, y, sample_weight, groups, order, task, self)
         from dagnorm.estimators.fitting import fit_table  # loads Numba
 
-        doubt = guarantees.outer_estimator_doubt(self)
-        fitted, scored = fit_table(table, task, self, doubt)
+        wrapper = vars(self).pop("_wrapper", None) or fitting_wrapper(self)
+        fitted, scored = fit_table(table, task, self, guarantees.wrapper_doubt(wrapper))
         self._adopt(fitted)
         return table, scored
 
@@ -237,7 +248,7 @@ class PathNormEstimator(Settings, BaseEstimator):
         if doubt and calibrating:
             raise DagnormError(doubt)
         if calibrating:
-            model = replace(model, task=model.task.recalibrated(self, labels))
+            model = replace(model, task=model.task.recalibrated(self))
         predictions = model.predict(values)
         certificate = guarantees.holdout_certificate(
             model,

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -41,7 +39,7 @@ _CALLED_BY = (
 )
 _KNOWN_GROUPS = (
     "Some of these groups trained the model, so they are no hold-out and certify nothing. Give "
-    "only groups that it has not seen."
+    "only groups that it has not seen. If each table numbers its groups afresh, rename these."
 )
 _ONE_ROW_A_GROUP = (
     "The groups are independent of each other, and none of them trained the model. One row was "
@@ -50,19 +48,9 @@ _ONE_ROW_A_GROUP = (
 _CHECKED_COVERAGE = 0.9
 
 
-def outer_estimator_doubt(estimator: Any) -> str | None:
-    """Return a doubt if another estimator is fitting this one, since that one saw every row."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_varnames[:1] != ("self",) or "fit" not in frame.f_code.co_name:
-            continue
-        caller = frame.f_locals.get("self")
-        if caller is estimator or not hasattr(type(caller), "get_params"):
-            continue
-        steps = getattr(caller, "steps", None)
-        if not (isinstance(steps, list) and all(s in (None, "passthrough") for _, s in steps[:-1])):
-            return _CALLED_BY.format(*[type(caller).__name__] * 2)
-    return None
+def wrapper_doubt(wrapper: str | None) -> str | None:
+    """Return a doubt if an estimator of that name called the fit, since it saw every row."""
+    return wrapper and _CALLED_BY.format(wrapper, wrapper)
 
 
 def copies_doubt(values: ColumnValues, y: Floats) -> str | None:
