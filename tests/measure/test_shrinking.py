@@ -1,6 +1,7 @@
 """`shrink` against the model's own outputs, and against channels that were killed by hand."""
 
 import copy
+import warnings
 
 import digit_models as digits
 import pytest
@@ -69,7 +70,9 @@ def assert_same(first, second, shape=SHAPE):
 def test_an_amount_gives_a_smaller_model_that_trains_and_leaves_the_original(name):
     model = built(name)
     before = copy.deepcopy(model.state_dict())
-    small = dn.shrink(model, SHAPE, amount=0.4)
+    with warnings.catch_warnings():  # one channel of these models holds a tenth of them
+        warnings.filterwarnings("ignore", ".*single channels hold that many")
+        small = dn.shrink(model, SHAPE, amount=0.4)
     assert type(small) is type(model) and 0.35 * size(model) < size(small) <= 0.6 * size(model)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     small.train()(torch.randn(2, *SHAPE)).sum().backward()
@@ -197,3 +200,60 @@ def test_weights_that_meet_only_padding_in_the_example_still_count():
     small = dn.shrink(model, SHAPE)
     assert small[0].out_channels == 7
     assert_same(small, model, (3, 20, 20))
+
+
+def with_branches_at_zero():
+    torch.manual_seed(0)
+    model = nn.Sequential(conv(3, 32), *(digits.Block(32) for _ in range(3)), conv(32, 2))
+    for block in model[1:4]:
+        nn.init.zeros_(block[4].weight)
+    return model.eval()
+
+
+@pytest.mark.parametrize("amount", [0.1, 0.5])
+def test_of_many_useless_channels_only_the_amount_goes_and_evenly(amount):
+    model = with_branches_at_zero()
+    small = dn.shrink(model, SHAPE, amount)
+    assert amount <= 1 - size(small) / size(model) <= amount + 0.02
+    widths = [block[0].out_channels for block in small[1:4]]
+    assert max(widths) - min(widths) <= 1
+    assert_same(small, model)
+
+
+def test_pruning_spreads_equal_scores_over_the_layers():
+    result = dn.prune(with_branches_at_zero(), SHAPE, amount=0.3)
+    assert all(kept > 0.6 * total for kept, total in result.weights.values())
+
+
+def test_a_channel_that_would_overshoot_is_passed_over():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(50, 4), nn.ReLU(), nn.Linear(4, 40), nn.ReLU(), nn.Linear(40, 2)
+    )
+    model[2].weight.data[:, 0] *= 1e-3  # the weakest channel holds a fifth of the parameters
+    assert 0.1 <= 1 - size(dn.shrink(model, (50,), 0.1)) / size(model) <= 0.12
+
+
+def test_an_overshoot_that_cannot_be_avoided_is_reported():
+    model = nn.Sequential(nn.Linear(50, 2), nn.ReLU(), nn.Linear(2, 1))
+    with pytest.warns(dn.DagnormWarning, match=r"49\.5% of the parameters went, not 10\.0%"):
+        dn.shrink(model, (50,), 0.1)
+
+
+@pytest.mark.parametrize("rows", [1, 64])
+def test_the_unit_of_the_inputs_changes_nothing(rows):
+    unit, raw = digits.trained(digits.mlp), digits.trained(digits.mlp)
+    raw[1].weight.data /= 256
+    X = digits.X[:rows]
+    small_unit, small_raw = dn.shrink(unit, X, 0.6), dn.shrink(raw, 256 * X, 0.6)
+    torch.testing.assert_close(small_raw(256 * X), small_unit(X))
+    assert dn.prune(unit, X, amount=0.8).weights == dn.prune(raw, 256 * X, amount=0.8).weights
+
+
+@pytest.mark.parametrize("options", [{}, {"affine": True}, {"track_running_stats": True}])
+def test_an_instance_norm_is_narrowed(options):
+    model = nn.Sequential(conv(3, 8), nn.InstanceNorm2d(8, **options), nn.ReLU(), conv(8, 2)).eval()
+    model[3].weight.data[:, :3] = 0
+    small = dn.shrink(model, SHAPE)
+    assert small[0].out_channels == small[1].num_features == 5
+    assert_same(small, model)

@@ -44,6 +44,12 @@ RangeOption = Annotated[
 ]
 
 
+def check_range(x_range: tuple[float, float] | None, shapes: list[str] | None) -> None:
+    """Refuse a range where the model has no real input for it to describe."""
+    if x_range and shapes and all(shape.endswith(":int") for shape in shapes):
+        raise DagnormError("--x-range does not apply to token ids. Leave it out.")
+
+
 def read_shape(text: str) -> tuple[int, ...]:
     """Read ``3,224,224``, ``3x224x224`` or ``(3, 224, 224)``."""
     sizes = re.split(r"\s*[,x×\s]\s*", text.strip("()[], ").lower())

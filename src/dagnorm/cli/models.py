@@ -63,6 +63,8 @@ class Request:
     random_weights: bool
     output: str | None
     opens: bool
+    opens_unasked: bool = False
+    """Whether the command opens a model even without ``--open``."""
 
     def load(self) -> Loaded:
         if self.weights and self.random_weights:
@@ -84,8 +86,8 @@ class Request:
         example = self._example()
         built = build(home, name, self.weights, pretrained=not self.random_weights)
         if isinstance(built.model, Graph | dn.Network):
-            if not built.is_module:
-                self._refuse_flags(f"a {type(built.model).__name__}")
+            allowed = ("--weights", "--random-weights") if built.is_module else ()
+            self._refuse_flags(f"a {type(built.model).__name__}", allowed)
             return Loaded(built.model, built.weights)
         if (example := built.example if example is None else example) is None:
             raise DagnormError(
@@ -105,16 +107,19 @@ class Request:
             ends = "s are logits"
             if not hasattr(fitted, "classes_"):
                 logged = fitted._model.task.offset is None
-                ends = " is the logarithm of the prediction" if logged else " is on the unit scale"
+                scale = "the logarithm of the prediction" if logged else "on the scale of training"
+                ends = f" is {scale}"
             units = f"Inputs are the encoded features in [−1, 1]; the output{ends}."
             return Loaded(dn.capture(fitted.network_), self.spec, (units,))
         if suffix == ".onnx":
-            self._refuse_flags("an ONNX file", allowed=("--input-shape", "--select-output"))
+            self._refuse_flags(
+                "an ONNX file", allowed=("--input-shape", "--select-output", "--open")
+            )
             network = dn.load_onnx(path, self._example(), **self._options())
             folded = "Exporters fold batch norm into the layer before, which can lower the norm."
             return Loaded(network, self.spec, (folded,))
         if suffix == ".pt2":
-            self._refuse_flags("an exported program", allowed=("--select-output",))
+            self._refuse_flags("an exported program", allowed=("--select-output", "--open"))
             import_extra("torch", extra="torch", feature="An exported program")
             from dagnorm.frontends.torch.exported import load_exported
 
@@ -134,7 +139,8 @@ class Request:
         return Loaded(Graph.from_csv(path), self.spec)
 
     def _options(self) -> dict[str, Any]:
-        return {"output": self.output, "unsupported": "open" if self.opens else "refuse"}
+        opens = self.opens or self.opens_unasked
+        return {"output": self.output, "unsupported": "open" if opens else "refuse"}
 
     def _example(self) -> Any:
         shapes = tuple(map(_input, self.shapes or ()))
@@ -146,6 +152,7 @@ class Request:
             "--weights": self.weights,
             "--random-weights": self.random_weights,
             "--select-output": self.output,
+            "--open": self.opens,
         }
         for flag, value in given.items():
             if value and flag not in allowed:

@@ -17,6 +17,7 @@ from dagnorm.cli.model_options import (
     RangeOption,
     ShapeOption,
     WeightsOption,
+    check_range,
 )
 from dagnorm.cli.output import JsonFlag, ReportOption, deliver
 from dagnorm.document import Document, Items, Picture, Table
@@ -58,6 +59,7 @@ def norm(
     from dagnorm.measure.subject import measurable
     from dagnorm.network.rule import Rule
 
+    check_range(x_range, input_shape)
     Rule("norm", base, q)  # refuse a bad base or q before anything is downloaded
     loaded = Request(model, input_shape, weights, random_weights, select_output, opens).load()
     network = loaded.network

@@ -17,15 +17,14 @@ from dagnorm.cli.model_options import (
     RangeOption,
     ShapeOption,
     WeightsOption,
+    check_range,
 )
 from dagnorm.cli.output import JsonFlag, ReportOption, check_output, deliver
 from dagnorm.document import Document, Items, Picture, Table
-from dagnorm.errors import DagnormError, first_line
-from dagnorm.files.disk import check_writable, replacing
+from dagnorm.errors import DagnormError
+from dagnorm.files.disk import check_writable
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
-
     from dagnorm.cli.models import Loaded
     from dagnorm.measure.pruning import Pruning
 
@@ -68,11 +67,15 @@ def prune(
             "those that change nothing.",
         ),
     ] = False,
-    rounds: Annotated[int, typer.Option(help="Prune in this many steps, scoring anew.")] = 1,
+    rounds: Annotated[
+        int | None, typer.Option(help="Prune in this many steps, scoring anew. Default: 1.")
+    ] = None,
     allocation: Annotated[
-        _Allocation,
-        typer.Option(help="Score each weight against its own layer, or by raw path mass."),
-    ] = _Allocation.LAYERS,
+        _Allocation | None,
+        typer.Option(
+            help="Score each weight against its own layer (the default), or by raw path mass."
+        ),
+    ] = None,
     exclude: Annotated[
         list[str] | None,
         typer.Option(
@@ -96,12 +99,19 @@ def prune(
     from dagnorm.measure.pruning import check_request
 
     if shrink:
-        ranked = rounds != 1 or allocation != _Allocation.LAYERS
-        if ranked or exclude or x_range or select_output or tolerance is not None:
+        if exclude or any(it is not None for it in (tolerance, rounds, allocation, select_output)):
             raise DagnormError(
-                "--shrink takes only --amount. Leave out --tolerance, --rounds, --allocation, "
-                "--exclude, --x-range and --select-output."
+                "--shrink takes only --amount and --x-range. Leave out --tolerance, --rounds, "
+                "--allocation, --exclude and --select-output."
             )
+        if x_range and not amount:
+            raise DagnormError("With --shrink, --x-range has no effect without an --amount.")
+    if tolerance is not None and allocation == _Allocation.LAYERS:
+        raise DagnormError("--tolerance always ranks by raw path mass. Leave out --allocation.")
+    if tolerance is not None and opens:
+        raise DagnormError("An opened model has no bound for --tolerance. Leave out --open.")
+    rounds = 1 if rounds is None else rounds
+    check_range(x_range, input_shape)
     check_output(output, "exported program" if shrink else None)
     check_request(amount or 0 if shrink else amount, tolerance, rounds)
     if is_model_file(model):
@@ -111,11 +121,14 @@ def prune(
         )
     if model.lower().endswith(".pt2"):
         raise DagnormError("An exported program is not pruned. Name its model: file.py:factory.")
-    opens = opens or tolerance is None  # only a bound needs the whole model to have a path norm
-    loaded = Request(model, input_shape, weights, random_weights, select_output, opens).load()
+    unasked = tolerance is None  # only a bound needs the whole model to have a path norm
+    request = Request(model, input_shape, weights, random_weights, select_output, opens, unasked)
+    loaded = request.load()
     network = loaded.network
     if shrink:
-        deliver(*_shrink(model, loaded, amount or 0, output), as_json=as_json, report=report)
+        deliver(
+            *_shrink(model, loaded, amount or 0, x_range, output), as_json=as_json, report=report
+        )
         return
     check_writable(output, "edge list" if isinstance(network, dn.Graph) else "checkpoint")
     module = getattr(network, "model", None)
@@ -126,7 +139,7 @@ def prune(
         tolerance=tolerance,
         rounds=rounds,
         x_range=x_range,
-        allocation=allocation.value,
+        allocation=(allocation or _Allocation.LAYERS).value,
         exclude=exclude or (),
     )
     if isinstance(network, dn.Graph):
@@ -139,15 +152,18 @@ def prune(
     deliver(_document(model, loaded, result, output, x_range), data, as_json=as_json, report=report)
 
 
-def _shrink(name: str, loaded: Loaded, amount: float, output: Path) -> tuple[Document, Any]:
+def _shrink(
+    name: str, loaded: Loaded, amount: float, x_range: tuple[float, float] | None, output: Path
+) -> tuple[Document, Any]:
     """Write the narrower model, and describe it."""
+    from dagnorm.files.program import write_program
     from dagnorm.measure.shrinking import Shrinking
 
     if not isinstance(loaded.network, dn.Network) or (model := loaded.network.model) is None:
         raise DagnormError("--shrink needs a PyTorch model. Name it: file.py:factory or timm:NAME.")
-    job = Shrinking(loaded.network)
+    job = Shrinking(loaded.network, x_range)
     small = job.run(amount)
-    _write_program(small.eval(), job.batch, output)
+    write_program(small, job.batch, output)
     sizes = [sum(p.numel() for p in own.parameters()) for own in (model, small)]
     shapes = {key: list(p.shape) for key, p in job.model.named_parameters()}
     narrowed = {
@@ -156,7 +172,8 @@ def _shrink(name: str, loaded: Loaded, amount: float, output: Path) -> tuple[Doc
         if p.ndim > 1 and list(p.shape) != shapes[key]
     }
     verdict = f"The model has {sizes[1]:,} of its {sizes[0]:,} parameters left. " + (
-        "Nothing was retrained, so check it on data and train it further."
+        "Nothing was retrained, so check it on data. The file is for inference only: for a model "
+        "to fine-tune, call dagnorm.shrink in Python."
         if amount
         else "Its outputs are as they were."
     )
@@ -180,23 +197,6 @@ def _shrink(name: str, loaded: Loaded, amount: float, output: Path) -> tuple[Doc
         "left_whole": job.left_whole,
     }
     return Document(f"Shrinking of {name}", verdict, blocks), data
-
-
-def _write_program(model: nn.Module, batch: list[Tensor], path: Path) -> None:
-    """Write a model as a graph and raw tensors, for any batch size, with nothing pickled."""
-    import torch
-
-    try:
-        any_batch = tuple({0: torch.export.Dim.AUTO} for _ in batch)
-        program = torch.export.export(model, tuple(batch), dynamic_shapes=any_batch)
-    except Exception as error:
-        raise DagnormError(
-            f"torch.export cannot write this model ({first_line(error)}). Call dagnorm.shrink in "
-            "Python, and keep the module that it returns."
-        ) from error
-    program.example_inputs = None
-    with replacing(path) as draft, draft.open("wb") as file:
-        torch.export.save(program, file)
 
 
 def _document(

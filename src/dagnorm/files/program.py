@@ -5,16 +5,18 @@
 
 import json
 import zipfile
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from dagnorm.errors import DagnormError
+from dagnorm.errors import DagnormError, first_line
 from dagnorm.files.checkpoint import MAX_BYTES
+from dagnorm.files.disk import replacing
 
 DTYPES = {
     1: torch.uint8,
@@ -28,6 +30,8 @@ DTYPES = {
     12: torch.bool,
     13: torch.bfloat16,
 }
+_TORCH_OPERATORS = "aten", "prims", "higher_order"
+_USE_PYTHON = "Call dagnorm.shrink in Python, and keep the module that it returns."
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,41 @@ def read_archive(file: Path) -> Archive:
                 tensors[name] = tensor(place, json.dumps(item["tensor_meta"]))
         module = json.loads(archive.read(entries["models/model.json"]))["graph_module"]
         return Archive(module, tensors)
+
+
+def write_program(model: nn.Module, batch: list[Tensor], path: Path) -> None:
+    """Write a model in eval mode, as a file that torch alone loads and runs at any batch size."""
+    hook = model.eval().register_forward_hook(lambda _, inputs, result: _in_builtin_types(result))
+    try:
+        any_batch = tuple({0: torch.export.Dim.AUTO} for _ in batch)
+        program = torch.export.export(model, tuple(batch), dynamic_shapes=any_batch)
+        program.module()(*(x[:1] for x in batch))  # the export may have fixed the batch size
+    except Exception as error:
+        raise DagnormError(
+            f"torch.export cannot write this model for every batch size ({first_line(error)}). "
+            f"{_USE_PYTHON}"
+        ) from error
+    finally:
+        hook.remove()
+    for node in program.graph.nodes:
+        if getattr(node.target, "namespace", "aten") not in _TORCH_OPERATORS:
+            raise DagnormError(f"The model calls {node.target}, which torch lacks. {_USE_PYTHON}")
+    program.example_inputs = None  # they would be pickled
+    with replacing(path) as draft, draft.open("wb") as file:
+        torch.export.save(program, file)
+
+
+def _in_builtin_types(result: object) -> object:
+    """Replace a library's output classes, which only that library can load, by dicts and tuples."""
+    if isinstance(result, Mapping):
+        return {key: _in_builtin_types(value) for key, value in result.items()}
+    if is_dataclass(result):
+        return {it.name: _in_builtin_types(getattr(result, it.name)) for it in fields(result)}
+    if isinstance(result, list):
+        return [_in_builtin_types(item) for item in result]
+    if isinstance(result, tuple):
+        return tuple(_in_builtin_types(item) for item in result)
+    return result
 
 
 def size_of(size: dict[str, Any]) -> int:

@@ -17,16 +17,20 @@ from dagnorm.network.dag import Dag
 from dagnorm.network.ops import Convolution
 from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule
+from dagnorm.network.windows import Indices
 
 _STEPS = 40  # after each, the scores and the savings are brought up to date
 _STEPS_PER_SWEEP = 8
 _VALUE_COST = 100  # writing and activating one value takes as long as this many multiplications
 _BLOCK, _LARGE = 16, 2**20  # a large model keeps whole blocks of channels, which run fastest
+_SLACK = 0.02  # the share of the parameters by which the last channels may pass the goal
 
 
-def shares(dag: Dag, values: Values, rule: Rule) -> dict[Constant, Tensor]:
+def shares(
+    dag: Dag, values: Values, rule: Rule, inputs: list[Floats] | None = None
+) -> dict[Constant, Tensor]:
     """Return the share of the mass that passes from each input to each output of every layer."""
-    query = MassQuery(dag, rule, values=values, total_only=True)
+    query = MassQuery(dag, rule, inputs=inputs, values=values, total_only=True)
     total = query.total(keep=True)
     weights = {node.op.weight for node in dag.nodes if hasattr(node.op, "weight")}
     terms = [term for term in query.factors if term.factor in weights]
@@ -84,11 +88,23 @@ def _groups(channels: Channels) -> Iterator[np.ndarray]:
 class Ranking:
     """Removes channels in the order of the path mass that is lost for the size and time saved."""
 
-    def __init__(self, dag: Dag, values: Values, channels: Channels, parameters: set[str]) -> None:
-        self.dag, self.values, self.channels = dag, values, channels
+    def __init__(
+        self,
+        dag: Dag,
+        values: Values,
+        channels: Channels,
+        parameters: set[str],
+        inputs: list[Floats],
+    ) -> None:
+        self.dag, self.values, self.channels, self.inputs = dag, values, channels, inputs
         self.parameters = [name for name in channels.axes if name in parameters]
         sizes = {name: math.prod(channels.shapes[name]) for name in self.parameters}
         self.block = _BLOCK if sum(sizes.values()) > _LARGE else 1
+        self.slack = _SLACK * sum(sizes.values())
+        # Ties go by relative position in the layer, so that all layers lose the same share.
+        self.positions = np.zeros(channels.count)
+        for groups in _groups(channels):
+            self.positions[groups] = np.linspace(0, 1, groups.shape[1])
         # A weight is also worth the time that it takes at each position of its layer. All of the
         # time is worth half as much as all of the parameters.
         times = dict.fromkeys(sizes, 0.0)
@@ -113,11 +129,33 @@ class Ranking:
         for step in range(_STEPS if start < goal else 0):
             if step % _STEPS_PER_SWEEP == 0:
                 values = cut_off(self.channels, self.values, kept)
-                masses = shares(self.dag, values, Rule("output"))
+                masses = shares(self.dag, values, Rule("output"), self.inputs)
             scores = self._losses(masses, kept) / self._savings(kept).clip(1)
             scores = self._alike_in_groups(scores, kept)
-            kept = self._until(kept, allowed, scores, start + (goal - start) * (step + 1) / _STEPS)
+            target = start + (goal - start) * (step + 1) / _STEPS
+            kept = self._step(kept, allowed, scores, target, goal + self.slack)
         return kept
+
+    def _step(self, kept: Mask, allowed: Mask, scores: Floats, goal: float, limit: float) -> Mask:
+        """Save ``goal`` parameters in all, and at most ``limit`` if the channels allow it."""
+        order = np.lexsort((self.positions, scores))
+        candidates = order[(kept & allowed)[order]]
+        ranks, block = order.argsort().astype(float), self.block
+        best, count = self._until(kept, candidates, ranks, goal, block)
+        while count and self.saved(best) > limit:
+            # Give up whole blocks first. Then pass over the layer whose channel was too large.
+            if block == 1:
+                last = candidates[count - 1]
+                own = [layer.outputs for layer in self.channels.layers if last in layer.outputs]
+                later = candidates[count:]
+                later = later[~np.isin(later, np.concatenate(own))]
+                candidates = np.concatenate([candidates[: count - 1], later])
+            block = 1
+            fewer, count = self._until(kept, candidates, ranks, goal, block)
+            if self.saved(fewer) < goal:
+                break
+            best = min(best, fewer, key=self.saved)
+        return best
 
     def _losses(self, masses: dict[Constant, Tensor], kept: Mask) -> Floats:
         """Return each channel's part of the mass that enters a layer, summed over the layers.
@@ -150,22 +188,22 @@ class Ranking:
                 scores[ranked] = scores[ranked].mean(0)
         return scores
 
-    def _until(self, kept: Mask, allowed: Mask, scores: Floats, goal: float) -> Mask:
-        """Remove the fewest channels, lowest score first, that save ``goal`` parameters in all."""
-        candidates = np.flatnonzero(kept & allowed)
-        candidates = candidates[np.argsort(scores[candidates], kind="stable")]
-
+    def _until(
+        self, kept: Mask, candidates: Indices, scores: Floats, goal: float, block: int
+    ) -> tuple[Mask, int]:
+        """Remove the fewest leading candidates that save ``goal`` parameters, and count them."""
         convolutions = (c for c in self.channels.layers if isinstance(c.op, Convolution))
-        wide = [layer.outputs for layer in convolutions if len(layer.outputs) >= 2 * self.block]
+        wide = [layer.outputs for layer in convolutions if len(layer.outputs) >= 2 * block]
 
         def without(count: int) -> Mask:
             fewer = kept.copy()
             fewer[candidates[:count]] = False
             for outputs in wide:  # put back the best of what this step took, to fill the last block
                 taken = outputs[kept[outputs] & ~fewer[outputs]]
-                lacking = -int(fewer[outputs].sum()) % self.block
+                lacking = -int(fewer[outputs].sum()) % block
                 fewer[taken[np.argsort(-scores[taken], kind="stable")[:lacking]]] = True
             return valid(self.channels, fewer, np.where(kept, scores, -np.inf))
 
         counts = range(len(candidates))
-        return without(bisect_left(counts, goal, key=lambda count: self.saved(without(count))))
+        count = bisect_left(counts, goal, key=lambda count: self.saved(without(count)))
+        return without(count), count

@@ -69,11 +69,14 @@ class Channels:
     """For each tensor of the model and each of its axes, the channel of every entry."""
     left_whole: dict[str, str]
     """The layers whose outputs cannot be narrowed, each with the reason."""
+    norms: dict[str, Indices]
+    """The channels that each batch or instance norm reads, by the name of its module."""
 
     def __init__(self, dag: Dag, registered: Container[str]) -> None:
         """Only the ``registered`` tensors, a model's parameters and buffers, can be cut."""
         self._registered = registered
         self.layers, self.axes, self.left_whole = [], defaultdict(dict), {}
+        self.norms = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._started = 1
         self._pairs: list[Indices] = []  # of numbers that are one channel
@@ -94,6 +97,11 @@ class Channels:
     def _follow(self, node: Node, inputs: list[Indices]) -> Indices:
         """Return the channel of each entry of a node, as an array that broadcasts to its shape."""
         op, shape = node.op, node.shape
+        # Instance norm is traced as batch norm too. Both treat each channel by itself.
+        normalises = node.call == "batch_norm" and len(inputs) == 1 and len(shape) > 1
+        if normalises and inputs[0].size == inputs[0].shape[1]:
+            self.norms[node.path] = np.broadcast_to(inputs[0].ravel(), shape[1])
+            return self._entrywise(node, inputs)
         if isinstance(op, Linear | Convolution):
             return self._layer(node, inputs[0])
         if isinstance(op, Reshape):
@@ -227,6 +235,7 @@ class Channels:
             if blocked := [k for k in joined[layer.outputs] if k in reasons]:
                 self.left_whole[layer.name] = reasons[blocked[0]]
             layer.inputs, layer.outputs = number[layer.inputs], number[layer.outputs]
+        self.norms = {path: number[labels] for path, labels in self.norms.items()}
         for name, axes in self.axes.items():
             self.axes[name] = {axis: number[own] for axis, own in axes.items() if number[own].any()}
 

@@ -3,9 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from dagnorm.arrays import Floats
+from dagnorm.frontends.torch.signature import Signature
 from dagnorm.measure.results import Ends
 from dagnorm.network.batch_norms import shift_of
 from dagnorm.network.constants import Values, without_autocast
@@ -13,6 +16,7 @@ from dagnorm.network.dag import Dag
 from dagnorm.network.ops import Convolution, Input, Linear, Node, Op
 
 _ENTRIES = 2**21  # in the largest tensor of the batch of noise, unless 4 rows hold more
+_ENOUGH_ROWS = 16  # in an example, to give each entry a range of its own
 
 
 class Moments(NamedTuple):
@@ -21,6 +25,33 @@ class Moments(NamedTuple):
     mean: Tensor
     variance: Tensor
     samples: int  # the number of values behind each
+
+
+def example_ranges(signature: Signature) -> list[Ends]:
+    """Return where each real input lies, judging by the example. This ranks, and proves nothing.
+
+    With few rows, all entries of an input share one range. A shape, or a placeholder such as a
+    tensor of zeros, stands for [−1, 1].
+    """
+    ranges = []
+    inputs = zip(signature.shapes, signature.examples, signature.extents, strict=True)
+    for shape, example, extent in inputs:
+        if example is not None and not example.is_floating_point():
+            continue  # no path starts at token ids or a mask
+        low, high = np.full(shape, -1.0), np.full(shape, 1.0)
+        if extent is not None and extent.isfinite().all() and extent.min() < extent.max():
+            least, greatest = extent.double().numpy()
+            if signature.rows < _ENOUGH_ROWS or np.array_equal(least, greatest):
+                least, greatest = least.min(), greatest.max()
+            low[...], high[...] = least, greatest
+        ranges.append((low, high))
+    return ranges
+
+
+def input_masses(dag: Dag, ranges: Sequence[Ends]) -> list[Floats]:
+    """Return the largest size of each input in its range. The result of a cut has mass 1."""
+    cuts = [np.ones(())] * (len(dag.inputs) - len(ranges))
+    return [np.maximum(-low, high) for low, high in ranges] + cuts
 
 
 def has_batch_norm(dag: Dag) -> bool:

@@ -211,7 +211,9 @@ def _step(
             return kept
         cut = np.partition(scores, count - 1)[count - 1]
         below = np.flatnonzero(scores < cut)
-        ties = np.flatnonzero(scores == cut)[: count - len(below)]
+        # Ties go in a fixed random order. In the order of the layers, the first would be emptied.
+        ties = np.random.default_rng(0).permutation(np.flatnonzero(scores == cut))
+        ties = ties[: count - len(below)]
         mask = kept.copy()
         mask[candidates[below]] = mask[candidates[ties]] = False
         return mask

@@ -26,10 +26,12 @@ from dagnorm.network.constants import Constant, ancestry, without_autocast
 from dagnorm.network.dag import as_real
 from dagnorm.network.ops import Affine
 from dagnorm.network.rule import Rule
+from dagnorm.ranges import Range
 
 M = TypeVar("M", bound=nn.Module)
 
 _NAMED = 6  # layers in a notice
+_NOTICED_EXCESS = 0.05  # a notice says if this share of the parameters went beyond the amount
 
 
 def shrink(model: M, example: Any = None, amount: float = 0) -> M:
@@ -37,10 +39,11 @@ def shrink(model: M, example: Any = None, amount: float = 0) -> M:
 
     With ``amount=0`` only what changes nothing goes: neurons and channels that reach no output, and
     constant ones that the next bias can take in. With an ``amount``, that share of the parameters
-    goes, by the channels of least path mass. No layer is emptied.
+    goes, by the channels of least path mass, even if more could go for free. No layer is emptied.
 
     Pruning masks become plain zeros. A notice names the layers that had to be left whole.
-    ``example`` is as in `capture`.
+    ``example`` is as in `capture`. Give real inputs unless they lie in about [−1, 1], since the
+    ranking takes their scale from it.
     """
     if not isinstance(model, nn.Module) or isinstance(model, GraphModule | torch.jit.ScriptModule):
         raise DagnormError(
@@ -64,10 +67,10 @@ class Shrinking:
     """The work of `shrink` on a captured model, which it copies and does not change."""
 
     @torch.no_grad()
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, x_range: Range = None) -> None:
         assert network.model is not None
         self.model, self.signature = network.model, signature_of(network)
-        self.level = TensorLevel(network, None, just_captured=True)
+        self.level = TensorLevel(network, x_range, just_captured=True)
         self.dag, self.whole = self.level.dag, self.level.dag.whole
         self.values = self.dag.values() | self.whole.values()
         self.channels = Channels(self.whole, surgery.tensors_of(self.model))
@@ -83,10 +86,15 @@ class Shrinking:
     def run(self, amount: float) -> nn.Module:
         total = _size(self.model)
         names = {name for name, _ in self.model.named_parameters(remove_duplicate=False)}
-        ranking = Ranking(self.dag, self.values, self.channels, names)
+        inputs = noise.input_masses(self.dag, self.level.likely_ranges)
+        ranking = Ranking(self.dag, self.values, self.channels, names, inputs)
         allowed, goal = np.arange(self.channels.count) != FIXED, math.ceil(amount * total)
         while True:
             useful = self._useful(allowed)
+            if 0 < goal < ranking.saved(useful):
+                # More is useless than was asked for, as where branches start at zero. Keep the
+                # rest, which training may yet put to use.
+                useful = self._useful(~ranking.choose(np.ones_like(useful), ~useful, goal))
             kept = ranking.choose(useful, allowed, goal)
             if not (fault := self._fault(useful, kept)):
                 break
@@ -201,7 +209,7 @@ class Shrinking:
     def _moments(self) -> dict[Any, noise.Moments]:
         if not noise.has_batch_norm(self.dag):
             return {}
-        return noise.input_moments(self.dag, self.values, self.level.ranges)
+        return noise.input_moments(self.dag, self.values, self.level.likely_ranges)
 
     def _narrowed(self, useful: Mask, kept: Mask) -> nn.Module:
         small = surgery.shifted(self.model, self._shifts(useful, kept))
@@ -284,6 +292,11 @@ class Shrinking:
             )
         if short:
             notices.append(f"Only {removed:.1%} of the parameters could go, not {amount:.1%}.")
+        elif amount and removed > amount + _NOTICED_EXCESS:
+            notices.append(
+                f"{removed:.1%} of the parameters went, not {amount:.1%}, as single channels hold "
+                "that many."
+            )
         if notices:
             notify(" ".join(notices))
 

@@ -93,13 +93,16 @@ def narrow(model: nn.Module, channels: Channels, kept: Mask) -> None:
             new = old[_entries(axes, kept, old)].view(shape)
             is_parameter = isinstance(old, nn.Parameter)
             smaller[old] = nn.Parameter(new, old.requires_grad) if is_parameter else new
-    for module in model.modules():
+    for path, module in model.named_modules():
         before = getattr(module, "weight", None)
         for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
             if tensor in smaller:
                 setattr(module, name, smaller[tensor])
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is not None:
-            module.num_features = len(module.running_mean)
+        if isinstance(module, nn.modules.batchnorm._NormBase):
+            if module.running_mean is not None:
+                module.num_features = len(module.running_mean)
+            elif path in channels.norms:
+                module.num_features = int(kept[channels.norms[path]].sum())
         elif isinstance(before, Tensor) and before in smaller:
             _record_sizes(module, before.shape, smaller[before].shape)
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from dagnorm.errors import DagnormError
-from dagnorm.frontends.torch.capturing import capture, fresh_dag
+from dagnorm.frontends.torch.capturing import capture, fresh_dag, signature_of
 from dagnorm.graph import Graph
 from dagnorm.graph.module import GraphModule
 from dagnorm.magnitude import Magnitude, upper_bound
+from dagnorm.measure import noise
 from dagnorm.measure.results import Ends, LayerMass, Per, Summary
 from dagnorm.network import Network, attribution, final, paths
 from dagnorm.network.core import current_dag
@@ -37,8 +38,7 @@ class TensorLevel:
         self.bounded = not self.opened and self.dag.dtype.itemsize >= 4
         """Whether bounds on the outputs hold for the model as its user runs it."""
         if x_range is not None:
-            cuts = [np.ones(())] * (len(self.dag.inputs) - len(self.dag.model_inputs))
-            self.inputs = [np.maximum(-low, high) for low, high in self.ranges] + cuts
+            self.inputs = noise.input_masses(self.dag, self.ranges)
 
     def refuse_opened(self, what: str) -> None:
         """Raise if the network was opened, so that ``what`` would not hold for its model."""
@@ -141,6 +141,13 @@ class TensorLevel:
         return [
             read_range(own, row_shape(n), "x_range") for own, n in zip(given, nodes, strict=True)
         ]
+
+    @property
+    def likely_ranges(self) -> list[Ends]:
+        """The ranges by which to rank weights and channels: those given, or else the example's."""
+        if self.x_range is not None or self.network.model is None:
+            return self.ranges
+        return noise.example_ranges(signature_of(self.network))
 
     def _name(self, node: Node) -> str:
         if node in (inputs := self.dag.model_inputs):

@@ -23,7 +23,7 @@ from dagnorm.measure import allocation, noise
 from dagnorm.measure.maskable import Spared, maskable
 from dagnorm.measure.results import Ends
 from dagnorm.measure.subject import MAX_LAYERS, Measurable, NeuronLevel
-from dagnorm.network import Network
+from dagnorm.measure.tensor_level import TensorLevel
 from dagnorm.network.constants import Constant
 from dagnorm.network.core import current_dag
 from dagnorm.network.dag import Dag
@@ -86,7 +86,7 @@ def mask_weight(module: nn.Module, name: str, kept: Mask) -> None:
 
 def prunable(level: Measurable, exclude: Sequence[Spared]) -> Prunable:
     if not isinstance(level, NeuronLevel):
-        return ModelWeights(level.network, level.inputs, level.ranges, exclude)
+        return ModelWeights(level, exclude)
     if exclude:
         raise DagnormError(
             f"A graph has no named layers for {argument('exclude')}. Make the edges that must "
@@ -96,17 +96,13 @@ def prunable(level: Measurable, exclude: Sequence[Spared]) -> Prunable:
 
 
 class ModelWeights(Prunable):
-    def __init__(
-        self,
-        network: Network,
-        inputs: list[Floats] | None,
-        ranges: list[Ends],
-        exclude: Sequence[Spared],
-    ) -> None:
+    def __init__(self, level: TensorLevel, exclude: Sequence[Spared]) -> None:
+        network = level.network
         if network.model is None:
             raise DagnormError("An ONNX file has no modules to mask. Prune the PyTorch model.")
-        self.network, self.model, self.ranges = network, network.model, ranges
-        self.dag, self.inputs = current_dag(network), inputs
+        self.network, self.model, self.ranges = network, network.model, level.ranges
+        self.dag, self.inputs = current_dag(network), level.inputs
+        self.likely_ranges = level.likely_ranges
         self.query = MassQuery(self.dag, Rule("output"), inputs=self.inputs)
         self.weights = maskable(self.dag, network.model, exclude)
         self.sizes = {name: math.prod(w.shape) for name, w in self.weights.items()}
@@ -120,12 +116,13 @@ class ModelWeights(Prunable):
             found = self.network(*(torch.tensor(x).float() for x in corners(self.ranges)))
         return list(map(on_host, found if isinstance(found, tuple) else [found]))
 
-    def scores(self, kept: Mask, q: float = 1) -> Floats:
+    def scores(self, kept: Mask) -> Floats:
+        return self._shares(kept, Rule("output"), self.inputs)
+
+    def _shares(self, kept: Mask, rule: Rule, inputs: list[Floats] | None) -> Floats:
         full = self.query.values
         left = {use: full[use] * mask for use, mask in self._masks(kept).items()}
-        query = MassQuery(
-            self.dag, Rule("output", q=q), inputs=self.inputs, values={**full, **left}
-        )
+        query = MassQuery(self.dag, rule, inputs=inputs, values={**full, **left})
         total, scores = query.total(keep=True), np.zeros(len(kept))
         parts = zip(self.weights.values(), self.parts(scores).values(), strict=True)
         part_of = {use: part for weight, part in parts for use in weight.uses}
@@ -137,7 +134,8 @@ class ModelWeights(Prunable):
 
     def layer_scores(self, kept: Mask) -> Floats:
         """A layer is one parameter, whose first two axes count the neurons at its two ends."""
-        scores = self.scores(kept, q=2)
+        inputs = noise.input_masses(self.dag, self.likely_ranges)
+        scores = self._shares(kept, Rule("output", q=2), inputs)
         sides = [partial(np.sum, axis=(axis, 2), keepdims=True) for axis in (0, 1)]
         batch_norm = noise.has_batch_norm(self.dag)
         for weight, part in zip(self.weights.values(), self.parts(scores).values(), strict=True):
@@ -151,7 +149,7 @@ class ModelWeights(Prunable):
 
     @cached_property
     def _moments(self) -> dict[Constant, tuple[Op, noise.Moments]]:
-        found: Any = noise.input_moments(self.dag, self.query.values, self.ranges)
+        found: Any = noise.input_moments(self.dag, self.query.values, self.likely_ranges)
         return {op.weight: (op, moments) for op, moments in found.items()}
 
     def _tuned_on_noise(self, scores: Tensor, uses: list[Constant]) -> Tensor:
