@@ -209,6 +209,8 @@ def two_heads(m, x):
 
 
 def exported(model, rows, path, **options):
+    if torch.__version__ < "2.9":
+        pytest.skip("this torch pickles a program's weights")
     torch.export.save(torch.export.export(model.eval(), (torch.ones(rows, 2, 3),), **options), path)
 
 
