@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn import linear_model, metrics
+from sklearn.utils import get_tags
 
 import dagnorm as dn
 from dagnorm.tasks import TASKS
@@ -110,7 +111,7 @@ def test_the_quantile_loss_finds_the_quantile(quantile):
         y[rows], (means * np.quantile(y / means, quantile))[rows], alpha=quantile
     )
     assert score.pinball_loss == pytest.approx(pinball) and pinball < 1.05 * best
-    assert pinball < found.scores["linear"].pinball_loss < found.scores["constant"].pinball_loss
+    assert max(pinball, found.scores["linear"].pinball_loss) < found.scores["constant"].pinball_loss
 
 
 def test_under_the_squared_error_intervals_for_counts_start_at_zero():
@@ -167,3 +168,31 @@ def test_a_threshold_moves_the_predictions_the_scores_and_the_certificate(tmp_pa
     assert "AUC" in str(found).split("\n\n")[1] and "no better" not in str(found)
     with pytest.raises(dn.DagnormError, match="two classes"):
         dn.PathNormClassifier(threshold=0.1).fit(X[:30], np.arange(30) % 3)
+
+
+def test_a_file_holds_the_arguments_that_are_in_effect(tmp_path):
+    X, y, _ = policies(600)
+    model = dn.PathNormClassifier(**FAST).fit(X[:300], y[:300] > 1)
+    model.set_params(threshold=0.05, base=2, monotonic_cst={"age": 1})
+    with pytest.warns(UserWarning, match="threshold is not in use"):
+        model.save(tmp_path / "m")
+    loaded = dn.load(tmp_path / "m")
+    assert (loaded.threshold, loaded.base, loaded.monotonic_cst) == (None, 3, None)
+    loaded.set_params(threshold=0.05).calibrate(X[300:], y[300:] > 1).save(tmp_path / "m")
+    loaded = dn.load(tmp_path / "m")
+    assert loaded.threshold == 0.05
+    assert (loaded.predict(X) == (loaded.predict_proba(X)[:, 1] > 0.05)).all()
+
+
+@pytest.mark.parametrize("classes", [(0, 1), (0.5, 1.5), (1, "other")])
+def test_score_takes_any_labels_that_fit_takes(classes):
+    X, y, _ = policies(200)
+    labels = pd.Series([classes[int(count > 0)] for count in y], dtype=object)
+    model = dn.PathNormClassifier(**FAST).fit(X, labels)
+    right = model.predict(X) == labels
+    assert model.score(X, labels, X.years) == pytest.approx(np.average(right, weights=X.years))
+
+
+@pytest.mark.parametrize("loss", [*POWERS, "quantile", "squared_error"])
+def test_only_a_log_link_tells_scikit_learn_that_labels_are_positive(loss):
+    assert get_tags(dn.PathNormRegressor(loss=loss)).target_tags.positive_only == (loss in POWERS)

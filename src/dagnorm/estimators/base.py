@@ -21,6 +21,7 @@ from dagnorm.estimators import guarantees
 from dagnorm.estimators.groups import KnownGroups
 from dagnorm.estimators.inputs import Table, read_groups, read_new_table, read_training_table
 from dagnorm.estimators.model import Fitted, Model
+from dagnorm.estimators.outliers import outlier_notice
 from dagnorm.estimators.prediction import Answer, Request, predict_rows
 from dagnorm.estimators.saving import save_fit
 from dagnorm.estimators.scope import Scope
@@ -43,6 +44,7 @@ class PathNormEstimator(Settings, BaseEstimator):
     """A small ReLU network of a table, with a certificate. See `PathNormRegressor`."""
 
     _fitted: Fitted
+    _fitted_params: dict[str, Any]  # the arguments in effect, whatever `set_params` did since
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, *, order: Any = None
@@ -63,8 +65,9 @@ class PathNormEstimator(Settings, BaseEstimator):
         """Return the features in [−1, 1] that ``network_`` reads.
 
         Under the squared error or the quantile loss, its output plus 1/2 is the prediction on the
-        unit scale. Under a log link it is the logarithm of the predicted rate, less a constant. A
-        classifier's outputs are logits: one for each class, or for two classes the second's.
+        unit scale, after an asinh link for a quantile of long-tailed labels. Under a log link it is
+        the logarithm of the predicted rate, less a constant. A classifier's outputs are logits: one
+        for each class, or for two classes the second's.
         """
         values = self._read(X)
         return np.concatenate([batch.dense() for batch in self._model.encoding.batches(values)])
@@ -106,12 +109,19 @@ class PathNormEstimator(Settings, BaseEstimator):
         ``threshold``.
         """
         self._adopt(self._on_new_rows(X, y, groups, self.delta, calibrating=True))
+        taken_up = self._fitted_params.keys() & {"delta", "threshold"}
+        self._fitted_params = self._fitted_params | {it: getattr(self, it) for it in taken_up}
         return self
 
     def save(self, path: PathLike) -> None:
-        """Write the model, its encoding, certificate and calibration to one file, for `load`."""
+        """Write the model, its encoding, certificate and calibration to one file, for `load`.
+
+        The file holds the arguments that the model was fitted or calibrated with.
+        """
         check_is_fitted(self)
-        save_fit(path, self._fitted, self.get_params(deep=False))
+        if getattr(self, "threshold", None) != self._fitted_params.get("threshold"):
+            notify("The new threshold is not in use, so it is not saved. Call calibrate or fit.")
+        save_fit(path, self._fitted, self._fitted_params)
 
     def to_onnx(
         self,
@@ -185,11 +195,14 @@ class PathNormEstimator(Settings, BaseEstimator):
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
         table = read_training_table(X, y, sample_weight, groups, order, task, self)
+        if notice := outlier_notice(table, task, y):
+            notify(notice)
         from dagnorm.estimators.fitting import fit_table  # loads Numba
 
-        wrapper = vars(self).pop("_wrapper", None) or fitting_wrapper(self)
+        wrapper = self.__dict__.pop("_wrapper", None) or fitting_wrapper(self)
         fitted, scored = fit_table(table, task, self, guarantees.wrapper_doubt(wrapper))
         self._adopt(fitted)
+        self._fitted_params = self.get_params(deep=False)
         return table, scored
 
     @property

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 
 from dagnorm.arrays import Floats
 from dagnorm.estimators.base import PathNormEstimator
@@ -66,6 +67,12 @@ class PathNormClassifier(ClassifierMixin, PathNormEstimator):
         baseline is that class's probability at the mean of the training rows' features.
         """
         return self._explain(X, label)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the accuracy. The labels are read as `fit` reads them."""
+        predicted = self._model.task.encode(self.predict(X))
+        labels = self._read_labels(y, len(predicted))
+        return float(accuracy_score(labels, predicted, sample_weight=sample_weight))
 
     def _checked_task(self) -> Task:
         return ManyClasses.from_settings(self)

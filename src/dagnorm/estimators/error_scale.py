@@ -23,6 +23,7 @@ from dagnorm.trainer.weights import Weights
 
 _FEWEST_ROWS = 50
 _FLOOR = 0.5  # of the median error: how small a tiny error was says nothing
+_CAP = 100  # times an error that few rows exceed
 _COLUMNS, _WIDTH = 16, 32
 _TAIL = 0.05  # of the labels on each side, as in an interval that holds 9 in 10
 _QUANTILE_NOISE = 2.6  # over √n, two standard errors in the logarithm of a normal 95% quantile
@@ -55,6 +56,9 @@ def fit_error_scale(
     outputs = model.outputs(data.values) if left_out is None else left_out[rows]
     predictions = task.predictions(outputs, exposures(model.encoding, data.values)[:, None])
     errors = (y - predictions) / task.noise(predictions)
+    # Cap the largest errors, so that one outlier does not widen every interval.
+    cap = _CAP * float(np.quantile(np.abs(errors), 0.98, method="lower")) or np.inf
+    errors = errors.clip(-cap, cap)
     sizes = np.abs(errors) / (task.high - task.low)
     # A column that does not move the prediction may still drive the noise.
     columns = [j for j in np.argsort(-importances, kind="stable") if j not in (times or ())]

@@ -16,6 +16,7 @@ from dagnorm.bounds.formula import finite
 from dagnorm.errors import recording_notices
 from dagnorm.estimators.base import PathNormEstimator
 from dagnorm.estimators.model import ROUNDING, exposures
+from dagnorm.estimators.outliers import outlier_notice
 from dagnorm.magnitude import Magnitude
 from dagnorm.tasks import Task
 
@@ -34,6 +35,7 @@ class Evaluation:
             each class's probability.
         losses: By the same keys, the weighted loss of each row, group or stretch of time.
         advice: A loss or a threshold that may suit the labels better, or nothing.
+        outlier: What to say of a label that dominates the loss, or nothing.
         notices: Those that the fit gave.
     """
 
@@ -46,6 +48,7 @@ class Evaluation:
     predictions: dict[str, Floats]
     losses: dict[str, Floats]
     advice: str
+    outlier: str
     notices: list[str]
 
     @classmethod
@@ -55,6 +58,7 @@ class Evaluation:
         """Fit the estimator in place, and score it beside the baselines."""
         with recording_notices() as notices:
             table, run = estimator._fit(X, y, weights, groups, order)
+        outlier = outlier_notice(table, run.model.task, y)
         from dagnorm.estimators.baselines import baselines  # loads Numba
 
         scored, task = run.held if run.held.any() else ~run.held, run.model.task
@@ -88,6 +92,7 @@ class Evaluation:
             predictions={k: task.predictions(it, exposure[:, None]) for k, it in outputs.items()},
             losses=losses,
             advice=task.advice(run.y[weights > 0]),
+            outlier=outlier,
             notices=notices,
         )
 

@@ -4,13 +4,18 @@ from dagnorm.estimators.classifier import PathNormClassifier
 from dagnorm.estimators.regressor import PathNormRegressor
 from dagnorm.estimators.saving import load_fit
 from dagnorm.files.disk import PathLike
+from dagnorm.tasks import ManyClasses
 
 
 def load(path: PathLike) -> PathNormRegressor | PathNormClassifier:
     """Read a model that an estimator's ``save`` or ``dagnorm fit`` wrote. No code is run."""
     fitted, parameters = load_fit(path)
-    estimator = PathNormClassifier() if fitted.model.task.class_texts else PathNormRegressor()
+    task = fitted.model.task
+    estimator = PathNormClassifier() if task.class_texts else PathNormRegressor()
     known = estimator.get_params()
     estimator.set_params(**{name: value for name, value in parameters.items() if name in known})
+    if isinstance(task, ManyClasses):  # older files may list a threshold that was never in use
+        estimator.set_params(threshold=task.threshold)
     estimator._adopt(fitted)
+    estimator._fitted_params = estimator.get_params()
     return estimator

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 from sklearn.base import RegressorMixin
+from sklearn.utils import Tags
 
 from dagnorm.arrays import Floats
 from dagnorm.errors import DagnormError, notify
@@ -100,6 +101,11 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
         The baseline is the prediction at the mean of the training rows' features.
         """
         return self._explain(X)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = self.loss in ("poisson", "gamma", "tweedie")
+        return tags
 
     def _checked_task(self) -> Task:
         check_choice(argument("loss"), self.loss, tuple(REGRESSION_LOSSES))

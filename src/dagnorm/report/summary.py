@@ -90,8 +90,8 @@ class FitReport(Evaluation):
                 Folded(_WORKINGS, [*workings, *fit_pictures.of_workings(self)]),
             ]
 
-        verdict = [self._in_short(), self._measured(), certificate.verdict, self._monotone()]
-        verdict += self._next_steps()
+        verdict = [self.outlier, self._in_short(), self._measured(), certificate.verdict]
+        verdict += [self._monotone(), *self._next_steps()]
         return Document(
             f"Model of {self._target}{f' from {source}' * bool(source)}",
             "\n".join(filter(None, verdict)),

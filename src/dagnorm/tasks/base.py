@@ -167,7 +167,7 @@ class Task(ABC):
 
     # Intervals and sets
 
-    def recalibrated(self, settings: Any, y: Floats) -> Self:
+    def recalibrated(self, settings: Any) -> Self:
         """Return the task for new calibration rows, under the estimator's present settings."""
         return self
 

@@ -232,7 +232,7 @@ class ManyClasses(Task):
     def certificate_inputs(self, predictions: Floats) -> dict[str, Any]:
         return {"predictions": self.predicted(predictions)[:, 0], "classes": self.class_texts}
 
-    def recalibrated(self, settings: Any, y: Floats) -> Self:
+    def recalibrated(self, settings: Any) -> Self:
         task = replace(self, threshold=self.from_settings(settings).threshold)
         task._check_threshold(len(self.classes))
         return task

@@ -30,6 +30,8 @@ class NumberTask(Task):
     """Numbers that the network learns on the unit scale, where ``low`` is 0 and ``high`` is 1.
 
     Attributes:
+        tail_power: The power of a far label's distance by which its loss grows. It is None for a
+            loss that does not predict a mean, which no label can dominate.
         declared: Whether the user gave ``low`` and ``high``. Otherwise they span the labels.
         floor, ceiling: The limits of a prediction: the declared range, an end where the labels
             pile up, or 0 where none is negative.
@@ -40,6 +42,7 @@ class NumberTask(Task):
 
     kind = "regression"
     offset: ClassVar[float | None] = 0.5
+    tail_power: ClassVar[int | None] = None
     lipschitz_of = "the prediction"
     at_zero = "the middle of the labels' range"
     metrics: ClassVar[dict[str, Metric]] = {
@@ -138,13 +141,6 @@ class NumberTask(Task):
     def noise(self, predictions: Matrix) -> Matrix:
         """Return how the loss expects the labels' spread to grow with the prediction."""
         return 1.0
-
-    def recalibrated(self, settings: Any, y: Floats) -> Self:
-        """Give up a limit of the intervals if many of these labels lie beyond it."""
-        many = max(_PILE_SHARE * len(y), _PILE_ROWS)
-        lowest = self.lowest if (y < self.lowest).sum() < many else 0 if y.min() >= 0 else -math.inf
-        highest = self.highest if (y > self.highest).sum() < many else math.inf
-        return replace(self, lowest=lowest, highest=highest)
 
     def conformal_scores(self, predictions: Floats, reach: Floats | None, y: Floats) -> Floats:
         assert reach is not None

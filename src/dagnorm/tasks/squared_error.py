@@ -16,6 +16,7 @@ class SquaredError(NumberTask):
     """Half the squared error on the unit scale: the paper's loss."""
 
     name = "squared_error"
+    tail_power = 2
 
     @staticmethod
     def gradient(outputs: Float32s, targets: Float32s, parameter: float) -> None:

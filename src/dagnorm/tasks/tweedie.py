@@ -30,6 +30,7 @@ class Tweedie(NumberTask):
 
     name = "tweedie"
     offset = None
+    tail_power = 1
     norm_bounds_apply = False
     takes_exposure = True
     lipschitz_of = "the logarithm of the predicted rate"
