@@ -250,7 +250,7 @@ def test_an_ordered_fit_learns_its_latest_rows_and_covers_only_the_horizon_it_te
     assert not model.certificate_.guaranteed and not model.certify(X[1000:], y[1000:]).guaranteed
     low, high = model.predict_interval(X[1000:]).T
     assert np.isfinite(high[:200]).all() and np.isinf(high[200:]).all()
-    assert np.mean((low <= y[1000:]) & (y[1000:] <= high)) > 0.95
+    assert ((low <= y[1000:]) & (y[1000:] <= high))[:200].mean() > 0.85  # of the bounded rows
 
 
 def test_an_ordered_classifier_may_meet_a_class_only_in_its_latest_rows():

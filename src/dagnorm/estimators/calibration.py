@@ -70,7 +70,7 @@ class Calibration:
         Whoever knows a row but for one cell can compute its possible scores and look them up, so a
         model file holds the scores of few rows.
         """
-        kept = []
+        kept: list[int] = []
         for stratum in np.unique(self.strata):
             own = np.flatnonzero(self.strata == stratum)
             rows = int(self.ranks[own[-1]])
