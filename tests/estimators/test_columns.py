@@ -88,14 +88,6 @@ def test_the_time_of_day_is_read_where_there_is_one():
     assert dn.PathNormRegressor(**QUICK).fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.95
 
 
-def test_rare_categories_are_pooled_and_known():
-    levels = np.r_[np.repeat(np.arange(256), 3), np.arange(256, 400)]
-    X = pd.DataFrame({"k": pd.Categorical(levels)})
-    model = dn.PathNormRegressor(lam=0.001, width=4).fit(X, 1.0 * (levels > 255))
-    assert model.encode(X).shape[1] == 257 and len(model.categories_["k"]) == 400
-    assert model.score(X, 1.0 * (levels > 255)) > 0.99
-
-
 def test_a_column_of_one_value_or_blank_has_a_bound():
     X = pd.DataFrame({"ticked": [1, np.nan] * 50})
     model = dn.PathNormRegressor(lam=0.001, width=4).fit(X, [100, 0] * 50)

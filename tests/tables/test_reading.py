@@ -354,6 +354,7 @@ def test_parquet_keeps_its_numbers_and_categories(tmp_path):
 
 
 def test_parquet_s_rarer_types_are_read_as_a_frame_s_are(tmp_path):
+    pytest.importorskip("pyarrow", minversion="20")  # older ones cannot write string views
     wait, kinds = pd.to_timedelta([36, None], "h"), pa.array(["a", None], pa.string_view())
     columns = {"wait": wait, "k": kinds, "code": pa.array([7, np.nan]), "sold": pa.nulls(2)}
     pq.write_table(pa.table(columns), tmp_path / "t")

@@ -12,7 +12,8 @@ import typer
 
 from dagnorm.errors import DagnormError
 from dagnorm.tables.options import Options
-from dagnorm.tables.schema import Field
+from dagnorm.tables.schema import Field, Kind
+from dagnorm.wording import argument
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -57,6 +58,13 @@ _READING_FLAGS = {
     "encoding": _valued(str, "NAME", "Of text that is neither Unicode nor Windows-1252."),
     "sheet": _valued(str, "NAME", "A workbook's sheet."),
 }
+_KIND_OF_FLAG = {
+    "decimal": "number",
+    "dayfirst": "date",
+    "yearfirst": "date",
+    "century": "date",
+    "timezone": "date",
+}
 
 
 def with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -100,7 +108,21 @@ def read_rows(
             "table. Fit it on a DataFrame, or use it from Python."
         )
     schema = estimator.schema_
-    grid = open_table(table, [*filter(None, [target]), *schema.names], reading)
+    if target is None:
+        _refuse_idle_flags(reading, {field.kind for field in schema.columns})
+    names = [*filter(None, [target]), *schema.names]
+    grid = open_table(table, names, reading, keep_empty=target is None)
     expected = {field.name: field for field in schema.columns}
     rows = read_new_rows(grid, expected, target, schema.target)
     return rows, grid.on_lines(rows.index)
+
+
+def _refuse_idle_flags(reading: Options, kinds: set[Kind]) -> None:
+    """Refuse a flag for a kind of column that the model does not have."""
+    for name, kind in _KIND_OF_FLAG.items():
+        value = getattr(reading, name)
+        if value is not None and kind not in kinds:
+            raise DagnormError(
+                f"{argument(name, value)} would have no effect, since the model has no column of "
+                f"{kind}s. Drop it."
+            )

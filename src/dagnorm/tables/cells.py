@@ -72,9 +72,8 @@ class Cells:
 
     def verbatim(self) -> tuple[NDArray[np.int32], list[str]]:
         """Return what `distinct` does, with the spaces left in. A missing cell is empty text."""
-        coded = (
-            (self.as_text() if self.as_text else self.values).dictionary_encode().combine_chunks()
-        )
+        values = self.as_text() if self.as_text else self.values
+        coded = values.combine_chunks().dictionary_encode()
         texts = coded.dictionary.cast("large_string").fill_null("").to_pylist()
         if pa.types.is_floating(coded.dictionary.type):
             texts = ["" if text == "nan" else text for text in texts]

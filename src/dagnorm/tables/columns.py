@@ -12,14 +12,17 @@ import pyarrow.compute as pc
 
 from dagnorm.errors import notify
 from dagnorm.tables.categories import PADDED, read_categories
-from dagnorm.tables.cells import Cells
-from dagnorm.tables.dates import counting_format, look_like_dates, read_dates
-from dagnorm.tables.identifiers import MAX_CATEGORIES, name_words, named_as_id, text_fault
-from dagnorm.tables.numbers import DAYS, TRUTH, Numbers, parse_numbers, parse_with, read_numbers
+from dagnorm.tables.cells import USUAL_GAPS, Cells
+from dagnorm.tables.date_formats import look_like_dates, numeric_format, spell_dates
+from dagnorm.tables.dates import read_dates
+from dagnorm.tables.identifiers import is_recurring_id, name_words, text_fault
+from dagnorm.tables.number_formats import DAYS
+from dagnorm.tables.numbers import TRUTH, Numbers, parse_numbers, parse_with, read_numbers
 from dagnorm.tables.schema import Field, Kind
 from dagnorm.wording import shown
 
 _FEW = 12  # distinct values, up to which a mix of numbers and words may be categories
+_MOST_ANSWERS = 20  # to one question of a survey
 _DATE_WORD = "(?:date|datetime|timestamp|datum)"
 _MENTIONS_A_DATE = re.compile(rf"\b{_DATE_WORD}\b")
 _NAMES_A_DATE = re.compile(
@@ -51,9 +54,11 @@ def read_column(
 
 
 def is_free_text(cells: Cells) -> bool:
-    """Tell a long column of free text from its top, which spares reading all of it."""
+    """Recognise a long column of free text early, which spares parsing all of it."""
     texts = _wordy_top(cells) if len(cells) > 5000 else []
-    return len(texts) > MAX_CATEGORIES and not look_like_dates(texts)
+    if len(texts) <= 1000 or look_like_dates(texts):
+        return False
+    return 2 * len(cells.values.unique()) > len(cells)
 
 
 def _wordy_top(cells: Cells) -> list[str]:
@@ -72,6 +77,8 @@ def _judge(cells: Cells, labels: bool) -> tuple[Kind, Numbers | None]:
     if len(cells) > 5000 and look_like_dates(_wordy_top(cells)):  # spares parsing it as numbers
         return "date", None
     numbers = parse_numbers(cells)
+    if _are_ticked_answers(cells, numbers):
+        return "category", None
     if numbers.words.any():
         if look_like_dates(cells.distinct[1]):
             return "date", None
@@ -83,14 +90,47 @@ def _judge(cells: Cells, labels: bool) -> tuple[Kind, Numbers | None]:
     return "category" if _are_codes(cells, numbers, labels) else "number", numbers
 
 
-def _counts_time(cells: Cells, numbers: Numbers) -> bool:
-    """Numbers are dates under a name such as ``sale_date``. ``sales_to_date`` could be either."""
-    name = name_words(cells.name)
-    if not _MENTIONS_A_DATE.search(name) or not (way := counting_format(numbers.values)):
+def _are_ticked_answers(cells: Cells, numbers: Numbers) -> bool:
+    """Whether cells such as ``1,3`` list a survey's answers. Ask if they may be decimals too."""
+    if numbers.mark != "," and not numbers.words.any():
         return False
+    if (numbers.values < 1).any() or (numbers.values > _MOST_ANSWERS + 1).any():
+        return False
+    texts = [text for text in cells.distinct[1] if text not in USUAL_GAPS]
+    if not texts or not all(re.fullmatch(r"[1-9]\d?(?:, ?[1-9]\d?)*", text) for text in texts):
+        return False
+    lists = [list(map(int, text.split(","))) for text in texts]
+    if any(len(set(ticks)) < len(ticks) or max(ticks) > _MOST_ANSWERS for ticks in lists):
+        return False
+    if numbers.words.any():  # such as 1,2,5
+        return True
+    seconds = {ticks[1] for ticks in lists if len(ticks) > 1}  # ratings in halves have only 5
+    if len(seconds) < 2 or min(lists)[0] > 1 or 2 * len(texts) > len(cells):
+        return False
+    if cells.options.decimal or not cells.can_overrule:
+        return False
+    raise cells.refusal(
+        numbers.values % 1 > 0,
+        "could be a decimal number, or a list of ticked answers."
+        + cells.overruling("number")
+        + cells.overruling("category"),
+    )
+
+
+def _counts_time(cells: Cells, numbers: Numbers) -> bool:
+    """Whether a file's numbers are dates.
+
+    Digits such as 20240131 show it themselves. A count of days or seconds looks like any amount,
+    so it is a date only under a name such as ``sale_date``, and ``sales_to_date`` is asked about.
+    """
     if cells.source == "frame":  # where a date is made one by its dtype
         return False
-    if way == "yyyymmdd" or _NAMES_A_DATE.fullmatch(name):
+    name = name_words(cells.name)
+    if not _MENTIONS_A_DATE.search(name):
+        return spell_dates(numbers.values)
+    if not (way := numeric_format(numbers.values)):
+        return False
+    if way.startswith("yyyy") or _NAMES_A_DATE.fullmatch(name):
         return True
     raise cells.refusal(
         ~np.isnan(numbers.values),
@@ -111,8 +151,7 @@ def _are_codes(cells: Cells, numbers: Numbers, labels: bool) -> bool:
         return _are_grades(numbers, known)
     if known.min() >= 1e15 and not pa.types.is_floating(cells.values.type):
         return all(map(str.isdecimal, filter(None, cells.distinct[1])))  # too long for a float
-    key = named_as_id(cells.name) and not labels and not cells.name.startswith("Unnamed")
-    if key and 2 * len(pd.unique(known)) <= len(known):  # such as shop_id
+    if not labels and is_recurring_id(cells.name, known):
         return True
     if not (cells.is_text or pa.types.is_dictionary(cells.values.type)):
         return False
@@ -123,7 +162,10 @@ def _are_codes(cells: Cells, numbers: Numbers, labels: bool) -> bool:
     if len(known) < len(cells) and not labels and pc.any(pc.equal(texts, "None")).as_py():
         return len(pd.unique(known)) <= _FEW  # a count, where None is likely to mean 0
     if cells.chosen_as_text and all(not text or text.isdecimal() for text in cells.distinct[1]):
-        if text_fault(len(texts), len(known), len(cells)):
+        # Amounts seldom recur. Codes of one length, such as postcodes, need recur only a little.
+        one_length = len({len(text) for text in cells.distinct[1] if text}) == 1
+        like_codes = one_length and len(texts) < 0.8 * len(known)
+        if not like_codes and text_fault(len(texts), len(known), len(cells)):
             return False
         if len(texts) > _FEW:
             _note_categories(cells, "is whole numbers held as text")

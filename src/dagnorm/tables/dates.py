@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import calendar
 import re
-from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from typing import Any
@@ -12,78 +10,29 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from dagnorm.arrays import Floats, Mask
 from dagnorm.errors import DagnormError
 from dagnorm.tables.cells import Cells, cast_text, is_missing
-from dagnorm.tables.numbers import clock_days, parse_numbers
+from dagnorm.tables.date_formats import (
+    NUMERIC_FORMATS,
+    Day,
+    Moments,
+    day_exists,
+    look_like_dates,
+    numeric_format,
+    readings_of,
+    split_times,
+)
+from dagnorm.tables.number_formats import clock_days
+from dagnorm.tables.numbers import parse_numbers
 from dagnorm.tables.schema import Field
 from dagnorm.wording import argument, shown
 
-Moments = NDArray[np.datetime64]
-Day = tuple[str, int, int]
-"""The year as it is written, the month and the day."""
-
-_MONTH_NAMES = (
-    "january february march april may june july august september october november december"
-)
-_MONTHS = {name[:k]: i for i, name in enumerate(_MONTH_NAMES.split(), 1) for k in (3, 4, 9)}
-_YEAR, _LONG_YEAR = r"(?P<year>\d{4}|\d\d)", r"(?P<year>(?:1[89]|2[01])\d\d)"
-_MONTH, _DAY = r"(?P<month>[a-z]{3,9})\.?", r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?"
-_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
-_SELF_EVIDENT = [
-    re.compile(_WEEKDAY + pattern)
-    for pattern in (
-        r"(?P<year>\d{4})[-/.年](?P<month>\d\d?|[a-z]{3})[-/.月](?P<day>\d\d?)日?",
-        rf"{_DAY}[ /-]?{_MONTH},?[ /-]?{_YEAR}",
-        rf"{_MONTH} {_DAY},? {_YEAR}",
-        rf"{_MONTH},?[ /-]{_YEAR}",
-        rf"{_LONG_YEAR}[-/m ](?P<month>\d\d|[a-z]{{3,9}})",
-        rf"(?P<month>\d\d?)[-/]{_LONG_YEAR}",
-        rf"{_LONG_YEAR}[ /-]?q(?P<quarter>[1-4])",
-        rf"q(?P<quarter>[1-4])[ /-]{_YEAR}",
-    )
-]
-_WEEK = re.compile(rf"{_LONG_YEAR}-?w(\d\d)")
-_IN_FIGURES = re.compile(rf"{_WEEKDAY}(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d{{4}}|\d\d)")
-_PARTS = (
-    r"(?is)^\s*(?P<day>.*?)(?:(?:t|,? +)(?P<clock>\d\d?:\d\d[\d:.,]*(?: ?[ap]\.?m\.?)?) ?"
-    r"(?P<zone>z|utc|gmt|(?:utc|gmt)?[+-]\d\d?(?::?\d\d)?)?)?\s*$"
-)
 _ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
-_COUNTED: dict[str, tuple[float, float, dict[str, str]]] = {
-    "spreadsheet days": (2e4, 6e4, {"unit": "D", "origin": "1899-12-30"}),
-    "yyyymmdd": (1.9e7, 2.1e7, {"format": "%Y%m%d"}),
-    "Unix seconds": (1e8, 4e9, {"unit": "s"}),
-    "Unix milliseconds": (1e11, 4e12, {"unit": "ms"}),
-    "Unix microseconds": (1e14, 4e15, {"unit": "us"}),
-    "Unix nanoseconds": (1e17, 4e18, {"unit": "ns"}),
-}
-"""For each way to write dates as numbers, the range by which it is recognised."""
 _MARGIN = 20  # years on each side of the training dates, in which a two-digit year is placed
 _NAT = np.datetime64("NaT", "us")
 _CONVERT = "Convert the column with pd.to_datetime(column, format=...)."
-
-
-def look_like_dates(texts: list[str]) -> bool:
-    """Whether four in five of a column's first distinct texts are dates."""
-    if not (texts := texts[:200]):
-        return False
-    texts = [text for text, gap in zip(texts, is_missing(texts), strict=True) if not gap]
-    days = _split(texts)[0]
-    return 5 * sum(bool(_readings(days[1][code])) for code in days[0]) > 4 * len(texts)
-
-
-def counting_format(values: Floats) -> str | None:
-    """Return the way of writing dates as numbers that all these values fit, if any."""
-    known = values[~np.isnan(values)]
-    for name, (low, high, _) in _COUNTED.items():
-        if len(known) and low < known.min() and known.max() < high:
-            valid = name != "yyyymmdd" or np.isnat(_counted(known, name)).mean() < 0.2
-            return name if valid else None
-    return None
 
 
 def read_dates(cells: Cells, expected: Field) -> tuple[Any, Field]:
@@ -157,27 +106,24 @@ def _numbers(cells: Cells, expected: Field) -> tuple[Moments, Field] | None:
     numbers = parse_numbers(cells)
     if numbers.words.any() or not (filled := ~np.isnan(numbers.values)).any():
         return None
-    trained = next((name for name in expected.date_formats if name in _COUNTED), None)
+    trained = next((name for name in expected.date_formats if name in NUMERIC_FORMATS), None)
     # A frame's numbers could as well be days since 1970, so only training can explain them.
-    name = counting_format(numbers.values) if trained or cells.source != "frame" else None
+    name = numeric_format(numbers.values, trained) if trained or cells.source != "frame" else None
     if name is None or numbers.unit:
         raise cells.refusal(filled, f"is not a date. {cells.remedy('Write 2024-01-31.', _CONVERT)}")
-    moments = _counted(numbers.values, name)
+    if name.startswith("yymm"):
+        fault = f"could be a Unix time, or a date as {name}. Write the dates as 2024-01-31 08:30."
+        raise cells.refusal(filled, fault + cells.overruling("number"))
+    moments = NUMERIC_FORMATS[name].read(numbers.values)
     if (wrong := filled & np.isnat(moments)).any():
         raise cells.refusal(wrong, "is not a date. Correct it, or empty it.")
     return moments, Field(cells.name, "date", date_formats=(name,))
 
 
-def _counted(values: Floats, name: str) -> Moments:
-    how = _COUNTED[name][2]
-    numbers = pd.array(values.round(), "Int64").astype(str) if "format" in how else values
-    return pd.to_datetime(numbers, errors="coerce", **how).to_numpy("datetime64[us]")
-
-
 def _from_text(cells: Cells, expected: Field) -> tuple[Moments, Mask, Field]:
     """Return the moments, in UTC where a zone is named, and which cells name one."""
     codes, texts = cells.distinct
-    days, clocks, zones = ((part[codes], written) for part, written in _split(texts))
+    days, clocks, zones = ((part[codes], written) for part, written in split_times(texts))
     midnights, field = _days(cells, *days, expected)
     hours = np.array([clock_days(text) if text else 0 for text in clocks[1]])[clocks[0]]
     offsets = np.array(list(map(_offset, zones[1])))[zones[0]]
@@ -191,45 +137,15 @@ def _from_text(cells: Cells, expected: Field) -> tuple[Moments, Mask, Field]:
     return moments, np.array(list(map(bool, zones[1])))[zones[0]], field
 
 
-def _split(texts: list[str]) -> list[tuple[Any, list[str]]]:
-    """Split texts into a day, a clock time and a zone, each as codes and few distinct texts."""
-    parts = pc.extract_regex(pa.array(texts, "large_string"), _PARTS).flatten()
-    coded = [part.dictionary_encode() for part in parts]
-    return [(part.indices.to_numpy(), part.dictionary.to_pylist()) for part in coded]
-
-
 def _offset(zone: str) -> float:
     """Return how far a zone such as ``+09:00`` is ahead of UTC, in days."""
     match = re.search(r"([+-])(\d\d?):?(\d\d)?$", zone)
     return int(f"{match[1]}1") * (int(match[2]) + int(match[3] or 0) / 60) / 24 if match else 0.0
 
 
-def _readings(text: str) -> dict[str, Day]:
-    """Return each day that a text can mean, by the order of its fields, or under "" if only one."""
-    text, found = text.lower(), dict[str, Day]()
-    if match := _IN_FIGURES.fullmatch(text):
-        a, b, c = match.groups()
-        found = {"dmy": (c, int(b), int(a)), "mdy": (c, int(a), int(b))}
-        found |= {"ymd": (a, int(b), int(c))} if len(a) == len(c) == 2 else {}
-    elif match := _WEEK.fullmatch(text):
-        with suppress(ValueError):
-            monday = date.fromisocalendar(int(match[1]), int(match[2]), 1)
-            found = {"": (f"{monday.year:04}", monday.month, monday.day)}
-    elif match := next(filter(None, (it.fullmatch(text) for it in _SELF_EVIDENT)), None):
-        part = match.groupdict()
-        month = part.get("month") or str(3 * int(part["quarter"]) - 2)
-        number = int(month) if month.isdecimal() else _MONTHS.get(month, 0)
-        found = {"": (part["year"], number, int(part.get("day", 1)))}
-    return {order: day for order, day in found.items() if _exists(*day)}
-
-
-def _exists(year: str, month: int, day: int) -> bool:
-    return 1 <= month <= 12 and 1 <= day <= calendar.monthrange(int(year), month)[1]
-
-
 def _days(cells: Cells, codes: Any, texts: list[str], expected: Field) -> tuple[Moments, Field]:
     """Return each cell's midnight, with the order of fields and the century that were used."""
-    readings = list(map(_readings, texts))
+    readings = list(map(readings_of, texts))
     orders = _orders(cells, codes, readings, expected)
     days = [it.get("") or it.get(orders[0]) if it else None for it in readings]
     century = cells.options.century
@@ -249,7 +165,7 @@ def _days(cells: Cells, codes: Any, texts: list[str], expected: Field) -> tuple[
         )
     midnights = np.full(len(days), _NAT)
     for i, day in enumerate(days):
-        if day and _exists(year := str(meant.get(day[0], day)[0]), *day[1:]):
+        if day and day_exists(year := str(meant.get(day[0], day)[0]), *day[1:]):
             midnights[i] = np.datetime64(f"{year}-{day[1]:02}-{day[2]:02}")
     years = told if short else None
     return midnights[codes], Field(cells.name, "date", date_formats=orders, years=years)

@@ -25,7 +25,7 @@ from dagnorm.tables.header import NumberedRow, fitness
 from dagnorm.tables.numbers import shown_mark
 from dagnorm.wording import argument
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _LARGE = 2**20  # bytes
 
 
@@ -43,21 +43,23 @@ def read_delimited(grid: Grid, data: bytes, expected: Sequence[str]) -> Grid:
     # The strict reader would take a space after a closing quote for a stray quote.
     strict = grid.separator == " " or b'"' not in data or not re.search(rb'" +[,;\t|\r\n]', data)
     try:
-        return assemble(grid, _rows(grid, data, strict=strict), expected, partial(_at_once, data))
+        grid = assemble(grid, _rows(grid, data, strict=strict), expected, partial(_at_once, data))
     except _QuoteError:
         if grid.separator != "\t":
             raise
-    # Many writers of tab-separated text never quote, so a quote there is an ordinary character.
-    return assemble(grid, _rows(grid, data, quoting=csv.QUOTE_NONE), expected)
+        # Many writers of tab-separated text never quote, so there a quote is a plain character.
+        grid = assemble(grid, _rows(grid, data, quoting=csv.QUOTE_NONE), expected)
+    if grid.empty_lines and len(grid.names) > 1:  # ",," is a row, but a blank line is not
+        lines = data.splitlines()
+        grid = replace(grid, empty_lines=[n for n in grid.empty_lines if lines[n - 1].strip(b" ")])
+    return grid
 
 
 def _as_utf8(file: str, data: bytes, encoding: str | None) -> bytes:
     remedy = f"Save it as CSV in UTF-8, or pass {argument('encoding', 'NAME')}."
-    matches = () if encoding else from_bytes(data, threshold=1, cp_isolation=_ENCODINGS)
-    # Valid UTF-8 is UTF-8. The library's own ranking can take one rare sign for three letters.
-    found = encoding or max((it.encoding for it in matches), key="utf_8".__eq__, default="utf-8")
+    found = encoding or _detect_encoding(data)
     try:
-        text = data if found == "utf_8" else data.decode(found).encode()
+        text = data if found == "utf_8" and not encoding else data.decode(found).encode()
         if b"\0" in text or text.startswith(b"%PDF"):
             raise UnicodeError
     except (LookupError, UnicodeError):
@@ -66,6 +68,15 @@ def _as_utf8(file: str, data: bytes, encoding: str | None) -> bytes:
     if found == "cp1252" != encoding:
         notify(f"{file} is not UTF-8, and was read as Windows-1252. Does it look wrong? {remedy}")
     return text.removeprefix(codecs.BOM_UTF8).removesuffix(b"\x1a")  # the end mark of DOS
+
+
+def _detect_encoding(data: bytes) -> str:
+    """Valid UTF-8 is UTF-8, unless it has the zero bytes of UTF-16 or UTF-32."""
+    with suppress(UnicodeError):
+        if b"\0" not in data and (data.isascii() or data.decode()):
+            return "utf_8"
+    matches = from_bytes(data, threshold=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    return best.encoding if (best := matches.best()) else "utf-8"
 
 
 def _fitness(grid: Grid, data: bytes, expected: Sequence[str]) -> tuple[float, ...]:
@@ -81,7 +92,10 @@ def _at_once(data: bytes, grid: Grid, head: list[NumberedRow]) -> Grid | None:
     """
     first, width, separator = head[0][0], len(grid.names), grid.separator
     if len(data) > MAX_CELLS:  # a cell takes a byte at least, and counting lines is slow
-        grid.check_size(data.count(b"\n") - first, width)
+        line_ends = data.count(b"\n")
+        if b"\r" in data:
+            line_ends += data.count(b"\r") - data.count(b"\r\n")
+        grid.check_size(line_ends - first, width)
     cell = rf'(?:"(?:[^"\r\n]|"")*"|[^"\r\n{separator}]*)'
     simple = rf"^(?:{cell}[\r\n{separator}])*{cell}$"
     if separator == " " or width == 1:

@@ -18,7 +18,7 @@ from dagnorm.errors import DagnormError, notify, suggestion
 from dagnorm.tables.categories import spelling
 from dagnorm.tables.cells import Cells
 from dagnorm.tables.columns import read_column
-from dagnorm.tables.identifiers import fault_of, with_faults
+from dagnorm.tables.identifiers import is_recurring_id, unusable_reason, with_faults
 from dagnorm.tables.numbers import check_unit
 from dagnorm.tables.options import Options
 from dagnorm.tables.schema import Field, Kind, attached
@@ -83,11 +83,16 @@ def read_frame(
         name = str(label)
         expected = (declared or {}).get(name)
         cells = replace(_cells(name, series, expected), can_overrule=True, chosen_as_text=named)
+        unjudged = name not in earlier and expected is None and cells.declared != "category"
+        numeric = unjudged and cells.values.type == pa.float64()
+        if numeric and is_recurring_id(name, cells.values.to_numpy()):
+            notify(f"{name!r} is read as categories, as an ID. Rename it if it is an amount.")
+            expected = Field(name, "category")
+            cells = _cells(name, series, expected)
         values, field = read_column(cells, expected)
         columns.append(values)
         fields.append(_with_history(field, earlier.get(name)))
-        unjudged = name not in earlier and expected is None and cells.declared != "category"
-        if unjudged and (fault := fault_of(name, values, frame.shape[1] + 1)):
+        if unjudged and (fault := unusable_reason(name, values, frame.shape[1] + 1)):
             faults[name] = fault
     if faults:
         notify(

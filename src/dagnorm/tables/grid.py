@@ -51,6 +51,7 @@ class Grid:
         lines: The line of the file on which each row starts.
         categorical: The columns that the file itself marks as categories.
         comments: The rows that start with ``#``, which are no part of the table.
+        empty_lines: The lines of the rows whose cells are all empty, which were taken out.
     """
 
     file: str
@@ -64,6 +65,7 @@ class Grid:
     categorical: Collection[str] = ()
     converted: Converted | None = None
     comments: list[NumberedRow] = field(default_factory=list)
+    empty_lines: Sequence[int] = ()
 
     def check_size(self, rows: int, columns: int) -> None:
         limits = (
@@ -90,6 +92,21 @@ class Grid:
     def select(self, rows: slice | NDArray[np.bool_]) -> Grid:
         columns = [c[rows] if isinstance(rows, slice) else c.filter(rows) for c in self.columns]
         return replace(self, columns=columns, lines=self.lines[rows])
+
+    def ending_before(self, row: int) -> Grid:
+        """Cut off notes or totals, together with the empty rows that set them apart."""
+        grid = self.select(slice(row))
+        return replace(grid, empty_lines=[n for n in self.empty_lines if n < grid.lines[-1]])
+
+    def with_empty_rows(self) -> Grid:
+        if not self.empty_lines:
+            return self
+        lines = np.concatenate([self.lines, self.empty_lines])
+        order = np.argsort(lines)
+        rows = pa.array(order, mask=order >= len(self.lines))
+        columns = [column.take(rows) for column in self.columns]
+        columns = [it if it.type == pa.float64() else it.fill_null("") for it in columns]
+        return replace(self, columns=columns, lines=lines[order], empty_lines=())
 
     def on_lines(self, lines: Any) -> Grid:
         return self if len(lines) == len(self.lines) else self.select(np.isin(self.lines, lines))
@@ -216,7 +233,7 @@ def _collect(
     named = max((j + 1 for j, name in enumerate(grid.names) if name), default=width)
     chunks, flat, lines = [], [], []
     for line, cells in rows:
-        if len(cells) != width:
+        if len(cells) != width and (cells or width > 1):  # in one column, a blank line is a row
             if is_remark(cells):
                 grid.comments.append((line, cells))
             if is_remark(cells) or not any(map(str.strip, cells)):
@@ -240,7 +257,7 @@ def _collect(
 
 def _without_blanks(grid: Grid) -> Grid:
     """Drop the empty rows, and the header where it is repeated."""
-    blank = np.full(len(grid.lines), len(grid.names) > 1 or not grid.separator)
+    blank = np.full(len(grid.lines), True)
     repeat = np.full(len(grid.lines), grid.options.header is not False)
     for name, cells in zip(grid.names, grid.columns, strict=True):
         if blank.any() or repeat.any():
@@ -248,6 +265,7 @@ def _without_blanks(grid: Grid) -> Grid:
             repeat &= _equal(cells, name) | _equal(cells, f"\ufeff{name}")
     if (repeat := repeat & (not all(map(str.isdecimal, grid.names)))).any():
         notify(f"{grid.where(int(repeat.argmax()))}: skipped a repeated header.")
+    grid = replace(grid, empty_lines=grid.lines[blank].tolist())
     return grid.select(~(blank | repeat)) if (blank | repeat).any() else grid
 
 
@@ -258,12 +276,14 @@ def _without_notes(grid: Grid, short: dict[int, int]) -> Grid:
         text, *others = grid.row(row)
         if not others or any(others) or not re.search(r"[^\W\d]|`", text):
             break
+        if _equal(grid.columns[0][:row], text).any():  # a category, in a row with nothing else
+            break
         apart = grid.lines[row] - grid.lines[row - 1] > 1 and len(others) > 1
         end = row if apart or (grid.lines[row] in short and re.search(r"\s|^`", text)) else end
     if end == len(grid.lines):
         return grid
     notify(f"{grid.where(end)}: skipped notes below the table.")
-    return grid.select(slice(end))
+    return grid.ending_before(end)
 
 
 def _trimmed(cells: Any) -> Any:

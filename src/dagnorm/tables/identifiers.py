@@ -10,7 +10,6 @@ import pandas as pd
 
 from dagnorm.arrays import Floats
 
-MAX_CATEGORIES = 1000
 FREE_TEXT = "free text or an ID"
 
 _ID_NAME = re.compile(r"(?:.* )?(?:id|uuid|guid)|id .*|row ?(?:names?|id)|unnamed \d+")
@@ -22,19 +21,27 @@ def name_words(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
 
 
-def named_as_id(name: str) -> bool:
+def _named_as_id(name: str) -> bool:
     return bool(_ID_NAME.fullmatch(name_words(name)))
 
 
-def fault_of(name: str, values: Any, width: int) -> str | None:
-    """Say why a column of a table with ``width`` columns is of no use, if it is of none."""
+def is_recurring_id(name: str, values: Floats) -> bool:
+    """Whether numbers name things that have several rows each, as a ``store_id`` does."""
+    if not _named_as_id(name) or name.startswith("Unnamed"):
+        return False
+    known = values[~np.isnan(values)]
+    return 0 < 2 * len(pd.unique(known)) <= len(known) and bool((known == known.round()).all())
+
+
+def unusable_reason(name: str, values: Any, width: int) -> str | None:
+    """Return "an ID", `FREE_TEXT` or None, for a column of a table with ``width`` columns."""
     if isinstance(values, pd.Categorical):
         return text_fault(len(values.categories), int((values.codes >= 0).sum()), len(values))
     return "an ID" if values.dtype == float and _is_id(name, values, width) else None
 
 
 def text_fault(distinct: int, filled: int, rows: int) -> str | None:
-    many = distinct == rows > 4 or distinct > min(max(20, filled / 2), MAX_CATEGORIES)
+    many = distinct == rows > 4 or distinct > max(20, filled / 2)
     return FREE_TEXT if many else None
 
 
@@ -48,11 +55,11 @@ def _is_id(name: str, values: Floats, width: int) -> bool:
     """Unique integers may be prices. An ID also has a telling name, or counts from 0 or 1."""
     counter = _COUNTER_NAME.fullmatch(name_words(name))
     counting = width > 2 and len(values) >= 20 and values[1] - 1 == values[0] in (0, 1)
-    if not (counter or counting or named_as_id(name)):
+    if not (counter or counting or _named_as_id(name)):
         return False
     values = values[~np.isnan(values)]
     if len(values) < 2 or (values != np.floor(values)).any():
         return False
-    if named_as_id(name):
-        return len(pd.unique(values)) > min(len(values) / 2, MAX_CATEGORIES)
+    if _named_as_id(name):
+        return len(pd.unique(values)) > len(values) / 2
     return bool((np.diff(values) > 0).all() if counter else (np.diff(values) == 1).all())

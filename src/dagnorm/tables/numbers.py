@@ -1,10 +1,9 @@
-"""Numbers as people write them: with a decimal comma, a unit, or as a length of time."""
+"""A column of numbers: the decimal mark and the unit that fit all of its cells."""
 
 from __future__ import annotations
 
 import math
 import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -17,36 +16,15 @@ import pyarrow.compute as pc
 from dagnorm.arrays import Floats, Mask
 from dagnorm.errors import DagnormError, notify
 from dagnorm.tables.cells import Cells, cast_text, is_missing
+from dagnorm.tables.number_formats import CURRENCY, DAYS, parse_cell, unit_spellings
 from dagnorm.tables.schema import Field
 from dagnorm.wording import argument, shown
 
 EITHER_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 """A number whose one mark may be the decimal mark or may part the thousands."""
 TRUTH = "true or false"
-DAYS = "days"
-"""The unit of durations, and of times of day, which are the time since midnight."""
 
 _RESCALED = "%", DAYS  # a bare number beside one of these could be on either scale
-_SIGNS = str.maketrans("−–’", "--'")
-_CURRENCY = r"(?:[A-Z]{0,2}\$|[€£¥₹₩₽₺₪])"
-_UNIT = r"(?![eE]$)(?:[^\W\d_]|°)(?:[^\W\d]|[/.°]){0,9}(?:(?<=m)[23])?"
-_NUMBER = {
-    mark: re.compile(
-        rf"'?(?P<open>\()?(?P<sign>[+-])?(?:(?P<currency>{_CURRENCY}) ?(?P<inner>[+-])?)?"
-        rf"(?P<whole>[1-9]\d{{0,2}}(?P<group>[{other} '])(?:\d{{3}}(?P=group))*\d{{3}}"
-        rf"|[1-9]\d?(?:[{other}]\d\d)+[{other}]\d{{3}}|\d*)"
-        rf"(?:[{mark}](?P<fraction>\d*))?(?P<exponent>[eE][+-]?\d+)?(?P<trailing>-)?"
-        rf"(?:(?<=\d) ?(?P<unit>%|{_CURRENCY}|{_UNIT}))?(?(open)\))"
-    )
-    for mark, other in (".,", ",.")
-}
-_CLOCK = re.compile(
-    r"(?:(?P<days>-?\d{1,9}) days?,? ?\+?|(?P<minus>-))?"
-    r"(?:(?:(?P<hours>\d{1,9}):(?=\d\d(?::|$| ?[ap])))?(?P<minutes>[0-5]?\d)"
-    r"(?::(?P<seconds>[0-5]\d(?:[.,]\d+)?))?(?: ?(?P<half>[ap])\.?m\.?)?)?",
-    re.IGNORECASE,
-)
-_ISO_DURATION = re.compile(r"P(?=.*\d)(?:(\d+)D)?(?:T(?:(\d+)H)?(?:(\d+)M)?(?:(\d+\.?\d*)S)?)?")
 _SAMPLE = 1000
 
 
@@ -83,7 +61,7 @@ def read_numbers(cells: Cells, numbers: Numbers, expected: Field) -> tuple[Float
             "the numeric column ",
         )
     if (text := numbers.doubt) is not None:
-        point, comma = (f"{_parse(text, mark)[0]:g}" for mark in ".,")
+        point, comma = (f"{parse_cell(text, mark)[0]:g}" for mark in ".,")
         raise cells.refusal(
             np.array(cells.texts()) == text,
             f"is ambiguous: it may be {point} or {comma}. "
@@ -95,7 +73,11 @@ def read_numbers(cells: Cells, numbers: Numbers, expected: Field) -> tuple[Float
     gaps, unit = np.isnan(numbers.values), "" if numbers.unit == TRUTH else numbers.unit
     if not gaps.all():
         check_unit(cells, ~gaps, unit, expected.unit)
-    if unit and unit != expected.unit and not pa.types.is_duration(cells.values.type):
+    if (
+        unit
+        and expected.unit not in unit_spellings(unit)
+        and not pa.types.is_duration(cells.values.type)
+    ):
         how = {"%": "as fractions, 50% as 0.5", DAYS: "in days, 6:00 as 0.25"}
         notify(f"Read the numbers in {shown(cells.name)} {how.get(unit, f'without {unit!r}')}.")
     cells.note_gaps(gaps, "number")
@@ -109,7 +91,8 @@ def check_unit(cells: Cells, filled: Mask, found: str, expected: str | None) -> 
     is not text is taken to be on the model's scale already, as a spreadsheet's 50% is 0.5.
     """
     left_off = not found and (expected not in _RESCALED or cells.source != "text")
-    if expected in (None, found) or left_off or (not expected and re.fullmatch(_CURRENCY, found)):
+    added = not expected and re.fullmatch(CURRENCY, found)
+    if expected is None or expected in unit_spellings(found) or left_off or added:
         return
     new, old = (f"in {unit!r}" if unit else "without a unit" for unit in (found, expected))
     raise DagnormError(
@@ -124,12 +107,32 @@ def parse_numbers(cells: Cells, usual_mark: str | None = None) -> Numbers:
     Where they do not, the file's other columns decide, then ``usual_mark``, and then the habit
     of comma-separated files and of Python to use a point.
     """
-    numbers = parse_with(cells, cells.options.decimal or ".,")
+    if told := cells.options.decimal:
+        numbers = replace(parse_with(cells, told), mark=told)
+        if told == "," and numbers.words.any():  # a program may have added a column with points
+            with_points = parse_with(cells, ".")
+            return numbers if with_points.words.any() else with_points
+        return numbers
+    numbers = parse_with(cells, ".,")
     if numbers.doubt is None:
-        return replace(numbers, mark=cells.options.decimal or numbers.mark)
-    by_habit = (cells.separator == "," or cells.source == "frame") and "," not in numbers.doubt
-    marks = "".join(cells.marks_elsewhere()) or usual_mark or "." * by_habit
+        return numbers
+    by_habit = (cells.separator == "," or cells.source == "frame") and numbers.unit in ("", "%")
+    marks = "".join(cells.marks_elsewhere()) or usual_mark or ""
+    if not marks and by_habit and "." in numbers.doubt:
+        marks = "."
+    if marks == "." and "." in numbers.doubt and _may_be_thousands(cells, numbers):
+        marks = usual_mark or ""
     return replace(parse_with(cells, marks), mark=marks) if len(marks) == 1 else numbers
+
+
+def _may_be_thousands(cells: Cells, numbers: Numbers) -> bool:
+    """Whether the point in 1.250 may group thousands, whatever the rest of the file does.
+
+    Money seldom has three decimals, and a program that writes 1.250 would write 850 as 850.000.
+    """
+    texts = " ".join(cells.top(_SAMPLE).distinct[1])
+    mixed = re.search(r"\.\d\d0", texts) and re.search(r"(?<![\d.])[1-9]\d+(?![\d.])", texts)
+    return bool(mixed or re.fullmatch(CURRENCY, numbers.unit))
 
 
 def parse_with(cells: Cells, marks: str) -> Numbers:
@@ -152,22 +155,6 @@ def shown_mark(texts: Sequence[str]) -> str | None:
     """Return the decimal mark, if these are bare numbers that show it beyond doubt."""
     numbers = _plain(pa.chunked_array([texts], "large_string"), ".,")
     return numbers.mark if numbers and (numbers.values % 1 > 0).any() else None
-
-
-def clock_days(text: str) -> float:
-    """Return ``13:44``, ``1:44 PM``, ``2 days, 1:30:00`` or ``PT90M`` in days, or NaN."""
-    if iso := _ISO_DURATION.fullmatch(text):
-        days, hours, minutes, seconds = map(float, iso.groups("0"))
-        return days + (3600 * hours + 60 * minutes + seconds) / 86400
-    if not (match := _CLOCK.fullmatch(text)) or not (":" in text or text.endswith(("day", "days"))):
-        return math.nan
-    days, hours, minutes, seconds = (
-        float((match[part] or "0").replace(",", "."))
-        for part in ("days", "hours", "minutes", "seconds")
-    )
-    if match["half"]:
-        hours = hours % 12 + 12 * (match["half"] in "pP") if hours <= 12 else math.nan
-    return days + (-1 if match["minus"] else 1) * (3600 * hours + 60 * minutes + seconds) / 86400
 
 
 def _finite(values: Floats, unit: str = "", mark: str | None = None, doubt: Any = None) -> Numbers:
@@ -215,9 +202,9 @@ def _written(texts: list[str], counts: Any, marks: str) -> Numbers:
     if all(text.lower() in ("true", "false") for text in np.array(texts, object)[~missing]):
         truths = np.where(missing, np.nan, [text.lower() == "true" for text in texts])
         return Numbers(truths, np.zeros(len(texts), bool), TRUTH)
-    if not any(math.isfinite(_parse(text, m)[0]) for text in texts[:_SAMPLE] for m in marks):
+    if not any(math.isfinite(parse_cell(text, m)[0]) for text in texts[:_SAMPLE] for m in marks):
         return Numbers(np.full(len(texts), np.nan), ~missing)
-    parsed = {mark: [_parse(text, mark) for text in texts] for mark in marks}
+    parsed = {mark: [parse_cell(text, mark) for text in texts] for mark in marks}
     values = {mark: np.array([value for value, _ in parsed[mark]]) for mark in marks}
     first, last = np.isfinite(values[marks[0]]), np.isfinite(values[marks[-1]])
     mark = marks[0] if counts[first].sum() >= counts[last].sum() else marks[-1]
@@ -227,26 +214,11 @@ def _written(texts: list[str], counts: Any, marks: str) -> Numbers:
     read, units = np.isfinite(values[mark]), np.array([unit for _, unit in parsed[mark]])
     names, which = np.unique(units[read], return_inverse=True)
     common = names[np.argsort(-np.bincount(which, counts[read]), kind="stable")].tolist()
-    currency = next((unit for unit in common if re.fullmatch(_CURRENCY, unit)), "")
+    currency = next((unit for unit in common if re.fullmatch(CURRENCY, unit)), "")
     unit = common[0] or currency
-    fits = read & ((units == unit) | ((units == "") & (unit == currency)))
+    fits = read & (np.isin(units, [*unit_spellings(unit)]) | ((units == "") & (unit == currency)))
     if unit == DAYS and any(re.fullmatch(r"\d+:\d\d:.*\d", text) for text in texts):
         # Beside 1:02:03, 59:30 is minutes and seconds, and 13:44 may be hours and minutes.
         fits &= [not re.fullmatch(r"\d+:\d\d", text) for text in texts]
     numbers, others = np.where(fits, values[mark], np.nan), int(counts[read & ~fits].sum())
     return Numbers(numbers, ~missing & ~fits, unit, mark if settled else None, doubt, others)
-
-
-def _parse(text: str, mark: str) -> tuple[float, str]:
-    """Return a cell's value, or NaN, and its unit."""
-    text = text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_SIGNS)
-    if not (match := _NUMBER[mark].fullmatch(text := text.strip())):
-        return clock_days(text), DAYS
-    part = match.groupdict("")
-    signs = part["open"] + part["sign"] + part["inner"] + part["trailing"]
-    if len(signs) > 1 or not (part["whole"] or part["fraction"]):
-        return math.nan, ""
-    whole = part["whole"] if part["whole"].isdecimal() else re.sub(r"\D", "", part["whole"])
-    value = float(f"{whole}.{part['fraction']}{part['exponent']}") / (100 if "%" in text else 1)
-    unit = DAYS if part["unit"] == "day" else part["currency"] + part["unit"]
-    return -value if signs not in ("", "+") else value, unit

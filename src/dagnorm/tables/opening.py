@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import sys
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,8 @@ from dagnorm.wording import argument, listed
 
 MAX_BYTES = 2**30
 
+_NO_TABLE = re.compile(r"/$|(?:^|/)\.")  # an archive's folders and hidden files
+
 
 def open_grid(
     path: PathLike,
@@ -44,12 +48,22 @@ def open_grid(
         _check_bytes(grid, len(data := file.read(MAX_BYTES + 1)))
         with xopen(io.BytesIO(data), "rb", threads=0) as unpacked:
             _check_bytes(grid, len(data := unpacked.read(MAX_BYTES + 1)))
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        if data.startswith(b"PK\x03\x04"):
+            data = _unzip(grid, data)
+    is_workbook = data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0"))
+    is_parquet = data.startswith(b"PAR1") and b"\0" in data  # a text may start with PAR1 too
+    if options.sheet is not None and not is_workbook:
+        raise DagnormError(f"{grid.file} is not a workbook. Drop {argument('sheet')}.")
+    if options.encoding is not None and (is_workbook or is_parquet):
+        raise DagnormError(f"{grid.file} is not a text file. Drop {argument('encoding')}.")
+    if options.header is not None and is_parquet and what == "table":
+        raise DagnormError(
+            f"{grid.file} names its columns. Drop {argument('header', options.header)}."
+        )
+    if is_workbook:
         with _reading(grid, "workbook"):
             return _workbook(replace(grid, source="workbook"), data, expected)
-    if options.sheet is not None:
-        raise DagnormError(f"{grid.file} is not a workbook. Drop {argument('sheet')}.")
-    if data.startswith(b"PAR1") and b"\0" in data:  # a text may start with these letters too
+    if is_parquet:
         with _reading(grid, "Parquet file"):
             return _parquet(replace(grid, source="parquet"), data)
     return read_delimited(grid, data, expected)
@@ -73,6 +87,21 @@ def _check_bytes(grid: Grid, size: int) -> None:
         raise DagnormError(
             f"{grid.file} unpacks to more than the limit of 1 GiB. Use a part of it."
         )
+
+
+def _unzip(grid: Grid, data: bytes) -> bytes:
+    """Return the one file in a zip archive. A workbook is an archive too, and stays as it is."""
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
+        return data
+    names = [name for name in archive.namelist() if not _NO_TABLE.search(name)]
+    if len(names) != 1:
+        raise DagnormError(
+            f"{grid.file} is a zip archive of {len(names)} files. Unpack it, and name the table."
+        )
+    with archive.open(names[0]) as member:
+        _check_bytes(grid, len(data := member.read(MAX_BYTES + 1)))
+    return data
 
 
 def _parquet(grid: Grid, data: bytes) -> Grid:
@@ -118,15 +147,16 @@ def _simple(cells: Any) -> Any:
 
 def _workbook(grid: Grid, data: bytes, expected: Sequence[str]) -> Grid:
     calamine = import_extra("python_calamine", extra="tables", feature="Reading a workbook")
-    if data.startswith(b"PK"):
-        members = zipfile.ZipFile(io.BytesIO(data)).infolist()
-        _check_bytes(grid, sum(member.file_size for member in members))
+    members = zipfile.ZipFile(io.BytesIO(data)).infolist() if data.startswith(b"PK") else []
+    _check_bytes(grid, sum(member.file_size for member in members))
+    is_ods = any(member.filename == "mimetype" for member in members)  # its merges cannot be read
     book = calamine.load_workbook(io.BytesIO(data))
+    load_sheet = partial(book.get_sheet_by_name, load_merged_cells=not is_ods)
     sheets = [it for it in book.sheets_metadata if it.typ == calamine.SheetTypeEnum.WorkSheet]
     titles, name = [sheet.name for sheet in sheets], grid.options.sheet
 
     def merit(sheet: Any) -> tuple[int, bool, bool]:
-        head = head_of(_sheet_rows(grid, book.get_sheet_by_name(sheet.name), 200)) or [(1, [])]
+        head = head_of(_sheet_rows(grid, load_sheet(sheet.name), 200)) or [(1, [])]
         at, matches = find_header(head, expected)
         is_table = len(head) > at + 1 and len(head[at][1]) > 1
         return matches, sheet.visible == calamine.SheetVisibleEnum.Visible, is_table
@@ -138,7 +168,7 @@ def _workbook(grid: Grid, data: bytes, expected: Sequence[str]) -> Grid:
     if name is None and len(titles) > 1:
         title, other = max(sheets, key=merit).name, f"{argument('sheet')} picks another"
         notify(f"{grid.file}: read the sheet {title!r} of {listed(titles)}; {other}.")
-    return assemble(grid, _sheet_rows(grid, book.get_sheet_by_name(title)), expected)
+    return assemble(grid, _sheet_rows(grid, load_sheet(title)), expected)
 
 
 def _sheet_rows(grid: Grid, sheet: Any, most: int | None = None) -> Iterator[NumberedRow]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
@@ -15,17 +14,16 @@ from dagnorm.files.disk import PathLike
 from dagnorm.tables.cells import Cells
 from dagnorm.tables.columns import is_free_text, read_column
 from dagnorm.tables.grid import MAX_COLUMNS, Grid
-from dagnorm.tables.identifiers import FREE_TEXT, fault_of, with_faults
+from dagnorm.tables.identifiers import FREE_TEXT, unusable_reason, with_faults
 from dagnorm.tables.numbers import parse_numbers
 from dagnorm.tables.opening import open_grid
 from dagnorm.tables.options import Options
 from dagnorm.tables.schema import Field, Kind, Schema, attach
-from dagnorm.wording import argument, listed, shown
+from dagnorm.tables.stray_rows import refuse_row_of_units, refuse_second_header, without_totals
+from dagnorm.wording import argument, listed
 
 Expected = Mapping[str, Field | None]
 """How to read some columns, by name. A column with None is judged from its cells."""
-
-_TOTAL = re.compile(r"(?:grand |sub)?totals?|sum|summe|gesamt|totale|average|mean|合计|合計|итого")
 
 
 def read_table(
@@ -76,7 +74,7 @@ def read_table(
         return read_training_rows(grid, target, *overruled(numeric, categorical, dates, ignore))
     expected = {name: _as_field(name, kind) for name, kind in (columns or {}).items()}
     expected |= {field.name: field for field in (schema.columns if schema else ())}
-    grid = open_table(path, [*filter(None, [target]), *expected], options)
+    grid = open_table(path, [*filter(None, [target]), *expected], options, keep_empty=not target)
     told = overruled(numeric, categorical, dates, ())[0].get(target or "")
     return read_new_rows(grid, expected, target, told or (schema.target if schema else None))
 
@@ -98,17 +96,27 @@ def overruled(
 
 
 def open_table(
-    path: PathLike, expected: Sequence[str], options: Options, max_columns: int = MAX_COLUMNS
+    path: PathLike,
+    expected: Sequence[str],
+    options: Options,
+    max_columns: int = MAX_COLUMNS,
+    *,
+    keep_empty: bool = False,
 ) -> Grid:
-    """Return a file's rows of data, in which each of the expected names has a column."""
+    """Return a file's rows of data, in which each of the expected names has a column.
+
+    Rows whose cells are all empty are left out, unless ``keep_empty``: each needs a prediction.
+    """
     grid = open_grid(path, expected, options, max_columns=max_columns)
     if len(set(map(grid.find, expected))) < len(set(expected)):
         raise DagnormError(f"{grid.file} has one column for two of {listed(expected)}. Add it.")
+    grid = without_totals(grid)
+    if options.header is None:
+        refuse_second_header(grid)
+    if keep_empty:
+        grid = grid.with_empty_rows()
     if not len(grid.lines):
         raise DagnormError(f"{grid.file} has a header but no rows. Save the table again.")
-    while len(grid.lines) > 2 and _ends_in_totals(grid):
-        notify(f"{grid.where(-1)}: left out a row of totals.")
-        grid = grid.select(slice(-1))
     return grid
 
 
@@ -132,7 +140,7 @@ def read_training_rows(
             faults[name] = FREE_TEXT
             continue
         values, field = read_column(cells, told.get(column))
-        fault = "empty" if pd.isna(values).all() else fault_of(name, values, len(grid.names))
+        fault = "empty" if pd.isna(values).all() else unusable_reason(name, values, len(grid.names))
         if judged and fault:
             faults[name] = fault
         elif name in features:
@@ -152,7 +160,7 @@ def read_new_rows(
     grid: Grid, expected: Expected, target: str | None = None, labels: Field | None = None
 ) -> pd.DataFrame:
     """Read just the ``expected`` columns, and then the target as ``labels`` says."""
-    _refuse_row_of_units(grid)
+    refuse_row_of_units(grid)
     last = {}
     if target is not None:
         grid, last[target] = _labelled(grid, grid.cells(grid.find(target)), labels)
@@ -240,43 +248,3 @@ def _as_frame(grid: Grid, read: dict[str, tuple[Any, Field]]) -> pd.DataFrame:
                 "missing cells. A formula that failed, or that has no saved value, is missing too."
             )
     return frame
-
-
-def _refuse_row_of_units(grid: Grid) -> None:
-    """Such a row has words and no number above the columns of numbers, wanted or not."""
-    tops = [grid.cells(j).top(20) for j in range(min(len(grid.names), 200))]
-    parsed = [(cells, parse_numbers(cells)) for cells in tops if cells.is_text]
-    numeric = [
-        (c, it) for c, it in parsed if not it.words[1:].any() and np.isfinite(it.values).any()
-    ]
-    if all(np.isnan(it.values[0]) for _, it in numeric):
-        for cells, numbers in numeric:
-            if numbers.words[0]:
-                raise cells.refusal(
-                    numbers.words, "is not a number. If this is a row of units, delete it."
-                )
-
-
-def _ends_in_totals(grid: Grid) -> bool:
-    """Whether the last row sums up the others. A label is no proof: it may be a category."""
-    last = grid.row(-1)
-    label = next((cell for cell in last if _TOTAL.fullmatch(cell.lower().rstrip(": "))), None)
-    if label and grid.cells(last.index(label)).texts().count(label) > 1:
-        label = None
-    if not label and ("" not in last or not any(last)):
-        return False
-    sums = (_sums_up(grid.cells(j), bool(label)) for j, cell in enumerate(last) if cell)
-    if not (found := any(sums) if label else all(sums)) and label:
-        notify(f"{grid.where(-1)} says {shown(label)}, but does not add up, so it is data.")
-    return found
-
-
-def _sums_up(cells: Cells, labelled: bool) -> bool:
-    """Whether the last cell is the sum of those above or, in a labelled row, their mean."""
-    values = parse_numbers(cells).values
-    above = values[:-1][~np.isnan(values[:-1])]
-    if np.count_nonzero(above) < (2 if labelled else 5):
-        return False
-    with np.errstate(over="ignore", invalid="ignore"):
-        sums = [above.sum(), *[above.mean()] * int(labelled and len(above) > 9 and above.std() > 0)]
-        return bool(np.isclose(sums, values[-1], rtol=1e-3 if labelled else 1e-9, atol=0).any())
