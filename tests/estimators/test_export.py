@@ -155,3 +155,40 @@ def test_the_command_exports_a_version_1_file(kind, cli, tmp_path):
     found = cli("export", FIXTURES / f"v1-{kind}.dagnorm", "-o", path, "--json").json
     assert list(found["outputs"]) == ["prediction"]
     np.testing.assert_allclose(served(path, rows[list(found["inputs"])])[0][:, 0], rows[kind])
+
+
+@pytest.mark.filterwarnings("ignore::dagnorm.DagnormWarning")
+@pytest.mark.parametrize("ordered", [False, True])
+def test_other_spellings_of_a_category_are_read_as_predict_reads_them(ordered, tmp_path):
+    levels = ["gas", "Heat Pump", "öl", "a+b (c)", "Twin", "twin", "7", "012", "True", "St. Ives."]
+    codes = np.arange(550) % 11 - 1
+    X = pd.DataFrame({"kind": pd.Categorical.from_codes(codes, levels, ordered=ordered)})
+    model = dn.PathNormRegressor(lam=1e-4, width=8, monotonic_cst={"kind": int(ordered)})
+    model.fit(X, codes).to_onnx(tmp_path / "m.onnx", explain=True)
+    styles = str, str.upper, str.swapcase, "{:<20}".format, "\t {}\r\n".format, "\xa0{}.".format
+    texts = [style(level) for level in levels for style in styles]
+    texts += [
+        "heat_pump",
+        "HEAT   pump",
+        "heatpump",
+        "007",
+        "7.00",
+        "70",
+        "12",
+        "0012",
+        "1",
+        "gass",
+    ]
+    new = pd.DataFrame({"kind": [*texts, "", "   ", "NA", "N/A", "st. ives", "aab c"]})
+    found = served(tmp_path / "m.onnx", new)[0][:, 0]
+    assert new.kind[~np.isclose(found, model.predict(new))].tolist() == []
+
+
+@pytest.mark.filterwarnings("ignore::dagnorm.DagnormWarning")
+def test_padding_is_ignored_among_many_levels(tmp_path):
+    shops = [f"Shop number {i}" for i in range(700)]
+    X = pd.DataFrame({"shop": shops})
+    model = dn.PathNormRegressor(lam=1e-5, width=4, categories={"shop": shops})
+    model.fit(X, np.arange(700.0)).to_onnx(tmp_path / "m.onnx")
+    (found,) = served(tmp_path / "m.onnx", X + "  ")
+    np.testing.assert_allclose(found[:, 0], model.predict(X), atol=1e-9)

@@ -137,7 +137,7 @@ def test_fine_ramps_learn_fine_steps(monkeypatch):
     assert error(X, y, 2000, "two_layer", steps=200) > 0.04 * y.var()
 
 
-def test_levels_past_the_256th_are_separated_when_they_matter(tmp_path):
+def test_rare_levels_are_kept_when_they_matter(tmp_path):
     X, y, means = shops(600, spread=1)
     model = dn.PathNormRegressor(folds=2, holdout=0.1, width=16, steps=150)
     scores = dn.evaluate(model, X, y).scores
@@ -148,9 +148,9 @@ def test_levels_past_the_256th_are_separated_when_they_matter(tmp_path):
     np.testing.assert_array_equal(dn.load(tmp_path / "model").predict(each), model.predict(each))
 
 
-def test_levels_that_do_not_matter_stay_pooled():
+def test_levels_that_do_not_matter_get_no_features():
     X, y, _ = shops(600, spread=0, rows_each=3)
-    assert dn.PathNormRegressor(folds=2, steps=30).fit(X, y).encode(X[:1]).shape[1] < 350
+    assert dn.PathNormRegressor(folds=2, steps=30).fit(X, y).encode(X[:1]).shape[1] < 100
 
 
 def test_a_blend_on_few_rows_prefers_even_shares(monkeypatch):

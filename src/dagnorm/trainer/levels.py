@@ -51,26 +51,20 @@ def without_idle_levels(
         return common
 
     residuals = _residuals_without_rare_levels(data, trainer, encoding, common)
-    folds, searched = data.folds[:SEARCH_ROWS], {j: codes[j][:SEARCH_ROWS] for j in testable}
-    rare_rows = {j: testable[j][searched[j]] for j in testable}
-
-    def evidence(j: int) -> float:
-        rare = rare_rows[j]
-        return _agreement(searched[j][rare], folds[rare], residuals[rare])
-
-    # The strongest column goes first, and its effect is taken out of the residuals. Otherwise a
-    # customer's email address would get the credit for the effect of their postcode.
-    while testable and evidence(strongest := max(testable, key=evidence)) > _SIGNIFICANT:
-        del testable[strongest]
-        kept[strongest][:] = True
-        rare = rare_rows[strongest]
-        levels = searched[strongest][rare]
-        counts = np.bincount(levels)[levels, None]
-        residuals[rare] -= _sums(levels, residuals[rare])[levels] / counts
-    rng = np.random.default_rng(trainer.seed())
-    for j, is_testable in testable.items():
-        if is_testable.sum() <= _FEW_LEVELS and rare_rows[j].any():
-            kept[j][_outstanding_levels(searched[j], rare_rows[j], residuals, rng)] = True
+    folds, rng = data.folds[:SEARCH_ROWS], np.random.default_rng(trainer.seed())
+    # Columns with fewer levels go first, and the effect of each is taken out of the residuals.
+    # Otherwise a customer's email address would get the credit for the effect of their postcode.
+    for j in sorted(testable, key=lambda j: len(kept[j])):
+        levels = codes[j][:SEARCH_ROWS]
+        if not (rare_rows := testable[j][levels]).any():
+            continue
+        levels = levels[rare_rows]
+        if _agreement(levels, folds[rare_rows], residuals[rare_rows]) > _SIGNIFICANT:
+            kept[j][:] = True
+            counts = np.bincount(levels)[levels, None]
+            residuals[rare_rows] -= _sums(levels, residuals[rare_rows])[levels] / counts
+        elif testable[j].sum() <= _FEW_LEVELS:
+            kept[j][_outstanding_levels(levels, rare_rows, residuals, rng)] = True
     return _keeping(encoding, codes, kept, limit)
 
 
@@ -139,8 +133,6 @@ def _agreement(codes: Codes, folds: Codes, residuals: Floats) -> float:
     It adds up their products over all pairs of such rows in different folds. Rows of one group
     share a fold, so what they have in common does not count.
     """
-    if not len(codes):
-        return 0.0
     cells = np.unique(codes * (folds.max() + 1) + folds, return_inverse=True)[1]
     level_of_cell = np.zeros(cells.max() + 1, np.intp)
     level_of_cell[cells] = codes
@@ -156,8 +148,11 @@ def _agreement(codes: Codes, folds: Codes, residuals: Floats) -> float:
 def _outstanding_levels(
     codes: Codes, rare_rows: Mask, residuals: Floats, rng: np.random.Generator
 ) -> Codes:
-    """Return the rare levels whose residuals lie further out than any do among random rows."""
-    levels, codes, counts = np.unique(codes[rare_rows], return_inverse=True, return_counts=True)
+    """Return the rare levels whose residuals lie further out than any do among random rows.
+
+    ``codes`` holds the level of each of the ``rare_rows``.
+    """
+    levels, codes, counts = np.unique(codes, return_inverse=True, return_counts=True)
     centred = residuals - residuals.mean(axis=0)
 
     def distances(rows: Mask | Codes) -> Floats:
