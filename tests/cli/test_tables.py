@@ -52,7 +52,8 @@ def test_the_hold_out_chooses_nothing(fitted, cli):
 
 
 def test_without_a_hold_out_the_certificate_is_on_the_training_rows(cli):
-    found = cli("fit", "houses.csv", *FIT, "--holdout", 0, "-o", "m.dagnorm", "--json").json
+    flags = "--target", "price", "--holdout", 0, "--select", "certificate", "--jobs", 1
+    found = cli("fit", "houses.csv", *flags, "-o", "m.dagnorm", "--json").json
     assert (found["holdout_r2"], found["certificate"]["sample"]) == (None, "training")
     assert found["certificate"]["bounds"]["compression"]["status"] == "certified"
 
@@ -282,11 +283,38 @@ def test_an_unbounded_interval_is_inf_in_a_table_and_null_in_json(cli):
     assert cli(*flags).out.split()[-1].endswith(",inf")
 
 
-@pytest.mark.parametrize("select", ["accuracy", "certificate"])
-def test_without_a_hold_out_the_command_and_the_library_write_the_same_model(select, cli):
-    cli("fit", "houses.csv", *FIT, "--holdout", 0, "--select", select, "-o", "m")
+@pytest.mark.parametrize(("name", "value"), [("lam", 0.003), ("select", "certificate")])
+def test_without_a_hold_out_the_command_and_the_library_write_the_same_model(name, value, cli):
+    flags = "--target", "price", "--width", 16, "--jobs", 1, f"--{name}", value
+    cli("fit", "houses.csv", *flags, "--holdout", 0, "-o", "m")
     rows = dn.read_table("houses.csv", target="price")
-    model = dn.PathNormRegressor(lam=0.003, width=16, select=select)
+    model = dn.PathNormRegressor(width=16, **{name: value})
     dn.evaluate(model, X := rows.drop(columns="price"), rows["price"])
     assert (dn.load("m").predict(X) == model.predict(X)).all()
     assert dn.load("m").certificate_.to_json() == model.certificate_.to_json()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--quantile 0.5",
+        "--loss gamma --power 1.2",
+        "--architecture two_layer --depth 3",
+        "--lam 0.01 --depth 3",
+        "--select certificate --lam 0.01",
+        "--select certificate --architecture resnet",
+        "--json --details",
+    ],
+)
+def test_fit_refuses_a_flag_that_would_have_no_effect(flags, cli):
+    result = cli("fit", "houses.csv", "--target", "price", "-o", "m", *flags.split())
+    assert result.code == 2 and "no effect" in result.err
+
+
+def test_fit_names_the_line_of_an_outlier_and_hints_at_two_classes(cli, folder):
+    rows = table()
+    rows.loc[6, "price"] = 1000 * rows.price.max()
+    rows.to_csv(folder / "t.csv", index=False)
+    assert "line 8" in cli("fit", "t.csv", *FIT, "-o", "m").out
+    rows.assign(price=1 + np.arange(len(rows)) % 2).to_csv(folder / "t.csv", index=False)
+    assert "only 1 and 2" in cli("fit", "t.csv", *FIT, "-o", "m").err

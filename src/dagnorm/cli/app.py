@@ -27,11 +27,12 @@ from dagnorm.errors import DagnormError, DagnormWarning, needing_torch
 from dagnorm.files.guard import guarding_files
 from dagnorm.wording import naming_flags
 
+_TEXT_FLAGS = {"--details", "--layers"}
 _NO_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc|failed to map segment")
 
 
 class _Command(TyperCommand):
-    """A command that refuses a flag's second value, where the parser would drop the first."""
+    """A command that refuses a flag's second value, and text options where no text is written."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         given = self.make_parser(ctx).parse_args(list(args))[2]
@@ -40,6 +41,11 @@ class _Command(TyperCommand):
                 raise DagnormError(
                     f"{flag.opts[0]} takes one value, and was given twice. Keep one."
                 )
+        flags = {flag.opts[0] for flag in given}
+        if "--json" in flags and "--report" not in flags and (idle := flags & _TEXT_FLAGS):
+            raise DagnormError(
+                f"{idle.pop()} has no effect with --json, which holds everything. Leave it out."
+            )
         return super().parse_args(ctx, args)
 
 

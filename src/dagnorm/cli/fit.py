@@ -84,13 +84,13 @@ def fit(
         typer.Option(metavar="SHARE", help="The rows set aside to score and certify the model."),
     ] = 0.2,
     select: Annotated[
-        str | None,
+        str,
         typer.Option(
             metavar="GOAL",
             help="accuracy, or certificate for a small model with a guarantee from its training "
-            "rows. Default: accuracy, but certificate with --holdout 0.",
+            "rows.",
         ),
-    ] = None,
+    ] = "accuracy",
     weight: Annotated[str | None, _column("Each row's weight in training.")] = None,
     group: Annotated[str | None, _column("Hold out whole groups, such as patients.")] = None,
     order_by: Annotated[
@@ -105,7 +105,9 @@ def fit(
     ] = "auto",
     base: Annotated[float, typer.Option(help="The factor for each ReLU on a path.")] = 3,
     width: Annotated[int, typer.Option(help="The most ReLUs in each layer or block.")] = 64,
-    depth: Annotated[int, typer.Option(help="The layers or blocks, but for two_layer.")] = 2,
+    depth: Annotated[
+        int | None, typer.Option(help="The layers or blocks, but for two_layer. Default: 2.")
+    ] = None,
     delta: DeltaOption = 0.05,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Fixes the split and model.")] = 0,
     x_range: Annotated[
@@ -131,17 +133,17 @@ def fit(
     from dagnorm.cli.training_rows import Roles, read_roles
     from dagnorm.estimators.settings import Settings, check_settings
     from dagnorm.tables.reading import overruled
+    from dagnorm.tables.schema import kind_of
 
     check_output(output, "model")
-    other_loss = loss not in (None, "squared_error")
     settings: dict[str, Any] = {
         "architecture": architecture,
         "monotonic_cst": _directions(monotone) if monotone else None,
         "lam": _number_or_word(lam),
-        "select": select or ("accuracy" if holdout or other_loss or monotone else "certificate"),
+        "select": select,
         "base": base,
         "width": width,
-        "depth": depth,
+        **_given(depth=depth),
         "holdout": holdout,
         "x_range": x_range,
         "delta": delta,
@@ -154,6 +156,7 @@ def fit(
     )
     for_classes = _given(threshold=threshold)
     check_settings(Settings(**settings))  # before a large table is read
+    _refuse_idle_flags(settings, for_numbers)
     if exposure is not None and exposure in (weight, group, target):
         raise DagnormError(
             f"{exposure!r} is the exposure, which already weights the rows, so it can play no "
@@ -169,6 +172,9 @@ def fit(
         raise DagnormError(
             f"{argument(name)} is for {wanted}, and {target!r} holds {held}. Drop it."
         )
+    features = rows.X.drop(columns=exposure or [], errors="ignore")
+    if x_range and not any(kind_of(cells) == "number" for _, cells in features.items()):
+        raise DagnormError("--x-range has no effect, as no feature is a number. Leave it out.")
     estimator = (
         dn.PathNormClassifier(**settings, **for_classes)
         if rows.has_classes
@@ -182,6 +188,27 @@ def fit(
     document = replace(document, blocks=[*document.blocks, saved])
     data = {"table": str(table), "model": str(output), **found.to_json()}
     deliver(document.unfolded() if details else document, data, as_json=as_json, report=report)
+
+
+def _refuse_idle_flags(settings: dict[str, Any], for_numbers: dict[str, Any]) -> None:
+    """Refuse a flag that the other flags leave without effect."""
+    for name, loss in ("power", "tweedie"), ("quantile", "quantile"):
+        if name in for_numbers and for_numbers.get("loss") != loss:
+            raise DagnormError(f"--{name} has no effect without --loss {loss}. Add that.")
+    architecture, is_lam_fixed = settings["architecture"], settings["lam"] != "auto"
+    has_depth = "depth" in settings
+    if settings["select"] == "certificate" and (
+        architecture != "auto" or is_lam_fixed or has_depth
+    ):
+        raise DagnormError(
+            "--architecture, --lam and --depth have no effect with --select certificate, which "
+            "chooses its own network. Leave them out."
+        )
+    if has_depth and (architecture == "two_layer" or (architecture == "auto" and is_lam_fixed)):
+        raise DagnormError(
+            "--depth has no effect on two layers, which are also the default for a fixed --lam. "
+            "Pass --architecture densenet, resnet or fully_connected, or leave it out."
+        )
 
 
 def _given(**options: Any) -> dict[str, Any]:

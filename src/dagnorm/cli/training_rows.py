@@ -80,8 +80,9 @@ def _labels(grid: Grid, y: pd.Series, *, asked: bool) -> pd.Series:
     name = shown(y.name)
     if y.dtype.kind == "M":
         raise DagnormError(f"The target {name} holds dates. Predict a number of days instead.")
-    if y.dtype == float and not asked and set(y.unique()) == {0, 1}:
-        notify(f"{name} holds only 0 and 1. To predict it as classes, pass --task classification.")
+    if y.dtype == float and not asked and y.nunique() == 2:
+        values = f"{y.min():.15g} and {y.max():.15g}"
+        notify(f"{name} holds only {values}. To predict it as classes, pass --task classification.")
     if y.dtype != "category":
         return y
     levels = y.cat.categories
