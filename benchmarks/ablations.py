@@ -12,8 +12,8 @@ from harness import markdown, print_header
 from sklearn.metrics import log_loss, mean_squared_error
 
 from dagnorm import PathNormClassifier, PathNormRegressor
-from dagnorm.trainer import candidates, search
-from dagnorm.trainer.validation import CrossValidation
+from dagnorm.tabular.training import candidates, search
+from dagnorm.tabular.training.validation import CrossValidation
 
 TABLES = ("concrete", "Boston", "meats", "friedman1", "friedman3", "breast_cancer")
 SEEDS = range(3)

@@ -16,8 +16,8 @@ from sklearn.model_selection import train_test_split
 from torch import nn
 
 import dagnorm as dn
+from dagnorm._common.wording import plain
 from dagnorm.bounds.rounding import text_above, text_below
-from dagnorm.wording import plain
 
 TABLES = "concrete", "Computers", "deliveries", "diamonds"
 RARE = (

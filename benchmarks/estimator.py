@@ -21,12 +21,12 @@ from sklearn.metrics import log_loss, mean_squared_error
 from threadpoolctl import threadpool_limits
 
 from dagnorm import PathNormClassifier, PathNormRegressor
-from dagnorm.features.encoding import Encoding
-from dagnorm.tasks import SquaredError
-from dagnorm.trainer.descent import batch_rows, descend
-from dagnorm.trainer.problem import Problem
-from dagnorm.trainer.spec import NetworkSpec
-from dagnorm.trainer.weights import Weights
+from dagnorm.tabular.features.encoding import Encoding
+from dagnorm.tabular.losses import SquaredError
+from dagnorm.tabular.training.descent import batch_rows, descend
+from dagnorm.tabular.training.problem import Problem
+from dagnorm.tabular.training.spec import NetworkSpec
+from dagnorm.tabular.training.weights import Weights
 
 CLASSIFIED = datasets.CLASSIFICATION + datasets.MORE_CLASSIFICATION + datasets.UNSEEN_CLASSIFICATION
 # The directions that someone who knows each subject would ask for.

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from dagnorm import PathNormRegressor, barron, bounds
-from dagnorm.trainer.spec import ARCHITECTURES
+from dagnorm.tabular.training.spec import ARCHITECTURES
 from experiments.style import PAPER, panels
 
 DIMENSIONS, ROWS = (10, 100, 1000), (100, 400, 1600, 6400, 25_600)

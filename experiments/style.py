@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
-from dagnorm.files.disk import replacing
+from dagnorm.io.disk import replacing
 
 PAPER = {"color": "black", "linestyle": "-"}
 OURS = {"color": "black", "linestyle": "--"}

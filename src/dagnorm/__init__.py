@@ -8,8 +8,13 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from dagnorm.errors import DagnormError, DagnormWarning, UnsupportedModelError, needing_torch
-from dagnorm.magnitude import Magnitude, Magnitudes
+from dagnorm._common.errors import (
+    DagnormError,
+    DagnormWarning,
+    UnsupportedModelError,
+    needing_torch,
+)
+from dagnorm._common.magnitude import Magnitude, Magnitudes
 
 __version__ = "0.1.0"
 
@@ -21,21 +26,21 @@ _HOMES = {
     "certificates": ("Certificate", "certify"),
     "frontends": ("capture", "load_onnx", "register_activation"),
     "graph": ("Graph",),
-    "measure.extremes": ("output_range",),
+    "verification.ranges": ("output_range",),
     "measure.lipschitz": ("lipschitz_bound",),
     "measure.norms": (
         "heaviest_paths", "layer_masses", "output_bound", "path_norm", "saliency", "summary",
         "weighted_path_norm",
     ),
-    "measure.pruning": ("prune",),
-    "measure.radius": ("certified_radius",),
-    "measure.shrinking": ("shrink",),
+    "pruning.masking": ("prune",),
+    "verification.radius": ("certified_radius",),
+    "pruning.shrinking": ("shrink",),
     "network": ("ActivationRule", "Network"),
     "report.summary": ("evaluate",),
-    "tables.reading": ("read_table",),
-    "estimators.classifier": ("PathNormClassifier",),
-    "estimators.loading": ("load",),
-    "estimators.regressor": ("PathNormRegressor",),
+    "io.tables.reading": ("read_table",),
+    "tabular.estimators.classifier": ("PathNormClassifier",),
+    "tabular.estimators.loading": ("load",),
+    "tabular.estimators.regressor": ("PathNormRegressor",),
     "optim.penalty": ("PathPenalty",),
     "optim.proximal": ("ProximalAdam",),
 }  # fmt: skip
@@ -57,16 +62,13 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
         check_assumption_2 as check_assumption_2,
     )
     from dagnorm.certificates import Certificate as Certificate, certify as certify
-    from dagnorm.estimators.classifier import PathNormClassifier as PathNormClassifier
-    from dagnorm.estimators.loading import load as load
-    from dagnorm.estimators.regressor import PathNormRegressor as PathNormRegressor
     from dagnorm.frontends import (
         capture as capture,
         load_onnx as load_onnx,
         register_activation as register_activation,
     )
     from dagnorm.graph import Graph as Graph
-    from dagnorm.measure.extremes import output_range as output_range
+    from dagnorm.io.tables.reading import read_table as read_table
     from dagnorm.measure.lipschitz import lipschitz_bound as lipschitz_bound
     from dagnorm.measure.norms import (
         heaviest_paths as heaviest_paths,
@@ -77,15 +79,18 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
         summary as summary,
         weighted_path_norm as weighted_path_norm,
     )
-    from dagnorm.measure.pruning import prune as prune
-    from dagnorm.measure.radius import certified_radius as certified_radius
-    from dagnorm.measure.shrinking import shrink as shrink
     from dagnorm.network import ActivationRule as ActivationRule, Network as Network
     from dagnorm.optim.penalty import PathPenalty as PathPenalty
     from dagnorm.optim.proximal import ProximalAdam as ProximalAdam
+    from dagnorm.pruning.masking import prune as prune
+    from dagnorm.pruning.shrinking import shrink as shrink
     from dagnorm.report import plots as plots
     from dagnorm.report.summary import evaluate as evaluate
-    from dagnorm.tables.reading import read_table as read_table
+    from dagnorm.tabular.estimators.classifier import PathNormClassifier as PathNormClassifier
+    from dagnorm.tabular.estimators.loading import load as load
+    from dagnorm.tabular.estimators.regressor import PathNormRegressor as PathNormRegressor
+    from dagnorm.verification.radius import certified_radius as certified_radius
+    from dagnorm.verification.ranges import output_range as output_range
 else:
 
     def __getattr__(name: str) -> object:

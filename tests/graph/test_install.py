@@ -41,7 +41,7 @@ PACKAGE = {
     "steps": "import numba\n@numba.extending.register_jitable\ndef step(x): return x + 100",
     "unused": "OTHER = 1",
     "main": """
-from dagnorm.graph.compiled import Kernel
+from dagnorm._common.compiled import Kernel
 from own.constants import FACTOR
 from own.helpers import shifted
 from own.steps import step

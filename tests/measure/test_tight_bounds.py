@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import dagnorm as dn
-from dagnorm.boxes import ellipsoids
+from dagnorm.measure import ellipsoids
 from dagnorm.network import singular, spectral
 
 

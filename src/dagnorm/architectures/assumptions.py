@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
+from dagnorm._common.errors import DagnormError
 from dagnorm.architectures.base import Architecture
 from dagnorm.architectures.shortcut import ShortcutNetwork
-from dagnorm.errors import DagnormError
 
 if TYPE_CHECKING:
     from dagnorm.graph import Graph

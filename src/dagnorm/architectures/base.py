@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from dagnorm.errors import DagnormError
+from dagnorm._common.errors import DagnormError
 
 if TYPE_CHECKING:
     from dagnorm.graph import Graph

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dagnorm._common.errors import DagnormError
 from dagnorm.architectures.base import Architecture, size, sizes
-from dagnorm.errors import DagnormError
 
 
 class Copy(nn.Module):

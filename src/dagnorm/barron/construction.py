@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dagnorm._common.errors import DagnormError
 from dagnorm.architectures import (
     Architecture,
     FullyConnected,
@@ -14,7 +15,6 @@ from dagnorm.architectures import (
     TwoLayer,
     check_assumption_2,
 )
-from dagnorm.errors import DagnormError
 
 Template = TypeVar("Template", bound=Architecture)
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from dagnorm._common.arrays import Floats
+from dagnorm._common.errors import DagnormError
 from dagnorm.architectures import TwoLayer
-from dagnorm.arrays import Floats
 from dagnorm.bounds.arguments import count
-from dagnorm.errors import DagnormError
 from dagnorm.graph.edges import real_array
 
 Seed = int | np.random.Generator | None

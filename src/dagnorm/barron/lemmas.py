@@ -10,14 +10,14 @@ from itertools import count as counting, islice
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dagnorm._common.arrays import Floats
+from dagnorm._common.errors import DagnormError
+from dagnorm._common.magnitude import Magnitude, Magnitudes
 from dagnorm.architectures import check_assumption_1
-from dagnorm.arrays import Floats
 from dagnorm.bounds.arguments import count, number
-from dagnorm.errors import DagnormError
 from dagnorm.graph import FIXED, PARAM, RELU, Graph
 from dagnorm.graph.edges import EdgeTable, NodeName, real_array
 from dagnorm.graph.symbol import masses
-from dagnorm.magnitude import Magnitude, Magnitudes
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,15 +8,15 @@ import torch
 from numpy.typing import ArrayLike
 from torch.nn.utils import parametrize
 
+from dagnorm._common.arrays import Floats
+from dagnorm._common.errors import DagnormError
+from dagnorm._common.progress import progress
 from dagnorm.architectures import Architecture
-from dagnorm.arrays import Floats
 from dagnorm.barron.functions import Seed
 from dagnorm.barron.lemmas import scale
 from dagnorm.bounds.arguments import Size, count, size
-from dagnorm.errors import DagnormError
 from dagnorm.graph import Graph
 from dagnorm.graph.edges import real_array
-from dagnorm.progress import progress
 
 _ENUMERATED_ROWS = 20
 _SCALARS_AT_ONCE = 2**22

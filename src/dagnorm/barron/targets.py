@@ -11,10 +11,10 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dagnorm.arrays import Floats
+from dagnorm._common.arrays import Floats
+from dagnorm._common.errors import DagnormError
 from dagnorm.barron.functions import BarronFunction, Neurons, distribution
 from dagnorm.bounds.arguments import count
-from dagnorm.errors import DagnormError
 
 
 def squared_ridge(d: int, v: ArrayLike | None = None) -> BarronFunction:

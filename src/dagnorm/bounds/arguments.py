@@ -5,8 +5,8 @@ import sys
 from numbers import Integral
 from typing import Any
 
-from dagnorm.errors import DagnormError
-from dagnorm.magnitude import Magnitude
+from dagnorm._common.errors import DagnormError
+from dagnorm._common.magnitude import Magnitude
 
 Size = float | Magnitude
 MOST = 10**300

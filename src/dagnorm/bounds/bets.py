@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from dagnorm.arrays import Floats, on_host
+from dagnorm._common.arrays import Floats, on_host
+from dagnorm._common.errors import DagnormError
 from dagnorm.bounds.arguments import check_delta, size
 from dagnorm.bounds.rounding import SLACK, above, below, outer_root
-from dagnorm.errors import DagnormError
 
 RATES = np.array([0.99, *(2.0**-j for j in range(1, 11))])
 """The shares η of the stake that the bets on a mean put at risk."""

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from typing import Any, ParamSpec, Protocol
 
+from dagnorm._common.magnitude import Magnitude
 from dagnorm.bounds.rounding import above, text_above
-from dagnorm.magnitude import Magnitude
 
 Terms = dict[str, float]
 P = ParamSpec("P")

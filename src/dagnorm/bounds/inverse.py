@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from dagnorm._common.errors import DagnormError
 from dagnorm.bounds.arguments import MOST, Size, count, number
 from dagnorm.bounds.paper import a_priori, approximation, densenet_relus
 from dagnorm.bounds.rounding import text_above
-from dagnorm.errors import DagnormError
 
 
 class UnreachableError(DagnormError):

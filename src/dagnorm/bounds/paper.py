@@ -5,10 +5,10 @@ The norm P is the weighted path norm at base 3, and the loss is half the squared
 
 import math
 
+from dagnorm._common.errors import DagnormError
 from dagnorm.bounds.arguments import Size, check_delta, count, number, size
 from dagnorm.bounds.formula import Terms, summed
 from dagnorm.bounds.rounding import above, below
-from dagnorm.errors import DagnormError
 
 A_PRIORI_CAVEAT = (
     "Theorem 3 assumes noise-free labels from a target of this Barron norm. Its optimisation term "

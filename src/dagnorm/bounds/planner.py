@@ -8,10 +8,10 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from dagnorm._common.errors import DagnormError
 from dagnorm.bounds import inverse, means, paper, sharper
 from dagnorm.bounds.arguments import check_delta, count
 from dagnorm.bounds.formula import Formula, Terms, to_plain, total
-from dagnorm.errors import DagnormError
 
 # Each number that is given needs one of each group beside it, or it would go unused.
 _NEEDS = {

@@ -6,11 +6,11 @@ Each rests on ``Rad ≤ Q C/√n`` for networks of norm at most Q, and on a unio
 import math
 from functools import lru_cache
 
+from dagnorm._common.errors import DagnormError
+from dagnorm._common.magnitude import Magnitude
 from dagnorm.bounds.arguments import Size, check_delta, count, number, size
 from dagnorm.bounds.formula import Terms, summed
 from dagnorm.bounds.rounding import above
-from dagnorm.errors import DagnormError
-from dagnorm.magnitude import Magnitude
 
 LEAST_BASE = (1 + math.sqrt(2)) / 2
 """The base-aware bound needs a base above this, about 1.2071."""

@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from dagnorm.arrays import Floats
+from dagnorm._common.arrays import Floats
+from dagnorm._common.errors import DagnormError, first_line
 from dagnorm.bounds.arguments import count
-from dagnorm.errors import DagnormError, first_line
 
 _BATCH_SCALARS, _FEWEST_ROWS, _MOST_ROWS = 2**20, 16, 4096
 _DATASET_ROWS = 256
@@ -219,7 +219,7 @@ def open_source(X: Any, y: Any, batch_size: int | None) -> tuple[Iterator[Batch]
 def _sliced(X: Any, y: Any, rows: int | None) -> tuple[Iterator[Batch], int]:
     """An array is left as it is, so that one on disk is read a batch at a time."""
     if hasattr(X, "iloc") and hasattr(y, "iloc"):
-        from dagnorm.tables.frames import check_same_order
+        from dagnorm.io.tables.frames import check_same_order
 
         check_same_order(X, y=y)
     if hasattr(X, "tocsr"):  # Not every sparse format can be sliced.

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from dagnorm._common.errors import DagnormError, first_line
 from dagnorm.bounds.formula import to_plain
 from dagnorm.certificates.display import bound_blocks, describe
 from dagnorm.certificates.projection import rows_to_beat_a_constant
 from dagnorm.certificates.records import Findings, from_plain
-from dagnorm.errors import DagnormError, first_line
 
 
 class Certificate(Findings):

@@ -12,14 +12,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dagnorm.arrays import Floats, Mask
+from dagnorm._common.arrays import Floats, Mask
+from dagnorm._common.wording import shown
 from dagnorm.bounds.bets import LOG_WEIGHTS, RATES
 from dagnorm.bounds.means import divergence
 from dagnorm.bounds.rounding import text_above, text_below
 from dagnorm.certificates.certificate import Certificate
 from dagnorm.certificates.display import as_number, as_percent
 from dagnorm.certificates.records import QUANTILE, Check
-from dagnorm.wording import shown
 
 _Test = tuple[str, str, bool, float]
 """A claim, the figure on the new rows, whether that figure meets the claim, and the p-value."""

@@ -19,7 +19,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from scipy.special import bdtrc
 
-from dagnorm.arrays import Floats, Mask
+from dagnorm._common.arrays import Floats, Mask
 from dagnorm.bounds.means import kl_low
 from dagnorm.certificates.tallies import sum_by_key
 

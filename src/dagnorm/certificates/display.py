@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 
+from dagnorm._common.document import Block, Document, Folded, Items, Table, counted
+from dagnorm._common.magnitude import Magnitude
+from dagnorm._common.wording import argument, plain, shown
 from dagnorm.bounds.formula import spelled
 from dagnorm.bounds.rounding import text_above, text_below, text_near
 from dagnorm.certificates.projection import rows_to_beat_a_constant
 from dagnorm.certificates.records import Bound, Findings, RareClass
-from dagnorm.document import Block, Document, Folded, Items, Table, counted
-from dagnorm.magnitude import Magnitude
-from dagnorm.wording import argument, plain, shown
 
 _RISK = {"regression": "risk (half the unit-scale MSE)", "classification": "error rate"}
 _MATERIAL_RATIO, _MATERIAL_R2 = 0.02, 0.01  # what clipping must change for both to be shown

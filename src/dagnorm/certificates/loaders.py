@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils import data
 
-from dagnorm.errors import DagnormError
+from dagnorm._common.errors import DagnormError
 
 
 def safe_loader(source: Any, batch_size: int) -> data.DataLoader[Any]:

@@ -13,11 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from dagnorm._common.errors import DagnormError, UnsupportedModelError, holding_notices
 from dagnorm.certificates.batches import Batch, Box, grouped
 from dagnorm.certificates.predictors import Predictor, checked_outputs
 from dagnorm.certificates.scoring import Outputs
 from dagnorm.certificates.setting import Norms
-from dagnorm.errors import DagnormError, UnsupportedModelError, holding_notices
 from dagnorm.frontends.torch.state import own_tensors, storage_id, undisturbed
 from dagnorm.graph import Graph
 from dagnorm.measure.norms import summary, weighted_path_norm

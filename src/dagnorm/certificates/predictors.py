@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dagnorm.arrays import Floats
+from dagnorm._common.arrays import Floats
+from dagnorm._common.errors import DagnormError, first_line, holding_notices
 from dagnorm.certificates.batches import Batch, as_numbers_or_text, is_text, rows_of
 from dagnorm.certificates.copies import NOT_NEW, KnownRows, KnownRowSearch
 from dagnorm.certificates.scoring import Outputs
-from dagnorm.errors import DagnormError, first_line, holding_notices
 
 _Report = tuple[KnownRows, Sequence[Floats], Callable[[Any, int], Floats], str | None]
 _REPORTS: ContextVar[list[_Report] | None] = ContextVar("reported rows", default=None)

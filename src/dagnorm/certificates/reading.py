@@ -12,6 +12,9 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from dagnorm._common.errors import DagnormError, notify
+from dagnorm._common.progress import progress
+from dagnorm._common.ranges import Range, read_range
 from dagnorm.bounds.arguments import check_delta, number
 from dagnorm.certificates.batches import Batch, Box, as_numbers, comparable, is_text, open_source
 from dagnorm.certificates.certificate import Certificate
@@ -22,9 +25,6 @@ from dagnorm.certificates.scoring import CHUNK_ROWS, Outputs, in_chunks, score
 from dagnorm.certificates.setting import LabelScale, Norms, Setting, resolve_task
 from dagnorm.certificates.statements import conclude, unseen_classes
 from dagnorm.certificates.statistics import Statistics, Sums
-from dagnorm.errors import DagnormError, notify
-from dagnorm.progress import progress
-from dagnorm.ranges import Range, read_range
 
 _NETWORK_CLASSES = ("torch.nn.modules.module", "dagnorm.graph.", "dagnorm.network.")
 

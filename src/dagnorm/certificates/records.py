@@ -8,8 +8,8 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from dagnorm._common.magnitude import Magnitude
 from dagnorm.bounds.formula import Terms, to_plain
-from dagnorm.magnitude import Magnitude
 
 Sample = Literal["holdout", "training"]
 Task = Literal["regression", "classification"]

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from dagnorm import bounds
+from dagnorm._common.magnitude import Magnitude
 from dagnorm.bounds.arguments import count
 from dagnorm.bounds.bets import betting_from_costs
 from dagnorm.bounds.formula import Formula, Terms, total
@@ -20,7 +21,6 @@ from dagnorm.bounds.sharper import LEAST_BASE, RADIUS_STEP, radius
 from dagnorm.certificates.records import LARGEST_LOSS, Bound
 from dagnorm.certificates.statistics import Statistics
 from dagnorm.certificates.tallies import Margins
-from dagnorm.magnitude import Magnitude
 
 VARIANCE_SLACK = 8 * SLACK
 """A loss or a label on the unit scale is computed to within SLACK, and so is their mean."""

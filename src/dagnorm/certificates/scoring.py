@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dagnorm.arrays import Floats
+from dagnorm._common.arrays import Floats
+from dagnorm._common.errors import DagnormError
 from dagnorm.certificates.batches import as_numbers, grouped, is_text
 from dagnorm.certificates.setting import LabelScale, Setting
 from dagnorm.certificates.statistics import Sums
 from dagnorm.certificates.tallies import Bets, Histogram, Margins, Moments, exact_sum
-from dagnorm.errors import DagnormError
 
 CHUNK_ROWS = 2**15
 """Rows are scored about this many at a time, whatever the size of the batches."""

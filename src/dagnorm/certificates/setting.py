@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from dagnorm._common.errors import DagnormError
+from dagnorm._common.magnitude import Magnitude
+from dagnorm._common.ranges import Range, read_label_range
+from dagnorm._common.wording import argument
 from dagnorm.certificates.records import Sample, Task
-from dagnorm.errors import DagnormError
-from dagnorm.magnitude import Magnitude
-from dagnorm.ranges import Range, read_label_range
-from dagnorm.wording import argument
 
 _NORM_BITS = 36
 NO_RANGE = (-math.inf, math.inf)

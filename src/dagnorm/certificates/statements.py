@@ -8,6 +8,8 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
+from dagnorm._common.document import counted
+from dagnorm._common.errors import DagnormError
 from dagnorm.bounds.arguments import check_delta
 from dagnorm.bounds.bets import betting_from_costs
 from dagnorm.bounds.formula import finite
@@ -27,8 +29,6 @@ from dagnorm.certificates.risk_bounds import (
     theorem_3,
 )
 from dagnorm.certificates.statistics import Statistics, Sums
-from dagnorm.document import counted
-from dagnorm.errors import DagnormError
 
 # Twentieths of δ.
 _HOLDOUT_SHARES = {"betting": 7, "baseline": 5, "quantile": 3, "mae": 2, "kl": 2, "bernstein": 1}

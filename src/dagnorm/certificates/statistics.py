@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, fields
 from fractions import Fraction
 from typing import Any
 
+from dagnorm._common.errors import DagnormError
 from dagnorm.certificates.copies import RowSummary
 from dagnorm.certificates.setting import Setting
 from dagnorm.certificates.tallies import Additive, Bets, Histogram, Margins, Moments
-from dagnorm.errors import DagnormError
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dagnorm.arrays import Floats
+from dagnorm._common.arrays import Floats
+from dagnorm._common.magnitude import Magnitude
 from dagnorm.bounds.bets import RATES
 from dagnorm.bounds.rounding import SLACK
 from dagnorm.bounds.sharper import RADIUS_STEP, radius
-from dagnorm.magnitude import Magnitude
 
 _ONE = 2**62
 _COST_OFFSETS = 2 ** np.ceil(np.log2(RATES) + 8)  # Each is 32 times the largest cost or more.

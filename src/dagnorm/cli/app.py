@@ -13,6 +13,9 @@ import typer
 from typer.core import TyperCommand
 
 from dagnorm import __version__
+from dagnorm._common.document import printable
+from dagnorm._common.errors import DagnormError, DagnormWarning, needing_torch
+from dagnorm._common.wording import naming_flags
 from dagnorm.cli.bound import bound
 from dagnorm.cli.certify import certify
 from dagnorm.cli.demo import demo
@@ -22,10 +25,7 @@ from dagnorm.cli.norm import norm
 from dagnorm.cli.predict import predict
 from dagnorm.cli.prune import prune
 from dagnorm.cli.range import output_range
-from dagnorm.document import printable
-from dagnorm.errors import DagnormError, DagnormWarning, needing_torch
-from dagnorm.files.guard import guarding_files
-from dagnorm.wording import naming_flags
+from dagnorm.io.guard import guarding_files
 
 _TEXT_FLAGS = {"--details", "--layers"}
 _NO_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc|failed to map segment")

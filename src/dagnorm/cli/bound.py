@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 import typer
 
+from dagnorm._common.document import Document, Items, Table
+from dagnorm._common.magnitude import Magnitude
 from dagnorm.bounds.formula import spelled
 from dagnorm.bounds.planner import Plan, Query, plan
 from dagnorm.bounds.rounding import text_above, text_below
 from dagnorm.cli.output import JsonFlag, deliver
-from dagnorm.document import Document, Items, Table
-from dagnorm.magnitude import Magnitude
 
 _TITLES = {
     "approximation": "Theorem 1",

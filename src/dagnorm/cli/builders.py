@@ -19,13 +19,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dagnorm.errors import DagnormError, first_line, import_extra, suggestion
-from dagnorm.files.checkpoint import checkpoint_files
-from dagnorm.files.disk import existing_file
-from dagnorm.files.guard import running_user_code
+from dagnorm._common.errors import DagnormError, first_line, import_extra, suggestion
 from dagnorm.frontends.torch.weights import load_weights
 from dagnorm.graph import Graph
 from dagnorm.graph.module import GraphModule
+from dagnorm.io.checkpoint import checkpoint_files
+from dagnorm.io.disk import existing_file
+from dagnorm.io.guard import running_user_code
 from dagnorm.network import Network
 
 RANDOM = "random, as initialised with seed 0"

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 import typer
 
 import dagnorm as dn
+from dagnorm._common.document import Folded, Picture
+from dagnorm._common.errors import DagnormError, holding_notices
 from dagnorm.cli.output import JsonFlag, ReportOption, deliver
 from dagnorm.cli.table_options import (
     DeltaOption,
@@ -16,9 +18,7 @@ from dagnorm.cli.table_options import (
     read_rows,
     with_reading_flags,
 )
-from dagnorm.document import Folded, Picture
-from dagnorm.errors import DagnormError, holding_notices
-from dagnorm.tables.options import Options
+from dagnorm.io.tables.options import Options
 
 _FORMS = (
     "Give a model and a table, or one table with --predictions COLUMN and --target COLUMN. "

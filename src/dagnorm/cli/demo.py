@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import dagnorm as dn
+from dagnorm._common.document import Document, Folded, Paragraph, Picture, Table
+from dagnorm._common.magnitude import Magnitude
+from dagnorm._common.wording import plain
 from dagnorm.bounds.rounding import text_above, text_below
 from dagnorm.cli.output import JsonFlag, ReportOption, deliver
 from dagnorm.cli.table_options import DetailsFlag
-from dagnorm.document import Document, Folded, Paragraph, Picture, Table
-from dagnorm.magnitude import Magnitude
-from dagnorm.wording import plain
 
 if TYPE_CHECKING:
-    from dagnorm.arrays import Floats
+    from dagnorm._common.arrays import Floats
     from dagnorm.certificates import Certificate
-    from dagnorm.estimators.regressor import PathNormRegressor
+    from dagnorm.tabular.estimators.regressor import PathNormRegressor
 
 _INPUTS, _ROWS, _HELD_ROWS, _FRESH_ROWS = 100, 100_000, 20_000, 50_000
 _RELUS, _LAMBDA = 24, 0.003

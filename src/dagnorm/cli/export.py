@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 import dagnorm as dn
+from dagnorm._common.document import Document, Table
 from dagnorm.cli.output import JsonFlag, check_output, deliver
 from dagnorm.cli.predict import CoverageOption, ExplainFlag, LabelOption, explained_class
 from dagnorm.cli.table_options import SavedArgument
-from dagnorm.document import Document, Table
-from dagnorm.files.disk import expanded
+from dagnorm.io.disk import expanded
 
 
 def export(

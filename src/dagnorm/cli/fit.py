@@ -9,6 +9,9 @@ from typing import Annotated, Any
 import typer
 
 import dagnorm as dn
+from dagnorm._common.document import Paragraph
+from dagnorm._common.errors import DagnormError, recording_notices
+from dagnorm._common.wording import argument
 from dagnorm.cli.output import JsonFlag, ReportOption, check_output, deliver
 from dagnorm.cli.table_options import (
     DeltaOption,
@@ -16,10 +19,7 @@ from dagnorm.cli.table_options import (
     TableArgument,
     with_reading_flags,
 )
-from dagnorm.document import Paragraph
-from dagnorm.errors import DagnormError, recording_notices
-from dagnorm.tables.options import Options
-from dagnorm.wording import argument
+from dagnorm.io.tables.options import Options
 
 _SIGNS = {"1": 1, "+1": 1, "+": 1, "-1": -1, "-": -1}
 
@@ -131,9 +131,9 @@ def fit(
 ) -> None:
     """Train a small network on a table, save it, and certify it."""
     from dagnorm.cli.training_rows import Roles, read_roles
-    from dagnorm.estimators.settings import Settings, check_settings
-    from dagnorm.tables.reading import overruled
-    from dagnorm.tables.schema import kind_of
+    from dagnorm.io.tables.reading import overruled
+    from dagnorm.io.tables.schema import kind_of
+    from dagnorm.tabular.estimators.settings import Settings, check_settings
 
     check_output(output, "model")
     settings: dict[str, Any] = {

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dagnorm.errors import DagnormError
+from dagnorm._common.errors import DagnormError
 
 ShapeOption = Annotated[
     list[str] | None,

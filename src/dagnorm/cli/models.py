@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import dagnorm as dn
+from dagnorm._common.document import Table
+from dagnorm._common.errors import DagnormError, import_extra
 from dagnorm.cli.model_options import read_shape
-from dagnorm.document import Table
-from dagnorm.errors import DagnormError, import_extra
-from dagnorm.files.disk import existing_file, expanded
-from dagnorm.files.model_file import is_model_file
 from dagnorm.graph import Graph
+from dagnorm.io.disk import existing_file, expanded
+from dagnorm.io.model_file import is_model_file
 
 if TYPE_CHECKING:
     from dagnorm.network.dag import Opening

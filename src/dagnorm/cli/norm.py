@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import dagnorm as dn
+from dagnorm._common.document import Document, Items, Picture, Table
+from dagnorm._common.magnitude import Magnitude
 from dagnorm.cli.model_options import (
     OpenFlag,
     OutputOption,
@@ -20,8 +22,6 @@ from dagnorm.cli.model_options import (
     check_range,
 )
 from dagnorm.cli.output import JsonFlag, ReportOption, deliver
-from dagnorm.document import Document, Items, Picture, Table
-from dagnorm.magnitude import Magnitude
 
 if TYPE_CHECKING:
     from dagnorm.cli.models import Loaded

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from dagnorm.document import Document, printable
-from dagnorm.files.disk import check_writable
-from dagnorm.files.guard import declare_output
+from dagnorm._common.document import Document, printable
+from dagnorm.io.disk import check_writable
+from dagnorm.io.guard import declare_output
 
 
 def check_output(path: Path | None, kind: str | None) -> None:

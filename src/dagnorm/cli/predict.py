@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import dagnorm as dn
+from dagnorm._common.errors import DagnormError
 from dagnorm.cli.output import JsonFlag, check_output, print_json
 from dagnorm.cli.table_options import (
     SavedArgument,
@@ -16,14 +17,13 @@ from dagnorm.cli.table_options import (
     read_rows,
     with_reading_flags,
 )
-from dagnorm.errors import DagnormError
-from dagnorm.tables.options import Options
+from dagnorm.io.tables.options import Options
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from dagnorm.estimators.prediction import Answer
-    from dagnorm.tasks import Task
+    from dagnorm.tabular.estimators.prediction import Answer
+    from dagnorm.tabular.losses import Task
 
 CoverageOption = Annotated[
     float | None,
@@ -66,7 +66,7 @@ def predict(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a prediction for each row of a table, as CSV. Columns are matched by name."""
-    from dagnorm.files.writing import write_csv, write_table
+    from dagnorm.io.writing import write_csv, write_table
 
     check_output(output, "table")
     estimator = dn.load(model)

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import dagnorm as dn
+from dagnorm._common.document import Document, Items, Picture, Table
+from dagnorm._common.errors import DagnormError
 from dagnorm.cli.model_options import (
     OpenFlag,
     OutputOption,
@@ -20,13 +22,11 @@ from dagnorm.cli.model_options import (
     check_range,
 )
 from dagnorm.cli.output import JsonFlag, ReportOption, check_output, deliver
-from dagnorm.document import Document, Items, Picture, Table
-from dagnorm.errors import DagnormError
-from dagnorm.files.disk import check_writable
+from dagnorm.io.disk import check_writable
 
 if TYPE_CHECKING:
     from dagnorm.cli.models import Loaded
-    from dagnorm.measure.pruning import Pruning
+    from dagnorm.pruning.masking import Pruning
 
 
 class _Allocation(StrEnum):
@@ -93,10 +93,10 @@ def prune(
 ) -> None:
     """Remove the weights that matter least, and bound the output's change."""
     from dagnorm.cli.models import Request
-    from dagnorm.files.checkpoint import write_checkpoint
-    from dagnorm.files.model_file import is_model_file
     from dagnorm.frontends.torch.weights import folded_masks
-    from dagnorm.measure.pruning import check_request
+    from dagnorm.io.checkpoint import write_checkpoint
+    from dagnorm.io.model_file import is_model_file
+    from dagnorm.pruning.masking import check_request
 
     if shrink:
         if exclude or any(it is not None for it in (tolerance, rounds, allocation, select_output)):
@@ -156,8 +156,8 @@ def _shrink(
     name: str, loaded: Loaded, amount: float, x_range: tuple[float, float] | None, output: Path
 ) -> tuple[Document, Any]:
     """Write the narrower model, and describe it."""
-    from dagnorm.files.program import write_program
-    from dagnorm.measure.shrinking import Shrinking
+    from dagnorm.io.program import write_program
+    from dagnorm.pruning.shrinking import Shrinking
 
     if not isinstance(loaded.network, dn.Network) or (model := loaded.network.model) is None:
         raise DagnormError("--shrink needs a PyTorch model. Name it: file.py:factory or timm:NAME.")

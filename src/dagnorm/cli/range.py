@@ -13,6 +13,8 @@ import numpy as np
 import typer
 
 import dagnorm as dn
+from dagnorm._common.document import Document, Table
+from dagnorm._common.errors import DagnormError
 from dagnorm.bounds.rounding import text_above, text_below
 from dagnorm.cli.model_options import (
     OutputOption,
@@ -22,12 +24,10 @@ from dagnorm.cli.model_options import (
     WeightsOption,
 )
 from dagnorm.cli.output import JsonFlag, deliver
-from dagnorm.document import Document, Table
-from dagnorm.errors import DagnormError
-from dagnorm.files.disk import expanded
+from dagnorm.io.disk import expanded
 
 if TYPE_CHECKING:
-    from dagnorm.boxes.search import OutputRange
+    from dagnorm.verification.search import OutputRange
 
 _DIGITS, _SHOWN = 6, 20
 _MOST_LISTED = 10**5  # numbers, in the inputs that JSON lists
@@ -63,7 +63,7 @@ def output_range(
     as_json: JsonFlag = False,
 ) -> None:
     """Prove how low and how high a model's outputs can go over a box of inputs."""
-    from dagnorm.files.model_file import is_model_file
+    from dagnorm.io.model_file import is_model_file
 
     if os.path.isfile(path := expanded(model)) and is_model_file(path):
         if any([x_range, low, high, input_shape, weights, random_weights, select_output]):

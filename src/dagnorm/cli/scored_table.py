@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from dagnorm.arrays import Floats
+from dagnorm._common.arrays import Floats
+from dagnorm._common.errors import DagnormError, notify
+from dagnorm._common.wording import listed, shown
 from dagnorm.certificates import Certificate, collect_predictions, conclude
 from dagnorm.certificates.batches import comparable
 from dagnorm.certificates.copies import find_copies
 from dagnorm.certificates.setting import NO_RANGE
 from dagnorm.cli.table_options import label_field
-from dagnorm.errors import DagnormError, notify
-from dagnorm.estimators.inputs import read_groups
-from dagnorm.tables.grid import Grid
-from dagnorm.tables.options import Options
-from dagnorm.tables.reading import open_table, read_predictions
-from dagnorm.wording import listed, shown
+from dagnorm.io.tables.grid import Grid
+from dagnorm.io.tables.options import Options
+from dagnorm.io.tables.reading import open_table, read_predictions
+from dagnorm.tabular.estimators.inputs import read_groups
 
 _MOST_NUMBERED_CLASSES = 20
 

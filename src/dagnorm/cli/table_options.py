@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dagnorm.errors import DagnormError
-from dagnorm.tables.options import Options
-from dagnorm.tables.schema import Field, Kind
-from dagnorm.wording import argument
+from dagnorm._common.errors import DagnormError
+from dagnorm._common.wording import argument
+from dagnorm.io.tables.options import Options
+from dagnorm.io.tables.schema import Field, Kind
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from dagnorm.estimators.base import PathNormEstimator
-    from dagnorm.tables.grid import Grid
+    from dagnorm.io.tables.grid import Grid
+    from dagnorm.tabular.estimators.base import PathNormEstimator
 
 TableArgument = Annotated[
     Path,
@@ -100,7 +100,7 @@ def read_rows(
     estimator: PathNormEstimator, table: Path, reading: Options, target: str | None = None
 ) -> tuple[pd.DataFrame, Grid]:
     """Read a model's columns, and any labels, by its schema. The grid has the other columns."""
-    from dagnorm.tables.reading import open_table, read_new_rows
+    from dagnorm.io.tables.reading import open_table, read_new_rows
 
     if not hasattr(estimator, "feature_names_in_"):
         raise DagnormError(

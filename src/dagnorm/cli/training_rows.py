@@ -8,16 +8,16 @@ from pathlib import Path
 
 import pandas as pd
 
+from dagnorm._common.errors import DagnormError, notify
+from dagnorm._common.wording import shown
 from dagnorm.cli.table_options import label_field
-from dagnorm.errors import DagnormError, notify
-from dagnorm.features.encoding import MOST_FEATURES
-from dagnorm.tables.columns import read_column
-from dagnorm.tables.grid import MAX_COLUMNS, Grid
-from dagnorm.tables.identifiers import text_fault
-from dagnorm.tables.options import Options
-from dagnorm.tables.reading import Expected, open_table, read_training_rows
-from dagnorm.tables.schema import Field
-from dagnorm.wording import shown
+from dagnorm.io.tables.columns import read_column
+from dagnorm.io.tables.grid import MAX_COLUMNS, Grid
+from dagnorm.io.tables.identifiers import text_fault
+from dagnorm.io.tables.options import Options
+from dagnorm.io.tables.reading import Expected, open_table, read_training_rows
+from dagnorm.io.tables.schema import Field
+from dagnorm.tabular.features.encoding import MOST_FEATURES
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from dagnorm.errors import DagnormError, import_extra
+from dagnorm._common.errors import DagnormError, import_extra
 from dagnorm.graph.edges import KINDS, EdgeTable, NodeName, named
 
 _CHUNK = 2**16

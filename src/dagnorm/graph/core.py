@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dagnorm.arrays import Floats
-from dagnorm.errors import DagnormError, needing_torch
-from dagnorm.files.disk import PathLike
+from dagnorm._common.arrays import Floats
+from dagnorm._common.errors import DagnormError, needing_torch
 from dagnorm.graph import convert, evaluate
 from dagnorm.graph.csr import Csr, SortedEdges
 from dagnorm.graph.edges import RELU, EdgeCounts, EdgeTable, NodeName, Positions, named, numbered
 from dagnorm.graph.paths import GraphPath, all_paths
+from dagnorm.io.disk import PathLike
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -117,7 +117,7 @@ class Graph:
         cls, path: PathLike, *, decimal: str | None = None, encoding: str | None = None
     ) -> Graph:
         """Read an edge list. The options are for a file that does not show them itself."""
-        from dagnorm.edge_list import read_edge_list
+        from dagnorm.graph.edge_list import read_edge_list
 
         return cls(read_edge_list(path, decimal=decimal, encoding=encoding))
 
@@ -127,7 +127,7 @@ class Graph:
 
     def to_csv(self, path: PathLike) -> None:
         """Write an edge list, with the inputs, outputs and constant in leading ``#`` lines."""
-        from dagnorm.edge_list import write_edge_list
+        from dagnorm.graph.edge_list import write_edge_list
 
         write_edge_list(self._edges, path)
 

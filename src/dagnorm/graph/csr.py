@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dagnorm.arrays import Floats
-from dagnorm.errors import DagnormError
-from dagnorm.graph.compiled import Kernel
+from dagnorm._common.arrays import Floats
+from dagnorm._common.compiled import Kernel
+from dagnorm._common.errors import DagnormError
 from dagnorm.graph.edges import EdgeTable, Positions, real_array
 
 # Unsigned, so that Numba emits no test for a negative index.

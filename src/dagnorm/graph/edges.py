@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dagnorm.arrays import on_host
-from dagnorm.errors import DagnormError, notify, suggestion
+from dagnorm._common.arrays import on_host
+from dagnorm._common.errors import DagnormError, notify, suggestion
 
 KINDS = ("param", "fixed", "relu")
 PARAM, FIXED, RELU = range(3)

@@ -10,9 +10,9 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dagnorm.arrays import Floats
-from dagnorm.errors import DagnormError
-from dagnorm.graph.compiled import Kernel, on_threads
+from dagnorm._common.arrays import Floats
+from dagnorm._common.compiled import Kernel, on_threads
+from dagnorm._common.errors import DagnormError
 from dagnorm.graph.csr import CsrIndices, SortedEdges
 from dagnorm.graph.edges import RELU, Positions, real_array
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dagnorm.errors import DagnormError
+from dagnorm._common.errors import DagnormError
 
 
 def first_order(backward: Callable[[Any, Tensor], Any]) -> Callable[[Any, Tensor], Any]:

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dagnorm.errors import DagnormError
+from dagnorm._common.errors import DagnormError
+from dagnorm._common.magnitude import Magnitudes
 from dagnorm.graph import evaluate, symbol
 from dagnorm.graph.csr import SortedEdges
 from dagnorm.graph.edges import real_array
 from dagnorm.graph.first_order import first_order
-from dagnorm.magnitude import Magnitudes
 
 G = TypeVar("G")
 

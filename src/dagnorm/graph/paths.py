@@ -8,13 +8,13 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-from dagnorm.arrays import Floats
-from dagnorm.errors import DagnormError
-from dagnorm.graph.compiled import Kernel
+from dagnorm._common.arrays import Floats
+from dagnorm._common.compiled import Kernel
+from dagnorm._common.errors import DagnormError
+from dagnorm._common.magnitude import Magnitude
 from dagnorm.graph.csr import CsrIndices, SortedEdges
 from dagnorm.graph.edges import RELU, EdgeTable, NodeName
 from dagnorm.graph.symbol import factors, masses, start_masses
-from dagnorm.magnitude import Magnitude
 
 Slots = NDArray[np.int64]
 

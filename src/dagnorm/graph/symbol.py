@@ -10,12 +10,12 @@ from numbers import Real
 import numpy as np
 from numpy.typing import NDArray
 
-from dagnorm.arrays import Floats
-from dagnorm.errors import DagnormError
-from dagnorm.graph.compiled import Kernel
+from dagnorm._common.arrays import Floats
+from dagnorm._common.compiled import Kernel
+from dagnorm._common.errors import DagnormError
+from dagnorm._common.magnitude import Magnitudes
 from dagnorm.graph.csr import Csr, CsrIndices, SortedEdges
 from dagnorm.graph.edges import RELU, EdgeTable, Positions
-from dagnorm.magnitude import Magnitudes
 
 MIN_Q = 1e-6  # the q-th root multiplies the sweep's rounding error by 1/q
 MAX_Q = 1e6  # keeps the exponent of the longest possible path within 64 bits

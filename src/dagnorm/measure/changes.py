@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dagnorm.arrays import Floats, on_host
-from dagnorm.boxes.from_graph import grouped
+from dagnorm._common.arrays import Floats, on_host
+from dagnorm._common.magnitude import Magnitude, Magnitudes, joined
 from dagnorm.graph import RELU, Graph, symbol
-from dagnorm.magnitude import Magnitude, Magnitudes, joined
 from dagnorm.measure.subject import Measurable
 from dagnorm.network import Network, singular
 from dagnorm.network.core import current_dag
+from dagnorm.network.flat.from_graph import grouped
 from dagnorm.network.ops import Affine, Linear, Node, Reshape
 from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule

@@ -3,8 +3,8 @@
 import math
 from typing import Any, Literal
 
-from dagnorm.errors import DagnormError, import_extra
-from dagnorm.magnitude import Magnitude, upper_bound
+from dagnorm._common.errors import DagnormError, import_extra
+from dagnorm._common.magnitude import Magnitude, upper_bound
 from dagnorm.measure.norms import swept
 from dagnorm.measure.results import Per
 from dagnorm.measure.subject import Measurable, NeuronLevel, Subject, measurable
@@ -53,9 +53,9 @@ def is_euclidean(norm: Norm) -> bool:
 
 def _by_ellipsoids(network: Measurable, euclidean: bool) -> float:
     """Bound the logits' slope, or return infinity if the layers are too large."""
-    from dagnorm.boxes.ellipsoids import WIDEST, ellipsoid_bound
-    from dagnorm.boxes.from_dag import dag_program
-    from dagnorm.boxes.from_graph import graph_program
+    from dagnorm.measure.ellipsoids import WIDEST, ellipsoid_bound
+    from dagnorm.network.flat.from_dag import dag_program
+    from dagnorm.network.flat.from_graph import graph_program
 
     if isinstance(network, NeuronLevel):
         if len(network.network.nodes) <= _MOST_NODES:

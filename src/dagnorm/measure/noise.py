@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dagnorm.arrays import Floats
+from dagnorm._common.arrays import Floats
 from dagnorm.frontends.torch.signature import Signature
 from dagnorm.measure.results import Ends
 from dagnorm.network.batch_norms import shift_of

@@ -3,12 +3,12 @@
 from numbers import Integral
 from typing import Any
 
-from dagnorm.errors import DagnormError, import_extra
+from dagnorm._common.errors import DagnormError, import_extra
+from dagnorm._common.ranges import Range
 from dagnorm.measure.results import HeavyPath, LayerMass, Per, Summary
 from dagnorm.measure.subject import Subject, measurable
 from dagnorm.network.collector import collector_paused
 from dagnorm.network.rule import Rule
-from dagnorm.ranges import Range
 
 MAX_PATHS = 10_000
 

@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from dagnorm.arrays import Floats
+from dagnorm._common.arrays import Floats
+from dagnorm._common.magnitude import Magnitude
 from dagnorm.graph import EdgeCounts
-from dagnorm.magnitude import Magnitude
 
 if TYPE_CHECKING:
     from dagnorm.network.dag import Opening

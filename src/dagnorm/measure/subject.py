@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from dagnorm.errors import DagnormError, import_extra
+from dagnorm._common.errors import DagnormError, import_extra
+from dagnorm._common.magnitude import Magnitude, Magnitudes, upper_bound
+from dagnorm._common.ranges import Range, read_range
 from dagnorm.graph import RELU, Graph, symbol
 from dagnorm.graph.paths import heaviest_paths
-from dagnorm.magnitude import Magnitude, Magnitudes, upper_bound
 from dagnorm.measure.results import LayerMass, Per, Summary
 from dagnorm.network.rule import NO_SHARES, Rule, refuse_half_precision
-from dagnorm.ranges import Range, read_range
 
 if TYPE_CHECKING:
     from torch import nn

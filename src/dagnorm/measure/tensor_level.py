@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dagnorm.errors import DagnormError
+from dagnorm._common.errors import DagnormError
+from dagnorm._common.magnitude import Magnitude, upper_bound
+from dagnorm._common.ranges import Range, read_range
 from dagnorm.frontends.torch.capturing import capture, fresh_dag, signature_of
 from dagnorm.graph import Graph
 from dagnorm.graph.module import GraphModule
-from dagnorm.magnitude import Magnitude, upper_bound
 from dagnorm.measure import noise
 from dagnorm.measure.results import Ends, LayerMass, Per, Summary
 from dagnorm.network import Network, attribution, final, paths
@@ -23,7 +24,6 @@ from dagnorm.network.ops import Input, Node
 from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule, refuse_half_precision
 from dagnorm.network.scaled_sum import ScaledSum
-from dagnorm.ranges import Range, read_range
 
 _MOST_VALUES = 2**27  # in a network whose live neurons are counted
 

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dagnorm.errors import DagnormError
-from dagnorm.magnitude import Magnitude
+from dagnorm._common.errors import DagnormError
+from dagnorm._common.magnitude import Magnitude
 from dagnorm.network.constants import Constant, ancestry, evaluate
 from dagnorm.network.dag import Dag
 from dagnorm.network.query import MassQuery

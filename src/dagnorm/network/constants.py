@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 import torch
 from torch import Tensor
 
-from dagnorm.errors import DagnormError
+from dagnorm._common.errors import DagnormError
 from dagnorm.network.position_classes import Shape
 
 serials = itertools.count()

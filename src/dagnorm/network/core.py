@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from dagnorm.errors import DagnormError
+from dagnorm._common.errors import DagnormError
 from dagnorm.network import final
 from dagnorm.network.constants import evaluate
 from dagnorm.network.dag import Dag, IntegerInput, Opening, as_real, refuse_opened, row_shape

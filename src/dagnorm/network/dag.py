@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from dagnorm.errors import UnsupportedModelError
+from dagnorm._common.errors import UnsupportedModelError
 from dagnorm.network.batch_norms import evaluate_together
 from dagnorm.network.constants import Values, ancestry
 from dagnorm.network.devices import float64_device

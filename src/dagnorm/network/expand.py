@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
-from dagnorm.errors import DagnormError, UnsupportedModelError
+from dagnorm._common.errors import DagnormError, UnsupportedModelError
 from dagnorm.network.constants import Constant, not_finite
 from dagnorm.network.dag import Dag
 from dagnorm.network.devices import in_float64

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from dagnorm.errors import UnsupportedModelError
+from dagnorm._common.errors import UnsupportedModelError
 from dagnorm.network.constants import ancestry
 from dagnorm.network.dag import Dag
 from dagnorm.network.ops import Affine, Concatenate, Node, Permute, Reshape, Softmax, Stencil

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dagnorm.magnitude import Magnitude
+from dagnorm._common.magnitude import Magnitude
 from dagnorm.network import scaled_sum
 from dagnorm.network.devices import in_float64
 from dagnorm.network.ops import Input, Node

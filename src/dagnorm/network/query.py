@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dagnorm.magnitude import Magnitude, Magnitudes
+from dagnorm._common.magnitude import Magnitude, Magnitudes
 from dagnorm.network import scaled_sum
 from dagnorm.network.constants import Constant, Values, not_finite, without_autocast
 from dagnorm.network.dag import Dag, row_shape

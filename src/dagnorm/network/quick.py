@@ -11,8 +11,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from dagnorm.arrays import Floats
-from dagnorm.magnitude import Magnitude
+from dagnorm._common.arrays import Floats
+from dagnorm._common.magnitude import Magnitude
 from dagnorm.network.contract import Contract
 from dagnorm.network.maps import Scale
 from dagnorm.network.readers import extremes

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dagnorm.errors import DagnormError, UnsupportedModelError
+from dagnorm._common.errors import DagnormError, UnsupportedModelError
 from dagnorm.graph.symbol import check_base_and_q
 
 NO_SHARES = "The norm is 0, so no weight has a share of it. Check that the weights were loaded."

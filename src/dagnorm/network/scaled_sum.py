@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dagnorm.errors import DagnormError
-from dagnorm.magnitude import Magnitude, Magnitudes
+from dagnorm._common.errors import DagnormError
+from dagnorm._common.magnitude import Magnitude, Magnitudes
 from dagnorm.network.readers import extremes
 
 REACH = 300

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dagnorm.magnitude import Magnitude
+from dagnorm._common.magnitude import Magnitude
 from dagnorm.network.scaled_sum import ldexp
 
 _EPSILON = 2.0**-52

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dagnorm.magnitude import Magnitude
+from dagnorm._common.magnitude import Magnitude
 from dagnorm.network import singular
 from dagnorm.network.devices import in_float64
 from dagnorm.network.ops import Affine, Concatenate, Convolution, Linear, Node

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dagnorm.magnitude import Magnitude
+from dagnorm._common.magnitude import Magnitude
 from dagnorm.network import scaled_sum
 from dagnorm.network.contract import Contract
 from dagnorm.network.maps import Scale

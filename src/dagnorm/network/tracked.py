@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dagnorm.arrays import Floats
+from dagnorm._common.arrays import Floats
 from dagnorm.network.position_classes import Shape
 from dagnorm.network.readers import channels_last
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dagnorm.errors import DagnormError
+from dagnorm._common.errors import DagnormError
+from dagnorm._common.magnitude import Magnitude
 from dagnorm.frontends import capture
 from dagnorm.graph import symbol
 from dagnorm.graph.first_order import first_order
 from dagnorm.graph.module import GraphModule
-from dagnorm.magnitude import Magnitude
 from dagnorm.network import Network, attribution
 from dagnorm.network.batch_norms import evaluate_together, scale_of
 from dagnorm.network.constants import ancestry

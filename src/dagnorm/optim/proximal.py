@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from dagnorm.errors import DagnormError
-from dagnorm.magnitude import Magnitude
+from dagnorm._common.errors import DagnormError
+from dagnorm._common.magnitude import Magnitude
 from dagnorm.optim.penalty import PathPenalty, batch_normalised, input_mass
 
 # Adam's other options, which a group may carry, with the values that switch them off.

@@ -8,8 +8,8 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from dagnorm.arrays import Floats
-from dagnorm.estimators.evaluation import Evaluation
+from dagnorm._common.arrays import Floats
+from dagnorm._common.wording import plain
 from dagnorm.report.canvas import (
     BLUE,
     INK,
@@ -23,8 +23,8 @@ from dagnorm.report.canvas import (
     plain_ticks,
     styled,
 )
-from dagnorm.tasks import ManyClasses, Quantile, TwoClasses
-from dagnorm.wording import plain
+from dagnorm.tabular.estimators.evaluation import Evaluation
+from dagnorm.tabular.losses import ManyClasses, Quantile, TwoClasses
 
 _MOST_CLASSES = 10
 _HEIGHT = 3.4

@@ -13,9 +13,9 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from dagnorm.arrays import Floats
-from dagnorm.document import one_line
-from dagnorm.wording import plain
+from dagnorm._common.arrays import Floats
+from dagnorm._common.document import one_line
+from dagnorm._common.wording import plain
 
 WIDTH = 7.0  # inches
 NARROW = 3.8  # two side by side on a page, and one at full size on a phone

@@ -6,12 +6,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from dagnorm._common.errors import DagnormError
+from dagnorm._common.wording import plain
 from dagnorm.bounds.rounding import text_above
 from dagnorm.certificates import Bound, Certificate
 from dagnorm.certificates.display import bound_label
 from dagnorm.certificates.projection import baseline_at, value_at
 from dagnorm.certificates.records import LARGEST_LOSS
-from dagnorm.errors import DagnormError
 from dagnorm.report.canvas import (
     BLUE,
     FAINT,
@@ -25,7 +26,6 @@ from dagnorm.report.canvas import (
     log_ticks,
     styled,
 )
-from dagnorm.wording import plain
 
 _COLOURS = {
     "a_posteriori": ORANGE,

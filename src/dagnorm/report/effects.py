@@ -13,9 +13,12 @@ from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
-from dagnorm.arrays import Floats
-from dagnorm.document import counted
-from dagnorm.errors import DagnormError, holding_notices, suggestion
+from dagnorm._common.arrays import Floats
+from dagnorm._common.document import counted
+from dagnorm._common.errors import DagnormError, holding_notices, suggestion
+from dagnorm._common.wording import percent, plain
+from dagnorm.io.tables.categories import spelled, spelling
+from dagnorm.io.tables.dates import in_days
 from dagnorm.report.canvas import (
     BLUE,
     GREEN,
@@ -32,9 +35,6 @@ from dagnorm.report.canvas import (
     styled,
 )
 from dagnorm.report.fits import fitted
-from dagnorm.tables.categories import spelled, spelling
-from dagnorm.tables.dates import in_days
-from dagnorm.wording import percent, plain
 
 _MOST_ROWS, _MOST_LEVELS, _MOST_PANELS, _MOST_BARS = 2000, 10, 6, 10
 _CLASS_COLOURS = (BLUE, ORANGE, GREEN, PURPLE)

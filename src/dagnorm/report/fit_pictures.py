@@ -4,12 +4,12 @@ from functools import cache, partial
 
 from matplotlib.figure import Figure
 
-from dagnorm.document import Picture
-from dagnorm.estimators.evaluation import Evaluation
+from dagnorm._common.document import Picture
 from dagnorm.report import accuracy
 from dagnorm.report.curves import bounds
 from dagnorm.report.effects import Effects
 from dagnorm.report.fits import lambda_path
+from dagnorm.tabular.estimators.evaluation import Evaluation
 
 _MOST_EFFECTS, _LEAST_EFFECT = 6, 0.01
 _DECILES = (

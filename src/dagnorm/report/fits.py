@@ -7,8 +7,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from dagnorm.document import counted
-from dagnorm.errors import DagnormError
+from dagnorm._common.document import counted
+from dagnorm._common.errors import DagnormError
+from dagnorm._common.wording import percent, plain
 from dagnorm.report.canvas import (
     BLUE,
     MUTED,
@@ -18,7 +19,6 @@ from dagnorm.report.canvas import (
     name_text,
     styled,
 )
-from dagnorm.wording import percent, plain
 
 _MOST_BARS = 20
 _ERRORS = {

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from dagnorm.errors import DagnormError
+from dagnorm._common.errors import DagnormError
 from dagnorm.measure import norms
 from dagnorm.measure.results import LayerMass
 from dagnorm.measure.subject import Subject

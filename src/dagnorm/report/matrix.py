@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
-from dagnorm.document import counted
-from dagnorm.errors import DagnormError
+from dagnorm._common.document import counted
+from dagnorm._common.errors import DagnormError
 from dagnorm.graph import FIXED, PARAM, RELU, Graph
 from dagnorm.measure.subject import Subject, as_network
 from dagnorm.report.canvas import FAINT, KIND_COLOURS, MUTED, canvas, name_text, stages, styled

@@ -12,8 +12,8 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from dagnorm.arrays import Floats
-from dagnorm.document import counted
+from dagnorm._common.arrays import Floats
+from dagnorm._common.document import counted
 from dagnorm.graph import FIXED, PARAM, RELU, Graph
 from dagnorm.graph.symbol import edge_masses, masses
 from dagnorm.measure.subject import Subject

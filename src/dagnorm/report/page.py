@@ -9,9 +9,9 @@ from typing import Any
 import matplotlib as mpl
 
 from dagnorm import __version__
-from dagnorm.document import Document, Picture, as_html, escaped, paragraphs
-from dagnorm.errors import DagnormError
-from dagnorm.files.disk import PathLike, replacing
+from dagnorm._common.document import Document, Picture, as_html, escaped, paragraphs
+from dagnorm._common.errors import DagnormError
+from dagnorm.io.disk import PathLike, replacing
 from dagnorm.report.canvas import NARROW
 
 _PAGE = """<!DOCTYPE html>

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dagnorm.errors import DagnormError
+from dagnorm._common.errors import DagnormError
 from dagnorm.graph import Graph
 from dagnorm.graph.paths import steps_to_end
 from dagnorm.measure.subject import Subject, as_network

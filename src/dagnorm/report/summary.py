@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from dagnorm._common.document import Block, Document, Folded, Items, Paragraph, Table, counted
+from dagnorm._common.errors import DagnormError
+from dagnorm._common.wording import argument, percent, plain, shown
 from dagnorm.bounds.rounding import text_above
 from dagnorm.certificates.display import describe
-from dagnorm.document import Block, Document, Folded, Items, Paragraph, Table, counted
-from dagnorm.errors import DagnormError
-from dagnorm.estimators.base import PathNormEstimator
-from dagnorm.estimators.evaluation import Evaluation
-from dagnorm.estimators.scope import is_time
-from dagnorm.files.disk import PathLike
-from dagnorm.tasks import TwoClasses
-from dagnorm.trainer.monotone import read_constraints
-from dagnorm.wording import argument, percent, plain, shown
+from dagnorm.io.disk import PathLike
+from dagnorm.tabular.estimators.base import PathNormEstimator
+from dagnorm.tabular.estimators.evaluation import Evaluation
+from dagnorm.tabular.estimators.scope import is_time
+from dagnorm.tabular.losses import TwoClasses
+from dagnorm.tabular.training.monotone import read_constraints
 
 _MOST_COLUMNS = 8
 _MINORITY, _FEWEST_ROWS_FOR_TENTHS = 0.25, 100

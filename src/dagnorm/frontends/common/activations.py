@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from dagnorm.errors import DagnormError, UnsupportedModelError, first_line
+from dagnorm._common.errors import DagnormError, UnsupportedModelError, first_line
 from dagnorm.frontends.common import refusal
 from dagnorm.network.constants import Constant
 from dagnorm.network.devices import in_float64

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, cast
 import numpy as np
 import torch
 
-from dagnorm.errors import DagnormError, notify
+from dagnorm._common.errors import DagnormError, notify
 from dagnorm.frontends.common import moves, refusal
 from dagnorm.frontends.common.rerun import Rerun, computable
 from dagnorm.frontends.common.spelled import is_step

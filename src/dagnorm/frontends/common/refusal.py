@@ -3,9 +3,9 @@
 import textwrap
 from collections.abc import Sequence
 
-from dagnorm.errors import UnsupportedModelError
+from dagnorm._common.errors import UnsupportedModelError
+from dagnorm._common.wording import argument
 from dagnorm.network.ops import Node, Refused
-from dagnorm.wording import argument
 
 PRODUCT = "a product of two input-dependent values, as in gating or attention, has no path norm"
 ATTENTION = "attention multiplies values that both depend on the input, which has no path norm"

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from dagnorm.errors import UnsupportedModelError
+from dagnorm._common.errors import UnsupportedModelError
 from dagnorm.network.dag import Dag, as_real
 from dagnorm.network.ops import Concatenate, Maximum, Node, Softmax, Stencil
 

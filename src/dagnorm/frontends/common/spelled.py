@@ -18,7 +18,7 @@ from numpy.polynomial import Polynomial
 from torch import Tensor
 from torch.nn import functional
 
-from dagnorm.errors import UnsupportedModelError
+from dagnorm._common.errors import UnsupportedModelError
 from dagnorm.frontends.common import arithmetic, moves, refusal
 from dagnorm.frontends.common.activations import activation, is_activation
 from dagnorm.frontends.common.arithmetic import Operand, add

@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dagnorm.errors import UnsupportedModelError
+from dagnorm._common.errors import UnsupportedModelError
 from dagnorm.frontends.common.moves import fixed_number, rearranged, stencil
-from dagnorm.network.constants import Constant, Values, ancestry
-from dagnorm.network.ops import Affine, Convolution, Maximum, Node, Reshape
+from dagnorm.network.constants import Constant, ancestry
+from dagnorm.network.ops import Affine, Convolution, InfiniteFill, Maximum, Node
 from dagnorm.network.ops.linear import swap_channels
 from dagnorm.network.position_classes import Shape
 from dagnorm.network.windows import Windows, sliding, spreading
@@ -141,24 +140,6 @@ def resample(node: Node, axis: int, width: int, run: Callable[[Tensor], Tensor])
     weights, moments = run(torch.cat([combs, combs * positions])).double().T.split(width, 1)
     taps = torch.where(weights == 0, -1, (moments / weights).round()).long()
     return stencil(node, axis, Windows.of_table(taps.numpy()), weights.numpy())
-
-
-@dataclass(frozen=True, eq=False)
-class InfiniteFill(Reshape):
-    """Entries that are set to −∞ so that a maximum passes them over, as in "same" max pooling.
-
-    A maximum never picks them, so they are no edges, and to the symbol this op is a plain copy.
-    """
-
-    mask: Constant
-    fill: float
-
-    @property
-    def constants(self) -> Sequence[Constant]:
-        return [self.mask]
-
-    def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
-        return inputs[0].masked_fill(values[self.mask].to(inputs[0].device), self.fill)
 
 
 def _without_infinite_fill(maximum: Node, *, smallest: bool) -> Node:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from dagnorm.errors import import_extra
-from dagnorm.files.disk import PathLike
+from dagnorm._common.errors import import_extra
 from dagnorm.frontends.common.opening import Unsupported, wants_opening
+from dagnorm.io.disk import PathLike
 from dagnorm.network import Network
 
 __all__ = ["load_onnx"]

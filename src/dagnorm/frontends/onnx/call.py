@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from dagnorm.errors import UnsupportedModelError
+from dagnorm._common.errors import UnsupportedModelError
 from dagnorm.frontends.common.moves import Value
 from dagnorm.frontends.onnx.file import require
 from dagnorm.frontends.torch.signature import MAX_INPUT_SIZE

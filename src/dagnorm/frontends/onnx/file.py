@@ -16,9 +16,9 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import GraphProto, NodeProto, TensorProto
 from torch import Tensor
 
-from dagnorm.errors import DagnormError, UnsupportedModelError, first_line
-from dagnorm.files.disk import PathLike, existing_file
-from dagnorm.wording import argument
+from dagnorm._common.errors import DagnormError, UnsupportedModelError, first_line
+from dagnorm._common.wording import argument
+from dagnorm.io.disk import PathLike, existing_file
 
 MAX_BYTES = 2**31 - 1  # the most that protobuf parses
 MAX_EXTERNAL_BYTES = 2**34

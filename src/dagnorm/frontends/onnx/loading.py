@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from onnx import ValueInfoProto
 
-from dagnorm.errors import DagnormError, UnsupportedModelError, notify, suggestion
-from dagnorm.files.disk import PathLike
+from dagnorm._common.errors import DagnormError, UnsupportedModelError, notify, suggestion
+from dagnorm._common.wording import argument
 from dagnorm.frontends.common import moves
 from dagnorm.frontends.common.opening import measured_part, opened_or_refused
 from dagnorm.frontends.common.rows import affordable_batch
@@ -17,11 +17,11 @@ from dagnorm.frontends.onnx.file import DTYPES, File, holds_floats
 from dagnorm.frontends.onnx.reader import Initializers, Reader
 from dagnorm.frontends.onnx.rows import OneRowReader, check_batch, may_mix_rows
 from dagnorm.frontends.torch.signature import Signature
+from dagnorm.io.disk import PathLike
 from dagnorm.network.constants import Constant, not_finite, without_autocast
 from dagnorm.network.dag import Dag, IntegerInput, coarsest
 from dagnorm.network.ops import Input, Node, Origin, Refused
 from dagnorm.network.position_classes import Shape
-from dagnorm.wording import argument
 
 MAX_ROWS = 2**16
 

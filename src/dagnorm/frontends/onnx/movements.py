@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dagnorm.errors import UnsupportedModelError
+from dagnorm._common.errors import UnsupportedModelError
 from dagnorm.frontends.common import arithmetic, moves, refusal
 from dagnorm.frontends.common.moves import Value, rearranged
 from dagnorm.frontends.onnx.call import (

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from dagnorm.errors import UnsupportedModelError
+from dagnorm._common.errors import UnsupportedModelError
 from dagnorm.frontends.common import arithmetic, moves, refusal, spelled
 from dagnorm.frontends.common.activations import activation
 from dagnorm.frontends.common.arithmetic import add, multiply

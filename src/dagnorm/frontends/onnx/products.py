@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dagnorm.errors import UnsupportedModelError
+from dagnorm._common.errors import UnsupportedModelError
 from dagnorm.frontends.common import arithmetic, moves, refusal, spelled, windows as sliding
 from dagnorm.frontends.common.arithmetic import add, multiply
 from dagnorm.frontends.common.moves import Value

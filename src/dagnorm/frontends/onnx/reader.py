@@ -13,7 +13,7 @@ import torch
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 from torch import Tensor
 
-from dagnorm.errors import UnsupportedModelError, first_line
+from dagnorm._common.errors import UnsupportedModelError, first_line
 from dagnorm.frontends.common import activations, moves, refusal
 from dagnorm.frontends.common.moves import Value
 from dagnorm.frontends.common.rerun import Rerun

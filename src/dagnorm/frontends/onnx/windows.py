@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dagnorm.errors import UnsupportedModelError
+from dagnorm._common.errors import UnsupportedModelError
 from dagnorm.frontends.common import moves, refusal, windows
 from dagnorm.frontends.common.activations import activation
 from dagnorm.frontends.common.arithmetic import add

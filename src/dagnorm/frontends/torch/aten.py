@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dagnorm.errors import UnsupportedModelError
+from dagnorm._common.errors import UnsupportedModelError
 from dagnorm.frontends.common import arithmetic, moves, refusal, spelled, windows
 from dagnorm.frontends.common.activations import activation
 from dagnorm.frontends.common.arithmetic import add, matmul

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from dagnorm.errors import DagnormError
+from dagnorm._common.errors import DagnormError
 from dagnorm.frontends.common import refusal, rows
 from dagnorm.frontends.torch import shape_only
 from dagnorm.frontends.torch.operators import Operator, tensors_in

@@ -6,7 +6,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from dagnorm.errors import DagnormError, UnsupportedModelError
+from dagnorm._common.errors import DagnormError, UnsupportedModelError
+from dagnorm._common.wording import argument
 from dagnorm.frontends.common import opening, refusal
 from dagnorm.frontends.torch import check
 from dagnorm.frontends.torch.signature import Signature
@@ -18,7 +19,6 @@ from dagnorm.network import Network
 from dagnorm.network.collector import collector_paused
 from dagnorm.network.constants import ancestry, evaluate, without_autocast
 from dagnorm.network.dag import Dag
-from dagnorm.wording import argument
 
 
 def capture(

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dagnorm.errors import UnsupportedModelError, notify
+from dagnorm._common.errors import UnsupportedModelError, notify
 from dagnorm.frontends.common.windows import per_axis
 from dagnorm.frontends.torch import shape_only
 from dagnorm.frontends.torch.batch_sizes import CallRecorder, check_batch_sizes

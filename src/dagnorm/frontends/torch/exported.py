@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dagnorm.errors import DagnormError, UnsupportedModelError, first_line
-from dagnorm.files.disk import PathLike, existing_file
-from dagnorm.files.program import DTYPES, Archive, read_archive, size_of
+from dagnorm._common.errors import DagnormError, UnsupportedModelError, first_line
+from dagnorm.io.disk import PathLike, existing_file
+from dagnorm.io.program import DTYPES, Archive, read_archive, size_of
 
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     **{

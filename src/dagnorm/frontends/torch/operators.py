@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dagnorm.errors import DagnormError
+from dagnorm._common.errors import DagnormError
 from dagnorm.frontends.common.activations import op_name
 
 _NEEDED = (

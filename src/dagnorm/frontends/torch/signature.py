@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dagnorm.errors import DagnormError, UnsupportedModelError, first_line, suggestion
+from dagnorm._common.errors import DagnormError, UnsupportedModelError, first_line, suggestion
+from dagnorm._common.wording import argument
 from dagnorm.frontends.torch import reachable
 from dagnorm.network.position_classes import Shape
-from dagnorm.wording import argument
 
 MAX_INPUT_SIZE = 2**28
 _REMEDY = "Make it return tensors, on their own or in a tuple, dict or dataclass"

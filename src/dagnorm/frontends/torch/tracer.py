@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dagnorm.errors import DagnormError, UnsupportedModelError
+from dagnorm._common.errors import DagnormError, UnsupportedModelError
 from dagnorm.frontends.common import activations, moves, opening, refusal
 from dagnorm.frontends.common.moves import Value
 from dagnorm.frontends.common.rerun import Rerun

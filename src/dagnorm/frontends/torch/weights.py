@@ -8,9 +8,9 @@ from functools import reduce
 import torch
 from torch import Tensor, nn
 
-from dagnorm.errors import DagnormError, first_line, notify
-from dagnorm.files.checkpoint import State, check_was_read, is_extra_state, read_checkpoint
-from dagnorm.files.disk import PathLike
+from dagnorm._common.errors import DagnormError, first_line, notify
+from dagnorm.io.checkpoint import State, check_was_read, is_extra_state, read_checkpoint
+from dagnorm.io.disk import PathLike
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _USUAL_KEYS = {

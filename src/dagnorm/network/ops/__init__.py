@@ -5,7 +5,7 @@ from dagnorm.network.ops.base import Edges, Input, Node, Op, Origin
 from dagnorm.network.ops.linear import Convolution, Linear
 from dagnorm.network.ops.nonlinear import Activation, Maximum
 from dagnorm.network.ops.refused import Refused, Softmax
-from dagnorm.network.ops.shape import Concatenate, Permute, Reshape
+from dagnorm.network.ops.shape import Concatenate, InfiniteFill, Permute, Reshape
 from dagnorm.network.ops.stencil import Stencil
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "Concatenate",
     "Convolution",
     "Edges",
+    "InfiniteFill",
     "Input",
     "Linear",
     "Maximum",

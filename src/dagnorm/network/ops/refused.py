@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dagnorm.errors import UnsupportedModelError
+from dagnorm._common.errors import UnsupportedModelError
 from dagnorm.network.constants import Values
 from dagnorm.network.ops.base import Edges, Node, Op
 from dagnorm.network.symbol import Symbol

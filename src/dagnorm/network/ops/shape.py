@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dagnorm.network.constants import Values
+from dagnorm.network.constants import Constant, Values
 from dagnorm.network.ops.base import Edges, Node, Op, coordinates, flat_positions
 from dagnorm.network.position_classes import Axis, PositionClasses, reshaped
 from dagnorm.network.symbol import Symbol
@@ -35,6 +35,24 @@ class Reshape(_Move):
 
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
         yield Edges(0, neurons[:, None], 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class InfiniteFill(Reshape):
+    """Entries that are set to −∞ so that a maximum passes them over, as in "same" max pooling.
+
+    A maximum never picks them, so they are no edges, and to the symbol this op is a plain copy.
+    """
+
+    mask: Constant
+    fill: float
+
+    @property
+    def constants(self) -> Sequence[Constant]:
+        return [self.mask]
+
+    def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
+        return inputs[0].masked_fill(values[self.mask].to(inputs[0].device), self.fill)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,1 @@
+"""What every package shares: errors, magnitudes, wording, progress and the Numba wrapper."""

@@ -1,0 +1,131 @@
+"""Categories and classes: their text, and which known one a new cell means."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from dagnorm._common.errors import notify
+from dagnorm._common.wording import listed, shown
+from dagnorm.io.tables.cells import MISSING, Cells, fold, is_missing
+from dagnorm.io.tables.schema import Field
+
+PADDED = re.compile(r"0\d+")
+"""A code whose leading zero a number would lose."""
+
+_TRUTH = {"true": "1", "false": "0"}
+_NO_CLASS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?"}
+_MOST_COMPARED = 1000
+
+
+def spelling(level: Any) -> str | None:
+    """Name a category by its text. 3 and 3.0 agree, as one missing cell turns ints to floats."""
+    if level is None or pd.isna(level) is True:
+        return None
+    if isinstance(level, float | np.floating) and float(level).is_integer():
+        return str(int(level))
+    return str(level)
+
+
+def spelled(column: pd.Series) -> tuple[NDArray[np.intp], list[str | None]]:
+    """Return each row's position among a column's spellings, and those, which end with None."""
+    codes, levels = pd.factorize(column)
+    return np.where(codes < 0, len(levels), codes), [*map(spelling, levels), None]
+
+
+def read_categories(cells: Cells, expected: Field, *, labels: bool = False) -> pd.Categorical:
+    """Return a column as categories, spelled as the known ones are where it means them."""
+    codes, found = cells.distinct
+    known = [level for level in expected.levels if level is not None]
+    gaps = _unlabelled(cells, known) if labels else _gaps(cells, expected)
+    texts = [None if text in gaps else text for text in found]
+    strict = cells.source == "frame" and not expected.lenient
+    meant: dict[Any, str] = respellings(texts, known, canonical if strict else loosely)
+    retyped = cells.source == "frame" and all(
+        canonical(a) == canonical(b) for a, b in meant.items()
+    )
+    if meant and not retyped:
+        notify(f"In {shown(cells.name)}, {listed([*meant])} read as {listed([*meant.values()])}.")
+    markers = [level for level in known if level in _NO_CLASS or level == "None"]
+    if expected.lenient and not labels and None not in expected.levels and len(markers) == 1:
+        meant[None] = markers[0]  # pandas reads such text as missing, where we kept it
+    numbers, levels = pd.factorize(np.array([meant.get(it, it) for it in texts], object), sort=True)
+    if not known and len(levels) <= _MOST_COMPARED:
+        _note_twins(cells.name, levels)
+    column = pd.Categorical.from_codes(numbers[codes], pd.Index(levels), validate=False)
+    return column.remove_unused_categories() if cells.declared else column
+
+
+def respellings(
+    texts: Iterable[str | None], known: Iterable[str], key: Callable[[str], str]
+) -> dict[str, str]:
+    """Map each text that is not known to the one known text with the same ``key``, if any.
+
+    A code may have lost its leading zeros on the way, but ``01`` and ``001`` are two codes.
+    """
+    levels = set(known)
+    new = [text for text in texts if text and text not in levels] if levels else []
+    alike = _grouped(levels if new else (), key)
+    found = {text: same[0] for text in new if len(same := alike.get(key(text), [])) == 1}
+    return {
+        text: level
+        for text, level in found.items()
+        if not all(map(PADDED.fullmatch, (text, level)))
+    }
+
+
+def canonical(text: str) -> str:
+    """Return one text for a value in any type: ``True``, ``1.0`` and ``b'1'`` all give ``1``."""
+    if whole := re.fullmatch(r"(-?)0*(\d+?)(?:\.0*)?", text):
+        return whole[1] + whole[2]
+    if re.fullmatch(r"-?\d{1,30}\.\d+", text):
+        single = np.float32(text)  # 0.1 as a float32 is 0.10000000149011612 as a float64
+        return str(single if float(single) == float(text) else float(text))
+    return _TRUTH.get(text.lower()) or re.sub(r"^b'(.*)'$| 00:00:00$", r"\1", text)
+
+
+def loosely(text: str) -> str:
+    """Return the `canonical` text, whatever its case, spacing, last full stop or decimal mark."""
+    return canonical(re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", fold(text).rstrip(".") or text))
+
+
+def _gaps(cells: Cells, expected: Field) -> set[str]:
+    """Return the texts that are a missing category. ``NA`` and ``None`` may be real ones."""
+    if not expected.lenient:
+        return {""} - set(expected.levels if cells.source == "frame" else ())
+    unknown = _NO_CLASS if expected.levels else set()
+    blank = {text for text in cells.distinct[1] if not text.strip()}
+    return (blank | unknown) - set(expected.levels)
+
+
+def _unlabelled(cells: Cells, known: list[str]) -> set[str]:
+    """Return the texts that mean that a row has no class.
+
+    Among numbers and truth values, any marker does. Among words in a file ``NA`` and its like do,
+    unless the classes are codes such as ``EU``. A frame has its own way to say missing.
+    """
+    texts = cells.distinct[1]
+    others = [*known, *(it for it, gap in zip(texts, is_missing(texts), strict=True) if not gap)]
+    markers = set(_NO_CLASS if cells.source in ("text", "workbook") else ())
+    if any(re.fullmatch("(?!NO|OK)[A-Z]{2}", text) for text in others):
+        markers.discard("NA")
+    if all(re.fullmatch(r"-?[\d.]+", canonical(text)) for text in others):
+        markers = {text for text in texts if text.lower() in MISSING and text != "None"}
+    return (markers | {text for text in texts if not text.strip()}) - set(known)
+
+
+def _grouped(texts: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for text in texts:
+        groups.setdefault(key(text), []).append(text)
+    return groups
+
+
+def _note_twins(name: str, levels: Iterable[str]) -> None:
+    if twins := next((it for it in _grouped(levels, loosely).values() if len(it) > 1), None):
+        notify(f"In {shown(name)}, {listed(twins)} are different categories. Check the spelling.")

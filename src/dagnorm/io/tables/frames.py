@@ -1,0 +1,281 @@
+"""Data frames, arrays and vectors, which are judged and read by the same code as a file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import date, time, timedelta
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from dagnorm._common.arrays import on_host
+from dagnorm._common.errors import DagnormError, notify, suggestion
+from dagnorm._common.wording import row_name
+from dagnorm.io.tables.categories import spelling
+from dagnorm.io.tables.cells import Cells
+from dagnorm.io.tables.columns import read_column
+from dagnorm.io.tables.identifiers import is_recurring_id, unusable_reason, with_faults
+from dagnorm.io.tables.numbers import check_unit
+from dagnorm.io.tables.options import Options
+from dagnorm.io.tables.schema import Field, Kind, attached
+
+_BY_POSITION = "position in an array"  # names the columns' index, as 0, 1, 2 may be real names
+_NUMBER_TYPES = "boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"
+_NO_OPTIONS = Options()
+
+
+def as_frame(X: Any) -> pd.DataFrame:
+    """Return a table whose columns have distinct names."""
+    X = X.to_pandas() if hasattr(X, "to_pandas") else X
+    if not isinstance(X, pd.DataFrame):
+        X = _from_array(on_host(X)).rename_axis(columns=_BY_POSITION)
+    if 0 in X.shape:
+        raise DagnormError(f"X has shape {X.shape}. Pass at least one row and one column.")
+    names = pd.Index([str(name) for name in X.columns])
+    if names.has_duplicates:
+        raise DagnormError(f"X has two columns named {names[names.duplicated()][0]!r}. Rename one.")
+    return X
+
+
+def has_names(frame: pd.DataFrame) -> bool:
+    return list(frame.columns) != list(range(frame.shape[1]))
+
+
+def matched(
+    frame: pd.DataFrame, names: Sequence[str], *, named: bool, estimator: str = "PathNormRegressor"
+) -> pd.DataFrame:
+    """Return the model's columns: by name if both sides have names, and else by position."""
+    positions = {str(name): position for position, name in enumerate(frame.columns)}
+    missing = [name for name in names if name not in positions]
+    if (
+        not missing
+        and frame.columns.name != _BY_POSITION
+        and (named or len(positions) == len(names))
+    ):
+        return frame.iloc[:, [positions[name] for name in names]]
+    if missing and named and has_names(frame):
+        hint = suggestion(missing[0], positions.keys() - set(names)) or " Add it."
+        raise DagnormError(f"X has no column {missing[0]!r}, which the model was fitted on.{hint}")
+    if frame.shape[1] != len(names):
+        raise DagnormError(
+            f"X has {frame.shape[1]} features, but {estimator} is expecting "
+            f"{len(names)} features as input. Pass the columns that it was fitted on."
+        )
+    return frame
+
+
+def read_frame(
+    frame: pd.DataFrame, declared: Mapping[str, Field] | None = None
+) -> tuple[pd.DataFrame, tuple[Field, ...]]:
+    """Judge the columns of a training table, but for the ``declared`` ones, and read them.
+
+    Return float64, categorical and datetime64 columns, and how each was read. A column that
+    `read_table` has judged keeps that record.
+    """
+    earlier, named = attached(frame), frame.columns.name != _BY_POSITION
+    columns, fields, faults = [], [], {}
+    for label, series in frame.items():
+        name = str(label)
+        expected = (declared or {}).get(name)
+        cells = replace(_cells(name, series, expected), can_overrule=True, chosen_as_text=named)
+        unjudged = name not in earlier and expected is None and cells.declared != "category"
+        numeric = unjudged and cells.values.type == pa.float64()
+        if numeric and is_recurring_id(name, cells.values.to_numpy()):
+            notify(f"{name!r} is read as categories, as an ID. Rename it if it is an amount.")
+            expected = Field(name, "category")
+            cells = _cells(name, series, expected)
+        values, field = read_column(cells, expected)
+        columns.append(values)
+        fields.append(_with_history(field, earlier.get(name)))
+        if unjudged and (fault := unusable_reason(name, values, frame.shape[1] + 1)):
+            faults[name] = fault
+    if faults:
+        notify(
+            f"X has {with_faults(faults)}. Such a column is used, but says little about new rows. "
+            "Drop it, unless you passed it on purpose."
+        )
+    return _assembled(frame, columns), tuple(fields)
+
+
+def read_frame_by(frame: pd.DataFrame, fields: Sequence[Field]) -> pd.DataFrame:
+    """Read new rows, whose columns are in the order of ``fields``, as the training rows were.
+
+    Plain numbers keep their dtype, so that a large table is not copied.
+    """
+    earlier, pairs = attached(frame), zip(fields, frame.items(), strict=True)
+    columns = [_read_by(series, field, earlier.get(field.name)) for field, (_, series) in pairs]
+    return _assembled(frame, columns)
+
+
+def read_vector(
+    series: pd.Series, name: str, expected: Field | None = None, *, labels: bool = False
+) -> tuple[Any, Field]:
+    """Read the labels, or another value for each row, as a column is read."""
+    earlier = attached(series).get(str(series.name))
+    values, field = read_column(_cells(name, series, expected), expected, labels=labels)
+    if earlier and expected:
+        _check_earlier_unit(series, expected, earlier)
+    return values, _with_history(field, earlier)
+
+
+def as_vector(values: Any, name: str, rows: int) -> pd.Series:
+    """Return one value for each of so many rows as a Series, in which masked ones are missing."""
+    from sklearn.utils.validation import column_or_1d
+
+    if hasattr(values, "detach"):  # a tensor, whose integers may be classes
+        values = on_host(values) if values.is_floating_point() else values.cpu().numpy()
+    values = values.to_pandas() if hasattr(values, "to_pandas") else values
+    if isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
+        series = values if isinstance(values, pd.Series) else pd.Series(values)
+    else:
+        with with_remedy(f"{name} must hold one value for each row."):
+            array = as_array(values)
+            series = pd.Series(array if array.ndim == 1 else column_or_1d(array, warn=True))
+        if isinstance(values, pd.DataFrame):
+            series = values.iloc[:, 0]
+        elif np.ma.is_masked(values):
+            series = series.mask(np.ma.getmaskarray(values).ravel())
+    if len(series) != rows:
+        raise DagnormError(
+            f"X has {rows:,} rows and {name} has {len(series):,}. Give one value for each row."
+        )
+    return series
+
+
+def as_array(values: Any) -> NDArray[Any]:
+    """Convert a list without making text of the numbers that stand beside text in it."""
+    kinds = set(map(type, values)) if isinstance(values, list | tuple) else set()
+    return np.asarray(values, object if {str} < kinds else None)
+
+
+def check_same_order(X: Any, **vectors: Any) -> None:
+    """Values are paired with the rows of X by position, so refuse an index that says otherwise."""
+    for name, values in vectors.items() if isinstance(X, pd.Series | pd.DataFrame) else ():
+        if not isinstance(values, pd.Series | pd.DataFrame) or X.index.equals(values.index):
+            continue
+        ours, theirs = X.index.to_flat_index(), values.index.to_flat_index()
+        if len(ours) == len(theirs) and ours.isin(theirs).all() and theirs.isin(ours).all():
+            raise DagnormError(
+                f"{name} has the same index as X, in another order, so it would be paired with the "
+                f"wrong rows. Pass {name}.loc[X.index], or {name}.to_numpy() to pair by position."
+            )
+
+
+@contextmanager
+def with_remedy(remedy: str) -> Iterator[None]:
+    """Keep scikit-learn's wording, which its users know and its checks look for."""
+    try:
+        yield
+    except ValueError as error:
+        raise DagnormError(f"{remedy} {error}") from None
+
+
+def _read_by(series: pd.Series, expected: Field, earlier: Field | None) -> Any:
+    if not expected.used:
+        return np.broadcast_to(np.nan, len(series))
+    if earlier is not None:
+        _check_earlier_unit(series, expected, earlier)
+    plain = isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf"
+    if plain and expected.kind == "number" and not np.isinf(values := series.to_numpy()).any():
+        return values
+    return read_column(_cells(expected.name, series, expected), expected)[0]
+
+
+def _check_earlier_unit(series: pd.Series, expected: Field, earlier: Field) -> None:
+    """`read_table` has taken the unit off these numbers, but has kept its name."""
+    if earlier.unit and earlier.unit != expected.unit and expected.kind == "number":
+        cells = _cells(expected.name, series, expected)
+        try:
+            check_unit(cells, series.notna().to_numpy(), earlier.unit, expected.unit)
+        except DagnormError as error:
+            raise DagnormError(f"{error} If you have done so, clear its .attrs.") from None
+
+
+def _with_history(field: Field, earlier: Field | None) -> Field:
+    """Add how a file was written, which the typed column that was read from it does not show."""
+    if earlier is None or earlier.kind != field.kind:
+        return field
+    zone = None if earlier.zone is None and not field.zone else field.zone
+    return replace(earlier, name=field.name, zone=zone)
+
+
+def _assembled(frame: pd.DataFrame, columns: list[Any]) -> pd.DataFrame:
+    typed = pd.DataFrame(dict(enumerate(columns)), index=frame.index, copy=False)
+    typed.columns = frame.columns
+    return typed
+
+
+def _cells(name: str, series: pd.Series, expected: Field | None) -> Cells:
+    """Numbers, times and categories keep their type. Anything else is judged by its text."""
+
+    def cells(values: Any, declared: Kind | None) -> Cells:
+        chunked = values if isinstance(values, pa.ChunkedArray) else pa.chunked_array([values])
+        return Cells(name, chunked, "frame", lambda i: _place(series, i), _NO_OPTIONS, declared)
+
+    held = _held_type(series)
+    if expected is None or expected.kind != "category":
+        if held in _NUMBER_TYPES:
+            try:
+                return cells(pa.array(series.to_numpy(np.float64, na_value=np.nan)), "number")
+            except (OverflowError, TypeError, ValueError):  # the text's reader names the cell
+                pass
+        if held == "period":
+            return cells(pa.array(pd.PeriodIndex(series).to_timestamp()), "date")
+        if series.dtype.kind in "mM":
+            return cells(pa.array(series), "date" if series.dtype.kind == "M" else "number")
+    try:
+        if held == "complex" and expected is None:
+            raise TypeError
+        codes, levels = pd.factorize(series.astype(object) if _is_dictionary(series) else series)
+    except (TypeError, NotImplementedError):
+        raise DagnormError(
+            f"Column {name!r} holds {held} values, which are neither numbers, text nor dates. "
+            "Convert it, or drop it."
+        ) from None
+    texts = [str(spelling(level)).encode(errors="backslashreplace") for level in levels]
+    coded = pa.array(codes.astype(np.int32), mask=codes < 0), pa.array(texts, pa.large_string())
+    return cells(
+        pa.DictionaryArray.from_arrays(*coded), "category" if held == "categorical" else None
+    )
+
+
+def _place(series: pd.Series, row: int) -> str:
+    name = row_name(series, row)
+    return name[0].upper() + name[1:]
+
+
+def _is_dictionary(series: pd.Series) -> bool:
+    return isinstance(series.dtype, pd.ArrowDtype) and str(series.dtype).startswith("dictionary")
+
+
+def _held_type(series: pd.Series) -> str:
+    if _is_dictionary(series):
+        return "categorical"
+    if isinstance(series.dtype, pd.ArrowDtype):
+        series = series.dropna().iloc[:1].astype(object)
+    return pd.api.types.infer_dtype(series.dropna() if series.dtype == object else series)
+
+
+def _from_array(X: Any) -> pd.DataFrame:
+    """In an array with text, times or gaps in it, each column has its own type."""
+    from sklearn.utils.validation import check_array
+
+    with with_remedy("X must be a 2-d array, or a DataFrame."):
+        array = np.asarray(X)
+        if array.ndim == 2 and array.dtype.kind in "OU":
+            cells = np.asarray(X, dtype=object)
+            typed = any(
+                isinstance(c, str | date | time | timedelta) or c is pd.NA for c in cells.flat
+            )
+            array = cells
+        else:
+            typed = array.ndim == 2 and array.dtype.kind in "mM"
+        if not typed:
+            array = check_array(X, dtype=[np.float64, np.float32], ensure_all_finite=False)
+    frame = pd.DataFrame(array, copy=False).infer_objects()
+    return frame.mask(np.ma.getmaskarray(X)) if np.ma.is_masked(X) else frame

@@ -1,0 +1,220 @@
+"""From a network's DAG to a program. Linear ops are read from their `Op.edges`."""
+
+import math
+from collections import Counter, defaultdict
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from dagnorm._common.arrays import Floats, on_host
+from dagnorm._common.errors import DagnormError, UnsupportedModelError
+from dagnorm.network import ops
+from dagnorm.network.constants import Constant, not_finite
+from dagnorm.network.dag import Dag
+from dagnorm.network.flat.curves import Curve, softmax
+from dagnorm.network.flat.maps import DENSE_ENTRIES, Indices, Map, Matrix, Scale, Take
+from dagnorm.network.flat.program import Program
+from dagnorm.network.flat.steps import Maximum, Precision, Relu, Step, Sum, joined
+from dagnorm.network.ops import InfiniteFill, Node
+from dagnorm.network.ops.linear import swap_channels
+
+_LIMITS = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "tanh": (-1, 1)}
+
+
+def dag_program(dag: Dag, *, in_torch: bool = True) -> Program:
+    """Return a program on all inputs and all outputs, each laid end to end.
+
+    ``in_torch`` is False for a model that another runtime runs, such as an ONNX file.
+    """
+    precision = precision_of(dag.dtype)._replace(keeps_limits=in_torch)
+    return Program(_Translation(dag).output, precision)
+
+
+def precision_of(dtype: torch.dtype) -> Precision:
+    if dtype == torch.float64:
+        return Precision()
+    info = torch.finfo(dtype)
+    # Only float16 is sure to keep its subnormal numbers. Others may flush them to zero.
+    underflow = info.tiny * (info.eps if dtype == torch.float16 else 1)
+    return Precision(info.eps / 2, underflow, info.max)
+
+
+class _Translation:
+    def __init__(self, dag: Dag) -> None:
+        values = dag.values()
+        self.values, self.arrays = values, {w: on_host(values[w]) for w in dag.weights}
+        self.readers = Counter([*(n for node in dag.nodes for n in node.inputs), *dag.outputs])
+        self.window_terms: dict[object, int] = defaultdict(lambda: 1)
+        for node in dag.nodes:  # the model sums a whole window, where we take an axis at a time
+            if isinstance(node.op, ops.Stencil):
+                self.window_terms[node.origin or node] *= node.op.taps.width
+        self.blank: dict[Node, Floats] = {}  # above 0 at the infinite fill that a maximum ignores
+
+        self.has_batch_axis_twice = any(node.shape[:2] == (1, 1) for node in dag.inputs)
+        self.input = Step(sum(node.size for node in dag.inputs))
+        steps, start = {}, 0
+        for node in dag.inputs:
+            own = Take(start + np.arange(node.size), self.input.size) if dag.inputs[1:] else None
+            steps[node], start = Sum.of(self.input, own) if own else self.input, start + node.size
+        for node in dag.nodes:
+            if node not in steps:
+                sources = [steps[source] for source in node.inputs]
+                if not isinstance(node.op, ops.Activation) and not all(
+                    np.isfinite(self.arrays[weight]).all() for weight in node.op.constants
+                ):
+                    raise not_finite(values, node.op.constants)
+                steps[node] = self._step(node, sources)
+                if self.blank or isinstance(node.op, InfiniteFill):
+                    self._follow_blanks(node)
+        self.output = joined([steps[node] for node in dag.outputs])
+
+    def _step(self, node: Node, sources: list[Step]) -> Step:
+        op = node.op
+        if isinstance(op, ops.Reshape):
+            return sources[0]
+        if isinstance(op, ops.Activation):
+            return Relu(sources[0]) if op.is_relu else self._curve(node, op, sources[0])
+        if isinstance(op, ops.Maximum):
+            return self._maximum(node, op, sources[0])
+        if isinstance(op, ops.Softmax):
+            if node.shape[op.axis] == 1 and self.has_batch_axis_twice:
+                raise DagnormError(
+                    "The model takes a softmax along an axis of length 1, which is always 1. Its "
+                    "input's shape probably includes the batch axis: leave that out."
+                )
+            return softmax(sources[0], node.shape, op.axis, log=op.log)
+        if op.nonlinear:
+            raise UnsupportedModelError(f"There are no bounds over a box for {node.call}.")
+        if isinstance(op, ops.Affine):
+            return self._affine(node, op, sources)
+        if isinstance(op, ops.Linear):
+            weight = self.arrays[op.weight]
+            return Sum.of(sources[0], Matrix(weight, node.size // len(weight)), weight.shape[1])
+        if isinstance(op, ops.Convolution):
+            map: Map = _Convolution(node, op, self.arrays[op.weight])
+            if node.size * sources[0].size <= DENSE_ENTRIES:
+                map = Matrix(map.rows(np.arange(node.size)))
+            return Sum.of(sources[0], map, math.prod(op.weight.shape[1:]))
+        terms = self.window_terms.get(node.origin or node, node.op.edge_count(node) // node.size)
+        return Sum(node.size, self._from_edges(node, sources), 0 if op.copies else terms)
+
+    def _affine(self, node: Node, op: ops.Affine, sources: list[Step]) -> Step:
+        shift = self._spread(op.shift or 0.0, node)
+        if any(source.size != node.size for source in sources):
+            return Sum(node.size, self._from_edges(node, sources), len(sources), shift)
+        layer = node.inputs[0] if op.scales == (1,) else None
+        if (
+            layer
+            and isinstance(layer.op, ops.Linear | ops.Convolution)
+            and self.readers[layer] == 1
+        ):
+            own: Any = sources[0]  # a bias joins its layer
+            return Sum(node.size, own.parts, own.terms + 1, shift)
+        scales = [Scale(self._spread(scale, node), node.size) for scale in op.scales]
+        parts: list[tuple[Step, Map]] = list(zip(sources, scales, strict=True))
+        parts = parts or [(self.input, Take(np.full(node.size, -1), self.input.size))]  # a constant
+        step = Sum(node.size, parts, len(parts) + 1, shift)
+        if isinstance(op.shift, Constant) and (bias := op.shift.stands_for) in self.values:
+            # Batch norm's shift is a difference, which the model rounds in its own type.
+            sizes = np.abs(on_host(self.values[bias])).reshape(op.shift.shape)
+            step.shift_terms += 2 * np.broadcast_to(sizes, node.shape).ravel()
+        return step
+
+    def _spread(self, factor: Any, node: Node) -> Floats:
+        full = np.empty(node.shape)
+        full[...] = self.arrays.get(factor, factor)
+        return full.ravel()
+
+    def _from_edges(self, node: Node, sources: list[Step]) -> list[tuple[Step, Map]]:
+        parts: list[tuple[Step, Map]] = []
+        neurons = np.arange(node.size)
+        for port, tails, factor, entries in node.op.edges(node, neurons):
+            if port is None:
+                continue
+            source, weights = sources[port], np.asarray(self.arrays.get(factor, factor))  # type: ignore[arg-type]
+            if node.op.copies:
+                parts.append((source, Take(tails[:, 0], source.size)))
+                continue
+            weights = weights.ravel()[entries] if weights.ndim else weights
+            shape = node.size, source.size
+            parts.append((source, Matrix.of_entries(weights, neurons[:, None], tails, shape)))
+        return parts
+
+    def _curve(self, node: Node, op: ops.Activation, source: Step) -> Step:
+        filled = [
+            torch.tensor(self.arrays[a]) if isinstance(a, Constant) else a for a in op.arguments
+        ]
+
+        @torch.no_grad()
+        def function(x: Floats) -> Floats:
+            return op.function(torch.tensor(x), *filled).numpy()
+
+        rule, channels = op.rule(*filled), np.broadcast_shapes(*(c.shape for c in op.constants))
+        lipschitz, bend = (
+            np.broadcast_to(np.abs(on_host(part)), channels) for part in (rule.lipschitz, rule.bend)
+        )
+        return Curve(
+            source, function, lipschitz, bend, node.shape, _LIMITS.get(op.name), op.takes_exp
+        )
+
+    def _maximum(self, node: Node, op: ops.Maximum, source: Step) -> Step:
+        table = next(op.edges(node, np.arange(node.size))).sources.T
+        if node.inputs[0] in self.blank:
+            table = np.where(self.blank[node.inputs[0]][table] > 0, -1, table)
+        if not op.smallest:
+            return Maximum(source, table)
+        largest = Maximum(Sum.of(source, Scale(-1.0, source.size)), table)
+        return Sum.of(largest, Scale(-1.0, largest.size))
+
+    def _follow_blanks(self, node: Node) -> None:
+        is_blank = isinstance(node.op, InfiniteFill)
+        if is_blank or not (node.op.nonlinear or self.blank.keys().isdisjoint(node.inputs)):
+            marks = self._spread(node.op.mask, node) if is_blank else np.zeros(node.size)  # type: ignore[attr-defined]
+            for port, tails, *_ in node.op.edges(node, np.arange(node.size)):
+                if port is not None and (before := self.blank.get(node.inputs[port])) is not None:
+                    marks += (before[tails] * (tails >= 0)).sum(1)
+            self.blank[node] = marks
+
+
+class _Convolution(Map):
+    def __init__(self, node: Node, op: ops.Convolution, weight: Floats) -> None:
+        self.node, self.op, self.weight, self.size = node, op, weight, node.size
+        self.cost = 4 * node.size * weight[0].size  # slower than a matrix
+
+    def forward(self, x: Floats) -> Floats:
+        batch = torch.tensor(x).view(-1, *self.node.inputs[0].shape)
+        y = self.op.compute(self.node, [batch], {self.op.weight: torch.from_numpy(self.weight)})
+        return y.numpy().reshape(*x.shape[:-1], -1)
+
+    def backward(self, c: Floats) -> Floats:
+        op, weight = self.op, torch.from_numpy(self.weight)
+        after = torch.from_numpy(np.require(c, requirements=["C", "W"])).view(
+            -1, *self.node.shape[1:]
+        )
+        before = after.new_empty(len(after), *self.node.inputs[0].shape[1:])
+        transposed = op.output_padding is not None
+        found = torch.ops.aten.convolution_backward(
+            *(after, before, swap_channels(weight, op.groups) if transposed else weight, None),
+            *(op.stride, op.padding, op.dilation, transposed),
+            *(op.output_padding or (0,) * len(op.stride), op.groups, (True, False, False)),
+        )
+        return found[0].numpy().reshape(*c.shape[:-1], -1)
+
+    @cached_property
+    def absolute(self) -> Map:
+        return _Convolution(self.node, self.op, np.abs(self.weight))
+
+    @cached_property
+    def norm(self) -> float:
+        """It copies each entry at most once for each tap, and multiplies by the flat kernel."""
+        kernel = Matrix(self.weight.reshape(len(self.weight), -1))
+        return min(self.norm_by_sums, kernel.norm * math.sqrt(self.weight[0, 0].size))
+
+    def rows(self, picks: Indices) -> Floats:
+        """Write the kernels out, which is far cheaper than convolving rows of zeros."""
+        edges = next(self.op.edges(self.node, picks.ravel()))
+        rows = np.zeros((picks.size, self.node.inputs[0].size + 1))  # the last takes the padding
+        rows[np.arange(picks.size)[:, None], edges.sources] = self.weight.ravel()[edges.entries]
+        return rows[:, :-1].reshape(*picks.shape, -1)

@@ -1,0 +1,1 @@
+"""Smaller models: `prune` sets weights to zero, and `shrink` removes whole channels."""

@@ -1,0 +1,1 @@
+"""The learner for tables. Read ``estimators/fitting.py`` first."""

@@ -1,0 +1,332 @@
+"""All that the regressor and the classifier share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from dagnorm._common.arrays import Floats
+from dagnorm._common.errors import DagnormError, needing_torch, notify
+from dagnorm.bounds.arguments import check_delta
+from dagnorm.certificates import Certificate
+from dagnorm.certificates.predictors import report_rows
+from dagnorm.io.disk import PathLike
+from dagnorm.io.tables.frames import check_same_order
+from dagnorm.tabular.estimators import guarantees
+from dagnorm.tabular.estimators.groups import KnownGroups
+from dagnorm.tabular.estimators.inputs import (
+    Table,
+    read_groups,
+    read_new_table,
+    read_training_table,
+)
+from dagnorm.tabular.estimators.model import Fitted, Model
+from dagnorm.tabular.estimators.outliers import outlier_notice
+from dagnorm.tabular.estimators.prediction import Answer, Request, predict_rows
+from dagnorm.tabular.estimators.saving import save_fit
+from dagnorm.tabular.estimators.scope import Scope
+from dagnorm.tabular.estimators.settings import Settings, check_settings
+from dagnorm.tabular.estimators.wrappers import fitting_wrapper
+from dagnorm.tabular.features.columns import Categorical
+from dagnorm.tabular.features.encoding import ColumnValues
+from dagnorm.tabular.losses import Task
+from dagnorm.tabular.training.monotone import proved_directions, read_constraints
+
+if TYPE_CHECKING:
+    from dagnorm.architectures import Architecture
+    from dagnorm.tabular.estimators.training import Training
+    from dagnorm.verification.search import OutputRange
+
+
+class PathNormEstimator(Settings, BaseEstimator):
+    """A small ReLU network of a table, with a certificate. See `PathNormRegressor`."""
+
+    _fitted: Fitted
+    _fitted_params: dict[str, Any]  # the arguments in effect, whatever `set_params` did since
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, *, order: Any = None
+    ) -> Self:
+        """Encode the table, choose λ, train, and certify.
+
+        Args:
+            sample_weight: Each row's weight in the loss. A row of weight zero trains nothing.
+            groups: Each row's group, such as its patient. Whole groups are held out, and the
+                certificate is about a row of a new group.
+            order: Each row's time or other place in an order. The model is scored on the latest
+                rows, and then fitted again on all. Its scores are measured and not certified.
+        """
+        self._fit(X, y, sample_weight, groups, order)
+        return self
+
+    def encode(self, X: Any) -> Floats:
+        """Return the features in [−1, 1] that ``network_`` reads.
+
+        Under the squared error or the quantile loss, its output plus 1/2 is the prediction on the
+        unit scale, after an asinh link for a quantile of long-tailed labels. Under a log link it is
+        the logarithm of the predicted rate, less a constant. A classifier's outputs are logits: one
+        for each class, or for two classes the second's.
+        """
+        values = self._read(X)
+        return np.concatenate([batch.dense() for batch in self._model.encoding.batches(values)])
+
+    def output_range(
+        self, ranges: Mapping[Any, Any] | None = None, seconds: float = 0
+    ) -> OutputRange:
+        """Prove how low and how high the prediction, or each class's probability, can go.
+
+        Args:
+            ranges: By column, a pair of ends, one value, or a list of categories. A column that is
+                left out ranges over what training saw, missing values included.
+            seconds: The most time to spend on bringing the proved and the reached ends together.
+        """
+        from dagnorm.tabular.estimators.output_range import table_range
+
+        check_is_fitted(self)
+        # A list of categories that was declared, or made from some of the rows, may miss others.
+        some_rows = self.select == "certificate"
+        partly_listed = self._fitted.model.encoding.names if some_rows else self.categories or ()
+        return table_range(self._fitted, ranges, seconds, set(map(str, partly_listed)))
+
+    def certify(
+        self, X: Any, y: Any, groups: Any = None, *, delta: float | None = None
+    ) -> Certificate:
+        """Bound the true error from rows that were not used for training or tuning.
+
+        With ``groups``, one row of each counts. If the rows cannot support a guarantee, as when
+        training rows are among them, their scores are only measured, and the result says why.
+        Its ``checks`` say whether ``certificate_`` and the intervals or sets held on these rows.
+        """
+        check_delta(delta := self.delta if delta is None else delta)
+        return self._on_new_rows(X, y, groups, delta, calibrating=False).certificate
+
+    def calibrate(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Take ``certificate_`` and the intervals or sets from these rows, as from a hold-out.
+
+        They must not have been used for training or tuning. A classifier also takes up its present
+        ``threshold``.
+        """
+        self._adopt(self._on_new_rows(X, y, groups, self.delta, calibrating=True))
+        taken_up = self._fitted_params.keys() & {"delta", "threshold"}
+        self._fitted_params = self._fitted_params | {it: getattr(self, it) for it in taken_up}
+        return self
+
+    def save(self, path: PathLike) -> None:
+        """Write the model, its encoding, certificate and calibration to one file, for `load`.
+
+        The file holds the arguments that the model was fitted or calibrated with.
+        """
+        check_is_fitted(self)
+        if getattr(self, "threshold", None) != self._fitted_params.get("threshold"):
+            notify("The new threshold is not in use, so it is not saved. Call calibrate or fit.")
+        save_fit(path, self._fitted, self._fitted_params)
+
+    def to_onnx(
+        self,
+        path: PathLike,
+        coverage: float | None = None,
+        explain: bool = False,
+        label: Any = None,
+    ) -> None:
+        """Write the whole model for onnxruntime, with a (rows, 1) input for each column.
+
+        Args:
+            coverage: Adds the intervals as ``lower`` and ``upper``, or the sets as ``set``.
+            explain: Adds ``explanation``, with the columns of `explain`.
+            label: The class to explain on every row, in place of the predicted one.
+        """
+        from dagnorm.tabular.estimators.export import write_onnx
+
+        check_is_fitted(self)
+        write_onnx(self._fitted, path, Request(coverage, explain, label))
+
+    @property
+    def network_(self) -> Architecture:
+        """A float64 PyTorch copy of the network. It is built, and torch loaded, on first use."""
+        network = self._model.network
+        with needing_torch("network_"):
+            from dagnorm.tabular.training.modules import as_module
+
+        if not self._module:
+            self._module.append(as_module(network))
+        return self._module[0]
+
+    @property
+    def feature_importances_(self) -> Floats:
+        """Each column's share of the effect on the predictions for the training rows."""
+        check_is_fitted(self)
+        if notice := self._fitted.importances_notice:
+            notify(notice)
+        return self._fitted.importances
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__()) | self._wrapper_state()
+        return state | {"_module": []} if "_module" in state else state
+
+    def __sklearn_clone__(self) -> Self:
+        clone = super().__sklearn_clone__()
+        vars(clone).update(self._wrapper_state())
+        return clone
+
+    def _wrapper_state(self) -> dict[str, str]:
+        """Return what a copy needs to know, in any worker, that a wrapper is fitting it."""
+        wrapper = vars(self).get("_wrapper") or fitting_wrapper(self)
+        return {"_wrapper": wrapper} if wrapper else {}
+
+    def _checked_task(self) -> Task:
+        """Check the subclass's own arguments, and return the task that they ask for."""
+        raise NotImplementedError
+
+    def _fit(
+        self, X: Any, y: Any, sample_weight: Any, groups: Any, order: Any
+    ) -> tuple[Table, Training]:
+        """Fit, and return what a report needs to score the fit."""
+        check_settings(self)
+        task = self._checked_task()
+        if y is None:
+            raise DagnormError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        table = read_training_table(X, y, sample_weight, groups, order, task, self)
+        if notice := outlier_notice(table, task, y):
+            notify(notice)
+        from dagnorm.tabular.estimators.fitting import fit_table  # loads Numba
+
+        wrapper = self.__dict__.pop("_wrapper", None) or fitting_wrapper(self)
+        fitted, scored = fit_table(table, task, self, guarantees.wrapper_doubt(wrapper))
+        self._adopt(fitted)
+        self._fitted_params = self.get_params(deep=False)
+        return table, scored
+
+    @property
+    def _model(self) -> Model:
+        check_is_fitted(self)
+        return self._fitted.model
+
+    def _typed(self, X: Any) -> pd.DataFrame:
+        check_is_fitted(self)
+        return read_new_table(X, self._fitted, type(self).__name__)
+
+    def _read(self, X: Any) -> ColumnValues:
+        return self._model.encoding.read(self._typed(X))
+
+    def _read_labelled(self, X: Any, y: Any) -> tuple[ColumnValues, Floats]:
+        check_same_order(X, y=y)
+        values = self._read(X)
+        return values, self._read_labels(y, len(values[0]))
+
+    def _read_labels(self, y: Any, rows: int) -> Floats:
+        task = self._model.task
+        return task.encode(task.read(y, rows, self.schema_.target)[0])
+
+    def _answer(self, X: Any, **request: Any) -> Answer:
+        """Make one pass over the rows. The keywords are the fields of `Request`."""
+        values, fitted = self._model.encoding.read_lean(self._typed(X)), self._fitted
+        doubt = guarantees.IN_ORDER if fitted.ordered else guarantees.missing_groups_doubt(fitted)
+        report_rows(fitted.seen, values, self._read_labels, doubt)
+        return predict_rows(fitted, values, Request(**request))
+
+    def _explain(self, X: Any, label: Any = None) -> pd.DataFrame:
+        explanation = self._answer(X, explain=True, label=label).explanation
+        index = X.index if isinstance(X, pd.DataFrame) else None
+        return pd.DataFrame(explanation, index, self._explanation_columns, copy=False)
+
+    @property
+    def _explanation_columns(self) -> list[str]:
+        names = self.column_kinds_
+        return ["baseline", *(f"{it} (column)" if it == "baseline" else it for it in names)]
+
+    def _on_new_rows(
+        self, X: Any, y: Any, given_groups: Any, delta: float, *, calibrating: bool
+    ) -> Fitted:
+        """Return the fit with the certificate of these rows, and if asked their calibration."""
+        values, labels = self._read_labelled(X, y)
+        fitted, model = self._fitted, self._model
+        check_same_order(X, groups=given_groups)
+        groups = read_groups(given_groups, len(labels))
+        doubt = guarantees.new_rows_doubt(fitted, values, labels, groups)
+        if doubt and not calibrating:
+            notify(doubt)
+        if groups is not None:
+            rows = groups.one_row_of_each(seed=0)
+            values, labels = [cells[rows] for cells in values], labels[rows]
+        doubt = doubt or guarantees.copies_doubt(values, labels)
+        if doubt and calibrating:
+            raise DagnormError(doubt)
+        if calibrating:
+            model = replace(model, task=model.task.recalibrated(self))
+        predictions = model.predict(values)
+        certificate = guarantees.holdout_certificate(
+            model,
+            values,
+            predictions,
+            labels,
+            delta=delta,
+            doubt=doubt or (guarantees.IN_ORDER if fitted.ordered else None),
+            grouped=groups is not None,
+        )
+        if not calibrating:
+            if not doubt:
+                certificate = guarantees.checked(certificate, fitted, values, predictions, labels)
+            return replace(fitted, certificate=certificate)
+        scale, scope = fitted.error_scale, Scope.fit(model.encoding, values, fitted.importances)
+        return replace(
+            fitted,
+            model=model,
+            certificate=certificate,
+            calibration=guarantees.calibration_on(model, scale, values, predictions, labels),
+            scope=fitted.scope.joined(scope, model.encoding),
+            groups=fitted.groups or (None if groups is None else KnownGroups(groups.column)),
+        )
+
+    def _label_range(self) -> tuple[float, float] | None:
+        """Tell `dagnorm.certify` the range that the labels are clipped to."""
+        return self._model.task.label_range
+
+    def _proved_directions(self) -> dict[Any, int]:
+        """A column that the model does not read is listed only if a direction was asked of it."""
+        model, names = self._model, self._model.encoding.names
+        if model.task.outputs > 1:
+            return {}
+        asked = [0] * len(names)
+        with suppress(DagnormError):  # the argument may have been changed since the fit
+            asked = read_constraints(self.monotonic_cst, names)
+        rising, falling = proved_directions(model.encoding, model.network)
+        signs = np.where(rising & falling, asked, rising.astype(int) - falling).tolist()
+        keys = names if self._fitted.named else [int(it) if it.isdecimal() else it for it in names]
+        return {key: sign for key, sign in zip(keys, signs, strict=True) if sign}
+
+    def _adopt(self, fitted: Fitted) -> None:
+        model, columns = fitted.model, fitted.model.encoding.columns
+        self._fitted = fitted
+        self._module: list[Architecture] = []
+        self.n_relus_ = model.network.relus
+        self.lambda_path_ = fitted.path
+        self.lam_ = fitted.path.lam[fitted.path.chosen]
+        self.path_shares_ = model.path_shares(fitted.base)
+        self.lipschitz_bounds_ = model.lipschitz_bounds()
+        self.monotone_ = self._proved_directions()
+        self.certificate_ = fitted.certificate
+        self.code_ = model.code
+        self.categories_ = {
+            c.name: [*c.levels, *c.pooled] for c in columns if isinstance(c, Categorical)
+        }
+        self.schema_ = fitted.full_schema
+        self.column_kinds_ = {column.name: column.kind for column in columns}
+        self.target_name_ = fitted.target
+        self.n_features_in_ = len(columns)
+        self.__dict__.pop("feature_names_in_", None)
+        if fitted.named:
+            self.feature_names_in_ = np.array(model.encoding.names, dtype=object)

@@ -1,0 +1,113 @@
+"""The thresholds of intervals and sets, from the scores of rows not used for training or tuning."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dagnorm._common.arrays import Floats
+from dagnorm._common.errors import DagnormError
+from dagnorm.bounds.arguments import number
+from dagnorm.tabular.losses import Task
+
+_KEPT = 4096
+_FEWEST_SAVED, _ROWS_PER_SAVED_SCORE = 5, 50
+# The coverages whose thresholds a model file keeps, in thousandths, the most usual first.
+_USUAL_COVERAGES = (900, 950, 800, 990, 500, 850, 750, 700, 975, 600, 980, 995, 999)
+_SAVED_COVERAGES = tuple(dict.fromkeys([*_USUAL_COVERAGES, *range(990, 0, -10)]))
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """Conformal ``scores``, sorted within their ``strata``, with their ``ranks`` there from 1 up.
+
+    Stratum 0 holds every row. A classifier also has one for each class, or for all rare classes
+    together, and ``column_strata`` names the one that serves each column of the predictions.
+
+    A stratum keeps 4,096 scores at most, which lie closest together at the top. A rank that was
+    dropped is answered by the next one kept, which only widens the result.
+    """
+
+    scores: Floats
+    ranks: Floats
+    strata: Floats
+    column_strata: Floats
+
+    @classmethod
+    def fit(cls, task: Task, predictions: Floats, reach: Floats | None, y: Floats) -> Calibration:
+        scores, column_strata = task.conformal_scores(predictions, reach, y), task.strata(len(y))
+        of_rows, parts = task.stratum_of_rows(y, column_strata), []
+        for stratum in np.union1d(of_rows, [0]):
+            own = np.sort(scores[of_rows == stratum] if stratum else scores)
+            ranks = _kept_ranks(len(own))
+            parts.append([own[ranks - 1], ranks, np.full(len(ranks), stratum)])
+        kept, ranks, strata = np.hstack(parts).astype(float)
+        if (y < 0).any() and column_strata.any():
+            # A class that the model lacks is never covered, and the others must make up for it.
+            column_strata = np.vstack([column_strata, 0 * column_strata])
+        return cls(kept, ranks, strata, np.atleast_2d(column_strata).astype(float))
+
+    def __post_init__(self) -> None:
+        same = np.diff(self.strata) == 0
+        if not (
+            self.scores.ndim == 1
+            and self.scores.shape == self.ranks.shape == self.strata.shape != (0,)
+            and self.strata[0] == 0
+            and (self.scores >= 0).all()
+            and (self.scores[1:] >= self.scores[:-1])[same].all()
+            and (np.diff(self.ranks) >= 1)[same].all()
+            and np.isfinite(self.ranks).all()
+        ):
+            raise ValueError("the calibration is not a list of sorted scores with their ranks")
+
+    def thinned(self) -> Calibration:
+        """Keep only the largest score and the thresholds of the usual coverages.
+
+        Whoever knows a row but for one cell can compute its possible scores and look them up, so a
+        model file holds the scores of few rows.
+        """
+        kept: list[int] = []
+        for stratum in np.unique(self.strata):
+            own = np.flatnonzero(self.strata == stratum)
+            rows = int(self.ranks[own[-1]])
+            coverages = _SAVED_COVERAGES[: max(_FEWEST_SAVED, rows // _ROWS_PER_SAVED_SCORE)]
+            ranks = [min(math.ceil((rows + 1) * it / 1000), rows) for it in coverages]
+            kept.extend(own[np.unique(np.searchsorted(self.ranks[own], [*ranks, rows]))])
+        return replace(
+            self, scores=self.scores[kept], ranks=self.ranks[kept], strata=self.strata[kept]
+        )
+
+    def thresholds(self, coverage: float) -> Floats:
+        """Return, for each column, the ``⌈(n + 1) · coverage⌉``-th least of its stratum's n scores.
+
+        It is infinite for a stratum with too few rows. Where ``column_strata`` has two rows, the
+        larger threshold counts.
+        """
+        if not 0 < number(coverage, "coverage") < 1:
+            raise DagnormError(
+                f"coverage must lie strictly between 0 and 1, not {coverage}. Pass 0.9 to cover "
+                "9 labels in 10."
+            )
+        share = Fraction(repr(float(coverage)))  # as typed: the float 0.9 is above 9/10
+        rows, needed = int(self.ranks[self.strata == 0][-1]), math.ceil(share / (1 - share))
+        if rows < needed:
+            raise DagnormError(
+                f"A coverage of {coverage} needs {needed:,} calibration rows, and the model has "
+                f"{rows:,}. Lower the coverage, or calibrate on more."
+            )
+
+        def threshold(stratum: float) -> float:
+            ranks, scores = self.ranks[own := self.strata == stratum], self.scores[own]
+            rank = math.ceil((int(ranks.max(initial=0)) + 1) * share)
+            return float(np.append(scores, np.inf)[np.searchsorted(ranks, rank)])
+
+        return np.vectorize(threshold, [float])(self.column_strata).max(axis=0)
+
+
+def _kept_ranks(n: int) -> NDArray[np.intp]:
+    from_top = np.arange(1, n + 1) if n <= _KEPT else np.geomspace(1, n, _KEPT).round()
+    return np.unique(n + 1 - from_top).astype(np.intp)

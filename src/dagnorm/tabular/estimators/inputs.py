@@ -1,0 +1,176 @@
+"""What a user passes to an estimator: features, labels, weights, groups and an order."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from dagnorm._common.arrays import Floats
+from dagnorm._common.errors import DagnormError, holding_notices, suggestion
+from dagnorm._common.wording import argument, row_name, shown
+from dagnorm.io.tables.categories import spelled, spelling
+from dagnorm.io.tables.frames import (
+    as_frame,
+    as_vector,
+    check_same_order,
+    matched,
+    read_frame,
+    read_frame_by,
+    read_vector,
+)
+from dagnorm.io.tables.schema import Field, Schema
+from dagnorm.tabular.estimators.groups import Groups
+from dagnorm.tabular.estimators.model import Fitted
+from dagnorm.tabular.estimators.settings import Settings
+from dagnorm.tabular.features.columns import Exposure
+from dagnorm.tabular.features.encoding import check_size
+from dagnorm.tabular.losses import Task
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """The rows of a fit.
+
+    Attributes:
+        frame: The features, as columns of numbers, categories and dates.
+        order: Each row's rank.
+        exposure: The values of ``exposure_column``, or 1 for each row.
+        target: The labels' name.
+        rankings: The levels of each ordered pandas Categorical, from the lowest, by its name.
+    """
+
+    frame: pd.DataFrame
+    schema: Schema
+    labels: NDArray[Any]
+    weights: Floats
+    groups: Groups | None
+    order: NDArray[np.intp] | None
+    exposure_column: Exposure | None
+    exposure: Floats
+    target: str | None
+    rankings: Mapping[str, tuple[str | None, ...]]
+
+
+def read_training_table(
+    X: Any, y: Any, sample_weight: Any, groups: Any, order: Any, task: Task, settings: Settings
+) -> Table:
+    frame = as_frame(X)
+    check_size(*frame.shape)
+    check_same_order(X, y=y, sample_weight=sample_weight, groups=groups, order=order)
+    rows = len(frame)
+    labels, target = task.read(y, rows)
+    rankings = {
+        str(name): tuple(dict.fromkeys(map(spelling, dtype.categories)))
+        for name, dtype in frame.dtypes.items()
+        if isinstance(dtype, pd.CategoricalDtype) and dtype.ordered
+    }
+    frame, columns = read_frame(frame, _declared(settings))
+    return Table(
+        frame,
+        Schema(columns, target),
+        labels,
+        _read_weights(sample_weight, rows),
+        read_groups(groups, rows),
+        _read_order(order, rows),
+        *_read_exposure(frame, getattr(settings, "exposure", None)),
+        _name(y),
+        rankings,
+    )
+
+
+def read_new_table(X: Any, fitted: Fitted, estimator: str) -> pd.DataFrame:
+    """Return the model's columns of a new table, read as the training table's were."""
+    schema = fitted.full_schema
+    frame = matched(as_frame(X), schema.names, named=fitted.named, estimator=estimator)
+    return read_frame_by(frame, schema.columns)
+
+
+def read_groups(groups: Any, rows: int) -> Groups | None:
+    """Number the groups. Rows without one form a group together."""
+    if groups is None:
+        return None
+    name = argument("groups")
+    values = read_vector(as_vector(groups, name, rows), name, Field(name, "category"))[0]
+    codes, names = spelled(pd.Series(values))
+    codes, used = pd.factorize(codes)
+    return Groups(codes, tuple(names[code] or "" for code in used), _name(groups))
+
+
+def _declared(settings: Settings) -> dict[str, Field]:
+    """Return the columns whose kind the settings give. The encoding checks the settings."""
+    ranges, categories = (
+        given if isinstance(given, Mapping) else {}
+        for given in (settings.x_range, settings.categories)
+    )
+    exposure = getattr(settings, "exposure", None)
+    numbers = [*ranges, *[exposure] * (exposure is not None)]
+    fields = [Field(str(name), "number") for name in numbers]
+    for name, levels in categories.items():
+        known = tuple(map(spelling, levels)) if isinstance(levels, Collection) else ()
+        fields.append(Field(str(name), "category", levels=known))
+    return {field.name: field for field in fields}
+
+
+def _read_order(order: Any, rows: int) -> NDArray[np.intp] | None:
+    """Rank numbers, dates, or the levels of an ordered category. Other text has no order."""
+    if order is None:
+        return None
+    name = argument("order")
+    keys = given = as_vector(order, name, rows)
+    if not (given.dtype.kind in "iu" or getattr(given.dtype, "ordered", False)):
+        with holding_notices():  # about units and gaps, which are no matter for ranks
+            keys = read_vector(given.astype(object) if given.dtype == "category" else given, name)[
+                0
+            ]
+        if isinstance(keys, pd.Categorical):
+            if not all(map(str.isdecimal, keys.categories)):
+                raise DagnormError(
+                    f"{name} needs numbers or dates, and holds text such as "
+                    f"{shown(keys.categories[-1])}. Give a column that has an order."
+                )
+            keys = pd.Series(keys).astype(object).map(int, na_action="ignore")
+    ranks = pd.factorize(keys, sort=True)[0]
+    if (missing := ranks < 0).any():
+        raise DagnormError(
+            f"The order is missing in {missing.sum():,} of the rows, and first in "
+            f"{row_name(given, int(missing.argmax()))}. Fill it in, or drop them."
+        )
+    return ranks
+
+
+def _read_exposure(frame: pd.DataFrame, name: Any) -> tuple[Exposure | None, Floats]:
+    if name is None:
+        return None, np.ones(len(frame))
+    names = [str(label) for label in frame.columns]
+    if not isinstance(name, str | Integral) or str(name) not in names:
+        named = repr(name) if isinstance(name, str | Integral) else f"a {type(name).__name__}"
+        hint = suggestion(str(name), names) or " Give a column's name, or its position in an array."
+        raise DagnormError(f"{argument('exposure')} is {named}, which is not a column.{hint}")
+    values = Exposure(str(name)).read(frame.iloc[:, names.index(str(name))])
+    return Exposure(str(name), low=float(values.min()), high=float(values.max())), values
+
+
+def _read_weights(sample_weight: Any, rows: int) -> Floats:
+    if sample_weight is None:
+        return np.ones(rows)
+    name = argument("sample_weight")
+    given = np.full(rows, sample_weight) if np.isscalar(sample_weight) else sample_weight
+    weights = read_vector(as_vector(given, name, rows), name, Field(name, "number"))[0]
+    if (wrong := ~(weights >= 0)).any():
+        raise DagnormError(
+            f"In {row_name(given, int(wrong.argmax()))}: {_name(given) or name!r} is missing or "
+            f"negative. {name} must hold one finite number for each row, and no negative weight."
+        )
+    if not weights.any():
+        raise DagnormError(f"{name} is zero in every row. Give at least one a weight above zero.")
+    return weights / weights.max()
+
+
+def _name(column: Any) -> str | None:
+    return column.name if isinstance(column, pd.Series) and isinstance(column.name, str) else None

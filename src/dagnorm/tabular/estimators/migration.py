@@ -1,0 +1,136 @@
+"""Bringing a model file of an earlier format version up to the current one.
+
+No other file knows of those versions. Each step keeps the stored model's predictions.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+
+from dagnorm.certificates.copies import KnownRows
+from dagnorm.io.model_file import Arrays
+from dagnorm.io.tables.schema import Field, Schema
+from dagnorm.tabular.estimators.model import ErrorScale, Model
+from dagnorm.tabular.features.columns import Date, Numeric
+from dagnorm.tabular.features.encoding import Encoding
+from dagnorm.tabular.losses import task_from_json
+from dagnorm.tabular.training.spec import NetworkSpec
+from dagnorm.tabular.training.weights import Weights
+
+Content = tuple[Arrays, dict[str, Any]]
+
+_CLIPPING = re.compile(r"Labels and predictions are clipped to \[(\S+), (\S+)\]")
+_NO_EFFECTS = (
+    "A version 1 model file does not hold the columns' effects on the data, so "
+    "feature_importances_ gives path_shares_. Fit the model again to get them."
+)
+
+
+def migrated(version: int, arrays: Arrays, record: dict[str, Any]) -> Content:
+    for step in (_from_version_1, _from_version_2, _from_version_3)[version - 1 :]:
+        arrays, record = step(arrays, record)
+    return arrays, record
+
+
+def _from_version_1(arrays: Arrays, record: dict[str, Any]) -> Content:
+    """Its biases were columns, and its layers ``U.i`` held neither the shortcut nor its rows.
+
+    Its certificate named the labels' range only in a condition, and it hashed rows as float64.
+    """
+    layout, encoding = record["layout"], record["encoding"]
+    arrays = {k: array[:, 0] if k.endswith(".bias") else array for k, array in arrays.items()}
+    for i, before in enumerate(layout["states"][:-1]):
+        weight, bias = arrays[f"U.{i}.weight"], arrays[f"U.{i}.bias"]
+        copied = before if layout["architecture"] == "densenet" else 0
+        shortcut = np.eye(copied + len(bias), arrays[f"W.{i}.weight"].shape[1])
+        arrays[f"U.{i}.weight"] = np.hstack([shortcut, np.pad(weight, ((copied, 0), (0, 0)))])
+        arrays[f"U.{i}.bias"] = np.pad(bias, (copied, 0))
+    named = next(filter(None, map(_CLIPPING.match, record["certificate"]["conditions"])), None)
+    return arrays, record | {
+        "certificate": record["certificate"] | {"y_range": named and [*map(float, named.groups())]},
+        "seen": record["seen"] | {"tables": [], "as_float32": False},
+        "network": layout | {"outputs": 1},
+        "labels": {"low": encoding["y_low"], "high": encoding["y_high"]},
+        "error_scale": None,
+    }
+
+
+def _from_version_2(arrays: Arrays, record: dict[str, Any]) -> Content:
+    """It capped predictions at the labels' range, and had one threshold and symmetric intervals.
+
+    It recorded groups and an order only in the wording of its certificate.
+    """
+    arrays, labels = dict(arrays), record["labels"]
+    encoding = Encoding.from_json(record["encoding"])
+    network = Weights.from_arrays(NetworkSpec.from_json(record["network"]), arrays)
+    if "classes" in labels:
+        count = len(labels["classes"])
+        task = labels | {"name": "softmax" if count > 2 else "logistic", "threshold": None}
+        task["shares"] = [1 / count] * count
+        # The probabilities at the centre stand in for the classes' shares of the training rows.
+        at_centre = network.predict(arrays["centre"][None])
+        task["shares"] = task_from_json(task).predictions(at_centre)[0].tolist()
+    else:
+        count, limits = 1, {"floor": labels["low"], "ceiling": labels["high"], "rounding": 1e-13}
+        task = labels | limits | {"name": "squared_error"}
+        scale = ErrorScale.symmetric(None)
+        for name in "knots", "factors", "open_ends":
+            arrays[f"error_scale.{name}"] = getattr(scale, name)
+    if "calibration.scores" in arrays:
+        arrays["calibration.strata"] = np.zeros(arrays["calibration.scores"].shape)
+        arrays["calibration.column_strata"] = np.zeros((1, count))
+
+    if lacks_effects := "centre" not in arrays:  # it was first written as version 1
+        typical = [np.array([getattr(column, "fill", 0.0)]) for column in encoding.columns]
+        arrays["centre"] = encoding.lookup(typical).dense()[0]
+        model = Model(encoding, task_from_json(task), network)
+        arrays["importances"] = model.path_shares(float(record["base"]))
+
+    doubt = record["certificate"].get("doubt") or ""
+    ordered = doubt.startswith(("The latest rows", "Rows in groups or in an order"))
+    return arrays | _scope(encoding, arrays["importances"], ordered), record | {
+        "task": task,
+        "seen": KnownRows.of(**record["seen"]).to_json(),  # It listed up to 512 hashes.
+        "schema": _schema(encoding, record["target"], "classes" in labels).to_json(),
+        "groups": {"hashes": []} if doubt.startswith("Whole groups") else None,
+        "ordered": ordered,
+        "importances_notice": _NO_EFFECTS if lacks_effects else None,
+    }
+
+
+def _from_version_3(arrays: Arrays, record: dict[str, Any]) -> Content:
+    """Its scope had one range for each column, and its filter of training rows had no noise."""
+    ranges = {name: arrays[name][:, None] for name in ("scope.low", "scope.high")}
+    return {**arrays, **ranges}, record | {"seen": record["seen"] | {"noisy": False}}
+
+
+def _schema(encoding: Encoding, target: str | None, has_classes: bool) -> Schema:
+    """No unit or time zone was recorded, so none is checked.
+
+    The year came last, two digits meant 1960 to 2059, and a frame's categories had to match in
+    case and spacing.
+    """
+    habits: dict[str, Any] = {
+        "number": {},
+        "date": {"date_formats": ("dmy", "mdy"), "years": (1960, 2059)},
+        "category": {"lenient": False},
+    }
+    columns = tuple(Field(it.name, it.kind, **habits[it.kind]) for it in encoding.columns)
+    return Schema(columns, Field(target or "y", "category" if has_classes else "number"))
+
+
+def _scope(encoding: Encoding, importances: Any, ordered: bool) -> dict[str, Any]:
+    """Only the encoding's ranges are known, so take wide limits around those."""
+    limits = np.tile([-np.inf, np.inf, 1.0], (len(encoding.columns), 1))
+    for j, column in enumerate(encoding.columns):
+        if isinstance(column, Date):
+            (low, high), slack = column.parts[0].ends, 0.5 if ordered else 0.01
+        elif isinstance(column, Numeric) and importances[j] > 0.05 * importances.max():
+            (low, high), slack = column.ends, 1.0
+        else:
+            continue
+        limits[j, :2] = low - slack * (high - low), high + slack * (high - low)
+    return dict(zip(("scope.low", "scope.high", "scope.may_be_missing"), limits.T, strict=True))

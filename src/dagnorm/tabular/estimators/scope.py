@@ -1,0 +1,223 @@
+"""The rows that a calibration says something about. Any other gets an interval without an end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+from operator import and_
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dagnorm._common.arrays import Floats, Mask
+from dagnorm._common.wording import shown
+from dagnorm.tabular.features.columns import Column, Date, Exposure, Numeric
+from dagnorm.tabular.features.encoding import ColumnValues, Encoding
+from dagnorm.tabular.losses.base import Matrix
+
+_MATTERS = 0.05  # a column matters from this share of the strongest column's effect
+_NEAR = 0.05  # of a column's range: how far outside it a number may always lie
+_FEW_ROWS = 100  # in a table of so many rows, a number may lie a whole range outside
+_TAIL_ROWS, _TAIL_FACTOR = 10, 3
+_ORDINARY = 0.005  # a kind of limit is relaxed if a larger share of the table's own rows breaks it
+_STRETCHES, _FOLDS, _MOST_TESTED_ROWS = (1, 4, 16, 64), 5, 20_000
+_MOST_RANGES = 5
+_FAR_TIME, _FAR_NUMBER = 1.5, 10  # a gap splits a range if it is so many times all narrower ones
+_FIRST_YEAR, _LAST_YEAR = 1800, 2200
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """Each column's ranges from ``low`` to ``high``, and whether it ``may_be_missing`` (1 or 0).
+
+    ``low`` and ``high`` have the shape (columns, ranges), and a value may lie in any one range.
+    There are several where a placeholder, such as 9999-12-31, lies far from the other values.
+    A column that does not matter has no limits. An unseen category is read as −1.
+    """
+
+    low: Floats
+    high: Floats
+    may_be_missing: Floats
+
+    @classmethod
+    def fit(cls, encoding: Encoding, values: ColumnValues, importances: Floats) -> Scope:
+        """Cover these rows and nearly all others that are drawn like them, but no other times."""
+        rows, matters = len(values[0]), importances > _MATTERS * importances.max()
+        ranges = [np.array([[-np.inf, np.inf]])] * len(values)
+        missing = np.array([np.isnan(cells).sum() for cells in values])
+        times = sum(map(is_time, encoding.columns))
+        numbers, single_levels = [], {}
+        for j, (column, cells) in enumerate(zip(encoding.columns, values, strict=True)):
+            if missing[j] == rows:
+                continue
+            if isinstance(column, Exposure):
+                ranges[j] = np.array([[0.0, 2 * cells.max()]])
+            elif is_time(column):
+                ranges[j] = _time_ranges(cells, times)
+            elif matters[j] and column.kind == "category":
+                counts = np.bincount(cells.astype(np.intp) + 1)
+                single_levels[j] = counts[0] + (counts[1:] == 1).sum()
+            elif matters[j]:
+                numbers.append(j)
+
+        stretch = _least_stretch([values[j][:_MOST_TESTED_ROWS] for j in numbers])
+        for j in numbers:
+            ranges[j] = _number_ranges(values[j], stretch)
+
+        # Good and Turing: something new comes up about as often as something that occurred once.
+        # A column may have one such level too few by luck, so those with one more count as well.
+        singles = np.array(list(single_levels.values()))
+        for j, count in single_levels.items():
+            if singles[singles <= count + 1].sum() <= _ORDINARY * rows:
+                ranges[j] = np.array([[0.0, np.inf]])
+        first_gaps_are_ordinary = (missing[matters] == 1).sum() > _ORDINARY * rows
+        may_be_missing = (missing > 0) | ~matters | first_gaps_are_ordinary
+        return cls._of(ranges, may_be_missing)
+
+    @classmethod
+    def _of(cls, ranges: list[Floats], may_be_missing: Floats | Mask) -> Scope:
+        """Take each column's (ranges, 2) array, and repeat ranges until all have equally many."""
+        most = max(map(len, ranges))
+        ends = np.array([np.resize(own, (most, 2)) for own in ranges])
+        return cls(ends[..., 0], ends[..., 1], may_be_missing.astype(float))
+
+    def _ranges(self, j: int) -> Floats:
+        return np.unique(np.column_stack([self.low[j], self.high[j]]), axis=0)
+
+    def joined(self, later: Scope, encoding: Encoding) -> Scope:
+        """Add the scope of new calibration rows. Only their own times count."""
+        ranges = [
+            later._ranges(j) if is_time(column) else np.vstack([self._ranges(j), later._ranges(j)])
+            for j, column in enumerate(encoding.columns)
+        ]
+        return self._of(ranges, np.maximum(self.may_be_missing, later.may_be_missing))
+
+    def with_horizon(
+        self, encoding: Encoding, values: ColumnValues, order: NDArray[np.intp], held: Mask
+    ) -> Scope:
+        """Reach as far past the last row as the ``held`` rows lay past those that trained."""
+        high, rising = self.high.copy(), rising_columns(encoding, values, order)
+        for j, r in np.ndindex(high.shape):
+            cells = values[j]
+            inside = (self.low[j, r] <= cells) & (cells <= high[j, r])
+            if isinstance(encoding.columns[j], Numeric | Date) and inside[~held].any():
+                last = cells[inside].max()
+                horizon = last + (last - cells[inside & ~held].max())
+                high[j, r] = horizon if j in rising else max(high[j, r], horizon)
+        return Scope(self.low, high, self.may_be_missing)
+
+    @property
+    def limited(self) -> NDArray[np.intp]:
+        """The columns that have a limit."""
+        free = (np.isinf(self.low) & np.isinf(self.high)).any(axis=1) & (self.may_be_missing == 1)
+        return np.flatnonzero(~free)
+
+    def outside(self, cells: Matrix) -> Matrix:
+        """Mark the cells that break a limit, given those of the `limited` columns."""
+        low, high, gaps = (it[self.limited] for it in (self.low, self.high, self.may_be_missing))
+        return _in_no_range(cells, low.T, high.T) | (np.isnan(cells) & (gaps == 0))
+
+    def outside_rows(self, values: ColumnValues) -> tuple[Mask, list[int]]:
+        """Mark the rows that break a limit, and list the columns in which they do."""
+        rows, columns = np.zeros(len(values[0]), bool), []
+        for j in self.limited:
+            own = Scope(*(it[[j]] for it in (self.low, self.high, self.may_be_missing)))
+            outside = own.outside(values[j][:, None])[:, 0]
+            if outside.any():
+                rows |= outside
+                columns.append(int(j))
+        return rows, columns
+
+
+def is_time(column: Column) -> bool:
+    """Tell a date, or a number whose values, but for extreme ones, could all be years."""
+    if isinstance(column, Numeric):
+        return _FIRST_YEAR <= column.low <= column.high <= _LAST_YEAR
+    return isinstance(column, Date)
+
+
+def rising_columns(encoding: Encoding, values: ColumnValues, order: NDArray[np.intp]) -> list[int]:
+    """Return the columns that rise along the order and never fall, such as a date or a year."""
+    by_order, columns = np.argsort(order, kind="stable"), enumerate(encoding.columns)
+    steps = {j: np.diff(values[j][by_order]) for j, it in columns if isinstance(it, Numeric | Date)}
+    return [j for j, step in steps.items() if (step >= 0).all() and step.any()]
+
+
+def time_span(encoding: Encoding, values: ColumnValues) -> str | None:
+    """Name the dates of these rows, in words that follow "for rows"."""
+    spans = []
+    for column, cells in zip(encoding.columns, values, strict=True):
+        if is_time(column) and not np.isnan(cells).all():
+            ranges = []
+            for cluster in _clusters(cells, _FAR_TIME, least_width=1):
+                first, last = (
+                    np.datetime64(int(end // 1), "D") if isinstance(column, Date) else f"{end:.6g}"
+                    for end in cluster[[0, -1]]
+                )
+                ranges.append(f"at {first}" if first == last else f"from {first} to {last}")
+            spans.append(f"{shown(column.name)} {' or '.join(ranges)}")
+    return f"with {' and '.join(spans[:3])}" if spans else None
+
+
+def _in_no_range(cells: Matrix, lows: Floats, highs: Floats) -> Matrix:
+    beyond = [(cells < low) | (cells > high) for low, high in zip(lows, highs, strict=True)]
+    return reduce(and_, beyond)
+
+
+@np.errstate(over="ignore")
+def _clusters(cells: Floats, far: float, least_width: float | None = None) -> list[Floats]:
+    """Sort the known values, and split them at gaps ``far`` times wider than all narrower ones.
+
+    Those narrower gaps count as at least ``least_width``, or else as the narrowest gap.
+    """
+    ordered = np.sort(cells[~np.isnan(cells)])
+    steps = np.diff(ordered)
+    gaps = np.sort(steps[steps > 0])
+    narrower = np.maximum(np.append(0, gaps.cumsum())[:-1], least_width or gaps[:1])
+    wide = gaps[1 - _MOST_RANGES :][(gaps > far * narrower)[1 - _MOST_RANGES :]]
+    return np.split(ordered, 1 + np.flatnonzero(steps >= wide[0])) if len(wide) else [ordered]
+
+
+def _time_ranges(cells: Floats, time_columns: int) -> Floats:
+    """A new row passes an end of a column 2 times in n. Add slack only if that comes to over 1%."""
+    clusters = _clusters(cells, _FAR_TIME, least_width=1)
+    share = max(2 * time_columns / sum(map(len, clusters)) - 0.01, 0)
+    slack = share * sum(map(np.ptp, clusters))
+    return np.array([[it[0] - slack, it[-1] + slack] for it in clusters])
+
+
+@np.errstate(over="ignore")
+def _number_ranges(cells: Floats, stretch: float) -> Floats:
+    clusters, ranges = _clusters(cells, _FAR_NUMBER), []
+    near = sum(map(np.ptp, clusters)) * max(_NEAR, _FEW_ROWS / sum(map(len, clusters)))
+    for ordered in clusters:
+        # The sparser a tail is, the further out its next value may fall.
+        tail = min(_TAIL_ROWS, len(ordered))
+        spans = np.array([ordered[tail - 1] - ordered[0], ordered[-1] - ordered[-tail]])
+        slack = stretch * np.maximum(near, _TAIL_FACTOR * spans)
+        if tail == _TAIL_ROWS and (ordered % 1 == 0).all():
+            # Whole numbers that are common up to an end stop there, as years and periods do.
+            slack[spans == 0] = 0.5
+        ranges.append([ordered[0] - slack[0], ordered[-1] + slack[1]])
+    return np.array(ranges)
+
+
+def _least_stretch(columns: ColumnValues) -> float:
+    """Return the multiple of the usual slack at which few rows pass the range of any column."""
+    if not columns:
+        return 1
+    allowed = _share_outside(columns, _STRETCHES[-1]) + _ORDINARY  # no slack reaches a placeholder
+    return next(it for it in _STRETCHES if _share_outside(columns, it) <= allowed)
+
+
+def _share_outside(columns: ColumnValues, stretch: float) -> float:
+    """Cross-validate the share of rows that pass the range of some column."""
+    folds = np.random.default_rng(0).permutation(len(columns[0])) % _FOLDS
+    outside = np.zeros(len(folds), bool)
+    for cells, fold in product(columns, range(_FOLDS)):
+        tested = folds == fold
+        if not np.isnan(cells[~tested]).all():
+            ranges = _number_ranges(cells[~tested], stretch)
+            outside[tested] |= _in_no_range(cells[tested], *ranges.T)
+    return float(outside.mean())

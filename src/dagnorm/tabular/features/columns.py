@@ -1,0 +1,396 @@
+"""How one column of a table becomes features in [−1, 1].
+
+Each kind of column *reads* a column that `dagnorm.io.tables` has typed into an array of numbers,
+and turns those into *blocks* of features.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy.special import bdtrc
+
+from dagnorm._common.arrays import Floats
+from dagnorm._common.document import counted
+from dagnorm._common.errors import DagnormError, notify
+from dagnorm._common.wording import row_name
+from dagnorm.io.tables.categories import spelled, spelling
+from dagnorm.io.tables.dates import in_days
+from dagnorm.io.tables.schema import Kind
+
+MOST_CATEGORIES = 256
+_FENCE = 3  # a value is extreme this many widths outside the middle nine tenths
+YEAR = 365.2425
+_UNLIKELY = 0.01  # a count of unknown categories gets a notice if its chance is below this
+
+
+class FeatureBlock(NamedTuple):
+    """Some of a column's features as a `Lookup` holds them. Only a span has a ``line``."""
+
+    size: int
+    indices: list[Any]
+    values: list[Any]
+    line: Floats | None = None
+
+
+@dataclass(frozen=True)
+class Numeric:
+    """A number, with ``fill`` in place of a missing one.
+
+    Its first feature runs from −1 at ``low`` to 1 at ``high``, and is flat beyond. One ramp from
+    −1 to 1 follows between each two ``knots``, and then, if it is ``flagged``, a 1 where the value
+    is missing.
+    """
+
+    kind: ClassVar[Kind] = "number"
+    name: str
+    low: float
+    high: float
+    fill: float
+    flagged: bool = False
+    knots: tuple[float, ...] = ()
+
+    @classmethod
+    def fit(cls, name: str, values: Floats) -> Numeric:
+        """Span the bulk of the values. Extreme ones get a ramp, so that they squash nothing."""
+        known = np.sort(values[~np.isnan(values)])
+        first, middle, last = _quantiles(known, 0.05, 0.5, 0.95)
+        if first == last:
+            first, last = _quantiles(np.unique(known), 0.05, 0.95)
+        reach = _FENCE * (last - first)
+        bulk = known[(known >= first - reach) & (known <= last + reach)]
+        plain = cls(name, float(bulk[0]), float(bulk[-1]), middle, len(known) < len(values))
+        return plain.with_knots(known[[0, -1]])
+
+    @property
+    def size(self) -> int:
+        return 1 + len(self.knots[1:]) + self.flagged
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        """The values beyond which no feature moves."""
+        return min((self.low, *self.knots[:1])), max((self.high, *self.knots[-1:]))
+
+    def with_knots(self, more: Iterable[float]) -> Numeric:
+        knots = np.unique([self.low, self.high, *self.knots, *more])
+        return replace(self, knots=tuple(knots.tolist()) if len(knots) > 2 else ())
+
+    def with_ramps(self, values: Floats, count: int) -> Numeric:
+        """Add about ``count`` ramps: one for each step between few values, or else by quantiles."""
+        known = np.sort(values[~np.isnan(values)]).clip(*self.ends)
+        if len(distinct := np.unique(known)) <= count + 1:
+            return self.with_knots(distinct)
+        return self.with_knots(_quantiles(known, *np.linspace(0, 1, count + 1)))
+
+    def merged(self, other: Numeric) -> Numeric:
+        return self.with_knots(other.knots)
+
+    def convert(self, weights: Floats, finer: Numeric) -> Floats:
+        """Return weights on the features of a column with more knots that give the same sums."""
+        converted = np.zeros((len(weights), finer.size))
+        converted[:, 0] = weights[:, 0]
+        if self.knots:
+            old, new = np.array(self.knots) / 2, np.array(finer.knots) / 2
+            within = np.searchsorted(old, new[:-1], side="right") - 1
+            converted[:, 1 : len(new)] = weights[:, 1 + within] * (
+                np.diff(new) / np.diff(old)[within]
+            )
+        if self.flagged:
+            converted[:, -1] = weights[:, -1]
+        return converted
+
+    def read(self, cells: pd.Series) -> Floats:
+        return self.noting_gaps(cells.to_numpy(), f"{self.fill:g}")
+
+    def noting_gaps(self, values: Floats, fill: str) -> Floats:
+        if not self.flagged and (missing := int(np.isnan(values).sum())):
+            notify(f"Column {self.name!r} is missing in {counted(missing, 'row')}, read as {fill}.")
+        return values
+
+    def beyond(self, values: Floats) -> Floats:
+        """Return how far each value lies outside `ends`, as a share of their distance."""
+        low, high = self.ends
+        if low == high:
+            return (np.abs(values - low) > 0).astype(float)
+        with np.errstate(over="ignore"):
+            return np.nan_to_num(
+                np.maximum(low - values, values - high).clip(0) / 2 / (high / 2 - low / 2)
+            )
+
+    def blocks(self, values: Floats) -> list[FeatureBlock]:
+        missing, knots = np.isnan(values), np.array(self.knots)
+        values, flag = (
+            np.where(missing, self.fill, values),
+            [FeatureBlock(1, [0], [missing])] * self.flagged,
+        )
+        if self.low in self.knots and self.high in self.knots:
+            left = (np.searchsorted(knots, values) - 1).clip(0, len(knots) - 2)
+            past = _ramp(values, knots[left], knots[left + 1]) / 2 + 0.5
+            return [
+                FeatureBlock(len(knots), [left, left + 1], [1 - past, past], self._line(knots)),
+                *flag,
+            ]
+        # Without ramps, or if the first feature bends between two knots, there is no span.
+        ramps = [_ramp(values, low, high) for low, high in itertools.pairwise(knots)]
+        return [
+            FeatureBlock(1 + len(ramps), [*range(1 + len(ramps))], [self._line(values), *ramps]),
+            *flag,
+        ]
+
+    def lipschitz(self, masses: Floats) -> float:
+        """Bound the slope per unit, given the bound for each feature.
+
+        A column with one value has no slope. What moves the prediction is that it is missing.
+        """
+        if self.ends[0] == self.ends[1]:
+            return float(masses[-1]) * self.flagged
+        ramps = masses[1 : len(self.knots)] / np.diff(np.array(self.knots) / 2)
+        line = masses[0] / (self.high / 2 - self.low / 2) if self.low < self.high else 0
+        return float(line + ramps.max(initial=0))
+
+    def slopes(self) -> Floats | None:
+        """Return how far each feature moves on each piece between two bends, as (pieces, features).
+
+        Every column has this method. One whose values have no order returns None.
+        """
+        bends = np.unique([self.low, self.high, *self.knots]) / 2
+        starts, stops = np.array([(self.low, self.high), *itertools.pairwise(self.knots)]).T / 2
+        inside = (starts <= bends[:-1, None]) & (bends[1:, None] <= stops)
+        moves = np.zeros((len(bends) - 1, self.size))
+        np.divide(
+            np.diff(bends)[:, None], stops - starts, out=moves[:, : len(starts)], where=inside
+        )
+        return 2 * moves
+
+    def _line(self, values: Floats) -> Floats:
+        return _ramp(values, self.low, self.high) if self.low < self.high else np.zeros(len(values))
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """One feature for each of ``levels``, and a last one for all ``pooled`` levels, if any.
+
+    A feature is 1 in its rows. None stands for missing, and any other category has only zeros.
+    A fit ends without pooled levels, but older model files have them.
+
+    Attributes:
+        rare_share: The share of the training rows whose levels were too rare to be kept.
+    """
+
+    kind: ClassVar[Kind] = "category"
+    name: str
+    levels: tuple[str | None, ...]
+    pooled: tuple[str | None, ...] = ()
+    rare_share: float = 0.0
+
+    @classmethod
+    def fit(cls, name: str, cells: pd.Series) -> Categorical:
+        codes, spellings = spelled(cells)
+        totals: Counter[str | None] = Counter()
+        for level, count in zip(spellings, np.bincount(codes).tolist(), strict=False):
+            totals[level] += count
+        levels = sorted(+totals, key=lambda k: (-totals[k], k is None, k or ""))
+        return cls(name, tuple(levels[:MOST_CATEGORIES]), tuple(levels[MOST_CATEGORIES:]))
+
+    @classmethod
+    def declared(cls, name: str, levels: Iterable[Any]) -> Categorical:
+        return cls(name, tuple(dict.fromkeys(map(spelling, levels))))
+
+    @property
+    def size(self) -> int:
+        return len(self.levels) + bool(self.pooled)
+
+    def positions(self, levels: Iterable[str | None]) -> Floats:
+        """Return the position of each among the levels and then the pooled ones, or −1."""
+        known = {level: i for i, level in enumerate(self.levels + self.pooled)}
+        return np.array([known.get(level, -1) for level in levels], float)
+
+    def read(self, cells: pd.Series) -> Floats:
+        codes, spellings = spelled(cells)
+        values = self.positions(spellings)[codes]
+        unseen = codes[values < 0]
+        rows = counted(len(unseen), "row")
+        if self.rare_share:
+            # Some unknown categories are expected. They may be personal, so none is quoted.
+            if bdtrc(len(unseen) - 1, len(codes), self.rare_share) < _UNLIKELY:
+                notify(
+                    f"Column {self.name!r} has a rare or unseen category in {rows}, which adds "
+                    "nothing."
+                )
+        elif len(unseen):
+            found = [spellings[code] for code in np.unique(unseen)[:4]]
+            shown = ["(missing)" if level is None else repr(level) for level in found[:3]]
+            notify(
+                f"Column {self.name!r} has an unseen category in {rows}, which adds nothing: "
+                f"{', '.join(shown)}{' and more' * (len(found) > 3)}."
+            )
+        return values
+
+    def blocks(self, values: Floats) -> list[FeatureBlock]:
+        return [FeatureBlock(self.size, [values.clip(0, self.size - 1)], [values >= 0])]
+
+    def lipschitz(self, masses: Floats) -> float:
+        """Bound the change from one category to another, which moves two features by 1."""
+        return float(np.sort(masses)[-2:].sum())
+
+    def slopes(self) -> Floats | None:
+        return None
+
+
+@dataclass(frozen=True)
+class Ordinal(Categorical):
+    """Categories whose ``levels`` rise, with None last if it is among them.
+
+    A level's feature is 1 from that level up, and −1 below it. Each feature therefore rises with
+    the level, as a monotonic constraint needs. A missing category has only its own feature.
+    """
+
+    ordered: bool = True  # tells it from other categories in a model file
+
+    def blocks(self, values: Floats) -> list[FeatureBlock]:
+        is_ranked = (values >= 0) & (values < self._ranks)
+        features = [is_ranked * np.where(values >= k, 1.0, -1.0) for k in range(self._ranks)]
+        if None in self.levels:
+            features.append(values == self._ranks)
+        return [FeatureBlock(self.size, list(range(self.size)), features)]
+
+    def lipschitz(self, masses: Floats) -> float:
+        """Bound the change from one category to another, which moves each feature by at most 2."""
+        return 2 * float(masses.sum())
+
+    def slopes(self) -> Floats | None:
+        return 2 * np.eye(self.size)[1 : self._ranks]
+
+    @property
+    def _ranks(self) -> int:
+        return len(self.levels) - (None in self.levels)
+
+
+def phase(part: str, values: Floats) -> Floats:
+    """Return one aspect of dates, which are given as days since 1970."""
+    if part == "weekday":
+        return (np.floor(values) + 3) % 7  # Monday is 0
+    return values if part == "trend" else values % {"season": YEAR, "hour": 1}[part]
+
+
+@dataclass(frozen=True)
+class Date:
+    """A date, as one `Numeric` for each `phase` that the training dates went through.
+
+    The first of the ``parts`` is the trend. The others are named weekday, season and hour.
+    """
+
+    kind: ClassVar[Kind] = "date"
+    name: str
+    parts: tuple[Numeric, ...]
+
+    @classmethod
+    def fit(cls, name: str, values: Floats) -> Date:
+        trend, known = Numeric.fit("trend", values), values[~np.isnan(values)]
+        parts = [trend]
+        for part, least_span, knots in (
+            ("weekday", 14, np.arange(7.0)),
+            ("season", YEAR, np.linspace(0, YEAR, 13)),
+            ("hour", 2, np.linspace(0, 1, 9)),
+        ):
+            if np.ptp(known) >= least_span and np.ptp(phase(part, known)):
+                fill = float(phase(part, np.array(trend.fill)))
+                parts.append(Numeric(part, 0.0, float(knots[-1]), fill).with_knots(knots))
+        return cls(name, tuple(parts))
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    def with_ramps(self, values: Floats, count: int) -> Date:
+        finer = (part.with_ramps(phase(part.name, values), count) for part in self.parts)
+        return replace(self, parts=tuple(finer))
+
+    def merged(self, other: Date) -> Date:
+        return replace(self, parts=tuple(map(Numeric.merged, self.parts, other.parts)))
+
+    def convert(self, weights: Floats, finer: Date) -> Floats:
+        pieces = np.split(weights, np.cumsum([part.size for part in self.parts])[:-1], axis=1)
+        return np.hstack(list(map(Numeric.convert, self.parts, pieces, finer.parts)))
+
+    def read(self, cells: pd.Series) -> Floats:
+        trend = replace(self.parts[0], name=self.name)
+        return trend.noting_gaps(in_days(cells), str(np.datetime64(int(trend.fill // 1), "D")))
+
+    def beyond(self, values: Floats) -> Floats:
+        return self.parts[0].beyond(values)
+
+    def blocks(self, values: Floats) -> list[FeatureBlock]:
+        return [block for part in self.parts for block in part.blocks(phase(part.name, values))]
+
+    def lipschitz(self, masses: Floats) -> float:
+        """Bound the change from any date to any other, which moves each feature by at most 2."""
+        return 2 * float(masses.sum())
+
+    def slopes(self) -> Floats | None:
+        """A date has an order only if it has no cycles, such as the weekday."""
+        return self.parts[0].slopes() if len(self.parts) == 1 else None
+
+
+@dataclass(frozen=True)
+class Unused:
+    """A column without features, such as one that was empty in training. Any cell will do."""
+
+    size: ClassVar[int] = 0
+    name: str
+    kind: Kind = "category"
+
+    def read(self, cells: pd.Series) -> Floats:
+        return np.broadcast_to(np.nan, len(cells))
+
+    def blocks(self, values: Floats) -> list[FeatureBlock]:
+        return []
+
+    def lipschitz(self, masses: Floats) -> float:
+        return 0.0
+
+    def slopes(self) -> Floats | None:
+        return np.zeros((0, 0))
+
+
+@dataclass(frozen=True)
+class Exposure(Unused):
+    """A column of positive numbers that multiply the prediction. It has no features."""
+
+    kind: Kind = "number"
+    multiplies: bool = True  # tells it from an unused column in a model file
+    low: float = 1.0  # the least and the greatest in the table that was fitted
+    high: float = 1.0
+
+    def read(self, cells: pd.Series) -> Floats:
+        values = cells.to_numpy()
+        if (wrong := ~(values > 0)).any():
+            first = int(wrong.argmax())
+            found = "none" if np.isnan(values[first]) else f"{values[first]:g}"
+            raise DagnormError(
+                f"The exposure {self.name!r} must be above 0, and {row_name(cells, first)} has "
+                f"{found}. Correct or drop such rows ({wrong.sum():,} in all)."
+            )
+        return values
+
+
+Ordered = Numeric | Date
+"""The columns that have a range, and can take ramps."""
+Column = Numeric | Date | Categorical | Unused
+
+
+def _quantiles(ordered: Floats, *shares: float) -> list[float]:
+    return [float(ordered[round(share * (len(ordered) - 1))]) for share in shares]
+
+
+def _ramp(values: Floats, low: float | NDArray[Any], high: float | NDArray[Any]) -> Floats:
+    # Halving first keeps the width of any finite range finite.
+    with np.errstate(over="ignore"):
+        return ((values / 2 - low / 2) / (high / 2 - low / 2) * 2 - 1).clip(-1, 1)

@@ -1,0 +1,95 @@
+"""A matrix of features, stored as the few numbers that determine each row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dagnorm._common.arrays import Floats
+
+_DENSE_ADVANTAGE = 12  # how many times faster a dense product handles an entry
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """Features in [−1, 1]. Row r has ``value[r, e]`` at feature ``index[r, e]``, and else zeros.
+
+    The exception is a *span*: one feature followed by ramps, which rise from −1 to 1 one after
+    another. Any weighted sum of those is piecewise linear, with as many knots as the span has
+    features. So a row holds only its shares in the two knots around it.
+
+    Attributes:
+        spans: Where each span starts and stops, shaped (spans, 2).
+        line: The value of its span's first feature at each knot, and 0 outside the spans.
+        tables: Where the batches of one pass share what they work out from the weights, which
+            must not change during that pass.
+    """
+
+    index: NDArray[np.uint16]
+    value: NDArray[np.floating[Any]]
+    spans: NDArray[np.int64]
+    line: Floats
+    tables: dict[Any, tuple[Floats, Floats]] | None = None
+
+    @property
+    def d(self) -> int:
+        return len(self.line)
+
+    @cached_property
+    def ramp_counts(self) -> NDArray[np.int64]:
+        """For each ramp, how many ramps its span has. Any other feature gets 0."""
+        counts = np.zeros(self.d, np.int64)
+        for start, stop in self.spans:
+            counts[start + 1 : stop] = stop - start - 1
+        return counts
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, rows: Any) -> Lookup:
+        return replace(self, index=self.index[rows], value=self.value[rows])
+
+    def dense(self) -> NDArray[Any]:
+        """Return the plain matrix."""
+        features = self._scattered()
+        for start, stop in self.spans:
+            shares = features[:, start:stop]
+            first = shares @ self.line[start:stop]
+            shares[:, 1:] = 1 - 2 * shares[:, :-1].cumsum(axis=1)
+            shares[:, 0] = first
+        return features.clip(-1, 1, out=features)
+
+    def __matmul__(self, weights: Floats) -> Floats:
+        """Multiply the plain matrix by ``weights``, without forming it."""
+        from scipy.sparse import csr_array
+
+        at_knots = self._at_knots(weights)
+        rows, entries = self.index.shape
+        if self.d <= _DENSE_ADVANTAGE * entries:
+            return self._scattered() @ at_knots
+        starts = np.arange(rows + 1) * entries
+        stored = self.value.ravel(), self.index.ravel().astype(np.int64), starts
+        return csr_array(stored, shape=(rows, self.d)) @ at_knots
+
+    def _at_knots(self, weights: Floats) -> Floats:
+        """Turn the weights on each span's line and ramps into the values at its knots."""
+        key = weights.ctypes.data, weights.shape, weights.strides
+        if self.tables is not None and key in self.tables:
+            return self.tables[key][1]
+        at_knots = np.array(weights, order="C")
+        for start, stop in self.spans:
+            ramps = weights[start + 1 : stop]
+            at_knots[start:stop] = np.outer(self.line[start:stop], weights[start]) - ramps.sum(0)
+            at_knots[start + 1 : stop] += 2 * ramps.cumsum(axis=0)
+        if self.tables is not None:
+            self.tables[key] = weights, at_knots  # holding the weights keeps their address theirs
+        return at_knots
+
+    def _scattered(self) -> NDArray[Any]:
+        matrix = np.zeros((len(self), self.d), self.value.dtype)
+        np.put_along_axis(matrix, self.index, self.value, axis=1)
+        return matrix

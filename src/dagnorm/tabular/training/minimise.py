@@ -1,0 +1,94 @@
+"""Minimising J at a given λ, with one network of any architecture."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import numpy as np
+
+from dagnorm.tabular.training.context import Trainer
+from dagnorm.tabular.training.descent import descend, steps_to_read_twice
+from dagnorm.tabular.training.path import LambdaPath
+from dagnorm.tabular.training.problem import Problem, lambda_grid
+from dagnorm.tabular.training.spec import NetworkSpec
+from dagnorm.tabular.training.surgery import embed_in_architecture, path_price
+from dagnorm.tabular.training.weights import Weights
+
+_DEEP_ROUNDS = 3
+
+
+def zero_until(problem: Problem, lam: float) -> float:
+    """Return the rows up to which the zero network is sure to minimise J.
+
+    No network gains more than ``P · mean |residual|`` on it, and each pays ``λ P/√n``.
+    """
+    residuals = problem.residuals(np.zeros(1))
+    pull = float(np.average(np.abs(residuals).max(axis=1), weights=problem.weights))
+    return min(lam / pull, 1e12) ** 2 if pull else math.inf
+
+
+def minimise(
+    trainer: Trainer, problem: Problem, shallow: NetworkSpec, spec: NetworkSpec, lam: float
+) -> tuple[Weights, LambdaPath]:
+    """Return the best network of this ``spec`` that was found, and the path to it.
+
+    A ``shallow`` network is trained first. A deep one starts from it, at the same J, and also from
+    nothing. The lowest J is kept, so depth never makes the result worse.
+    """
+    price = path_price(spec, problem.base)
+    if problem.n <= zero_until(problem, lam):
+        network = problem.constant(spec).scaled(0.0)
+        return network, LambdaPath.through(
+            [(lam, problem.risk(network), [network])], 0, "training", 1
+        )
+    # Above the level of noise no random neuron pays for itself, so even a larger λ starts there.
+    first, *lower = lambda_grid(problem, top=1)
+    levels = [first, *(level for level in lower if level > lam * price)]
+    network, stages = problem.constant(shallow), []
+    for stage, level in enumerate([*levels, lam * price]):
+        steps = trainer.steps if stage < len(levels) else _final_steps(trainer, problem)
+        network = descend(network, problem, level, steps, trainer.seed(), widths=shallow.widths)
+        stages.append((level / price, embed_in_architecture(network, spec)))
+        trainer.advance(1 / (len(levels) + 1))
+    found = [stages.pop()[1]]
+    if len(spec.widths) > 1:
+        found += _deepened(trainer, problem, found[0], spec, lam)
+    best = min(found, key=partial(problem.objective, lam=lam))
+    stages = [*(it for it in stages if it[0] > lam), (lam, best)]
+    described = [(at, problem.risk(one), [one]) for at, one in stages]
+    return best, LambdaPath.through(described, len(stages) - 1, "training", problem.base)
+
+
+def _final_steps(trainer: Trainer, problem: Problem) -> int:
+    return max(3 * trainer.steps, steps_to_read_twice(problem.n))
+
+
+def _deepened(
+    trainer: Trainer, problem: Problem, start: Weights, spec: NetworkSpec, lam: float
+) -> list[Weights]:
+    """Train on from the start. Beside that, train from nothing, which leaves later layers free."""
+    price = path_price(spec, problem.base)
+    afresh = [level / price for level in lambda_grid(problem, top=1) if level > lam * price]
+    plans = (start, [lam] * _DEEP_ROUNDS), (problem.constant(spec), [*afresh, lam, lam])
+    lengths = trainer.steps, _final_steps(trainer, problem)
+    return trainer.run_all(
+        [
+            partial(_train_along_path, problem, spec, *plan, *lengths, trainer.seed())
+            for plan in plans
+        ]
+    )
+
+
+def _train_along_path(
+    problem: Problem,
+    spec: NetworkSpec,
+    network: Weights,
+    levels: list[float],
+    steps: int,
+    final_steps: int,
+    seed: int,
+) -> Weights:
+    for stage, level in enumerate(levels, 1):
+        network = descend(network, problem, level, steps, seed + stage, widths=spec.widths)
+    return descend(network, problem, levels[-1], final_steps, seed)

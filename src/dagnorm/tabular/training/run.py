@@ -1,0 +1,69 @@
+"""One run of the optimiser, described so that the general and the compiled loop can both do it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dagnorm._common.arrays import Floats
+from dagnorm.tabular.training.proximal import ProximalStep
+from dagnorm.tabular.training.weights import Weights
+
+BETAS = 0.9, 0.99
+EPSILON = 1e-8
+"""Adam's usual constants."""
+GRADIENT_FLOOR, DISTANCE_FLOOR = 1e-25, 1e-12
+"""Added to each gradient and to each proximal distance. They keep the numbers of a dead neuron
+from turning subnormal, which makes a processor many times slower."""
+THRESHOLD_WARMUP_STEPS, THRESHOLD_REFRESH_STEPS = 32, 8
+"""The thresholds ``∂P/∂|w|`` are computed at each of the first steps, and after that only every
+few steps, because they then change slowly."""
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """The steps of one run, with every random choice made.
+
+    During a run the outputs are in units of `Problem.output_scale`, and the loss's gradient is in
+    units of `Problem.noise`. That lets one learning rate suit every table.
+
+    Attributes:
+        order: The rows in the order in which they are read. It starts over when it runs out.
+        batch_size: How many rows each step reads.
+        rates: The learning rate of each step.
+        masks: The dropout factor of each ReLU, shaped (a few more than a batch, ReLUs). Each step
+            takes a batch of them, starting one row further on.
+        centre: What is subtracted from each feature.
+        rate_factors: For each feature, a factor on the learning rate of the weights that read it.
+        prices: For each feature, a factor on its paths in the penalty.
+        bias_price: The same for the biases of the first layer.
+        output_penalty_factor: A factor on the thresholds of the weights from ReLUs to outputs.
+        strength: The factor on the whole path norm.
+        ridge: For each feature, an L2 penalty on its shortcut to the outputs. Where it is not 0,
+            it takes the place of the path norm.
+        weight_decay: How fast all weights shrink, for a learning rate of 1.
+        proximal_step: What the path norm does to the weights after each step.
+        signs: The sign that ``proximal_step`` is given for each weight, if it needs one.
+    """
+
+    order: NDArray[np.intp]
+    batch_size: int
+    rates: Floats
+    masks: NDArray[np.float32]
+    centre: Floats
+    rate_factors: Floats
+    prices: Floats
+    bias_price: float
+    output_penalty_factor: float
+    strength: float
+    ridge: Floats
+    weight_decay: float
+    proximal_step: ProximalStep
+    signs: Weights | None
+
+    def rows(self, step: int, steps: int = 1) -> NDArray[np.intp]:
+        """Return the rows of one or more steps."""
+        places = np.arange(step * self.batch_size, (step + steps) * self.batch_size)
+        return self.order[places % len(self.order)]
