@@ -16,7 +16,7 @@ from sklearn.model_selection import train_test_split
 from torch import nn
 
 import dagnorm as dn
-from dagnorm._common.wording import plain
+from dagnorm._common.wording import format_number
 from dagnorm.bounds.rounding import text_above, text_below
 
 TABLES = "concrete", "Computers", "deliveries", "diamonds"
@@ -44,10 +44,10 @@ def on_a_holdout():
         bound, measured = cert.error_quantile, cert.measured
         needs = f"needs about {cert.rows_to_beat_a_constant or math.inf:,} rows"
         cells = (
-            plain(float(text_above(bound, 4)), 4),
-            plain(measured.error_quantile, 4),
+            format_number(float(text_above(bound, 4)), 4),
+            format_number(measured.error_quantile, 4),
             f"{bound / measured.error_quantile:.2f}",
-            plain(measured.constant_error_quantile),
+            format_number(measured.constant_error_quantile),
             text_below(cert.r2, 3) if cert.informative else needs,
             f"{cert.empirical_r2:.3f}",
         )
@@ -115,8 +115,13 @@ def intervals():
             theirs = rival.conformalize(guesses[old], y[old]).predict_interval(guesses[new])[1]
             results.append([*_judged(own, y[new]), constant, *_judged(theirs[..., 0], y[new])])
         coverage, width, constant, their_coverage, their_width = np.mean(results, axis=0)
-        cells = f"{coverage:.3f}", plain(width), f"{width / constant:.2f}", f"{their_coverage:.3f}"
-        print(markdown(name, f"{len(old):,}", *cells, plain(their_width)), flush=True)
+        cells = (
+            f"{coverage:.3f}",
+            format_number(width),
+            f"{width / constant:.2f}",
+            f"{their_coverage:.3f}",
+        )
+        print(markdown(name, f"{len(old):,}", *cells, format_number(their_width)), flush=True)
 
 
 def _judged(ends, y):

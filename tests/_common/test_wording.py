@@ -1,6 +1,6 @@
 import pytest
 
-from dagnorm._common.wording import argument, naming_flags, plain
+from dagnorm._common.wording import argument, format_number, naming_flags
 
 
 @pytest.mark.parametrize(
@@ -21,4 +21,4 @@ def test_the_library_names_arguments_and_a_command_flags(given, library, command
 
 def test_numbers_read_as_people_write_them():
     values = [149060.4, 8.3, -0.004123, 999.96, 0, -0.0, 100, 2e-9]
-    assert " ".join(map(plain, values)) == "149,060 8.3 -0.00412 1,000 0 0 100 2e-09"
+    assert " ".join(map(format_number, values)) == "149,060 8.3 -0.00412 1,000 0 0 100 2e-09"

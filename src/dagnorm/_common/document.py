@@ -104,7 +104,7 @@ class Document:
         return f'<div class="{classes}"><style>{_NOTEBOOK_STYLE}</style>{lead}{blocks}</div>'
 
 
-def counted(number: int, thing: str) -> str:
+def format_count(number: int, thing: str) -> str:
     return f"{number:,} {thing}{'' if number == 1 else 's'}"
 
 

@@ -306,12 +306,12 @@ class Magnitudes:
 
     def sum(self) -> Magnitude:
         """Return the sum of all entries."""
-        values, top = scaled_down(self)
+        values, top = split_exponent(self)
         return self._entry(float(values.sum()), top)
 
     def largest(self) -> Magnitude:
         """Return the largest entry."""
-        values, top = scaled_down(self)
+        values, top = split_exponent(self)
         return self._entry(float(values.max(initial=0)), top)
 
     def reshape(self, *shape: int) -> Magnitudes:
@@ -368,14 +368,14 @@ def upper_bound(value: Any) -> Any:
     return _UpperBound(value)
 
 
-def scaled_down(magnitudes: Magnitudes) -> tuple[NDArray[np.float64], int]:
+def split_exponent(magnitudes: Magnitudes) -> tuple[NDArray[np.float64], int]:
     """Return floats below 1 and one exponent. Entries far below the largest become 0."""
     present = magnitudes.exponents[magnitudes.mantissas != 0]
     top = int(present.max()) if present.size else 0
     return _ldexp(magnitudes.mantissas, magnitudes.exponents - top), top
 
 
-def joined(parts: Sequence[Magnitudes]) -> Magnitudes:
+def concatenate_flat(parts: Sequence[Magnitudes]) -> Magnitudes:
     """Lay arrays end to end, flat."""
     return Magnitudes(
         np.concatenate([part.mantissas.ravel() for part in parts]),

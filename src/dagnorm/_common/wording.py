@@ -44,7 +44,7 @@ def argument(name: str, value: object = None) -> str:
     return shlex.join([flag, *map(str, value if isinstance(value, list | tuple) else [value])])
 
 
-def shown(text: object) -> str:
+def quote_text(text: object) -> str:
     """Quote a cell in a message, which a long one must not swamp."""
     text = str(text)
     return repr(text if len(text) <= 40 else f"{text[:37]}...")
@@ -58,9 +58,9 @@ def row_name(cells: object, position: int) -> str:
     return f"{'line' if index.name == 'line' else 'row'} {index[position]}"
 
 
-def listed(texts: Sequence[object], most: int = 5) -> str:
+def quote_list(texts: Sequence[object], most: int = 5) -> str:
     more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return ", ".join(map(shown, texts[:most])) + more
+    return ", ".join(map(quote_text, texts[:most])) + more
 
 
 def percent(share: float) -> str:
@@ -70,7 +70,7 @@ def percent(share: float) -> str:
     return f"{share:.1%}" if 0 < share < 1 else f"{share:.0%}"
 
 
-def plain(value: float, digits: int = 3) -> str:
+def format_number(value: float, digits: int = 3) -> str:
     """Write a number as people do: 149,060 and 8.3 and 0.00412. Whole digits are all kept."""
     value = float(value)
     if not (math.isfinite(value) and 1e-6 <= abs(value) < 1e15):

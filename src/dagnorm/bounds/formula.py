@@ -46,7 +46,7 @@ def to_plain(value: Any) -> Any:
     return finite(value)
 
 
-def spelled(terms: Terms) -> str:
+def format_terms(terms: Terms) -> str:
     """Return the terms as a sum in words, each rounded up."""
     return " + ".join(f"{name} {text_above(value)}" for name, value in terms.items())
 

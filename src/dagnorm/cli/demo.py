@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import dagnorm as dn
 from dagnorm._common.document import Document, Folded, Paragraph, Picture, Table
 from dagnorm._common.magnitude import Magnitude
-from dagnorm._common.wording import plain
+from dagnorm._common.wording import format_number
 from dagnorm.bounds.rounding import text_above, text_below
 from dagnorm.cli.output import JsonFlag, ReportOption, deliver
 from dagnorm.cli.table_options import DetailsFlag
@@ -102,7 +102,10 @@ class _Result:
         models = [
             ("ReLUs kept, by layer", *(" + ".join(map(str, it.widths)) for it in both)),
             ("weighted path norm", *(f"{it.norm:.4g}" for it in both)),
-            (f"true risk, from {_FRESH_ROWS:,} fresh rows", *(plain(it.true_risk) for it in both)),
+            (
+                f"true risk, from {_FRESH_ROWS:,} fresh rows",
+                *(format_number(it.true_risk) for it in both),
+            ),
         ]
         names = [*_NORM_BOUNDS.values(), ("hold-out bound", "ours")]
         bounds = [
@@ -117,8 +120,8 @@ class _Result:
             "Train, measure, certify",
             f"Two networks learn min(max(x0, x1), max(x2, x3)) from {_ROWS:,} rows of {_INPUTS} "
             f"inputs. Both start with {_RELUS} ReLUs, and pay the same price for their path norm.\n"
-            f"The DenseNet's risk (half the mean squared error) is {plain(deep.true_risk)}, and "
-            f"that of two layers is {plain(shallow.true_risk)}.",
+            f"The DenseNet's risk (half the mean squared error) is {format_number(deep.true_risk)}, and "
+            f"that of two layers is {format_number(shallow.true_risk)}.",
             [
                 Table("The networks", models, ("", *_NAMES.values())),
                 Picture("The inputs that it found.", lambda: dn.plots.importances(deep.regressor)),
@@ -144,7 +147,7 @@ class _Result:
             for wanted in (True, False)
         )
         return (
-            f"Two layers have {plain(self.shallow.true_risk / self.deep.true_risk, 2)} times the "
+            f"Two layers have {format_number(self.shallow.true_risk / self.deep.true_risk, 2)} times the "
             f"DenseNet's risk. Bounds that prove the DenseNet better than a constant: "
             f"{useful or 'none'}. Bounds that hold, but are too loose: {useless or 'none'}."
         )

@@ -11,7 +11,7 @@ import pandas as pd
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError, notify
-from dagnorm._common.wording import listed, shown
+from dagnorm._common.wording import quote_list, quote_text
 from dagnorm.certificates import Certificate, collect_predictions, conclude
 from dagnorm.certificates.batches import comparable
 from dagnorm.certificates.copies import find_copies
@@ -104,7 +104,7 @@ def _read_scores(scores: pd.Series, y: pd.Series, meaning: Meaning) -> tuple[dic
         raise DagnormError(f"--threshold must be a finite number, not {threshold}.")
     values = scores.to_numpy()
     arguments = {"predictions": values > threshold, "y": (y.astype(str) == names[1]).to_numpy()}
-    condition = f"A score above {threshold:.12g} predicts {shown(names[1])}."
+    condition = f"A score above {threshold:.12g} predicts {quote_text(names[1])}."
     return arguments | {"scores": values, "classes": names}, condition
 
 
@@ -112,7 +112,7 @@ def _rising_order(names: list[str], positive: str | None) -> list[str]:
     """Return the two classes, ending with the one that the scores rise with."""
     if len(names) != 2:
         raise DagnormError(
-            f"Scores are for two classes, and the labels are {listed(names)}. Give rows of two "
+            f"Scores are for two classes, and the labels are {quote_list(names)}. Give rows of two "
             "classes, or give the predicted class itself."
         )
     if positive is not None:
@@ -120,7 +120,7 @@ def _rising_order(names: list[str], positive: str | None) -> list[str]:
         matches = matches if any(matches) else [positive.lower() == it.lower() for it in names]
         if not any(matches):
             raise DagnormError(
-                f"--positive {shown(positive)} is no label. Name one of {listed(names)}."
+                f"--positive {quote_text(positive)} is no label. Name one of {quote_list(names)}."
             )
         return names[::-1] if matches[0] else names
     if sorted(map(str.lower, names)) in (["no", "yes"], ["false", "true"]):
@@ -129,7 +129,7 @@ def _rising_order(names: list[str], positive: str | None) -> list[str]:
         return sorted(names, key=float)
     except ValueError:
         raise DagnormError(
-            f"Pass --positive, with the one of {listed(names)} that the scores rise with."
+            f"Pass --positive, with the one of {quote_list(names)} that the scores rise with."
         ) from None
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from dagnorm._common.errors import DagnormError, notify
-from dagnorm._common.wording import shown
+from dagnorm._common.wording import quote_text
 from dagnorm.cli.table_options import label_field
 from dagnorm.io.tables.columns import read_column
 from dagnorm.io.tables.grid import MAX_COLUMNS, Grid
@@ -77,7 +77,7 @@ def read_roles(table: Path, roles: Roles, task: str | None, options: Options) ->
 
 def _labels(grid: Grid, y: pd.Series, *, asked: bool) -> pd.Series:
     """Check that the target can be learnt, and make numbered classes integers."""
-    name = shown(y.name)
+    name = quote_text(y.name)
     if y.dtype.kind == "M":
         raise DagnormError(f"The target {name} holds dates. Predict a number of days instead.")
     if y.dtype == float and not asked and y.nunique() == 2:
@@ -89,7 +89,7 @@ def _labels(grid: Grid, y: pd.Series, *, asked: bool) -> pd.Series:
     if not asked and len(levels) > 20 and text_fault(len(levels), len(y), len(y)):
         raise DagnormError(
             f"{grid.file}: the target {name} is text with {len(levels):,} values, such as "
-            f"{shown(levels[-1])}. If they are classes, pass --task classification. If they are "
+            f"{quote_text(levels[-1])}. If they are classes, pass --task classification. If they are "
             "numbers, --task regression names the first cell that is not."
         )
     whole = levels.str.fullmatch(r"-?(?:0|[1-9][0-9]{0,14})(?:\.0)?").all()

@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from dagnorm._common.errors import DagnormError, notify, suggestion
-from dagnorm._common.wording import listed, shown
+from dagnorm._common.wording import quote_list, quote_text
 from dagnorm.graph.convert import edge_tuples, node_roles
 from dagnorm.graph.edges import EdgeTable, named
 from dagnorm.io.disk import PathLike, replacing
@@ -68,7 +68,7 @@ def read_edge_list(
     _notice_doubts(grid, declared, nodes, {*sources, *sinks} - {*inputs, *outputs})
     if "inputs" in declared and (unfed := _loose(sources, set(inputs))):
         notify(
-            f"{file}: nothing feeds {listed(unfed)}. Unless declared an input, such a node is 0."
+            f"{file}: nothing feeds {quote_list(unfed)}. Unless declared an input, such a node is 0."
         )
     return named(
         zip(tails, heads, weights.tolist(), kinds, strict=True),
@@ -110,7 +110,7 @@ def _declarations(grid: Grid, source: int, target: int) -> tuple[Grid, dict[str,
         values = [value.strip() for value in re.split("[,;\t]", match[2] or "")] + rest
         key = next((key for key in _KEYS if word in (key, key[:-1], f"{key}s")), None)
         if key is None and any(values) and (hint := suggestion(word, _KEYS[:3])):
-            notify(f"{where}: {shown(first)} was read as a comment.{hint}")
+            notify(f"{where}: {quote_text(first)} was read as a comment.{hint}")
         if key is not None:
             declared.setdefault(key, []).extend(filter(None, values))
         return key is not None
@@ -143,7 +143,9 @@ def _notice_doubts(
         joined = {fold(str(node)).rstrip("."): node for node in nodes - loose}
         for node in sorted(map(str, loose)):
             if (twin := joined.get(fold(node).rstrip("."))) is not None:
-                notify(f"{grid.file}: {listed([node, twin])} are two nodes. Check the spelling.")
+                notify(
+                    f"{grid.file}: {quote_list([node, twin])} are two nodes. Check the spelling."
+                )
                 break
 
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from dagnorm._common.arrays import Floats
-from dagnorm._common.wording import plain
+from dagnorm._common.wording import format_number
 from dagnorm.report.canvas import (
     BLUE,
     INK,
@@ -141,7 +141,7 @@ def deciles(found: Evaluation) -> Figure:
     plain_ticks(panel)
     panel.set(xlabel="tenth of the rows, by prediction", ylabel=label, xticks=places)
     if classes:
-        panel.yaxis.set_major_formatter(lambda share, _: f"{plain(100 * share)}%")
+        panel.yaxis.set_major_formatter(lambda share, _: f"{format_number(100 * share)}%")
     panel.grid(False, axis="x")
     panel.legend(loc="upper left")
     return figure

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.document import one_line
-from dagnorm._common.wording import plain
+from dagnorm._common.wording import format_number
 
 WIDTH = 7.0  # inches
 NARROW = 3.8  # two side by side on a page, and one at full size on a phone
@@ -104,8 +104,10 @@ def plain_ticks(panel: Axes, x: Floats | None = None) -> None:
         MaxNLocator(4 if long else 6, steps=[1, 2, 2.5, 5, 10], integer=whole)
     )
     panel.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-    panel.xaxis.set_major_formatter(lambda value, _: f"{value:.0f}" if years else plain(value, 10))
-    panel.yaxis.set_major_formatter(lambda value, _: plain(value, 10))
+    panel.xaxis.set_major_formatter(
+        lambda value, _: f"{value:.0f}" if years else format_number(value, 10)
+    )
+    panel.yaxis.set_major_formatter(lambda value, _: format_number(value, 10))
     panel.tick_params(color=MUTED, labelsize=9.5, grid_color=FAINT)
     panel.grid()
 

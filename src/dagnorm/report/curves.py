@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from dagnorm._common.errors import DagnormError
-from dagnorm._common.wording import plain
+from dagnorm._common.wording import format_number
 from dagnorm.bounds.rounding import text_above
 from dagnorm.certificates import Bound, Certificate
 from dagnorm.certificates.display import bound_label
@@ -75,7 +75,9 @@ def bounds(certificate: Certificate, *, true_risk: float | None = None) -> Figur
         panel.plot(rows, np.minimum(curve, 1e30), line, color=colour, linewidth=2, label=label)
         panel.plot(cert.n, min(bound.value, 1e30), "o", color=colour, mec="white", ms=8, zorder=4)
     name = "measured" if true_risk is None else "true risk"
-    panel.axhline(max(risk, 1e-30), color=INK, linestyle=":", label=f"{name}: {plain(risk)}")
+    panel.axhline(
+        max(risk, 1e-30), color=INK, linestyle=":", label=f"{name}: {format_number(risk)}"
+    )
     _mark_levels(panel, cert, rows, top)
     log_ticks(panel.xaxis, math.log10(rows[0]), math.log10(rows[-1]))
     log_ticks(panel.yaxis, math.log10(bottom), math.log10(top))

@@ -14,9 +14,9 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
 from dagnorm._common.arrays import Floats
-from dagnorm._common.document import counted
+from dagnorm._common.document import format_count
 from dagnorm._common.errors import DagnormError, holding_notices, suggestion
-from dagnorm._common.wording import percent, plain
+from dagnorm._common.wording import format_number, percent
 from dagnorm.io.tables.categories import spelled, spelling
 from dagnorm.io.tables.dates import in_days
 from dagnorm.report.canvas import (
@@ -188,10 +188,10 @@ def explanation(estimator: Any, row: Any, *, label: Any = None) -> Figure:
     ]
     steps = list(parts[order[:_MOST_BARS]])
     if len(rest := order[_MOST_BARS:]):
-        names.append(counted(len(rest), "other column"))
+        names.append(format_count(len(rest), "other column"))
         steps.append(parts[rest].sum())
 
-    written, total = percent if classes else plain, baseline + parts.sum()
+    written, total = percent if classes else format_number, baseline + parts.sum()
     what = f"the chance of {name_text(spelling(label), 20)!r}" if classes else _target(estimator)
     figure, (panel,) = canvas(f"Why {what} is put at {written(total)}", 1.7 + 0.3 * len(steps))
     starts, places = baseline + np.cumsum([0, *steps[:-1]]), np.arange(1, len(steps) + 1)
@@ -202,7 +202,7 @@ def explanation(estimator: Any, row: Any, *, label: Any = None) -> Figure:
     panel.axvline(baseline, color=MUTED, linewidth=0.8)
     plain_ticks(panel)
     if classes:
-        panel.xaxis.set_major_formatter(lambda value, _: f"{plain(100 * value)}%")
+        panel.xaxis.set_major_formatter(lambda value, _: f"{format_number(100 * value)}%")
     panel.set_yticks([0, *places, len(steps) + 1], ["an average row", *names, "this row"])
     panel.set(ylim=(len(steps) + 1.6, -0.6))
     amounts = [
@@ -230,5 +230,5 @@ def _target(estimator: Any) -> str:
 
 def _cell_text(cell: Any) -> str:
     if isinstance(cell, Real) and not isinstance(cell, bool) and not np.isnan(value := float(cell)):
-        return f"{value:.0f}" if value % 1 == 0 and abs(value) < 1e4 else plain(value, 4)
+        return f"{value:.0f}" if value % 1 == 0 and abs(value) < 1e4 else format_number(value, 4)
     return name_text((spelling(cell) or "(missing)").removesuffix(" 00:00:00"), 20)

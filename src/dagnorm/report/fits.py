@@ -7,9 +7,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from dagnorm._common.document import counted
+from dagnorm._common.document import format_count
 from dagnorm._common.errors import DagnormError
-from dagnorm._common.wording import percent, plain
+from dagnorm._common.wording import format_number, percent
 from dagnorm.report.canvas import (
     BLUE,
     MUTED,
@@ -39,11 +39,11 @@ def importances(regressor: Any) -> Figure:
     labels, values = [name_text(names[j]) for j in order[:shown]], list(shares[order[:shown]])
     colours = [BLUE] * shown
     if shown < len(order):
-        labels.append(counted(len(order) - shown, "other column" if shown else "column"))
+        labels.append(format_count(len(order) - shown, "other column" if shown else "column"))
         values.append(shares[order[shown:]].sum())
         colours.append(MUTED)
 
-    title = f"The model reads {used:,} of {counted(len(order), 'column')}"
+    title = f"The model reads {used:,} of {format_count(len(order), 'column')}"
     figure, (panel,) = canvas(title, 1.2 + 0.27 * len(values))
     bars = panel.barh(range(len(values)), values, 0.7, color=colours)
     panel.bar_label(bars, list(map(_percent, values)), padding=4, color=MUTED, fontsize=9.5)
@@ -52,7 +52,7 @@ def importances(regressor: Any) -> Figure:
     by_effect = regressor._fitted.importances_notice is None
     panel.set(xlabel="share of the effect" if by_effect else "share of the path mass")
     panel.set_xticks([tick for tick in panel.get_xticks() if tick <= min(panel.get_xlim()[1], 1)])
-    panel.xaxis.set_major_formatter(lambda share, _: f"{plain(100 * share)}%")
+    panel.xaxis.set_major_formatter(lambda share, _: f"{format_number(100 * share)}%")
     panel.tick_params(axis="y", length=0)
     panel.grid(axis="x")
     return figure
@@ -67,7 +67,7 @@ def lambda_path(regressor: Any) -> Figure:
     """Draw the error, the norm and the size at each λ that was tried, and mark the one kept."""
     path = fitted(regressor, "lambda_path_")
     figure, panels = canvas(
-        f"The λ path, on which λ = {plain(regressor.lam_)} was kept", 5.6, rows=3
+        f"The λ path, on which λ = {format_number(regressor.lam_)} was kept", 5.6, rows=3
     )
     lam = np.array(path.lam, float)
     lam[lam == 0] = lam[lam > 0].min(initial=4) / 4  # A log scale has no 0: see the tick below.
@@ -87,7 +87,7 @@ def lambda_path(regressor: Any) -> Figure:
         else:
             panel.set_ylim(0, 1.1 * max(values) or 1)
             panel.yaxis.set_major_locator(MaxNLocator(4, integer=values is path.size))
-            panel.yaxis.set_major_formatter(lambda value, _: plain(value, 6))
+            panel.yaxis.set_major_formatter(lambda value, _: format_number(value, 6))
         panel.grid()
     last = panels[-1]
     log_ticks(last.xaxis, math.log10(lam.min()) - 0.35, math.log10(lam.max()) + 0.35)

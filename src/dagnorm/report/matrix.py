@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
-from dagnorm._common.document import counted
+from dagnorm._common.document import format_count
 from dagnorm._common.errors import DagnormError
 from dagnorm.graph import FIXED, PARAM, RELU, Graph
 from dagnorm.measure.subject import Subject, as_network
@@ -128,7 +128,7 @@ def _graph_blocks(graph: Graph) -> _Blocks:
     remark = "Darker cells hold more weight."
     remark += " Labels count each layer's neurons." * (ruled and len(labels) == len(sizes) < count)
     remark += " Neighbours share a cell." * (not small)
-    title = f"Adjacency matrix of {counted(count, 'neuron')} and {counted(len(graph.kind), 'edge')}"
+    title = f"Adjacency matrix of {format_count(count, 'neuron')} and {format_count(len(graph.kind), 'edge')}"
     return _Blocks(
         title, _image(_pooled(graph, cell, edges[-1])), list(edges[1:-1]), labels, remark
     )
@@ -163,7 +163,7 @@ def _image(weights: NDArray[np.float64]) -> NDArray[np.float64]:
 def _layer_blocks(network: Network) -> _Blocks:
     """Give each operator that does arithmetic a row and a column of blocks."""
     names, links = _links(network)
-    title = f"Adjacency matrix of {counted(len(names), 'layer')}, block by block"
+    title = f"Adjacency matrix of {format_count(len(names), 'layer')}, block by block"
     whole = _as_blocks(title, names, links)
     if len(names) <= _NAMED:
         return whole

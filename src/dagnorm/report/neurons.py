@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from dagnorm._common.arrays import Floats
-from dagnorm._common.document import counted
+from dagnorm._common.document import format_count
 from dagnorm.graph import FIXED, PARAM, RELU, Graph
 from dagnorm.graph.symbol import edge_masses, masses
 from dagnorm.measure.subject import Subject
@@ -45,7 +45,7 @@ def dag(subject: Subject, example: Any = None) -> Figure:
     its example input. It may have 300 neurons and 5,000 edges, and no activation but ReLU.
     """
     graph = small_graph(subject, example)
-    title = f"A DAG of {counted(len(graph.nodes), 'neuron')} and {counted(len(graph.kind), 'edge')}"
+    title = f"A DAG of {format_count(len(graph.nodes), 'neuron')} and {format_count(len(graph.kind), 'edge')}"
     sheet = _Sheet.of(graph, titled(title, subject))
     sizes = np.abs(graph.weight)
     strengths = np.where(graph.kind == RELU, 0.7, 0.0)

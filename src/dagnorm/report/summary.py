@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from dagnorm._common.document import Block, Document, Folded, Items, Paragraph, Table, counted
+from dagnorm._common.document import Block, Document, Folded, Items, Paragraph, Table, format_count
 from dagnorm._common.errors import DagnormError
-from dagnorm._common.wording import argument, percent, plain, shown
+from dagnorm._common.wording import argument, format_number, percent, quote_text
 from dagnorm.bounds.rounding import text_above
 from dagnorm.certificates.display import describe
 from dagnorm.io.disk import PathLike
@@ -106,8 +106,8 @@ class FitReport(Evaluation):
     @property
     def _rows(self) -> str:
         if self.holdout_rows:
-            return f"{counted(self.holdout_rows, 'row')} that it was not trained on"
-        return f"the {counted(self.training_rows, 'row')} that it was trained on"
+            return f"{format_count(self.holdout_rows, 'row')} that it was not trained on"
+        return f"the {format_count(self.training_rows, 'row')} that it was trained on"
 
     def _monotone(self) -> str:
         """State the constraints that were asked for, as the sweep of the weights proves them."""
@@ -120,7 +120,7 @@ class FitReport(Evaluation):
             if sign and proved.get(name) == sign
         ]
         classes = self.task.class_texts
-        subject = f"the probability of {shown(classes[-1])}" if classes else "the prediction"
+        subject = f"the probability of {quote_text(classes[-1])}" if classes else "the prediction"
         return f"Proved from the weights, for every row: {subject} {'; '.join(claims)}." * bool(
             claims
         )
@@ -166,7 +166,7 @@ class FitReport(Evaluation):
         fitted = self.estimator._fitted
         times = [column.name for column in fitted.model.encoding.columns if is_time(column)]
         if fitted.ordered and self.holdout_rows:
-            rows = counted(self.training_rows + self.holdout_rows, "row")
+            rows = format_count(self.training_rows + self.holdout_rows, "row")
             yield f"Those were the latest rows. The model was then fitted again, on all {rows}."
         elif times and not fitted.ordered:
             yield (
@@ -197,20 +197,22 @@ class FitReport(Evaluation):
         shares = {it["name"]: it["importance"] for it in used[:_MOST_COLUMNS]}
         rows = [*shares.items()]
         if rest := used[_MOST_COLUMNS:]:
-            rows.append((counted(len(rest), "other column"), sum(it["importance"] for it in rest)))
+            rows.append(
+                (format_count(len(rest), "other column"), sum(it["importance"] for it in rest))
+            )
         return Table(
             title,
             [(name, percent(share)) for name, share in rows],
             ("column", "share of the effect"),
             bars=[share for _, share in rows],
-            caption=f"The model reads {len(used):,} of {counted(len(self.features), 'column')}.",
+            caption=f"The model reads {len(used):,} of {format_count(len(self.features), 'column')}.",
         )
 
     def _workings(self) -> Iterator[Block]:
         size = self.network
         code = "" if size["bits"] is None else f", in a code of {size['bits']:,} bits"
         facts = [
-            ("trained on", f"{self.training_rows:,} rows, at λ = {plain(size['lam'])}"),
+            ("trained on", f"{self.training_rows:,} rows, at λ = {format_number(size['lam'])}"),
             ("architecture", size["architecture"]),
             ("ReLUs", f"{size['relus']:,}"),
             ("non-zero weights", f"{size['weights']:,}{code}"),
@@ -229,4 +231,4 @@ def _slope(feature: dict[str, Any]) -> str:
     step = {"numeric": "per unit", "date": "between dates"}.get(
         feature["type"], "between categories"
     )
-    return f"{plain(float(text_above(feature['lipschitz_bound'], 3)))} {step}"
+    return f"{format_number(float(text_above(feature['lipschitz_bound'], 3)))} {step}"

@@ -18,7 +18,7 @@ import pandas as pd
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import holding_notices, import_extra
-from dagnorm._common.wording import listed
+from dagnorm._common.wording import quote_list
 from dagnorm.io.disk import PathLike, replacing
 from dagnorm.io.tables.categories import PADDED, canonical
 from dagnorm.io.tables.cells import MISSING, fold
@@ -53,7 +53,7 @@ def write_onnx(fitted: Fitted, path: PathLike, request: Request) -> None:
         graph.metadata["coverage"] = str(request.coverage)
     if request.explain:
         names = ["baseline", *encoding.names]
-        meaning = f"float64, with one column for each of {listed(names)}"
+        meaning = f"float64, with one column for each of {quote_list(names)}"
         graph.output("explanation", found.explanation, float, [len(names)], meaning)
         graph.metadata["explanation"] = json.dumps(names)
     with replacing(path, "ONNX model") as draft:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError, holding_notices, suggestion
-from dagnorm._common.wording import argument, row_name, shown
+from dagnorm._common.wording import argument, quote_text, row_name
 from dagnorm.io.tables.categories import spelled, spelling
 from dagnorm.io.tables.frames import (
     as_frame,
@@ -132,7 +132,7 @@ def _read_order(order: Any, rows: int) -> NDArray[np.intp] | None:
             if not all(map(str.isdecimal, keys.categories)):
                 raise DagnormError(
                     f"{name} needs numbers or dates, and holds text such as "
-                    f"{shown(keys.categories[-1])}. Give a column that has an order."
+                    f"{quote_text(keys.categories[-1])}. Give a column that has an order."
                 )
             keys = pd.Series(keys).astype(object).map(int, na_action="ignore")
     ranks = pd.factorize(keys, sort=True)[0]

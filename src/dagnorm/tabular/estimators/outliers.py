@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from dagnorm._common.errors import DagnormError
-from dagnorm._common.wording import argument, plain, row_name
+from dagnorm._common.wording import argument, format_number, row_name
 from dagnorm.tabular.estimators.inputs import Table
 from dagnorm.tabular.losses import NumberTask, Task
 
@@ -47,7 +47,7 @@ def outlier_notice(table: Table, task: Task, y: object) -> str:
         return ""
 
     row = row_name(y if isinstance(y, pd.Series | pd.DataFrame) else table.frame, rows[0])
-    found = f"The label in {row}, {plain(table.labels[rows[0]])}, is an outlier"
+    found = f"The label in {row}, {format_number(table.labels[rows[0]])}, is an outlier"
     if count > 1:
         found += f" (one of {count:,})"
     remedy = (

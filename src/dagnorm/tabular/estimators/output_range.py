@@ -11,7 +11,7 @@ import pandas as pd
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError, holding_notices, notify, suggestion
-from dagnorm._common.wording import listed
+from dagnorm._common.wording import quote_list
 from dagnorm.io.tables.dates import in_days
 from dagnorm.io.tables.frames import read_vector
 from dagnorm.io.tables.schema import Field
@@ -95,7 +95,7 @@ def _by_name(ranges: Mapping[Any, Any] | None, names: list[str]) -> dict[str, An
         raise DagnormError('Give the ranges as a dict by column, such as {"age": (30, 40)}.')
     given = {str(name): value for name, value in (ranges or {}).items()}
     for name in given.keys() - set(names):
-        hint = suggestion(name, names) or f" Its columns are {listed(names)}."
+        hint = suggestion(name, names) or f" Its columns are {quote_list(names)}."
         raise DagnormError(f"The model has no column {name!r}.{hint}")
     return given
 
@@ -127,7 +127,7 @@ def _span(column: Column, field: Field, given: Any) -> Span:
             missing = ", or None for a missing one" * (None in column.levels)
             raise DagnormError(
                 f"The list for {column.name!r} {found}. Give some of the categories that the model "
-                f"knows: {listed(known)}{missing}."
+                f"knows: {quote_list(known)}{missing}."
             )
         return Span(np.unique(positions), is_list=True)
     if len(cells) and cells.map(pd.api.types.is_bool).all():

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dagnorm._common.arrays import Floats
-from dagnorm._common.document import counted
+from dagnorm._common.document import format_count
 from dagnorm._common.errors import DagnormError, notify
-from dagnorm._common.wording import argument, listed
+from dagnorm._common.wording import argument, quote_list
 from dagnorm.tabular.estimators.model import Fitted, exposure_column
 from dagnorm.tabular.estimators.scope import is_time
 from dagnorm.tabular.features.encoding import ColumnValues
@@ -144,7 +144,7 @@ def _note_out_of_scope(fitted: Fitted, values: ColumnValues) -> None:
             else f"For later dates, fit with {argument('order')} set to the date."
         )
     notify(
-        f"The calibration says nothing about {counted(rows, 'row')} of {len(values[0]):,}, for "
-        f"their values of {listed([column.name for column in blamed])}. They get an unbounded "
+        f"The calibration says nothing about {format_count(rows, 'row')} of {len(values[0]):,}, for "
+        f"their values of {quote_list([column.name for column in blamed])}. They get an unbounded "
         f"interval, or the set of all classes. {remedy}"
     )

@@ -10,8 +10,8 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
 from dagnorm._common.arrays import Floats
+from dagnorm._common.declared_ranges import Range
 from dagnorm._common.errors import DagnormError, notify
-from dagnorm._common.ranges import Range
 from dagnorm._common.wording import argument
 from dagnorm.tabular.estimators.base import PathNormEstimator
 from dagnorm.tabular.losses import REGRESSION_LOSSES, Task

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dagnorm._common.arrays import Floats, Mask
-from dagnorm._common.wording import shown
+from dagnorm._common.wording import quote_text
 from dagnorm.tabular.features.columns import Column, Date, Exposure, Numeric
 from dagnorm.tabular.features.encoding import ColumnValues, Encoding
 from dagnorm.tabular.losses.base import Matrix
@@ -156,7 +156,7 @@ def time_span(encoding: Encoding, values: ColumnValues) -> str | None:
                     for end in cluster[[0, -1]]
                 )
                 ranges.append(f"at {first}" if first == last else f"from {first} to {last}")
-            spans.append(f"{shown(column.name)} {' or '.join(ranges)}")
+            spans.append(f"{quote_text(column.name)} {' or '.join(ranges)}")
     return f"with {' and '.join(spans[:3])}" if spans else None
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from dagnorm._common.declared_ranges import Range
 from dagnorm._common.errors import DagnormError
-from dagnorm._common.ranges import Range
 from dagnorm._common.wording import argument
 from dagnorm.bounds.arguments import check_delta
 from dagnorm.tabular.training.settings import (

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from scipy.special import bdtrc
 
 from dagnorm._common.arrays import Floats
-from dagnorm._common.document import counted
+from dagnorm._common.document import format_count
 from dagnorm._common.errors import DagnormError, notify
 from dagnorm._common.wording import row_name
 from dagnorm.io.tables.categories import spelled, spelling
@@ -111,7 +111,9 @@ class Numeric:
 
     def noting_gaps(self, values: Floats, fill: str) -> Floats:
         if not self.flagged and (missing := int(np.isnan(values).sum())):
-            notify(f"Column {self.name!r} is missing in {counted(missing, 'row')}, read as {fill}.")
+            notify(
+                f"Column {self.name!r} is missing in {format_count(missing, 'row')}, read as {fill}."
+            )
         return values
 
     def beyond(self, values: Floats) -> Floats:
@@ -216,7 +218,7 @@ class Categorical:
         codes, spellings = spelled(cells)
         values = self.positions(spellings)[codes]
         unseen = codes[values < 0]
-        rows = counted(len(unseen), "row")
+        rows = format_count(len(unseen), "row")
         if self.rare_share:
             # Some unknown categories are expected. They may be personal, so none is quoted.
             if bdtrc(len(unseen) - 1, len(codes), self.rare_share) < _UNLIKELY:

@@ -13,9 +13,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dagnorm._common.arrays import Floats
-from dagnorm._common.document import counted
+from dagnorm._common.declared_ranges import Range, read_range
+from dagnorm._common.document import format_count
 from dagnorm._common.errors import DagnormError, notify, suggestion
-from dagnorm._common.ranges import Range, read_range
 from dagnorm.io.tables.dates import in_days
 from dagnorm.io.tables.schema import kind_of
 from dagnorm.tabular.features.columns import (
@@ -176,7 +176,7 @@ class Encoding:
     def note_clipping(self, values: ColumnValues) -> None:
         """Give notice of columns that lie outside their ranges by much, or in many rows."""
         found = [
-            f"{name!r} in {counted(int(np.count_nonzero(beyond)), 'row')}"
+            f"{name!r} in {format_count(int(np.count_nonzero(beyond)), 'row')}"
             for name, beyond in self._beyond(values)
             if beyond.max() > _NEAR or np.mean(beyond > 0) > _FEW
         ]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError, holding_notices, notify
-from dagnorm._common.wording import argument, listed, percent
+from dagnorm._common.wording import argument, percent, quote_list
 from dagnorm.io.tables.categories import spelled, spelling
 from dagnorm.io.tables.frames import as_array, as_vector, read_vector
 from dagnorm.io.tables.schema import Field
@@ -98,7 +98,7 @@ class ManyClasses(Task):
             classes = classes[np.argsort([repr(label) for label in classes])]
         if len(classes) < 2:
             raise DagnormError(
-                f"y has one class, {listed(list(classes))}. Give rows of two or more."
+                f"y has one class, {quote_list(list(classes))}. Give rows of two or more."
             )
         if len(classes) > MOST_CLASSES:
             raise DagnormError(
@@ -127,7 +127,7 @@ class ManyClasses(Task):
         positions = self._positions(given := pd.Series(labels))
         if unseen := given[positions < 0].unique().tolist():
             notify(
-                f"y has classes that the model never saw, which count as errors: {listed(unseen)}."
+                f"y has classes that the model never saw, which count as errors: {quote_list(unseen)}."
             )
         return positions
 
@@ -135,7 +135,7 @@ class ManyClasses(Task):
         (position,) = self._positions(pd.Series([label]))
         if position < 0:
             raise DagnormError(
-                f"{argument(named_by)} names {label!r}. Give one of {listed(list(self.classes))}."
+                f"{argument(named_by)} names {label!r}. Give one of {quote_list(list(self.classes))}."
             )
         return int(position)
 
@@ -279,7 +279,7 @@ class ManyClasses(Task):
         kinds = set(map(type, classes)) if self.classes.dtype.kind not in "mM" else {str}
         if len(kinds) > 1 or not kinds <= {bool, int, float} or self.classes.dtype == np.uint64:
             classes = self.class_texts
-        columns = f"with one column for each of {listed(classes)}"
+        columns = f"with one column for each of {quote_list(classes)}"
         label = graph.pick(classes, self.predicted(predictions))
         graph.output("probabilities", predictions, float, [len(classes)], f"float64, {columns}")
         graph.output("label", label, type(classes[0]), [], "the predicted class, shaped (rows,)")

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dagnorm._common.arrays import Floats
+from dagnorm._common.declared_ranges import read_label_range
 from dagnorm._common.errors import DagnormError
-from dagnorm._common.ranges import read_label_range
-from dagnorm._common.wording import argument, plain, row_name
+from dagnorm._common.wording import argument, format_number, row_name
 from dagnorm.io.tables.frames import as_vector, read_vector, with_remedy
 from dagnorm.io.tables.schema import Field
 from dagnorm.tabular.losses.base import Matrix, Metric, Scores, Task, three_decimals
@@ -46,8 +46,8 @@ class NumberTask(Task):
     lipschitz_of = "the prediction"
     at_zero = "the middle of the labels' range"
     metrics: ClassVar[dict[str, Metric]] = {
-        "mae": Metric("mean absolute error", plain),
-        "rmse": Metric("RMSE", plain, "RMSE stresses large errors."),
+        "mae": Metric("mean absolute error", format_number),
+        "rmse": Metric("RMSE", format_number, "RMSE stresses large errors."),
         "r2": Metric("R²", three_decimals, "R² is 1 if perfect, and about 0 for a constant."),
     }
     low: float = 0.0

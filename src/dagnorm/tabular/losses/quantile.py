@@ -11,7 +11,7 @@ from scipy.special import ndtri
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError
-from dagnorm._common.wording import argument, percent, plain
+from dagnorm._common.wording import argument, format_number, percent
 from dagnorm.bounds.arguments import number
 from dagnorm.tabular.losses.base import Float32s, Matrix, Metric, Scores
 from dagnorm.tabular.losses.numbers import NumberTask
@@ -40,7 +40,7 @@ class Quantile(NumberTask):
     name = "quantile"
     norm_bounds_apply = False
     metrics: ClassVar[dict[str, Metric]] = {
-        "pinball_loss": Metric("pinball loss", plain, "A lower pinball loss is better."),
+        "pinball_loss": Metric("pinball loss", format_number, "A lower pinball loss is better."),
         "share_below": Metric("labels at or below", percent),
     }
     quantile: float = 0.5
@@ -147,7 +147,7 @@ class Quantile(NumberTask):
         }
 
     def headline(self, target: str, ours: Scores, linear: Scores, constant: Scores) -> str:
-        losses = [plain(scores["pinball_loss"]) for scores in (ours, linear, constant)]
+        losses = [format_number(scores["pinball_loss"]) for scores in (ours, linear, constant)]
         return (
             f"{target} is at or below the model's prediction {percent(ours['share_below'])} of "
             f"the time, where the aim is {100 * self.quantile:g}%. Its pinball loss is "

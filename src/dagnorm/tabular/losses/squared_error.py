@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from dagnorm._common.arrays import Floats
-from dagnorm._common.wording import argument, plain
+from dagnorm._common.wording import argument, format_number
 from dagnorm.tabular.losses.base import Float32s, Scores
 from dagnorm.tabular.losses.numbers import NumberTask
 
@@ -32,9 +32,9 @@ class SquaredError(NumberTask):
 
     def headline(self, target: str, ours: Scores, linear: Scores, constant: Scores) -> str:
         return (
-            f"the model's predictions of {target} are off by {plain(ours['mae'])} on average. A "
-            f"linear model is off by {plain(linear['mae'])}, and always guessing the mean by "
-            f"{plain(constant['mae'])}."
+            f"the model's predictions of {target} are off by {format_number(ours['mae'])} on average. A "
+            f"linear model is off by {format_number(linear['mae'])}, and always guessing the mean by "
+            f"{format_number(constant['mae'])}."
         )
 
     def advice(self, y: Floats) -> str:

@@ -12,7 +12,7 @@ from scipy.special import xlogy
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError
-from dagnorm._common.wording import argument, percent, plain, row_name
+from dagnorm._common.wording import argument, format_number, percent, row_name
 from dagnorm.bounds.arguments import number
 from dagnorm.io.tables.schema import Field
 from dagnorm.tabular.losses.base import Float32s, Matrix, Metric, Scores, three_decimals
@@ -36,7 +36,9 @@ class Tweedie(NumberTask):
     lipschitz_of = "the logarithm of the predicted rate"
     at_zero = "the mean rate"
     metrics: ClassVar[dict[str, Metric]] = {
-        "deviance": Metric("mean deviance", lambda it: plain(it, 4), "A lower deviance is better."),
+        "deviance": Metric(
+            "mean deviance", lambda it: format_number(it, 4), "A lower deviance is better."
+        ),
         "predicted_over_actual": Metric(
             "predicted / actual", three_decimals, "At 1 the predictions add up to the actual total."
         ),
@@ -132,7 +134,7 @@ class Tweedie(NumberTask):
         }
 
     def headline(self, target: str, ours: Scores, linear: Scores, constant: Scores) -> str:
-        deviances = [plain(scores["deviance"], 4) for scores in (ours, linear, constant)]
+        deviances = [format_number(scores["deviance"], 4) for scores in (ours, linear, constant)]
         ratio = ours["predicted_over_actual"]
         total = f" The predicted total is {percent(ratio or 0)} of the actual one." * bool(ratio)
         return (
