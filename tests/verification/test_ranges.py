@@ -23,7 +23,7 @@ from dagnorm.network.flat import curves, from_dag, maps
 from dagnorm.network.flat.from_graph import graph_program
 from dagnorm.verification import search
 from dagnorm.verification.regions import Boxes
-from dagnorm.verification.sweep import Sweep
+from dagnorm.verification.sweep import BoundSweep
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model ends in a softmax")
 
@@ -95,7 +95,7 @@ def test_forward_forms_hold_at_every_step_and_beat_intervals(seed):
     model = scrambled(nn.Sequential(nn.Linear(6, 6), *layers, nn.Tanh()), seed).double()
     program, rng = from_dag.dag_program(current_dag(dn.capture(model, (4, 6)))), default_rng(seed)
     box = Boxes(low := rng.normal(size=(1, 24)), low + 0.05)
-    forms, intervals = (Sweep(program, box, {}, forward=way).ends for way in (True, False))
+    forms, intervals = (BoundSweep(program, box, {}, forward=way).ends for way in (True, False))
     for step, known in program.values(low + 0.05 * rng.random((200, 24)).round()):
         assert ((forms[step][0] <= known[step]) & (known[step] <= forms[step][1])).all()
     widths = [np.ptp(ends[program.steps[-2]], axis=0).sum() for ends in (forms, intervals)]

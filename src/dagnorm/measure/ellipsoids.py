@@ -29,7 +29,8 @@ def ellipsoid_bound(program: Program, *, euclidean: bool) -> float:
     live: list[Step] = []
     spans, cost = {}, 0
     for step in program.steps:
-        live = spans[step] = [s for s in live if program.readers[s][-1] is not step] + [step]
+        still_needed = [earlier for earlier in live if program.readers[earlier][-1] is not step]
+        live = spans[step] = [*still_needed, step]
         width = sum(s.size for s in live)
         cost += _CALL_COST + width**3 * (8 if isinstance(step, Nonlinear) else 2)
         if width > WIDEST or cost > _BUDGET:
@@ -37,7 +38,7 @@ def ellipsoid_bound(program: Program, *, euclidean: bool) -> float:
     with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
         sweep = _Ellipsoids(spans, euclidean)
         try:
-            logs = _tuned(sweep, min(_MOST_TURNS, _BUDGET // (3 * cost)))
+            logs = _tune(sweep, min(_MOST_TURNS, _BUDGET // (3 * cost)))
             last = sweep(logs, proof=True)
         except torch.linalg.LinAlgError:  # the numbers left the range of a float
             return math.inf
@@ -55,7 +56,7 @@ class _Ellipsoids:
         inner = [step.size + 1 for step in steps if isinstance(step, Nonlinear)]
         self.sizes = [steps[0].size, *inner, steps[-1].size]
         self.matrices = {
-            step: [torch.tensor(map.rows(np.arange(step.size))) for _, map in step.parts]
+            step: [torch.tensor(part.rows(np.arange(step.size))) for _, part in step.parts]
             for step in steps
             if isinstance(step, Sum)
         }
@@ -82,7 +83,8 @@ class _Ellipsoids:
             else:
                 blocks = _nonlinear(step, P, at[step.sources[0]], kept, next(multipliers))
                 terms, condition = blocks[2].diagonal().sqrt(), 1 / _CLEARANCE
-            (old, across, own), width, before = blocks, len(P), live
+            old, across, own = blocks
+            width, before = len(P), live
             P = torch.cat([torch.cat([old, across.T], 1), torch.cat([across, own], 1)])
             if proof:
                 share = 8 * condition * (max(width, len(P)) + 8) ** 2 * 2.0**-52
@@ -93,7 +95,7 @@ class _Ellipsoids:
 
     def _weights(self, shares: Tensor) -> Tensor:
         """Return a diagonal whose ellipsoid holds the unit cube, or ones for the unit ball."""
-        return shares**0 if self.euclidean else shares.sum() / shares
+        return torch.ones_like(shares) if self.euclidean else shares.sum() / shares
 
 
 def _nonlinear(
@@ -102,12 +104,15 @@ def _nonlinear(
     """Return the next P in three blocks: the kept steps, across, and the step itself.
 
     The step's change is ``middle · z + reach · w``, where z is its source's. Each ``w_i²`` is at
-    most ``z_i²``, or for a maximum the sum of ``z²`` over its window.
+    most ``z_i²``, or for a maximum the sum of ``z²`` over its window. G is the source's block
+    of P, and T holds the multipliers by which the constraints on w are added to it.
     """
     G, room, own = P[source][:, source], multipliers[0], multipliers[1:]
     if isinstance(step, Pool):
         reads = torch.from_numpy(step.scatter(np.eye(step.size)[:, None].repeat(step.taps, 1)))
-        middle, reach, room, T = 0.0, 1.0, room / 100, 1 / (1 / own @ reads + 1e-9)
+        middle, reach = 0.0, 1.0
+        room = room / 100  # a maximum's ellipsoid is tightest close to singular
+        T = 1 / (1 / own @ reads + 1e-9)
     else:
         least, most = step.slopes if isinstance(step, Curve) else (0, 1)
         middle, reach = (most + least) / 2, (most - least) / 2
@@ -129,10 +134,11 @@ def _smooth_norm(G: Tensor) -> Tensor:
     return size * torch.linalg.matrix_power(G / size, 16).norm() ** (1 / 16)
 
 
-def _tuned(sweep: _Ellipsoids, turns: int) -> Tensor:
+def _tune(sweep: _Ellipsoids, turns: int) -> Tensor:
     """Return the best logarithms that Adam meets."""
     best = logs = torch.zeros(sum(sweep.sizes), dtype=torch.float64)
-    least, mean, square = math.inf, 0 * logs, 0 * logs
+    least = math.inf
+    mean, square = torch.zeros_like(logs), torch.zeros_like(logs)  # Adam's two moments
     for turn in range(1, turns + 1):
         value = _smooth_norm(sweep(logs.requires_grad_())).log()
         if value < least:

@@ -5,8 +5,9 @@ import numpy as np
 from dagnorm._common.arrays import Floats
 from dagnorm.network.flat.maps import Indices, dot, one_hot
 from dagnorm.network.flat.program import Program
+from dagnorm.verification.budget import share_budget
 from dagnorm.verification.regions import Balls, Boxes
-from dagnorm.verification.sweep import Sweep
+from dagnorm.verification.sweep import BoundSweep
 
 MOST_COST = 10**9  # multiplications in one pass, times the number of classes
 _BUDGET = 6 * 10**9  # multiplications for one trial on one row
@@ -20,7 +21,7 @@ class Radii:
 
     def __init__(self, program: Program, lead: float, *, euclidean: bool) -> None:
         self.program, self.lead, self.euclidean = program, lead, euclidean
-        self.allowances = program.allowances(_BUDGET)
+        self.allowances = share_budget(program, _BUDGET)
 
     def __call__(self, X: Floats, scores: Floats) -> Floats:
         """Seek the radius at which the bound on a margin has lost all of the row's own margin.
@@ -53,7 +54,7 @@ class Radii:
         that is lost in the ball.
         """
         balls = (Balls if self.euclidean else Boxes)(X - radius[:, None], X + radius[:, None])
-        sweep, classes = Sweep(self.program, balls, self.allowances), scores.shape[1]
+        sweep, classes = BoundSweep(self.program, balls, self.allowances), scores.shape[1]
         rows, labels = np.arange(len(X))[:, None], scores.argmax(1)[:, None]
         rivals = (labels + np.arange(1, classes)) % classes
         low, high = sweep.ends[self.program.steps[-1]]

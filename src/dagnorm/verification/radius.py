@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from dagnorm._common.arrays import Floats, on_host
-from dagnorm._common.document import counted
+from dagnorm._common.document import format_count
 from dagnorm._common.errors import DagnormError, notify
-from dagnorm._common.magnitude import Magnitude, scaled_down
+from dagnorm._common.magnitude import Magnitude, split_exponent
 from dagnorm._common.progress import progress
 from dagnorm.frontends import capture
 from dagnorm.graph import Graph
@@ -18,8 +18,8 @@ from dagnorm.graph.edges import real_array
 from dagnorm.graph.module import GraphModule
 from dagnorm.measure.changes import Change, neuron_changes
 from dagnorm.measure.lipschitz import Norm, is_euclidean
+from dagnorm.measure.networks import MeasurableNetwork
 from dagnorm.measure.subject import Measurable, Subject, measurable
-from dagnorm.measure.tensor_level import TensorLevel
 from dagnorm.network import Network
 from dagnorm.network.constants import without_autocast
 from dagnorm.network.final import final_softmaxes
@@ -64,7 +64,7 @@ def certified_radius(subject: Subject, X: Any, norm: Norm = "inf") -> Floats:
             unproved += int((best > found).sum()) * classifier.measures_rounding
             advance(len(batch))
     if unproved or not affordable:
-        which = f"the radii of {counted(unproved, 'row')}" if affordable else "the radii"
+        which = f"the radii of {format_count(unproved, 'row')}" if affordable else "the radii"
         notify(
             f"This model is too large to bound closely row by row, so {which} come from its "
             "Lipschitz bound alone, and can be far too small."
@@ -79,8 +79,8 @@ class _Classifier:
 
     def __init__(self, level: Measurable, X: Any, euclidean: bool) -> None:
         self.euclidean, self.changes = euclidean, neuron_changes(level, euclidean=euclidean)
-        self.dag = level.dag if isinstance(level, TensorLevel) else None
-        if isinstance(level, TensorLevel):
+        self.dag = level.dag if isinstance(level, MeasurableNetwork) else None
+        if isinstance(level, MeasurableNetwork):
             self.program = dag_program(level.dag, in_torch=level.network.model is not None)
         elif level.module is None:
             self.program = graph_program(level.network)
@@ -186,7 +186,7 @@ def _read_rows(network: Graph | Network, X: Any) -> Floats:
 
 def _margin_slopes(matrix: Floats | None, change: Change, label: int) -> tuple[Floats, int]:
     """Bound how fast one class's lead over each class can fall, as floats and one exponent."""
-    each, exponent = scaled_down(change.each)
+    each, exponent = split_exponent(change.each)
     each = np.where(change.each.mantissas > 0, each.clip(2.0**-500), 0)  # never rounded to 0
     length = max(float(change.length * Magnitude(1, -exponent)), 2.0**-500)
     if matrix is None:

@@ -15,9 +15,10 @@ from dagnorm._common.progress import progress
 from dagnorm._common.wording import argument
 from dagnorm.bounds.rounding import text_above, text_below
 from dagnorm.network.flat.maps import Indices, one_hot
-from dagnorm.network.flat.program import BUDGET, Program
+from dagnorm.network.flat.program import Program
+from dagnorm.verification.budget import BUDGET, share_budget
 from dagnorm.verification.regions import Boxes
-from dagnorm.verification.sweep import Sweep
+from dagnorm.verification.sweep import BoundSweep
 
 _TOLERANCE = 1e-6  # an end is settled when its gap is this share of the range that was seen
 _MOST_STORED = 2**22  # numbers, for the boxes that wait to be split
@@ -88,12 +89,12 @@ class Search:
             raise DagnormError(
                 f"{argument('seconds')} must be a number from 0 up, not {seconds!r}."
             )
-        self.program, self.box, self.allowances = program, box, program.allowances(BUDGET)
+        self.program, self.box, self.allowances = program, box, share_budget(program, BUDGET)
         last, started = program.steps[-1], time.monotonic()
         self.outputs, self.deadline = last.size, started + seconds
         sought = np.arange(self.allowances[last])  # other outputs keep their intervals
         self.sought = np.concatenate([sought, sought + last.size])
-        fit = _MOST_STORED // ((box.low.size + 2) * program.entries)  # boxes, with their forms
+        fit = _MOST_STORED // ((box.low.size + 2) * sum(step.size for step in program.steps))
         varying = (box.low < box.high).sum()
         self._few = varying <= _FEW_COORDINATES and box.low.size <= _WIDEST_FORM and fit > 1
         self._batch = max(1, (min(4 * program.batch, fit) if self._few else program.batch) // 2)
@@ -129,11 +130,11 @@ class Search:
 
     def _bound(
         self, boxes: Boxes, ends: Indices, tuning: int, advance: Any = None
-    ) -> tuple[Sweep, Floats, Floats]:
+    ) -> tuple[BoundSweep, Floats, Floats]:
         """Return a bound for each box and end, and its part for rounding. Try promising points."""
         quick = self._few and boxes is not self.box
         allowances = {} if quick else self.allowances
-        sweep = Sweep(self.program, boxes, allowances, tuning, advance, forward=quick)
+        sweep = BoundSweep(self.program, boxes, allowances, tuning, advance, forward=quick)
         low, high = sweep.ends[self.program.steps[-1]]
         bounds = np.fmin(np.concatenate([high, -low], axis=1), np.inf)
         rounding, points = np.zeros_like(bounds), [boxes.centre]

@@ -11,8 +11,9 @@ import numpy as np
 
 from dagnorm._common.arrays import Floats
 from dagnorm.network.flat.maps import dot
-from dagnorm.network.flat.program import Program, summed
+from dagnorm.network.flat.program import Program, add_up
 from dagnorm.network.flat.steps import TINY, Lines, Nonlinear, Pool, Step, Sum
+from dagnorm.verification.budget import urgency
 from dagnorm.verification.regions import Boxes
 
 _ENTRIES_AT_ONCE = 2**16  # in the coefficients of one step, so that they stay in the cache
@@ -22,7 +23,7 @@ Coefficients = dict[Step, Floats]
 """Linear functions of some steps. Each array is shaped (regions, functions, size of the step)."""
 
 
-class Bound(NamedTuple):
+class LinearBound(NamedTuple):
     """Upper bounds on some linear functions, shaped (regions, functions).
 
     Each function is below ``c · inputs`` plus a constant, and ``value`` is the maximum of that.
@@ -34,7 +35,7 @@ class Bound(NamedTuple):
     """The part of the value that is slack, and that splitting would not remove."""
 
 
-class Sweep:
+class BoundSweep:
     """Bounds on every step. ``allowances`` says how many entries of each may get a backward pass.
 
     With ``forward``, each step also gets a linear form in the coordinates (see `Boxes.image`).
@@ -78,7 +79,7 @@ class Sweep:
             if advance:
                 advance(1 / len(program.steps))
 
-    def upper(self, c: Floats, tuning: int = 0) -> Bound:
+    def upper(self, c: Floats, tuning: int = 0) -> LinearBound:
         """Bound linear functions of the output, with ``tuning`` steps on the lower lines."""
         zeros = np.zeros(c.shape[:2])
         return self._tuned({self.program.steps[-1]: c}, zeros, zeros, tuning)
@@ -179,9 +180,9 @@ class Sweep:
     def _refine(self, step: Sum, allowance: int, tuning: int) -> None:
         """Replace the intervals that matter most by the bounds of backward passes."""
         low, high = self.ends[step]
-        urgency = self.program.urgency(step, low, high)
-        count = min(allowance, int((urgency > 0).sum(1).max()))
-        order, region = np.argsort(-urgency)[:, :count], np.arange(self.count)[:, None]
+        scores = urgency(self.program, step, low, high)
+        count = min(allowance, int((scores > 0).sum(1).max()))
+        order, region = np.argsort(-scores)[:, :count], np.arange(self.count)[:, None]
         for part in self.parts(count):
             at = region, (picks := order[:, part])
             start: Coefficients = {}
@@ -199,7 +200,7 @@ class Sweep:
         rounding: Floats,
         low_slopes: Coefficients,
         tape: Coefficients | None = None,
-    ) -> Bound:
+    ) -> LinearBound:
         """Send coefficients back to the input, by upper lines where they are positive."""
         pending = dict(start)
         for step in reversed(self.program.steps):
@@ -224,9 +225,11 @@ class Sweep:
                 before = c[:, :, None] * slope
                 before += sizes[:, :, None] * gap
                 _add(pending, step.sources[0], step.scatter(before))
-        return Bound(level + rounding + self.regions.maximum(c), c, rounding)
+        return LinearBound(level + rounding + self.regions.maximum(c), c, rounding)
 
-    def _tuned(self, start: Coefficients, level: Floats, rounding: Floats, tuning: int) -> Bound:
+    def _tuned(
+        self, start: Coefficients, level: Floats, rounding: Floats, tuning: int
+    ) -> LinearBound:
         """Keep the best of several passes, each with its own lower lines for each function.
 
         The bound is the relaxed network's value at one point. So each step runs that network
@@ -240,7 +243,7 @@ class Sweep:
             known = {self.program.steps[0]: self.regions.inputs(self.regions.maximiser(bound.c))}
             for step in reversed(tape):
                 if isinstance(step, Sum):
-                    known[step] = summed(step, known)
+                    known[step] = add_up(step, known)
                 elif isinstance(step, Nonlinear):
                     lines, x = self._lines[step], step.gather(known[step.sources[0]])
                     slope, lower = slopes.get(step, lines.low_slope[:, None]), tape[step] < 0
@@ -253,7 +256,7 @@ class Sweep:
             bound = self._backward(start, level, rounding, slopes, tape)
             better = bound.value < best.value
             c = np.where(better[:, :, None], bound.c, best.c)
-            best = Bound(np.where(better, bound.value, best.value), c, best.rounding)
+            best = LinearBound(np.where(better, bound.value, best.value), c, best.rounding)
         return best
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -11,9 +10,10 @@ from dagnorm.network.flat.maps import Matrix, Scale, Take
 from dagnorm.network.flat.steps import TINY, Lines, LogSumExp, Nonlinear, Precision, Step, Sum
 
 _REACH = 12  # the table of slopes runs to ±sinh(12), about 80,000
-_TABLE_CELLS, _CELLS = 2048, 16
+_TABLE_CELLS = 2048  # in that table
+_CELLS = 16  # in the grid between the bounds of one entry
 _MOST_VALUES = 2**20  # grids are coarser where they would hold more
-_MOST_DIFFERENCES = 2**21
+_MOST_DIFFERENCES = 2**21  # between two logits, each of which a softmax bounds as one function
 
 
 class Curve(Nonlinear):
@@ -34,8 +34,8 @@ class Curve(Nonlinear):
         self,
         source: Step,
         function: Callable[[Floats], Floats],
-        lipschitz: Any,
-        bend: Any,
+        lipschitz: Floats | float,
+        bend: Floats | float,
         shape: tuple[int, ...] | None = None,
         limits: tuple[float, float] | None = None,
         takes_exp: bool = False,
@@ -69,9 +69,9 @@ class Curve(Nonlinear):
         grid = np.sinh(places).clip(low, high)
         grid[0], grid[-1] = low, high
         values, widths, last = self.value(grid), np.diff(grid, axis=0), len(self._turned) - 1
-        at = (
-            np.nan_to_num((places + _REACH) * ((last + 1) / (2 * _REACH))).clip(0, last).astype(int)
-        )
+        in_table = (places + _REACH) * ((last + 1) / (2 * _REACH))
+        at = np.nan_to_num(in_table).clip(0, last).astype(int)
+        # Two more cells on each side cover the turns that the table places just outside.
         before, after = (at[:-1] - 2).clip(0), (at[1:] + 2).clip(max=last)
         turns = self._turned[after, self._channel] - self._turned[before, self._channel]
         sway = widths * (turns + self._hidden[self._channel]).clip(max=2 * self.lipschitz)
@@ -89,7 +89,11 @@ class Curve(Nonlinear):
 
 
 def _extremes(values: Floats, sway: Floats) -> tuple[Floats, Floats]:
-    """Bound a function from its values on a grid. A cell steeper than it sways is monotone."""
+    """Bound a function from its values on a grid.
+
+    ``sway`` is each cell's width times the variation of the slope in it. If the function changes
+    by more than that across a cell, it is monotone there, and its extremes are at the ends.
+    """
     left, right = values[:-1], values[1:]
     beyond = (sway - np.abs(right - left)).clip(0) / 4
     return (np.minimum(left, right) - beyond).min(0), (np.maximum(left, right) + beyond).max(0)

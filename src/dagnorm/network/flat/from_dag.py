@@ -3,7 +3,6 @@
 import math
 from collections import Counter, defaultdict
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from dagnorm.network.dag import Dag
 from dagnorm.network.flat.curves import Curve, softmax
 from dagnorm.network.flat.maps import DENSE_ENTRIES, Indices, Map, Matrix, Scale, Take
 from dagnorm.network.flat.program import Program
-from dagnorm.network.flat.steps import Maximum, Precision, Relu, Step, Sum, joined
+from dagnorm.network.flat.steps import Maximum, Precision, Relu, Step, Sum, concatenate
 from dagnorm.network.ops import InfiniteFill, Node
 from dagnorm.network.ops.linear import swap_channels
 
@@ -42,6 +41,8 @@ def precision_of(dtype: torch.dtype) -> Precision:
 
 
 class _Translation:
+    """Turns each node into a step. The result is ``output``."""
+
     def __init__(self, dag: Dag) -> None:
         values = dag.values()
         self.values, self.arrays = values, {w: on_host(values[w]) for w in dag.weights}
@@ -56,8 +57,11 @@ class _Translation:
         self.input = Step(sum(node.size for node in dag.inputs))
         steps, start = {}, 0
         for node in dag.inputs:
-            own = Take(start + np.arange(node.size), self.input.size) if dag.inputs[1:] else None
-            steps[node], start = Sum.of(self.input, own) if own else self.input, start + node.size
+            steps[node] = self.input
+            if len(dag.inputs) > 1:
+                entries = start + np.arange(node.size)
+                steps[node] = Sum.of(self.input, Take(entries, self.input.size))
+            start += node.size
         for node in dag.nodes:
             if node not in steps:
                 sources = [steps[source] for source in node.inputs]
@@ -68,7 +72,7 @@ class _Translation:
                 steps[node] = self._step(node, sources)
                 if self.blank or isinstance(node.op, InfiniteFill):
                     self._follow_blanks(node)
-        self.output = joined([steps[node] for node in dag.outputs])
+        self.output = concatenate([steps[node] for node in dag.outputs])
 
     def _step(self, node: Node, sources: list[Step]) -> Step:
         op = node.op
@@ -93,10 +97,10 @@ class _Translation:
             weight = self.arrays[op.weight]
             return Sum.of(sources[0], Matrix(weight, node.size // len(weight)), weight.shape[1])
         if isinstance(op, ops.Convolution):
-            map: Map = _Convolution(node, op, self.arrays[op.weight])
+            convolution: Map = _Convolution(node, op, self.arrays[op.weight])
             if node.size * sources[0].size <= DENSE_ENTRIES:
-                map = Matrix(map.rows(np.arange(node.size)))
-            return Sum.of(sources[0], map, math.prod(op.weight.shape[1:]))
+                convolution = Matrix(convolution.rows(np.arange(node.size)))
+            return Sum.of(sources[0], convolution, math.prod(op.weight.shape[1:]))
         terms = self.window_terms.get(node.origin or node, node.op.edge_count(node) // node.size)
         return Sum(node.size, self._from_edges(node, sources), 0 if op.copies else terms)
 
@@ -104,17 +108,14 @@ class _Translation:
         shift = self._spread(op.shift or 0.0, node)
         if any(source.size != node.size for source in sources):
             return Sum(node.size, self._from_edges(node, sources), len(sources), shift)
-        layer = node.inputs[0] if op.scales == (1,) else None
-        if (
-            layer
-            and isinstance(layer.op, ops.Linear | ops.Convolution)
-            and self.readers[layer] == 1
-        ):
-            own: Any = sources[0]  # a bias joins its layer
-            return Sum(node.size, own.parts, own.terms + 1, shift)
+        if op.scales == (1,) and isinstance(layer := sources[0], Sum):
+            is_layer = isinstance(node.inputs[0].op, ops.Linear | ops.Convolution)
+            if is_layer and self.readers[node.inputs[0]] == 1:  # a bias joins its layer's sum
+                return Sum(node.size, layer.parts, layer.terms + 1, shift)
         scales = [Scale(self._spread(scale, node), node.size) for scale in op.scales]
         parts: list[tuple[Step, Map]] = list(zip(sources, scales, strict=True))
-        parts = parts or [(self.input, Take(np.full(node.size, -1), self.input.size))]  # a constant
+        if not parts:  # a constant, which reads nothing from the input
+            parts = [(self.input, Take(np.full(node.size, -1), self.input.size))]
         step = Sum(node.size, parts, len(parts) + 1, shift)
         if isinstance(op.shift, Constant) and (bias := op.shift.stands_for) in self.values:
             # Batch norm's shift is a difference, which the model rounds in its own type.
@@ -122,9 +123,13 @@ class _Translation:
             step.shift_terms += 2 * np.broadcast_to(sizes, node.shape).ravel()
         return step
 
-    def _spread(self, factor: Any, node: Node) -> Floats:
+    def _value(self, factor: Constant | Floats | float) -> Floats:
+        return self.arrays[factor] if isinstance(factor, Constant) else np.asarray(factor)
+
+    def _spread(self, factor: Constant | float, node: Node) -> Floats:
+        """Return a factor's value for each entry of a node."""
         full = np.empty(node.shape)
-        full[...] = self.arrays.get(factor, factor)
+        full[...] = self._value(factor)
         return full.ravel()
 
     def _from_edges(self, node: Node, sources: list[Step]) -> list[tuple[Step, Map]]:
@@ -133,7 +138,7 @@ class _Translation:
         for port, tails, factor, entries in node.op.edges(node, neurons):
             if port is None:
                 continue
-            source, weights = sources[port], np.asarray(self.arrays.get(factor, factor))  # type: ignore[arg-type]
+            source, weights = sources[port], self._value(factor)
             if node.op.copies:
                 parts.append((source, Take(tails[:, 0], source.size)))
                 continue
@@ -169,16 +174,22 @@ class _Translation:
         return Sum.of(largest, Scale(-1.0, largest.size))
 
     def _follow_blanks(self, node: Node) -> None:
-        is_blank = isinstance(node.op, InfiniteFill)
-        if is_blank or not (node.op.nonlinear or self.blank.keys().isdisjoint(node.inputs)):
-            marks = self._spread(node.op.mask, node) if is_blank else np.zeros(node.size)  # type: ignore[attr-defined]
-            for port, tails, *_ in node.op.edges(node, np.arange(node.size)):
-                if port is not None and (before := self.blank.get(node.inputs[port])) is not None:
-                    marks += (before[tails] * (tails >= 0)).sum(1)
-            self.blank[node] = marks
+        """Mark the entries of a node that hold an infinite fill, or were moved from one."""
+        if isinstance(node.op, InfiniteFill):
+            marks = self._spread(node.op.mask, node)
+        elif node.op.nonlinear or self.blank.keys().isdisjoint(node.inputs):
+            return
+        else:
+            marks = np.zeros(node.size)
+        for port, tails, *_ in node.op.edges(node, np.arange(node.size)):
+            if port is not None and (before := self.blank.get(node.inputs[port])) is not None:
+                marks += (before[tails] * (tails >= 0)).sum(1)
+        self.blank[node] = marks
 
 
 class _Convolution(Map):
+    """A convolution that is too large to write out as a matrix, run by PyTorch."""
+
     def __init__(self, node: Node, op: ops.Convolution, weight: Floats) -> None:
         self.node, self.op, self.weight, self.size = node, op, weight, node.size
         self.cost = 4 * node.size * weight[0].size  # slower than a matrix
@@ -195,12 +206,20 @@ class _Convolution(Map):
         )
         before = after.new_empty(len(after), *self.node.inputs[0].shape[1:])
         transposed = op.output_padding is not None
-        found = torch.ops.aten.convolution_backward(
-            *(after, before, swap_channels(weight, op.groups) if transposed else weight, None),
-            *(op.stride, op.padding, op.dilation, transposed),
-            *(op.output_padding or (0,) * len(op.stride), op.groups, (True, False, False)),
+        gradient, _, _ = torch.ops.aten.convolution_backward(
+            grad_output=after,
+            input=before,
+            weight=swap_channels(weight, op.groups) if transposed else weight,
+            bias_sizes=None,
+            stride=op.stride,
+            padding=op.padding,
+            dilation=op.dilation,
+            transposed=transposed,
+            output_padding=op.output_padding or (0,) * len(op.stride),
+            groups=op.groups,
+            output_mask=(True, False, False),  # only the input's gradient
         )
-        return found[0].numpy().reshape(*c.shape[:-1], -1)
+        return gradient.numpy().reshape(*c.shape[:-1], -1)
 
     @cached_property
     def absolute(self) -> Map:

@@ -1,13 +1,12 @@
 """From a `Graph` to a program."""
 
-from typing import Any
-
 import numpy as np
 
+from dagnorm._common.arrays import Floats
 from dagnorm.graph import RELU, Graph
 from dagnorm.network.flat.maps import Indices, Map, Matrix
 from dagnorm.network.flat.program import Program
-from dagnorm.network.flat.steps import Precision, Relu, Step, Sum, joined
+from dagnorm.network.flat.steps import Precision, Relu, Step, Sum, concatenate
 
 _MANY_BLOCKS = 2000  # pairs of layers that edges join
 _MOST_DENSE = 2**23  # entries, in all the sparse blocks that are written out
@@ -17,8 +16,9 @@ def graph_program(graph: Graph, precision: Precision | None = None) -> Program:
     """Translate a graph. Nodes that lie equally many edges deep form a layer."""
     edges, csr = graph.arrays.edges, graph.arrays.forward
     depth = csr.longest(np.zeros(len(csr.row)), np.ones(len(csr.tail)))[csr.row].astype(np.intp)
-    is_relu, rectified = (edges.kind == RELU).astype(np.intp), np.zeros(len(depth), bool)
-    rectified[edges.source[is_relu == 1]] = True
+    is_relu = edges.kind == RELU
+    rectified = np.zeros(len(depth), bool)  # whether a ReLU edge leaves each node
+    rectified[edges.source[is_relu]] = True
     layer = 2 + 2 * depth + rectified  # so that a ReLU step holds only neurons that need one
     layer[edges.inputs] = 0
     layers, arriving = dict(grouped(layer)), dict(grouped(layer[edges.target]))
@@ -26,14 +26,18 @@ def graph_program(graph: Graph, precision: Precision | None = None) -> Program:
     blocks = len(np.unique(layer[edges.target] * (layer.max() + 1) + layer[edges.source])) + 1
 
     steps: list[Step] = []
-    holder, place = np.zeros((2, 2 * len(depth)), np.intp)  # of each node, and then of its ReLU
+    # Value v is node v, and value v + (number of nodes) is its ReLU. Each value is the entry
+    # `place` of the step `holder`.
+    holder, place = np.zeros((2, 2 * len(depth)), np.intp)
     recent: list[tuple[Step, Indices]] = []
 
     def keep(step: Step, values: Indices) -> None:
         holder[values], place[values] = len(steps), np.arange(len(values))
         steps.append(step)
 
-    def total(size: int, heads: Any, tails: Any, weights: Any, shift: Any = None) -> Step:
+    def total(
+        size: int, heads: Indices, tails: Indices, weights: Floats, shift: Floats | None = None
+    ) -> Step:
         parts: list[tuple[Step, Map]] = []
         for at, own in grouped(holder[tails]) or [(0, tails)]:
             entries, shape = (weights[own], heads[own], place[tails[own]]), (size, steps[at].size)
@@ -45,22 +49,26 @@ def graph_program(graph: Graph, precision: Precision | None = None) -> Program:
         if key:
             heads = np.searchsorted(nodes, edges.target[own])
             tails = edges.source[own] + len(depth) * is_relu[own]
-            constant = 1.0 * np.isin(nodes, edges.constant)
+            constant = np.isin(nodes, edges.constant).astype(float)
             step = total(len(nodes), heads, tails, edges.weight[own], constant)
-        made = [(step, nodes), *[(Relu(step), nodes + len(depth))] * int(rectified[nodes].any())]
+        made = [(step, nodes)]
+        if rectified[nodes].any():
+            made.append((Relu(step), nodes + len(depth)))
         for pair in made:
             keep(*pair)
         recent += made
         # Where each layer reads most earlier ones, joining those in runs leaves far fewer blocks.
         if blocks > max(_MANY_BLOCKS, 8 * len(layers)) and len(recent) ** 2 > len(layers):
-            keep(joined([step for step, _ in recent]), np.concatenate([at for _, at in recent]))
+            keep(
+                concatenate([step for step, _ in recent]), np.concatenate([at for _, at in recent])
+            )
             recent = []
     count = len(edges.outputs)
     output = total(count, np.arange(count), edges.outputs, np.ones(count))
     return Program(output, precision or Precision())
 
 
-def grouped(keys: Any) -> list[tuple[int, Indices]]:
+def grouped(keys: Indices) -> list[tuple[int, Indices]]:
     """Return each key, in rising order, with the positions that hold it."""
     order = np.argsort(keys, kind="stable")
     found, starts = np.unique(keys[order], return_index=True)

@@ -3,17 +3,22 @@
 import math
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from dagnorm._common.arrays import Floats
 
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
+
 Indices = NDArray[np.intp]
+DenseOrSparse: TypeAlias = "Floats | sparray"
 
 DENSE_ENTRIES = 2**17  # a matrix up to this size is faster written out, however sparse it is
 _DECOMPOSED_ENTRIES = 2**21  # a larger matrix gets no singular value decomposition
+_NORM_MARGIN = 1 + 1e-6  # covers the rounding of a computed norm
 _SPARSE_COST = 16  # one stored entry takes as long as this many dense ones
 
 
@@ -72,14 +77,19 @@ class Scale(Map):
 class Matrix(Map):
     """A dense or sparse matrix, applied to each of ``repeats`` equal parts of the vector."""
 
-    def __init__(self, matrix: Any, repeats: int = 1) -> None:
+    def __init__(self, matrix: DenseOrSparse, repeats: int = 1) -> None:
         self.matrix, self.repeats, self.size = matrix, repeats, repeats * matrix.shape[0]
         self.dense = isinstance(matrix, np.ndarray)
         self.cost = repeats * matrix.size * (1 if self.dense else _SPARSE_COST)
 
     @classmethod
     def of_entries(
-        cls, weights: Any, rows: Any, columns: Any, shape: tuple[int, int], dense: float = math.inf
+        cls,
+        weights: ArrayLike,
+        rows: Indices,
+        columns: Indices,
+        shape: tuple[int, int],
+        dense: float = math.inf,
     ) -> "Matrix":
         """Build from entries, which add up where they coincide. A column of −1 is left out.
 
@@ -87,11 +97,11 @@ class Matrix(Map):
         """
         from scipy.sparse import csr_array
 
-        weights, rows, columns = np.broadcast_arrays(weights, rows, columns)
-        weights, rows, columns = (part[columns >= 0] for part in (weights, rows, columns))
-        if math.prod(shape) > max(min(dense, DENSE_ENTRIES), _SPARSE_COST * len(weights)):
-            return cls(csr_array((weights, (rows, columns)), shape))
-        flat = np.bincount(rows * shape[1] + columns, weights, math.prod(shape))
+        values, rows, columns = np.broadcast_arrays(weights, rows, columns)
+        values, rows, columns = (part[columns >= 0] for part in (values, rows, columns))
+        if math.prod(shape) > max(min(dense, DENSE_ENTRIES), _SPARSE_COST * len(values)):
+            return cls(csr_array((values, (rows, columns)), shape))
+        flat = np.bincount(rows * shape[1] + columns, values, math.prod(shape))
         return cls(flat.reshape(shape).astype(float, copy=False))
 
     def forward(self, x: Floats) -> Floats:
@@ -110,8 +120,8 @@ class Matrix(Map):
     @cached_property
     def norm(self) -> float:
         if self.dense and 0 < self.matrix.size <= _DECOMPOSED_ENTRIES:
-            return float(np.linalg.norm(self.matrix, 2)) * (1 + 1e-6)
-        return min(self.norm_by_sums, math.sqrt((self.matrix**2).sum()) * (1 + 1e-6))
+            return float(np.linalg.norm(self.matrix, 2)) * _NORM_MARGIN
+        return min(self.norm_by_sums, math.sqrt((self.matrix**2).sum()) * _NORM_MARGIN)
 
 
 class Take(Map):
@@ -121,8 +131,10 @@ class Take(Map):
         self.positions, self.width, self.size = positions, width, len(positions)
         self.cost, self._real = _SPARSE_COST * self.size, positions >= 0
         self._padded = not self._real.all()
-        shuffles = self.size == width and not self._padded and np.bincount(positions).max() == 1
-        self._inverse = np.argsort(positions) if shuffles else None
+        is_permutation = (
+            self.size == width and not self._padded and np.bincount(positions).max() == 1
+        )
+        self._inverse = np.argsort(positions) if is_permutation else None
 
     def forward(self, x: Floats) -> Floats:
         taken = x.take(self.positions, axis=-1)
@@ -143,6 +155,7 @@ class Take(Map):
 
 
 def one_hot(picks: Indices, size: int) -> Floats:
+    """Return a row for each pick, with a 1 at that position."""
     rows = np.zeros((picks.size, size))
     rows[np.arange(picks.size), picks.ravel()] = 1
     return rows.reshape(*picks.shape, size)
@@ -153,5 +166,5 @@ def dot(rows: Floats, vectors: Floats) -> Floats:
     return (rows @ vectors[:, :, None])[:, :, 0]
 
 
-def _product(x: Floats, matrix: Any) -> Floats:
+def _product(x: Floats, matrix: DenseOrSparse) -> Floats:
     return (x.reshape(-1, matrix.shape[0]) @ matrix).reshape(*x.shape[:-1], -1)

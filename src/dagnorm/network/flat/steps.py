@@ -15,7 +15,7 @@ import numpy as np
 from dagnorm._common.arrays import Floats
 from dagnorm.network.flat.maps import Indices, Map, Take
 
-TINY = 1e-300
+TINY = 1e-300  # stands in for a divisor of 0
 
 
 class Precision(NamedTuple):
@@ -32,7 +32,8 @@ class Precision(NamedTuple):
     def of_sum(self, terms: int) -> float:
         """Bound the error of a sum in any order, as a share of its terms' absolute sum.
 
-        Types of 16 bits accumulate in float32. A sum of no terms stands for an exact copy.
+        Types of 16 bits accumulate in float32. The six extra roundings cover a product's own, a
+        bias and a scale such as batch norm's. A sum of no terms stands for an exact copy.
         """
         accumulated = (terms + 6) * min(self.unit, 2.0**-24)
         return math.expm1(accumulated + 2 * self.unit) if terms else 0.0
@@ -40,6 +41,9 @@ class Precision(NamedTuple):
 
 class Step:
     """A vector that is computed from ``sources``. This base class is the program's input."""
+
+    taps = 1
+    """How many entries of its source one entry of a nonlinear step reads."""
 
     def __init__(self, size: int, sources: Sequence[Step] = ()) -> None:
         self.size, self.sources = size, tuple(sources)
@@ -58,11 +62,11 @@ class Sum(Step):
         """The absolute sum of the numbers from which the model computes the shift."""
 
     @classmethod
-    def of(cls, source: Step, map: Map, terms: int = 0, shift: Floats | None = None) -> Sum:
-        return cls(map.size, [(source, map)], terms, shift)
+    def of(cls, source: Step, linear_map: Map, terms: int = 0, shift: Floats | None = None) -> Sum:
+        return cls(linear_map.size, [(source, linear_map)], terms, shift)
 
 
-def joined(steps: list[Step]) -> Step:
+def concatenate(steps: list[Step]) -> Step:
     """Lay steps end to end."""
     if len(steps) == 1:
         return steps[0]
@@ -92,9 +96,9 @@ class Lines:
 class Nonlinear(Step, ABC):
     """Each entry is a function of a few entries of the source: its *taps*."""
 
-    taps = 1
     lipschitz = 1.0  # of one entry, against the Euclidean length of its taps
     rounds = False  # whether the model's result has a rounding error of its own
+    limits: tuple[float, float] | None = None  # of a function that rises from one to the other
 
     def __init__(self, source: Step) -> None:
         super().__init__(source.size, [source])
@@ -119,7 +123,7 @@ class Nonlinear(Step, ABC):
         raise NotImplementedError
 
     def raised(self, slopes: Floats, x: Floats, amount: Floats) -> Floats:
-        """Return other valid lower slopes, moved by ``amount`` so as to rise at the taps x."""
+        """Move the lower line's slopes by ``amount``, so that it rises at x and stays valid."""
         return slopes
 
 
@@ -130,7 +134,8 @@ class Relu(Nonlinear):
     def relax(self, low: Floats, high: Floats) -> tuple[Floats, Floats, Lines]:
         below, above = np.minimum(low, 0), np.maximum(high, 0)
         chord = above / np.maximum(above - below, TINY)
-        lines = Lines(chord.round()[:, None], 0 * chord, chord[:, None], -below * chord)
+        lower_slope = chord.round()  # 0 or 1, whichever leaves the smaller gap
+        lines = Lines(lower_slope[:, None], np.zeros_like(chord), chord[:, None], -below * chord)
         return low - below, above, lines
 
     def raised(self, slopes: Floats, x: Floats, amount: Floats) -> Floats:
@@ -168,7 +173,8 @@ class Maximum(Pool):
         t = np.maximum(least, np.sort(highs, 1)[:, -2]) if self.taps > 1 else least
         chords = np.maximum(highs - t[:, None], 0) / np.maximum(high - low, TINY)
         best = (lows + highs).argmax(1)[:, None] == np.arange(self.taps)[:, None]
-        return least, highs.max(1), Lines(1.0 * best, 0 * t, chords, t - (chords * low).sum(1))
+        lines = Lines(best.astype(float), np.zeros_like(t), chords, t - (chords * low).sum(1))
+        return least, highs.max(1), lines
 
     def raised(self, slopes: Floats, x: Floats, amount: Floats) -> Floats:
         """Any average of the taps is a lower bound."""
@@ -190,9 +196,11 @@ class LogSumExp(Pool):
         intercept = height - (slopes * centre).sum(1)
         spread = np.sort(radius, 1)[:, -2:].sum(1)
         least, most = self.value(low), self.value(high)
-        tangent = spread**2 / 8 < most - height
-        above = np.where(tangent, intercept + spread**2 / 8, most)
-        return least, most, Lines(slopes, intercept, slopes * tangent[:, None], above)
+        excess = spread**2 / 8
+        is_tangent_tighter = excess < most - height  # otherwise the upper line is flat
+        high_slopes = np.where(is_tangent_tighter[:, None], slopes, 0)
+        high_intercept = np.where(is_tangent_tighter, intercept + excess, most)
+        return least, most, Lines(slopes, intercept, high_slopes, high_intercept)
 
     def error(self, reads: Floats, gives: Floats, precision: Precision) -> Floats:
         return precision.of_sum(self.taps) * (1 + gives)
