@@ -29,19 +29,19 @@ def results(query, shares):
 
 def assert_as_plain(dag, q=1, shares=False, faint=0.0, before=lambda: None):
     """Compare totals and gradients, and return the dtype that a float32 query ended in."""
-    plain = MassQuery(dag, Rule("norm", 3, q), plain=True)
-    plain._dtypes = []
+    plain = MassQuery(dag, Rule("norm", 3, q), every_position=True)
+    plain._quick_dtypes = []
     total, wanted = results(plain, shares)
     before()
     for single, tolerance in (False, 1e-11), (True, 1e-4):
-        fast = MassQuery(dag, Rule("norm", 3, q), single=single, total_only=True)
+        fast = MassQuery(dag, Rule("norm", 3, q), float32=single, total_only=True)
         ours, found = results(fast, shares)
         assert ours.log10 == approx(total.log10, abs=tolerance)
         assert found.keys() == wanted.keys()
         for weight, gain in wanted.items():
             atol = faint * gain.max().item()
             torch.testing.assert_close(found[weight], gain, rtol=tolerance, atol=atol)
-    return fast._dtypes[-1] if fast._dtypes else None
+    return fast._quick_dtypes[-1] if fast._quick_dtypes else None
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -93,10 +93,10 @@ def test_a_deep_model_whose_masses_span_more_than_float32_stays_in_it(block):
     model = scrambled(nn.Sequential(*map(layer, range(40)))).eval()
     for own in model:
         own[2].weight.data *= 100
-    query = MassQuery(current_dag(dn.capture(model, (2, 6))), Rule("norm", 3), single=True)
+    query = MassQuery(current_dag(dn.capture(model, (2, 6))), Rule("norm", 3), float32=True)
     assert query.total().log10 == approx(math.log10(norm_of(model, (2, 6))), abs=1e-5)
     assert query.total().log10 > 100
-    assert query._dtypes[-1] == torch.float32
+    assert query._quick_dtypes[-1] == torch.float32
 
 
 def test_a_faded_feature_that_is_amplified_again_still_counts():

@@ -135,9 +135,10 @@ def test_a_trained_cnn_keeps_its_accuracy_at_half_the_size():
     assert digits.accuracy(dn.shrink(digits.trained(digits.cnn), digits.SHAPE, 0.5)) > 0.85
 
 
-def test_no_layer_is_emptied():
-    with pytest.warns(dn.DagnormWarning, match=r"Only 99\.\d% of the parameters could go"):
+def test_no_layer_is_emptied_and_the_notice_points_at_the_call():
+    with pytest.warns(dn.DagnormWarning, match=r"Only 99\.\d% of the parameters could go") as seen:
         small = dn.shrink(digits.mlp(), digits.SHAPE, amount=1)
+    assert seen.pop(dn.DagnormWarning).filename == __file__
     assert [layer.out_features for layer in small[1::2]] == [1, 1, 10]
 
 

@@ -1,14 +1,13 @@
 """How far a network's neurons can move when its inputs change by 1, in ℓ∞ or in ℓ2."""
 
 import math
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from dagnorm._common.arrays import Floats, on_host
-from dagnorm._common.magnitude import Magnitude, Magnitudes, joined
+from dagnorm._common.magnitude import Magnitude, Magnitudes, concatenate_flat
 from dagnorm.graph import RELU, Graph, symbol
 from dagnorm.measure.subject import Measurable
 from dagnorm.network import Network, singular
@@ -17,11 +16,13 @@ from dagnorm.network.flat.from_graph import grouped
 from dagnorm.network.ops import Affine, Linear, Node, Reshape
 from dagnorm.network.query import MassQuery
 from dagnorm.network.rule import Rule
-from dagnorm.network.spectral import Lengths
+from dagnorm.network.spectral import ChangeLengths
+from dagnorm.network.windows import Indices
 
 _MOST_BLOCKS = 5000  # pairs of levels that edges join; past it, the masses alone bound lengths
 _BUDGET = 2**39  # operations for singular values; past it, row and column sums serve
 _MOST_COPIES = 8  # links in a chain between the last layer and an output
+_EPSILON = 2.0**-52
 
 
 class Change(NamedTuple):
@@ -32,10 +33,13 @@ class Change(NamedTuple):
 
 
 class Changes(Protocol):
+    """How far the neurons of a graph or a network move when the inputs change by 1."""
+
     inputs: int
     """The number of input entries."""
 
-    def outputs(self) -> Change: ...
+    def outputs(self) -> Change:
+        """Return the change of the outputs."""
 
     def last_layer(self) -> tuple[Floats, Change] | None:
         """Return a matrix and the change of the neurons that it maps to the outputs' change.
@@ -44,15 +48,15 @@ class Changes(Protocol):
         """
 
 
-def neuron_changes(level: Measurable, *, euclidean: bool) -> Changes:
+def neuron_changes(measured: Measurable, *, euclidean: bool) -> Changes:
     """Return how far the neurons move when the inputs change by 1, in ℓ2 or else in ℓ∞."""
-    if isinstance(level.network, Graph):
-        return GraphChanges(level.network, euclidean=euclidean)
-    return NetworkChanges(level.network, euclidean=euclidean)
+    if isinstance(measured.network, Graph):
+        return GraphChanges(measured.network, euclidean=euclidean)
+    return NetworkChanges(measured.network, euclidean=euclidean)
 
 
 class GraphChanges(Changes):
-    """Nodes that lie equally many edges deep stand in for a layer."""
+    """A graph has no layers. Its *levels* stand in: the nodes that lie equally many edges deep."""
 
     def __init__(self, graph: Graph, *, euclidean: bool) -> None:
         self.graph, self.edges, csr = graph, graph.arrays.edges, graph.arrays.forward
@@ -68,27 +72,29 @@ class GraphChanges(Changes):
         return self._change(self.edges.outputs)
 
     def last_layer(self) -> tuple[Floats, Change] | None:
-        """Write nodes as the sums that they are, from the outputs back, until several mix."""
+        """Go back from the outputs, through nodes that only copy, to the first weighted sums."""
         from scipy.sparse import csr_array, diags_array
 
         edges, size = self.edges, len(self.level)
         moving = self.level[edges.source] >= 0
-        opaque = np.zeros(size, bool)
-        opaque[edges.inputs] = opaque[edges.target[edges.kind == RELU]] = True
-        used = moving & ~opaque[edges.target]
+        is_leaf = np.zeros(size, bool)  # not a weighted sum of other nodes
+        is_leaf[edges.inputs] = is_leaf[edges.target[edges.kind == RELU]] = True
+        used = moving & ~is_leaf[edges.target]
         sums = csr_array(
             (edges.weight[used], (edges.target[used], edges.source[used])), (size,) * 2
         )
-        sums += diags_array(opaque.astype(float))
+        sums += diags_array(is_leaf.astype(float))
         matrix = sums[edges.outputs]
         for _ in range(_MOST_COPIES):
-            matrix = matrix @ sums if np.diff(matrix.indptr).max() <= 1 else matrix
+            if np.diff(matrix.indptr).max() > 1:  # some output now reads several nodes
+                break
+            matrix = matrix @ sums
         nodes = np.unique(matrix.indices)
         if len(nodes) * len(edges.outputs) > singular.MOST_ENTRIES:
             return None
         return matrix[:, nodes].toarray(), self._change(nodes)
 
-    def _change(self, nodes: NDArray[Any]) -> Change:
+    def _change(self, nodes: Indices) -> Change:
         each = self.moves[nodes]
         squares = (each**2).sum()
         if self.lengths and squares:
@@ -98,8 +104,10 @@ class GraphChanges(Changes):
         return Change(each, squares**0.5)
 
     def _level_lengths(self, start: Magnitude) -> dict[int, Magnitude]:
+        """Bound each level's change, given the inputs'. Too many blocks give no bounds."""
         edges, depth = self.edges, int(self.level.max()) + 1
         live = np.flatnonzero(self.level[edges.source] >= 0)
+        # A block is the ReLU edges, or the other edges, from one level to another.
         keys = self.level[edges.target[live]] * depth + self.level[edges.source[live]]
         blocks = {key: live[own] for key, own in grouped(2 * keys + (edges.kind[live] == RELU))}
         if not 0 < len(blocks) <= _MOST_BLOCKS:
@@ -109,11 +117,11 @@ class GraphChanges(Changes):
         for key, block in blocks.items():  # in the order of their heads
             head, tail = divmod(key // 2, depth)
             cap = (self.moves[members[tail]] ** 2).sum() ** 0.5
-            arriving = min(lengths[tail], cap) * self._block_norm(block)
+            arriving = min(lengths[tail], cap) * self._spectral_norm(block)
             lengths[head] = lengths.get(head, Magnitude()) + arriving
         return lengths
 
-    def _block_norm(self, block: NDArray[Any]) -> Magnitude:
+    def _spectral_norm(self, block: Indices) -> Magnitude:
         """Bound the spectral norm of some edges. Those of ReLUs have weight 1."""
         from scipy.sparse import coo_array
 
@@ -124,15 +132,16 @@ class GraphChanges(Changes):
             return Magnitude()
         sums = (np.bincount(ends, np.abs(weights) / largest).max() for ends in (rows, columns))
         by_sums = (
-            Magnitude(largest) * math.sqrt(math.prod(sums)) * (1 + (len(block) + 8) * 2.0**-52)
+            Magnitude(largest) * math.sqrt(math.prod(sums)) * (1 + (len(block) + 8) * _EPSILON)
         )
         matrix = coo_array((weights, (rows, columns)))
         cost, entries = singular.cost(1, *matrix.shape), math.prod(matrix.shape)
-        if min(matrix.shape) == len(block) or entries > singular.MOST_ENTRIES or cost > self.budget:
+        is_diagonal = min(matrix.shape) == len(block)
+        if is_diagonal or entries > singular.MOST_ENTRIES or cost > self.budget:
             return by_sums
         self.budget -= cost
         matrix.sum_duplicates()
-        merged = by_sums * ((len(block) - matrix.nnz) * 2.0**-52)  # parallel edges' sums round
+        merged = by_sums * ((len(block) - matrix.nnz) * _EPSILON)  # parallel edges' sums round
         dense = torch.from_numpy(matrix.toarray())
         return min(by_sums, singular.largest_singular_value(dense) + merged)
 
@@ -145,7 +154,7 @@ class NetworkChanges(Changes):
         self.inputs = sum(node.size for node in self.dag.inputs)
         self.moves = MassQuery(self.dag, Rule("lipschitz", largest=True))
         starts = {n: Magnitude(1 if euclidean else math.sqrt(n.size)) for n in self.dag.inputs}
-        self.lengths = Lengths(self.moves, starts)
+        self.lengths = ChangeLengths(self.moves, starts)
 
     def outputs(self) -> Change:
         return self._change(*self.dag.outputs)
@@ -153,10 +162,10 @@ class NetworkChanges(Changes):
     def last_layer(self) -> tuple[Floats, Change] | None:
         (node, *others), values = self.dag.outputs, self.moves.values
         scale = np.ones(node.size)
-        while isinstance(node.op, Affine | Reshape) and [n.size for n in node.inputs] == [
-            node.size
-        ]:
-            (factor,) = node.op.stretches(node, values)
+        while isinstance(node.op, Affine | Reshape):
+            if [source.size for source in node.inputs] != [node.size]:
+                break
+            (factor,) = node.op.lipschitz_factors(node, values)
             scale = scale * np.broadcast_to(on_host(factor), node.shape).ravel()
             (node,) = node.inputs
         if others or not isinstance(node.op, Linear) or node.size != node.shape[-1]:
@@ -165,4 +174,6 @@ class NetworkChanges(Changes):
 
     def _change(self, *nodes: Node) -> Change:
         squares = sum((self.lengths[node] ** 2 for node in nodes), Magnitude())
-        return Change(joined([self.moves.by_neuron(node) for node in nodes]), squares**0.5)
+        return Change(
+            concatenate_flat([self.moves.by_neuron(node) for node in nodes]), squares**0.5
+        )

@@ -5,14 +5,15 @@ from typing import Any, Literal
 
 from dagnorm._common.errors import DagnormError, import_extra
 from dagnorm._common.magnitude import Magnitude, upper_bound
-from dagnorm.measure.norms import swept
+from dagnorm.measure.norms import check_per
 from dagnorm.measure.results import Per
-from dagnorm.measure.subject import Measurable, NeuronLevel, Subject, measurable
+from dagnorm.measure.subject import Measurable, MeasurableGraph, Subject, measurable
+from dagnorm.network.collector import collector_paused
 from dagnorm.network.rule import Rule
 
 Norm = Literal["inf", 2]
 
-_MOST_NODES = 2**13  # in a graph whose layers might all fit an ellipsoid
+_MOST_NODES = 2**13  # ellipsoids are not tried on a larger graph
 
 
 def lipschitz_bound(
@@ -33,16 +34,18 @@ def lipschitz_bound(
     """
     euclidean = is_euclidean(norm)
     if not tight and not euclidean:
-        return swept(subject, example, Rule("lipschitz"), False, None, per)
+        check_per(per)
+        with collector_paused():
+            return measurable(subject, example).bound(Rule("lipschitz"), per)
     if per is not None:
         raise DagnormError(
             "Only the default bound has parts that add up. Leave out per, or tight and norm."
         )
     import_extra("torch", extra="torch", feature="The tight Lipschitz bound")
-    network = measurable(subject, example)
-    network.refuse_unbounded("A Lipschitz bound")
-    least = min(_by_layers(network, euclidean), _by_ellipsoids(network, euclidean))
-    return upper_bound(Magnitude(least) * network.softmax_slope(2 if euclidean else 1))
+    measured = measurable(subject, example)
+    measured.refuse_unbounded("A Lipschitz bound")
+    least = min(_by_layers(measured, euclidean), _by_ellipsoids(measured, euclidean))
+    return upper_bound(Magnitude(least) * measured.softmax_slope(2 if euclidean else 1))
 
 
 def is_euclidean(norm: Norm) -> bool:
@@ -51,29 +54,31 @@ def is_euclidean(norm: Norm) -> bool:
     return norm == 2
 
 
-def _by_ellipsoids(network: Measurable, euclidean: bool) -> float:
+def _by_ellipsoids(measured: Measurable, euclidean: bool) -> float:
     """Bound the logits' slope, or return infinity if the layers are too large."""
     from dagnorm.measure.ellipsoids import WIDEST, ellipsoid_bound
     from dagnorm.network.flat.from_dag import dag_program
     from dagnorm.network.flat.from_graph import graph_program
 
-    if isinstance(network, NeuronLevel):
-        if len(network.network.nodes) <= _MOST_NODES:
-            return ellipsoid_bound(graph_program(network.network), euclidean=euclidean)
-    elif all(node.size <= WIDEST for node in network.dag.nodes):
-        return ellipsoid_bound(dag_program(network.dag), euclidean=euclidean)
+    if isinstance(measured, MeasurableGraph):
+        if len(measured.network.nodes) <= _MOST_NODES:
+            return ellipsoid_bound(graph_program(measured.network), euclidean=euclidean)
+    elif all(node.size <= WIDEST for node in measured.dag.nodes):
+        return ellipsoid_bound(dag_program(measured.dag), euclidean=euclidean)
     return math.inf
 
 
-def _by_layers(network: Measurable, euclidean: bool) -> Any:
+def _by_layers(measured: Measurable, euclidean: bool) -> float:
     """Bound the logits' slope by path masses and the layers' singular values."""
     from dagnorm.measure.changes import neuron_changes
 
-    changes = neuron_changes(network, euclidean=euclidean)
+    changes = neuron_changes(measured, euclidean=euclidean)
     each, length = changes.outputs()
     if not euclidean:
         return min(each.sum(), length * math.sqrt(len(each)))
-    # The heaviest input has at least the mean mass, which often spares the sweep that finds it.
+    # Schur's test gives √(heaviest output · heaviest input). The heaviest input has at least the
+    # mean mass. If even that is no better than the length, skip the sweep that finds it.
     if (each.largest() * each.sum() / changes.inputs) ** 0.5 > length:
         return length
-    return min(length, (each.largest() * network.mass(Rule("lipschitz"), "input").largest()) ** 0.5)
+    heaviest_input = measured.mass(Rule("lipschitz"), "input").largest()
+    return min(length, (each.largest() * heaviest_input) ** 0.5)

@@ -1,14 +1,17 @@
 """Path norms and the output bound, and what a norm is made of: layers, paths and shares."""
 
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from dagnorm._common.declared_ranges import Range
 from dagnorm._common.errors import DagnormError, import_extra
-from dagnorm._common.ranges import Range
 from dagnorm.measure.results import HeavyPath, LayerMass, Per, Summary
 from dagnorm.measure.subject import Subject, measurable
 from dagnorm.network.collector import collector_paused
 from dagnorm.network.rule import Rule
+
+if TYPE_CHECKING:
+    import torch
 
 MAX_PATHS = 10_000
 
@@ -19,7 +22,7 @@ def weighted_path_norm(
     *,
     base: float = 3,
     q: float = 1,
-    dtype: Any = None,
+    dtype: "torch.dtype | None" = None,
     x_range: Range = None,
     per: Per = None,
 ) -> Any:
@@ -33,7 +36,11 @@ def weighted_path_norm(
     ``per="output"`` or ``"input"`` returns `Magnitudes`: the norm of the paths that end, or
     start, at each entry. Paths that start at a bias belong to no input.
     """
-    return swept(subject, example, Rule("norm", base, q), _is_float32(dtype), x_range, per)
+    rule, float32 = Rule("norm", base, q), _is_float32(dtype)
+    check_per(per)
+    with collector_paused():
+        mass = measurable(subject, example, x_range).mass(rule, per, float32=float32)
+    return mass ** (1 / q)
 
 
 def path_norm(
@@ -41,12 +48,12 @@ def path_norm(
     example: Any = None,
     *,
     q: float = 1,
-    dtype: Any = None,
+    dtype: "torch.dtype | None" = None,
     x_range: Range = None,
     per: Per = None,
 ) -> Any:
     """Return the classical path norm: `weighted_path_norm` at base 1."""
-    return swept(subject, example, Rule("norm", 1, q), _is_float32(dtype), x_range, per)
+    return weighted_path_norm(subject, example, base=1, q=q, dtype=dtype, x_range=x_range, per=per)
 
 
 def output_bound(
@@ -56,19 +63,14 @@ def output_bound(
 
     ``per="output"`` bounds the size of each output.
     """
-    return swept(subject, example, Rule("output"), False, x_range, per)
+    check_per(per)
+    with collector_paused():
+        return measurable(subject, example, x_range).bound(Rule("output"), per)
 
 
-@collector_paused()
-def swept(
-    subject: Subject, example: Any, rule: Rule, single: bool, x_range: Range, per: Per
-) -> Any:
+def check_per(per: Per) -> None:
     if per not in (None, "input", "output"):
         raise DagnormError(f'per must be None, "input" or "output", not {per!r}.')
-    network = measurable(subject, example, x_range)
-    if rule.question != "norm":
-        return network.bound(rule, per)
-    return network.mass(rule, per, single=single) ** (1 / rule.q)
 
 
 def layer_masses(
@@ -99,7 +101,7 @@ def saliency(
     example: Any = None,
     *,
     base: float = 1,
-    dtype: Any = None,
+    dtype: "torch.dtype | None" = None,
     x_range: Range = None,
 ) -> dict[str, Any]:
     """Return ``abs(w) · ∂P/∂abs(w) / P`` for each parameter, by name and in its shape.
@@ -110,8 +112,8 @@ def saliency(
     its trainable edges.
     """
     torch = import_extra("torch", extra="torch", feature="saliency")
-    rule, single = Rule("norm", base), _is_float32(dtype)
-    shares = measurable(subject, example, x_range).shares(rule, single=single)
+    rule, float32 = Rule("norm", base), _is_float32(dtype)
+    shares = measurable(subject, example, x_range).shares(rule, float32=float32)
     return {
         name: torch.as_tensor(share).to(dtype or torch.float64) for name, share in shares.items()
     }
@@ -122,7 +124,8 @@ def summary(subject: Subject, example: Any = None) -> Summary:
     return measurable(subject, example).summary()
 
 
-def _is_float32(dtype: Any) -> bool:
+def _is_float32(dtype: object) -> bool:
+    """Check a dtype by its name, so that measuring a graph does not import torch."""
     if str(dtype) not in ("None", "torch.float32", "torch.float64"):
         raise DagnormError(f"dtype must be torch.float32 or torch.float64, not {dtype!r}.")
     return str(dtype) == "torch.float32"

@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from dagnorm.network.dag import Opening
 
 Per = Literal["input", "output"] | None
-Ends = tuple[Floats, Floats]
+Ends = tuple[Floats, Floats]  # the low and the high end of a range
 
 
 @dataclass(frozen=True)
 class LayerMass:
+    """One row of `layer_masses`."""
+
     name: str
     """The module's path, or for a graph the number of ReLUs that lead to these nodes."""
     op: str
@@ -29,11 +31,13 @@ class LayerMass:
 
     def to_json(self) -> dict[str, Any]:
         growth = None if self.growth is None else self.growth.to_json()
-        return _opened_only_if_so({**vars(self), "mass": self.mass.to_json(), "growth": growth})
+        return _drop_empty_opened({**vars(self), "mass": self.mass.to_json(), "growth": growth})
 
 
 @dataclass(frozen=True)
 class HeavyPath:
+    """One path of `heaviest_paths`."""
+
     neurons: tuple[str, ...]
     """From an input or the constant to an output: node names, or ``module[index]``."""
     mass: Magnitude
@@ -50,6 +54,8 @@ class HeavyPath:
 
 @dataclass(frozen=True)
 class Summary:
+    """The counts that `summary` returns."""
+
     inputs: int
     """The scalars in one row of input, without the constant."""
     outputs: int
@@ -72,8 +78,9 @@ class Summary:
     for a network of more than 2**27 values, where counting would take too much memory."""
 
     def to_json(self) -> dict[str, Any]:
-        return _opened_only_if_so(asdict(self))
+        return _drop_empty_opened(asdict(self))
 
 
-def _opened_only_if_so(fields: dict[str, Any]) -> dict[str, Any]:
+def _drop_empty_opened(fields: dict[str, Any]) -> dict[str, Any]:
+    """Leave the field ``opened`` out for a network that was measured whole."""
     return {name: value for name, value in fields.items() if name != "opened" or value}

@@ -1,16 +1,18 @@
 """What is measured: a `Graph` or a `Network`, behind the same few methods.
 
-A graph is measured here, without PyTorch. ``tensor_level`` has the same methods for a network.
+`measurable` picks the class. A graph is measured here, without PyTorch, and a network in
+``networks.py``, where the shared methods are documented.
 """
 
+import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
+from dagnorm._common.declared_ranges import Range, read_range
 from dagnorm._common.errors import DagnormError, import_extra
 from dagnorm._common.magnitude import Magnitude, Magnitudes, upper_bound
-from dagnorm._common.ranges import Range, read_range
 from dagnorm.graph import RELU, Graph, symbol
 from dagnorm.graph.paths import heaviest_paths
 from dagnorm.measure.results import LayerMass, Per, Summary
@@ -19,21 +21,21 @@ from dagnorm.network.rule import NO_SHARES, Rule, refuse_half_precision
 if TYPE_CHECKING:
     from torch import nn
 
-    from dagnorm.measure.tensor_level import TensorLevel
+    from dagnorm.measure.networks import MeasurableNetwork
     from dagnorm.network import Network
 
 Subject: TypeAlias = "Graph | Network | nn.Module"
-Measurable: TypeAlias = "NeuronLevel | TensorLevel"
+Measurable: TypeAlias = "MeasurableGraph | MeasurableNetwork"
 
 MAX_LAYERS = 200  # a deeper graph is reported and pruned in groups of layers
 
 
-class NeuronLevel:
+class MeasurableGraph:
     """A `Graph` with the range of its inputs, and the module that it was read from, if any."""
 
     opened = ()
 
-    def __init__(self, graph: Graph, x_range: Range, module: Any) -> None:
+    def __init__(self, graph: Graph, x_range: Range, module: "nn.Module | None") -> None:
         self.network, self.arrays, self.module = graph, graph.arrays, module
         self.dtype = np.dtype(float) if module is None else next(module.parameters()).dtype
         self.bounded = self.dtype.itemsize >= 4
@@ -54,14 +56,14 @@ class NeuronLevel:
         self.refuse_unbounded("A bound")
         return upper_bound(self.mass(rule, per))
 
-    def mass(self, rule: Rule, per: Per = None, *, single: bool = False) -> Any:
+    def mass(self, rule: Rule, per: Per = None, *, float32: bool = False) -> Any:
         if per == "input":
             return (
                 symbol.gains(self.arrays, base=rule.base, q=rule.q)
                 * Magnitudes(self.inputs) ** rule.q
             )
         masses = symbol.masses(
-            self.arrays, base=rule.base, q=rule.q, inputs=self.inputs, constant=rule.constant
+            self.arrays, base=rule.base, q=rule.q, inputs=self.inputs, constant=rule.constant_mass
         )
         return masses if per else masses.sum()
 
@@ -71,7 +73,7 @@ class NeuronLevel:
         edges, depths = self.arrays.edges, self.network.node_depths
         heads = np.unique(edges.target[edges.kind == RELU])
         heads = heads[depths[heads] > 0]
-        step = -(-max(1, int(depths.max())) // MAX_LAYERS)  # a very deep graph skips some
+        step = max(1, math.ceil(depths.max() / MAX_LAYERS))  # a very deep graph skips some
         levels = np.unique(depths[heads])[::step]
         groups = [(f"depth {level}", "relu", heads[depths[heads] == level]) for level in levels]
         groups = [("input", "input", edges.inputs), *groups, ("output", "output", edges.outputs)]
@@ -85,7 +87,7 @@ class NeuronLevel:
         for path in heaviest_paths(self.arrays, k, base=rule.base, inputs=self.inputs):
             yield tuple(map(str, path.nodes)), path.mass
 
-    def shares(self, rule: Rule, *, single: bool) -> dict[str, Any]:
+    def shares(self, rule: Rule, *, float32: bool) -> dict[str, Any]:
         if not (norm := self.mass(rule)):
             raise DagnormError(NO_SHARES)
         masses = symbol.edge_masses(self.arrays, base=rule.base, inputs=self.inputs)
@@ -95,6 +97,7 @@ class NeuronLevel:
         graph, counts = self.network, self.network.counts
         edges = self.arrays.edges
         relus = edges.kind == RELU
+        # A ReLU is live if it has both mass from the inputs and gain to the outputs.
         reached = symbol.masses(self.arrays, base=1, constant=0, at=edges.source[relus])
         reaching = symbol.gains(self.arrays, base=1, at=edges.target[relus])
         return Summary(
@@ -111,19 +114,21 @@ class NeuronLevel:
 
 
 def as_network(subject: Subject, example: Any) -> "Graph | Network":
-    """Return what is to be measured at its own level, capturing a module if need be."""
+    """Return a `Graph` or a `Network` as it is, and capture a module."""
     if isinstance(subject, Graph) and example is None:
         return subject
     import_extra("torch", extra="torch", feature="Measuring anything but a Graph")
-    from dagnorm.measure.tensor_level import captured
+    from dagnorm.measure.networks import capture_subject
 
-    return captured(subject, example)
+    return capture_subject(subject, example)
 
 
 def measurable(subject: Subject, example: Any = None, x_range: Range = None) -> Measurable:
+    """Wrap a graph, a network or a module in the class that measures it."""
     network = as_network(subject, example)
     if isinstance(network, Graph):
-        return NeuronLevel(network, x_range, None if network is subject else subject)
-    from dagnorm.measure.tensor_level import TensorLevel
+        module = None if network is subject else cast("nn.Module", subject)
+        return MeasurableGraph(network, x_range, module)
+    from dagnorm.measure.networks import MeasurableNetwork
 
-    return TensorLevel(network, x_range, just_captured=network is not subject)
+    return MeasurableNetwork(network, x_range, just_captured=network is not subject)

@@ -1,13 +1,19 @@
-"""The tensor level: real models as DAGs of ops, and the sums over their paths.
+"""Real models as DAGs of tensors, and the sums over their paths. Read ``query.py`` first.
 
-A network's *symbol* is the same DAG made linear: weights become absolute values, and each
-nonlinearity a factor. Fed with ones, it gives each neuron its *mass*, and the outputs the norm.
+A network's *symbol* is the same DAG made linear: each weight becomes its absolute value, and each
+nonlinearity an affine map. Fed with ones, it gives each neuron its *mass*. The summed mass of the
+outputs is the path norm. A norm is computed in four steps:
 
-- ``ops`` add themselves to a ``symbol``, which is a list of linear ``maps``.
-- ``query`` asks one question of it. It tries ``quick``, which works on ordinary tensors and keeps
-  track of underflow (``tracked``), and falls back on ``sweep``, whose numbers have no limit on
-  their range (``scaled_sum``).
-- ``position_classes`` finds the positions that must have equal mass, so that only one is stored.
+1. ``query`` asks each of the DAG's ``ops`` to add itself to a ``symbol``: a list of linear ``maps``
+   that depends on shapes alone. ``position_classes`` lets positions of equal mass share one entry.
+2. ``constants`` reads the current weights, and a ``rule`` turns each nonlinearity into a factor.
+3. ``quick`` applies the maps to ordinary tensors, while ``tracked`` bounds the underflow error.
+   Most of the time goes into the matrix products of ``contract``.
+4. If that error could matter, ``sweep`` starts again with the numbers of ``scaled_sum``, whose
+   range has no limit.
+
+``core`` has the public `Network`, and ``dag`` its structure. ``attribution``, ``paths`` and
+``spectral`` derive saliency, the heaviest paths and ℓ2 bounds from a query.
 """
 
 from typing import TYPE_CHECKING

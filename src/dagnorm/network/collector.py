@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A deep model makes so many small objects that the collector would scan the whole process."""
+    """Pause the collector in a block or a function.
+
+    A deep model makes so many small objects that they would set off scans of the whole process.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

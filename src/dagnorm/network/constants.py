@@ -19,6 +19,7 @@ from dagnorm._common.errors import DagnormError
 from dagnorm.network.position_classes import Shape
 
 serials = itertools.count()
+"""Numbers nodes and constants as they are made. Sorting by them puts each after its inputs."""
 
 
 @dataclass(eq=False, repr=False)
@@ -28,7 +29,8 @@ class Constant:
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    example: Any = field(default_factory=lambda: None)  # its value, while a front end is at work
+    # Its value during capture. A plain default would be a class attribute, and hide `__getattr__`.
+    example: Any = field(default_factory=lambda: None)
     name: str | None = None  # set on a tensor that is read from the model
     trainable: bool = False  # a parameter, or computed from one
     copies: bool = False  # it only moves the entries of its first argument
@@ -53,7 +55,7 @@ class Constant:
     def derived(cls, function: Callable[..., Tensor], *args: Any, **fields: Any) -> Constant:
         """Return ``function(*args)`` as a recipe. Given its ``shape``, it runs only on demand."""
         constant = cls(function, args, **fields)
-        del constant.example
+        del constant.example  # so that `__getattr__` computes it on first use
         if "shape" not in fields:
             constant.shape = tuple(constant.example.shape)
         return constant
@@ -63,19 +65,21 @@ class Constant:
         def __getattr__(self, name: str) -> Any:
             if name != "example":
                 raise AttributeError(name)
-            self.example = self.function(*_filled(self.args, lambda source: source.example))
+            self.example = self.function(*_substitute(self.args, lambda source: source.example))
             return self.example
 
     def run(self, values: Values) -> Any:
+        """Return its value, given those of its inputs."""
         if not self.inputs:
             return self.function(*self.args, **self.kwargs)
         value_of = values.__getitem__
         args = [
-            values[arg] if type(arg) is Constant else _filled(arg, value_of) for arg in self.args
+            values[arg] if type(arg) is Constant else _substitute(arg, value_of)
+            for arg in self.args
         ]
         if not self.kwargs:
             return self.function(*args)
-        return self.function(*args, **{k: _filled(a, value_of) for k, a in self.kwargs.items()})
+        return self.function(*args, **{k: _substitute(a, value_of) for k, a in self.kwargs.items()})
 
     @property
     def origin(self) -> Constant:
@@ -86,7 +90,7 @@ class Constant:
         return constant
 
     def credit_only_parameter(self) -> None:
-        """For a product of one parameter and a mask or a fixed gain, leave each share with it."""
+        """If this is one parameter times a mask or a fixed number, credit its saliency to that."""
         trained = [source for source in self.inputs if source.trainable]
         if len(trained) == 1 and trained[0].shape == self.shape:
             self.stands_for = trained[0]
@@ -116,6 +120,8 @@ Values = dict[Constant, Any]
 
 
 class _Linked(Protocol):
+    """A node or a constant."""
+
     @property
     def serial(self) -> int: ...
     @property
@@ -145,7 +151,9 @@ def evaluate(
     with without_autocast():
         for constant in program:
             value = constant.run(values)
-            values[constant] = read(constant, value) if read and not constant.inputs else value
+            if read is not None and not constant.inputs:
+                value = read(constant, value)
+            values[constant] = value
     return values
 
 
@@ -178,17 +186,19 @@ def not_finite(values: Values, weights: Iterable[Constant]) -> DagnormError:
     )
 
 
-def constants_in(arg: Any) -> Iterator[Constant]:
+def constants_in(arg: object) -> Iterator[Constant]:
+    """Yield the constants in an argument, which may be a nested list or tuple."""
     if isinstance(arg, Constant):
         yield arg
     elif isinstance(arg, list | tuple):
         for item in arg:
-            yield from (item,) if type(item) is Constant else constants_in(item)
+            yield from constants_in(item)
 
 
-def _filled(arg: Any, value_of: Callable[[Constant], Any]) -> Any:
+def _substitute(arg: Any, value_of: Callable[[Constant], Any]) -> Any:
+    """Return an argument with each constant in it replaced by its value."""
     if isinstance(arg, Constant):
         return value_of(arg)
     if type(arg) in (list, tuple):
-        return [_filled(item, value_of) for item in arg]
+        return [_substitute(item, value_of) for item in arg]
     return arg

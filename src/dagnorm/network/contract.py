@@ -2,14 +2,14 @@
 
 import math
 import threading
-from collections.abc import Iterator
-from typing import Any, cast
+from collections.abc import Callable, Iterator
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dagnorm.network.maps import Map
+from dagnorm.network.maps import SymbolMap
 from dagnorm.network.position_classes import Shape
 from dagnorm.network.readers import MeanReader, RowReader, RowView, TableReader, times_transposed
 from dagnorm.network.windows import ENTRIES_AT_ONCE
@@ -19,7 +19,7 @@ _FEW_POSITIONS = 64  # below it a product is bound by memory, and smaller blocks
 _THREAD = threading.local()
 
 
-class Contract(Map):
+class Contract(SymbolMap):
     """A grouped matrix product over the channels on one axis and the taps of the others.
 
     ``w`` is read as (groups, outputs of a group, inputs of a group · taps). Unlike the other maps
@@ -42,25 +42,30 @@ class Contract(Map):
         self.weights, self.groups, self.reader, self.taps = weights, groups, reader, reader.taps
         self.averages = isinstance(reader, MeanReader)
         self.channels, self.fan = source[axis], math.prod(weights[1:])
-        self.matrix = (groups, weights[0] // groups, self.fan)[groups == 1 :]
+        self.matrix: Shape = (weights[0] // groups, self.fan)
+        if groups > 1:
+            self.matrix = (groups, *self.matrix)
         positions = self.target.matrix[0]
         block = _BLOCK // 4 if positions < _FEW_POSITIONS else _BLOCK
         pieces = math.ceil(math.prod(weights) / block)
-        self.step = math.ceil(self.matrix[-2] / pieces)
-        self.depthwise = groups == self.channels == weights[0] > 1 and self.taps > 1
+        self.block_rows = math.ceil(self.matrix[-2] / pieces)
+        self.depthwise = groups > 1 and groups == self.channels == weights[0] and self.taps > 1
         # With fewer outputs than channels, it is cheaper to multiply first and gather afterwards.
         self.multiplies_first = (
             isinstance(reader, TableReader)
-            and groups == 1 < self.taps
+            and groups == 1
+            and self.taps > 1
             and weights[0] <= min(self.channels, 2 * positions)
             and reader.inputs <= positions <= ENTRIES_AT_ONCE // (self.taps * weights[0])
         )
 
     def forward(self, x: Tensor, w: Tensor) -> Tensor:
         if self.multiplies_first:
-            by_tap = _swapped(w.reshape(1, -1), w.numel() // self.taps).view(-1, self.channels)
-            operands = self.source.rows(x), _in_scratch(by_tap, x.dtype, torch.abs)
-            return self.target.tensor([cast(TableReader, self.reader).summed(*operands)])
+            by_tap = _transpose_rows(w.reshape(1, -1), w.numel() // self.taps).view(
+                -1, self.channels
+            )
+            operands = self.source.rows(x), _apply_in_scratch(by_tap, x.dtype, torch.abs)
+            return self.target.tensor([cast(TableReader, self.reader).multiply_and_sum(*operands)])
         runs = (read for _, read in self.reader.read(self.source.rows(x)))
         if self.depthwise:
             by_tap = w.reshape(self.channels, -1).T.contiguous().to(x.dtype).abs()
@@ -69,30 +74,33 @@ class Contract(Map):
         for read in runs:
             columns = self._columns(read)
             pieces = [times_transposed(columns, block) for _, block in self._blocks(w, x.dtype)]
-            parts.append(self._ungrouped(pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)))
+            parts.append(
+                self._merge_groups(pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1))
+            )
         return self.target.tensor(parts)
 
     def backward(self, gain: Tensor, w: Tensor) -> Tensor:
-        rows = self._grouped(self.target.rows(gain))
+        rows = self._split_groups(self.target.rows(gain))
 
         def by_tap(run: slice) -> Tensor:
             total = None
             for part, block in self._blocks(w, gain.dtype):
-                whole = self.step == self.matrix[-2] and run.stop is None
+                # Slicing has a cost, so skip it if one block and one run cover everything.
+                whole = self.block_rows == self.matrix[-2] and run.stop is None
                 piece = (rows if whole else rows[..., run, part]) @ block
                 total = piece if total is None else total.add_(piece)
             assert total is not None
-            return _swapped(self._ungrouped(total), self.channels)
+            return _transpose_rows(self._merge_groups(total), self.channels)
 
         return self.source.tensor([self.reader.spread(self.channels, by_tap)])
 
     def weight_gain(self, x: Tensor, gain: Tensor) -> Tensor:
-        rows, total = self._grouped(self.target.rows(gain)).mT, None
+        rows, total = self._split_groups(self.target.rows(gain)).mT, None
         for run, read in self.reader.read(self.source.rows(x)):
             operands = rows if run.stop is None else rows[..., run], self._columns(read)
             if total is None:
                 product = torch.mul if len(read) == 1 else torch.matmul
-                total = product(*operands, out=_fresh(self.matrix, x))
+                total = product(*operands, out=_allocate(self.matrix, x))
             else:
                 total += torch.matmul(*operands)
         assert total is not None
@@ -108,38 +116,42 @@ class Contract(Map):
                 step = max(1, _BLOCK // columns.numel())
                 blocks = w.reshape(self.matrix).unsqueeze(-3).split(step, -2)
                 best = torch.cat([(block + columns).amax(-1) for block in blocks], -1)
-            parts.append(self._ungrouped(best))
+            parts.append(self._merge_groups(best))
         return self.target.tensor(parts)
 
-    def weighted(self, gains: Tensor, w: Tensor, function: Any = torch.abs) -> Tensor:
+    def multiply_by_weights(
+        self, gains: Tensor, w: Tensor, function: Callable[..., Tensor] = torch.abs
+    ) -> Tensor:
         for part, block in self._blocks(w, gains.dtype, function):
             gains.view(self.matrix)[..., part, :].mul_(block)
         return gains
 
     def _blocks(
-        self, w: Tensor, dtype: torch.dtype, function: Any = torch.abs
+        self, w: Tensor, dtype: torch.dtype, function: Callable[..., Tensor] = torch.abs
     ) -> Iterator[tuple[slice, Tensor]]:
         """Yield some outputs and ``function(w)`` for them, which the next block overwrites."""
         w = w if w.shape == self.matrix else w.reshape(self.matrix)
-        whole = self.step == self.matrix[-2]
-        for start in range(0, self.matrix[-2], self.step):
-            part = slice(start, start + self.step)
-            yield part, _in_scratch(w if whole else w[..., part, :], dtype, function)
+        whole = self.block_rows == self.matrix[-2]
+        for start in range(0, self.matrix[-2], self.block_rows):
+            part = slice(start, start + self.block_rows)
+            yield part, _apply_in_scratch(w if whole else w[..., part, :], dtype, function)
 
     def _columns(self, read: Tensor) -> Tensor:
         """Put what was read in the order of the weights."""
-        return self._grouped(_swapped(read, self.taps))
+        return self._split_groups(_transpose_rows(read, self.taps))
 
-    def _grouped(self, rows: Tensor) -> Tensor:
+    def _split_groups(self, rows: Tensor) -> Tensor:
+        """Reshape (positions, channels) to (groups, positions, channels of a group)."""
         if self.groups == 1:
             return rows
         return rows.reshape(len(rows), self.groups, -1).transpose(0, 1)
 
-    def _ungrouped(self, rows: Tensor) -> Tensor:
+    def _merge_groups(self, rows: Tensor) -> Tensor:
+        """Undo `_split_groups`."""
         return rows if self.groups == 1 else rows.transpose(0, 1).flatten(1)
 
 
-def _swapped(matrix: Tensor, outer: int) -> Tensor:
+def _transpose_rows(matrix: Tensor, outer: int) -> Tensor:
     """Read each row as a matrix of ``outer`` rows, and transpose that."""
     rows, width = matrix.shape
     if outer in (1, width):
@@ -150,7 +162,8 @@ def _swapped(matrix: Tensor, outer: int) -> Tensor:
     return matrix.reshape(rows, outer, -1).mT.reshape(rows, width)
 
 
-def _in_scratch(w: Tensor, dtype: torch.dtype, function: Any) -> Tensor:
+def _apply_in_scratch(w: Tensor, dtype: torch.dtype, function: Callable[..., Tensor]) -> Tensor:
+    """Return ``function(w)`` in ``dtype``. The next call overwrites the result."""
     into = _scratch(w, dtype)
     return function(w if w.dtype == dtype else into.copy_(w), out=into)
 
@@ -169,8 +182,11 @@ def _scratch(like: Tensor, dtype: torch.dtype) -> Tensor:
     return _THREAD.memory[dtype].as_strided(shape, (shape[-2] * shape[-1], *inner)[-len(shape) :])
 
 
-def _fresh(shape: Shape, like: Tensor) -> Tensor:
-    """NumPy asks Linux for huge pages, which makes the first write to a large array far cheaper."""
+def _allocate(shape: Shape, like: Tensor) -> Tensor:
+    """Return an empty tensor of the dtype and device of another.
+
+    A large one comes from NumPy, which asks Linux for huge pages. Its first write is far cheaper.
+    """
     if not like.is_cpu or math.prod(shape) < _BLOCK:
         return like.new_empty(shape)
     return torch.from_numpy(np.empty(shape, f"f{like.element_size()}"))

@@ -62,18 +62,21 @@ class Network:
         Inputs go by position, or by the keywords of the example or the names in the ONNX file.
         """
         dag = self._current().whole
-        named = dict(inputs[0]) if len(inputs) == 1 and isinstance(inputs[0], Mapping) else named
+        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+            named = dict(inputs[0])
         if all(node.path in named for node in dag.inputs):
             inputs = tuple(named[node.path] for node in dag.inputs)
-        batches = [x if isinstance(x, Tensor) else torch.tensor(x) for x in _flattened(inputs)]
-        given, wanted = [tuple(x.shape[1:]) for x in batches], [row_shape(n) for n in dag.inputs]
-        if given != wanted or len({x.shape[:1] for x in batches}) != 1 or not batches[0].ndim:
+        batches = [x if isinstance(x, Tensor) else torch.tensor(x) for x in _flatten(inputs)]
+        given = [tuple(x.shape[1:]) for x in batches]
+        wanted = [row_shape(node) for node in dag.inputs]
+        row_counts = {x.shape[:1] for x in batches}
+        if given != wanted or len(row_counts) != 1 or batches[0].ndim == 0:
             raise DagnormError(
                 f"The network takes batches whose rows have the shapes {wanted}, not tensors of "
                 f"the shapes {[tuple(x.shape) for x in batches]}. Capture it again for that size."
             )
-        rows = dag.run_model(batches) if dag.run_model else _evaluated(dag, batches)
-        return rows[0] if len(rows) == 1 else tuple(rows)
+        outputs = dag.run_model(batches) if dag.run_model else _evaluate(dag, batches)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def expand(self) -> "Graph":
         """Unroll linear ops and ReLUs into a `Graph` with the same function and norm.
@@ -81,12 +84,15 @@ class Network:
         It leaves out a final softmax. It refuses other nonlinearities, an opened network, and more
         than 50 million edges.
         """
-        refuse_opened(dag := self._current(), "An expansion")
+        dag = self._current()
+        refuse_opened(dag, "An expansion")
         return expand(dag)
 
     def __repr__(self) -> str:
-        shapes = f"inputs={list(self.input_shapes)}, outputs={list(self.output_shapes)}"
-        return f"Network({shapes}{f', opened={len(self.opened)}' if self.opened else ''})"
+        fields = f"inputs={list(self.input_shapes)}, outputs={list(self.output_shapes)}"
+        if self.opened:
+            fields += f", opened={len(self.opened)}"
+        return f"Network({fields})"
 
 
 def current_dag(network: Network) -> Dag:
@@ -94,31 +100,34 @@ def current_dag(network: Network) -> Dag:
     return network._current()
 
 
-def _evaluated(dag: Dag, batches: list[Tensor]) -> list[Tensor]:
+def _evaluate(dag: Dag, batches: list[Tensor]) -> list[Tensor]:
+    """Compute the outputs on the weights' device, in the widest dtype of weights and inputs."""
     values = evaluate(dag.program)
-    read = [values[constant] for constant in dag.program if constant.name is not None]
-    dtypes = [x.dtype for x in (*batches, *read) if x.is_floating_point()]
+    weights = [values[constant] for constant in dag.program if constant.name is not None]
+    dtypes = [x.dtype for x in (*batches, *weights) if x.is_floating_point()]
     dtype = reduce(torch.promote_types, dtypes, torch.float32)
-    device = read[0].device if read else batches[0].device
-    device = float64_device(device) if dtype == torch.float64 else device
-    fed = [
-        as_real(x.to(device)) if isinstance(node.op, IntegerInput) else x.to(device, dtype)
-        for x, node in zip(batches, dag.inputs, strict=True)
-    ]
-    pairs = zip(fed, dag.inputs, strict=True)
-    results = dag.compute([x.reshape(len(x), *n.shape) for x, n in pairs], values)
-    ends = zip(results, dag.outputs, strict=True)
-    return [y.reshape(len(y), *row_shape(n)).to(dtype) for y, n in ends]
+    device = weights[0].device if weights else batches[0].device
+    if dtype == torch.float64:
+        device = float64_device(device)
+
+    inputs = []
+    for x, node in zip(batches, dag.inputs, strict=True):
+        x = as_real(x.to(device)) if isinstance(node.op, IntegerInput) else x.to(device, dtype)
+        inputs.append(x.reshape(len(x), *node.shape))
+    outputs = zip(dag.compute(inputs, values), dag.outputs, strict=True)
+    return [y.reshape(len(y), *row_shape(node)).to(dtype) for y, node in outputs]
 
 
 def _logits(current: Callable[[], Dag]) -> Dag:
     return final.logits(current())
 
 
-def _flattened(inputs: Iterable[Any]) -> Iterator[Any]:
+def _flatten(inputs: Iterable[Any]) -> Iterator[Any]:
     """Take the batches out of any lists and dicts in which the model wants them."""
     for item in inputs:
         parts = list(item.values()) if isinstance(item, Mapping) else item
-        inner = list(_flattened(parts)) if isinstance(parts, list | tuple) else []
-        batched = inner and isinstance(inner[0], Tensor) and inner[0].ndim > 0
-        yield from inner if batched else [item]
+        inner = list(_flatten(parts)) if isinstance(parts, list | tuple) else []
+        if inner and isinstance(inner[0], Tensor) and inner[0].ndim > 0:
+            yield from inner
+        else:  # a batch, which may be a nested list of numbers
+            yield item

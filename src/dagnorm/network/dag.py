@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from dagnorm._common.errors import UnsupportedModelError
-from dagnorm.network.batch_norms import evaluate_together
-from dagnorm.network.constants import Values, ancestry
+from dagnorm.network.constants import Values, ancestry, evaluate
 from dagnorm.network.devices import float64_device
 from dagnorm.network.ops import Input, Node
 from dagnorm.network.position_classes import Shape
@@ -32,7 +31,10 @@ class IntegerInput(Input):
 
 
 class Dag:
-    """The nodes that the outputs depend on, and the recipes of the constants that they read."""
+    """The nodes that the outputs depend on, and the recipes of the constants that they read.
+
+    In an opened network, each op without a path norm is *cut*: its result counts as a new input.
+    """
 
     def __init__(
         self,
@@ -45,16 +47,18 @@ class Dag:
         dtype: torch.dtype = torch.float32,
     ) -> None:
         self.model_inputs = tuple(inputs)
-        """The inputs that a user gives. After them come the results of cuts, each of mass 1."""
+        """The inputs that a user gives. `inputs` adds the results of cuts, each of mass 1."""
         self.inputs, self.outputs = (*inputs, *cuts), tuple(outputs)
         self.opened, self._whole = tuple(opened), whole
         self.nodes = ancestry([*self.inputs, *outputs])
         self.weights = list(dict.fromkeys(c for node in self.nodes for c in node.op.constants))
+        """The constants that the ops read."""
         self.program = ancestry(self.weights)
+        """Those and all that they are computed from, in the order in which to evaluate them."""
         self.dtype = dtype
         """The least precise float type that the model computes in."""
         self.run_model: Callable[[Sequence[Tensor]], list[Tensor]] | None = None
-        """Set if the model branches on a mask or on ids, so that only it can evaluate others."""
+        """Runs the model itself. Set if it branches on a mask or ids, which the DAG cannot."""
         self.cache: dict[object, Any] = {}  # what was derived from this DAG, such as its symbols
 
     @property
@@ -78,7 +82,8 @@ class Dag:
             if node not in new and not new.keys().isdisjoint(node.inputs):
                 inputs = tuple(new.get(source, source) for source in node.inputs)
                 new[node] = Node(node.op, inputs, node.shape, node.origin)
-        outputs, cuts = [new.get(n, n) for n in self.outputs], self.inputs[len(self.model_inputs) :]
+        outputs = [new.get(node, node) for node in self.outputs]
+        cuts = self.inputs[len(self.model_inputs) :]
         return Dag(
             self.model_inputs, outputs, cuts=cuts, opened=self.opened, whole=whole, dtype=self.dtype
         )
@@ -86,7 +91,7 @@ class Dag:
     def values(self) -> Values:
         """Return the constants as they are now, outside autograd."""
         with torch.no_grad():
-            return evaluate_together(self.program)
+            return evaluate(self.program)
 
     def compute(self, inputs: Sequence[Tensor], values: Values) -> list[Tensor]:
         """Evaluate rows shaped (rows, *node shape)."""
@@ -97,7 +102,7 @@ class Dag:
                 continue
             operands = [known[source] for source in node.inputs]
             value = node.op.compute(node, operands, values)
-            known[node] = value if operands else value.to(inputs[0])
+            known[node] = value if operands else value.to(inputs[0])  # a constant follows the rows
             for source in node.inputs:
                 if last_use[source] is node and source not in self.outputs:
                     known.pop(source, None)
@@ -106,14 +111,16 @@ class Dag:
 
 def refuse_opened(dag: Dag, what: str) -> None:
     """Raise if a network was opened. ``what`` names the result that would not hold for it."""
-    if dag.opened:
-        first, others = dag.opened[0], len(dag.opened) - 1
-        raise UnsupportedModelError(
-            f"{what} of an opened network says nothing about the model, which was opened at "
-            f"{first.op} in {first.path or 'its own forward'}"
-            f"{f' and {others} more' if others else ''}. Ask for it on a part of the model that "
-            "needs no opening."
-        )
+    if not dag.opened:
+        return
+    first, *others = dag.opened
+    where = f"{first.op} in {first.path or 'its own forward'}"
+    if others:
+        where += f" and {len(others)} more"
+    raise UnsupportedModelError(
+        f"{what} of an opened network says nothing about the model, which was opened at {where}. "
+        "Ask for it on a part of the model that needs no opening."
+    )
 
 
 def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
@@ -128,7 +135,8 @@ def as_real(tensor: Tensor) -> Tensor:
         return tensor
     if tensor.is_floating_point() or tensor.is_complex():
         return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-    return tensor.double() if float64_device(tensor.device) == tensor.device else tensor.float()
+    has_float64 = float64_device(tensor.device) == tensor.device
+    return tensor.double() if has_float64 else tensor.float()
 
 
 def row_shape(node: Node) -> Shape:

@@ -25,6 +25,6 @@ def in_float64(value: Tensor | float) -> Tensor:
     return (value if value.is_cpu else value.to(float64_device(value.device))).double()
 
 
-def beside(tensor: Tensor, other: Tensor) -> Tensor:
+def on_device_of(tensor: Tensor, other: Tensor) -> Tensor:
     """Return a tensor on the device of another. It is quick where both are on the CPU."""
     return tensor if tensor.is_cpu and other.is_cpu else tensor.to(other.device)

@@ -1,11 +1,12 @@
 """The few linear maps that every op's symbol is made of. They act on stored tensors.
 
 Each is linear in the masses ``x`` and in its non-negative weights ``w``. It has a transpose, a
-gradient in the weights, and a max-plus form on logarithms for the heaviest paths.
+gradient in the weights, and a max-plus form on logarithms for the heaviest paths. The map of a
+linear layer has a file of its own, ``contract``.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from dagnorm.network.position_classes import PositionClasses, Shape, stored_shap
 from dagnorm.network.readers import RowReader, RowView
 
 
-class Map:
+class SymbolMap:
     """The identity, and the interface of the others. Without weights, ``w`` is None."""
 
     fan = 1  # the most inputs that one output adds up
@@ -24,6 +25,7 @@ class Map:
     one_to_one = True  # and each input is used once
 
     def forward(self, x: Tensor, w: Any) -> Tensor:
+        """Return the masses of the outputs, given those of the inputs."""
         return x
 
     def largest(self, x: Tensor, w: Any) -> Tensor:
@@ -31,20 +33,25 @@ class Map:
         return self.forward(x, w)
 
     def backward(self, gain: Tensor, w: Any) -> Tensor:
+        """Apply the transpose: return the gains of the inputs, given those of the outputs."""
         return gain
 
     def weight_gain(self, x: Tensor, gain: Tensor) -> Tensor:
+        """Return the derivative of ``gain · forward(x, w)`` in ``w``."""
         raise NotImplementedError
 
-    def weighted(self, gains: Tensor, w: Tensor, function: Any = torch.abs) -> Tensor:
+    def multiply_by_weights(
+        self, gains: Tensor, w: Tensor, function: Callable[..., Tensor] = torch.abs
+    ) -> Tensor:
         """Multiply a result of `weight_gain` by ``function(w)``, in place."""
         return gains.mul_(function(w))
 
     def heaviest(self, x: Tensor, w: Tensor | None) -> Tensor:
+        """Like `forward` on logarithms, with the largest term in place of each sum."""
         return self.forward(x, None)
 
 
-class Scale(Map):
+class Multiply(SymbolMap):
     """An entrywise product that broadcasts, into a sum that may broadcast further."""
 
     one_to_one = False
@@ -67,7 +74,7 @@ class Scale(Map):
         return x + (x.new_zeros(self.weights) if w is None else w)
 
 
-class Total(Map):
+class Total(SymbolMap):
     """The sum over the full tensor: each stored entry counts once for each of its positions."""
 
     copies = one_to_one = False
@@ -90,7 +97,9 @@ class Total(Map):
         return x.max()
 
 
-class View(Map):
+class View(SymbolMap):
+    """A reshape."""
+
     def __init__(self, source: Shape, target: Shape) -> None:
         self.source, self.target = source, target
 
@@ -101,7 +110,9 @@ class View(Map):
         return gain.reshape(self.source)
 
 
-class Transpose(Map):
+class Transpose(SymbolMap):
+    """A permutation of the axes."""
+
     def __init__(self, order: Sequence[int]) -> None:
         self.order, self.inverse = list(order), sorted(range(len(order)), key=order.__getitem__)
 
@@ -112,8 +123,8 @@ class Transpose(Map):
         return gain.permute(self.inverse)
 
 
-class Part(Map):
-    """One stretch of a concatenation. The sweep does the joining."""
+class Part(SymbolMap):
+    """One operand of a concatenation. The sweep does the joining."""
 
     def __init__(self, axis: int, start: int, length: int) -> None:
         self.where = axis, start, length
@@ -122,7 +133,7 @@ class Part(Map):
         return gain.narrow(*self.where)
 
 
-class Gather(Map):
+class Gather(SymbolMap):
     """Pick positions along some axes."""
 
     one_to_one = False
@@ -133,10 +144,8 @@ class Gather(Map):
         self.source, self.target, self.reader = RowView(source, axes), RowView(target, axes), reader
         self.copies = not reader.padded
 
-    def forward(self, x: Tensor, w: Any, nothing: float = 0.0) -> Tensor:
-        return self.target.tensor(
-            [read for _, read in self.reader.read(self.source.rows(x), nothing)]
-        )
+    def forward(self, x: Tensor, w: Any, fill: float = 0.0) -> Tensor:
+        return self.target.tensor([read for _, read in self.reader.read(self.source.rows(x), fill)])
 
     def backward(self, gain: Tensor, w: Any) -> Tensor:
         rows = self.target.rows(gain)
@@ -146,7 +155,7 @@ class Gather(Map):
         return self.forward(x, None, -math.inf)
 
 
-class WindowSum(Map):
+class WindowSum(SymbolMap):
     """Weighted sums along one axis. ``w`` is shaped (outputs, taps or 1, 1)."""
 
     copies = one_to_one = False
@@ -156,7 +165,7 @@ class WindowSum(Map):
         self.reader, self.fan = reader, reader.taps
 
     def forward(self, x: Tensor, w: Tensor | None) -> Tensor:
-        return self._reduced(x, 0, Tensor.mul_, w, torch.sum)
+        return self._reduce_windows(x, 0, Tensor.mul_, w, torch.sum)
 
     def backward(self, gain: Tensor, w: Tensor | None) -> Tensor:
         rows = self.target.rows(gain).unsqueeze(1)
@@ -167,18 +176,26 @@ class WindowSum(Map):
         return self.source.tensor([self.reader.spread(rows.shape[2], by_tap)])
 
     def heaviest(self, x: Tensor, w: Tensor | None) -> Tensor:
-        return self._reduced(x, -math.inf, Tensor.add_, w, torch.amax)
+        return self._reduce_windows(x, -math.inf, Tensor.add_, w, torch.amax)
 
-    def _reduced(
-        self, x: Tensor, nothing: float, weigh: Any, w: Tensor | None, join: Any
+    def _reduce_windows(
+        self,
+        x: Tensor,
+        fill: float,
+        weigh: Callable[[Tensor, Tensor], Tensor],
+        w: Tensor | None,
+        join: Callable[[Tensor, int], Tensor],
     ) -> Tensor:
+        """Read each window with ``fill`` for padding, ``weigh`` its taps and ``join`` them."""
         parts = []
-        for part, read in self.reader.read(self.source.rows(x), nothing):
+        for part, read in self.reader.read(self.source.rows(x), fill):
             read = read.view(len(read), self.fan, -1)
             parts.append(join(read if w is None else weigh(read, w[part]), 1))
         return self.target.tensor(parts)
 
 
 class WindowMaximum(WindowSum):
+    """A max pool along one axis. Its mass is the window's sum, unless the rule says ``largest``."""
+
     def largest(self, x: Tensor, w: None) -> Tensor:
-        return self._reduced(x, 0, None, None, torch.amax)
+        return self._reduce_windows(x, 0, Tensor.mul_, None, torch.amax)

@@ -1,9 +1,11 @@
 """Which positions of a tensor are sure to hold the same mass, or the same gain.
 
-The symbol is fed ones, so a feature map stays flat away from its borders. Along each axis the
-positions fall into *classes* of equal mass, and the sweep stores one entry for each class. The
-classes follow from shapes alone, never from weights. Gains have classes in the same way, counted
-back from the outputs.
+The symbol is fed ones, so a feature map is constant away from its borders. Along each axis the
+positions fall into *classes* of equal mass, and the sweep stores one entry for each class. After a
+padded 3 × 3 convolution, a row has three: the first position, the last, and all the others.
+
+The classes follow from shapes alone, never from weights. Gains have classes in the same way,
+counted back from the outputs.
 """
 
 from collections.abc import Sequence
@@ -21,7 +23,7 @@ from dagnorm.network.windows import Indices, Windows
 
 Shape = tuple[int, ...]
 
-_SMALL_TABLE = 2**16
+_SMALL_TABLE = 2**16  # entries; a larger table of windows is not written out to compare its rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,17 +38,18 @@ class Axis:
     index: Indices | None = None  # each position's class; None if all are equal or all differ
 
     @staticmethod
-    def flat(size: int) -> "Axis":
+    def uniform(size: int) -> "Axis":
         """All positions hold the same mass."""
         return _simple_axis(size, 1)
 
     @staticmethod
-    def whole(size: int) -> "Axis":
+    def distinct(size: int) -> "Axis":
         """Each position is its own class."""
         return _simple_axis(size, size)
 
     @staticmethod
     def of_index(index: Indices, count: int) -> "Axis":
+        """Return the axis whose positions have these classes."""
         if count in (1, len(index)):
             return _simple_axis(len(index), count)
         return _AXES.setdefault(index.tobytes(), Axis(len(index), count, index))
@@ -55,7 +58,7 @@ class Axis:
     def of_rows(rows: NDArray[np.generic]) -> "Axis":
         """Put two positions in one class when their rows are equal."""
         rows = np.ascontiguousarray(rows).reshape(len(rows), -1)
-        keys = rows.view(f"V{rows[0].nbytes}").ravel().tolist()
+        keys = rows.view(f"V{rows[0].nbytes}").ravel().tolist()  # the bytes of each row
         numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         return Axis.of_index(np.fromiter(map(numbers.get, keys), np.int64), len(numbers))
 
@@ -91,33 +94,35 @@ class Reading(NamedTuple):
 
     @classmethod
     def picking(cls, entries: Indices) -> "Reading":
+        """Return the reading in which each output copies one stored input."""
         return cls(entries[:, None], np.arange(len(entries)))
 
 
 def stored_shape(axes: PositionClasses) -> Shape:
+    """Return the shape of a tensor with one entry for each class."""
     return tuple([axis.count for axis in axes])
 
 
-def common(axes: Sequence[Axis], size: int) -> Axis:
-    """Return the coarsest classes that respect every given axis. Flat ones broadcast."""
+def common_classes(axes: Sequence[Axis], size: int) -> Axis:
+    """Return the coarsest classes that respect every given axis. Uniform ones broadcast."""
     if len(axes) == 1 and axes[0].size == size:
         return axes[0]
     varied = list(dict.fromkeys(axis for axis in axes if axis.count > 1))
     if not varied:
-        return Axis.flat(size)
+        return Axis.uniform(size)
     finest = max(varied, key=lambda axis: axis.count)
     if finest.count == size or len(varied) == 1:
         return finest
     return Axis.of_rows(np.stack([axis.classes for axis in varied], axis=1))
 
 
-def reshaped(axes: PositionClasses, shape: Shape) -> tuple[PositionClasses, PositionClasses]:
+def reshape_classes(axes: PositionClasses, shape: Shape) -> tuple[PositionClasses, PositionClasses]:
     """Return the classes before and after a reshape. Merged or split axes lose theirs."""
     before, after = _places([axis.size for axis in axes]), _places(shape)
     kept = {place: axis for place, axis in zip(before, axes, strict=True) if place in after}
     return (
-        tuple(kept.get(place) or Axis.whole(place[1]) for place in before),
-        tuple(kept.get(place) or Axis.whole(place[1]) for place in after),
+        tuple(kept.get(place) or Axis.distinct(place[1]) for place in before),
+        tuple(kept.get(place) or Axis.distinct(place[1]) for place in after),
     )
 
 
@@ -126,11 +131,12 @@ def read_through(
 ) -> tuple[Axis, Reading]:
     """Return the classes of the outputs of some windows, and the input classes that they read."""
     if axis.count == axis.size > 1:  # nothing is shared, so do not search
-        output = Axis.whole(windows.outputs)
+        output = Axis.distinct(windows.outputs)
         return output, Reading(windows.table, output.representatives, windows.padded)
     line = np.where(windows.line < 0, -1, axis.classes[windows.line])
     table = windows.over(line)
-    rows = table if table.size <= max(_SMALL_TABLE, len(line)) else _window_labels(line, windows)
+    is_small = table.size <= max(_SMALL_TABLE, len(line))
+    rows = table if is_small else _window_labels(line, windows)
     output = Axis.of_rows(rows if weights is None else np.hstack([rows, weights]))
     return output, Reading(table, output.representatives, windows.padded)
 
@@ -142,7 +148,8 @@ def read_back(gains: Axis, windows: Windows, size: int, *, alike: bool = False) 
     """
     columns = gains.count if alike else windows.width
     if gains.count == gains.size > 1 or max(size * columns, windows.table.size) > _SMALL_TABLE:
-        return Axis.whole(size)
+        return Axis.distinct(size)
+    # Describe each input by the outputs that read it. The last row collects the padding.
     rows, classes = np.zeros((size + 1, columns)), gains.classes[:, None]
     if alike:
         np.add.at(rows, (windows.table, classes), 1)
@@ -165,7 +172,7 @@ def class_means(inputs: Axis, windows: Windows, outputs: Axis) -> NDArray[np.flo
 
 
 def stored_positions(axes: PositionClasses, positions: Indices) -> Indices:
-    """Map flat positions of the full tensor to flat positions of the stored one."""
+    """SymbolMap flat positions of the full tensor to flat positions of the stored one."""
     stored, stride = np.zeros_like(positions), 1
     for axis in reversed(axes):
         positions, along = np.divmod(positions, axis.size)

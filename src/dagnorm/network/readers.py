@@ -7,7 +7,6 @@ contiguous, the sweep's tensors keep their channels last in memory.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,13 +21,15 @@ _WORTH_ONEDNN = 2**21  # multiplications
 
 
 def channels_last(rank: int) -> list[int]:
+    """Return the order of axes that moves axis 1 to the end."""
     return [0, *range(2, rank), 1] if rank > 1 else list(range(rank))
 
 
 def extremes(values: Tensor) -> tuple[float, float]:
     """Return the least and the largest entry."""
     if not values.ndim:
-        return (value := values.item()), value
+        value = values.item()
+        return value, value
     if not values.is_contiguous():  # aminmax would copy it
         values = values.permute(channels_last(values.ndim))
     least, most = torch.aminmax(values)
@@ -46,11 +47,12 @@ class RowView:
         self.matrix = math.prod(self.shape[: len(axes)]), math.prod(self.shape[len(axes) :])
 
     def rows(self, x: Tensor) -> Tensor:
+        """Return a tensor as the matrix."""
         x = x.permute(self.order) if self.order else x
         return x if self.shape == self.matrix else x.reshape(self.matrix)
 
     def tensor(self, parts: Sequence[Tensor]) -> Tensor:
-        """Return the tensor whose rows are these, run after run."""
+        """Undo `rows`, for a matrix that is given in consecutive parts."""
         x = parts[0] if len(parts) == 1 else torch.cat(list(parts))
         x = x if self.shape == self.matrix else x.reshape(self.shape)
         return x.permute(self.inverse) if self.order else x
@@ -62,7 +64,7 @@ class RowReader:
     taps = 1
     padded = False
 
-    def read(self, rows: Tensor, nothing: float = 0.0) -> Iterator[tuple[slice, Tensor]]:
+    def read(self, rows: Tensor, fill: float = 0.0) -> Iterator[tuple[slice, Tensor]]:
         """Yield runs of outputs, each with a matrix of shape (outputs, taps · columns)."""
         yield _ALL, rows
 
@@ -81,12 +83,12 @@ class TableReader(RowReader):
         self.taps = math.prod(reading.table.shape[1] for reading in readings)
         self.padded = any(reading.padded for reading in readings)
         small = self.outputs * self.taps <= ENTRIES_AT_ONCE
-        self._whole = self._made(slice(0, self.outputs)) if small else None
+        self._index = self._make_index(slice(0, self.outputs)) if small else None
 
-    def read(self, rows: Tensor, nothing: float = 0.0) -> Iterator[tuple[slice, Tensor]]:
+    def read(self, rows: Tensor, fill: float = 0.0) -> Iterator[tuple[slice, Tensor]]:
         columns = rows.shape[1]
         if self.padded:
-            rows = torch.constant_pad_nd(rows, (0, 0, 0, 1), nothing)
+            rows = torch.constant_pad_nd(rows, (0, 0, 0, 1), fill)
         rows = rows.contiguous() if columns > 1 else rows[:, 0]
         for part, index in self._runs(columns):
             yield part, rows.index_select(0, index).view(-1, self.taps * columns)
@@ -95,41 +97,45 @@ class TableReader(RowReader):
         total = None
         for part, index in self._runs(columns):
             rows = gains(part).reshape(-1, columns).squeeze(1)
-            total = rows.new_zeros(self.inputs + 1, *rows.shape[1:]) if total is None else total
+            if total is None:  # its last row collects the padding
+                total = rows.new_zeros(self.inputs + 1, *rows.shape[1:])
             total.index_add_(0, index, rows)
         assert total is not None
         return total[:-1].view(-1, columns)
 
-    def summed(self, rows: Tensor, matrix: Tensor) -> Tensor:
+    def multiply_and_sum(self, rows: Tensor, matrix: Tensor) -> Tensor:
         """Multiply the rows by a matrix with rows for each tap, and sum what the taps read."""
         products = times_transposed(torch.constant_pad_nd(rows, (0, 0, 0, 1)), matrix)
-        pieces = products.view(-1, len(matrix) // self.taps).index_select(0, self._pieces)
+        pieces = products.view(-1, len(matrix) // self.taps).index_select(0, self._tap_index)
         return pieces.view(self.outputs, self.taps, -1).sum(1)
 
     @cached_property
-    def _pieces(self) -> Tensor:
-        assert self._whole is not None
+    def _tap_index(self) -> Tensor:
+        """For each output and tap, which product of an input row with a tap it needs."""
+        assert self._index is not None
         taps = torch.arange(self.taps, device=self.device)
-        return (self._whole.view(-1, self.taps) * self.taps + taps).view(-1)
+        return (self._index.view(-1, self.taps) * self.taps + taps).view(-1)
 
     def _runs(self, columns: int) -> Iterator[tuple[slice, Tensor]]:
-        if self._whole is not None and len(self._whole) * columns <= ENTRIES_AT_ONCE:
-            yield _ALL, self._whole
+        """Yield slices of the outputs that are small enough to read at once, with their index."""
+        if self._index is not None and len(self._index) * columns <= ENTRIES_AT_ONCE:
+            yield _ALL, self._index
             return
         for part in blocks(self.outputs, self.taps * columns):
-            if self._whole is None:
-                yield part, self._made(part)
+            if self._index is None:
+                yield part, self._make_index(part)
             else:
-                yield part, self._whole[part.start * self.taps : part.stop * self.taps]
+                yield part, self._index[part.start * self.taps : part.stop * self.taps]
 
-    def _made(self, part: slice) -> Tensor:
+    def _make_index(self, part: slice) -> Tensor:
         """Return the row for each tap of some outputs. Padding reads one row past the last."""
         places = np.unravel_index(np.arange(part.start, part.stop), self.positions)
         index, stride = None, self.inputs
         for (table, chosen, padded), at, size in zip(
             self.readings, places, self.sizes, strict=True
         ):
-            along, stride = table[chosen[at]], stride // size
+            stride //= size
+            along = table[chosen[at]]
             along = np.where(along < 0, self.inputs, along * stride) if padded else along * stride
             index = along if index is None else index.reshape(len(at), -1, 1) + along[:, None]
         assert index is not None
@@ -142,15 +148,14 @@ class MeanReader(RowReader):
     """Gives each class of outputs the mean of what its members read. See `class_means`."""
 
     def __init__(self, means: Sequence[NDArray[np.float64]], device: torch.device) -> None:
-        joint = np.ones((1, 1, 1))
+        joint = np.ones((1, 1, 1))  # the Kronecker product of the axes' (outputs, taps, inputs)
         for along in means:
-            joint = joint[:, None, :, None, :, None] * along[None, :, None, :, None, :]
-            joint = joint.reshape(*(math.prod(joint.shape[i : i + 2]) for i in (0, 2, 4)))
+            joint = np.kron(joint, along)
         self.taps = joint.shape[1]
         matrix = torch.as_tensor(joint.reshape(-1, joint.shape[2]), device=device)
         self.matrix = {torch.float64: matrix, torch.float32: matrix.float()}
 
-    def read(self, rows: Tensor, nothing: float = 0.0) -> Iterator[tuple[slice, Tensor]]:
+    def read(self, rows: Tensor, fill: float = 0.0) -> Iterator[tuple[slice, Tensor]]:
         yield _ALL, (self.matrix[rows.dtype] @ rows).view(-1, self.taps * rows.shape[1])
 
     def spread(self, columns: int, gains: Callable[[slice], Tensor]) -> Tensor:
@@ -166,14 +171,14 @@ def times_transposed(rows: Tensor, weights: Tensor) -> Tensor:
         and weights.ndim == 2
         and len(rows) * weights.numel() >= _WORTH_ONEDNN
         and weights.is_contiguous()
-        and (linear := _exact_linear())
+        and (linear := _onednn_linear())
     ):
         return linear(rows, weights, None, "none", [], "")
     return rows @ weights.mT
 
 
 @cache
-def _exact_linear() -> Any:
+def _onednn_linear() -> Callable[..., Tensor] | None:
     """Return oneDNN's operator, unless it is missing or the environment lets it drop bits."""
     try:
         linear = torch.ops.mkldnn._linear_pointwise.default

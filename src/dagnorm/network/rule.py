@@ -2,10 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from dagnorm._common.errors import DagnormError, UnsupportedModelError
 from dagnorm.graph.symbol import check_base_and_q
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+
+Coefficient: TypeAlias = "float | torch.Tensor"
+"""One number, or a tensor with a number for each channel."""
 
 NO_SHARES = "The norm is 0, so no weight has a share of it. Check that the weights were loaded."
 
@@ -18,56 +25,61 @@ class ActivationRule:
     Each is an absolute value, and an upper bound will do. Tensors give one value for each channel.
     """
 
-    lipschitz: Any
+    lipschitz: Coefficient
     """The supremum of ``abs(φ′)``."""
-    bend: Any
+    bend: Coefficient
     """``∫ abs(dφ′)``: the total change of slope, kinks included."""
-    moment: Any
+    moment: Coefficient
     """``∫ abs(t) abs(dφ′(t))``."""
-    slope: Any
+    slope: Coefficient
     """The number between ``φ′(0−)`` and ``φ′(0+)`` that is nearest 0."""
-    at_zero: Any
+    at_zero: Coefficient
     """``φ(0)``."""
 
 
 @dataclass(frozen=True)
 class Rule:
-    """What replaces the nonlinearities, and the power ``q`` of every factor."""
+    """What replaces the nonlinearities, and the power ``q`` of every factor.
+
+    The ``question`` is the path norm at ``base``, a Lipschitz bound or a bound on the outputs.
+    """
 
     question: Literal["norm", "lipschitz", "output"]
     base: float = 1.0
     q: float = 1.0
-    largest: bool = False  # a maximum passes on the largest of its masses; good for forward sweeps
+    largest: bool = False  # a maximum passes on its largest mass, not their sum; forward only
 
     def __post_init__(self) -> None:
         check_base_and_q(self.base, self.q)
 
     @property
-    def constant(self) -> float:
+    def constant_mass(self) -> float:
         """The mass of the constant input. A Lipschitz bound drops the bias edges."""
         return 0.0 if self.question == "lipschitz" else 1.0
 
-    def offset(self, activation: ActivationRule) -> Any:
+    def activation_offset(self, activation: ActivationRule) -> Coefficient:
         """``c0`` in an activation's symbol ``p → c0 + c1 p``."""
         if self.question == "norm":
             return abs(activation.at_zero) + self._times_base(activation.moment)
         return abs(activation.at_zero)
 
-    def gain(self, activation: ActivationRule) -> Any:
+    def activation_slope(self, activation: ActivationRule) -> Coefficient:
         """``c1`` in an activation's symbol ``p → c0 + c1 p``."""
         if self.question == "norm":
             return abs(activation.slope) + self._times_base(activation.bend)
         return activation.lipschitz
 
-    def maximum(self, gates: int) -> float:
-        """The factor on the summed masses of a maximum that is ``gates`` pairwise ones deep."""
-        if self.question != "norm" or not gates:
-            return 1.0
-        return float(self._times_base(self.maximum(gates - 1)))
+    def maximum_factor(self, depth: int) -> float:
+        """The factor on the summed masses of a maximum that is ``depth`` pairwise ones deep."""
+        factor = 1.0
+        if self.question == "norm":
+            for _ in range(depth):
+                factor = float(self._times_base(factor))
+        return factor
 
-    def _times_base(self, factor: Any) -> Any:
+    def _times_base(self, factor: Coefficient) -> Coefficient:
         product = self.base * factor
-        if isinstance(product, float) and product == math.inf > factor:
+        if isinstance(product, float) and product == math.inf and factor < math.inf:
             raise DagnormError(
                 f"At base {self.base:g} the factor of one activation or maximum is too large for "
                 "a float. Use a smaller base."
@@ -75,7 +87,7 @@ class Rule:
         return product
 
 
-def refuse_half_precision(dtype: Any, what: str) -> None:
+def refuse_half_precision(dtype: "torch.dtype | np.dtype[Any]", what: str) -> None:
     """Raise if a model computes in fewer than 32 bits. ``what`` names the bound that would fail."""
     if dtype.itemsize < 4:
         raise UnsupportedModelError(

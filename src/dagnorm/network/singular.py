@@ -20,6 +20,12 @@ _MOST_ROWS, _MOST_COST = 4096, 2**37  # a larger matrix is bounded in blocks of 
 _LANCZOS_ROWS = 500  # from here on, one eigenvalue is cheaper than all
 MOST_ENTRIES = 2**24  # in a matrix or a spectrum that is made only to be measured
 _FFT_ROUNDING = 1 + 1e-9
+_SAFE_BITS = 200  # entries within 2**±this can be squared without overflow or underflow
+_MARGIN_GROWTH = 32  # the factor on the margin after each proof that fails
+_LANCZOS_STEPS, _STEPS_PER_CHECK = 400, 10
+_BREAKDOWN = 1e-12  # a shorter residual, relative to the eigenvalue, ends the Krylov space
+_CONVERGED = 1e-13  # the relative rise of the eigenvalue between two checks
+_FINENESSES = 64, 16, 8, 6, 4, 3, 2  # points of the frequency grid for each degree, finest first
 
 
 def largest_singular_value(matrices: Tensor) -> Magnitude:
@@ -33,6 +39,7 @@ def largest_singular_value(matrices: Tensor) -> Magnitude:
 def cost(count: int, rows: int, columns: int) -> int:
     """Return about what `largest_singular_value` costs for so many real matrices."""
     few, many = sorted((rows, columns))
+    # The terms are the Gram matrix, its top eigenvalue, and the passes over the two matrices.
     return count * (few**2 * (2 * many + 8 * min(few, 512)) + 500 * few**2 + 40 * few * many)
 
 
@@ -43,7 +50,8 @@ def _squared_norm(matrices: Tensor) -> Magnitude:
     if not (largest := max(-float(parts.amin()), float(parts.amax()))):
         return Magnitude()
     bits = math.frexp(largest)[1]
-    bits = bits if abs(bits) > 200 else 0  # squares must neither overflow nor vanish
+    if abs(bits) <= _SAFE_BITS:
+        bits = 0
     matrices = ldexp(matrices, -bits)
     gram = matrices @ matrices.mH
     top, margin = _top_eigenvalue(gram), 8 * rows * _EPSILON
@@ -53,7 +61,7 @@ def _squared_norm(matrices: Tensor) -> Magnitude:
         if not torch.linalg.cholesky_ex(shifted).info.any():
             rounding = 2 * rows * (rows + columns + 16) * _EPSILON
             return Magnitude(trial * (1 + rounding), 2 * bits)
-        margin *= 32
+        margin *= _MARGIN_GROWTH
 
 
 def _top_eigenvalue(gram: Tensor) -> float:
@@ -65,18 +73,18 @@ def _top_eigenvalue(gram: Tensor) -> float:
 def _lanczos(gram: Tensor) -> float:
     """Return the top eigenvalue on a Krylov space, grown until that value has settled."""
     size, top = len(gram), float(gram.diagonal().max())
-    basis, images = gram.new_zeros(2, min(size, 400), size)
+    basis, images = gram.new_zeros(2, min(size, _LANCZOS_STEPS), size)
     vector = torch.randn(size, generator=torch.Generator().manual_seed(0), device="cpu").to(gram)
     for step in range(1, len(basis) + 1):
         basis[step - 1] = vector / vector.norm()
         vector = images[step - 1] = gram @ basis[step - 1]
-        for _ in range(2):
+        for _ in range(2):  # one pass of Gram-Schmidt leaves too much rounding error
             vector = vector - basis[:step] @ vector @ basis[:step]
-        spent = not vector.norm() > 1e-12 * top
-        if spent or step % 10 == 0:
+        exhausted = not vector.norm() > _BREAKDOWN * top
+        if exhausted or step % _STEPS_PER_CHECK == 0:
             before, now = top, float(torch.linalg.eigvalsh(basis[:step] @ images[:step].T)[-1])
             top = max(before, now)
-            if spent or before <= now <= before * (1 + 1e-13):
+            if exhausted or before <= now <= before * (1 + _CONVERGED):
                 break
     return top
 
@@ -97,7 +105,8 @@ class KernelAxis(NamedTuple):
         """
         shifts, phases = np.divmod(np.arange(self.taps) * self.dilation, self.stride)
         unit = int(np.gcd.reduce(shifts)) or 1
-        return np.unique(phases, return_inverse=True)[1], shifts // unit, -(-self.outputs // unit)
+        parts = np.unique(phases, return_inverse=True)[1]
+        return parts, shifts // unit, math.ceil(self.outputs / unit)
 
 
 def unfolded_bound(kernel: Tensor, axes: Sequence[KernelAxis]) -> Magnitude:
@@ -107,13 +116,13 @@ def unfolded_bound(kernel: Tensor, axes: Sequence[KernelAxis]) -> Magnitude:
 
 
 def fourier_bound(kernel: Tensor, axes: Sequence[KernelAxis], allowance: float) -> Magnitude | None:
-    """Bound a convolution by its spectrum, on the finest grid that ``allowance`` pays for."""
+    """Bound a convolution by its spectrum, on the finest grid that costs at most ``allowance``."""
     phases, shifts, coupled = zip(*(axis.phases_and_shifts for axis in axes), strict=True)
     degrees, parts = [int(s[-1]) for s in shifts], [int(p.max()) + 1 for p in phases]
     groups, outputs, inputs = kernel.shape[:3]
     columns = inputs * math.prod(parts)
     padded = [n + degree if degree else 1 for n, degree in zip(coupled, degrees, strict=True)]
-    for fineness in 64, 16, 8, 6, 4, 3, 2:
+    for fineness in _FINENESSES:
         grid = [min(n, fineness * degree or 1) for n, degree in zip(padded, degrees, strict=True)]
         count = groups * math.prod(grid[:-1]) * (grid[-1] // 2 + 1)
         fits = 2 * count * outputs * columns <= MOST_ENTRIES
@@ -126,5 +135,5 @@ def fourier_bound(kernel: Tensor, axes: Sequence[KernelAxis], allowance: float) 
     split[where] = kernel
     spectrum = torch.fft.rfftn(split, grid).reshape(groups, outputs, columns, -1).movedim(-1, 0)
     coarse = sum(n < full for n, full in zip(grid, padded, strict=True))
-    between = math.cos(math.pi / (2 * fineness)) ** -coarse  # how far a peak can hide off the grid
-    return largest_singular_value(spectrum.contiguous()) * between * _FFT_ROUNDING
+    off_grid = math.cos(math.pi / (2 * fineness)) ** -coarse  # the most by which it misses a peak
+    return largest_singular_value(spectrum.contiguous()) * off_grid * _FFT_ROUNDING

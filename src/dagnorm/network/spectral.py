@@ -1,9 +1,12 @@
-"""The second sweep: for each tensor, a bound on the Euclidean length of its change."""
+"""For each tensor of a network, a bound on the Euclidean length of its change.
+
+Each layer multiplies the length by at most its largest singular value. Tight Lipschitz bounds and
+certified radii use this beside the path masses.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,89 +21,108 @@ from dagnorm.network.query import MassQuery
 
 _BUDGET = 10**11  # operations, shared equally among convolutions, for their finer bounds
 _ROUNDING = 1 + 2.0**-48  # of the few products and roots at one node
+_LEAST_FACTOR = 2.0**-200  # raising a factor to this is safe, and keeps products from underflow
 
 
-class Lengths:
+class ChangeLengths:
     """How long a change can be at each node, given the length of that at each input.
 
     ``moves`` bounds the same change entry by entry, which caps each length.
     """
 
     def __init__(self, moves: MassQuery, starts: Mapping[Node, Magnitude]) -> None:
-        self._moves, self._values, nodes = moves, moves.values, moves.dag.nodes
+        self._moves, self._values = moves, moves.values
+        nodes = moves.dag.nodes
         self._allowance = _BUDGET / max(1, sum(isinstance(n.op, Convolution) for n in nodes))
-        self._readers: dict[Node, list[Node | None]] = defaultdict(list)
-        for node, reader in [(s, n) for n in nodes for s in n.inputs]:
-            self._readers[node].append(reader)
+        self._readers: dict[Node, list[Node | None]] = defaultdict(list)  # None marks an output
+        for node in nodes:
+            for source in node.inputs:
+                self._readers[source].append(node)
         for node in moves.dag.outputs:
             self._readers[node].append(None)
-        self._found, self._folded = dict(starts), set[Node]()
-        moves.node_length(nodes[0])  # names any weight that is not finite
-        with moves.sweeping():
+        self._lengths = dict(starts)
+        self._folded: set[Node] = set()  # those that were merged into the layer before them
+        moves.node_length(nodes[0])  # raises if a weight is not finite
+        with moves.sweep_context():
             for node in nodes:
-                if node not in self._found and node not in self._folded:
+                if node not in self._lengths and node not in self._folded:
                     self._visit(node)
 
     def __getitem__(self, node: Node) -> Magnitude:
-        return self._found[node]
+        return self._lengths[node]
 
     def _visit(self, node: Node) -> None:
         length: Magnitude | None
         if isinstance(node.op, Linear | Convolution):
             node, length = self._layer(node, node.op)
-        elif (stretches := node.op.stretches(node, self._values)) is None:
+        elif (factors := node.op.lipschitz_factors(node, self._values)) is None:
             length = None
         else:
-            pairs = zip(node.inputs, stretches, strict=True)
+            pairs = zip(node.inputs, factors, strict=True)
             parts = [self[source] * float(in_float64(s).abs().max()) for source, s in pairs]
             power = 2 if isinstance(node.op, Concatenate) else 1
             length = sum((part**power for part in parts), Magnitude()) ** (1 / power)
         cap = self._moves.node_length(node)
-        self._found[node] = _ROUNDING * (cap if length is None else min(length, cap))
+        self._lengths[node] = _ROUNDING * (cap if length is None else min(length, cap))
 
     def _layer(self, node: Node, op: Linear | Convolution) -> tuple[Node, Magnitude]:
-        """Take a layer together with the per-channel factors on both sides. Return its end."""
+        """Take a layer together with the per-channel factors on both sides.
+
+        Return the last node that was taken in, and its length.
+        """
         axis = -1 if isinstance(op, Linear) else 1 - len(node.shape)
+        groups = 1 if isinstance(op, Linear) else op.groups
         weight = in_float64(self._values[op.weight]).to(self._moves.device)
-        kernel = weight.reshape(getattr(op, "groups", 1), -1, *weight.shape[1:])
-        size, ones = Magnitude(1), [1] * (kernel.ndim - 3)
+        kernel = weight.reshape(groups, -1, *weight.shape[1:])  # (groups, outputs, inputs, *taps)
+        taps = [1] * (kernel.ndim - 3)
         factors = []
 
-        start, end = node.inputs[0], node
-        while start not in self._folded and (factor := self._by_channel(start, axis)) is not None:
-            factors.append(factor.view(len(kernel) if factor.ndim else 1, 1, -1, *ones))
+        start = node.inputs[0]
+        while start not in self._folded:
+            factor = self._channel_slopes(start, axis)
+            if factor is None:
+                break
+            factors.append(factor.view(groups if factor.ndim else 1, 1, -1, *taps))
             start = start.inputs[0]
-        while (
-            len(readers := self._readers[end]) == 1
-            and (reader := readers[0])
-            and isinstance(reader.op, Affine)
-            and (factor := self._by_channel(reader, axis)) is not None
-        ):
-            factors.append(factor.view(len(kernel) if factor.ndim else 1, -1, 1, *ones))
-            self._folded.add(end := reader)
+
+        end = node
+        while len(self._readers[end]) == 1:
+            (reader,) = self._readers[end]
+            if reader is None or not isinstance(reader.op, Affine):
+                break
+            factor = self._channel_slopes(reader, axis)
+            if factor is None:
+                break
+            factors.append(factor.view(groups if factor.ndim else 1, -1, 1, *taps))
+            self._folded.add(reader)
+            end = reader
+
+        # Only the ratios between channels go into the kernel, so that it cannot overflow.
+        size = Magnitude(1)
         for factor in factors:
-            size *= (largest := float(factor.max())) * _ROUNDING
+            largest = float(factor.max())
+            size *= largest * _ROUNDING
             if largest and factor.numel() > 1:
-                # Raising a factor is safe, and keeps its products clear of underflow.
-                kernel = kernel * (factor / largest).clamp(min=2.0**-200)
+                kernel = kernel * (factor / largest).clamp(min=_LEAST_FACTOR)
 
         if isinstance(op, Linear):
             return end, self[start] * size * singular.largest_singular_value(kernel)
         return end, self[start] * size * self._convolution(node, op, kernel)
 
-    def _by_channel(self, node: Node, axis: int) -> Tensor | None:
+    def _channel_slopes(self, node: Node, axis: int) -> Tensor | None:
         """Return the slope of an entrywise node, if that is one number or one for each channel."""
         if not node.op.entrywise or [source.shape for source in node.inputs] != [node.shape]:
             return None
-        stretches: Any = node.op.stretches(node, self._values)
-        slope = in_float64(stretches[0]).to(self._moves.device).abs()
+        factors = node.op.lipschitz_factors(node, self._values)
+        assert factors is not None  # every entrywise op has them
+        slope = in_float64(factors[0]).to(self._moves.device).abs()
         if slope.numel() == 1:
             return slope.reshape(())
         along = slope.ndim >= -axis and slope.shape[axis] == slope.numel()
         return slope.flatten() if along else None
 
     def _convolution(self, node: Node, op: Convolution, kernel: Tensor) -> Magnitude:
-        """Return the least bound that the allowance pays for."""
+        """Return the least bound on a convolution's norm that costs no more than the allowance."""
         groups, outputs, inputs, *taps = kernel.shape
         before, after = node.inputs[0].shape[2:], node.shape[2:]
         rows, columns = outputs * math.prod(after), inputs * math.prod(before)

@@ -1,6 +1,7 @@
-"""The plain sweep of the tensor level: masses forward through the symbol, and gains backward.
+"""The sweep with no limit on range: masses forward through the symbol, and gains backward.
 
-The *gain* of a neuron is the mass that one unit there would bring to the summed outputs.
+The *gain* of a neuron is the mass that one unit there would bring to the summed outputs. A total or
+a gradient comes here only if the `QuickSweep` fails. All other questions come here at once.
 """
 
 import math
@@ -13,21 +14,21 @@ from torch import Tensor
 from dagnorm._common.magnitude import Magnitude
 from dagnorm.network import scaled_sum
 from dagnorm.network.contract import Contract
-from dagnorm.network.maps import Scale
+from dagnorm.network.maps import Multiply
 from dagnorm.network.rule import Rule
 from dagnorm.network.scaled_sum import Band, ScaledSum
 from dagnorm.network.symbol import Symbol, Term
 
 _SUM_BITS = 48  # a sum has fewer than 2**48 terms
-_SINGLE_LOW, _SINGLE_HIGH = -149, 128  # log2 of every non-zero float32, bfloat16 and float16
+_FLOAT32_LOW, _FLOAT32_HIGH = -149, 128  # log2 of any non-zero float of 32 bits or fewer
 
-Act = Callable[[Tensor, Any], Tensor]
+MapFunction = Callable[[Tensor, Any], Tensor]
 
 
-class Sweep:
+class WideSweep:
     """A symbol with its weights under one rule, in float64 and with no limit on range."""
 
-    def __init__(self, symbol: Symbol, rule: Rule, factors: Mapping[Term, Any]) -> None:
+    def __init__(self, symbol: Symbol, rule: Rule, factors: Mapping[Term, Tensor | float]) -> None:
         self.symbol, self.rule, self.factors = symbol, rule, factors
         self._bands: dict[Term | float, ScaledSum] = {}
 
@@ -62,8 +63,9 @@ class Sweep:
 
     def carry(self, term: Term, mass: ScaledSum) -> list[Band]:
         """Return bands that add up to one term of a step."""
-        act = term.map.largest if self.rule.largest else term.map.forward
-        return self._apply(term, act, mass, _SUM_BITS * (term.map.fan > 1))
+        function = term.map.largest if self.rule.largest else term.map.forward
+        growth = _SUM_BITS if term.map.fan > 1 else 0
+        return self._apply(term, function, mass, growth)
 
     def gains(self, end: int, scale: Magnitude) -> Iterator[tuple[int, ScaledSum]]:
         """Yield each site with ``scale`` times its gain toward the scalar ``end``, last first."""
@@ -79,22 +81,20 @@ class Sweep:
                     pending.setdefault(term.source, []).extend(back)
 
     def weight_gain(self, term: Term, mass: ScaledSum, gain: ScaledSum, *, shares: bool) -> Tensor:
-        """Return the derivative in each ``abs(w)**q`` of a term, or with ``shares`` its product
-        with ``abs(w)**q``. The tensor is an ordinary one, which may hold 0 or infinity.
+        """Return the derivative in each ``abs(w)**q`` of a term, with ``shares`` times that power.
+
+        The tensor is an ordinary one, which may hold 0 or infinity.
         """
         parts = [self._weight_gain(term, x, g) for x in mass for g in gain]
         if shares:
-            weights = self._weights(term)
-            parts = [
-                Band(
-                    term.map.weighted(
-                        part.values.clone() if weights[1:] else part.values, w.values
-                    ),
-                    part.exponent + w.exponent,
-                )
-                for part in parts
-                for w in weights
-            ]
+            weights, products = self._weights(term), []
+            for part in parts:
+                for w in weights:
+                    # The product is made in place, so copy a part that is needed again.
+                    values = part.values.clone() if len(weights) > 1 else part.values
+                    values = term.map.multiply_by_weights(values, w.values)
+                    products.append(Band(values, part.exponent + w.exponent))
+            parts = products
         first, *rest = (scaled_sum.ldexp(part.values, part.exponent) for part in parts)
         return sum(rest, first)
 
@@ -111,27 +111,33 @@ class Sweep:
                 best[site] = torch.stack(torch.broadcast_tensors(*parts)).amax(0)
         return best
 
-    def _apply(self, term: Term, act: Act, operand: ScaledSum, growth: int) -> list[Band]:
+    def _apply(
+        self, term: Term, function: MapFunction, operand: ScaledSum, growth: int
+    ) -> list[Band]:
+        """Apply a map to each band. Its sums can enlarge an entry by ``growth`` bits."""
         results = []
-        for w in self._weights(term) if term.factor is not None else [None]:
+        if term.factor is None:
             for x in operand:
-                if w is None:
-                    band = Band(act(x.values, None), x.exponent, x.low, x.high + growth)
-                else:
-                    band = self._product(term, act, x, w, growth)
-                results += scaled_sum.settled(band)
+                band = Band(function(x.values, None), x.exponent, x.low, x.high + growth)
+                results += scaled_sum.rescale(band)
+        else:
+            for w in self._weights(term):
+                for x in operand:
+                    results += scaled_sum.rescale(self._product(term, function, x, w, growth))
         return results
 
-    def _product(self, term: Term, act: Act, x: Band, w: Band, growth: int) -> Band:
-        if isinstance(term.map, Scale) and w.is_power_of_two:  # it moves the exponent alone
-            values = act(x.values, None)
+    def _product(self, term: Term, function: MapFunction, x: Band, w: Band, growth: int) -> Band:
+        """Apply a map to one band with one band of weights. A factor of 2**k costs no pass."""
+        if isinstance(term.map, Multiply) and w.is_power_of_two:  # it moves the exponent alone
+            values = function(x.values, None)
         elif term.source == Symbol.CONSTANT and x.is_power_of_two:
             values = w.values
         else:
-            values = act(x.values, w.values)
+            values = function(x.values, w.values)
         return Band(values, x.exponent + w.exponent, x.low + w.low, x.high + w.high + growth)
 
     def _weights(self, term: Term) -> ScaledSum:
+        """Return ``abs(factor)**q`` of a term. Small ones are kept for the next use."""
         factor, q = self.factors[term], self.rule.q
         if not isinstance(factor, Tensor):
             if not math.isfinite(factor):
@@ -146,19 +152,22 @@ class Sweep:
         factor = factor.to(self.symbol.device)
         if isinstance(term.map, Contract):  # too large to keep a copy of
             if q == 1 and factor.dtype != torch.float64:
-                return [Band(factor, 0, _SINGLE_LOW, _SINGLE_HIGH)]
+                return [Band(factor, 0, _FLOAT32_LOW, _FLOAT32_HIGH)]
             return scaled_sum.of_tensor(factor, q)
         return self._bands.setdefault(term, scaled_sum.of_tensor(factor, q))
 
     def _weight_gain(self, term: Term, x: Band, gain: Band) -> Band:
-        """Fold the exponents into the operands where they fit, as the result is far larger."""
+        """Return the derivative in a term's weights, for one band of mass and one of gain."""
         if isinstance(term.map, Contract):
-            x, gain = x.measured(), gain.measured()
-            if math.isfinite(x.high + gain.high):
+            # The result is far larger than the operands, so scale those instead, if they fit.
+            x, gain = x.with_tight_bounds(), gain.with_tight_bounds()
+            if math.isfinite(x.high + gain.high):  # neither is all zeros
                 top = math.ceil(x.high)
                 bits = x.exponent + gain.exponent + top
-                low, high = x.low - top + min(gain.low + bits, 0), gain.high + bits + _SUM_BITS
+                low = x.low - top + min(gain.low + bits, 0)
+                high = gain.high + bits + _SUM_BITS
                 if low > -2 * scaled_sum.REACH and high < 2 * scaled_sum.REACH:
-                    operands = scaled_sum.ldexp(x.values, -top), scaled_sum.ldexp(gain.values, bits)
-                    return Band(term.map.weight_gain(*operands))
+                    masses = scaled_sum.ldexp(x.values, -top)
+                    gains = scaled_sum.ldexp(gain.values, bits)
+                    return Band(term.map.weight_gain(masses, gains))
         return Band(term.map.weight_gain(x.values, gain.values), x.exponent + gain.exponent)

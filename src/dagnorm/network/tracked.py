@@ -6,6 +6,7 @@ the range of the dtype, `ArithmeticError` is raised.
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -24,7 +25,7 @@ class _Limits(NamedTuple):
     top: int  # log2 of the size at which a tensor's largest entry is held
     floor: float  # smaller entries are set to 0, as subnormal numbers are slow
     tiny: float  # the most that one operation loses to underflow
-    huge: float
+    huge: float  # anything larger counts as an overflow
     negligible: float  # a relative error well below rounding
     faint: float  # gradients this far below the largest of their layer need not be exact
 
@@ -34,11 +35,17 @@ _LIMITS = {
     torch.float64: _Limits(300, 2.0**-700, 2.0**-1000, 2.0**1000, 2.0**-60, 2.0**-400),
 }
 _DRIFT = 24  # bits by which a tensor may stray from the top before it is scaled back
+_SUM_DRIFT = _DRIFT - 4  # the same when a sum is formed, which leaves it room to grow
+_SOURCE_REACH = 2.0**40  # input masses between this and its inverse are held without loss
 
 
 @dataclass(slots=True)
 class Tracked:
-    """``values · unit · 2**exponent``. Values lie in [least, most], too low by up to ``lost``."""
+    """The numbers ``values · unit · 2**exponent``.
+
+    Every entry of ``values`` lies in [least, most], and is too low by at most ``lost``. Scalar
+    factors go into ``unit`` and ``exponent``, so that they cost no pass over the tensor.
+    """
 
     values: Tensor
     least: float
@@ -48,10 +55,13 @@ class Tracked:
     exponent: int = 0
 
 
-Product = tuple[Tracked, Tracked | None]  # an entrywise product that is not yet worked out
+Product = tuple[Tracked, Tracked | None]
+"""An entrywise product that is left for `Arithmetic.sum` to compute. None stands for 1."""
 
 
 class Arithmetic:
+    """Sums and products of `Tracked` tensors, in one dtype and on one device."""
+
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device, self.limits = dtype, device, _LIMITS[dtype]
         self._zero = torch.zeros((), dtype=dtype, device=device)
@@ -60,7 +70,7 @@ class Arithmetic:
         """Return the mass of a source. Those of ordinary size can be held without loss."""
         least, most = float(masses.min()), float(masses.max())
         smallest = least or float(masses.min(initial=1, where=masses > 0))
-        if smallest**q < 2.0**-40 or most**q > 2.0**40:
+        if smallest**q < 1 / _SOURCE_REACH or most**q > _SOURCE_REACH:
             raise ArithmeticError
         bits = self.limits.top - math.frexp(most**q)[1]
         values = torch.tensor(masses**q * 2.0**bits, dtype=self.dtype, device=self.device)
@@ -78,35 +88,40 @@ class Arithmetic:
             powers = np.abs(given) if q == 1 else np.abs(given) ** q
         flushed = (powers < tiny) & (given != 0)
         powers[flushed] = 0
+
         starts = [0, *accumulate(sizes[:-1])]
-        least, most = (join.reduceat(powers, starts) for join in (np.minimum, np.maximum))
+        least = np.minimum.reduceat(powers, starts)
+        most = np.maximum.reduceat(powers, starts)
         if not most.max() < self.limits.huge:
             raise ArithmeticError
-        lost = tiny * np.maximum.reduceat(flushed, starts)
+        lost = np.where(np.logical_or.reduceat(flushed, starts), tiny, 0.0)
+
         parts = torch.from_numpy(powers).to(device, self.dtype).split_with_sizes(sizes)
         views = (p if t.ndim == 1 else p.view(t.shape) for p, t in zip(parts, tensors, strict=True))
         return list(map(Tracked, views, least.tolist(), most.tolist(), lost.tolist()))
 
-    def centred(self, x: Tracked) -> Tracked:
+    def recentre(self, x: Tracked) -> Tracked:
         """Return the same numbers, with room above and below for a product."""
         strayed = x.most and abs(math.frexp(x.most)[1] - self.limits.top) > _DRIFT
-        return self._added([(x, None)], x.values.shape) if strayed else x
+        return self._add_products([(x, None)], x.values.shape) if strayed else x
 
     def sum(self, parts: Sequence[Product], shape: Shape) -> Tracked:
-        if len(parts) == 1 and parts[0][1] is None and parts[0][0].values.shape == shape:
-            return parts[0][0]
-        return self._added(parts, shape)
+        """Add entrywise products, which broadcast to ``shape``."""
+        x, w = parts[0]
+        if len(parts) == 1 and w is None and x.values.shape == shape:
+            return x
+        return self._add_products(parts, shape)
 
-    def _added(self, parts: Sequence[Product], shape: Shape) -> Tracked:
+    def _add_products(self, parts: Sequence[Product], shape: Shape) -> Tracked:
         """Add products in one call each, and scale the result to the top in the same calls."""
-        exponent = self._exponent(parts)
+        exponent = self._common_exponent(parts)
         least = most = lost = 0.0
         calls: list[tuple[int, int, float, Tensor, Tensor | None]] = []
         for x, w in parts:
-            times, low, high, missing = self._rescaled(x, w, exponent)
+            times, low, high, missing = self._scaling(x, w, exponent)
             least, most, lost = least + low, most + high, lost + missing
             if high:
-                # The first part takes a pass of its own, unless it needs no scaling.
+                # Scaling the first part takes a pass of its own, so the cheapest goes first.
                 cost = 0 if times == 1 and w is None else x.values.numel()
                 calls.append((cost, len(calls), times, x.values, w.values if w else None))
         total = None
@@ -121,38 +136,42 @@ class Arithmetic:
                 total = values * times if cost else values
         total = self._zero if total is None else total
         total = total if total.shape == shape else total.expand(shape)
-        return self.checked(total, least, most, lost, 1, exponent)
+        return self.track(total, least, most, lost, 1, exponent)
 
-    def joined(self, parts: Sequence[Tracked], shape: Shape, axis: int) -> Tracked:
-        exponent, floor = self._exponent([(x, None) for x in parts]), self.limits.floor
+    def concatenate(self, parts: Sequence[Tracked], shape: Shape, axis: int) -> Tracked:
+        """Join tensors along an axis, under one exponent."""
+        exponent, floor = self._common_exponent([(x, None) for x in parts]), self.limits.floor
         order = channels_last(len(shape))
         total = torch.empty_permuted(shape, order, dtype=self.dtype, device=self.device)
         least, most, lost = math.inf, 0.0, 0.0
         places = total.split_with_sizes([x.values.shape[axis] for x in parts], axis)
         for x, place in zip(parts, places, strict=True):
-            times, low, high, missing = self._rescaled(x, None, exponent)
+            times, low, high, missing = self._scaling(x, None, exponent)
             torch.mul(x.values, times if high else 0, out=place)
-            if times < 1 and low < floor and (low or x.lost):  # old features fade in a DenseNet
+            # A DenseNet's early features get ever smaller beside the new ones. Set them to 0
+            # before they become subnormal, and count that as lost.
+            if times < 1 and low < floor and (low or x.lost):
                 torch.threshold_(place, floor, 0)
                 low, missing = 0, missing + floor
             least, most, lost = min(least, low), max(most, high), max(lost, missing)
-        return self.checked(total, least, most, lost, 1, exponent)
+        return self.track(total, least, most, lost, 1, exponent)
 
-    def _exponent(self, parts: Sequence[Product]) -> int:
+    def _common_exponent(self, parts: Sequence[Product]) -> int:
         """Return an exponent for a sum. A part's own is best, as that part needs no scaling."""
         top = None
         for x, w in parts:
-            if x.unit and (x.most or x.lost) and (w is None or w.most or w.lost):
+            is_nonzero = x.unit and (x.most or x.lost) and (w is None or w.most or w.lost)
+            if is_nonzero:
                 bits = x.exponent + math.frexp(x.most + x.lost)[1]
                 bits += math.frexp(w.most + w.lost)[1] if w else 0
                 top = bits if top is None or bits > top else top
         exponent = (top or 0) - self.limits.top
         for x, w in parts:
-            if w is None and x.unit == 1 and abs(x.exponent - exponent) < _DRIFT - 4:
+            if w is None and x.unit == 1 and abs(x.exponent - exponent) < _SUM_DRIFT:
                 return x.exponent
         return exponent
 
-    def _rescaled(
+    def _scaling(
         self, x: Tracked, w: Tracked | None, exponent: int
     ) -> tuple[float, float, float, float]:
         """Return the multiplier that gives a product this exponent, and then least, most and lost.
@@ -165,7 +184,7 @@ class Arithmetic:
         limits = self.limits
         times = math.ldexp(x.unit, x.exponent - exponent)
         # An underflow of the multiplier itself must not hide what was lost.
-        ceiling = max(times, 2.0**-1022)
+        ceiling = max(times, sys.float_info.min)
         most = ceiling * x.most * high
         lost = ceiling * x.lost * (high + lost) + ceiling * x.most * lost
         if most < limits.floor or times < limits.tiny:
@@ -173,12 +192,13 @@ class Arithmetic:
         if times > limits.huge:
             raise ArithmeticError
         if w or times < 1:
-            lost += limits.tiny * (1 + high + times * bool(w))
+            lost += limits.tiny * (1 + high + (times if w else 0))
         return times, times * x.least * low, most, lost
 
-    def checked(
+    def track(
         self, values: Tensor, least: float, most: float, lost: float, unit: float, exponent: int
     ) -> Tracked:
+        """Return a result as a `Tracked` without a negligible loss, or raise if it overflowed."""
         if not (most < self.limits.huge and lost < self.limits.huge):
             raise ArithmeticError
         lost = 0 if lost <= least * self.limits.negligible else lost

@@ -20,7 +20,8 @@ ENTRIES_AT_ONCE = 2**21  # of a table, or of what is read through one
 class Windows:
     """Output ``o`` reads ``line[o · stride + k · dilation]`` with its k-th tap. −1 reads nothing.
 
-    With a negative dilation the taps run backward through the same window.
+    A *tap* is one entry of a kernel, and ``width`` is their number. ``line`` lists the positions of
+    the input, with −1 for padding. With a negative dilation the taps run backward.
     """
 
     line: Indices
@@ -45,7 +46,7 @@ class Windows:
         return bool((self.line < 0).any())
 
     def over(self, line: NDArray[Any]) -> NDArray[Any]:
-        """View an array that runs beside `line` as (outputs, taps)."""
+        """View an array with one entry for each of `line` as (outputs, taps)."""
         strides = self.stride * line.strides[0], abs(self.dilation) * line.strides[0]
         view = as_strided(line, (self.outputs, self.width), strides, writeable=False)
         return view if self.dilation > 0 else view[:, ::-1]
@@ -58,35 +59,49 @@ class Windows:
 
     def most_read(self, weights: NDArray[np.float64]) -> float:
         """Return the largest sum of ``weights``, which broadcast to the table, on one position."""
-        sums, spread = np.zeros(self.line.max() + 2), np.broadcast_to(weights, self.table.shape)
+        weights = np.broadcast_to(weights, self.table.shape)
+        sums = np.zeros(self.line.max() + 2)  # entry 0 collects the padding
         for part in blocks(self.outputs, self.width):
-            sums += np.bincount(self.table[part].ravel() + 1, spread[part].ravel(), len(sums))
+            sums += np.bincount(self.table[part].ravel() + 1, weights[part].ravel(), len(sums))
         return float(sums[1:].max(initial=0))
 
-    def unfolded(self, x: Tensor, axis: int, nothing: float) -> Tensor:
+    def unfold(self, x: Tensor, axis: int, fill: float) -> Tensor:
         """View a tensor with the outputs along ``axis``, and their taps along a new last axis."""
-        real = np.flatnonzero(self.line >= 0)
-        if len(real) and (np.diff(real) == 1).all() and (np.diff(self.line[real]) == 1).all():
-            x = x.narrow(axis, int(self.line[real[0]]), len(real))
-            margins = int(real[0]), len(self.line) - 1 - int(real[-1])
-            if self.padded:
-                later = [0, 0] * (x.ndim - 1 - axis)
-                x = torch.nn.functional.pad(x, [*later, *margins], value=nothing)
-        else:
-            if self.padded:
-                x = torch.cat([x, torch.full_like(x.narrow(axis, 0, 1), nothing)], axis)
-            x = x.index_select(axis, torch.as_tensor(self.line % x.shape[axis], device=x.device))
+        x = self._read_line(x, axis, fill)
         shape, strides = list(x.shape), list(x.stride())
-        step, shape[axis] = strides[axis], self.outputs
+        tap_stride = strides[axis] * self.dilation
+        shape[axis] = self.outputs
         strides[axis] *= self.stride
-        return x.as_strided((*shape, self.width), (*strides, step * self.dilation))
+        return x.as_strided((*shape, self.width), (*strides, tap_stride))
+
+    def _read_line(self, x: Tensor, axis: int, fill: float) -> Tensor:
+        """Return the entries of ``x`` at `line` along an axis, with ``fill`` for the padding."""
+        real = np.flatnonzero(self.line >= 0)
+        is_slice = (
+            len(real) and (np.diff(real) == 1).all() and (np.diff(self.line[real]) == 1).all()
+        )
+        if is_slice:
+            x = x.narrow(axis, int(self.line[real[0]]), len(real))
+            if not self.padded:
+                return x
+            later_axes = [0, 0] * (x.ndim - 1 - axis)
+            margins = int(real[0]), len(self.line) - 1 - int(real[-1])
+            return torch.nn.functional.pad(x, [*later_axes, *margins], value=fill)
+        if self.padded:  # −1 then picks this last entry
+            x = torch.cat([x, torch.full_like(x.narrow(axis, 0, 1), fill)], axis)
+        return x.index_select(axis, torch.as_tensor(self.line % x.shape[axis], device=x.device))
 
 
 @lru_cache(maxsize=128)
 def sliding(size: int, outputs: int, width: int, stride: int, before: int, gap: int) -> Windows:
-    """Return the windows of a convolution or a pool, with ``before`` entries of padding."""
+    """Return the windows of a convolution or pool, padded by ``before`` and dilated by ``gap``."""
     line = np.arange((outputs - 1) * stride + (width - 1) * gap + 1) - before
     return Windows(np.where((line >= 0) & (line < size), line, -1), outputs, width, stride, gap)
+
+
+def identity_windows(size: int) -> Windows:
+    """Return the windows in which each output reads its own position."""
+    return sliding(size, size, 1, 1, 0, 1)
 
 
 @lru_cache(maxsize=128)

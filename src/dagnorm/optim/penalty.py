@@ -13,8 +13,8 @@ from dagnorm.graph import symbol
 from dagnorm.graph.first_order import first_order
 from dagnorm.graph.module import GraphModule
 from dagnorm.network import Network, attribution
-from dagnorm.network.batch_norms import evaluate_together, scale_of
-from dagnorm.network.constants import ancestry
+from dagnorm.network.batch_norms import scale_of
+from dagnorm.network.constants import Constant, ancestry, evaluate
 from dagnorm.network.core import current_dag
 from dagnorm.network.dag import Dag
 from dagnorm.network.ops import Affine, Convolution, Linear
@@ -43,7 +43,9 @@ class PathPenalty:
     ) -> None:
         self.base, self.log = base, log
         Rule("norm", base)  # a bad base is refused before the capture
-        self._network = None if isinstance(model, GraphModule) else _network(model, example)
+        self._network = (
+            None if isinstance(model, GraphModule) else _trainable_network(model, example)
+        )
         self.model: Any = model.model if isinstance(model, Network) else model
 
     @_never_compiled
@@ -52,21 +54,18 @@ class PathPenalty:
             assert isinstance(self.model, GraphModule)
             return self.model.path_norm(self.base, log=self.log)
         dag = current_dag(self._network)
-        # Autograd may hold on to a buffer, which the model's next forward pass overwrites.
-        values = evaluate_together(
-            dag.program, lambda c, t: t.clone() if c.name and not c.trainable else t
-        )
+        values = evaluate(dag.program, _copy_if_buffer)
         dtype = attribution.model_dtype(dag)
         query = MassQuery(
             dag,
             Rule("norm", self.base),
             values=values,
-            single=dtype == torch.float32,
+            float32=dtype == torch.float32,
             total_only=True,
         )
         terms = attribution.trained_terms(query)
         factors = [query.factors[term] for term in terms]
-        return _Norm.apply(query, terms, dtype, self.log, *factors)
+        return _PathNormFunction.apply(query, terms, dtype, self.log, *factors)
 
     @_never_compiled
     def thresholds(self) -> dict[nn.Parameter, Tensor]:
@@ -79,7 +78,7 @@ class PathPenalty:
             assert isinstance(self.model, GraphModule)
             (parameter,) = self.model.parameters()
             slopes = self.model.thresholds(self.base, log=self.log)
-            return {parameter: attribution.saturated(slopes, parameter)}
+            return {parameter: attribution.cast_saturating(slopes, parameter)}
         found = attribution.thresholds(
             current_dag(self._network), Rule("norm", self.base), log=self.log
         )
@@ -95,23 +94,30 @@ def input_mass(penalty: PathPenalty) -> Magnitude:
     if penalty._network is None:
         return symbol.masses(penalty.model.to_graph().arrays, base=1, constant=0).sum()
     dag = current_dag(penalty._network)
-    if dag.opened and not _is_connected(dag.whole):  # its cuts count as inputs, and hide a break
+    if dag.opened and not _is_connected(dag.whole):  # mass from cuts would hide that break
         return Magnitude()
-    single = attribution.model_dtype(dag) == torch.float32
-    return MassQuery(dag, Rule("lipschitz"), single=single, total_only=True).total()
+    float32 = attribution.model_dtype(dag) == torch.float32
+    return MassQuery(dag, Rule("lipschitz"), float32=float32, total_only=True).total()
 
 
 @_never_compiled
-def batch_normalised(penalty: PathPenalty) -> set[Tensor]:
+def weights_before_batch_norm(penalty: PathPenalty) -> set[Tensor]:
     """Return the weights of the layers that batch norm follows."""
+    if penalty._network is None:
+        return set()
     found: set[Tensor] = set()
-    for node in current_dag(penalty._network).nodes if penalty._network else ():
+    for node in current_dag(penalty._network).nodes:
         if any(constant.function is scale_of for constant in node.op.constants):
             while isinstance(node.op, Affine) and len(node.inputs) == 1:  # past the layer's bias
                 (node,) = node.inputs
             if isinstance(node.op, Linear | Convolution):
                 found.update(c.function() for c in ancestry([node.op.weight]) if c.name)
     return {weight for weight in found if weight.ndim > 1}
+
+
+def _copy_if_buffer(constant: Constant, tensor: Tensor) -> Tensor:
+    """Copy a buffer, since autograd may keep it and the next forward pass overwrites it."""
+    return tensor.clone() if constant.name and not constant.trainable else tensor
 
 
 def _is_connected(dag: Dag) -> bool:
@@ -124,7 +130,7 @@ def _is_connected(dag: Dag) -> bool:
     return not reached.isdisjoint(dag.outputs)
 
 
-class _Norm(torch.autograd.Function):
+class _PathNormFunction(torch.autograd.Function):
     """The forward sweep, with the backward sweep as its gradient. Neither can overflow inside."""
 
     @staticmethod
@@ -141,29 +147,31 @@ class _Norm(torch.autograd.Function):
             raise DagnormError("The path norm is 0, which has no logarithm. Use log=False.")
         if not log:
             attribution.check_fits(norm, dtype)
-        ctx.query, ctx.terms, ctx.scale = query, terms, 1 / norm if log else Magnitude(1)
+        ctx.query, ctx.terms = query, terms
+        ctx.scale = 1 / norm if log else Magnitude(1)
         ctx.save_for_backward(*factors)
         value = norm.log10 * math.log(10) if log else float(norm)
-        return torch.tensor(
-            value, dtype=dtype, device=factors[0].device if factors else query.device
-        )
+        device = factors[0].device if factors else query.device
+        return torch.tensor(value, dtype=dtype, device=device)
 
     @staticmethod
     @_never_compiled
     @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        factors, amount = dict(zip(ctx.terms, ctx.saved_tensors, strict=True)), upstream.item()
-        # A gradient scaler probes with infinities, and must see them come through.
-        finite = math.isfinite(amount)
-        size, sign = (abs(amount), math.copysign(1, amount)) if finite else (1, amount)
+        factors = dict(zip(ctx.terms, ctx.saved_tensors, strict=True))
+        amount = upstream.item()
+        if math.isfinite(amount):
+            size, sign = abs(amount), math.copysign(1, amount)
+        else:  # a gradient scaler looks for infinities in the gradients, so pass them on
+            size, sign = 1, amount
         gradients = {}
         for term, gain in ctx.query.weight_gains(ctx.terms, ctx.scale * size, shares=False):
-            gradient = _signed(term, gain, factors[term])
+            gradient = _signed_gradient(term, gain, factors[term])
             gradients[term] = gradient if sign == 1 else gradient.mul_(sign)
         return (None, None, None, None, *(gradients[term] for term in ctx.terms))
 
 
-def _network(model: nn.Module | Network, example: Any) -> Network:
+def _trainable_network(model: nn.Module | Network, example: Any) -> Network:
     if not isinstance(model, Network):
         return capture(model, example)
     if model.model is None:
@@ -176,11 +184,12 @@ def _network(model: nn.Module | Network, example: Any) -> Network:
     return model
 
 
-def _signed(term: Term, gain: Tensor, weight: Tensor) -> Tensor:
+def _signed_gradient(term: Term, gain: Tensor, weight: Tensor) -> Tensor:
     """Turn a fresh tensor of gains into the gradient, which saturates where it would overflow."""
     # The sweep works in float32 only where it knows that nothing overflows.
     if gain.dtype == weight.dtype == torch.float32 and gain.device == weight.device:
-        return term.map.weighted(gain, weight, torch.sign)
+        return term.map.multiply_by_weights(gain, weight, torch.sign)
     gain.clamp_(max=min(torch.finfo(gain.dtype).max, torch.finfo(weight.dtype).max))
-    signs = weight.sign() if weight.itemsize > gain.itemsize else weight  # a cast could lose one
-    return term.map.weighted(gain, signs.to(gain.device), torch.sign).to(weight)
+    # Take the signs first if the cast to the gain's dtype could round a weight to 0.
+    signs = weight.sign() if weight.itemsize > gain.itemsize else weight
+    return term.map.multiply_by_weights(gain, signs.to(gain.device), torch.sign).to(weight)

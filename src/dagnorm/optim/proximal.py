@@ -5,21 +5,23 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from dagnorm._common.errors import DagnormError
 from dagnorm._common.magnitude import Magnitude
-from dagnorm.optim.penalty import PathPenalty, batch_normalised, input_mass
+from dagnorm.optim.penalty import PathPenalty, input_mass, weights_before_batch_norm
 
 # Adam's other options, which a group may carry, with the values that switch them off.
-_OFF: dict[str, Any] = {
+_ADAM_DEFAULTS: dict[str, Any] = {
     "weight_decay": 0,
     "decoupled_weight_decay": False,
     "maximize": False,
     "amsgrad": False,
 }
-_MOMENTS = {"step", "exp_avg", "exp_avg_sq"}
+_ADAM_STATE = {"step", "exp_avg", "exp_avg_sq"}
+_OPTIONAL_STATE = {"max_exp_avg_sq", "pull_avg"}
+_DOMINANT_PULL = 10  # the ratio to the loss's gradient from which the penalty alone moves a weight
 
 
 def _update(
@@ -50,7 +52,7 @@ def _update(
     if pull is not None:
         # The pull has momentum and counts in v, as it would with the penalty in the loss. From the
         # gradient alone, η would be huge for a model that fits well, and one step would erase it.
-        pull = pull.clamp_(max=torch.finfo(pull.dtype).max ** 0.5 / 2)
+        pull = pull.clamp_(max=torch.finfo(pull.dtype).max ** 0.5 / 2)  # its square must fit
         square.addcmul_(pull, pull, value=1 - beta2)
         if "pull_avg" not in state:
             state["pull_avg"] = torch.zeros_like(weight)
@@ -64,9 +66,10 @@ def _update(
     if pull is not None:
         threshold = torch.div(pull, scale, out=scale)
         if fading:
-            # v remembers the larger pull of the past, and would hold a dying model just above
-            # zero, where no error is raised. What the loss does not defend goes at full speed.
-            threshold.masked_fill_(pull > 10 * gradient.abs().maximum(mean.abs()), 1)
+            # As a model collapses, v still holds the larger pulls of earlier steps. The weights
+            # would then stall just above zero, where no error is raised. So give the full
+            # threshold lr to each weight on which the pull far exceeds the loss's gradient.
+            threshold.masked_fill_(pull > _DOMINANT_PULL * gradient.abs().maximum(mean.abs()), 1)
         threshold.mul_(group["lr"])
         if normalised:
             # Batch norm undoes any scaling of a channel's weights, so the loss does not resist
@@ -114,7 +117,7 @@ class ProximalAdam(Optimizer):
         return {**super().__getstate__(), "penalty": self.penalty}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        group = _OFF | self.defaults | param_group
+        group = _ADAM_DEFAULTS | self.defaults | param_group
         for name in ("strength", "lr", "weight_decay"):
             if not 0 <= group[name] < math.inf:
                 raise DagnormError(f"{name} must be finite and at least 0, not {group[name]}.")
@@ -126,10 +129,11 @@ class ProximalAdam(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume this optimiser, or Adam or AdamW, whose groups keep their present strength."""
-        groups, states = state_dict["param_groups"], state_dict["state"].values()
-        if not all({"betas", "eps"} <= group.keys() for group in groups) or any(
-            state and state.keys() - {"max_exp_avg_sq", "pull_avg"} != _MOMENTS for state in states
-        ):
+        groups = state_dict["param_groups"]
+        states = [state for state in state_dict["state"].values() if state]
+        has_options = all({"betas", "eps"} <= group.keys() for group in groups)
+        has_moments = all(state.keys() - _OPTIONAL_STATE == _ADAM_STATE for state in states)
+        if not (has_options and has_moments):
             raise DagnormError(
                 "This is not the state of ProximalAdam, Adam or AdamW. Start a new optimiser."
             )
@@ -147,10 +151,11 @@ class ProximalAdam(Optimizer):
             loss = None if closure is None else closure()
         active = [(p, g) for g in self.param_groups for p in g["params"] if p.grad is not None]
         thresholds, slopes = self._penalty_terms([p for p, g in active if g["strength"] > 0])
-        fading = bool(thresholds) and self._sensitivity() < 1
-        normalised = batch_normalised(self.penalty) if thresholds else set()
+        fading = bool(thresholds) and self._last_input_mass() < 1
+        normalised = weights_before_batch_norm(self.penalty) if thresholds else set()
         for parameter, group in active:
-            group, gradient = _OFF | group, parameter.grad.to_dense()
+            group = _ADAM_DEFAULTS | group
+            gradient = parameter.grad.to_dense()
             if group["maximize"]:
                 gradient = -gradient
             if group["decoupled_weight_decay"]:
@@ -159,21 +164,30 @@ class ProximalAdam(Optimizer):
                 gradient = gradient.add(parameter, alpha=group["weight_decay"])
             if parameter in slopes:
                 gradient = gradient.add(slopes[parameter], alpha=group["strength"])
-            pulled = parameter in thresholds and group["strength"] > 0
-            pull = thresholds[parameter] * group["strength"] if pulled else None
-            cases = {"fading": fading, "normalised": parameter in normalised}
-            _update(parameter, gradient, pull, self.state[parameter], group, **cases)
+            pull = None
+            if parameter in thresholds and group["strength"] > 0:
+                pull = thresholds[parameter] * group["strength"]
+            _update(
+                parameter,
+                gradient,
+                pull,
+                self.state[parameter],
+                group,
+                fading=fading,
+                normalised=parameter in normalised,
+            )
         if any(p in thresholds and g["lr"] * g["strength"] > 0 for p, g in active):
             self._check_connected(max(self.state[p]["step"] for p, _ in active))
         return loss
 
-    def _sensitivity(self) -> Magnitude:
+    def _last_input_mass(self) -> Magnitude:
         """Return the mass of the paths from the inputs, as of the last step."""
         if self._input_mass is None:
             self._input_mass = input_mass(self.penalty)
         return self._input_mass
 
     def _check_connected(self, step: int) -> None:
+        """Raise if the step just taken removed the last path from the inputs."""
         self._input_mass = input_mass(self.penalty)
         if not self._input_mass:
             strength = max(group["strength"] for group in self.param_groups)
@@ -186,7 +200,7 @@ class ProximalAdam(Optimizer):
 
     def _penalty_terms(
         self, penalised: list[Tensor]
-    ) -> tuple[dict[Any, Tensor], dict[Any, Tensor]]:
+    ) -> tuple[dict[nn.Parameter, Tensor], dict[Tensor, Tensor]]:
         """Return the edge weights' thresholds, and the penalty's gradient for the others."""
         if not penalised:
             return {}, {}

@@ -1,15 +1,15 @@
 """Which channels of a network must be removed together, and which parameters hold them.
 
-Each output of a linear layer starts a channel. Its number travels with its values through
-activations, pooling, reshaping and concatenation. Where two channels meet entry by entry, as in a
-residual sum, they become one. Channel 0 stands for everything that has to stay.
+Each output of a linear layer gets a new *label*, which travels with its values through activations,
+pooling, reshaping and concatenation. Where two labels meet entry by entry, as in a residual sum,
+they are joined. Each set of joined labels is one channel. Channel 0 is all that has to stay.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ from dagnorm.network.ops import (
 )
 from dagnorm.network.windows import Indices
 
-FIXED = 0
+FIXED = 0  # the channel of everything that has to stay
 
 
 @dataclass
@@ -44,17 +44,17 @@ class Layer:
     outputs: Indices
 
     @property
-    def op(self) -> Any:
-        return self.node.op
+    def op(self) -> Linear | Convolution:
+        return cast(Linear | Convolution, self.node.op)
 
     @property
     def groups(self) -> int:
-        return getattr(self.op, "groups", 1)
+        return self.op.groups if isinstance(self.op, Convolution) else 1
 
     @property
     def depthwise(self) -> bool:
         """Whether each input is a group of its own. Then the outputs carry the inputs' channels."""
-        return self.groups == len(self.inputs) > 1
+        return self.groups > 1 and self.groups == len(self.inputs)
 
     @property
     def name(self) -> str:
@@ -78,14 +78,14 @@ class Channels:
         self.layers, self.axes, self.left_whole = [], defaultdict(dict), {}
         self.norms = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._started = 1
-        self._pairs: list[Indices] = []  # of numbers that are one channel
-        self._kept: list[tuple[Indices, str]] = []  # numbers that stay, and why
+        self._label_count = 1
+        self._pairs: list[Indices] = []  # of labels that are one channel
+        self._fixed: list[tuple[Indices, str]] = []  # labels that must stay, and why
         labels: dict[Node, Indices] = {}
         for node in dag.nodes:
             labels[node] = _compact(self._follow(node, [labels[n] for n in node.inputs]))
         ends = (n.inputs[0] if isinstance(n.op, Softmax) else n for n in dag.outputs)
-        self._number([labels[node] for node in ends])
+        self._renumber([labels[node] for node in ends])
 
     def kept_shape(self, name: str, kept: Mask) -> tuple[int, ...]:
         """Return the shape that a tensor has when only some channels are kept."""
@@ -103,7 +103,7 @@ class Channels:
             self.norms[node.path] = np.broadcast_to(inputs[0].ravel(), shape[1])
             return self._entrywise(node, inputs)
         if isinstance(op, Linear | Convolution):
-            return self._layer(node, inputs[0])
+            return self._layer(node, op, inputs[0])
         if isinstance(op, Reshape):
             return np.broadcast_to(inputs[0], node.inputs[0].shape).reshape(shape)
         if isinstance(op, Permute):
@@ -120,74 +120,84 @@ class Channels:
             return self._entrywise(node, inputs)
         if not isinstance(op, Input):
             reason = f"{node.call} needs all of the channels"
-            self._kept += [(labels, reason) for labels in inputs]
+            self._fixed += [(labels, reason) for labels in inputs]
             for constant in op.constants:
                 self._keep_whole(constant, reason)
-        return np.full([1] * len(shape), FIXED)
+        return _all_fixed(len(shape))
 
     def _entrywise(self, node: Node, inputs: list[Indices]) -> Indices:
+        """Join the labels that meet in an entrywise op, and assign them to its constants."""
         rank = len(node.shape)
         inputs = [x.reshape(*[1] * (rank - x.ndim), *x.shape) for x in inputs]
-        first = max(inputs, key=np.size, default=np.full([1] * rank, FIXED))
+        result = max(inputs, key=np.size, default=_all_fixed(rank))
         for labels, source in zip(inputs, node.inputs, strict=True):
             shape = *[1] * (rank - len(source.shape)), *source.shape
-            # An operand with a single channel, such as a spatial gate, meets every channel.
-            if all(size > 1 for size, own in zip(shape, first.shape, strict=True) if own > 1):
-                self._join(first, labels)
-            else:
+            if all(size > 1 for size, count in zip(shape, result.shape, strict=True) if count > 1):
+                self._join(result, labels)
+            else:  # an operand with a single channel, such as a spatial gate, meets every channel
                 self._join(labels, np.array(FIXED))
         for constant in node.op.constants:
-            own = first[(0,) * (rank - len(constant.shape))]
-            sizes = zip(constant.shape, own.shape, strict=True)
-            axes = [
-                _along(self._by_axis(first, i - own.ndim, size, node), i, own.ndim)
-                if count > 1 and size > 1
-                else np.full([1] * own.ndim, FIXED)
-                for i, (size, count) in enumerate(sizes)
-            ]
-            self._hold(constant, axes)
-        return first
+            own_rank = len(constant.shape)
+            counts = result.shape[rank - own_rank :]
+            axes = []
+            for i, (size, count) in enumerate(zip(constant.shape, counts, strict=True)):
+                if count > 1 and size > 1:
+                    labels = self._labels_along(result, i - own_rank, size, node)
+                    axes.append(_along(labels, i, own_rank))
+                else:
+                    axes.append(_all_fixed(own_rank))
+            self._assign(constant, axes)
+        return result
 
-    def _layer(self, node: Node, read: Indices) -> Indices:
-        op: Any = node.op
-        axis, shape = len(node.shape) - 1 if isinstance(op, Linear) else 1, op.weight.shape
-        inputs = self._by_axis(read, axis, node.inputs[0].shape[axis], node)
-        self.layers.append(layer := Layer(node, inputs, self._started + np.arange(shape[0])))
-        self._started += shape[0]
+    def _layer(self, node: Node, op: Linear | Convolution, read: Indices) -> Indices:
+        """Give a layer's outputs new labels, and assign both ends' labels to its weight."""
+        axis = len(node.shape) - 1 if isinstance(op, Linear) else 1
+        shape = op.weight.shape
+        inputs = self._labels_along(read, axis, node.inputs[0].shape[axis], node)
+        layer = Layer(node, inputs, self._new_labels(shape[0]))
+        self.layers.append(layer)
         per_group = shape[0] // layer.groups
         if layer.depthwise:
             self._join(layer.outputs, inputs.repeat(per_group))
-        columns = inputs.reshape(layer.groups, -1).repeat(per_group if layer.groups > 1 else 1, 0)
+        columns = inputs.reshape(layer.groups, -1)
+        if layer.groups > 1:  # each output reads the inputs of its own group
+            columns = columns.repeat(per_group, 0)
         taps = [1] * (len(shape) - 2)
         axes = [layer.outputs.reshape(-1, 1, *taps), columns.reshape(*columns.shape, *taps)]
-        self._hold(op.weight, axes + [np.full([1] * len(shape), FIXED)] * len(taps))
+        self._assign(op.weight, axes + [_all_fixed(len(shape))] * len(taps))
         return _along(layer.outputs, axis, len(node.shape))
 
-    def _by_axis(self, labels: Indices, axis: int, size: int, reader: Node) -> Indices:
+    def _new_labels(self, count: int) -> Indices:
+        self._label_count += count
+        return np.arange(self._label_count - count, self._label_count)
+
+    def _labels_along(self, labels: Indices, axis: int, size: int, reader: Node) -> Indices:
         """Return the channel at each of the ``size`` positions along an axis."""
         if labels.size == labels.shape[axis]:
             return np.broadcast_to(labels.ravel(), size)
-        self._kept.append((labels, f"{reader.path or reader.call} mixes along another axis"))
+        self._fixed.append((labels, f"{reader.path or reader.call} mixes along another axis"))
         return np.full(size, FIXED)
 
-    def _hold(self, constant: Constant, axes: Sequence[Indices]) -> None:
+    def _assign(self, constant: Constant, axes: Sequence[Indices]) -> None:
         """Note the channels along each axis of a constant, on the tensors that it is made of."""
         origin = constant.origin
         if math.prod(origin.shape) == 1:
             return
         sources = [c for c in origin.inputs if math.prod(c.shape) > 1]
         order = _axis_order(constant)
-        entrywise = bool(sources) and all(_squeezed(c) == _squeezed(origin) for c in sources)
-        if order is None or not (origin.name in self._registered if origin.name else entrywise):
+        entrywise = bool(sources) and all(_long_sizes(c) == _long_sizes(origin) for c in sources)
+        # A tensor of the model is cut itself, and a computed one through what it is made of.
+        can_cut = origin.name in self._registered if origin.name else entrywise
+        if order is None or not can_cut:
             names = ", ".join(constant.names) or "a constant"
             reason = f"{names} cannot be cut: it is computed, rearranged or no parameter or buffer"
-            self._kept += [(labels, reason) for labels in axes]
+            self._fixed += [(labels, reason) for labels in axes]
             self._keep_whole(constant, reason)
             return
         single = [i for i in range(len(constant.shape)) if i not in order]
         for source in [origin] if origin.name else sources:
             long = [i for i, size in enumerate(source.shape) if size > 1]
-            moved = [np.full([1] * len(source.shape), FIXED)] * len(source.shape)
+            moved = [_all_fixed(len(source.shape))] * len(source.shape)
             for axis, own in zip(long, order, strict=True):
                 labels = axes[own].transpose(*order, *single)
                 sizes = dict(zip(long, labels.shape, strict=False))
@@ -195,10 +205,10 @@ class Channels:
             if source is origin:
                 self._record(origin, {axis: moved[axis] for axis in long})
             else:
-                self._hold(source, moved)
+                self._assign(source, moved)
 
     def _record(self, tensor: Constant, axes: dict[int, Indices]) -> None:
-        """A tensor that is used twice joins the channels of its two uses."""
+        """Note the labels along a tensor's axes. Those of an earlier use are joined to them."""
         name = str(tensor.name)
         self.shapes[name] = tensor.shape
         for axis, labels in axes.items():
@@ -207,27 +217,32 @@ class Channels:
             self._join(self.axes[name].setdefault(axis, labels), labels)
 
     def _keep_whole(self, constant: Constant, reason: str) -> None:
-        for tensor in (c for c in ancestry([constant]) if c.name):
-            rank, stays = len(tensor.shape), np.array([self._started])
-            self._started += 1
-            self._kept.append((stays, reason))
-            self._record(tensor, dict.fromkeys(range(rank), stays.reshape([1] * rank or -1)))
+        """Fix every entry of the model's tensors that a constant is made of."""
+        for tensor in ancestry([constant]):
+            if tensor.name:
+                label, rank = self._new_labels(1), len(tensor.shape)
+                self._fixed.append((label, reason))
+                self._record(tensor, {axis: label.reshape([1] * rank) for axis in range(rank)})
 
     def _join(self, first: Indices, second: Indices) -> None:
+        """Make one channel of each pair of labels. The arrays broadcast."""
         self._pairs.append(np.stack(np.broadcast_arrays(first, second)).reshape(2, -1))
 
-    def _number(self, outputs: list[Indices]) -> None:
-        """Give one number to all that were joined, and 0 to all that stay."""
+    def _renumber(self, outputs: list[Indices]) -> None:
+        """Replace labels by channels: one number for all that were joined, 0 for all that stay."""
         from scipy.sparse import coo_array
         from scipy.sparse.csgraph import connected_components
 
         for labels in [np.array(FIXED), *outputs]:
             self._join(labels, np.array(FIXED))
         ends = np.hstack(self._pairs)
-        links = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), (self._started,) * 2)
+        links = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), (self._label_count,) * 2)
         joined = connected_components(links, directed=False)[1]  # FIXED is found first, as 0
-        reasons = {k: reason for own, reason in self._kept[::-1] for k in np.unique(joined[own])}
-        reasons.pop(FIXED, None)  # the model's inputs and outputs stay as a matter of course
+        reasons: dict[int, str] = {}
+        for labels, reason in self._fixed:
+            for channel in np.unique(joined[labels]):
+                reasons.setdefault(channel, reason)
+        reasons.pop(FIXED, None)  # that the model's inputs and outputs stay needs no notice
         stays = np.isin(joined, list(reasons))
         number = np.unique(np.where(stays, FIXED, joined), return_inverse=True)[1]
         self.count = int(number.max()) + 1
@@ -254,6 +269,7 @@ def _axis_order(constant: Constant) -> list[int] | None:
     long = [i for i, size in enumerate(shape) if size > 1]
     if constant is origin:
         return long
+    # Move the entries' indices as the entries were moved, and sort the axes by their stride.
     index = torch.arange(math.prod(origin.shape)).view(origin.shape)
     moved = constant.push_forward(index)
     order = sorted(long, key=lambda axis: -int(moved.select(axis, 1).flatten()[0]))
@@ -261,11 +277,16 @@ def _axis_order(constant: Constant) -> list[int] | None:
     return order if same else None
 
 
-def _squeezed(constant: Constant) -> list[int]:
+def _long_sizes(constant: Constant) -> list[int]:
     return [size for size in constant.shape if size > 1]
 
 
+def _all_fixed(rank: int) -> Indices:
+    return np.full([1] * rank, FIXED)
+
+
 def _along(labels: Indices, axis: int, rank: int) -> Indices:
+    """Shape a vector of labels so that it broadcasts along one axis."""
     return labels.reshape([-1 if i == axis else 1 for i in range(rank)])
 
 

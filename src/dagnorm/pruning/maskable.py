@@ -1,9 +1,8 @@
 """Finding the parameter behind each linear op, where a mask on it would change that op alone."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,7 +13,7 @@ from dagnorm.network.constants import Constant, ancestry
 from dagnorm.network.dag import Dag
 from dagnorm.network.ops import Convolution, Linear
 
-Spared = str | nn.Module | nn.Parameter
+Excluded = str | nn.Module | nn.Parameter
 
 
 @dataclass
@@ -29,55 +28,65 @@ class Maskable:
         return self.uses[0].origin.shape
 
 
-def maskable(dag: Dag, model: nn.Module, exclude: Sequence[Spared]) -> dict[str, Maskable]:
+def find_maskable(dag: Dag, model: nn.Module, exclude: Sequence[Excluded]) -> dict[str, Maskable]:
     """Return the weights by name, or refuse if a mask on one would change other edges."""
-    owners: dict[Any, list[tuple[nn.Module, str]]] = {}
-    for module in model.modules():
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            masked = name.endswith("_orig") and f"{name[:-5]}_mask" in module._buffers
-            owners.setdefault(_memory(parameter), []).append(
-                (module, name[:-5] if masked else name)
-            )
-
-    spared = {_memory(parameter) for item in exclude for parameter in _selected(model, item)}
+    owners = _owners(model)
+    excluded = {_storage_key(parameter) for item in exclude for parameter in _select(model, item)}
     weights: dict[Constant, Maskable] = {}
-    elsewhere: list[Constant] = []
-    refused: dict[str, None] = {}
+    used_elsewhere: list[Constant] = []
+    refused: list[str] = []
     for node in dag.nodes:
         if not isinstance(node.op, Linear | Convolution):
-            elsewhere += node.op.constants
+            used_elsewhere += node.op.constants
             continue
-        use = node.op.weight
-        if all(_memory(c.function()) in spared for c in ancestry([use]) if c.name and c.trainable):
+        use, layer = node.op.weight, node.path or node.call
+        parameters = [c.function() for c in ancestry([use]) if c.name and c.trainable]
+        if all(_storage_key(parameter) in excluded for parameter in parameters):
             continue
         leaf = _parameter_behind(use.origin)
-        own = owners.get(_memory(leaf.function())) if leaf else None
-        if not (leaf and own) or any(map(_is_reparametrised, own)):
-            refused[f"{node.path or node.call} (computed from {', '.join(use.names)})"] = None
-        elif dag.opened and any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m, _ in own):
-            notify(f"{node.path or node.call} is not pruned, as its weight is also an embedding.")
+        places = owners.get(_storage_key(leaf.function())) if leaf else None
+        if not (leaf and places) or any(map(_is_reparametrised, places)):
+            refused.append(f"{layer} (computed from {', '.join(use.names)})")
+        elif dag.opened and any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m, _ in places):
+            notify(f"{layer} is not pruned, as its weight is also an embedding.")
         else:
-            uses = weights.setdefault(leaf, Maskable(own)).uses
-            uses += [] if use in uses else [use]
-    # An opened network has no bound to keep true. A GRU's first step reads its weight this way.
-    shared = set() if dag.opened else weights.keys() & set(ancestry(elsewhere))
-    refused |= {f"{leaf.name} (also used outside linear ops)": None for leaf in shared}
+            weight = weights.setdefault(leaf, Maskable(places))
+            if use not in weight.uses:
+                weight.uses.append(use)
+    # Other uses would make the bound false, but an opened network has none. That lets a GRU be
+    # pruned, whose first step reads its weight outside a linear op.
+    if not dag.opened:
+        for leaf in weights.keys() & set(ancestry(used_elsewhere)):
+            refused.append(f"{leaf.name} (also used outside linear ops)")
     if refused:
         raise UnsupportedModelError(
-            f"Cannot mask the effective weights of {'; '.join(refused)}. A mask there would change "
-            f"other edges and make the bound false. Name each in {argument('exclude')}, or fold it "
-            "into a plain parameter first, with remove_parametrizations, remove_weight_norm, "
-            "remove_spectral_norm or a merge."
+            f"Cannot mask the effective weights of {'; '.join(dict.fromkeys(refused))}. A mask "
+            "there would change other edges and make the bound false. Name each in "
+            f"{argument('exclude')}, or fold it into a plain parameter first, with "
+            "remove_parametrizations, remove_weight_norm, remove_spectral_norm or a merge."
         )
     return {str(leaf.name).removesuffix("_orig"): weight for leaf, weight in weights.items()}
 
 
-def _memory(weight: torch.Tensor) -> tuple[Any, ...]:
+def _owners(model: nn.Module) -> dict[Hashable, list[tuple[nn.Module, str]]]:
+    """Return for each parameter the modules that hold it, and the name by which they read it."""
+    owners: dict[Hashable, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            # torch's pruning replaces ``weight`` by ``weight_orig`` and ``weight_mask``.
+            stem = name.removesuffix("_orig")
+            is_masked = f"{stem}_mask" in module._buffers
+            place = module, stem if is_masked else name
+            owners.setdefault(_storage_key(parameter), []).append(place)
+    return owners
+
+
+def _storage_key(weight: torch.Tensor) -> Hashable:
     """Return what two weights have in common if they are tied, even through their ``data``."""
     return weight.data_ptr(), weight.shape, weight.stride()
 
 
-def _selected(model: nn.Module, item: Spared) -> list[nn.Parameter]:
+def _select(model: nn.Module, item: Excluded) -> list[nn.Parameter]:
     """Return the parameters that are this item, belong to it, or match it as a pattern."""
     own = {id(part) for part in (item.parameters() if isinstance(item, nn.Module) else [item])}
     patterns = [item, f"{item}_orig", f"{item}.*"] if isinstance(item, str) else []
@@ -88,10 +97,10 @@ def _selected(model: nn.Module, item: Spared) -> list[nn.Parameter]:
         if id(parameter) in own or any(fnmatchcase(name, pattern) for pattern in patterns)
     ]
     if not found:
-        shown = repr(item) if patterns else f"the {type(item).__name__}"
+        described = repr(item) if patterns else f"the {type(item).__name__}"
         near = suggestion(str(item), [*named, *(name.rpartition(".")[0] for name in named)])
         raise DagnormError(
-            f"In {argument('exclude')}, {shown} holds no weights of this model.{near} Give its "
+            f"In {argument('exclude')}, {described} holds no weights of this model.{near} Give its "
             "modules or weights, or their names."
         )
     return found

@@ -11,17 +11,17 @@ import torch
 from torch import nn
 
 from dagnorm._common.arrays import Floats, Mask
+from dagnorm._common.declared_ranges import Range
 from dagnorm._common.errors import DagnormError, UnsupportedModelError
 from dagnorm._common.magnitude import Magnitude, upper_bound
-from dagnorm._common.ranges import Range
 from dagnorm._common.wording import argument
 from dagnorm.frontends import capture
 from dagnorm.frontends.torch.capturing import signature_of
 from dagnorm.graph.module import GraphModule
+from dagnorm.measure.networks import MeasurableNetwork
 from dagnorm.measure.subject import Measurable, Subject, measurable
-from dagnorm.measure.tensor_level import TensorLevel
 from dagnorm.network.rule import Rule
-from dagnorm.pruning.maskable import Spared
+from dagnorm.pruning.maskable import Excluded
 from dagnorm.pruning.weights import Prunable, prunable
 
 Allocation = Literal["layers", "global"]
@@ -82,11 +82,14 @@ class UnboundedPruning(Pruning):
     def __getattr__(self, name: str) -> Any:
         if name not in ("output_change", "output_bound", "output_seen"):
             raise AttributeError(name)
-        cause = "the network was opened, and a bound on an opened network says nothing about the"
-        cause = cause if self.opened else "no bound survives the rounding of a half-precision"
-        raise UnsupportedModelError(
-            f"There is no {name}: {cause} model. Check the pruned model on data."
-        )
+        if self.opened:
+            cause = (
+                "the network was opened, and a bound on an opened network says nothing about the "
+                "model"
+            )
+        else:
+            cause = "no bound survives the rounding of a half-precision model"
+        raise UnsupportedModelError(f"There is no {name}: {cause}. Check the pruned model on data.")
 
     def __repr__(self) -> str:
         return f"UnboundedPruning(removed={self.removed}, sparsity={self.sparsity:.4g})"
@@ -101,7 +104,7 @@ def prune(
     rounds: int = 1,
     x_range: Range = None,
     allocation: Allocation = "layers",
-    exclude: Iterable[Spared] | Spared = (),
+    exclude: Iterable[Excluded] | Excluded = (),
 ) -> Pruning:
     """Mask the weights that matter least, in place and across all layers at once.
 
@@ -127,36 +130,39 @@ def prune(
         network.refuse_unbounded(f"Pruning by {argument('tolerance')} needs the output bound. That")
         _check_example_in_range(network)
         allocation = "global"
-    spared: Any = (
-        [exclude] if isinstance(exclude, Spared) or not isinstance(exclude, Iterable) else exclude
-    )
-    weights = prunable(network, [item for item in spared if item is not None])
+    if isinstance(exclude, Excluded) or not isinstance(exclude, Iterable):
+        exclude = [exclude]
+    weights = prunable(network, [item for item in exclude if item is not None])
     if not sum(weights.sizes.values()):
         raise DagnormError(
             "There is nothing to prune: no linear op has a trainable weight that is not excluded."
         )
     score = weights.layer_scores if allocation == "layers" else weights.scores
     start = weights.nonzero()
-    kept = _remaining(weights, score, start, 1.0 if amount is None else amount, tolerance, rounds)
-    done: dict[str, Any] = {
+    kept = _prune_in_rounds(
+        weights, score, start, 1.0 if amount is None else amount, tolerance, rounds
+    )
+    fields: dict[str, Any] = {
         "removed": int(start.sum() - kept.sum()),
-        "weights": {name: (int(own.sum()), len(own)) for name, own in weights.parts(kept).items()},
+        "weights": {name: (int(m.sum()), len(m)) for name, m in weights.parts(kept).items()},
         "allocation": allocation,
     }
     if not network.bounded:
-        result: Pruning = UnboundedPruning(**done, opened=bool(network.opened))
+        result: Pruning = UnboundedPruning(**fields, opened=bool(network.opened))
     else:
-        bound, seen = network.bound(Rule("output")), _largest(weights.outputs())
-        result = Pruning(upper_bound(weights.change(kept)), bound, seen, **done)
+        bound, seen = network.bound(Rule("output")), _largest_output(weights.outputs())
+        result = Pruning(upper_bound(weights.change(kept)), bound, seen, **fields)
     weights.apply(kept)
     return result
 
 
-def _check_example_in_range(level: Measurable) -> None:
-    """A tolerance that holds on the range only would be false for inputs like the example."""
-    if not isinstance(level, TensorLevel) or level.network.model is None:
+def _check_example_in_range(measured: Measurable) -> None:
+    """Raise if the example leaves the range, as the tolerance would not hold for such inputs."""
+    if not isinstance(measured, MeasurableNetwork) or measured.network.model is None:
         return
-    for extent, (low, high) in zip(signature_of(level.network).extents, level.ranges, strict=True):
+    for extent, (low, high) in zip(
+        signature_of(measured.network).extents, measured.ranges, strict=True
+    ):
         if extent is None:
             continue
         # The ends are rounded as the example was, so that a float32 0.1 lies within (0, 0.1).
@@ -169,7 +175,7 @@ def _check_example_in_range(level: Measurable) -> None:
             )
 
 
-def _remaining(
+def _prune_in_rounds(
     weights: Prunable,
     score: Callable[[Mask], Floats],
     kept: Mask,
@@ -177,9 +183,14 @@ def _remaining(
     tolerance: float | Magnitude | None,
     rounds: int,
 ) -> Mask:
-    """Each round removes the same fraction of what is left, and may spend an equal allowance."""
+    """Return the weights that are kept.
+
+    Each round removes the same fraction of what is left, and may use an equal part of the
+    tolerance.
+    """
     start = int(kept.sum())
-    if not (goal := round(start * amount)):
+    goal = round(start * amount)
+    if not goal:
         return kept
     if rounds > goal:
         raise DagnormError(
@@ -187,22 +198,25 @@ def _remaining(
             "change anything. Ten rounds are nearly always enough."
         )
     for done in range(1, rounds + 1):
-        gone = goal if done == rounds else round(start * (1 - (1 - amount) ** (done / rounds)))
-        allowance = None if tolerance is None else Magnitude.of(tolerance) * (done / rounds)
-        if (most := gone - (start - int(kept.sum()))) > 0:
-            kept = _step(weights, kept, score(kept), most, allowance)
+        progress = done / rounds
+        target = goal if done == rounds else round(start * (1 - (1 - amount) ** progress))
+        allowance = None if tolerance is None else Magnitude.of(tolerance) * progress
+        removed = start - int(kept.sum())
+        if target > removed:
+            kept = _remove_lowest(weights, kept, score(kept), target - removed, allowance)
     return kept
 
 
-def _largest(outputs: list[Floats]) -> float:
+def _largest_output(outputs: list[Floats]) -> float:
+    """Return the largest finite ℓ1 norm of the outputs of one row."""
     sizes = np.hstack([np.abs(y).reshape(len(y), -1) for y in outputs]).sum(1, dtype=np.float64)
     return float(sizes[np.isfinite(sizes)].max(initial=0))
 
 
-def _step(
+def _remove_lowest(
     weights: Prunable, kept: Mask, scores: Floats, most: int, allowance: Magnitude | None
 ) -> Mask:
-    """Remove up to ``most`` more weights, lowest score first."""
+    """Remove up to ``most`` weights, lowest score first, within the allowed change."""
     candidates = np.flatnonzero(kept)
     scores = scores[candidates]
 
@@ -218,16 +232,20 @@ def _step(
         mask[candidates[below]] = mask[candidates[ties]] = False
         return mask
 
-    fits, fails = (most, most + 1) if allowance is None else (0, most + 1)
-    while allowance is not None and fails - fits > 1:  # the bound only grows with the count
+    if allowance is None:
+        return without(most)
+    fits, fails = 0, most + 1
+    while fails - fits > 1:  # bisect, since the bound only grows with the count
         count = (fits + fails) // 2
-        fits, fails = (
-            (count, fails) if weights.change(without(count)) <= allowance else (fits, count)
-        )
+        if weights.change(without(count)) <= allowance:
+            fits = count
+        else:
+            fails = count
     return without(fits)
 
 
-def check_request(amount: Any, tolerance: Any, rounds: Any) -> None:
+def check_request(amount: object, tolerance: object, rounds: object) -> None:
+    """Raise if the arguments of `prune` that say how much to remove make no sense."""
     if amount is None and tolerance is None:
         raise DagnormError("Say how much to prune: an amount such as 0.9, or a tolerance.")
     if amount is not None and not (isinstance(amount, Real) and 0 <= float(amount) <= 1):

@@ -1,9 +1,9 @@
 """A narrower copy of a model: without its useless channels, and then without its weakest."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property, reduce
+from functools import cached_property
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -12,24 +12,25 @@ import torch
 from torch import Tensor, nn
 
 from dagnorm._common.arrays import Mask
+from dagnorm._common.declared_ranges import Range
 from dagnorm._common.errors import DagnormError, first_line, notify
-from dagnorm._common.ranges import Range
 from dagnorm.frontends import capture
 from dagnorm.frontends.torch.capturing import fresh_dag, signature_of
 from dagnorm.graph.module import GraphModule
-from dagnorm.measure import noise, surgery
-from dagnorm.measure.tensor_level import TensorLevel
+from dagnorm.measure.networks import MeasurableNetwork, input_masses
 from dagnorm.network import Network
-from dagnorm.network.batch_norms import shift_of
-from dagnorm.network.constants import Constant, ancestry, without_autocast
-from dagnorm.network.dag import as_real
-from dagnorm.network.ops import Affine
-from dagnorm.network.rule import Rule
-from dagnorm.pruning.channel_choice import Ranking, by_input, readers, shares, valid
-from dagnorm.pruning.channels import FIXED, Channels, Layer
+from dagnorm.network.constants import without_autocast
+from dagnorm.network.ops import Op
+from dagnorm.pruning import noise, surgery
+from dagnorm.pruning.channel_choice import ChannelRanking, make_valid, reading_layers
+from dagnorm.pruning.channels import FIXED, Channels
+from dagnorm.pruning.idle_channels import IdleChannels, kernel_of, unpadded_shares
 
 M = TypeVar("M", bound=nn.Module)
 
+_SAMPLE_ROWS = 4  # on which a narrowed model is checked
+_LARGE_ROW = 8  # the last of them is scaled by this, to reach neurons that are rarely active
+_TOLERANCE_POWER = 0.55  # outputs agree if they share this part of their digits
 _NAMED = 6  # layers in a notice
 _NOTICED_EXCESS = 0.05  # a notice says if this share of the parameters went beyond the amount
 
@@ -64,169 +65,108 @@ def shrink(model: M, example: Any = None, amount: float = 0) -> M:
 
 
 class Shrinking:
-    """The work of `shrink` on a captured model, which it copies and does not change."""
+    """The work of `shrink` on a captured model, which it copies and does not change.
+
+    Three masks over the channels recur. ``allowed`` may go, ``useful`` affect the outputs, and
+    ``kept`` are those of the useful ones that stay.
+    """
 
     @torch.no_grad()
     def __init__(self, network: Network, x_range: Range = None) -> None:
         assert network.model is not None
         self.model, self.signature = network.model, signature_of(network)
-        self.level = TensorLevel(network, x_range, just_captured=True)
-        self.dag, self.whole = self.level.dag, self.level.dag.whole
-        self.values = self.dag.values() | self.whole.values()
-        self.channels = Channels(self.whole, surgery.tensors_of(self.model))
+        measured = MeasurableNetwork(network, x_range, just_captured=True)
+        self.dag, self.ranges = measured.dag, noise.likely_ranges(measured)
+        self.values = self.dag.values() | self.dag.whole.values()
+        tensors = surgery.tensors_of(self.model)
+        self.channels = Channels(self.dag.whole, tensors)
         self.left_whole = dict(self.channels.left_whole)
-        self.biases = self._biases()
-        tensors = surgery.tensors_of(self.model).values()
-        rows = [self.signature.sample(tensors, seed) for seed in range(4)]
-        rows[-1] = [8 * x if x.is_floating_point() else x for x in rows[-1]]
-        self.rows, self.batch = rows, list(map(torch.cat, zip(*rows, strict=True)))
-        self.constants, self.needs = self._constant_inputs()
+        """The layers that cannot be narrowed, each with the reason."""
 
-    @torch.no_grad()
+        self.rows = [self.signature.sample(tensors.values(), seed) for seed in range(_SAMPLE_ROWS)]
+        self.rows[-1] = [_LARGE_ROW * x if x.is_floating_point() else x for x in self.rows[-1]]
+        self.batch = [torch.cat(samples) for samples in zip(*self.rows, strict=True)]
+        self.idle = IdleChannels(self.dag, self.values, self.channels, tensors, self.rows)
+
     def run(self, amount: float) -> nn.Module:
-        total = _size(self.model)
+        """Return a copy of the model without the share ``amount`` of its parameters."""
+        total = _parameter_count(self.model)
+        goal = math.ceil(amount * total)
+        # As a decorator, no_grad would put a frame of torch between the notice and the user's line.
+        with torch.no_grad():
+            small = self._narrow(*self._choose(goal))
+        left = _parameter_count(small)
+        self._give_notice(amount, 1 - left / max(1, total), short=total - left < goal)
+        return small
+
+    def _choose(self, goal: int) -> tuple[Mask, Mask]:
+        """Return the useful channels, and those that stay when ``goal`` parameters go."""
         names = {name for name, _ in self.model.named_parameters(remove_duplicate=False)}
-        inputs = noise.input_masses(self.dag, self.level.likely_ranges)
-        ranking = Ranking(self.dag, self.values, self.channels, names, inputs)
-        allowed, goal = np.arange(self.channels.count) != FIXED, math.ceil(amount * total)
+        inputs = input_masses(self.dag, self.ranges)
+        ranking = ChannelRanking(self.dag, self.values, self.channels, names, inputs)
+        allowed = np.arange(self.channels.count) != FIXED
         while True:
-            useful = self._useful(allowed)
+            useful = self.idle.useful(allowed)
             if 0 < goal < ranking.saved(useful):
                 # More is useless than was asked for, as where branches start at zero. Keep the
                 # rest, which training may yet put to use.
-                useful = self._useful(~ranking.choose(np.ones_like(useful), ~useful, goal))
+                useful = self.idle.useful(~ranking.choose(np.ones_like(useful), ~useful, goal))
             kept = ranking.choose(useful, allowed, goal)
-            if not (fault := self._fault(useful, kept)):
-                break
-            # Sizes that are written into the model's code do not show in its DAG. Trials find them.
-            for part, cause in self._faulty(kept, self._parts(kept)) or [(~kept, fault)]:
+            fault = self._fault(useful, kept)
+            if fault is None:
+                return useful, kept
+            # A size that is written into the model's code does not show in its DAG. Find by trial
+            # which layers have one, and choose again without them.
+            culprits = self._faulty_parts(kept, self._parts(kept)) or [(~kept, fault)]
+            for part, cause in culprits:
                 allowed &= ~part
-                layers = [layer for layer in self.channels.layers if part[layer.outputs].any()]
-                self.left_whole |= dict.fromkeys((layer.name for layer in layers), cause)
-        small = self._narrowed(useful, kept)
-        self._report(amount, 1 - _size(small) / max(1, total), short=total - _size(small) < goal)
+                for layer in self.channels.layers:
+                    if part[layer.outputs].any():
+                        self.left_whole[layer.name] = cause
+
+    # Cutting
+
+    def _narrow(self, useful: Mask, kept: Mask) -> nn.Module:
+        """Return a copy of the model that has only the kept channels."""
+        small = surgery.shift_biases(self.model, self._bias_shifts(useful, kept))
+        surgery.narrow(small, self.channels, kept)
         return small
 
-    # What can go without changing the outputs
-
-    def _constant_inputs(self) -> tuple[dict[Any, Tensor], dict[Any, Tensor]]:
-        """Return each layer's constant inputs, and the (output, input) pairs that need theirs.
-
-        A pair does not need its input if that reaches no output this way, or if it is a constant
-        that the layer's bias can take in exactly.
-        """
-        carrying = shares(self.dag, self.values, Rule("output"))
-        varying = shares(self.dag, self.values, Rule("lipschitz"))
-        batches = [
-            torch.stack([as_real(x).cpu() for x in own]) for own in zip(*self.rows, strict=True)
-        ]
-        layers = {layer.node: layer for layer in readers(self.channels)}
-        if any(map(self._meets_only_padding, self.channels.layers)):
-            # Those weights count at a larger input, so the shares at this one prove nothing.
-            return {}, {node: self._taps(layer).any(2) for node, layer in layers.items()}
-        constants, needs = {}, {}
-        for node, x in noise.layer_inputs(self.whole, self.values, batches):
-            if (layer := layers.get(node)) is None:
-                continue
-            weight = layer.op.weight
-            low, high = noise.by_channel(node, x).double().aminmax(dim=1)
-            same = high - low <= 4 * torch.finfo(x.dtype).eps * high.abs()
-            if weight not in carrying:  # it lies inside a cut of an opened network
-                needs[node] = torch.ones(weight.shape[:2], dtype=torch.bool)
-                continue
-            constant = same & torch.from_numpy(by_input(layer, varying[weight]) == 0)
-            exact = node in self.biases and bool((_tap_shares(layer) == 1).all())
-            foldable = constant & ((high == 0) | exact)
-            constants[node] = torch.where(foldable, high, 0)
-            needs[node] = (carrying[weight] > 0) & ~noise.by_weight(layer.op, foldable)
-        return constants, needs
-
-    def _taps(self, layer: Layer) -> Tensor:
-        """Return a layer's weight as (outputs, inputs, entries of the kernel)."""
-        weight = self.values[layer.op.weight].detach().cpu().double()
-        return weight.reshape(*weight.shape[:2], -1)
-
-    def _meets_only_padding(self, layer: Layer) -> bool:
-        """Whether all the nonzero weights between some two channels read padding alone."""
-        if (inside := _tap_shares(layer) > 0).all():
-            return False
-        taps = self._taps(layer)
-        return bool((taps.any(2) & ~taps[..., inside].any(2)).any())
-
-    def _useful(self, allowed: Mask) -> Mask:
-        """Return the channels that must stay for the outputs to be the same."""
-        kept, before = ~allowed, -1
-        while (count := kept.sum()) != before:
-            before = count
-            for layer in readers(self.channels)[::-1]:
-                needed = self.needs[layer.node] & torch.from_numpy(kept[layer.outputs])[:, None]
-                kept[layer.inputs[by_input(layer, needed) > 0]] = True
-            kept = valid(self.channels, kept) if kept.sum() == before else kept
-        return kept
-
-    def _biases(self) -> dict[Any, tuple[str, int]]:
-        """Return for each layer the tensor that can shift its outputs alone, and with which sign.
-
-        That is its bias, or else the running mean of the batch norm after it.
-        """
-        following = defaultdict(list)
-        for node in self.whole.nodes:
-            for source in node.inputs:
-                following[source].append(node)
-        uses = Counter(c.name for node in self.whole.nodes for c in ancestry(node.op.constants))
-        tensors, found = surgery.tensors_of(self.model), {}
-        for layer in self.channels.layers:
-            after, *others = following[layer.node] or [layer.node]
-            op, alone = after.op, not others and layer.node not in self.whole.outputs
-            if alone and isinstance(op, Affine) and isinstance(op.shift, Constant):
-                normalises = op.shift.function is shift_of
-                tensor = (op.shift.args[1] if normalises else op.shift).origin
-                axes = self.channels.axes.get(name := str(tensor.name), {})
-                fits = math.prod(tensor.shape) == len(layer.outputs) and len(axes) < 2
-                own = name in tensors and uses[name] == 1
-                if fits and own and (normalises or op.scales == (1,)):
-                    found[layer.node] = name, -1 if normalises else 1
-        return found
-
-    # Cutting, and checking the result
-
-    def _shifts(self, useful: Mask, kept: Mask) -> dict[str, Tensor]:
+    def _bias_shifts(self, useful: Mask, kept: Mask) -> dict[str, Tensor]:
         """Return what the biases take in: constant channels, and the mean of the weak ones."""
         shifts = {}
-        for layer in readers(self.channels):
-            if layer.node not in self.biases or kept[layer.inputs].all():
+        for layer in reading_layers(self.channels):
+            if layer.node not in self.idle.biases or kept[layer.inputs].all():
                 continue
-            gone, weak = (torch.from_numpy(m[layer.inputs]) for m in (~kept, useful & ~kept))
-            means = self.constants.get(layer.node, 0) * gone
+            gone = torch.from_numpy(~kept[layer.inputs])
+            weak = gone & torch.from_numpy(useful[layer.inputs])
+            means = self.idle.constants.get(layer.node, 0) * gone
             if weak.any() and layer.op in self._moments:
                 means = torch.where(weak, self._moments[layer.op].mean, means)
-            name, sign = self.biases[layer.node]
-            sums = (self._taps(layer) * _tap_shares(layer)).sum(2)
+            name, sign = self.idle.biases[layer.node]
+            sums = (kernel_of(layer, self.values) * unpadded_shares(layer)).sum(2)
             shifts[name] = sign * (sums * noise.by_weight(layer.op, means)).sum(1)
         return shifts
 
     @cached_property
-    def _moments(self) -> dict[Any, noise.Moments]:
+    def _moments(self) -> dict[Op, noise.Moments]:
         if not noise.has_batch_norm(self.dag):
             return {}
-        return noise.input_moments(self.dag, self.values, self.level.likely_ranges)
+        return noise.input_moments(self.dag, self.values, self.ranges)
 
-    def _narrowed(self, useful: Mask, kept: Mask) -> nn.Module:
-        small = surgery.shifted(self.model, self._shifts(useful, kept))
-        surgery.narrow(small, self.channels, kept)
-        return small
+    # Checking the result
 
     def _fault(self, useful: Mask, kept: Mask) -> str | None:
-        """Say how the narrowed model differs from the whole one with those channels cut off."""
+        """Say how the narrowed model differs from the whole one with those channels set to 0."""
         if kept.all():
             return None
-        reference = surgery.copied(self.model)
+        reference = surgery.copy_model(self.model)
         if (useful != kept).any():
-            reference = surgery.shifted(reference, self._shifts(useful, kept))
-            surgery.silence(reference, self.channels, kept)
+            reference = surgery.shift_biases(reference, self._bias_shifts(useful, kept))
+            surgery.zero_channels(reference, self.channels, kept)
         expected, trains = self._outputs(reference), self._trains
         try:
-            small = self._narrowed(useful, kept)
+            small = self._narrow(useful, kept)
             found = self._outputs(small)
             if trains:
                 self._outputs(small, training=True)
@@ -241,54 +181,63 @@ class Shrinking:
     def _trains(self) -> bool:
         """Whether the model runs in training mode, where it may use layers that the DAG lacks."""
         try:
-            self._outputs(surgery.copied(self.model), training=True)
+            self._outputs(surgery.copy_model(self.model), training=True)
         except DagnormError:
             return False
         return True
 
     def _outputs(self, model: nn.Module, *, training: bool = False) -> list[Tensor]:
+        """Run a model on the sample rows: as one batch in training, and otherwise one by one."""
         model.train(training)
         batches = [self.batch] if training else self.rows
+        outputs: list[Tensor] = []
         with torch.random.fork_rng(), without_autocast():
-            return [y for x in batches for y in self.signature.call(model, [t.clone() for t in x])]
+            for inputs in batches:
+                outputs += self.signature.call(model, [x.clone() for x in inputs])
+        return outputs
 
     def _parts(self, kept: Mask) -> list[Mask]:
         """Return the channels of each layer that loses some. Layers that share any are one part."""
         parts: list[Mask] = []
         for layer in self.channels.layers:
-            if not kept[layer.outputs].all() and not layer.depthwise:
-                own = np.isin(np.arange(len(kept)), layer.outputs[layer.outputs != FIXED])
-                joined = np.any([own, *(part for part in parts if (part & own).any())], axis=0)
-                parts = [*(part for part in parts if not (part & own).any()), joined]
+            if kept[layer.outputs].all() or layer.depthwise:
+                continue
+            outputs = np.isin(np.arange(len(kept)), layer.outputs[layer.outputs != FIXED])
+            overlapping = [part for part in parts if (part & outputs).any()]
+            parts = [part for part in parts if not (part & outputs).any()]
+            parts.append(np.any([outputs, *overlapping], axis=0))
         return parts
 
-    def _faulty(self, kept: Mask, parts: list[Mask]) -> list[tuple[Mask, str]]:
-        """Find by halving the parts whose narrowing causes a fault."""
+    def _faulty_parts(self, kept: Mask, parts: list[Mask]) -> list[tuple[Mask, str]]:
+        """Find by halving the parts whose narrowing causes a fault. Return each with its fault."""
         tried = np.any(parts, axis=0)
-        useful = self._useful(tried)
-        fault = self._fault(useful, valid(self.channels, (kept | ~tried) & useful))
-        if not fault:
+        useful = self.idle.useful(tried)
+        fault = self._fault(useful, make_valid(self.channels, (kept | ~tried) & useful))
+        if fault is None:
             return []
-        halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-        found = [f for half in halves * (len(parts) > 1) for f in self._faulty(kept, half)]
+        found = []
+        if len(parts) > 1:
+            middle = len(parts) // 2
+            found += self._faulty_parts(kept, parts[:middle])
+            found += self._faulty_parts(kept, parts[middle:])
         return found or [(tried, fault)]
 
-    def _report(self, amount: float, removed: float, *, short: bool) -> None:
+    # Telling the user
+
+    def _give_notice(self, amount: float, removed: float, *, short: bool) -> None:
+        """Say what was left whole, and whether the share that was removed missed the amount."""
+        notices = []
         by_reason = defaultdict(list)
         for name, reason in self.left_whole.items():
             by_reason[reason].append(name)
-        named = [f"{_listed(names)}, as {reason}" for reason, names in by_reason.items()]
-        notices = [f"Left whole: {_listed(named, '; ')}."] * bool(named)
-        read = {id(c.function()) for c in self.whole.program if c.name}
-        idle = [
-            name
-            for name, module in self.model.named_modules()
-            if (own := set(map(id, module.parameters(recurse=False)))) and not own & read
-        ]
-        if idle and removed:
+        if by_reason:
+            named = [f"{_join_first(names)}, as {reason}" for reason, names in by_reason.items()]
+            notices.append(f"Left whole: {_join_first(named, '; ')}.")
+        unused = self._unused_modules()
+        if unused and removed:
             notices.append(
-                f"The forward does not use {_listed(idle)}, which kept the old sizes and may no "
-                "longer fit. Shrink a module whose forward calls every part that you need."
+                f"The forward does not use {_join_first(unused)}, which kept the old sizes and may "
+                "no longer fit. Shrink a module whose forward calls every part that you need."
             )
         if short:
             notices.append(f"Only {removed:.1%} of the parameters could go, not {amount:.1%}.")
@@ -300,24 +249,33 @@ class Shrinking:
         if notices:
             notify(" ".join(notices))
 
+    def _unused_modules(self) -> list[str]:
+        """Name the modules that have parameters, none of which the forward reads."""
+        read = {id(constant.function()) for constant in self.dag.whole.program if constant.name}
+        unused = []
+        for name, module in self.model.named_modules():
+            parameters = {id(parameter) for parameter in module.parameters(recurse=False)}
+            if parameters and parameters.isdisjoint(read):
+                unused.append(name)
+        return unused
 
-def _listed(items: Sequence[str], joint: str = ", ") -> str:
-    return joint.join(items[:_NAMED]) + f" and {len(items) - _NAMED} more" * (len(items) > _NAMED)
+
+def _join_first(items: Sequence[str], separator: str = ", ") -> str:
+    """List the first few items, and count the rest."""
+    text = separator.join(items[:_NAMED])
+    if len(items) > _NAMED:
+        text += f" and {len(items) - _NAMED} more"
+    return text
 
 
-def _size(model: nn.Module) -> int:
+def _parameter_count(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def _tap_shares(layer: Layer) -> Tensor:
-    """Return for each entry of a kernel how often it reads the input, and not the padding."""
-    inside = ((windows.table >= 0).mean(0) for windows in getattr(layer.op, "taps", ()))
-    return torch.from_numpy(reduce(np.multiply.outer, inside, np.ones(1)).ravel())
-
-
 def _agree(found: Tensor, expected: Tensor) -> bool:
+    """Whether two outputs are equal up to rounding, relative to the largest expected entry."""
     if found.shape != expected.shape or not expected.is_floating_point():
         return torch.equal(found, expected)
-    tolerance = torch.finfo(expected.dtype).eps ** 0.55
+    tolerance = torch.finfo(expected.dtype).eps ** _TOLERANCE_POWER
     size = float(expected.nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
     return torch.allclose(found, expected, rtol=0, atol=tolerance * size, equal_nan=True)

@@ -16,7 +16,7 @@ from dagnorm.network.windows import Indices
 from dagnorm.pruning.channels import Channels
 
 
-def copied(model: nn.Module) -> nn.Module:
+def copy_model(model: nn.Module) -> nn.Module:
     """Return a deep copy, even if a hook has left a computed weight on a module."""
     computed = [
         value
@@ -34,12 +34,12 @@ def copied(model: nn.Module) -> nn.Module:
     for module in model.modules():
         for name, value in vars(module).items():
             if isinstance(value, FunctionType) and value.__closure__:
-                vars(module)[name] = _rebound(value, copies)
+                vars(module)[name] = _rebind_closure(value, copies)
     return model
 
 
-def _rebound(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
-    """Return a closure over the copies of what a function refers to, which deepcopy leaves."""
+def _rebind_closure(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
+    """Return a function that refers to the copies. deepcopy leaves it with the originals."""
     cells = tuple(
         CellType(copies[id(cell.cell_contents)]) if id(cell.cell_contents) in copies else cell
         for cell in function.__closure__ or ()
@@ -51,7 +51,7 @@ def _rebound(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
 
 def without_masks(model: nn.Module) -> nn.Module:
     """Return a copy in which each pruning mask has become plain zeros."""
-    model = copied(model)
+    model = copy_model(model)
     for module in model.modules():
         for hook in list(module._forward_pre_hooks.values()):
             if isinstance(hook, masking.BasePruningMethod):
@@ -66,21 +66,22 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def shifted(model: nn.Module, shifts: Mapping[str, Tensor]) -> nn.Module:
+def shift_biases(model: nn.Module, shifts: Mapping[str, Tensor]) -> nn.Module:
     """Return a copy with an amount added to some of its biases."""
-    tensors = tensors_of(model := copied(model))
+    model = copy_model(model)
+    tensors = tensors_of(model)
     for name, shift in shifts.items():
         tensors[name].add_(shift.to(tensors[name]).view(tensors[name].shape))
     return model
 
 
 @torch.no_grad()
-def silence(model: nn.Module, channels: Channels, kept: Mask) -> None:
-    """Set the weights into and out of the other channels to 0, in place."""
+def zero_channels(model: nn.Module, channels: Channels, kept: Mask) -> None:
+    """Set the weights into and out of the channels that are not kept to 0, in place."""
     tensors = tensors_of(model)
     for name, axes in channels.axes.items():
         if axes and tensors[name].ndim > 1:
-            tensors[name].mul_(_entries(axes, kept, tensors[name]))
+            tensors[name].mul_(_kept_entries(axes, kept, tensors[name]))
 
 
 @torch.no_grad()
@@ -88,9 +89,10 @@ def narrow(model: nn.Module, channels: Channels, kept: Mask) -> None:
     """Cut a model's tensors down to the kept channels, in place."""
     tensors, smaller = tensors_of(model), {}
     for name, axes in channels.axes.items():
-        if (shape := channels.kept_shape(name, kept)) != channels.shapes[name]:
+        shape = channels.kept_shape(name, kept)
+        if shape != channels.shapes[name]:
             old = tensors[name]
-            new = old[_entries(axes, kept, old)].view(shape)
+            new = old[_kept_entries(axes, kept, old)].view(shape)
             is_parameter = isinstance(old, nn.Parameter)
             smaller[old] = nn.Parameter(new, old.requires_grad) if is_parameter else new
     for path, module in model.named_modules():
@@ -107,7 +109,7 @@ def narrow(model: nn.Module, channels: Channels, kept: Mask) -> None:
             _record_sizes(module, before.shape, smaller[before].shape)
 
 
-def _entries(axes: dict[int, Indices], kept: Mask, tensor: Tensor) -> Tensor:
+def _kept_entries(axes: dict[int, Indices], kept: Mask, tensor: Tensor) -> Tensor:
     """Return which entries of a tensor belong to kept channels alone."""
     masks = (torch.from_numpy(kept[labels]) for labels in axes.values())
     return reduce(torch.logical_and, masks).to(tensor.device).expand(tensor.shape)
@@ -121,10 +123,12 @@ def _record_sizes(module: nn.Module, old: torch.Size, new: torch.Size) -> None:
     elif isinstance(module, nn.PReLU):
         sizes = {"num_parameters": new[0]}
     elif isinstance(module, nn.modules.conv._ConvNd):
-        depthwise = module.groups == module.in_channels > 1
+        depthwise = module.groups > 1 and module.groups == module.in_channels
         groups = module.groups * new[0] // old[0] if depthwise else module.groups
-        ends = ("in_channels", "out_channels")[:: 1 if module.transposed else -1]
-        sizes = {"groups": groups, ends[0]: new[0], ends[1]: new[1] * groups}
+        outputs, inputs = new[0], new[1] * groups
+        if module.transposed:
+            outputs, inputs = inputs, outputs
+        sizes = {"groups": groups, "in_channels": inputs, "out_channels": outputs}
     elif hasattr(module, "nf"):  # the linear layer of GPT-2 in transformers
         sizes = {"nx": new[0], "nf": new[1]}
     vars(module).update(sizes)

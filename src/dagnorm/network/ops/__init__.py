@@ -1,4 +1,4 @@
-"""The ops of the tensor level, a file for each family."""
+"""The ops that a network's nodes can have, a file for each family. Read ``base.py`` first."""
 
 from dagnorm.network.ops.affine import Affine
 from dagnorm.network.ops.base import Edges, Input, Node, Op, Origin

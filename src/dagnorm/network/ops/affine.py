@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from dagnorm.network.constants import Constant, Values
 from dagnorm.network.devices import in_float64
-from dagnorm.network.ops.base import Edges, Node, Op, entrywise_edges, entrywise_gains
+from dagnorm.network.ops.base import Edges, Link, Node, Op, entrywise_edges, entrywise_gain_classes
 from dagnorm.network.position_classes import PositionClasses
-from dagnorm.network.symbol import Factor, Symbol
+from dagnorm.network.symbol import Symbol
 from dagnorm.network.windows import Indices
 
 
@@ -33,15 +32,16 @@ class Affine(Op):
         return [factor for _, factor in self._links if isinstance(factor, Constant)]
 
     @property
-    def _links(self) -> list[tuple[int | None, Factor]]:
+    def _links(self) -> list[Link]:
         bias = [] if self.shift is None else [(None, self.shift)]
         return [*enumerate(self.scales), *bias]
 
     def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
-        def value(factor: Any) -> Tensor:
-            tensor = (
-                values[factor] if factor in values else torch.tensor(factor, dtype=torch.double)
-            )
+        def value(factor: float | Constant) -> Tensor:
+            if isinstance(factor, Constant):
+                tensor = values[factor]
+            else:
+                tensor = torch.tensor(factor, dtype=torch.double)
             return tensor.to(inputs[0]) if inputs else tensor
 
         total = None if self.shift is None else value(self.shift)
@@ -49,19 +49,27 @@ class Affine(Op):
             if total is None:
                 total = x if scale == 1 else x * value(scale)
             else:
-                total = x + total if scale == 1 else _added(x * value(scale), total)
-        total = torch.zeros(()) if total is None else total
-        return total.expand(max(map(len, inputs), default=1), *node.shape)
+                total = x + total if scale == 1 else _add_in_place(x * value(scale), total)
+        if total is None:
+            total = torch.zeros(())
+        rows = max(map(len, inputs), default=1)
+        return total.expand(rows, *node.shape)
 
-    def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
-        links = [(Symbol.CONSTANT if p is None else sites[p], factor) for p, factor in self._links]
+    def add_to_symbol(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
+        links = [
+            (Symbol.CONSTANT if port is None else sites[port], factor)
+            for port, factor in self._links
+        ]
         return symbol.combine(node.shape, links or [(Symbol.CONSTANT, 0.0)])
 
-    def carry_back(self, node: Node, gains: PositionClasses) -> Sequence[PositionClasses] | None:
-        return entrywise_gains(node, gains)
+    def input_gain_classes(
+        self, node: Node, gains: PositionClasses
+    ) -> Sequence[PositionClasses] | None:
+        return entrywise_gain_classes(node, gains)
 
-    def stretches(self, node: Node, values: Values) -> Sequence[Tensor | float]:
+    def lipschitz_factors(self, node: Node, values: Values) -> Sequence[Tensor | float]:
         scales = [values[s] if isinstance(s, Constant) else s for s in self.scales]
+        # Broadcasting an input n times multiplies its length by √n.
         copies = [node.size // source.size for source in node.inputs]
         return [
             s if n == 1 else in_float64(s) * n**0.5 for s, n in zip(scales, copies, strict=True)
@@ -71,7 +79,7 @@ class Affine(Op):
         return entrywise_edges(node, neurons, self._links)
 
 
-def _added(fresh: Tensor, other: Tensor) -> Tensor:
+def _add_in_place(fresh: Tensor, other: Tensor) -> Tensor:
     """Add in place where the result fits, since a new feature map costs more than the sum."""
     pairs = zip(reversed(fresh.shape), reversed(other.shape), strict=False)
     return fresh.add_(other) if all(ours >= theirs for ours, theirs in pairs) else fresh + other

@@ -14,8 +14,11 @@ from torch import Tensor
 
 from dagnorm.network.constants import Constant, Values, serials
 from dagnorm.network.position_classes import Axis, PositionClasses, Shape
-from dagnorm.network.symbol import Factor, Symbol
+from dagnorm.network.symbol import Factor, Symbol, factor_shape
 from dagnorm.network.windows import Indices, Windows
+
+Link = tuple[int | None, Factor]
+"""An operand of an entrywise op: which input it is, or None for the constant, and its factor."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +37,7 @@ class Node:
     inputs: tuple[Node, ...]
     shape: Shape
     origin: Origin | None = None
-    serial: int = field(default_factory=serials.__next__)
+    serial: int = field(default_factory=serials.__next__)  # sorts each node after its inputs
 
     @property
     def size(self) -> int:
@@ -67,7 +70,7 @@ class Op(ABC):
     """An operation on tensors that have one extra leading axis, for the rows of a batch."""
 
     copies = False  # it only moves values, so its neurons are not new ones
-    nonlinear = False
+    nonlinear = False  # it is an activation or a maximum
     entrywise = False  # each neuron reads only its own position in each input
 
     @property
@@ -85,18 +88,20 @@ class Op(ABC):
         """Return the node's value."""
 
     @abstractmethod
-    def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
+    def add_to_symbol(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
         """Add the node's steps to the symbol, and return the site of its mass."""
 
     @abstractmethod
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
         """Yield the scalar edges into the given flat positions."""
 
-    def carry_back(self, node: Node, gains: PositionClasses) -> Sequence[PositionClasses] | None:
+    def input_gain_classes(
+        self, node: Node, gains: PositionClasses
+    ) -> Sequence[PositionClasses] | None:
         """Given the node's classes of equal gain, return each input's, or None if none is known."""
         return None
 
-    def stretches(self, node: Node, values: Values) -> Sequence[Tensor | float] | None:
+    def lipschitz_factors(self, node: Node, values: Values) -> Sequence[Tensor | float] | None:
         """Return the most by which a change of each input is lengthened in ℓ2, if that is known.
 
         An entrywise op may give a tensor, with a signed factor for each entry.
@@ -115,8 +120,8 @@ class Input(Op):
     def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
         raise AssertionError("an input is fed, not computed")
 
-    def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
-        raise AssertionError("an input is fed, not carried")
+    def add_to_symbol(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
+        raise AssertionError("an input is a source of the symbol, not a step")
 
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
         return iter(())
@@ -130,37 +135,39 @@ def coordinates(shape: Shape, neurons: Indices) -> list[Indices]:
 def flat_positions(shape: Shape, indices: Sequence[NDArray[Any]], rows: int) -> Indices:
     """Return flat positions from indices along each axis, which broadcast as the shape does.
 
-    The result is −1 wherever an index is.
+    The result is −1 wherever any index is −1.
     """
     flat, absent = np.zeros((rows, 1), np.int64), np.zeros((rows, 1), bool)
     for size, index in zip(shape, indices[len(indices) - len(shape) :], strict=True):
-        flat, absent = flat * size + (index if size > 1 else 0 * index), absent | (index < 0)
+        flat = flat * size + (index if size > 1 else np.zeros_like(index))
+        absent = absent | (index < 0)
     return np.where(absent, -1, flat)
 
 
-def entrywise_edges(
-    node: Node, neurons: Indices, links: Sequence[tuple[int | None, Factor]]
-) -> Iterator[Edges]:
+def entrywise_edges(node: Node, neurons: Indices, links: Sequence[Link]) -> Iterator[Edges]:
     """Yield one edge into each neuron from each port, where sources and factors broadcast."""
     at, rows = coordinates(node.shape, neurons), len(neurons)
     for port, factor in links:
         source = () if port is None else node.inputs[port].shape
-        entries = flat_positions(getattr(factor, "shape", ()), at, rows)
+        entries = flat_positions(factor_shape(factor), at, rows)
         yield Edges(port, flat_positions(source, at, rows), factor, entries)
 
 
-def entrywise_gains(node: Node, gains: PositionClasses) -> Sequence[PositionClasses] | None:
+def entrywise_gain_classes(node: Node, gains: PositionClasses) -> Sequence[PositionClasses] | None:
     """Pass classes of gain through an entrywise op, but for the axes on which its factors vary."""
     if any(source.shape != node.shape for source in node.inputs):
         return None
     axes = list(gains)
     for constant in node.op.constants:
         for i, size in enumerate(constant.shape, -len(constant.shape)):
-            axes[i] = Axis.whole(size) if size > 1 else axes[i]
+            if size > 1:
+                axes[i] = Axis.distinct(size)
     return [tuple(axes)] * len(node.inputs)
 
 
 def window_indices(at: Sequence[Indices], windows: Sequence[Windows]) -> list[Indices]:
     """Return the index along each axis of every tap of the windows at some outputs."""
-    which = np.indices([own.width for own in windows]).reshape(len(windows), -1) if windows else ()
-    return [own.table[index, tap] for own, index, tap in zip(windows, at, which, strict=True)]
+    if not windows:
+        return []
+    taps = np.indices([along.width for along in windows]).reshape(len(windows), -1)
+    return [along.table[index, tap] for along, index, tap in zip(windows, at, taps, strict=True)]

@@ -28,12 +28,16 @@ class Linear(Op):
     def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
         return torch.nn.functional.linear(inputs[0], values[self.weight].to(inputs[0]))
 
-    def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
+    def add_to_symbol(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
         gains = symbol.gain_classes.get(node)
-        return symbol.contract(sites[0], len(node.shape) - 1, self.weight, 1, (), gains)
+        return symbol.contract(
+            sites[0], len(node.shape) - 1, self.weight, groups=1, windows=(), gains=gains
+        )
 
-    def carry_back(self, node: Node, gains: PositionClasses) -> Sequence[PositionClasses] | None:
-        return [(*gains[:-1], Axis.whole(self.weight.shape[1]))]
+    def input_gain_classes(
+        self, node: Node, gains: PositionClasses
+    ) -> Sequence[PositionClasses] | None:
+        return [(*gains[:-1], Axis.distinct(self.weight.shape[1]))]
 
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
         outputs, width = self.weight.shape
@@ -78,13 +82,15 @@ class Convolution(Op):
         )
         return y.unflatten(0, x.shape[:2])
 
-    def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
+    def add_to_symbol(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
         gains = symbol.gain_classes.get(node)
         return symbol.contract(sites[0], 1, self.weight, self.groups, self.taps, gains)
 
-    def carry_back(self, node: Node, gains: PositionClasses) -> Sequence[PositionClasses] | None:
+    def input_gain_classes(
+        self, node: Node, gains: PositionClasses
+    ) -> Sequence[PositionClasses] | None:
         _, channels, *space = node.inputs[0].shape
-        return [(gains[0], Axis.whole(channels), *map(read_back, gains[2:], self.taps, space))]
+        return [(gains[0], Axis.distinct(channels), *map(read_back, gains[2:], self.taps, space))]
 
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:
         outputs, width, *kernel = self.weight.shape
@@ -93,8 +99,8 @@ class Convolution(Op):
         at = [image, channels.repeat(math.prod(kernel), axis=1)]
         at += [np.tile(index, width) for index in window_indices(space, self.taps)]
         sources = flat_positions(node.inputs[0].shape, at, len(neurons))
-        depth = sources.shape[1]
-        yield Edges(0, sources, self.weight, unit * depth + np.arange(depth))
+        fan_in = sources.shape[1]
+        yield Edges(0, sources, self.weight, unit * fan_in + np.arange(fan_in))
 
     def edge_count(self, node: Node) -> int:
         inside = math.prod(int(windows.real_taps().sum()) for windows in self.taps)

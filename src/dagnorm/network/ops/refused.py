@@ -25,7 +25,7 @@ class Refused(Op):
             "Run the model itself."
         )
 
-    def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
+    def add_to_symbol(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
         raise UnsupportedModelError(self.reason)
 
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:

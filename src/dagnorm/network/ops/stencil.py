@@ -1,5 +1,6 @@
 """Fixed linear maps along one axis: slices, padding, sums, average pooling and resampling."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -29,30 +30,35 @@ class Stencil(Op):
 
     def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
         axis = self.axis + 1
-        x = self.taps.unfolded(inputs[0], axis, 0)
+        x = self.taps.unfold(inputs[0], axis, 0)
         if self.copies:
             return x[..., 0]
         weights = torch.tensor(self.weights).to(x)
         weights = weights.view(len(weights), *[1] * (x.ndim - axis - 2), -1)
-        return x.sum(-1) * weights[..., 0] if weights.shape[-1] == 1 else (x * weights).sum(-1)
+        if weights.shape[-1] == 1:  # all taps of a window have one weight
+            return x.sum(-1) * weights[..., 0]
+        return (x * weights).sum(-1)
 
-    def carry(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
+    def add_to_symbol(self, node: Node, symbol: Symbol, sites: Sequence[int]) -> int:
         weights = None if self.unweighted else self.weights
         return symbol.stencil(sites[0], self.axis, self.taps, weights)
 
-    def carry_back(self, node: Node, gains: PositionClasses) -> Sequence[PositionClasses] | None:
+    def input_gain_classes(
+        self, node: Node, gains: PositionClasses
+    ) -> Sequence[PositionClasses] | None:
         if (self.weights != self.weights.flat[0]).any():
             return None
         along = read_back(gains[self.axis], self.taps, node.inputs[0].shape[self.axis], alike=True)
         return [(*gains[: self.axis], along, *gains[self.axis + 1 :])]
 
-    def stretches(self, node: Node, values: Values) -> Sequence[Tensor | float]:
+    def lipschitz_factors(self, node: Node, values: Values) -> Sequence[Tensor | float]:
+        # Schur's test: the root of the largest row sum times the largest column sum.
         weights = np.abs(self.weights)
         if weights.shape[1] == 1:
             rows = weights[:, 0] * self.taps.real_taps()
         else:
             rows = (weights * (self.taps.table >= 0)).sum(axis=1)
-        rounding = 1 + self.taps.table.size * 2.0**-52
+        rounding = 1 + self.taps.table.size * math.ulp(1.0)
         return [(float(rows.max()) * self.taps.most_read(weights)) ** 0.5 * rounding]
 
     def edges(self, node: Node, neurons: Indices) -> Iterator[Edges]:

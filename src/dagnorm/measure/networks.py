@@ -1,7 +1,7 @@
 """The measurements of a `Network`. Unlike those of a `Graph`, they need PyTorch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property, reduce
 from typing import Any
 
@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dagnorm._common.arrays import Floats
+from dagnorm._common.declared_ranges import Range, read_range
 from dagnorm._common.errors import DagnormError
-from dagnorm._common.magnitude import Magnitude, upper_bound
-from dagnorm._common.ranges import Range, read_range
-from dagnorm.frontends.torch.capturing import capture, fresh_dag, signature_of
+from dagnorm._common.magnitude import Magnitude, Magnitudes, upper_bound
+from dagnorm.frontends.torch.capturing import capture, fresh_dag
 from dagnorm.graph import Graph
 from dagnorm.graph.module import GraphModule
-from dagnorm.measure import noise
 from dagnorm.measure.results import Ends, LayerMass, Per, Summary
 from dagnorm.network import Network, attribution, final, paths
 from dagnorm.network.core import current_dag
@@ -28,17 +28,20 @@ from dagnorm.network.scaled_sum import ScaledSum
 _MOST_VALUES = 2**27  # in a network whose live neurons are counted
 
 
-class TensorLevel:
-    """A `Network` as it is now, with the range of its inputs."""
+class MeasurableNetwork:
+    """A `Network` as it is now, with the range of its inputs.
+
+    ``just_captured`` skips the check of whether the model has changed since its capture.
+    """
 
     def __init__(self, network: Network, x_range: Range, *, just_captured: bool) -> None:
         self.network, self.x_range = network, x_range
         self.dag = fresh_dag(network) if just_captured else current_dag(network)
-        self.opened, self.inputs = self.dag.opened, None
+        self.opened = self.dag.opened
+        self.inputs = None if x_range is None else input_masses(self.dag, self.ranges)
+        """The mass of each input entry. None stands for ones."""
         self.bounded = not self.opened and self.dag.dtype.itemsize >= 4
         """Whether bounds on the outputs hold for the model as its user runs it."""
-        if x_range is not None:
-            self.inputs = noise.input_masses(self.dag, self.ranges)
 
     def refuse_opened(self, what: str) -> None:
         """Raise if the network was opened, so that ``what`` would not hold for its model."""
@@ -57,32 +60,29 @@ class TensorLevel:
         """Return the Lipschitz or output bound of the model itself, with any final softmax."""
         change = rule.question == "lipschitz"
         self.refuse_unbounded("A Lipschitz bound" if change else "An output bound")
-        dag = final.bounding(self.dag, change=change, each=per == "output")
-        return upper_bound(self._mass(dag, rule, per, False))
+        dag = final.linearise_softmax(self.dag, change=change, each=per == "output")
+        return upper_bound(self._mass(dag, rule, per, float32=False))
 
-    def mass(self, rule: Rule, per: Per = None, *, single: bool = False) -> Any:
+    def mass(self, rule: Rule, per: Per = None, *, float32: bool = False) -> Any:
         """Return the mass of all paths to the logits, or `Magnitudes` by input or output.
 
         The q-th root is not taken.
         """
-        return self._mass(self.dag, rule, per, single)
+        return self._mass(self.dag, rule, per, float32=float32)
 
-    def _mass(self, dag: Dag, rule: Rule, per: Per, single: bool) -> Any:
-        query = MassQuery(
-            dag,
-            rule,
-            inputs=self.inputs,
-            single=single,
-            plain=per == "input",
-            total_only=not per,
-        )
-        return query.by_input() if per == "input" else query.by_output() if per else query.total()
+    def _mass(self, dag: Dag, rule: Rule, per: Per, *, float32: bool) -> Magnitude | Magnitudes:
+        if per == "input":
+            return MassQuery(dag, rule, inputs=self.inputs, every_position=True).by_input()
+        if per == "output":
+            return MassQuery(dag, rule, inputs=self.inputs).by_output()
+        return MassQuery(dag, rule, inputs=self.inputs, float32=float32, total_only=True).total()
 
     def layers(self, rule: Rule) -> Iterator[LayerMass]:
         """Yield the layers in the order they run."""
         query = MassQuery(self.dag, rule, inputs=self.inputs)
         for node, sources in _layers(self.dag).items():
-            mass, read = query.node_total(node), sum(map(query.node_total, sources), Magnitude())
+            mass = query.node_total(node)
+            read = sum(map(query.node_total, sources), Magnitude())
             growth = mass / read if read else None
             cut = isinstance(node.op, Input) and node not in self.dag.model_inputs
             op = f"cut at {node.call}" if cut else node.call
@@ -97,13 +97,13 @@ class TensorLevel:
             index = np.unravel_index(stop.position, row_shape(stop.node) or (1,))
             return f"{self._name(stop.node)}[{', '.join(map(str, index))}]"
 
-        shown = {None, *_layers(self.dag)}
+        named_nodes = {None, *_layers(self.dag)}
         for mass, stops in paths.heaviest(MassQuery(self.dag, rule, inputs=self.inputs), k):
-            yield tuple(describe(stop) for stop in stops if stop.node in shown), mass
+            yield tuple(describe(stop) for stop in stops if stop.node in named_nodes), mass
 
-    def shares(self, rule: Rule, *, single: bool) -> dict[str, Tensor]:
+    def shares(self, rule: Rule, *, float32: bool) -> dict[str, Tensor]:
         """Return the share of the mass that passes through each parameter's entries."""
-        found = attribution.shares(self.dag, rule, self.inputs, single=single)
+        found = attribution.shares(self.dag, rule, self.inputs, float32=float32)
         named = {str(leaf.name): share for leaf, share in reversed(found.items())}
         if self.network.model is None:
             return named
@@ -130,29 +130,32 @@ class TensorLevel:
     @cached_property
     def ranges(self) -> list[Ends]:
         """The range of each of the model's inputs. A list of ranges gives one to each."""
-        given, nodes = (-1, 1) if self.x_range is None else self.x_range, self.dag.model_inputs
-        several = len(nodes) > 1 and isinstance(given, list | tuple)
-        if not (several and all(isinstance(item, list | tuple) for item in given)):
+        given = (-1, 1) if self.x_range is None else self.x_range
+        nodes = self.dag.model_inputs
+        is_list_of_ranges = (
+            len(nodes) > 1
+            and isinstance(given, list | tuple)
+            and all(isinstance(item, list | tuple) for item in given)
+        )
+        if not is_list_of_ranges:
             given = [given] * len(nodes)
         if len(given) != len(nodes):
             raise DagnormError(
                 f"x_range must be one range, or one for each of {len(nodes)} inputs."
             )
-        return [
-            read_range(own, row_shape(n), "x_range") for own, n in zip(given, nodes, strict=True)
-        ]
-
-    @property
-    def likely_ranges(self) -> list[Ends]:
-        """The ranges by which to rank weights and channels: those given, or else the example's."""
-        if self.x_range is not None or self.network.model is None:
-            return self.ranges
-        return noise.example_ranges(signature_of(self.network))
+        pairs = zip(given, nodes, strict=True)
+        return [read_range(declared, row_shape(node), "x_range") for declared, node in pairs]
 
     def _name(self, node: Node) -> str:
         if node in (inputs := self.dag.model_inputs):
             return "input" if len(inputs) == 1 else f"input {inputs.index(node)}"
         return node.path or node.call
+
+
+def input_masses(dag: Dag, ranges: Sequence[Ends]) -> list[Floats]:
+    """Return the largest size of each input in its range. The result of a cut has mass 1."""
+    cuts = [np.ones(())] * (len(dag.inputs) - len(ranges))
+    return [np.maximum(-low, high) for low, high in ranges] + cuts
 
 
 def _live_neurons(dag: Dag) -> int:
@@ -161,9 +164,9 @@ def _live_neurons(dag: Dag) -> int:
     def positive(bands: ScaledSum) -> Tensor:
         return reduce(torch.logical_or, (band.values > 0 for band in bands))
 
-    query = MassQuery(dag, Rule("lipschitz"), plain=True)
+    query = MassQuery(dag, Rule("lipschitz"), every_position=True)
     nodes = {query.plan.sites[node]: node for node in dag.nodes if node.op.nonlinear}
-    with query.sweeping():
+    with query.sweep_context():
         masses = query.sweep.masses(query.sources, keep=nodes)
         return sum(
             int((positive(masses[site]) & positive(gain)).expand(nodes[site].shape).sum())
@@ -173,8 +176,11 @@ def _live_neurons(dag: Dag) -> int:
 
 
 def _layers(dag: Dag) -> dict[Node, list[Node]]:
-    """Return the last node of each operator that does arithmetic, with the nodes that it reads."""
-    inner = {
+    """Return the last node of each call that does arithmetic, with the nodes that the call reads.
+
+    One call in the model can make several nodes, such as a product and then its bias.
+    """
+    intermediate = {
         source
         for node in dag.nodes
         for source in node.inputs
@@ -183,12 +189,17 @@ def _layers(dag: Dag) -> dict[Node, list[Node]]:
     reads: dict[Node, list[Node]] = {}
     computes: dict[Node, bool] = {}
     for node in dag.nodes:
-        reads[node] = [n for s in node.inputs for n in (reads[s] if s in inner else [s])]
-        computes[node] = not node.op.copies or any(computes[s] for s in node.inputs if s in inner)
-    return {node: reads[node] for node in dag.nodes if computes[node] and node not in inner}
+        reads[node], computes[node] = [], not node.op.copies
+        for source in node.inputs:
+            if source in intermediate:
+                reads[node] += reads[source]
+                computes[node] |= computes[source]
+            else:
+                reads[node].append(source)
+    return {node: reads[node] for node in dag.nodes if computes[node] and node not in intermediate}
 
 
-def captured(subject: Any, example: Any) -> Graph | Network:
+def capture_subject(subject: object, example: Any) -> Graph | Network:
     """Return a `Graph` or a `Network` as it is, and capture a module."""
     if isinstance(subject, GraphModule):
         return subject.to_graph()

@@ -1,38 +1,44 @@
 """What each linear layer reads when a network is fed noise, which stands in for data."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dagnorm._common.arrays import Floats
-from dagnorm.frontends.torch.signature import Signature
+from dagnorm.frontends.torch.capturing import signature_of
+from dagnorm.measure.networks import MeasurableNetwork
 from dagnorm.measure.results import Ends
 from dagnorm.network.batch_norms import shift_of
-from dagnorm.network.constants import Values, without_autocast
+from dagnorm.network.constants import Constant, Values, without_autocast
 from dagnorm.network.dag import Dag
-from dagnorm.network.ops import Convolution, Input, Linear, Node, Op
+from dagnorm.network.ops import Affine, Convolution, Input, Linear, Node, Op
 
-_ENTRIES = 2**21  # in the largest tensor of the batch of noise, unless 4 rows hold more
+_LEAST_ROWS, _MOST_ROWS = 4, 256  # in the batch of noise
+_ENTRIES = 2**21  # within those limits, the size of the batch's largest tensor
+_ROUNDING = 1e-12  # a channel with less spread than this, relative to its mean, is constant
 _ENOUGH_ROWS = 16  # in an example, to give each entry a range of its own
 
 
 class Moments(NamedTuple):
-    """Of each channel that a layer reads."""
+    """The mean and the variance of each channel that a layer reads."""
 
     mean: Tensor
     variance: Tensor
     samples: int  # the number of values behind each
 
 
-def example_ranges(signature: Signature) -> list[Ends]:
-    """Return where each real input lies, judging by the example. This ranks, and proves nothing.
+def likely_ranges(subject: MeasurableNetwork) -> list[Ends]:
+    """Return where each real input probably lies. This serves for ranking, and proves nothing.
 
-    With few rows, all entries of an input share one range. A shape, or a placeholder such as a
-    tensor of zeros, stands for [−1, 1].
+    A declared range is taken as it is. Otherwise the example's range is used, and if the example
+    has few rows, all entries of an input share one. A shape, or a placeholder such as a tensor of
+    zeros, stands for [−1, 1].
     """
+    if subject.x_range is not None or subject.network.model is None:
+        return subject.ranges
+    signature = signature_of(subject.network)
     ranges = []
     inputs = zip(signature.shapes, signature.examples, signature.extents, strict=True)
     for shape, example, extent in inputs:
@@ -48,14 +54,8 @@ def example_ranges(signature: Signature) -> list[Ends]:
     return ranges
 
 
-def input_masses(dag: Dag, ranges: Sequence[Ends]) -> list[Floats]:
-    """Return the largest size of each input in its range. The result of a cut has mass 1."""
-    cuts = [np.ones(())] * (len(dag.inputs) - len(ranges))
-    return [np.maximum(-low, high) for low, high in ranges] + cuts
-
-
 def has_batch_norm(dag: Dag) -> bool:
-    """Batch norm brings noise close to real data. Without it, moments on noise mislead."""
+    """Whether moments on noise can be trusted. Only batch norm makes them like those on data."""
     return any(constant.function is shift_of for constant in dag.program)
 
 
@@ -66,13 +66,14 @@ def input_moments(dag: Dag, values: Values, ranges: Sequence[Ends]) -> dict[Op, 
     batch norm standardises the noise as it would real data, so the moments after it are close to
     those seen in training. The noise is the same at every call.
     """
-    rows = max(4, min(256, _ENTRIES // max(node.size for node in dag.nodes)))
-    random: Any = {"generator": torch.Generator().manual_seed(0), "dtype": torch.float64}
-    inputs = [
-        torch.tensor(low) + torch.tensor(high - low) * torch.rand(rows, *node.shape, **random)
-        for node, (low, high) in zip(dag.model_inputs, ranges, strict=True)
-    ]
-    inputs += [torch.randn(rows, *node.shape, **random) for node in dag.inputs[len(inputs) :]]
+    rows = max(_LEAST_ROWS, min(_MOST_ROWS, _ENTRIES // max(node.size for node in dag.nodes)))
+    generator = torch.Generator().manual_seed(0)
+    inputs = []
+    for node, (low, high) in zip(dag.model_inputs, ranges, strict=True):
+        uniform = torch.rand(rows, *node.shape, generator=generator, dtype=torch.float64)
+        inputs.append(torch.tensor(low) + torch.tensor(high - low) * uniform)
+    for cut in dag.inputs[len(dag.model_inputs) :]:
+        inputs.append(torch.randn(rows, *cut.shape, generator=generator, dtype=torch.float64))
     found = {}
     for node, x in layer_inputs(dag, values, inputs, standardise=True):
         channels = by_channel(node, x)
@@ -89,7 +90,9 @@ def layer_inputs(
     values = {c: v.cpu() if isinstance(v, Tensor) else v for c, v in values.items()}
     known = dict(zip(dag.inputs, inputs, strict=True))
     last_use = {source: node for node in dag.nodes for source in node.inputs}
-    for node in (node for node in dag.nodes if not isinstance(node.op, Input)):
+    for node in dag.nodes:
+        if isinstance(node.op, Input):
+            continue
         operands = [known[source] for source in node.inputs]
         if isinstance(node.op, Linear | Convolution):
             yield node, operands[0]
@@ -108,20 +111,22 @@ def by_channel(node: Node, x: Tensor) -> Tensor:
     return channels.reshape(len(channels), -1)
 
 
-def by_weight(op: Any, entries: Tensor) -> Tensor:
+def by_weight(op: Linear | Convolution, entries: Tensor) -> Tensor:
     """Give each (output, input) pair of a layer's weight the entry of the channel that it reads."""
-    groups = getattr(op, "groups", 1)
+    groups = op.groups if isinstance(op, Convolution) else 1
     return entries.view(groups, -1).repeat_interleave(op.weight.shape[0] // groups, 0)
 
 
 def _as_in_training(node: Node, operands: list[Tensor], values: Values) -> list[Tensor]:
     """Give the input of a batch norm the mean and variance that the batch norm has recorded."""
-    shift = getattr(node.op, "shift", None)
-    if shift is None or getattr(shift, "function", None) is not shift_of:
+    shift = node.op.shift if isinstance(node.op, Affine) else None
+    if not isinstance(shift, Constant) or shift.function is not shift_of:
         return operands
-    _, mean, scale = shift.args
-    mean, variance = (values[c].double().view(shift.shape) for c in (mean, scale.args[1]))
+    _, running_mean, scale = shift.args
+    _, running_variance, *_ = scale.args
+    mean = values[running_mean].double().view(shift.shape)
+    variance = values[running_variance].double().view(shift.shape)
     (x,) = operands
     spread, centre = torch.std_mean(x, [0, 1, *range(3, x.ndim)], correction=0, keepdim=True)
-    varies = spread > 1e-12 * centre.abs()
+    varies = spread > _ROUNDING * centre.abs()
     return [torch.where(varies, (x - centre) * (variance.sqrt() / spread) + mean, x)]
