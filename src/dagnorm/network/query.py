@@ -165,7 +165,7 @@ class MassQuery:
             return scaled_sum.to_magnitude(self.sweep.carry(total, self._masses()[site]))
 
     def node_length(self, node: Node) -> Magnitude:
-        """Return a bound on the Euclidean length of a node's masses, exact for a float32 band."""
+        """Return a bound on the Euclidean length of a node's masses, exact for a single band."""
         site = self.plan.sites[node]
         total = Total(self.plan.symbol.axes(site), self.device)
         with self.sweep_context():
@@ -326,7 +326,7 @@ def _compress_input(
 
 
 def _sweep_device(values: Values, weights: Sequence[Constant]) -> torch.device:
-    """WideSweep where the weights are, unless that device has no float64."""
+    """Sweep where the weights are, unless that device has no float64."""
     devices = (values[weight].device for weight in weights if not values[weight].is_cpu)
     return float64_device(next(devices, CPU))
 
