@@ -172,7 +172,7 @@ def class_means(inputs: Axis, windows: Windows, outputs: Axis) -> NDArray[np.flo
 
 
 def stored_positions(axes: PositionClasses, positions: Indices) -> Indices:
-    """SymbolMap flat positions of the full tensor to flat positions of the stored one."""
+    """Map flat positions of the full tensor to flat positions of the stored one."""
     stored, stride = np.zeros_like(positions), 1
     for axis in reversed(axes):
         positions, along = np.divmod(positions, axis.size)

@@ -217,7 +217,7 @@ class ModelWeights(Prunable):
         return [name for name, weight in self.weights.items() if stale.intersection(weight.uses)]
 
     def _masks(self, kept: Mask) -> dict[Constant, Tensor]:
-        """Return each weight's mask as each op sees it: transposed, sliced or reshape_classes."""
+        """Return each weight's mask as each op sees it: transposed, sliced or reshaped."""
         masks = {}
         for weight, part in self._by_weight(kept):
             for use in weight.uses:
