@@ -131,7 +131,7 @@ def fit(
 ) -> None:
     """Train a small network on a table, save it, and certify it."""
     from dagnorm.cli.training_rows import Roles, read_roles
-    from dagnorm.io.tables.reading import overruled
+    from dagnorm.io.tables.reading import read_overrides
     from dagnorm.io.tables.schema import kind_of
     from dagnorm.tabular.estimators.settings import Settings, check_settings
 
@@ -163,7 +163,7 @@ def fit(
             "other part. Name it only once."
         )
     numeric = [*(numeric or ()), *filter(None, [exposure])]
-    roles = Roles(target, weight, group, order_by, *overruled(numeric, categorical, date, ignore))
+    roles = Roles(target, weight, group, order_by, *read_overrides(numeric, categorical, date, ignore))
     task = task or ("classification" if for_classes else "regression" if loss else None)
     with recording_notices() as notices:
         rows = read_roles(table, roles, task, reading)

@@ -13,7 +13,7 @@ from dagnorm._common.wording import quote_text
 from dagnorm.cli.table_options import label_field
 from dagnorm.io.tables.columns import read_column
 from dagnorm.io.tables.grid import MAX_COLUMNS, Grid
-from dagnorm.io.tables.identifiers import text_fault
+from dagnorm.io.tables.identifiers import is_mostly_distinct
 from dagnorm.io.tables.options import Options
 from dagnorm.io.tables.reading import Expected, open_table, read_training_rows
 from dagnorm.io.tables.schema import Field
@@ -63,7 +63,7 @@ def read_roles(table: Path, roles: Roles, task: str | None, options: Options) ->
             return None
         if (name := grid.names[grid.find(name)]) in rows:
             return rows[name]
-        cells = grid.on_lines(rows.index).cells(grid.find(name), can_overrule=field is None)
+        cells = grid.on_lines(rows.index).cells(grid.find(name), can_override=field is None)
         return pd.Series(read_column(cells, field)[0], rows.index, name=name)
 
     return TrainingRows(
@@ -86,7 +86,7 @@ def _labels(grid: Grid, y: pd.Series, *, asked: bool) -> pd.Series:
     if y.dtype != "category":
         return y
     levels = y.cat.categories
-    if not asked and len(levels) > 20 and text_fault(len(levels), len(y), len(y)):
+    if not asked and len(levels) > 20 and is_mostly_distinct(len(levels), len(y), len(y)):
         raise DagnormError(
             f"{grid.file}: the target {name} is text with {len(levels):,} values, such as "
             f"{quote_text(levels[-1])}. If they are classes, pass --task classification. If they are "

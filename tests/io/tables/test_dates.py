@@ -116,3 +116,12 @@ def test_times_of_day_and_durations_are_days(cells, hours, column):
 def test_minutes_and_seconds_are_not_taken_for_hours_beside_longer_times(column):
     with pytest.raises(DagnormError, match="line 3: '59:30'"):
         column(["1:02:03", "59:30", "1:10:00"])
+
+
+@pytest.mark.parametrize("minutes", ["", "00"])
+@pytest.mark.parametrize("hours", [range(1, 25), [12, 24]])
+def test_hour_24_of_a_stamp_is_the_next_midnight(hours, minutes, column):
+    days = pd.date_range("2019-06-28", periods=5)
+    stamps = [f"{day:%Y%m%d}{hour:02}{minutes}" for day in days for hour in hours]
+    meant = [day + pd.Timedelta(hours=hour) for day in days for hour in hours]
+    assert column(stamps, "date").tolist() == meant

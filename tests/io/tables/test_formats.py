@@ -193,3 +193,8 @@ def test_predict_answers_an_empty_row_and_refuses_flags_without_effect(cli, tmp_
     ):
         assert flag[0] in cli("predict", model, table, *flag).err
     assert "class" in cli("predict", model, text, "--explain", "--label", "u").err
+
+
+@pytest.mark.parametrize("style", ["Rp {}", "kr {}", "{} Kč"])
+def test_a_currency_in_letters_is_a_unit(style, column):
+    assert column([style.format(amount) for amount in (850, 20, 315)]) == [850, 20, 315]

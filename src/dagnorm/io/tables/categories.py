@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dagnorm._common.errors import notify
-from dagnorm._common.wording import listed, shown
+from dagnorm._common.wording import quote_list, quote_text
 from dagnorm.io.tables.cells import MISSING, Cells, fold, is_missing
 from dagnorm.io.tables.schema import Field
 
@@ -20,7 +20,7 @@ PADDED = re.compile(r"0\d+")
 
 _TRUTH = {"true": "1", "false": "0"}
 _NO_CLASS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?"}
-_MOST_COMPARED = 1000
+_MOST_COMPARED = 1000  # levels, in the search for those that are spelled nearly alike
 
 
 def spelling(level: Any) -> str | None:
@@ -42,26 +42,30 @@ def read_categories(cells: Cells, expected: Field, *, labels: bool = False) -> p
     """Return a column as categories, spelled as the known ones are where it means them."""
     codes, found = cells.distinct
     known = [level for level in expected.levels if level is not None]
-    gaps = _unlabelled(cells, known) if labels else _gaps(cells, expected)
+    gaps = _missing_labels(cells, known) if labels else _missing_categories(cells, expected)
     texts = [None if text in gaps else text for text in found]
     strict = cells.source == "frame" and not expected.lenient
-    meant: dict[Any, str] = respellings(texts, known, canonical if strict else loosely)
+    meant: dict[Any, str] = match_spellings(texts, known, canonical if strict else loose_key)
+    # A frame's column may only have changed its dtype, as from 1 to True. That needs no notice.
     retyped = cells.source == "frame" and all(
         canonical(a) == canonical(b) for a, b in meant.items()
     )
     if meant and not retyped:
-        notify(f"In {shown(cells.name)}, {listed([*meant])} read as {listed([*meant.values()])}.")
+        written, read = quote_list([*meant]), quote_list([*meant.values()])
+        notify(f"In {quote_text(cells.name)}, {written} read as {read}.")
     markers = [level for level in known if level in _NO_CLASS or level == "None"]
     if expected.lenient and not labels and None not in expected.levels and len(markers) == 1:
         meant[None] = markers[0]  # pandas reads such text as missing, where we kept it
-    numbers, levels = pd.factorize(np.array([meant.get(it, it) for it in texts], object), sort=True)
+    level_codes, levels = pd.factorize(
+        np.array([meant.get(it, it) for it in texts], object), sort=True
+    )
     if not known and len(levels) <= _MOST_COMPARED:
-        _note_twins(cells.name, levels)
-    column = pd.Categorical.from_codes(numbers[codes], pd.Index(levels), validate=False)
+        _note_similar_levels(cells.name, levels)
+    column = pd.Categorical.from_codes(level_codes[codes], pd.Index(levels), validate=False)
     return column.remove_unused_categories() if cells.declared else column
 
 
-def respellings(
+def match_spellings(
     texts: Iterable[str | None], known: Iterable[str], key: Callable[[str], str]
 ) -> dict[str, str]:
     """Map each text that is not known to the one known text with the same ``key``, if any.
@@ -70,7 +74,7 @@ def respellings(
     """
     levels = set(known)
     new = [text for text in texts if text and text not in levels] if levels else []
-    alike = _grouped(levels if new else (), key)
+    alike = _group_by(levels if new else (), key)
     found = {text: same[0] for text in new if len(same := alike.get(key(text), [])) == 1}
     return {
         text: level
@@ -89,12 +93,12 @@ def canonical(text: str) -> str:
     return _TRUTH.get(text.lower()) or re.sub(r"^b'(.*)'$| 00:00:00$", r"\1", text)
 
 
-def loosely(text: str) -> str:
+def loose_key(text: str) -> str:
     """Return the `canonical` text, whatever its case, spacing, last full stop or decimal mark."""
     return canonical(re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", fold(text).rstrip(".") or text))
 
 
-def _gaps(cells: Cells, expected: Field) -> set[str]:
+def _missing_categories(cells: Cells, expected: Field) -> set[str]:
     """Return the texts that are a missing category. ``NA`` and ``None`` may be real ones."""
     if not expected.lenient:
         return {""} - set(expected.levels if cells.source == "frame" else ())
@@ -103,7 +107,7 @@ def _gaps(cells: Cells, expected: Field) -> set[str]:
     return (blank | unknown) - set(expected.levels)
 
 
-def _unlabelled(cells: Cells, known: list[str]) -> set[str]:
+def _missing_labels(cells: Cells, known: list[str]) -> set[str]:
     """Return the texts that mean that a row has no class.
 
     Among numbers and truth values, any marker does. Among words in a file ``NA`` and its like do,
@@ -119,13 +123,16 @@ def _unlabelled(cells: Cells, known: list[str]) -> set[str]:
     return (markers | {text for text in texts if not text.strip()}) - set(known)
 
 
-def _grouped(texts: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:
+def _group_by(texts: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for text in texts:
         groups.setdefault(key(text), []).append(text)
     return groups
 
 
-def _note_twins(name: str, levels: Iterable[str]) -> None:
-    if twins := next((it for it in _grouped(levels, loosely).values() if len(it) > 1), None):
-        notify(f"In {shown(name)}, {listed(twins)} are different categories. Check the spelling.")
+def _note_similar_levels(name: str, levels: Iterable[str]) -> None:
+    if similar := next((it for it in _group_by(levels, loose_key).values() if len(it) > 1), None):
+        notify(
+            f"In {quote_text(name)}, {quote_list(similar)} are different categories. "
+            "Check the spelling."
+        )

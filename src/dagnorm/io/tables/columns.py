@@ -1,4 +1,4 @@
-"""The one judgement of a column: whether it is numbers, categories or dates, and its values."""
+"""Deciding whether a column holds numbers, categories or dates, and reading it as that."""
 
 from __future__ import annotations
 
@@ -10,19 +10,22 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import notify
-from dagnorm._common.wording import shown
+from dagnorm._common.wording import quote_text
 from dagnorm.io.tables.categories import PADDED, read_categories
 from dagnorm.io.tables.cells import USUAL_GAPS, Cells
-from dagnorm.io.tables.date_formats import look_like_dates, numeric_format, spell_dates
+from dagnorm.io.tables.date_formats import are_date_stamps, look_like_dates, numeric_format
 from dagnorm.io.tables.dates import read_dates
-from dagnorm.io.tables.identifiers import is_recurring_id, name_words, text_fault
+from dagnorm.io.tables.identifiers import is_mostly_distinct, is_recurring_id, name_words
 from dagnorm.io.tables.number_formats import DAYS
 from dagnorm.io.tables.numbers import TRUTH, Numbers, parse_numbers, parse_with, read_numbers
 from dagnorm.io.tables.schema import Field, Kind
 
 _FEW = 12  # distinct values, up to which a mix of numbers and words may be categories
 _MOST_ANSWERS = 20  # to one question of a survey
+_LONG_COLUMN, _TOP_ROWS = 5000, 2000  # A long column of text is judged by its first rows.
+_TOO_LONG_FOR_A_FLOAT = 1e15
 _DATE_WORD = "(?:date|datetime|timestamp|datum)"
 _MENTIONS_A_DATE = re.compile(rf"\b{_DATE_WORD}\b")
 _NAMES_A_DATE = re.compile(
@@ -40,7 +43,7 @@ def read_column(
     """
     numbers = None
     if expected is None:
-        kind, numbers = _judge(cells, labels)
+        kind, numbers = _infer_kind(cells, labels)
         if labels and numbers is not None and numbers.unit == TRUTH:
             return pd.array(numbers.values, dtype="boolean"), Field(cells.name, "category")
         expected = Field(cells.name, kind)
@@ -55,26 +58,29 @@ def read_column(
 
 def is_free_text(cells: Cells) -> bool:
     """Recognise a long column of free text early, which spares parsing all of it."""
-    texts = _wordy_top(cells) if len(cells) > 5000 else []
-    if len(texts) <= 1000 or look_like_dates(texts):
+    texts = _first_texts(cells) if len(cells) > _LONG_COLUMN else []
+    if len(texts) <= _TOP_ROWS / 2 or look_like_dates(texts):
         return False
     return 2 * len(cells.values.unique()) > len(cells)
 
 
-def _wordy_top(cells: Cells) -> list[str]:
-    """Return the distinct texts of the first rows, unless they are mostly numbers."""
-    top = cells.top(2000)
+def _first_texts(cells: Cells) -> list[str]:
+    """Return the distinct texts of the first rows, unless a tenth or more are numbers."""
+    top = cells.top(_TOP_ROWS)
     numbers = parse_with(top, ".,")
-    return top.distinct[1] if numbers.words.sum() > 9 * np.isfinite(numbers.values).sum() else []
+    mostly_words = numbers.words.sum() > 9 * np.isfinite(numbers.values).sum()
+    return top.distinct[1] if mostly_words else []
 
 
-def _judge(cells: Cells, labels: bool) -> tuple[Kind, Numbers | None]:
+def _infer_kind(cells: Cells, labels: bool) -> tuple[Kind, Numbers | None]:
     """Return a column's kind, and its parse as numbers if the judgement needed that."""
     if cells.declared:
         return cells.declared, None
     if pa.types.is_timestamp(cells.values.type) or pa.types.is_date(cells.values.type):
         return "date", None
-    if len(cells) > 5000 and look_like_dates(_wordy_top(cells)):  # spares parsing it as numbers
+    if len(cells) > _LONG_COLUMN and look_like_dates(
+        _first_texts(cells)
+    ):  # spares parsing it as numbers
         return "date", None
     numbers = parse_numbers(cells)
     if _are_ticked_answers(cells, numbers):
@@ -82,10 +88,10 @@ def _judge(cells: Cells, labels: bool) -> tuple[Kind, Numbers | None]:
     if numbers.words.any():
         if look_like_dates(cells.distinct[1]):
             return "date", None
-        return _with_words(cells, numbers), numbers
+        return _kind_of_mixed_column(cells, numbers), numbers
     if cells.source == "frame" and np.isnan(numbers.values).all():  # text that is all missing
         return "category", None
-    if not numbers.unit and not labels and _counts_time(cells, numbers):
+    if not numbers.unit and not labels and _are_numeric_dates(cells, numbers):
         return "date", None
     return "category" if _are_codes(cells, numbers, labels) else "number", numbers
 
@@ -104,20 +110,22 @@ def _are_ticked_answers(cells: Cells, numbers: Numbers) -> bool:
         return False
     if numbers.words.any():  # such as 1,2,5
         return True
-    seconds = {ticks[1] for ticks in lists if len(ticks) > 1}  # ratings in halves have only 5
-    if len(seconds) < 2 or min(lists)[0] > 1 or 2 * len(texts) > len(cells):
+    # They are decimals if only one digit follows the comma, as in ratings by halves, if none
+    # starts with answer 1, or if few of them recur.
+    after_comma = {ticks[1] for ticks in lists if len(ticks) > 1}
+    if len(after_comma) < 2 or min(lists)[0] > 1 or 2 * len(texts) > len(cells):
         return False
-    if cells.options.decimal or not cells.can_overrule:
+    if cells.options.decimal or not cells.can_override:
         return False
     raise cells.refusal(
         numbers.values % 1 > 0,
         "could be a decimal number, or a list of ticked answers."
-        + cells.overruling("number")
-        + cells.overruling("category"),
+        + cells.override_hint("number")
+        + cells.override_hint("category"),
     )
 
 
-def _counts_time(cells: Cells, numbers: Numbers) -> bool:
+def _are_numeric_dates(cells: Cells, numbers: Numbers) -> bool:
     """Whether a file's numbers are dates.
 
     Digits such as 20240131 show it themselves. A count of days or seconds looks like any amount,
@@ -127,16 +135,16 @@ def _counts_time(cells: Cells, numbers: Numbers) -> bool:
         return False
     name = name_words(cells.name)
     if not _MENTIONS_A_DATE.search(name):
-        return spell_dates(numbers.values)
-    if not (way := numeric_format(numbers.values)):
+        return are_date_stamps(numbers.values)
+    if not (date_format := numeric_format(numbers.values)):
         return False
-    if way.startswith("yyyy") or _NAMES_A_DATE.fullmatch(name):
+    if date_format.startswith("yyyy") or _NAMES_A_DATE.fullmatch(name):
         return True
     raise cells.refusal(
         ~np.isnan(numbers.values),
-        f"could be an amount, or a date in {way}."
-        + cells.overruling("number")
-        + cells.overruling("date"),
+        f"could be an amount, or a date in {date_format}."
+        + cells.override_hint("number")
+        + cells.override_hint("date"),
     )
 
 
@@ -149,8 +157,8 @@ def _are_codes(cells: Cells, numbers: Numbers, labels: bool) -> bool:
         return False
     if numbers.unit:
         return _are_grades(numbers, known)
-    if known.min() >= 1e15 and not pa.types.is_floating(cells.values.type):
-        return all(map(str.isdecimal, filter(None, cells.distinct[1])))  # too long for a float
+    if known.min() >= _TOO_LONG_FOR_A_FLOAT and not pa.types.is_floating(cells.values.type):
+        return all(map(str.isdecimal, filter(None, cells.distinct[1])))
     if not labels and is_recurring_id(cells.name, known):
         return True
     if not (cells.is_text or pa.types.is_dictionary(cells.values.type)):
@@ -160,12 +168,12 @@ def _are_codes(cells: Cells, numbers: Numbers, labels: bool) -> bool:
     if any(map(PADDED.fullmatch, texts.filter(pc.starts_with(texts, "0")).unique().to_pylist())):
         return True
     if len(known) < len(cells) and not labels and pc.any(pc.equal(texts, "None")).as_py():
-        return len(pd.unique(known)) <= _FEW  # a count, where None is likely to mean 0
+        return len(pd.unique(known)) <= _FEW  # Among a few counts, "None" is a level and no gap.
     if cells.chosen_as_text and all(not text or text.isdecimal() for text in cells.distinct[1]):
         # Amounts seldom recur. Codes of one length, such as postcodes, need recur only a little.
         one_length = len({len(text) for text in cells.distinct[1] if text}) == 1
         like_codes = one_length and len(texts) < 0.8 * len(known)
-        if not like_codes and text_fault(len(texts), len(known), len(cells)):
+        if not like_codes and is_mostly_distinct(len(texts), len(known), len(cells)):
             return False
         if len(texts) > _FEW:
             _note_categories(cells, "is whole numbers held as text")
@@ -173,14 +181,19 @@ def _are_codes(cells: Cells, numbers: Numbers, labels: bool) -> bool:
     return False
 
 
-def _are_grades(numbers: Numbers, known: Any) -> bool:
+def _are_grades(numbers: Numbers, known: Floats) -> bool:
     """Whether the letters after a few numbers make labels, as in 4WD or 1A, and are no unit."""
-    most = max(min(_FEW, len(known) / 2) if numbers.unit.istitle() else 0, 2)
+    most = 2.0
+    if numbers.unit.istitle():  # Units are seldom capitalised, so allow more distinct values.
+        most = max(min(_FEW, len(known) / 2), most)
     return numbers.unit.isalpha() and numbers.unit != DAYS and len(pd.unique(known)) <= most
 
 
-def _with_words(cells: Cells, numbers: Numbers) -> Kind:
-    """A column with only stray words is numbers, so that reading it names the first of them."""
+def _kind_of_mixed_column(cells: Cells, numbers: Numbers) -> Kind:
+    """Decide between numbers and categories for a column that has both numbers and words.
+
+    With only a few stray words it is numbers, so that reading it fails and names the first one.
+    """
     known = numbers.values[~np.isnan(numbers.values)]
     count, words = len(known), int(numbers.words.sum())
     if not count or _are_grades(numbers, known):
@@ -195,11 +208,13 @@ def _with_words(cells: Cells, numbers: Numbers) -> Kind:
     if not (many_names or few_classes or mostly_words):
         return "number"
     if count + numbers.other_units > words - numbers.other_units:
-        example = shown(cells.values[int(numbers.words.argmax())].as_py())
+        example = quote_text(cells.values[int(numbers.words.argmax())].as_py())
         _note_categories(cells, f"is mostly numbers, but also holds {example}")
     return "category"
 
 
 def _note_categories(cells: Cells, reason: str) -> None:
-    remedy = cells.overruling("number")
-    notify(f"{shown(cells.name)} {reason}. It is read as categories, which have no order.{remedy}")
+    remedy = cells.override_hint("number")
+    notify(
+        f"{quote_text(cells.name)} {reason}. It is read as categories, which have no order.{remedy}"
+    )

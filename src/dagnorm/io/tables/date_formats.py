@@ -14,11 +14,16 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dagnorm._common.arrays import Floats
-from dagnorm.io.tables.cells import is_missing
+from dagnorm.io.tables.cells import SAMPLE_ROWS, is_missing
 
 Moments = NDArray[np.datetime64]
 Day = tuple[str, int, int]
 """The year as it is written, the month and the day."""
+
+MOST_INVALID = 0.2
+"""The share of a column of dates that may be something else, such as a typing error."""
+_SAMPLE_TEXTS = 200
+_FEWEST_STAMPS = 5  # Fewer distinct numbers may all look like dates by chance.
 
 
 class NumericFormat(NamedTuple):
@@ -31,17 +36,23 @@ class NumericFormat(NamedTuple):
     origin: str = "unix"
 
     def read(self, values: Floats) -> Moments:
-        if self.pattern:
-            digits = pd.array(values.round(), "Int64").astype(str)
-            dates = pd.to_datetime(digits, errors="coerce", format=self.pattern)
-        else:
+        if self.pattern is None:
             dates = pd.to_datetime(values, errors="coerce", unit=self.unit, origin=self.origin)
-        return dates.to_numpy("datetime64[us]")
+            return dates.to_numpy("datetime64[us]")
+        # Weather and energy data number the hours from 1 to 24. Hour 24 starts the next day.
+        clock_fields = self.pattern.partition("%d")[2].count("%")
+        clock = values.round() % 100**clock_fields
+        at_24 = clock == 24 * 100 ** (clock_fields - 1)
+        digits = pd.array(np.where(at_24, values - clock, values).round(), "Int64").astype(str)
+        dates = pd.to_datetime(digits, errors="coerce", format=self.pattern)
+        return dates.to_numpy("datetime64[us]") + at_24.astype("timedelta64[D]")
 
     def fits(self, values: Floats) -> bool:
         """Whether all values are in range, and four in five of the first distinct ones exist."""
         in_range = len(values) > 0 and self.low < values.min() and values.max() < self.high
-        return bool(in_range and np.isnat(self.read(pd.unique(values)[:1000])).mean() < 0.2)
+        if not in_range:
+            return False
+        return bool(np.isnat(self.read(pd.unique(values)[:SAMPLE_ROWS])).mean() < MOST_INVALID)
 
 
 # The first that fits is used. Patterns come first, since a count seldom spells dates by chance.
@@ -63,7 +74,11 @@ NUMERIC_FORMATS = {
 _MONTH_NAMES = (
     "january february march april may june july august september october november december"
 )
-_MONTHS = {name[:k]: i for i, name in enumerate(_MONTH_NAMES.split(), 1) for k in (3, 4, 9)}
+_MONTHS = {
+    spelling: month
+    for month, name in enumerate(_MONTH_NAMES.split(), 1)
+    for spelling in (name[:3], name[:4], name)
+}
 _YEAR, _LONG_YEAR = r"(?P<year>\d{4}|\d\d)", r"(?P<year>(?:1[89]|2[01])\d\d)"
 _MONTH, _DAY = r"(?P<month>[a-z]{3,9})\.?", r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
@@ -110,31 +125,36 @@ def numeric_format(values: Floats, preferred: str | None = None) -> str | None:
     return next((name for name in names if NUMERIC_FORMATS[name].fits(known)), None)
 
 
-def spell_dates(values: Floats) -> bool:
-    """Whether numbers are dates such as 20240131 beyond chance: all of five or more are."""
-    if not (numeric_format(values[:1000]) or "").startswith("yyyy"):  # spares reading them all
+def are_date_stamps(values: Floats) -> bool:
+    """Whether every one of these numbers is a date such as 20240131, and not by chance."""
+    if not (numeric_format(values[:SAMPLE_ROWS]) or "").startswith(
+        "yyyy"
+    ):  # spares reading them all
         return False
     distinct = pd.unique(values[~np.isnan(values)])
     name = numeric_format(distinct) or ""
-    if len(distinct) < 5 or not name.startswith("yyyy") or (distinct % 1 > 0).any():
+    if len(distinct) < _FEWEST_STAMPS or not name.startswith("yyyy") or (distinct % 1 > 0).any():
         return False
     return not np.isnat(NUMERIC_FORMATS[name].read(distinct)).any()
 
 
 def look_like_dates(texts: list[str]) -> bool:
     """Whether four in five of a column's first distinct texts are dates."""
-    texts = [text for text, gap in zip(texts, is_missing(texts[:200]), strict=False) if not gap]
+    texts = [
+        text for text, gap in zip(texts, is_missing(texts[:_SAMPLE_TEXTS]), strict=False) if not gap
+    ]
     if not texts or _are_financial_years(texts):
         return False
     codes, days = split_times(texts)[0]
-    return 5 * sum(bool(readings_of(days[code])) for code in codes) > 4 * len(texts)
+    invalid = sum(not possible_days(days[code]) for code in codes)
+    return invalid / len(texts) < MOST_INVALID
 
 
 def split_times(texts: list[str]) -> list[tuple[NDArray[np.int32], list[str]]]:
     """Split texts into a day, a clock time and a zone, each as codes and few distinct texts."""
     column = pa.array(texts, "large_string")
     for pattern, rewritten in _TIME_FORMATS:
-        if pc.any(pc.match_substring_regex(column[:1000], pattern)).as_py():
+        if pc.any(pc.match_substring_regex(column[:SAMPLE_ROWS], pattern)).as_py():
             column = pc.replace_substring_regex(column, pattern, rewritten)
     coded = [
         part.dictionary_encode() for part in pc.extract_regex(column, _DAY_TIME_ZONE).flatten()
@@ -142,7 +162,7 @@ def split_times(texts: list[str]) -> list[tuple[NDArray[np.int32], list[str]]]:
     return [(part.indices.to_numpy(), part.dictionary.to_pylist()) for part in coded]
 
 
-def readings_of(text: str) -> dict[str, Day]:
+def possible_days(text: str) -> dict[str, Day]:
     """Return each day that a text can mean, under the order of fields that this assumes."""
     text, readings = text.lower(), {}
     for order, pattern in _DAY_FORMATS:

@@ -21,12 +21,13 @@ from charset_normalizer import from_bytes
 from dagnorm._common.errors import DagnormError, notify
 from dagnorm._common.wording import argument
 from dagnorm.io.tables.cells import USUAL_GAPS
-from dagnorm.io.tables.grid import MAX_CELLS, Converted, Grid, assemble, head_of
-from dagnorm.io.tables.header import NumberedRow, fitness
-from dagnorm.io.tables.numbers import shown_mark
+from dagnorm.io.tables.grid import MAX_CELLS, EarlyFloats, Grid, Lines, assemble, first_rows
+from dagnorm.io.tables.header import WORST_SCORE, NumberedRow, separator_score
+from dagnorm.io.tables.numbers import evident_mark
 
 _ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_LARGE = 2**20  # bytes
+_LARGE = 2**20  # From this many bytes on, Arrow converts numbers as it splits the rows.
+_BLOCK_BYTES = 2**23
 
 
 class _QuoteError(DagnormError):
@@ -35,15 +36,20 @@ class _QuoteError(DagnormError):
 
 def read_delimited(grid: Grid, data: bytes, expected: Sequence[str]) -> Grid:
     data = _as_utf8(grid.file, data, grid.options.encoding)
-    if told := re.match(rb'"?sep=([,;\t| ])"?[,;\t]*(?=[\r\n])', data, re.IGNORECASE):
-        data = data[told.end() :]
-    ways = [replace(grid, separator=it) for it in (told[1].decode() if told else ",;\t| ")]
-    grid = max(ways, key=lambda way: _fitness(way, data, expected))
+    # Excel takes the separator from a first line such as "sep=;".
+    if declared := re.match(rb'"?sep=([,;\t| ])"?[,;\t]*(?=[\r\n])', data, re.IGNORECASE):
+        data = data[declared.end() :]
+    candidates = [
+        replace(grid, separator=it) for it in (declared[1].decode() if declared else ",;\t| ")
+    ]
+    grid = max(candidates, key=lambda candidate: _separator_score(candidate, data, expected))
 
     # The strict reader would take a space after a closing quote for a stray quote.
     strict = grid.separator == " " or b'"' not in data or not re.search(rb'" +[,;\t|\r\n]', data)
     try:
-        grid = assemble(grid, _rows(grid, data, strict=strict), expected, partial(_at_once, data))
+        grid = assemble(
+            grid, _rows(grid, data, strict=strict), expected, partial(_split_with_arrow, data)
+        )
     except _QuoteError:
         if grid.separator != "\t":
             raise
@@ -65,7 +71,7 @@ def _as_utf8(file: str, data: bytes, encoding: str | None) -> bytes:
     except (LookupError, UnicodeError):
         kind = encoding or "Unicode or Windows-1252"
         raise DagnormError(f"{file} is not {kind} text, or is damaged. {remedy}") from None
-    if found == "cp1252" != encoding:
+    if found == "cp1252" and encoding is None:
         notify(f"{file} is not UTF-8, and was read as Windows-1252. Does it look wrong? {remedy}")
     return text.removeprefix(codecs.BOM_UTF8).removesuffix(b"\x1a")  # the end mark of DOS
 
@@ -79,13 +85,15 @@ def _detect_encoding(data: bytes) -> str:
     return best.encoding if (best := matches.best()) else "utf-8"
 
 
-def _fitness(grid: Grid, data: bytes, expected: Sequence[str]) -> tuple[float, ...]:
+def _separator_score(grid: Grid, data: bytes, expected: Sequence[str]) -> tuple[float, ...]:
     with suppress(_QuoteError):
-        return fitness(head_of(_rows(grid, data)) or [(1, [])], expected, grid.separator == " ")
-    return (0, -1)
+        return separator_score(
+            first_rows(_rows(grid, data)) or [(1, [])], expected, grid.separator == " "
+        )
+    return WORST_SCORE
 
 
-def _at_once(data: bytes, grid: Grid, head: list[NumberedRow]) -> Grid | None:
+def _split_with_arrow(data: bytes, grid: Grid, head: list[NumberedRow]) -> Grid | None:
     """Let Arrow split the rows, if each line is one full row and any quotes enclose whole cells.
 
     Columns that start as plain decimal numbers are converted on the way, which is much quicker.
@@ -103,11 +111,13 @@ def _at_once(data: bytes, grid: Grid, head: list[NumberedRow]) -> Grid | None:
     if b'"' in data and not pc.match_substring_regex(data, simple).as_py():
         return None
 
-    def split(types: dict[int, Any], mark: str = ".") -> list[Any]:
+    def split(types: dict[int, pa.DataType], mark: str = ".") -> list[pa.ChunkedArray]:
         return arrow_csv.read_csv(
             pa.BufferReader(data),
             arrow_csv.ReadOptions(
-                column_names=list(map(str, range(width))), skip_rows=first - 1, block_size=2**23
+                column_names=list(map(str, range(width))),
+                skip_rows=first - 1,
+                block_size=_BLOCK_BYTES,
             ),
             arrow_csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
             arrow_csv.ConvertOptions(
@@ -118,19 +128,24 @@ def _at_once(data: bytes, grid: Grid, head: list[NumberedRow]) -> Grid | None:
             ),
         ).columns
 
-    def as_text(name: str, lines: Any) -> Any:
+    def as_text(name: str, lines: Lines) -> pa.ChunkedArray:
         return split({grid.names.index(name): pa.string()})[0].take(lines - first)
 
     rows = [cells for _, cells in head if len(cells) == width]
-    marks = [shown_mark(texts) for texts in zip(*rows, strict=True)] if len(data) > _LARGE else []
+    marks = [evident_mark(texts) for texts in zip(*rows, strict=True)] if len(data) > _LARGE else []
     mark = grid.options.decimal or next(filter(None, marks), ".")
     # The first column stays text, so that a row of NA is not taken for an empty one.
     plain = {j for j, it in enumerate(marks) if it == mark and j and grid.names[j]}
-    for numeric in [plain, set()] if plain and len(set(grid.names)) == width else [set()]:
+    # If a later cell of those columns is no number, try again with every column as text.
+    attempts = [plain, set()] if plain and len(set(grid.names)) == width else [set()]
+    for numeric in attempts:
         with suppress(pa.ArrowInvalid):
             types = {j: pa.float64() if j in numeric else pa.string() for j in range(width)}
-            lines = first + np.arange(len((columns := split(types, mark))[0]))
-            return replace(grid, columns=columns, lines=lines, converted=Converted(mark, as_text))
+            columns = split(types, mark)
+            lines = first + np.arange(len(columns[0]))
+            return replace(
+                grid, columns=columns, lines=lines, early_floats=EarlyFloats(mark, as_text)
+            )
     return None
 
 
@@ -143,7 +158,11 @@ def _rows(grid: Grid, data: bytes, **dialect: Any) -> Iterator[NumberedRow]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **dialect)
     try:
         for cells in reader:
-            if reader.line_num > line and "strict" in dialect and _swallows(cells, separator):
+            if (
+                reader.line_num > line
+                and "strict" in dialect
+                and _holds_whole_rows(cells, separator)
+            ):
                 raise csv.Error("its quotes enclose whole rows")
             yield line, cells
             line = reader.line_num + 1
@@ -154,7 +173,7 @@ def _rows(grid: Grid, data: bytes, **dialect: Any) -> Iterator[NumberedRow]:
         ) from None
 
 
-def _swallows(cells: list[str], separator: str) -> bool:
+def _holds_whole_rows(cells: list[str], separator: str) -> bool:
     """Whether a cell holds whole rows, as it does from a stray quote up to the next quote."""
     counts = {line.count(separator) for line in separator.join(cells).splitlines()}
     return len(counts) == 1 and min(counts) >= max(len(cells) - 1, 1)

@@ -19,12 +19,14 @@ from dagnorm._common.wording import row_name
 from dagnorm.io.tables.categories import spelling
 from dagnorm.io.tables.cells import Cells
 from dagnorm.io.tables.columns import read_column
-from dagnorm.io.tables.identifiers import is_recurring_id, unusable_reason, with_faults
+from dagnorm.io.tables.identifiers import is_recurring_id, list_unusable, unusable_reason
 from dagnorm.io.tables.numbers import check_unit
 from dagnorm.io.tables.options import Options
-from dagnorm.io.tables.schema import Field, Kind, attached
+from dagnorm.io.tables.schema import Field, Kind, attached_fields
 
-_BY_POSITION = "position in an array"  # names the columns' index, as 0, 1, 2 may be real names
+# The name of the column index of a frame that was made from an array. It tells such a frame from
+# one whose columns the user named 0, 1, 2.
+_BY_POSITION = "position in an array"
 _NUMBER_TYPES = "boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"
 _NO_OPTIONS = Options()
 
@@ -77,29 +79,29 @@ def read_frame(
     Return float64, categorical and datetime64 columns, and how each was read. A column that
     `read_table` has judged keeps that record.
     """
-    earlier, named = attached(frame), frame.columns.name != _BY_POSITION
-    columns, fields, faults = [], [], {}
+    earlier, named = attached_fields(frame), frame.columns.name != _BY_POSITION
+    columns, fields, unusable = [], [], {}
     for label, series in frame.items():
         name = str(label)
         expected = (declared or {}).get(name)
-        cells = replace(_cells(name, series, expected), can_overrule=True, chosen_as_text=named)
+        cells = replace(_as_cells(name, series, expected), can_override=True, chosen_as_text=named)
         unjudged = name not in earlier and expected is None and cells.declared != "category"
         numeric = unjudged and cells.values.type == pa.float64()
         if numeric and is_recurring_id(name, cells.values.to_numpy()):
             notify(f"{name!r} is read as categories, as an ID. Rename it if it is an amount.")
             expected = Field(name, "category")
-            cells = _cells(name, series, expected)
+            cells = _as_cells(name, series, expected)
         values, field = read_column(cells, expected)
         columns.append(values)
-        fields.append(_with_history(field, earlier.get(name)))
-        if unjudged and (fault := unusable_reason(name, values, frame.shape[1] + 1)):
-            faults[name] = fault
-    if faults:
+        fields.append(_merge_earlier_field(field, earlier.get(name)))
+        if unjudged and (reason := unusable_reason(name, values, frame.shape[1] + 1)):
+            unusable[name] = reason
+    if unusable:
         notify(
-            f"X has {with_faults(faults)}. Such a column is used, but says little about new rows. "
-            "Drop it, unless you passed it on purpose."
+            f"X has {list_unusable(unusable)}. Such a column is used, but says little about new "
+            "rows. Drop it, unless you passed it on purpose."
         )
-    return _assembled(frame, columns), tuple(fields)
+    return _build_frame(frame, columns), tuple(fields)
 
 
 def read_frame_by(frame: pd.DataFrame, fields: Sequence[Field]) -> pd.DataFrame:
@@ -107,20 +109,22 @@ def read_frame_by(frame: pd.DataFrame, fields: Sequence[Field]) -> pd.DataFrame:
 
     Plain numbers keep their dtype, so that a large table is not copied.
     """
-    earlier, pairs = attached(frame), zip(fields, frame.items(), strict=True)
-    columns = [_read_by(series, field, earlier.get(field.name)) for field, (_, series) in pairs]
-    return _assembled(frame, columns)
+    earlier, pairs = attached_fields(frame), zip(fields, frame.items(), strict=True)
+    columns = [
+        _read_as_trained(series, field, earlier.get(field.name)) for field, (_, series) in pairs
+    ]
+    return _build_frame(frame, columns)
 
 
 def read_vector(
     series: pd.Series, name: str, expected: Field | None = None, *, labels: bool = False
 ) -> tuple[Any, Field]:
     """Read the labels, or another value for each row, as a column is read."""
-    earlier = attached(series).get(str(series.name))
-    values, field = read_column(_cells(name, series, expected), expected, labels=labels)
+    earlier = attached_fields(series).get(str(series.name))
+    values, field = read_column(_as_cells(name, series, expected), expected, labels=labels)
     if earlier and expected:
         _check_earlier_unit(series, expected, earlier)
-    return values, _with_history(field, earlier)
+    return values, _merge_earlier_field(field, earlier)
 
 
 def as_vector(values: Any, name: str, rows: int) -> pd.Series:
@@ -150,12 +154,15 @@ def as_vector(values: Any, name: str, rows: int) -> pd.Series:
 def as_array(values: Any) -> NDArray[Any]:
     """Convert a list without making text of the numbers that stand beside text in it."""
     kinds = set(map(type, values)) if isinstance(values, list | tuple) else set()
-    return np.asarray(values, object if {str} < kinds else None)
+    is_mixed = str in kinds and len(kinds) > 1
+    return np.asarray(values, object if is_mixed else None)
 
 
 def check_same_order(X: Any, **vectors: Any) -> None:
     """Values are paired with the rows of X by position, so refuse an index that says otherwise."""
-    for name, values in vectors.items() if isinstance(X, pd.Series | pd.DataFrame) else ():
+    if not isinstance(X, pd.Series | pd.DataFrame):
+        return
+    for name, values in vectors.items():
         if not isinstance(values, pd.Series | pd.DataFrame) or X.index.equals(values.index):
             continue
         ours, theirs = X.index.to_flat_index(), values.index.to_flat_index()
@@ -175,7 +182,7 @@ def with_remedy(remedy: str) -> Iterator[None]:
         raise DagnormError(f"{remedy} {error}") from None
 
 
-def _read_by(series: pd.Series, expected: Field, earlier: Field | None) -> Any:
+def _read_as_trained(series: pd.Series, expected: Field, earlier: Field | None) -> Any:
     if not expected.used:
         return np.broadcast_to(np.nan, len(series))
     if earlier is not None:
@@ -183,20 +190,20 @@ def _read_by(series: pd.Series, expected: Field, earlier: Field | None) -> Any:
     plain = isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf"
     if plain and expected.kind == "number" and not np.isinf(values := series.to_numpy()).any():
         return values
-    return read_column(_cells(expected.name, series, expected), expected)[0]
+    return read_column(_as_cells(expected.name, series, expected), expected)[0]
 
 
 def _check_earlier_unit(series: pd.Series, expected: Field, earlier: Field) -> None:
-    """`read_table` has taken the unit off these numbers, but has kept its name."""
+    """Compare the model's unit with the one that `read_table` took off these numbers."""
     if earlier.unit and earlier.unit != expected.unit and expected.kind == "number":
-        cells = _cells(expected.name, series, expected)
+        cells = _as_cells(expected.name, series, expected)
         try:
             check_unit(cells, series.notna().to_numpy(), earlier.unit, expected.unit)
         except DagnormError as error:
             raise DagnormError(f"{error} If you have done so, clear its .attrs.") from None
 
 
-def _with_history(field: Field, earlier: Field | None) -> Field:
+def _merge_earlier_field(field: Field, earlier: Field | None) -> Field:
     """Add how a file was written, which the typed column that was read from it does not show."""
     if earlier is None or earlier.kind != field.kind:
         return field
@@ -204,16 +211,16 @@ def _with_history(field: Field, earlier: Field | None) -> Field:
     return replace(earlier, name=field.name, zone=zone)
 
 
-def _assembled(frame: pd.DataFrame, columns: list[Any]) -> pd.DataFrame:
+def _build_frame(frame: pd.DataFrame, columns: list[Any]) -> pd.DataFrame:
     typed = pd.DataFrame(dict(enumerate(columns)), index=frame.index, copy=False)
     typed.columns = frame.columns
     return typed
 
 
-def _cells(name: str, series: pd.Series, expected: Field | None) -> Cells:
+def _as_cells(name: str, series: pd.Series, expected: Field | None) -> Cells:
     """Numbers, times and categories keep their type. Anything else is judged by its text."""
 
-    def cells(values: Any, declared: Kind | None) -> Cells:
+    def cells(values: pa.Array | pa.ChunkedArray, declared: Kind | None) -> Cells:
         chunked = values if isinstance(values, pa.ChunkedArray) else pa.chunked_array([values])
         return Cells(name, chunked, "frame", lambda i: _place(series, i), _NO_OPTIONS, declared)
 

@@ -8,7 +8,10 @@ import unicodedata
 
 DAYS = "days"
 """The unit of durations, and of times of day, which are the time since midnight."""
-CURRENCY = r"(?:[A-Z]{0,2}\$|[€£¥₹₩₽₺₪]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|NOK|DKK|PLN)"
+CURRENCY = (
+    r"(?:[A-Z]{0,2}\$|[€£¥₹₩₽₺₪]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|NOK|DKK|PLN|kr|zł|Kč|Rp)"
+)
+SECONDS_A_DAY = 86400
 
 _SIGNS = str.maketrans("−–—’", "---'")
 _UNIT = r"(?![eE]$)(?:[^\W\d_]|°)(?:[^\W\d]|[/.°]){0,9}(?:(?<=m)[23])?"
@@ -59,7 +62,9 @@ def parse_cell(text: str, mark: str) -> tuple[float, str]:
     if len(signs) > 1 or not (part["whole"] or part["fraction"]):
         return math.nan, ""
     whole = part["whole"] if part["whole"].isdecimal() else re.sub(r"\D", "", part["whole"])
-    value = float(f"{whole}.{part['fraction']}{part['exponent']}") / (100 if "%" in text else 1)
+    value = float(f"{whole}.{part['fraction']}{part['exponent']}")
+    if "%" in text:
+        value /= 100
     unit = DAYS if part["unit"] == "day" else part["currency"] + part["unit"]
     return -value if signs not in ("", "+") else value, unit
 
@@ -77,7 +82,7 @@ def clock_days(text: str) -> float:
     """Return ``13:44``, ``1:44 PM``, ``2 days, 1:30:00`` or ``PT90M`` in days, or NaN."""
     if iso := _ISO_DURATION.fullmatch(text):
         days, hours, minutes, seconds = map(float, iso.groups("0"))
-        return days + (3600 * hours + 60 * minutes + seconds) / 86400
+        return days + (3600 * hours + 60 * minutes + seconds) / SECONDS_A_DAY
     if not (match := _CLOCK.fullmatch(text)) or not (":" in text or text.endswith(("day", "days"))):
         return math.nan
     days, hours, minutes, seconds = (
@@ -85,5 +90,10 @@ def clock_days(text: str) -> float:
         for part in ("days", "hours", "minutes", "seconds")
     )
     if match["half"]:
-        hours = hours % 12 + 12 * (match["half"] in "pP") if hours <= 12 else math.nan
-    return days + (-1 if match["minus"] else 1) * (3600 * hours + 60 * minutes + seconds) / 86400
+        if hours > 12:
+            return math.nan
+        hours = hours % 12 + (12 if match["half"] in "pP" else 0)
+    return (
+        days
+        + (-1 if match["minus"] else 1) * (3600 * hours + 60 * minutes + seconds) / SECONDS_A_DAY
+    )

@@ -7,16 +7,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from dagnorm._common.arrays import Floats, Mask
 from dagnorm._common.errors import DagnormError, notify
-from dagnorm._common.wording import argument, shown
-from dagnorm.io.tables.cells import Cells, cast_text, is_missing
+from dagnorm._common.wording import argument, quote_text
+from dagnorm.io.tables.cells import SAMPLE_ROWS, Cells, cast_text, is_missing
 from dagnorm.io.tables.number_formats import CURRENCY, DAYS, parse_cell, unit_spellings
 from dagnorm.io.tables.schema import Field
 
@@ -25,7 +25,6 @@ EITHER_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 TRUTH = "true or false"
 
 _RESCALED = "%", DAYS  # a bare number beside one of these could be on either scale
-_SAMPLE = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +35,7 @@ class Numbers:
         values: NaN where a cell is missing or is one of ``words``.
         words: The cells that are neither missing nor a number in the column's ``unit``.
         mark: The decimal mark, if it is known.
-        doubt: If it is not, the first text whose value depends on it.
+        ambiguous: If it is not, the first text whose value depends on it.
         other_units: How many of the ``words`` are numbers in another unit.
     """
 
@@ -44,23 +43,15 @@ class Numbers:
     words: Mask
     unit: str = ""
     mark: str | None = None
-    doubt: str | None = None
+    ambiguous: str | None = None
     other_units: int = 0
 
 
 def read_numbers(cells: Cells, numbers: Numbers, expected: Field) -> tuple[Floats, Field]:
     """Return the values of a column that must be numbers, or name the first cell that is not."""
     if numbers.words.any():
-        others = int(numbers.words.sum()) - 1
-        raise cells.refusal(
-            numbers.words,
-            f"is not a finite number{f' in {numbers.unit!r}' * (numbers.unit not in ('', TRUTH))}"
-            f"{f' (nor are {others:,} more cells)' * bool(others)}. Correct it, empty it or delete "
-            f"the row{', if it is a row of units' * bool(numbers.words[0])}."
-            + cells.overruling("category"),
-            "the numeric column ",
-        )
-    if (text := numbers.doubt) is not None:
+        raise _not_a_number(cells, numbers)
+    if (text := numbers.ambiguous) is not None:
         point, comma = (f"{parse_cell(text, mark)[0]:g}" for mark in ".,")
         raise cells.refusal(
             np.array(cells.texts()) == text,
@@ -70,7 +61,8 @@ def read_numbers(cells: Cells, numbers: Numbers, expected: Field) -> tuple[Float
                 "Convert the column to numbers.",
             ),
         )
-    gaps, unit = np.isnan(numbers.values), "" if numbers.unit == TRUTH else numbers.unit
+    gaps = np.isnan(numbers.values)
+    unit = "" if numbers.unit == TRUTH else numbers.unit
     if not gaps.all():
         check_unit(cells, ~gaps, unit, expected.unit)
     if (
@@ -79,9 +71,23 @@ def read_numbers(cells: Cells, numbers: Numbers, expected: Field) -> tuple[Float
         and not pa.types.is_duration(cells.values.type)
     ):
         how = {"%": "as fractions, 50% as 0.5", DAYS: "in days, 6:00 as 0.25"}
-        notify(f"Read the numbers in {shown(cells.name)} {how.get(unit, f'without {unit!r}')}.")
+        reading = how.get(unit, f"without {unit!r}")
+        notify(f"Read the numbers in {quote_text(cells.name)} {reading}.")
     cells.note_gaps(gaps, "number")
     return numbers.values, Field(cells.name, "number", unit or expected.unit or "", numbers.mark)
+
+
+def _not_a_number(cells: Cells, numbers: Numbers) -> DagnormError:
+    problem = "is not a finite number"
+    if numbers.unit not in ("", TRUTH):
+        problem += f" in {numbers.unit!r}"
+    if others := int(numbers.words.sum()) - 1:
+        problem += f" (nor are {others:,} more cells)"
+    remedy = "Correct it, empty it or delete the row"
+    if numbers.words[0]:
+        remedy += ", if it is a row of units"
+    message = f"{problem}. {remedy}.{cells.override_hint('category')}"
+    return cells.refusal(numbers.words, message, "the numeric column ")
 
 
 def check_unit(cells: Cells, filled: Mask, found: str, expected: str | None) -> None:
@@ -96,7 +102,7 @@ def check_unit(cells: Cells, filled: Mask, found: str, expected: str | None) -> 
         return
     new, old = (f"in {unit!r}" if unit else "without a unit" for unit in (found, expected))
     raise DagnormError(
-        f"{cells.where(int(filled.argmax()))}: {shown(cells.name)} is {new}, but the model was "
+        f"{cells.where(int(filled.argmax()))}: {quote_text(cells.name)} is {new}, but the model was "
         f"fitted on numbers {old}. Convert the column, and write it as in the training table."
     )
 
@@ -107,20 +113,22 @@ def parse_numbers(cells: Cells, usual_mark: str | None = None) -> Numbers:
     Where they do not, the file's other columns decide, then ``usual_mark``, and then the habit
     of comma-separated files and of Python to use a point.
     """
-    if told := cells.options.decimal:
-        numbers = replace(parse_with(cells, told), mark=told)
-        if told == "," and numbers.words.any():  # a program may have added a column with points
+    if given_mark := cells.options.decimal:
+        numbers = replace(parse_with(cells, given_mark), mark=given_mark)
+        if (
+            given_mark == "," and numbers.words.any()
+        ):  # a program may have added a column with points
             with_points = parse_with(cells, ".")
             return numbers if with_points.words.any() else with_points
         return numbers
     numbers = parse_with(cells, ".,")
-    if numbers.doubt is None:
+    if numbers.ambiguous is None:
         return numbers
     by_habit = (cells.separator == "," or cells.source == "frame") and numbers.unit in ("", "%")
     marks = "".join(cells.marks_elsewhere()) or usual_mark or ""
-    if not marks and by_habit and "." in numbers.doubt:
+    if not marks and by_habit and "." in numbers.ambiguous:
         marks = "."
-    if marks == "." and "." in numbers.doubt and _may_be_thousands(cells, numbers):
+    if marks == "." and "." in numbers.ambiguous and _may_be_thousands(cells, numbers):
         marks = usual_mark or ""
     return replace(parse_with(cells, marks), mark=marks) if len(marks) == 1 else numbers
 
@@ -130,7 +138,7 @@ def _may_be_thousands(cells: Cells, numbers: Numbers) -> bool:
 
     Money seldom has three decimals, and a program that writes 1.250 would write 850 as 850.000.
     """
-    texts = " ".join(cells.top(_SAMPLE).distinct[1])
+    texts = " ".join(cells.top(SAMPLE_ROWS).distinct[1])
     mixed = re.search(r"\.\d\d0", texts) and re.search(r"(?<![\d.])[1-9]\d+(?![\d.])", texts)
     return bool(mixed or re.fullmatch(CURRENCY, numbers.unit))
 
@@ -139,53 +147,60 @@ def parse_with(cells: Cells, marks: str) -> Numbers:
     """Parse a column with whichever of the decimal ``marks`` reads the most cells."""
     values = cells.values
     if pa.types.is_duration(values.type):
-        return _finite(values.to_numpy() / np.timedelta64(1, "D"), DAYS)
+        return _without_infinities(values.to_numpy() / np.timedelta64(1, "D"), DAYS)
     if re.match("u?int|halffloat|float|double|decimal|bool|null", str(values.type)):
-        floats = _joined(values.cast("float64", safe=False))
-        return _finite(floats, TRUTH * pa.types.is_boolean(values.type), cells.mark)
-    if cells.is_text and (plain := _plain(values, marks)):
-        return plain
+        floats = _to_array(values.cast("float64", safe=False))
+        unit = TRUTH if pa.types.is_boolean(values.type) else ""
+        return _without_infinities(floats, unit, cells.mark)
+    if cells.is_text and (bare := _parse_bare(values, marks)):
+        return bare
     codes, texts = cells.distinct
-    found = _plain(pa.chunked_array([texts], "large_string"), marks)
-    found = found or _written(texts, np.bincount(codes, minlength=len(texts)), marks)
+    found = _parse_bare(pa.chunked_array([texts], "large_string"), marks)
+    found = found or _parse_each_text(texts, np.bincount(codes, minlength=len(texts)), marks)
     return replace(found, values=found.values[codes], words=found.words[codes])
 
 
-def shown_mark(texts: Sequence[str]) -> str | None:
+def evident_mark(texts: Sequence[str]) -> str | None:
     """Return the decimal mark, if these are bare numbers that show it beyond doubt."""
-    numbers = _plain(pa.chunked_array([texts], "large_string"), ".,")
+    numbers = _parse_bare(pa.chunked_array([texts], "large_string"), ".,")
     return numbers.mark if numbers and (numbers.values % 1 > 0).any() else None
 
 
-def _finite(values: Floats, unit: str = "", mark: str | None = None, doubt: Any = None) -> Numbers:
+def _without_infinities(
+    values: Floats, unit: str = "", mark: str | None = None, ambiguous: str | None = None
+) -> Numbers:
     words = np.isinf(values)
     values = np.where(words, np.nan, values) if words.any() else values
-    return Numbers(values, words, unit, mark, doubt)
+    return Numbers(values, words, unit, mark, ambiguous)
 
 
-def _plain(texts: Any, marks: str) -> Numbers | None:
-    """Cast a column at once, if it is bare numbers and gaps. This is only the quick way."""
+def _parse_bare(texts: pa.ChunkedArray, marks: str) -> Numbers | None:
+    """Cast a column at once, if it is bare numbers and gaps. Otherwise return None."""
     for mark in marks:
         if (floats := cast_text(_with_points(texts, mark), "float64")) is None:
             continue
-        parts = texts[:_SAMPLE], texts
+        # One cell that shows the mark settles it, and the sample nearly always has one.
+        parts = texts[:SAMPLE_ROWS], texts
         marked = (str(cell) for it in parts for cell in it.filter(pc.match_substring(it, mark)))
         marked = (text for text in marked if any(map(str.isdigit, text)))
         first = next(marked, None)
         if first and marks != mark and all(map(EITHER_MARK.fullmatch, chain([first], marked))):
-            return _finite(_joined(floats), doubt=first)
-        return _finite(_joined(floats), mark=first and mark)
+            return _without_infinities(_to_array(floats), ambiguous=first)
+        return _without_infinities(_to_array(floats), mark=first and mark)
     return None
 
 
-def _joined(floats: Any) -> Floats:
+def _to_array(floats: pa.ChunkedArray) -> Floats:
     """Return the chunks as one array, with at most one copy. Arrow's own would be read-only."""
     parts = [part.to_numpy(zero_copy_only=False) for part in floats.chunks]
     return parts[0] if len(parts) == 1 else np.concatenate([[], *parts])
 
 
-def _with_points(texts: Any, mark: str) -> Any:
-    """Make decimal commas points, and spoil the points. Arrow's own replace is ten times slower."""
+def _with_points(texts: pa.ChunkedArray, mark: str) -> pa.ChunkedArray:
+    """For a decimal comma, replace ',' by '.', and '.' by '!' so that a point fails to parse.
+
+    It translates the bytes, since Arrow's own replace is ten times slower.
+    """
     if mark == ".":
         return texts
     table, parts = bytes.maketrans(b",.", b".!"), []
@@ -196,22 +211,27 @@ def _with_points(texts: Any, mark: str) -> Any:
     return pa.chunked_array(parts, texts.type)
 
 
-def _written(texts: list[str], counts: Any, marks: str) -> Numbers:
+def _parse_each_text(texts: list[str], counts: NDArray[np.intp], marks: str) -> Numbers:
     """Parse each distinct text with each mark, given how many cells hold it."""
     missing = is_missing(texts)
     if all(text.lower() in ("true", "false") for text in np.array(texts, object)[~missing]):
         truths = np.where(missing, np.nan, [text.lower() == "true" for text in texts])
         return Numbers(truths, np.zeros(len(texts), bool), TRUTH)
-    if not any(math.isfinite(parse_cell(text, m)[0]) for text in texts[:_SAMPLE] for m in marks):
+    if not any(
+        math.isfinite(parse_cell(text, m)[0]) for text in texts[:SAMPLE_ROWS] for m in marks
+    ):
         return Numbers(np.full(len(texts), np.nan), ~missing)
     parsed = {mark: [parse_cell(text, mark) for text in texts] for mark in marks}
     values = {mark: np.array([value for value, _ in parsed[mark]]) for mark in marks}
     first, last = np.isfinite(values[marks[0]]), np.isfinite(values[marks[-1]])
     mark = marks[0] if counts[first].sum() >= counts[last].sum() else marks[-1]
-    differ, settled = first & (values[marks[0]] != values[marks[-1]]), (first != last).any()
-    doubt = texts[differ.argmax()] if differ.any() and not settled else None
+    differ = first & (values[marks[0]] != values[marks[-1]])
+    settled = (first != last).any()  # Some cell is a number with only one of the marks.
+    ambiguous = texts[differ.argmax()] if differ.any() and not settled else None
 
-    read, units = np.isfinite(values[mark]), np.array([unit for _, unit in parsed[mark]])
+    # The column's unit is the commonest one. A currency may be left off in some cells.
+    read = np.isfinite(values[mark])
+    units = np.array([unit for _, unit in parsed[mark]])
     names, which = np.unique(units[read], return_inverse=True)
     common = names[np.argsort(-np.bincount(which, counts[read]), kind="stable")].tolist()
     currency = next((unit for unit in common if re.fullmatch(CURRENCY, unit)), "")
@@ -221,4 +241,4 @@ def _written(texts: list[str], counts: Any, marks: str) -> Numbers:
         # Beside 1:02:03, 59:30 is minutes and seconds, and 13:44 may be hours and minutes.
         fits &= [not re.fullmatch(r"\d+:\d\d", text) for text in texts]
     numbers, others = np.where(fits, values[mark], np.nan), int(counts[read & ~fits].sum())
-    return Numbers(numbers, ~missing & ~fits, unit, mark if settled else None, doubt, others)
+    return Numbers(numbers, ~missing & ~fits, unit, mark if settled else None, ambiguous, others)

@@ -11,24 +11,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 from xopen import xopen
 
 from dagnorm._common.errors import DagnormError, first_line, import_extra, notify, suggestion
-from dagnorm._common.wording import argument, listed
+from dagnorm._common.wording import argument, quote_list
 from dagnorm.io.disk import PathLike, existing_file
 from dagnorm.io.tables.cells import fold
 from dagnorm.io.tables.delimited import read_delimited
-from dagnorm.io.tables.grid import MAX_COLUMNS, Grid, assemble, head_of
+from dagnorm.io.tables.grid import HEAD_ROWS, MAX_COLUMNS, Grid, assemble, first_rows
 from dagnorm.io.tables.header import NumberedRow, find_header
 from dagnorm.io.tables.numbers import EITHER_MARK
 from dagnorm.io.tables.options import Options
 
 MAX_BYTES = 2**30
 
+_ZIP_START, _XLS_START = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _NO_TABLE = re.compile(r"/$|(?:^|/)\.")  # an archive's folders and hidden files
 
 
@@ -42,15 +43,19 @@ def open_grid(
     """Return the table in a file, or on standard input for ``-``, that has the expected names."""
     piped = os.fspath(path) == "-"
     grid = Grid("Standard input" if piped else str(path), options, max_columns)
+    # A named pipe or a device has no size to check, and is read like standard input.
     if not piped and (os.path.isfile(path) or os.path.isdir(path) or not os.path.exists(path)):
         path = existing_file(path, what, max_bytes=MAX_BYTES)
-    with _reading(grid, what), nullcontext(sys.stdin.buffer) if piped else open(path, "rb") as file:
-        _check_bytes(grid, len(data := file.read(MAX_BYTES + 1)))
+    with (
+        _explaining_damage(grid, what),
+        nullcontext(sys.stdin.buffer) if piped else open(path, "rb") as file,
+    ):
+        data = _read_limited(grid, file)
         with xopen(io.BytesIO(data), "rb", threads=0) as unpacked:
-            _check_bytes(grid, len(data := unpacked.read(MAX_BYTES + 1)))
-        if data.startswith(b"PK\x03\x04"):
+            data = _read_limited(grid, unpacked)
+        if data.startswith(_ZIP_START):
             data = _unzip(grid, data)
-    is_workbook = data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0"))
+    is_workbook = data.startswith((_ZIP_START, _XLS_START))
     is_parquet = data.startswith(b"PAR1") and b"\0" in data  # a text may start with PAR1 too
     if options.sheet is not None and not is_workbook:
         raise DagnormError(f"{grid.file} is not a workbook. Drop {argument('sheet')}.")
@@ -61,16 +66,16 @@ def open_grid(
             f"{grid.file} names its columns. Drop {argument('header', options.header)}."
         )
     if is_workbook:
-        with _reading(grid, "workbook"):
-            return _workbook(replace(grid, source="workbook"), data, expected)
+        with _explaining_damage(grid, "workbook"):
+            return _read_workbook(replace(grid, source="workbook"), data, expected)
     if is_parquet:
-        with _reading(grid, "Parquet file"):
-            return _parquet(replace(grid, source="parquet"), data)
+        with _explaining_damage(grid, "Parquet file"):
+            return _read_parquet(replace(grid, source="parquet"), data)
     return read_delimited(grid, data, expected)
 
 
 @contextmanager
-def _reading(grid: Grid, what: str) -> Iterator[None]:
+def _explaining_damage(grid: Grid, what: str) -> Iterator[None]:
     try:
         yield
     except (DagnormError, Warning, MemoryError, KeyboardInterrupt, SystemExit):
@@ -80,6 +85,12 @@ def _reading(grid: Grid, what: str) -> Iterator[None]:
             f"{grid.file} is not a whole {what}, or is past the limit of its reader "
             f"({first_line(error)}). Save it again, or as an unpacked CSV."
         ) from None
+
+
+def _read_limited(grid: Grid, file: IO[bytes]) -> bytes:
+    data = file.read(MAX_BYTES + 1)
+    _check_bytes(grid, len(data))
+    return data
 
 
 def _check_bytes(grid: Grid, size: int) -> None:
@@ -100,44 +111,44 @@ def _unzip(grid: Grid, data: bytes) -> bytes:
             f"{grid.file} is a zip archive of {len(names)} files. Unpack it, and name the table."
         )
     with archive.open(names[0]) as member:
-        _check_bytes(grid, len(data := member.read(MAX_BYTES + 1)))
-    return data
+        return _read_limited(grid, member)
 
 
-def _parquet(grid: Grid, data: bytes) -> Grid:
+def _read_parquet(grid: Grid, data: bytes) -> Grid:
     from pyarrow.parquet import ParquetFile
 
-    about = (file := ParquetFile(pa.BufferReader(data))).metadata
-    grid.check_size(about.num_rows, about.num_columns)
-    groups = [about.row_group(i) for i in range(about.num_row_groups)]
-    fixed = sum(about.schema.column(j).length for j in range(about.num_columns))
-    _check_bytes(grid, max(sum(it.total_byte_size for it in groups), fixed * about.num_rows))
+    file = ParquetFile(pa.BufferReader(data))
+    metadata = file.metadata
+    grid.check_size(metadata.num_rows, metadata.num_columns)
+    groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
+    fixed = sum(metadata.schema.column(j).length for j in range(metadata.num_columns))
+    _check_bytes(grid, max(sum(it.total_byte_size for it in groups), fixed * metadata.num_rows))
     fields = [field for field in file.schema_arrow if not field.name.startswith("__index_")]
     if nested := [field.name for field in fields if pa.types.is_nested(field.type)]:
-        notify(f"{grid.file}: left out {listed(nested)}, whose cells are lists or records.")
+        notify(f"{grid.file}: left out {quote_list(nested)}, whose cells are lists or records.")
     fields = [field for field in fields if field.name not in nested]
 
     # A text that the file stores once must stay one text, or a small file could fill the memory.
-    chunks = [group.column(j) for group in groups for j in range(about.num_columns)]
+    chunks = [group.column(j) for group in groups for j in range(metadata.num_columns)]
     shared = {it.path_in_schema for it in chunks if it.has_dictionary_page}
     shared -= {it.path_in_schema for it in chunks if "DELTA" in str(it.encodings)}
-    file = ParquetFile(pa.BufferReader(data), metadata=about, read_dictionary=sorted(shared))
+    file = ParquetFile(pa.BufferReader(data), metadata=metadata, read_dictionary=sorted(shared))
     table = file.read([field.name for field in fields])
     table.validate(full=True)
     return replace(
         grid,
         names=[name.strip() for name in table.column_names],
-        columns=list(map(_simple, table.columns)),
+        columns=list(map(_simplify_type, table.columns)),
         lines=np.arange(1, table.num_rows + 1),
         categorical={field.name.strip() for field in fields if pa.types.is_dictionary(field.type)},
     )
 
 
-def _simple(cells: Any) -> Any:
+def _simplify_type(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """Leave numbers, times and text as they are, and write any other type as text."""
     if pa.types.is_dictionary(cells.type):
         coded = cells.combine_chunks()
-        levels = _simple(pa.chunked_array([coded.dictionary])).combine_chunks()
+        levels = _simplify_type(pa.chunked_array([coded.dictionary])).combine_chunks()
         return pa.chunked_array([pa.DictionaryArray.from_arrays(coded.indices, levels)])
     if any(word in str(cells.type) for word in ("null", "view", "binary", "extension")):
         texts = [None if cell is None else str(cell) for cell in cells.to_pylist()]
@@ -145,7 +156,7 @@ def _simple(cells: Any) -> Any:
     return cells
 
 
-def _workbook(grid: Grid, data: bytes, expected: Sequence[str]) -> Grid:
+def _read_workbook(grid: Grid, data: bytes, expected: Sequence[str]) -> Grid:
     calamine = import_extra("python_calamine", extra="tables", feature="Reading a workbook")
     members = zipfile.ZipFile(io.BytesIO(data)).infolist() if data.startswith(b"PK") else []
     _check_bytes(grid, sum(member.file_size for member in members))
@@ -155,19 +166,19 @@ def _workbook(grid: Grid, data: bytes, expected: Sequence[str]) -> Grid:
     sheets = [it for it in book.sheets_metadata if it.typ == calamine.SheetTypeEnum.WorkSheet]
     titles, name = [sheet.name for sheet in sheets], grid.options.sheet
 
-    def merit(sheet: Any) -> tuple[int, bool, bool]:
-        head = head_of(_sheet_rows(grid, load_sheet(sheet.name), 200)) or [(1, [])]
+    def sheet_score(sheet: Any) -> tuple[int, bool, bool]:
+        head = first_rows(_sheet_rows(grid, load_sheet(sheet.name), HEAD_ROWS)) or [(1, [])]
         at, matches = find_header(head, expected)
         is_table = len(head) > at + 1 and len(head[at][1]) > 1
         return matches, sheet.visible == calamine.SheetVisibleEnum.Visible, is_table
 
     if name is not None and fold(name) not in map(fold, titles):
         hint = suggestion(name, titles)
-        raise DagnormError(f"{grid.file} has no sheet {name!r}.{hint} It has {listed(titles)}.")
+        raise DagnormError(f"{grid.file} has no sheet {name!r}.{hint} It has {quote_list(titles)}.")
     title = next(title for title in titles if name is None or fold(title) == fold(name))
     if name is None and len(titles) > 1:
-        title, other = max(sheets, key=merit).name, f"{argument('sheet')} picks another"
-        notify(f"{grid.file}: read the sheet {title!r} of {listed(titles)}; {other}.")
+        title, other = max(sheets, key=sheet_score).name, f"{argument('sheet')} picks another"
+        notify(f"{grid.file}: read the sheet {title!r} of {quote_list(titles)}; {other}.")
     return assemble(grid, _sheet_rows(grid, load_sheet(title)), expected)
 
 
@@ -176,13 +187,14 @@ def _sheet_rows(grid: Grid, sheet: Any, most: int | None = None) -> Iterator[Num
     grid.check_size(*(1 + last for last in sheet.end or (0, 0)))
     rows = sheet.to_python(skip_empty_area=False, nrows=most)
     for (top, left), (bottom, right) in sheet.merged_cell_ranges or ():
-        for row in rows[top + 1 : bottom + 1] if rows and left == right < len(rows[0]) else ():
-            row[left] = rows[top][left]
+        if rows and left == right < len(rows[0]):
+            for row in rows[top + 1 : bottom + 1]:
+                row[left] = rows[top][left]
     return ((number, list(map(_cell_text, row))) for number, row in enumerate(rows, 1))
 
 
 def _cell_text(value: object) -> str:
-    """A number such as 1.234 gets a last zero, so that its point cannot part the thousands."""
+    """Write a cell as text. 1.234 becomes 1.2340, so that it cannot be read as 1,234."""
     if not isinstance(value, float):
         return str(value)
     text = repr(value).removesuffix(".0")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -10,20 +10,23 @@ import numpy as np
 import pandas as pd
 
 from dagnorm._common.errors import DagnormError, holding_notices, notify
-from dagnorm._common.wording import argument, listed
+from dagnorm._common.wording import argument, quote_list
 from dagnorm.io.disk import PathLike
 from dagnorm.io.tables.cells import Cells
 from dagnorm.io.tables.columns import is_free_text, read_column
 from dagnorm.io.tables.grid import MAX_COLUMNS, Grid
-from dagnorm.io.tables.identifiers import FREE_TEXT, unusable_reason, with_faults
+from dagnorm.io.tables.identifiers import FREE_TEXT, list_unusable, unusable_reason
 from dagnorm.io.tables.numbers import parse_numbers
 from dagnorm.io.tables.opening import open_grid
 from dagnorm.io.tables.options import Options
 from dagnorm.io.tables.schema import Field, Kind, Schema, attach
 from dagnorm.io.tables.stray_rows import refuse_row_of_units, refuse_second_header, without_totals
 
+Names = str | Iterable[str] | None
 Expected = Mapping[str, Field | None]
 """How to read some columns, by name. A column with None is judged from its cells."""
+
+_FEW_ROWS = 4  # In so few rows of a workbook, a column may well be empty.
 
 
 def read_table(
@@ -71,20 +74,22 @@ def read_table(
     target = None if target is None else str(target)
     if schema is None and columns is None:
         grid = open_table(path, [*filter(None, [target])], options)
-        return read_training_rows(grid, target, *overruled(numeric, categorical, dates, ignore))
+        return read_training_rows(
+            grid, target, *read_overrides(numeric, categorical, dates, ignore)
+        )
     expected = {name: _as_field(name, kind) for name, kind in (columns or {}).items()}
     expected |= {field.name: field for field in (schema.columns if schema else ())}
     grid = open_table(path, [*filter(None, [target]), *expected], options, keep_empty=not target)
-    told = overruled(numeric, categorical, dates, ())[0].get(target or "")
+    told = read_overrides(numeric, categorical, dates, ())[0].get(target or "")
     return read_new_rows(grid, expected, target, told or (schema.target if schema else None))
 
 
-def overruled(
-    numeric: Any, categorical: Any, dates: Any, ignore: Any
+def read_overrides(
+    numeric: Names, categorical: Names, dates: Names, ignore: Names
 ) -> tuple[Expected, list[str]]:
     """Return the kinds that a user gave to columns, and the columns to leave out."""
 
-    def names(given: Any) -> list[str]:
+    def names(given: Names) -> list[str]:
         return [given] if isinstance(given, str) else [*map(str, () if given is None else given)]
 
     fields: dict[str, Field] = {}
@@ -109,7 +114,7 @@ def open_table(
     """
     grid = open_grid(path, expected, options, max_columns=max_columns)
     if len(set(map(grid.find, expected))) < len(set(expected)):
-        raise DagnormError(f"{grid.file} has one column for two of {listed(expected)}. Add it.")
+        raise DagnormError(f"{grid.file} has one column for two of {quote_list(expected)}. Add it.")
     grid = without_totals(grid)
     if options.header is None:
         refuse_second_header(grid)
@@ -125,34 +130,38 @@ def read_training_rows(
 ) -> pd.DataFrame:
     """Read every column that a model can learn from, and then the target."""
     told = {grid.find(name): field for name, field in kinds.items()}
-    skipped, last = {j for name in ignore for j in grid.find_all(name)}, {}
+    skipped = {j for name in ignore for j in grid.find_all(name)}
+    last = {}  # the target, which comes after the features
     if target is not None:
-        skipped.add(column := grid.find(target))
-        cells = grid.cells(column, can_overrule=True)
-        grid, last[target] = _labelled(grid, cells, told.get(column))
-    features, faults = {}, {}
+        column = grid.find(target)
+        skipped.add(column)
+        cells = grid.cells(column, can_override=True)
+        grid, last[target] = _read_labels(grid, cells, told.get(column))
+    features, unusable = {}, {}
     for column, name in enumerate(grid.names):
         if column in skipped:
             continue
-        cells = grid.cells(column, can_overrule=True)
+        cells = grid.cells(column, can_override=True)
         judged = column not in told and not cells.declared
         if judged and is_free_text(cells):
-            faults[name] = FREE_TEXT
+            unusable[name] = FREE_TEXT
             continue
         values, field = read_column(cells, told.get(column))
-        fault = "empty" if pd.isna(values).all() else unusable_reason(name, values, len(grid.names))
-        if judged and fault:
-            faults[name] = fault
+        reason = (
+            "empty" if pd.isna(values).all() else unusable_reason(name, values, len(grid.names))
+        )
+        if judged and reason:
+            unusable[name] = reason
         elif name in features:
             grid.find(name)  # which refuses two columns of one name
         else:
             features[name] = values, field
     remedy = f"To use such a column, name it in {argument('numeric')} or {argument('categorical')}."
     if not features:
-        cause = f"all it has is {with_faults(faults)}. {remedy}" if faults else "add one."
+        cause = f"all it has is {list_unusable(unusable)}. {remedy}" if unusable else "add one."
         raise DagnormError(f"{grid.file} has no column to learn from: {cause}")
-    if faults:
-        notify(f"{grid.file}: left out {with_faults(faults)}. {remedy}")
+    if unusable:
+        notify(f"{grid.file}: left out {list_unusable(unusable)}. {remedy}")
     return _as_frame(grid, features | last)
 
 
@@ -163,20 +172,20 @@ def read_new_rows(
     refuse_row_of_units(grid)
     last = {}
     if target is not None:
-        grid, last[target] = _labelled(grid, grid.cells(grid.find(target)), labels)
+        grid, last[target] = _read_labels(grid, grid.cells(grid.find(target)), labels)
     features = {
         name: read_column(grid.cells(grid.find(name)), field, labels=field is None)
         for name, field in expected.items()
     }
     read = {name: values for name, (values, field) in features.items() if field.used}
     if empty := [name for name, values in read.items() if pd.isna(values).all()]:
-        if grid.source == "workbook" and len(grid.lines) > 4:
+        if grid.source == "workbook" and len(grid.lines) > _FEW_ROWS:
             raise DagnormError(
-                f"{grid.file} has no saved value in {listed(empty)}. If these are formulas, open "
-                "the workbook in a spreadsheet program and save it again. If the cells are meant "
-                "to be empty, save it as CSV."
+                f"{grid.file} has no saved value in {quote_list(empty)}. If these are formulas, "
+                "open the workbook in a spreadsheet program and save it again. If the cells are "
+                "meant to be empty, save it as CSV."
             )
-        notify(f"{grid.file} has no values in {listed(empty)}.")
+        notify(f"{grid.file} has no values in {quote_list(empty)}.")
     return _as_frame(grid, features | last)
 
 
@@ -197,7 +206,7 @@ def read_predictions(
                 for it in (target, column)
             }
         labels = Field(target, "number" if kinds == {"number"} else "category")
-    grid, (y, field) = _labelled(grid, grid.cells(grid.find(target)), labels)
+    grid, (y, field) = _read_labels(grid, grid.cells(grid.find(target)), labels)
     cells, classes = grid.cells(grid.find(column)), tuple(getattr(y, "categories", ()))
     with holding_notices() as notices:
         predicted = read_column(cells, replace(field, levels=classes), labels=True)[0]
@@ -211,7 +220,7 @@ def read_predictions(
     return pd.Series(predicted, index, name=column), pd.Series(y, index, name=target)
 
 
-def _as_field(name: str, kind: Any) -> Field | None:
+def _as_field(name: str, kind: str | Sequence[str]) -> Field | None:
     if not isinstance(kind, str):
         return Field(name, "category", levels=tuple(map(str, kind)))
     if kind not in (*get_args(Kind), "either"):
@@ -219,7 +228,9 @@ def _as_field(name: str, kind: Any) -> Field | None:
     return None if kind == "either" else Field.from_json({"name": name, "kind": kind})
 
 
-def _labelled(grid: Grid, cells: Cells, expected: Field | None) -> tuple[Grid, tuple[Any, Field]]:
+def _read_labels(
+    grid: Grid, cells: Cells, expected: Field | None
+) -> tuple[Grid, tuple[Any, Field]]:
     """Return the rows that have a label, and those labels."""
     labels, field = read_column(cells, expected, labels=True)
     if not (labelled := np.asarray(pd.notna(labels))).any():

@@ -5,7 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Kind = Literal["number", "category", "date"]
 
@@ -25,8 +28,8 @@ class Field:
             way of counting such as ``"spreadsheet days"``.
         years: The first and last year that a two-digit year can mean.
         zone: The time zone, or ``""`` for times without one.
-        lenient: Whether a category matches a known one in another case or spacing in a data
-            frame too, and blank text or an unknown ``NA`` is a missing category.
+        lenient: False for some older models. In a data frame their categories must match in case
+            and spacing, and blank text or an unknown ``NA`` is no missing category.
         levels: The categories that the model knows. None stands for a missing one.
         used: False if the model ignores the column, which may then hold anything.
     """
@@ -78,13 +81,13 @@ class Schema:
         return cls(columns, target and Field.from_json(target))
 
 
-def kind_of(column: Any) -> Kind:
+def kind_of(column: pd.Series) -> Kind:
     """Return the kind of a column that has been read."""
     letter = column.dtype.kind
     return "date" if letter == "M" else "number" if letter in "biuf" else "category"
 
 
-def attach(frame: Any, read: Iterable[Field]) -> None:
+def attach(frame: pd.DataFrame, read: Iterable[Field]) -> None:
     """Keep the fields with a data frame. pandas hands ``attrs`` on to the frame's parts.
 
     They are one JSON text, since pandas copies ``attrs`` often and writes them to Parquet files.
@@ -92,7 +95,7 @@ def attach(frame: Any, read: Iterable[Field]) -> None:
     frame.attrs[_ATTRIBUTE] = json.dumps([field.to_json() for field in read])
 
 
-def attached(data: Any) -> dict[str, Field]:
+def attached_fields(data: pd.DataFrame | pd.Series) -> dict[str, Field]:
     """Return, by name, the fields that a data frame or a Series has kept from being read."""
-    stored = getattr(data, "attrs", {}).get(_ATTRIBUTE, "[]")
+    stored = data.attrs.get(_ATTRIBUTE, "[]")
     return {field.name: field for field in map(Field.from_json, json.loads(stored))}
