@@ -95,7 +95,8 @@ class _Ellipsoids:
 
     def _weights(self, shares: Tensor) -> Tensor:
         """Return a diagonal whose ellipsoid holds the unit cube, or ones for the unit ball."""
-        return torch.ones_like(shares) if self.euclidean else shares.sum() / shares
+        # Ones are written as a power, so that the result stays in autograd's graph.
+        return shares**0 if self.euclidean else shares.sum() / shares
 
 
 def _nonlinear(
