@@ -12,8 +12,7 @@ from harness import markdown, print_header
 from sklearn.metrics import log_loss, mean_squared_error
 
 from dagnorm import PathNormClassifier, PathNormRegressor
-from dagnorm.tabular.training import candidates, search
-from dagnorm.tabular.training.validation import CrossValidation
+from dagnorm.tabular.training import candidates, search, validation
 
 TABLES = ("concrete", "Boston", "meats", "friedman1", "friedman3", "breast_cancer")
 SEEDS = range(3)
@@ -21,13 +20,12 @@ SEEDS = range(3)
 
 def without_option(**changes):
     """Change an option in every run of the search."""
-    train = CrossValidation.train
+    descend = validation.descend
 
-    def changed(self, members, stage):
-        options = [replace(option, **changes) for option in stage.options]
-        return train(self, members, stage._replace(options=options))
+    def changed(*arguments, options, **others):
+        return descend(*arguments, options=replace(options, **changes), **others)
 
-    return patch.object(CrossValidation, "train", changed)
+    return patch.object(validation, "descend", changed)
 
 
 ABLATIONS = {
@@ -39,9 +37,9 @@ ABLATIONS = {
     "Centred features": without_option(centre=None),
     "A learning rate for each feature": without_option(rate_factors=None),
     "Shortcuts for a dense linear signal": patch.object(search, "_MANY_FEATURES", 10**9),
-    "Training a deep network longer": patch.object(candidates, "trained_longer", lambda _: None),
+    "Training a deep network longer": patch.object(candidates, "train_longer", lambda _: None),
     "Long runs on small, noise-free tables": patch.object(
-        search._Search, "_is_small_and_nearly_noise_free", lambda _: False
+        search._CandidateSearch, "_is_small_and_nearly_noise_free", lambda _: False
     ),
 }
 

@@ -167,7 +167,7 @@ def kernel_rate():
     """Set the trainer's multiply-adds in a second beside those of a large matrix product."""
     X, _, y, _ = split("storms")
     values = (encoding := Encoding.fit(X)).read(X)
-    x = encoding.refined(values, [24] * X.shape[1]).lookup(values, dtype=np.float32)
+    x = encoding.refine(values, [24] * X.shape[1]).features(values, dtype=np.float32)
     targets, steps = ((y - y.mean()) / y.std()).to_numpy()[:, None], 1000
     problem = Problem(x, targets, np.ones(len(y)), SquaredError(), len(y), 3.0)
     square = np.ones((1000, 1000), np.float32)

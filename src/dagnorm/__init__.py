@@ -1,7 +1,38 @@
 """Measure, train and certify feed-forward neural networks through their path norm.
 
-The names below are the whole public API. Each is imported on first use, so that
-``import dagnorm`` loads neither torch, Numba nor scikit-learn.
+The path norm is the sum, over all paths from an input to an output, of the product of the
+absolute weights on the path. ``dagnorm.__all__`` lists the public API. Each name is imported on
+first use, so that ``import dagnorm`` loads neither torch, Numba nor scikit-learn.
+
+Each package's docstring says which of its files to read first.
+
+Working with a trained model:
+
+- ``frontends``: turns a PyTorch or ONNX model into a `Network` (`capture`, `load_onnx`).
+- ``network``: `Network`, a DAG of tensors, and the sweeps that sum over its paths.
+- ``measure``: path norms, saliency, heaviest paths and Lipschitz bounds.
+- ``pruning``: `prune`, which zeroes weights, and `shrink`, which removes channels.
+- ``verification``: proofs about the outputs over a box of inputs, such as `output_range`.
+
+Training and certifying:
+
+- ``optim``: `PathPenalty` and `ProximalAdam`, for the user's own training loop.
+- ``tabular``: `PathNormRegressor` and `PathNormClassifier`, which learn from a table.
+- ``certificates``: turns predictions and labels into a `Certificate` (`certify`).
+
+The paper (Li, Luo and Ma, arXiv 2103.16355):
+
+- ``graph``: `Graph`, its DAG of single neurons.
+- ``architectures``: its four networks and two assumptions.
+- ``barron``: Barron functions, and the constructions in its proofs.
+- ``bounds``: its generalisation bounds and sharper ones, as formulas on numbers.
+
+Support:
+
+- ``io``: reads tables and checkpoints, and writes files atomically.
+- ``report``: plots and HTML pages.
+- ``cli``: the ``dagnorm`` command.
+- ``_common``: errors, `Magnitude`, message formatting and the Numba wrapper.
 """
 
 from importlib import import_module
@@ -18,7 +49,7 @@ from dagnorm._common.magnitude import Magnitude, Magnitudes
 
 __version__ = "0.1.0"
 
-_HOMES = {
+_NAMES_BY_MODULE = {
     "architectures": (
         "DenseNet", "FullyConnected", "ResNet", "ShortcutNetwork", "TwoLayer",
         "check_assumption_1", "check_assumption_2",
@@ -36,7 +67,7 @@ _HOMES = {
     "verification.radius": ("certified_radius",),
     "pruning.shrinking": ("shrink",),
     "network": ("ActivationRule", "Network"),
-    "report.summary": ("evaluate",),
+    "tabular.estimators.evaluation": ("evaluate",),
     "io.tables.reading": ("read_table",),
     "tabular.estimators.classifier": ("PathNormClassifier",),
     "tabular.estimators.loading": ("load",),
@@ -44,11 +75,11 @@ _HOMES = {
     "optim.penalty": ("PathPenalty",),
     "optim.proximal": ("ProximalAdam",),
 }  # fmt: skip
-_MODULES = {"barron": "barron", "bounds": "bounds", "plots": "report.plots"}
-_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+_PUBLIC_MODULES = {"barron": "barron", "bounds": "bounds", "plots": "report.plots"}
+_MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
 __all__ = ["DagnormError", "DagnormWarning", "Magnitude", "Magnitudes", "UnsupportedModelError"]
-__all__ += [*_HOME_OF, *_MODULES]
+__all__ += [*_MODULE_OF, *_PUBLIC_MODULES]
 
 if TYPE_CHECKING:  # the same names, for editors and type checkers
     from dagnorm import barron as barron, bounds as bounds
@@ -85,7 +116,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from dagnorm.pruning.masking import prune as prune
     from dagnorm.pruning.shrinking import shrink as shrink
     from dagnorm.report import plots as plots
-    from dagnorm.report.summary import evaluate as evaluate
+    from dagnorm.tabular.estimators.evaluation import evaluate as evaluate
     from dagnorm.tabular.estimators.classifier import PathNormClassifier as PathNormClassifier
     from dagnorm.tabular.estimators.loading import load as load
     from dagnorm.tabular.estimators.regressor import PathNormRegressor as PathNormRegressor
@@ -95,14 +126,14 @@ else:
 
     def __getattr__(name: str) -> object:
         with needing_torch(f"dagnorm.{name}"):
-            if name in _MODULES:
-                return import_module(f"dagnorm.{_MODULES[name]}")
-            if name in _HOME_OF:
-                return getattr(import_module(f"dagnorm.{_HOME_OF[name]}"), name)
+            if name in _PUBLIC_MODULES:
+                return import_module(f"dagnorm.{_PUBLIC_MODULES[name]}")
+            if name in _MODULE_OF:
+                return getattr(import_module(f"dagnorm.{_MODULE_OF[name]}"), name)
         raise AttributeError(f"module 'dagnorm' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        """Without PyTorch, list only what `help` can then open."""
+        """List the public names. Without PyTorch, omit those that would make `help` fail."""
         return sorted(__all__ if find_spec("torch") else filter(_can_import, __all__))
 
     def _can_import(name: str) -> bool:

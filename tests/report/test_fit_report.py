@@ -72,11 +72,7 @@ def test_an_effect_curve_has_the_slope_of_the_truth(numbers):
 @pytest.mark.parametrize("name", ["numbers", "classes"])
 def test_an_explanation_leads_from_the_baseline_to_the_prediction(name, request):
     estimator, X = (found := request.getfixturevalue(name)).estimator, found.X
-    wanted = (
-        estimator.predict_proba(X[:1]).max()
-        if found.task.class_texts
-        else estimator.predict(X[:1])[0]
-    )
+    wanted = estimator.predict_proba(X[:1]).max() if found.classes else estimator.predict(X[:1])[0]
     for row in X[:1], X.iloc[0], X.to_numpy()[0]:
         last = dn.plots.explanation(estimator, row).axes[0].patches[-1]
         assert last.get_x() + last.get_width() == pytest.approx(wanted)

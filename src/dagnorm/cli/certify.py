@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import dagnorm as dn
 from dagnorm._common.document import Folded, Picture
-from dagnorm._common.errors import DagnormError, holding_notices
+from dagnorm._common.errors import DagnormError
 from dagnorm.cli.output import JsonFlag, ReportOption, deliver
 from dagnorm.cli.table_options import (
     DeltaOption,
     DetailsFlag,
-    read_rows,
+    open_model_rows,
     with_reading_flags,
 )
 from dagnorm.io.tables.options import Options
@@ -88,30 +88,29 @@ def certify(
       dagnorm certify scored.csv --predictions risk --target outcome --positive default
     """
     from dagnorm.certificates.display import describe
-    from dagnorm.cli.scored_table import Meaning, certify_scored_table
+    from dagnorm.certificates.scored_table import PredictionOptions, certify_scored_table
 
-    meaning = Meaning(task, y_range, positive, threshold)
-    if predictions is None and len(files) == 2 and meaning == Meaning():
+    options = PredictionOptions(task, y_range, positive, threshold)
+    if predictions is None and len(files) == 2 and options == PredictionOptions():
         model = dn.load(files[0])
         if (target := target or model.target_name_) is None:
             raise DagnormError(
                 f"{files[0]} does not know the name of its labels. Pass --target COLUMN."
             )
-        rows, grid = read_rows(model, files[1], reading, target)
-        if group is None and model._fitted.groups and model._fitted.groups.column in grid.names:
-            group = model._fitted.groups.column
+        rows, grid = open_model_rows(model, files[1], reading, target)
+        if group is None and model.groups_name_ in grid.names:
+            group = model.groups_name_
         groups = grid.series(group) if group else None
         certificate = model.certify(rows, rows[target], groups, delta=delta)
-        source, own_scores = {"model": str(files[0])}, _own_scores(model, rows, target)
+        source = {"model": str(files[0])}
     elif predictions is not None and target is not None and len(files) == 1:
         columns = predictions, target, group
-        certificate = certify_scored_table(files[0], *columns, meaning, delta, reading)
-        source, own_scores = {"predictions": predictions}, ""
+        certificate = certify_scored_table(files[0], *columns, options, delta, reading)
+        source = {"predictions": predictions}
     else:
         raise DagnormError(_FORMS)
 
     document = describe(certificate)
-    document = replace(document, verdict=f"{document.verdict}\n{own_scores}".strip())
     *plain, folded = document.blocks
     if isinstance(folded, Folded) and (certificate.y_range or certificate.task != "regression"):
         curves = Picture("Each bound against the rows.", lambda: dn.plots.bounds(certificate))
@@ -120,16 +119,3 @@ def certify(
         )
     data = source | {"table": str(files[-1]), "target": target, "certificate": certificate}
     deliver(document.unfolded() if details else document, data, as_json=as_json, report=report)
-
-
-def _own_scores(model: Any, rows: Any, target: str) -> str:
-    """Add the scores of a loss that the certificate does not speak of, such as the deviance."""
-    if (task := model._model.task).norm_bounds_apply:
-        return ""
-    with holding_notices():  # certifying gave them
-        values, y = model._read_labelled(rows, rows[target])
-    scores = task.scores(model._model.predict(values), y)
-    known = [
-        (metric, scores[key]) for key, metric in task.metrics.items() if scores[key] is not None
-    ]
-    return f"Measured here: {'; '.join(f'{it.title} {it.write(score)}' for it, score in known)}."

@@ -14,7 +14,7 @@ from dagnorm.cli.output import JsonFlag, check_output, print_json
 from dagnorm.cli.table_options import (
     SavedArgument,
     TableArgument,
-    read_rows,
+    open_model_rows,
     with_reading_flags,
 )
 from dagnorm.io.tables.options import Options
@@ -22,8 +22,7 @@ from dagnorm.io.tables.options import Options
 if TYPE_CHECKING:
     import pandas as pd
 
-    from dagnorm.tabular.estimators.prediction import Answer
-    from dagnorm.tabular.losses import Task
+    from dagnorm.tabular.estimators.base import PathNormEstimator
 
 CoverageOption = Annotated[
     float | None,
@@ -70,78 +69,74 @@ def predict(
 
     check_output(output, "table")
     estimator = dn.load(model)
-    task = estimator._model.task
-    classes, label = task.class_texts, explained_class(estimator, label, explain)
-    rows, grid = read_rows(estimator, table, reading)
+    label = explained_class(estimator, label, explain)
+    rows, grid = open_model_rows(estimator, table, reading)
     kept = {name: grid.cells(grid.find(name)).texts(verbatim=True) for name in keep or ()}
-    found = estimator._answer(rows, coverage=coverage, explain=explain, label=label)
-    results = _results(task, found)
+    results = estimator.predict_table(rows, coverage, explain, label)
     if output is not None:
-        write_table(_as_table(estimator, classes, kept, results), output)
+        write_table(_with_kept_columns(results, kept), output)
     elif not as_json:
-        write_csv(_as_table(estimator, classes, kept, results), sys.stdout)
+        write_csv(_with_kept_columns(results, kept), sys.stdout)
     if as_json:
-        lists = {key: _json_lists(result) for key, result in results.items()}
-        if explain:
-            parts = _json_lists(found.explanation.T)
-            lists["explanations"] = dict(zip(estimator._explanation_columns, parts, strict=True))
-        named = {"classes": classes, "kept": kept, "explained_class": label}
-        lines = {"target": estimator.target_name_, "lines": rows.index.tolist()}
-        print_json(lines | lists | {key: value for key, value in named.items() if value})
+        document = {"target": estimator.target_name_, "lines": rows.index.tolist()}
+        document |= _json_results(results)
+        if kept:
+            document["kept"] = kept
+        if label:
+            document["explained_class"] = label
+        print_json(document)
 
 
-def explained_class(estimator: Any, label: str | None, explain: bool) -> str | None:
+def explained_class(estimator: PathNormEstimator, label: str | None, explain: bool) -> str | None:
     """Explain the rarer of two classes on every row, so that signs do not flip between rows."""
+    from dagnorm.io.tables.categories import spelling
+
     if label is not None and not explain:
         raise DagnormError("--label names the class to explain. Add --explain, or drop it.")
-    task = estimator._model.task
-    if explain and label is None and len(task.class_texts) == 2:
-        return str(task.class_texts[task.rarer])
-    return label
+    return spelling(estimator.rarer_class_) if explain and label is None else label
 
 
-def _results(task: Task, found: Answer) -> dict[str, Any]:
-    """Return each result under its key in the JSON."""
-    answers = task.answers(found.predictions)
-    # JSON cannot hold classes that are dates.
-    results = {"predictions": answers.astype(str) if answers.dtype.kind in "mM" else answers}
-    if task.class_texts:
-        results["probabilities"] = found.predictions
-    if found.covered is not None:
-        results["sets" if task.class_texts else "intervals"] = found.covered
-    if found.explanation is not None:
-        results["explanations"] = found.explanation
-    return results
-
-
-def _json_lists(result: Any) -> Any:
-    """JSON has no infinity, so the missing end of an unbounded interval is null."""
-    import numpy as np
-
-    cells = result.astype(object)
-    cells[np.isinf(result) if result.dtype == float else []] = None
-    return cells.tolist()
-
-
-def _as_table(
-    estimator: Any, classes: list[str], kept: dict[str, list[str]], results: dict[str, Any]
-) -> pd.DataFrame:
+def _with_kept_columns(results: pd.DataFrame, kept: dict[str, list[str]]) -> pd.DataFrame:
     import pandas as pd
 
-    target = estimator.target_name_
-    names = {
-        "predictions": ["prediction" if target is None else f"predicted_{target}"],
-        "probabilities": [f"probability_{label}" for label in classes],
-        "intervals": ["lower", "upper"],
-        "sets": [f"in_set_{label}" for label in classes],
-        "explanations": ["baseline", *(f"effect_{name}" for name in estimator.column_kinds_)],
-    }
-    parts = [
-        pd.DataFrame(found).set_axis(names[key], axis=1).reset_index(drop=True)
-        for key, found in results.items()
-    ]
-    for name in kept.keys() & {name for part in parts for name in part}:
+    if clashes := [name for name in kept if name in results]:
         raise DagnormError(
-            f"The output has a column {name!r} of its own. Rename the one to --keep."
+            f"The output has a column {clashes[0]!r} of its own. Rename the one to --keep."
         )
-    return pd.concat([pd.DataFrame(kept, index=parts[0].index), *parts], axis=1)
+    results = results.reset_index(drop=True)
+    return pd.concat([pd.DataFrame(kept, index=results.index), results], axis=1)
+
+
+def _json_results(results: pd.DataFrame) -> dict[str, Any]:
+    """Gather the columns of ``predict_table`` under their keys in the JSON."""
+
+    def starting_with(prefix: str) -> pd.DataFrame:
+        names = {it: it.removeprefix(prefix) for it in results.columns if it.startswith(prefix)}
+        return results[list(names)].rename(columns=names)
+
+    document: dict[str, Any] = {"predictions": _json_lists(results.iloc[:, 0])}
+    probabilities, sets = starting_with("probability_"), starting_with("in_set_")
+    if not probabilities.empty:
+        document["classes"] = list(probabilities.columns)
+        document["probabilities"] = _json_lists(probabilities)
+    if not sets.empty:
+        document["sets"] = _json_lists(sets)
+    if "lower" in results:
+        document["intervals"] = _json_lists(results[["lower", "upper"]])
+    if "baseline" in results:
+        effects = starting_with("effect_").rename(columns={"baseline": "baseline (column)"})
+        parts = {"baseline": results["baseline"], **dict(effects.items())}
+        document["explanations"] = {name: _json_lists(part) for name, part in parts.items()}
+    return document
+
+
+def _json_lists(result: pd.DataFrame | pd.Series) -> list[Any]:
+    """JSON has no dates and no infinity. The missing end of an unbounded interval is null."""
+    import numpy as np
+
+    values = result.to_numpy()
+    if values.dtype.kind in "mM":
+        values = values.astype(str)
+    elif values.dtype == float:
+        values = np.where(np.isinf(values), None, values.astype(object))
+    return values.tolist()

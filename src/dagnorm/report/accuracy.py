@@ -1,12 +1,10 @@
 """Where a fit is right and where it errs, on the rows that it was scored on."""
 
-from functools import partial
-from typing import Any
-
 import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
+from numpy.typing import NDArray
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.wording import format_number
@@ -23,15 +21,18 @@ from dagnorm.report.canvas import (
     plain_ticks,
     styled,
 )
-from dagnorm.tabular.estimators.evaluation import Evaluation
-from dagnorm.tabular.losses import ManyClasses, Quantile, TwoClasses
+from dagnorm.report.fit_results import FitResults
 
 _MOST_CLASSES = 10
 _HEIGHT = 3.4
+_DARK_CELL = 0.6  # a cell with more of its class's rows is dark enough for white text
+_MOST_LEVEL_LETTERS = 26  # names that are longer together are slanted
+_NOISY_SHARE = 0.02  # the lift among fewer of the rows is mostly noise
+_MOST_THRESHOLDS = 500
 
 
 @styled
-def predicted_against_actual(found: Evaluation) -> Figure:
+def predicted_against_actual(found: FitResults) -> Figure:
     figure, (panel,) = canvas("Predicted against actual", _HEIGHT, width=NARROW)
     predicted, target = found.predictions["network"][:, 0], _target(found)
     dots(panel, found.y, predicted)
@@ -43,7 +44,7 @@ def predicted_against_actual(found: Evaluation) -> Figure:
 
 
 @styled
-def residuals(found: Evaluation) -> Figure:
+def residuals(found: FitResults) -> Figure:
     figure, (panel,) = canvas("The errors", _HEIGHT, width=NARROW)
     predicted = found.predictions["network"][:, 0]
     errors, parts = found.y - predicted, equal_parts(predicted, 40, 12)
@@ -59,17 +60,18 @@ def residuals(found: Evaluation) -> Figure:
 
 
 @styled
-def confusion(found: Evaluation) -> Figure:
+def confusion(found: FitResults) -> Figure:
     """Count the rows by true and predicted class. Rare classes and unseen ones are pooled."""
-    assert isinstance(found.task, ManyClasses)
-    truth = found.y.astype(np.intp)
-    predicted = found.task.predicted(found.predictions["network"])[:, 0]
-    sizes = np.bincount(truth[truth >= 0], minlength=len(found.task.class_texts))
+    assert found.predicted_classes is not None
+    truth, predicted = found.y.astype(np.intp), found.predicted_classes
+    sizes = np.bincount(truth[truth >= 0], minlength=len(found.classes))
     shown = np.sort(np.argsort(-sizes, kind="stable")[:_MOST_CLASSES])
-    place = np.full(len(sizes) + 1, len(shown))
+    others = len(shown)
+    place = np.full(len(sizes) + 1, others)  # the last entry serves an unseen class, which is −1
     place[shown] = range(len(shown))
-    names = [name_text(found.task.class_texts[k], 14) for k in shown]
-    names += ["(others)"] * int(max(place[truth].max(), place[predicted].max()) == len(shown))
+    names = [name_text(found.classes[k], 14) for k in shown]
+    if others in place[truth] or others in place[predicted]:
+        names.append("(others)")
     counts = np.zeros((len(names), len(names)), int)
     np.add.at(counts, (place[truth], place[predicted]), 1)
     shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
@@ -79,13 +81,17 @@ def confusion(found: Evaluation) -> Figure:
     panel.pcolormesh(shares, cmap=colours, vmin=0, vmax=1, edgecolors="white")
     size = min(11, 270 / len(names) / max(len(f"{counts.max():,}"), 3))
     for (row, column), count in np.ndenumerate(counts):
-        colour = "white" if shares[row, column] > 0.6 else INK if count else MUTED
+        colour = INK if count else MUTED
+        if shares[row, column] > _DARK_CELL:
+            colour = "white"
         text = f"{count:,}" if count or len(names) < 6 else ""
         panel.text(column + 0.5, row + 0.5, text, ha="center", va="center", color=colour, size=size)
-    crowded = max(map(len, names)) * len(names) > 26
-    slant: Any = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
-    panel.set_xticks(np.arange(len(names)) + 0.5, names, **slant)
-    panel.set_yticks(np.arange(len(names)) + 0.5, names)
+    middles = np.arange(len(names)) + 0.5
+    if max(map(len, names)) * len(names) > _MOST_LEVEL_LETTERS:
+        panel.set_xticks(middles, names, rotation=45, ha="right", rotation_mode="anchor")
+    else:
+        panel.set_xticks(middles, names)
+    panel.set_yticks(middles, names)
     panel.set(xlabel="predicted", ylabel="actual", ylim=(len(names), 0))
     panel.tick_params(length=0)
     panel.spines[:].set_visible(False)
@@ -93,17 +99,18 @@ def confusion(found: Evaluation) -> Figure:
 
 
 @styled
-def calibration(found: Evaluation) -> Figure:
+def calibration(found: FitResults) -> Figure:
     """Set probabilities against frequencies: of the rarer of two classes, or of the answer."""
     probabilities = found.predictions["network"]
-    if isinstance(found.task, TwoClasses):
+    if found.rarer is not None:
         stated, happened, name = _rarer_class(found)
         labels = f"predicted chance of '{name}'", f"share that was '{name}'"
     else:
         stated, happened = probabilities.max(axis=1), probabilities.argmax(axis=1) == found.y
         labels = "predicted chance of being right", "share that was right"
     parts = equal_parts(stated, 25, 10)
-    x, y = (np.array([it[rows].mean() for rows in parts]) for it in (stated, happened))
+    x = np.array([stated[rows].mean() for rows in parts])
+    y = np.array([happened[rows].mean() for rows in parts])
     noise = np.sqrt(y * (1 - y) / [len(rows) for rows in parts])
 
     figure, (panel,) = canvas("Are the probabilities right?", _HEIGHT, width=NARROW)
@@ -118,29 +125,29 @@ def calibration(found: Evaluation) -> Figure:
 
 
 @styled
-def deciles(found: Evaluation) -> Figure:
+def deciles(found: FitResults) -> Figure:
     """Set the mean label against the mean prediction, in each tenth of the rows by prediction."""
-    if classes := isinstance(found.task, TwoClasses):
+    if found.rarer is not None:
         expected, actual, name = _rarer_class(found)
         label = f"share that is '{name}'"
     else:
         expected, actual, label = found.predictions["network"][:, 0], found.y, _target(found)
-    parts = np.array_split(_ranked(expected)[::-1], min(10, len(expected)))
-    summary: Any = np.mean
-    if isinstance(found.task, Quantile):
-        summary = partial(np.quantile, q=found.task.quantile)
-        label = f"{100 * found.task.quantile:g}% quantile of {label}"
-    elif not classes:
+    parts = np.array_split(_rank_rows(expected)[::-1], min(10, len(expected)))
+    heights = [actual[rows].mean() for rows in parts]
+    if found.quantile is not None:
+        heights = [np.quantile(actual[rows], found.quantile) for rows in parts]
+        label = f"{100 * found.quantile:g}% quantile of {label}"
+    elif found.rarer is None:
         label = f"mean {label}"
     places = np.arange(1, len(parts) + 1)
 
     figure, (panel,) = canvas("Actual against expected", _HEIGHT, width=NARROW)
-    panel.bar(places, [summary(actual[rows]) for rows in parts], 0.75, color=BLUE, label="actual")
+    panel.bar(places, heights, 0.75, color=BLUE, label="actual")
     means = [expected[rows].mean() for rows in parts]
     panel.plot(places, means, "o-", color=ORANGE, markersize=5, label="expected")
     plain_ticks(panel)
     panel.set(xlabel="tenth of the rows, by prediction", ylabel=label, xticks=places)
-    if classes:
+    if found.rarer is not None:
         panel.yaxis.set_major_formatter(lambda share, _: f"{format_number(100 * share)}%")
     panel.grid(False, axis="x")
     panel.legend(loc="upper left")
@@ -148,11 +155,11 @@ def deciles(found: Evaluation) -> Figure:
 
 
 @styled
-def lift(found: Evaluation) -> Figure:
+def lift(found: FitResults) -> Figure:
     """Draw how much commoner the class is among the rows that rank highest than among all."""
     chances, actual, name = _rarer_class(found)
     taken, hits = _cumulative_hits(chances, actual)
-    shown = taken >= min(0.02 * len(actual), taken[-1])  # the very first rows are mostly noise
+    shown = taken >= min(_NOISY_SHARE * len(actual), taken[-1])
     lifts = hits / taken / (actual.mean() or 1)
 
     figure, (panel,) = canvas("Lift", _HEIGHT, width=NARROW)
@@ -166,7 +173,7 @@ def lift(found: Evaluation) -> Figure:
 
 
 @styled
-def precision_against_recall(found: Evaluation) -> Figure:
+def precision_against_recall(found: FitResults) -> Figure:
     """Draw what each threshold would give, and mark the model's own."""
     chances, actual, name = _rarer_class(found)
     taken, hits = _cumulative_hits(chances, actual)
@@ -185,27 +192,27 @@ def precision_against_recall(found: Evaluation) -> Figure:
     return figure
 
 
-def _rarer_class(found: Evaluation) -> tuple[Floats, Floats, str]:
+def _rarer_class(found: FitResults) -> tuple[Floats, Floats, str]:
     """Return each row's predicted chance of the rarer class, whether it has it, and its name."""
-    assert isinstance(found.task, TwoClasses)
-    rarer = found.task.rarer
-    name = name_text(found.task.class_texts[rarer], 16)
-    return found.predictions["network"][:, rarer], 1.0 * (found.y == rarer), name
+    assert found.rarer is not None
+    position = found.rarer.position
+    actual = (found.y == position).astype(float)
+    return found.predictions["network"][:, position], actual, name_text(found.rarer.name, 16)
 
 
-def _ranked(predictions: Floats) -> Any:
+def _rank_rows(predictions: Floats) -> NDArray[np.intp]:
     """Return the rows from the highest prediction down. Ties are in random order."""
     shuffled = np.random.default_rng(0).permutation(len(predictions))
     return shuffled[np.argsort(-predictions[shuffled], kind="stable")]
 
 
 def _cumulative_hits(chances: Floats, actual: Floats) -> tuple[Floats, Floats]:
-    """Return the rows and the hits at or above each threshold, for 500 thresholds at most."""
-    order = _ranked(chances)
-    ends = np.flatnonzero(np.diff(chances[order], append=-1))
-    ends = ends[np.unique(np.geomspace(1, len(ends), 500).round().astype(int)) - 1]
+    """Return the rows and the hits at or above each threshold."""
+    order = _rank_rows(chances)
+    ends = np.flatnonzero(np.diff(chances[order], append=-1))  # the last row with each chance
+    ends = ends[np.unique(np.geomspace(1, len(ends), _MOST_THRESHOLDS).round().astype(int)) - 1]
     return ends + 1.0, np.cumsum(actual[order])[ends]
 
 
-def _target(found: Evaluation) -> str:
+def _target(found: FitResults) -> str:
     return name_text(found.estimator.target_name_ or "label", 24)

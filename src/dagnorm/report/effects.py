@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -34,14 +35,21 @@ from dagnorm.report.canvas import (
     plain_ticks,
     styled,
 )
-from dagnorm.report.fits import fitted
+from dagnorm.report.estimator import FittedEstimator, check_fitted
 
-_MOST_ROWS, _MOST_LEVELS, _MOST_PANELS, _MOST_BARS = 2000, 10, 6, 10
+_MOST_ROWS = 2000
+_MOST_PANELS = 6
+_MOST_LEVELS, _MOST_LEVELS_BY_CLASS = 10, 7  # of a category, in one panel
+_MOST_BARS = 10  # in the explanation of a row
 _CLASS_COLOURS = (BLUE, ORANGE, GREEN, PURPLE)
 
 
 def effects(
-    estimator: Any, X: Any, columns: Sequence[Any] | None = None, *, label: Any = None
+    estimator: FittedEstimator,
+    X: Any,
+    columns: Sequence[str | int] | None = None,
+    *,
+    label: object = None,
 ) -> Figure:
     """Draw how each column moves the prediction on these rows, by default for the top six.
 
@@ -53,7 +61,9 @@ def effects(
         order = np.argsort(-estimator.feature_importances_, kind="stable")
         columns = found.rows.columns[order[:_MOST_PANELS]]
     names = [columns] if isinstance(columns, str) else list(map(str, columns))
-    for name in names or [""]:
+    if not names:
+        raise DagnormError("The list of columns is empty. Name one that the model was fitted on.")
+    for name in names:
         if name not in found.rows:
             hint = suggestion(name, found.rows.columns) or " Name one that it was fitted on."
             raise DagnormError(f"The model has no column {name!r}.{hint}")
@@ -62,35 +72,45 @@ def effects(
 
 @dataclass(frozen=True)
 class Effects:
-    """Some ``rows``, and their ``parts`` from ``explain``, for the prediction or by class."""
+    """A sample of rows, and each column's part in their predictions.
+
+    Attributes:
+        kinds: The kind of each column.
+        parts: What ``explain`` gave, without the baseline, by class. A regressor's key is empty.
+        unit: The label of the axis that shows the parts.
+    """
 
     rows: pd.DataFrame
-    kinds: dict[str, str]
+    kinds: Mapping[str, str]
     parts: dict[str, pd.DataFrame]
     unit: str
 
     @classmethod
-    def of(cls, estimator: Any, X: Any, label: Any = None) -> Effects:
+    def of(cls, estimator: FittedEstimator, X: Any, label: object = None) -> Effects:
         rows = _own_columns(estimator, X)
         rows = rows.sample(min(len(rows), _MOST_ROWS), random_state=0)
+        parts = {}
         with holding_notices():
-            if not hasattr(estimator, "classes_"):
-                parts, unit = {"": estimator.explain(rows)}, f"change in {_target(estimator)}"
+            if hasattr(estimator, "classes_") and hasattr(estimator, "predict_proba"):
+                labels = [label]
+                if label is None:
+                    labels = estimator.classes_[_classes_to_draw(estimator.predict_proba(rows))]
+                for one in labels:
+                    parts[name_text(spelling(one), 14)] = 100 * estimator.explain(rows, one)
+                unit = "change in % chance"
+                if len(parts) == 1:
+                    unit += f" of {next(iter(parts))!r}"
             else:
-                common = np.argsort(-estimator.predict_proba(rows).mean(axis=0), kind="stable")
-                chosen = estimator.classes_[common[1:] if len(common) == 2 else np.sort(common[:4])]
-                parts = {
-                    name_text(spelling(it), 14): 100 * estimator.explain(rows, it)
-                    for it in (chosen if label is None else [label])
-                }
-                unit = f"change in % chance{f' of {next(iter(parts))!r}' * (len(parts) == 1)}"
-        parts = {name: it.iloc[:, 1:].set_axis(rows.columns, axis=1) for name, it in parts.items()}
+                parts[""] = estimator.explain(rows)
+                unit = f"change in {_target(estimator)}"
+        for name, explained in parts.items():
+            parts[name] = explained.iloc[:, 1:].set_axis(rows.columns, axis=1)
         return cls(rows, estimator.column_kinds_, parts, unit)
 
     @styled
     def figure(self, names: Sequence[str]) -> Figure:
         across = min(len(names), 2)
-        down = -(-len(names) // across)
+        down = math.ceil(len(names) / across)
         title = (
             name_text(names[0], 32) if len(names) == 1 else "How each column moves the prediction"
         )
@@ -98,17 +118,24 @@ class Effects:
         figure.axes[0].remove()
         for i, name in enumerate(names):
             panel = figure.add_subplot(down, across, i + 1)
-            panel.set_title(name_text(name, 32) * (len(names) > 1), loc="left", fontsize=10.5)
-            if (values := self._values(name)) is None:
+            if len(names) > 1:
+                panel.set_title(name_text(name, 32), loc="left", fontsize=10.5)
+            values = self._values(name)
+            if values is None:
                 self._bars(panel, name)
             else:
                 self._curves(panel, name, values)
         if len(self.parts) > 1:
             handles = figure.axes[0].get_legend_handles_labels()[0]
-            spacing: Any = {"handlelength": 1, "columnspacing": 1, "handletextpad": 0.4}
-            wide = sum(map(len, self.parts)) < 30 * across
+            fits_one_line = sum(map(len, self.parts)) < 30 * across
             figure.legend(
-                handles, self.parts, loc="outside lower center", ncols=4 if wide else 2, **spacing
+                handles,
+                self.parts,
+                loc="outside lower center",
+                ncols=4 if fits_one_line else 2,
+                handlelength=1,
+                columnspacing=1,
+                handletextpad=0.4,
             )
         return figure
 
@@ -127,24 +154,28 @@ class Effects:
         shown &= ~np.isnan(values)
         x, groups = values[shown], equal_parts(values[shown], 12, 25)
         panel.axhline(0, color=MUTED, linewidth=0.8)
+        alone = len(self.parts) == 1
         for colour, parts in zip(_CLASS_COLOURS, self.parts.values(), strict=False):
-            y, alone = parts[name].to_numpy()[shown], len(self.parts) == 1
+            y = parts[name].to_numpy()[shown]
             if alone:
                 dots(panel, x, y)
-            means = ([it[rows].mean() for rows in groups] for it in (x, y))
-            panel.plot(*means, color=INK if alone else colour, linewidth=1.8, label="mean")
-        hidden = int((~shown).sum())
-        remark = f" ({hidden:,} missing or extreme)" * bool(hidden)
-        panel.set(xlabel=f"{name_text(name, 18 if hidden else 32)}{remark}", ylabel=self.unit)
+            mean_x = [x[rows].mean() for rows in groups]
+            mean_y = [y[rows].mean() for rows in groups]
+            panel.plot(mean_x, mean_y, color=INK if alone else colour, linewidth=1.8, label="mean")
+        xlabel = name_text(name, 32)
+        if hidden := int((~shown).sum()):
+            xlabel = f"{name_text(name, 18)} ({hidden:,} missing or extreme)"
+        panel.set(xlabel=xlabel, ylabel=self.unit)
         plain_ticks(panel, x)
         if self.kinds[name] == "date":
-            panel.xaxis.set_major_locator(places := AutoDateLocator(minticks=2, maxticks=5))
+            places = AutoDateLocator(minticks=2, maxticks=5)
+            panel.xaxis.set_major_locator(places)
             panel.xaxis.set_major_formatter(ConciseDateFormatter(places))
 
     def _bars(self, panel: Axes, name: str) -> None:
         codes, texts = spelled(self.rows[name])
         levels = pd.Series(["(missing)" if text is None else text for text in texts])[codes]
-        most = _MOST_LEVELS if len(self.parts) == 1 else 7
+        most = _MOST_LEVELS if len(self.parts) == 1 else _MOST_LEVELS_BY_CLASS
         commonest = levels.value_counts().index
         parts = pd.DataFrame({key: it[name].to_numpy() for key, it in self.parts.items()})
         means = parts.groupby(levels.to_numpy()).mean().loc[commonest[:most]]
@@ -155,17 +186,16 @@ class Effects:
         panel.axvline(0, color=MUTED, linewidth=0.8)
         plain_ticks(panel)
         panel.set_yticks(range(len(means)), [name_text(level, 16) for level in means.index])
-        panel.set(
-            xlabel=self.unit,
-            ylim=(-0.6 - (slack := max(4 - len(means), 0) / 2), len(means) - 0.4 + slack),
-        )
-        panel.set_ylabel(f"{most} commonest of {len(commonest):,}" * (len(commonest) > most))
+        slack = max(4 - len(means), 0) / 2  # so that one or two bars do not fill the panel
+        panel.set(xlabel=self.unit, ylim=(-0.6 - slack, len(means) - 0.4 + slack))
+        if len(commonest) > most:
+            panel.set_ylabel(f"{most} commonest of {len(commonest):,}")
         panel.grid(False, axis="y")
         panel.tick_params(axis="y", length=0)
 
 
 @styled
-def explanation(estimator: Any, row: Any, *, label: Any = None) -> Figure:
+def explanation(estimator: FittedEstimator, row: Any, *, label: object = None) -> Figure:
     """Draw how one row's columns lead from the baseline to its prediction.
 
     For a classifier that is the probability of ``label``, by default of the predicted class.
@@ -175,12 +205,11 @@ def explanation(estimator: Any, row: Any, *, label: Any = None) -> Figure:
     row = _own_columns(estimator, [row] if np.ndim(row) == 1 else row)
     if len(row) != 1:
         raise DagnormError(f"An explanation shows one row, not {len(row):,}. Pass X.iloc[[i]].")
-    if classes := hasattr(estimator, "classes_"):
-        label = estimator.predict(row)[0] if label is None else label
-    baseline, *found = (estimator.explain(row, label) if classes else estimator.explain(row)).iloc[
-        0
-    ]
-    parts = np.array(found)
+    classes = hasattr(estimator, "classes_")
+    if classes and label is None:
+        label = estimator.predict(row)[0]
+    explained = estimator.explain(row, label) if classes else estimator.explain(row)
+    baseline, parts = explained.iloc[0, 0], explained.iloc[0, 1:].to_numpy()
     order = np.argsort(-np.abs(parts), kind="stable")[: np.count_nonzero(parts)]
     names = [
         f"{name_text(row.columns[j], 22)} = {_cell_text(row.iloc[0, j])}"
@@ -191,7 +220,8 @@ def explanation(estimator: Any, row: Any, *, label: Any = None) -> Figure:
         names.append(format_count(len(rest), "other column"))
         steps.append(parts[rest].sum())
 
-    written, total = percent if classes else format_number, baseline + parts.sum()
+    written = percent if classes else format_number
+    total = baseline + parts.sum()
     what = f"the chance of {name_text(spelling(label), 20)!r}" if classes else _target(estimator)
     figure, (panel,) = canvas(f"Why {what} is put at {written(total)}", 1.7 + 0.3 * len(steps))
     starts, places = baseline + np.cumsum([0, *steps[:-1]]), np.arange(1, len(steps) + 1)
@@ -207,7 +237,7 @@ def explanation(estimator: Any, row: Any, *, label: Any = None) -> Figure:
     panel.set(ylim=(len(steps) + 1.6, -0.6))
     amounts = [
         written(baseline),
-        *("+−"[int(it < 0)] + written(abs(it)) for it in steps),
+        *(("−" if step < 0 else "+") + written(abs(step)) for step in steps),
         written(total),
     ]
     side = panel.secondary_yaxis("right")
@@ -219,16 +249,25 @@ def explanation(estimator: Any, row: Any, *, label: Any = None) -> Figure:
     return figure
 
 
-def _own_columns(estimator: Any, X: Any) -> pd.DataFrame:
-    names = list(fitted(estimator, "column_kinds_"))
-    return estimator._typed(X).set_axis(names, axis=1)
+def _classes_to_draw(probabilities: Floats) -> list[int]:
+    """Return the position of the rarer of two classes, or those of the commonest of more."""
+    commonest = np.argsort(-probabilities.mean(axis=0), kind="stable").tolist()
+    if len(commonest) == 2:
+        return commonest[1:]
+    return sorted(commonest[: len(_CLASS_COLOURS)])
 
 
-def _target(estimator: Any) -> str:
+def _own_columns(estimator: FittedEstimator, X: Any) -> pd.DataFrame:
+    """Return the columns that the estimator reads, typed and named as it has them."""
+    check_fitted(estimator)
+    return estimator._typed(X).set_axis(list(estimator.column_kinds_), axis=1)
+
+
+def _target(estimator: FittedEstimator) -> str:
     return name_text(estimator.target_name_ or "the label", 20)
 
 
-def _cell_text(cell: Any) -> str:
+def _cell_text(cell: object) -> str:
     if isinstance(cell, Real) and not isinstance(cell, bool) and not np.isnan(value := float(cell)):
         return f"{value:.0f}" if value % 1 == 0 and abs(value) < 1e4 else format_number(value, 4)
     return name_text((spelling(cell) or "(missing)").removesuffix(" 00:00:00"), 20)

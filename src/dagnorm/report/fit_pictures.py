@@ -8,8 +8,8 @@ from dagnorm._common.document import Picture
 from dagnorm.report import accuracy
 from dagnorm.report.curves import bounds
 from dagnorm.report.effects import Effects
+from dagnorm.report.fit_results import FitResults
 from dagnorm.report.fits import lambda_path
-from dagnorm.tabular.estimators.evaluation import Evaluation
 
 _MOST_EFFECTS, _LEAST_EFFECT = 6, 0.01
 _DECILES = (
@@ -35,14 +35,18 @@ _FOR_TWO_CLASSES = {
 } | _FOR_CLASSES
 
 
-def of_accuracy(found: Evaluation) -> list[Picture]:
-    by_classes = {0: _FOR_NUMBERS, 2: _FOR_TWO_CLASSES}
-    captions = by_classes.get(len(found.task.class_texts), _FOR_CLASSES)
+def of_accuracy(found: FitResults) -> list[Picture]:
+    if not found.classes:
+        captions = _FOR_NUMBERS
+    elif len(found.classes) == 2:
+        captions = _FOR_TWO_CLASSES
+    else:
+        captions = _FOR_CLASSES
     return [Picture(caption, partial(draw, found)) for draw, caption in captions.items()]
 
 
-def of_effects(found: Evaluation) -> list[Picture]:
-    effects = cache(lambda: Effects.of(found.estimator, found.X))
+def of_effects(found: FitResults) -> list[Picture]:
+    effects = cache(lambda: Effects.of(found.estimator, found.X))  # once, when first drawn
 
     def draw(name: str) -> Figure:
         return effects().figure([name])
@@ -51,7 +55,7 @@ def of_effects(found: Evaluation) -> list[Picture]:
     return [Picture("", partial(draw, name)) for name in top[:_MOST_EFFECTS]]
 
 
-def of_workings(found: Evaluation) -> list[Picture]:
+def of_workings(found: FitResults) -> list[Picture]:
     return [
         Picture(
             "The networks tried on the way to the final one.", partial(lambda_path, found.estimator)

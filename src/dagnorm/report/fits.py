@@ -1,14 +1,12 @@
 """What a fitted estimator learnt: the columns that it reads, and its λ path."""
 
 import math
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from dagnorm._common.document import format_count
-from dagnorm._common.errors import DagnormError
 from dagnorm._common.wording import format_number, percent
 from dagnorm.report.canvas import (
     BLUE,
@@ -19,6 +17,7 @@ from dagnorm.report.canvas import (
     name_text,
     styled,
 )
+from dagnorm.report.estimator import FittedEstimator, check_fitted
 
 _MOST_BARS = 20
 _ERRORS = {
@@ -29,14 +28,16 @@ _ERRORS = {
 
 
 @styled
-def importances(regressor: Any) -> Figure:
+def importances(regressor: FittedEstimator) -> Figure:
     """Draw each column's share of the effect on the predictions, largest first."""
-    shares = fitted(regressor, "feature_importances_")
+    check_fitted(regressor)
+    shares = regressor.feature_importances_
     names = getattr(regressor, "feature_names_in_", [f"column {j}" for j in range(len(shares))])
     order = np.argsort(-shares, kind="stable")
     used = int(np.count_nonzero(shares))
     shown = len(order) if len(order) <= _MOST_BARS else min(used, _MOST_BARS - 1)
-    labels, values = [name_text(names[j]) for j in order[:shown]], list(shares[order[:shown]])
+    labels = [name_text(names[j]) for j in order[:shown]]
+    values = list(shares[order[:shown]])
     colours = [BLUE] * shown
     if shown < len(order):
         labels.append(format_count(len(order) - shown, "other column" if shown else "column"))
@@ -49,7 +50,7 @@ def importances(regressor: Any) -> Figure:
     panel.bar_label(bars, list(map(_percent, values)), padding=4, color=MUTED, fontsize=9.5)
     panel.set_yticks(range(len(values)), labels)
     panel.set(xlim=(0, 1.15 * max(values) or 1), ylim=(len(values) - 0.4, -0.6))
-    by_effect = regressor._fitted.importances_notice is None
+    by_effect = regressor._importances_are_effects
     panel.set(xlabel="share of the effect" if by_effect else "share of the path mass")
     panel.set_xticks([tick for tick in panel.get_xticks() if tick <= min(panel.get_xlim()[1], 1)])
     panel.xaxis.set_major_formatter(lambda share, _: f"{format_number(100 * share)}%")
@@ -63,14 +64,15 @@ def _percent(share: float) -> str:
 
 
 @styled
-def lambda_path(regressor: Any) -> Figure:
+def lambda_path(regressor: FittedEstimator) -> Figure:
     """Draw the error, the norm and the size at each λ that was tried, and mark the one kept."""
-    path = fitted(regressor, "lambda_path_")
-    figure, panels = canvas(
-        f"The λ path, on which λ = {format_number(regressor.lam_)} was kept", 5.6, rows=3
-    )
+    check_fitted(regressor)
+    path = regressor.lambda_path_
+    title = f"The λ path, on which λ = {format_number(path.lam[path.chosen])} was kept"
+    figure, panels = canvas(title, 5.6, rows=3)
+    # A log scale has no 0. Draw it at a quarter of the least other λ, and label that tick "0".
     lam = np.array(path.lam, float)
-    lam[lam == 0] = lam[lam > 0].min(initial=4) / 4  # A log scale has no 0: see the tick below.
+    lam[lam == 0] = lam[lam > 0].min(initial=4) / 4
     series = {
         _ERRORS[path.criterion]: path.error,
         "path norm": path.norm,
@@ -99,12 +101,3 @@ def lambda_path(regressor: Any) -> Figure:
     last.set_xlabel("λ, from a strong penalty to a weak one (log scale)")
     figure.align_ylabels()
     return figure
-
-
-def fitted(regressor: Any, attribute: str) -> Any:
-    if not hasattr(regressor, "lambda_path_"):
-        raise DagnormError(
-            f"This {type(regressor).__name__} is not a fitted PathNormRegressor or "
-            "PathNormClassifier. Call fit first; from a pipeline, pass its last step."
-        )
-    return getattr(regressor, attribute)

@@ -3,55 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from dagnorm._common.document import Block, Document, Folded, Items, Paragraph, Table, format_count
-from dagnorm._common.errors import DagnormError
 from dagnorm._common.wording import argument, format_number, percent, quote_text
 from dagnorm.bounds.rounding import text_above
 from dagnorm.certificates.display import describe
 from dagnorm.io.disk import PathLike
-from dagnorm.tabular.estimators.base import PathNormEstimator
-from dagnorm.tabular.estimators.evaluation import Evaluation
-from dagnorm.tabular.estimators.scope import is_time
-from dagnorm.tabular.losses import TwoClasses
-from dagnorm.tabular.training.monotone import read_constraints
+from dagnorm.report.fit_results import ColumnFacts, FitResults
+from dagnorm.report.loss_wording import LOG_LINK_LOSSES, WORDING
 
 _MOST_COLUMNS = 8
-_MINORITY, _FEWEST_ROWS_FOR_TENTHS = 0.25, 100
+_MINORITY = 0.25  # for a class with less of the rows, the verdict says how many the top tenth holds
+_FEWEST_ROWS_FOR_TENTHS = 100
 _WORKINGS = "The bounds and the network"
 _EFFECTS = (
     "Each chart shows how far a column moves the prediction away from that for an average row. "
     "Lines and bars are means. This is what the model does, which need not be cause and effect."
 )
 _PREDICTORS = {"network": "this model", "linear": "a linear model", "constant": "a constant"}
+_BESIDE_LINEAR = {  # by `lead_over`
+    1: "and better than a linear model",
+    0: "and about as well as a linear model",
+    -1: "but worse than a linear model",
+}
+_STEPS = {"numeric": "per unit", "date": "between dates", "categorical": "between categories"}
 
 
-def evaluate(
-    estimator: PathNormEstimator,
-    X: Any,
-    y: Any,
-    sample_weight: Any = None,
-    groups: Any = None,
-    *,
-    order: Any = None,
-) -> FitReport:
-    """Fit an estimator in place, as ``dagnorm fit`` does, and report how good it is.
-
-    It is scored on its ``holdout`` beside a linear model and a constant, or on the training rows
-    if it has none. The other arguments are those of ``fit``.
-    """
-    if not isinstance(estimator, PathNormEstimator):
-        raise DagnormError(
-            f"evaluate takes a PathNormRegressor or PathNormClassifier, not a "
-            f"{type(estimator).__name__}. For any other model, use dn.certify."
-        )
-    return FitReport.fit(estimator, X, y, sample_weight, groups, order)
-
-
-class FitReport(Evaluation):
+class FitReport(FitResults):
     """What `evaluate` found. It prints, shows in a notebook, and has ``scores`` and ``to_json``."""
 
     def save(self, path: PathLike) -> None:
@@ -67,7 +47,10 @@ class FitReport(Evaluation):
         return self.document()._repr_html_()
 
     def document(self, source: str = "", notices: Sequence[str] = ()) -> Document:
-        """Tell the story top down. Only the page has pictures, and notices: these and the fit's."""
+        """Give the verdict first and the details last.
+
+        Only the HTML page has the pictures, and the ``notices`` together with the fit's own.
+        """
         certificate = describe(self.estimator.certificate_)
         remarks = [block for block in certificate.blocks if isinstance(block, Items)]
         if not self.estimator.certificate_.guaranteed:  # so there is nothing to set conditions on
@@ -78,30 +61,34 @@ class FitReport(Evaluation):
         def page() -> list[Block]:
             from dagnorm.report import fit_pictures  # loads Matplotlib
 
-            effects = fit_pictures.of_effects(self)
+            effects: list[Block] = [*fit_pictures.of_effects(self)]
+            if effects:
+                effects.insert(0, Paragraph("What each column does", _EFFECTS))
             return [
                 self._accuracy(),
                 *fit_pictures.of_accuracy(self),
                 self._columns(),
-                *[Paragraph("What each column does", _EFFECTS)] * bool(effects),
                 *effects,
                 Items("How the table was read", list(dict.fromkeys([*notices, *self.notices]))),
                 *remarks,
                 Folded(_WORKINGS, [*workings, *fit_pictures.of_workings(self)]),
             ]
 
-        verdict = [self.outlier, self._in_short(), self._measured(), certificate.verdict]
-        verdict += [self._monotone(), *self._next_steps()]
+        verdict = [
+            self.outlier,
+            self._in_short(),
+            f"On {self._rows}, {WORDING[self.loss].headline(self)}",
+            certificate.verdict,
+            self._monotone(),
+            *self._next_steps(),
+        ]
+        title = f"Model of {self.target_name}"
         return Document(
-            f"Model of {self._target}{f' from {source}' * bool(source)}",
+            f"{title} from {source}" if source else title,
             "\n".join(filter(None, verdict)),
             [self._accuracy(), self._columns(), *remarks, Folded(_WORKINGS, workings)],
             page=page,
         )
-
-    @property
-    def _target(self) -> str:
-        return self.estimator.target_name_ or "the label"
 
     @property
     def _rows(self) -> str:
@@ -110,20 +97,19 @@ class FitReport(Evaluation):
         return f"the {format_count(self.training_rows, 'row')} that it was trained on"
 
     def _monotone(self) -> str:
-        """State the constraints that were asked for, as the sweep of the weights proves them."""
-        names = [*self.estimator.column_kinds_]
-        asked = read_constraints(self.estimator.monotonic_cst, names)
+        """State the constraints that were asked for, where the weights prove them."""
         proved = self.network["monotone"]
         claims = [
             f"never {'falls' if sign > 0 else 'rises'} as {name} rises"
-            for name, sign in zip(names, asked, strict=True)
+            for name, sign in self.constraints.items()
             if sign and proved.get(name) == sign
         ]
-        classes = self.task.class_texts
-        subject = f"the probability of {quote_text(classes[-1])}" if classes else "the prediction"
-        return f"Proved from the weights, for every row: {subject} {'; '.join(claims)}." * bool(
-            claims
-        )
+        if not claims:
+            return ""
+        subject = "the prediction"
+        if self.classes:
+            subject = f"the probability of {quote_text(self.classes[-1])}"
+        return f"Proved from the weights, for every row: {subject} {'; '.join(claims)}."
 
     def _in_short(self) -> str:
         """Say whether the model is of use, for a reader who stops after one line."""
@@ -131,25 +117,19 @@ class FitReport(Evaluation):
             return ""
         if self.lead_over("constant") <= 0:
             return "In short: the model is not shown to predict better than a constant guess."
-        linear = {
-            1: "and better than a linear model",
-            0: "and about as well as a linear model",
-        }.get(self.lead_over("linear"), "but worse than a linear model")
+        linear = _BESIDE_LINEAR[self.lead_over("linear")]
         verdict = f"In short: the model predicts clearly better than a constant guess, {linear}."
         return f"{verdict} {self._top_tenth()}".strip()
 
     def _top_tenth(self) -> str:
         """Say how much of a rare class, a count or a cost the highest predictions point to."""
-        predictions, y = self.predictions["network"], self.y
-        if isinstance(self.task, TwoClasses) and self.task.shares[self.task.rarer] < _MINORITY:
-            rarer = self.task.rarer
-            predictions, y, what = (
-                predictions[:, rarer],
-                y == rarer,
-                f"the {self.task.class_texts[rarer]!r} rows",
-            )
-        elif self.task.takes_exposure:
-            predictions, what = predictions[:, 0], f"the total of {self._target}"
+        if self.rarer is not None and self.rarer.share < _MINORITY:
+            predictions = self.predictions["network"][:, self.rarer.position]
+            y = (self.y == self.rarer.position).astype(float)
+            what = f"the {self.rarer.name!r} rows"
+        elif self.loss in LOG_LINK_LOSSES:
+            predictions, y = self.predictions["network"][:, 0], self.y
+            what = f"the total of {self.target_name}"
         else:
             return ""
         if len(y) < _FEWEST_ROWS_FOR_TENTHS or not y.any():
@@ -158,17 +138,12 @@ class FitReport(Evaluation):
         share = y[top].sum() / y.sum()
         return f"The tenth of the rows that it ranks highest holds {share:.0%} of {what}."
 
-    def _measured(self) -> str:
-        scores = [vars(score) for score in self.scores.values()]
-        return f"On {self._rows}, {self.task.headline(self._target, *scores)}"
-
     def _next_steps(self) -> Iterator[str]:
-        fitted = self.estimator._fitted
-        times = [column.name for column in fitted.model.encoding.columns if is_time(column)]
-        if fitted.ordered and self.holdout_rows:
+        times = self.time_columns
+        if self.ordered and self.holdout_rows:
             rows = format_count(self.training_rows + self.holdout_rows, "row")
             yield f"Those were the latest rows. The model was then fitted again, on all {rows}."
-        elif times and not fitted.ordered:
+        elif times and not self.ordered:
             yield (
                 "This says nothing about later dates, which get unbounded intervals. To see how "
                 f"well the model predicts ahead, fit with {argument('order')} set to {times[0]!r}."
@@ -176,26 +151,29 @@ class FitReport(Evaluation):
         yield self.advice
 
     def _accuracy(self) -> Table:
-        scores = [vars(score) for score in self.scores.values()]
+        scores = {name: vars(self.scores[name]) for name in _PREDICTORS}
         metrics = {
             key: metric
-            for key, metric in self.task.metrics.items()
-            if any(score[key] is not None for score in scores)
+            for key, metric in WORDING[self.loss].metrics.items()
+            if any(own[key] is not None for own in scores.values())
         }
-        rows = [
-            (name, *("-" if it[key] is None else m.write(it[key]) for key, m in metrics.items()))
-            for name, it in zip(_PREDICTORS.values(), scores, strict=True)
-        ]
+        rows = []
+        for name, own in scores.items():
+            cells = [
+                "-" if own[key] is None else metric.write(own[key])
+                for key, metric in metrics.items()
+            ]
+            rows.append((_PREDICTORS[name], *cells))
         header = "", *(metric.title for metric in metrics.values())
         caption = " ".join(filter(None, (metric.meaning for metric in metrics.values())))
         return Table(f"Accuracy on {self._rows}", rows, header, caption=caption)
 
     def _columns(self) -> Table | Paragraph:
-        title, used = "The columns that matter", [it for it in self.features if it["importance"]]
+        title = "The columns that matter"
+        used = [column for column in self.features if column["importance"]]
         if not used:
             return Paragraph(title, "None. The model predicts the same for every row.")
-        shares = {it["name"]: it["importance"] for it in used[:_MOST_COLUMNS]}
-        rows = [*shares.items()]
+        rows = [(column["name"], column["importance"]) for column in used[:_MOST_COLUMNS]]
         if rest := used[_MOST_COLUMNS:]:
             rows.append(
                 (format_count(len(rest), "other column"), sum(it["importance"] for it in rest))
@@ -221,14 +199,12 @@ class FitReport(Evaluation):
         yield Table("The network", facts)
         top = [it for it in self.features[:_MOST_COLUMNS] if it["importance"]]
         rows = [(it["name"], percent(it["path_share"]), _slope(it)) for it in top]
-        moved = self.task.lipschitz_of
+        moved = WORDING[self.loss].lipschitz_of
         yield Table("Its paths", rows, ("column", "share of the mass", f"moves {moved} by at most"))
 
 
-def _slope(feature: dict[str, Any]) -> str:
+def _slope(feature: ColumnFacts) -> str:
     if feature["lipschitz_bound"] is None:
         return "-"
-    step = {"numeric": "per unit", "date": "between dates"}.get(
-        feature["type"], "between categories"
-    )
+    step = _STEPS[feature["type"]]
     return f"{format_number(float(text_above(feature['lipschitz_bound'], 3)))} {step}"

@@ -5,13 +5,13 @@ import pytest
 
 from dagnorm import DagnormError
 from dagnorm.tabular.estimators.calibration import Calibration
-from dagnorm.tabular.losses import ManyClasses, SquaredError
+from dagnorm.tabular.targets import ManyClasses, Mean
 
-TASK, IN_SCOPE = SquaredError(), np.zeros((1, 1), bool)
+TARGET, IN_SCOPE = Mean(), np.zeros((1, 1), bool)
 
 
 def of(errors):
-    return Calibration.fit(TASK, np.zeros((len(errors), 1)), np.ones((len(errors), 2)), errors)
+    return Calibration.fit(TARGET, np.zeros((len(errors), 1)), np.ones((len(errors), 2)), errors)
 
 
 def reach(calibration, coverage):
@@ -21,9 +21,9 @@ def reach(calibration, coverage):
 def sets_of(chances, labels, coverage):
     """Calibrate on the first half, and return the sets and the labels of the second."""
     half, count = len(labels) // 2, chances.shape[1]
-    task = ManyClasses(np.arange(count), chances.mean(axis=0))
-    thresholds = Calibration.fit(task, chances[:half], None, labels[:half]).thresholds(coverage)
-    return task.cover(chances[half:], None, thresholds, IN_SCOPE), labels[half:]
+    target = ManyClasses(np.arange(count), chances.mean(axis=0))
+    thresholds = Calibration.fit(target, chances[:half], None, labels[:half]).thresholds(coverage)
+    return target.cover(chances[half:], None, thresholds, IN_SCOPE), labels[half:]
 
 
 def draw_classes(concentrations, rows):
@@ -51,8 +51,8 @@ def test_intervals_follow_the_scale_and_cover_as_promised():
         scales = rng.uniform(0.1, 5, 300)
         y = 7 + scales * rng.standard_t(2, 300)
         predictions, both = np.full((300, 1), 7.0), np.c_[scales, scales]
-        thresholds = Calibration.fit(TASK, predictions[:49], both[:49], y[:49]).thresholds(0.9)
-        low, high = TASK.cover(predictions[49:], both[49:], thresholds, IN_SCOPE).T
+        thresholds = Calibration.fit(TARGET, predictions[:49], both[:49], y[:49]).thresholds(0.9)
+        low, high = TARGET.cover(predictions[49:], both[49:], thresholds, IN_SCOPE).T
         covered.append((low <= y[49:]) & (y[49:] <= high))
     assert np.mean(covered) == pytest.approx(0.9, abs=0.01)
     assert np.ptp((high - low) / scales[49:]) < 1e-7

@@ -10,9 +10,10 @@ import pytest
 from onnx_cases import onnx, onnxruntime
 
 import dagnorm as dn
-from dagnorm.tabular.estimators.model import Model
 from dagnorm.tabular.features.encoding import Encoding
-from dagnorm.tabular.losses import SquaredError
+from dagnorm.tabular.targets import Mean
+from dagnorm.tabular.training.model import Model
+from dagnorm.tabular.training.path import LambdaPath
 from dagnorm.tabular.training.spec import ARCHITECTURES, NetworkSpec
 from dagnorm.tabular.training.weights import Weights
 
@@ -61,11 +62,13 @@ def served(path, X):
 def test_every_feature_reaches_a_network_without_zeros(architecture, tmp_path):
     X, new = table(1500), table(500, new=True)
     plain = Encoding.fit(X)
-    encoding = plain.refined(plain.read(X), [5] * X.shape[1])
+    encoding = plain.refine(plain.read(X), [5] * X.shape[1])
     assert encoding.columns[0].knots and encoding.columns[3].pooled
     spec = NetworkSpec.plan(architecture, encoding.size, 6, 3, 1)
-    weights = Weights(spec, np.random.default_rng(0).normal(size=spec.size)).scaled(1e-3)
-    model = Model(encoding, SquaredError(-5, 95), weights)
+    weights = Weights(spec, np.random.default_rng(0).normal(size=spec.size)).scale_outputs(1e-3)
+    model = Model(
+        encoding, Mean(-5, 95), weights, LambdaPath((1,), (0,), (0,), (0,), 0, "training")
+    )
     estimator = dn.PathNormRegressor(lam=1, steps=1).fit(X, X["size"])
     estimator._adopt(replace(estimator._fitted, model=model, centre=np.zeros(encoding.size)))
     estimator.to_onnx(tmp_path / "m.onnx", explain=True)

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("error::dagnorm.DagnormWarning")
 def test_a_lookup_is_its_plain_features():
     X = pd.DataFrame({"x": [0.0, 1, 2, 4, np.nan], "k": [*"aabcc"]})
     plain = Encoding.fit(X)
-    lookup = plain.refined(plain.read(X), [8, 0]).lookup(
+    lookup = plain.refine(plain.read(X), [8, 0]).features(
         plain.read(X.assign(x=[0, 0.5, 3, 9, np.nan]))
     )
     expected = [  # the line, three ramps, the flag, and then a, c and b
@@ -32,11 +32,11 @@ def test_weights_keep_their_sums_on_a_finer_encoding(ramps):
     X = houses()[0].assign(sold=pd.date_range("2001", periods=400, freq="53h"))
     plain = Encoding.fit(X)
     values = plain.read(X)
-    own = plain.refined(values, [3, None, 0, 0, 5])
-    finer = plain.merged(own).merged(plain.refined(values, [ramps] * 5))
+    own = plain.refine(values, [3, None, 0, 0, 5])
+    finer = plain.merge(own).merge(plain.refine(values, [ramps] * 5))
     weights = np.random.default_rng(0).normal(size=(3, own.size))
-    expected = own.lookup(values).dense() @ weights.T
-    np.testing.assert_allclose(finer.lookup(values) @ own.convert(weights, finer).T, expected)
+    expected = own.features(values).dense() @ weights.T
+    np.testing.assert_allclose(finer.features(values) @ own.convert(weights, finer).T, expected)
 
 
 @pytest.mark.parametrize("options", [{"lam": 0.001}, {"select": "certificate"}, {"folds": 2}])

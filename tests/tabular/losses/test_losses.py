@@ -7,7 +7,7 @@ from sklearn import linear_model, metrics
 from sklearn.utils import get_tags
 
 import dagnorm as dn
-from dagnorm.tabular.losses import TASKS
+from dagnorm.tabular.targets import TARGETS
 from dagnorm.tabular.training.problem import loss_gradient
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some values lie outside", "ignore:The calibration")
@@ -30,23 +30,23 @@ def policies(rows, loss="poisson", seed=0):
     return X, pd.Series(labels[loss], name="claims"), means
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", TARGETS)
 def test_the_gradient_is_the_derivative_of_the_loss_and_the_constant_is_its_minimum(name):
-    rng, task = np.random.default_rng(0), TASKS[name]()
+    rng, loss = np.random.default_rng(0), TARGETS[name]().loss
     width = 3 if name == "softmax" else 1
     outputs, targets = rng.normal(size=(201, width)), rng.gamma(1, size=(201, 1))
-    if task.kind == "classification":
+    if TARGETS[name].kind == "classification":
         targets = np.eye(3)[rng.integers(3, size=201), :width]
     slopes = [
-        (task.losses(outputs + step, targets) - task.losses(outputs - step, targets)) / 2e-6
+        (loss.losses(outputs + step, targets) - loss.losses(outputs - step, targets)) / 2e-6
         for step in 1e-6 * np.eye(width)
     ]
-    found = loss_gradient(task, outputs, targets)
+    found = loss_gradient(loss, outputs, targets)
     np.testing.assert_allclose(found, np.transpose(slopes), rtol=1e-4, atol=1e-5)
     weights = rng.random(201)
-    best = np.tile(task.constant(targets, weights), (201, 1))
+    best = np.tile(loss.constant(targets, weights), (201, 1))
     risks = [
-        task.losses(best + move * np.eye(width)[0], targets) @ weights for move in (0, 0.01, -0.01)
+        loss.losses(best + move * np.eye(width)[0], targets) @ weights for move in (0, 0.01, -0.01)
     ]
     assert 0 < risks[0] < min(risks[1:])
 

@@ -8,8 +8,8 @@ from sklearn.metrics import log_loss
 from table_cases import houses
 
 from dagnorm.tabular.features.encoding import Encoding
-from dagnorm.tabular.features.lookup import Lookup
-from dagnorm.tabular.losses import ManyClasses, SquaredError, TwoClasses
+from dagnorm.tabular.features.sparse import SparseFeatures
+from dagnorm.tabular.losses import Logistic, Softmax, SquaredError
 from dagnorm.tabular.training import compiled, descent, general
 from dagnorm.tabular.training.descent import RunOptions, descend
 from dagnorm.tabular.training.problem import Problem
@@ -20,9 +20,9 @@ from dagnorm.tabular.training.weights import Weights
 LOSSES = {
     "squared": (SquaredError(), lambda y: y[:, None] - 0.5),
     "two outputs": (SquaredError(), lambda y: np.c_[y, y**2] - 0.5),
-    "logistic": (TwoClasses(), lambda y: (y[:, None] > 0.5) * 1.0),
-    "more classes than lanes": (ManyClasses(), lambda y: np.eye(37)[(y * 36.9).astype(int)]),
-    "softmax": (ManyClasses(), lambda y: np.eye(4)[(y * 3.99).astype(int)]),
+    "logistic": (Logistic(), lambda y: (y[:, None] > 0.5) * 1.0),
+    "more classes than lanes": (Softmax(), lambda y: np.eye(37)[(y * 36.9).astype(int)]),
+    "softmax": (Softmax(), lambda y: np.eye(4)[(y * 3.99).astype(int)]),
 }
 
 
@@ -30,7 +30,7 @@ def house_problem(name):
     """Ramps, a flag and a category, so that every kind of entry is read."""
     (X, y), (loss, targets) = houses(300), LOSSES[name]
     plain = Encoding.fit(X)
-    x = plain.refined(plain.read(X), [8, 5, 0, 0]).lookup(plain.read(X), dtype=np.float32)
+    x = plain.refine(plain.read(X), [8, 5, 0, 0]).features(plain.read(X), dtype=np.float32)
     y, weights = ((y - y.min()) / np.ptp(y)).to_numpy(), np.random.default_rng(0).uniform(0, 2, 300)
     return Problem(x, targets(y), weights / weights.mean(), loss, 300, 3.0)
 
@@ -87,7 +87,7 @@ def test_the_log_losses_are_scikit_learns(loss):
 def plain_problem(x, targets):
     rows, d = x.shape
     index = np.tile(np.arange(d, dtype=np.uint16), (rows, 1))
-    lookup = Lookup(index, x, np.zeros((0, 2), int), np.zeros(d))
+    lookup = SparseFeatures(index, x, np.zeros((0, 2), int), np.zeros(d))
     return Problem(lookup, targets, np.ones(rows), SquaredError(), rows, 3.0)
 
 

@@ -112,7 +112,7 @@ def test_the_sweep_never_claims_what_a_random_network_breaks(architecture):
     grid = [it.ravel() for it in np.meshgrid(np.linspace(-1, 3, 60), np.linspace(0, 1, 9))]
     for _ in range(200):
         network = Weights(spec, rng.normal(0.8, size=spec.size) * (rng.random(spec.size) < 0.6))
-        steps = np.diff(network.predict(encoding.lookup(grid)).reshape(9, 60))
+        steps = np.diff(network.predict(encoding.features(grid)).reshape(9, 60))
         (never_falls, _), (never_rises, _) = proved_directions(encoding, network)
         assert not (never_falls and steps.min() < -1e-12)
         assert not (never_rises and steps.max() > 1e-12)

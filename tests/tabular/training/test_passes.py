@@ -10,8 +10,8 @@ from dagnorm.tabular.training.spec import ARCHITECTURES, NetworkSpec
 from dagnorm.tabular.training.surgery import (
     embed_in_architecture,
     path_price,
+    remove_dead_neurons,
     weighted_sum,
-    without_dead,
 )
 from dagnorm.tabular.training.weights import Weights
 
@@ -40,8 +40,8 @@ class TestEachArchitecture:
             ends = [[function(network.like(network.flat + s)) for s in (d, -d)] for d in steps]
             return -np.diff(ends)[:, 0] / 2e-6
 
-        values, slopes = network.forward(X)
-        found = network.gradient(X, values, network.backward(values[:, -3:], slopes))
+        _, values, slopes, outputs = network.forward(X, lambda _, sums: sums > 0)
+        found = network.gradient(values, network.backward(outputs, slopes))
         expected = differences(lambda one: (one.predict(X) ** 2).sum() / 2)
         np.testing.assert_allclose(found.flat, expected, rtol=1e-5, atol=1e-3)
         expected = np.abs(differences(lambda one: one.norm(3)))
@@ -50,7 +50,7 @@ class TestEachArchitecture:
     @pytest.mark.parametrize("seed", range(10))
     def test_removing_dead_neurons_keeps_the_function(self, architecture, seed):
         network = random_network(architecture, seed, outputs=1, kept=0.3)
-        smaller = without_dead(network)
+        smaller = remove_dead_neurons(network)
         np.testing.assert_allclose(smaller.predict(X), network.predict(X), atol=1e-12)
         assert smaller.norm(3) <= network.norm(3) + 1e-9
         assert smaller.relus == sum(smaller.spec.widths) <= sum(network.spec.widths)

@@ -7,7 +7,7 @@ penalty then pulls it towards zero, by a distance in proportion to its threshold
 import numpy as np
 import pytest
 
-from dagnorm.tabular.features.lookup import Lookup
+from dagnorm.tabular.features.sparse import SparseFeatures
 from dagnorm.tabular.losses import SquaredError
 from dagnorm.tabular.training.descent import RunOptions, descend
 from dagnorm.tabular.training.problem import Problem
@@ -23,7 +23,7 @@ START = Weights(SPEC, np.random.default_rng(0).uniform(0.5, 1, SPEC.size))
 
 def one_step(lam=0.0, start=START, x=X, **options):
     index = np.tile(np.arange(3, dtype=np.uint16), (2, 1))
-    lookup = Lookup(index, x, np.zeros((0, 2), int), np.zeros(3))
+    lookup = SparseFeatures(index, x, np.zeros((0, 2), int), np.zeros(3))
     problem = Problem(lookup, np.array([[-1.0], [1.0]]), np.ones(2), SquaredError(), 2, 3.0)
     return descend(start, problem, lam, steps=1, seed=0, options=RunOptions(rate=RATE, **options))
 

@@ -61,17 +61,17 @@ def test_relus_build_on_the_linear_model_when_its_signal_is_dense(monkeypatch):
     sharp, (X, y) = spy(monkeypatch, "sharp"), dense_linear(600, 60)
     y = 0.3 * y + 3 * X[:, 0] * X[:, 1]
     dn.PathNormRegressor("two_layer", folds=2, steps=100).fit(X, y)
-    assert sharp[0].best.stage.options[0].ridge is not None
-    assert sharp[0].best.members[0].spec.has_shortcuts
+    assert sharp[0].stage.options[0].ridge is not None
+    assert sharp[0].members[0].spec.has_shortcuts
 
 
 def test_depth_is_kept_and_trained_longer_where_it_pays(monkeypatch):
-    deep, longer = spy(monkeypatch, "deep"), spy(monkeypatch, "trained_longer")
+    deep, longer = spy(monkeypatch, "deep"), spy(monkeypatch, "train_longer")
     X = np.random.default_rng(0).random((4000, 4))
     y = np.minimum(X[:, :2].max(axis=1), X[:, 2:].max(axis=1))
     model = dn.PathNormRegressor(folds=2, width=32).fit(X[:2000], y[:2000])
     assert isinstance(model.network_, ShortcutNetwork)
-    assert longer[0].best.stage.steps > deep[0].best.stage.steps
+    assert longer[0].stage.steps > deep[0].stage.steps
     assert model.score(X[2000:], y[2000:]) > 0.99
 
 
@@ -82,8 +82,8 @@ def test_no_time_goes_to_depth_where_a_linear_model_does_as_well(monkeypatch):
     assert (len(deep), len(sharp)) == (0, 1)
 
 
-def test_a_deep_network_that_knows_its_rows_by_heart_is_not_trained_longer(monkeypatch):
-    deep, longer = spy(monkeypatch, "deep"), spy(monkeypatch, "trained_longer")
+def test_a_deep_network_that_overfits_is_not_trained_longer(monkeypatch):
+    deep, longer = spy(monkeypatch, "deep"), spy(monkeypatch, "train_longer")
     dn.PathNormRegressor(folds=2).fit(*make_friedman1(300, noise=1.5, random_state=0))
     assert (len(deep), len(longer)) == (1, 0)
 
@@ -93,7 +93,7 @@ def test_on_many_rows_only_two_folds_train_a_deep_network(monkeypatch):
     deep, (X, y) = spy(monkeypatch, "deep"), make_friedman1(300, random_state=0)
     monkeypatch.setattr(search, "SEARCH_ROWS", 200)
     model = dn.PathNormRegressor("densenet", steps=30, holdout=0.2).fit(X, y)
-    assert len(deep[0].best.members) == 2
+    assert len(deep[0].members) == 2
     assert np.isfinite(model.predict_interval(X[:5])).all()
 
 
@@ -101,30 +101,30 @@ def test_a_small_nearly_noise_free_table_gets_long_runs_with_few_ramps(monkeypat
     sharp = spy(monkeypatch, "sharp")
     dn.PathNormRegressor("two_layer", folds=2).fit(*make_friedman2(300, noise=1, random_state=0))
     usual, longer = sharp
-    assert longer.best.stage.steps > 2 * usual.best.stage.steps
-    assert longer.features.is_ramp.sum() < usual.features.is_ramp.sum() / 2
+    assert longer.stage.steps > 2 * usual.stage.steps
+    assert longer.problem.is_ramp.sum() < usual.problem.is_ramp.sum() / 2
 
 
 def test_columns_of_noise_cost_more_than_those_that_matter(monkeypatch):
     sharp = spy(monkeypatch, "sharp")
     X, y = make_friedman1(600, 60, noise=0.5, random_state=0)  # only the first five matter
     dn.PathNormRegressor("two_layer", folds=2, steps=150).fit(X, y)
-    features, prices = sharp[0].features, sharp[0].best.stage.options[0].prices
-    is_noise = features.encoding.owners[~features.is_ramp] >= 5
-    prices = prices[~features.is_ramp]
+    problem, prices = sharp[0].problem, sharp[0].stage.options[0].prices
+    is_noise = problem.encoding.owners[~problem.is_ramp] >= 5
+    prices = prices[~problem.is_ramp]
     assert np.median(prices[is_noise]) > 2 * np.median(prices[~is_noise])
 
 
 def test_faint_columns_are_left_out_of_the_later_candidates(monkeypatch):
     sharp, X = spy(monkeypatch, "sharp"), np.random.default_rng(0).random((1000, 40))
     error(X, np.abs(X[:, 0] - 0.5) + X[:, 1], 900, "two_layer", steps=100)
-    assert sum(column.size > 0 for column in sharp[0].features.encoding.columns) < 10
+    assert sum(column.size > 0 for column in sharp[0].problem.encoding.columns) < 10
 
 
 def test_with_more_columns_than_rows_noise_is_not_taken_for_dense_signal(monkeypatch):
     sharp, X = spy(monkeypatch, "sharp"), np.random.default_rng(0).random((210, 400))
     error(X, X[:, 0] + X[:, 1], 200, "two_layer", steps=60)
-    assert sharp[0].best.stage.options[0].ridge is None
+    assert sharp[0].stage.options[0].ridge is None
 
 
 def test_fine_ramps_learn_fine_steps(monkeypatch):
@@ -133,7 +133,7 @@ def test_fine_ramps_learn_fine_steps(monkeypatch):
     X[:, 0] = rng.integers(50, size=3000)
     y = heights[X[:, 0].astype(int)] + X[:, 1]
     assert error(X, y, 2000, "two_layer", steps=200) < 0.02 * y.var()
-    monkeypatch.setattr(search, "_FINE_RAMPS", 12)
+    monkeypatch.setattr(search, "_FINE_RAMPS", (12, 12))
     assert error(X, y, 2000, "two_layer", steps=200) > 0.04 * y.var()
 
 
@@ -157,7 +157,7 @@ def test_a_blend_on_few_rows_prefers_even_shares(monkeypatch):
     rng = np.random.default_rng(0)
     targets = rng.normal(size=(50, 1))
     problem = Problem(None, targets, np.ones(50), SquaredError(), 50, 3.0)
-    results = [CVResult(None, [], share * targets, None) for share in (0.02, 0.01)]
+    results = [CVResult(problem, None, [], share * targets, None) for share in (0.02, 0.01)]
     assert blend(problem, results)[0].min() >= 0.3
     monkeypatch.setattr(validation, "_PREFERENCE_FOR_EVEN_SHARES", 0)
     assert blend(problem, results)[0].tolist() == [1, 0]

@@ -14,13 +14,14 @@ from dagnorm.tabular.compression.growth import Found, Search, best_of
 from dagnorm.tabular.compression.ridges import Ridges, SearchRows
 from dagnorm.tabular.compression.table_code import code_for, decode, rank_weights
 from dagnorm.tabular.features.encoding import Encoding
-from dagnorm.tabular.training.context import Trainer
+from dagnorm.tabular.training.context import FitContext
 from dagnorm.tabular.training.descent import descend
 from dagnorm.tabular.training.minimise import minimise
+from dagnorm.tabular.training.model import Model
 from dagnorm.tabular.training.path import LambdaPath
 from dagnorm.tabular.training.problem import Problem, lambda_grid
 from dagnorm.tabular.training.surgery import embed_in_architecture
-from dagnorm.tabular.training.training_set import Trained, TrainingSet
+from dagnorm.tabular.training.training_set import TrainingSet
 from dagnorm.tabular.training.weights import Weights
 
 MOST_CLASSES = 32
@@ -30,16 +31,15 @@ _MOST_RELUS, _FIRST_RELUS, _FIRST_WEIGHTS = 24, 6, 12
 _REGROWTHS = 2
 
 
-def fit_compressed(
-    data: TrainingSet, trainer: Trainer, encoding: Encoding, counted: int, delta: float
-) -> Trained:
+def fit_compressed(data: TrainingSet, context: FitContext, counted: int, delta: float) -> Model:
     """Return the decoded network with the best bound on ``counted`` rows, at this ``delta``.
 
     At a given λ the trained network is only pruned and rounded. Otherwise networks are grown from
     the constant, and from the best of some narrow ones along the λ path. The code holds a two-layer
     network, which is laid into a deeper architecture afterwards.
     """
-    outputs, lam = data.task.outputs, data.fixed_lambda(encoding)
+    encoding = data.base_encoding
+    outputs, lam = data.target.outputs, data.fixed_lambda(encoding)
     if outputs > MOST_CLASSES:
         raise DagnormError(
             f"{argument('select', 'certificate')} takes up to {MOST_CLASSES} classes, and there "
@@ -49,16 +49,16 @@ def fit_compressed(
     spec = data.spec(encoding, "two_layer")
     if lam is None:
         starts = _starts(
-            trainer, problem, problem.constant(spec), min(spec.widths[0], _FIRST_RELUS)
+            context, problem, problem.constant(spec), min(spec.widths[0], _FIRST_RELUS)
         )
     else:
-        starts = {lam: minimise(trainer, problem, spec, spec, lam)[0]}
-    search = _search(data, encoding, problem, [*starts.values()], counted, delta, trainer.seed())
+        starts = {lam: minimise(context, problem, spec, spec, lam)[0]}
+    search = _search(data, encoding, problem, [*starts.values()], counted, delta, context.seed())
     stops = [search.adopted(_as_ridges(start, search)) for start in starts.values()]
     if lam is None:
         promising = 1 + int(np.argmin([stop.score for stop in stops[1:]]))
         stops[0], stops[promising] = search.from_nothing(), search.grown(stops[promising])
-        trainer.advance(0.5)
+        context.advance(0.5)
     chosen = int(np.argmin([stop.score for stop in stops]))
     for _ in range(_REGROWTHS if lam is None else 0):
         stops[chosen] = best_of(stops[chosen], search.regrow_without_column(stops[chosen]))
@@ -68,20 +68,20 @@ def fit_compressed(
         return decode(search.code.encode(found.coded), encoding, outputs)
 
     described = [(at, it.bound, [decoded(it)]) for at, it in zip(starts, stops, strict=True)]
-    path = LambdaPath.through(described, chosen, "certificate", problem.base)
+    path = LambdaPath.from_stages(described, chosen, "certificate", problem.base)
     deep, code = data.spec(encoding), search.code.encode(stops[chosen].coded)
     network = embed_in_architecture(decoded(stops[chosen]), deep)
-    return Trained(encoding, network, path, sum(deep.widths), code=code)
+    return Model(encoding, data.target, network, path, code, trained_relus=sum(deep.widths))
 
 
 def _starts(
-    trainer: Trainer, problem: Problem, network: Weights, width: int
+    context: FitContext, problem: Problem, network: Weights, width: int
 ) -> dict[float, Weights]:
     """Return the constant at a large λ, and a narrow network at some smaller ones."""
     top, *levels = lambda_grid(problem, top=4)[:7]
     starts = {float(top): network}
     for k, lam in enumerate(levels):
-        network = descend(network, problem, lam, trainer.steps, trainer.seed(), widths=(width,))
+        network = descend(network, problem, lam, context.steps, context.seed(), widths=(width,))
         if k % 2:
             starts[float(lam)] = network
     return starts
@@ -96,13 +96,13 @@ def _search(
     delta: float,
     seed: int,
 ) -> Search:
-    ranks, outputs = rank_weights(encoding), data.task.outputs
+    ranks, outputs = rank_weights(encoding), data.target.outputs
     kept = _screened(problem, ranks, starts)
     own, ranked = kept[kept < encoding.size], kept[kept >= encoding.size] - encoding.size
     basis = np.vstack([own[:, None] == np.arange(encoding.size), ranks[ranked]])
     weights = problem.weights / problem.weights.sum()
     x = np.ascontiguousarray((problem.x @ basis.T).T, np.float64)
-    many = SearchRows(x, np.ascontiguousarray(problem.targets.T), weights, data.task)
+    many = SearchRows(x, np.ascontiguousarray(problem.targets.T), weights, problem.loss)
     few = many.first_rows(max(_FITTED_ROWS // min(outputs, 3), 1500))
     code = replace(code_for(encoding, outputs), kept=tuple(kept.tolist()))
     delta *= 0.4 if many.is_regression else 0.25  # the compression bound's share of it

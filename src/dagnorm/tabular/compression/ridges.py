@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dagnorm._common.arrays import Floats, Mask
-from dagnorm.tabular.losses import NumberTask, Task
+from dagnorm.tabular.losses import Loss, SquaredError
 from dagnorm.tabular.training.problem import loss_gradient
 
 _DAMPING = 1e-6  # of the curvature along each weight, so that redundant weights stay finite
@@ -105,7 +105,7 @@ class SearchRows:
     x: Floats
     targets: Floats
     weights: Floats
-    loss: Task
+    loss: Loss
 
     @cached_property
     def spreads(self) -> Floats:
@@ -113,7 +113,7 @@ class SearchRows:
 
     @property
     def is_regression(self) -> bool:
-        return self.loss.kind == "regression"
+        return isinstance(self.loss, SquaredError)
 
     def first_rows(self, rows: int) -> SearchRows:
         weights = self.weights[:rows] / self.weights[:rows].sum()
@@ -125,7 +125,7 @@ class SearchRows:
         return float(self.loss.losses(outputs.T, self.targets.T) @ self.weights)
 
     def slope(self, outputs: Floats) -> Slope:
-        if isinstance(self.loss, NumberTask):
+        if isinstance(self.loss, SquaredError):
             # Past its floor or ceiling a prediction is flat. Some curvature stays there, or the
             # ReLU that put it there would look free to drop.
             inside = outputs == outputs.clip(*self.loss.output_limits)

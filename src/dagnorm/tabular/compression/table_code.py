@@ -63,7 +63,7 @@ def with_ranked_levels(
     ranked = {j: c for j, c in _ranked(encoding).items() if c.name not in declared}
     if not ranked:
         return encoding
-    x, rows = encoding.lookup(encoding.read(frame)).dense(), len(frame)
+    x, rows = encoding.features(encoding.read(frame)).dense(), len(frame)
     x -= x.mean(axis=0)
     levels = np.isin(encoding.owners, [*ranked])
     x[:, ~levels] *= 10  # which all but frees them from the shrinkage

@@ -4,44 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError, needing_torch, notify
 from dagnorm.bounds.arguments import check_delta
 from dagnorm.certificates import Certificate
-from dagnorm.certificates.predictors import report_rows
+from dagnorm.certificates.eligibility import RowFacts
+from dagnorm.certificates.predictors import ReportedRows, report_rows
 from dagnorm.io.disk import PathLike
 from dagnorm.io.tables.frames import check_same_order
-from dagnorm.tabular.estimators import guarantees
-from dagnorm.tabular.estimators.groups import KnownGroups
+from dagnorm.tabular.estimators.groups import Groups
 from dagnorm.tabular.estimators.inputs import (
-    Table,
+    TrainingTable,
     read_groups,
     read_new_table,
     read_training_table,
 )
-from dagnorm.tabular.estimators.model import Fitted, Model
+from dagnorm.tabular.estimators.model import Fitted
+from dagnorm.tabular.estimators.new_rows import calibrate_on_new_rows, certify_new_rows
 from dagnorm.tabular.estimators.outliers import outlier_notice
-from dagnorm.tabular.estimators.prediction import Answer, Request, predict_rows
+from dagnorm.tabular.estimators.prediction import PredictionRequest, PredictionResult, predict_rows
+from dagnorm.tabular.estimators.prediction_table import prediction_table
 from dagnorm.tabular.estimators.saving import save_fit
-from dagnorm.tabular.estimators.scope import Scope
 from dagnorm.tabular.estimators.settings import Settings, check_settings
 from dagnorm.tabular.estimators.wrappers import fitting_wrapper
 from dagnorm.tabular.features.columns import Categorical
 from dagnorm.tabular.features.encoding import ColumnValues
-from dagnorm.tabular.losses import Task
+from dagnorm.tabular.targets import Target, TwoClasses
+from dagnorm.tabular.training.model import Model
 from dagnorm.tabular.training.monotone import proved_directions, read_constraints
 
 if TYPE_CHECKING:
     from dagnorm.architectures import Architecture
-    from dagnorm.tabular.estimators.training import Training
+    from dagnorm.tabular.training.training_set import TrainingSet
     from dagnorm.verification.search import OutputRange
 
 
@@ -65,6 +67,22 @@ class PathNormEstimator(Settings, BaseEstimator):
         """
         self._fit(X, y, sample_weight, groups, order)
         return self
+
+    def predict_table(
+        self, X: Any, coverage: float | None = None, explain: bool = False, label: Any = None
+    ) -> pd.DataFrame:
+        """Return the table that ``dagnorm predict`` writes, from one pass over the rows.
+
+        It has the prediction, and for a classifier ``probability_CLASS`` for each class.
+
+        Args:
+            coverage: Adds the intervals as ``lower`` and ``upper``, or sets as ``in_set_CLASS``.
+            explain: Adds ``baseline``, and ``effect_COLUMN`` for each column.
+            label: The class to explain on every row, in place of the predicted one.
+        """
+        result = self._answer(X, coverage=coverage, explain=explain, label=label)
+        index = X.index if isinstance(X, pd.DataFrame) else None
+        return prediction_table(self._fitted, result, index)
 
     def encode(self, X: Any) -> Floats:
         """Return the features in [−1, 1] that ``network_`` reads.
@@ -104,8 +122,10 @@ class PathNormEstimator(Settings, BaseEstimator):
         training rows are among them, their scores are only measured, and the result says why.
         Its ``checks`` say whether ``certificate_`` and the intervals or sets held on these rows.
         """
-        check_delta(delta := self.delta if delta is None else delta)
-        return self._on_new_rows(X, y, groups, delta, calibrating=False).certificate
+        delta = self.delta if delta is None else delta
+        check_delta(delta)
+        values, labels, row_groups = self._read_new_rows(X, y, groups)
+        return certify_new_rows(self._fitted, values, labels, row_groups, delta)
 
     def calibrate(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Take ``certificate_`` and the intervals or sets from these rows, as from a hold-out.
@@ -113,7 +133,11 @@ class PathNormEstimator(Settings, BaseEstimator):
         They must not have been used for training or tuning. A classifier also takes up its present
         ``threshold``.
         """
-        self._adopt(self._on_new_rows(X, y, groups, self.delta, calibrating=True))
+        values, labels, row_groups = self._read_new_rows(X, y, groups)
+        threshold = getattr(self, "threshold", None)  # only a classifier has one
+        self._adopt(
+            calibrate_on_new_rows(self._fitted, values, labels, row_groups, self.delta, threshold)
+        )
         taken_up = self._fitted_params.keys() & {"delta", "threshold"}
         self._fitted_params = self._fitted_params | {it: getattr(self, it) for it in taken_up}
         return self
@@ -145,7 +169,7 @@ class PathNormEstimator(Settings, BaseEstimator):
         from dagnorm.tabular.estimators.export import write_onnx
 
         check_is_fitted(self)
-        write_onnx(self._fitted, path, Request(coverage, explain, label))
+        write_onnx(self._fitted, path, PredictionRequest(coverage, explain, label))
 
     @property
     def network_(self) -> Architecture:
@@ -166,7 +190,12 @@ class PathNormEstimator(Settings, BaseEstimator):
             notify(notice)
         return self._fitted.importances
 
-    def __sklearn_tags__(self) -> Any:
+    @property
+    def _importances_are_effects(self) -> bool:
+        """False for the oldest model files, whose importances are shares of the path mass."""
+        return self._fitted.importances_notice is None
+
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
@@ -185,30 +214,30 @@ class PathNormEstimator(Settings, BaseEstimator):
         wrapper = vars(self).get("_wrapper") or fitting_wrapper(self)
         return {"_wrapper": wrapper} if wrapper else {}
 
-    def _checked_task(self) -> Task:
-        """Check the subclass's own arguments, and return the task that they ask for."""
+    def _checked_target(self) -> Target:
+        """Check the subclass's own arguments, and return the target that they ask for."""
         raise NotImplementedError
 
     def _fit(
         self, X: Any, y: Any, sample_weight: Any, groups: Any, order: Any
-    ) -> tuple[Table, Training]:
-        """Fit, and return what a report needs to score the fit."""
+    ) -> tuple[TrainingTable, Model, TrainingSet]:
+        """Fit. Return what `evaluate` needs: the table, the scored model and its training set."""
         check_settings(self)
-        task = self._checked_task()
+        target = self._checked_target()
         if y is None:
             raise DagnormError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        table = read_training_table(X, y, sample_weight, groups, order, task, self)
-        if notice := outlier_notice(table, task, y):
+        table = read_training_table(X, y, sample_weight, groups, order, target, self)
+        if notice := outlier_notice(table, target, y):
             notify(notice)
         from dagnorm.tabular.estimators.fitting import fit_table  # loads Numba
 
         wrapper = self.__dict__.pop("_wrapper", None) or fitting_wrapper(self)
-        fitted, scored = fit_table(table, task, self, guarantees.wrapper_doubt(wrapper))
+        fitted, model, data = fit_table(table, target, self, wrapper)
         self._adopt(fitted)
         self._fitted_params = self.get_params(deep=False)
-        return table, scored
+        return table, model, data
 
     @property
     def _model(self) -> Model:
@@ -222,21 +251,24 @@ class PathNormEstimator(Settings, BaseEstimator):
     def _read(self, X: Any) -> ColumnValues:
         return self._model.encoding.read(self._typed(X))
 
-    def _read_labelled(self, X: Any, y: Any) -> tuple[ColumnValues, Floats]:
-        check_same_order(X, y=y)
+    def _read_new_rows(
+        self, X: Any, y: Any, groups: Any
+    ) -> tuple[ColumnValues, Floats, Groups | None]:
+        check_same_order(X, y=y, groups=groups)
         values = self._read(X)
-        return values, self._read_labels(y, len(values[0]))
+        rows = len(values[0])
+        return values, self._read_labels(y, rows), read_groups(groups, rows)
 
     def _read_labels(self, y: Any, rows: int) -> Floats:
-        task = self._model.task
-        return task.encode(task.read(y, rows, self.schema_.target)[0])
+        target = self._model.target
+        return target.encode(target.read(y, rows, self.schema_.target)[0])
 
-    def _answer(self, X: Any, **request: Any) -> Answer:
-        """Make one pass over the rows. The keywords are the fields of `Request`."""
-        values, fitted = self._model.encoding.read_lean(self._typed(X)), self._fitted
-        doubt = guarantees.IN_ORDER if fitted.ordered else guarantees.missing_groups_doubt(fitted)
-        report_rows(fitted.seen, values, self._read_labels, doubt)
-        return predict_rows(fitted, values, Request(**request))
+    def _answer(self, X: Any, **request: Any) -> PredictionResult:
+        """Make one pass over the rows. The keywords are the fields of `PredictionRequest`."""
+        values, fitted = self._model.encoding.read_without_copy(self._typed(X)), self._fitted
+        facts = RowFacts(groups_missing=fitted.groups is not None, ordered=fitted.ordered)
+        report_rows(ReportedRows(fitted.seen, values, self._read_labels, facts))
+        return predict_rows(fitted, values, PredictionRequest(**request))
 
     def _explain(self, X: Any, label: Any = None) -> pd.DataFrame:
         explanation = self._answer(X, explain=True, label=label).explanation
@@ -248,57 +280,14 @@ class PathNormEstimator(Settings, BaseEstimator):
         names = self.column_kinds_
         return ["baseline", *(f"{it} (column)" if it == "baseline" else it for it in names)]
 
-    def _on_new_rows(
-        self, X: Any, y: Any, given_groups: Any, delta: float, *, calibrating: bool
-    ) -> Fitted:
-        """Return the fit with the certificate of these rows, and if asked their calibration."""
-        values, labels = self._read_labelled(X, y)
-        fitted, model = self._fitted, self._model
-        check_same_order(X, groups=given_groups)
-        groups = read_groups(given_groups, len(labels))
-        doubt = guarantees.new_rows_doubt(fitted, values, labels, groups)
-        if doubt and not calibrating:
-            notify(doubt)
-        if groups is not None:
-            rows = groups.one_row_of_each(seed=0)
-            values, labels = [cells[rows] for cells in values], labels[rows]
-        doubt = doubt or guarantees.copies_doubt(values, labels)
-        if doubt and calibrating:
-            raise DagnormError(doubt)
-        if calibrating:
-            model = replace(model, task=model.task.recalibrated(self))
-        predictions = model.predict(values)
-        certificate = guarantees.holdout_certificate(
-            model,
-            values,
-            predictions,
-            labels,
-            delta=delta,
-            doubt=doubt or (guarantees.IN_ORDER if fitted.ordered else None),
-            grouped=groups is not None,
-        )
-        if not calibrating:
-            if not doubt:
-                certificate = guarantees.checked(certificate, fitted, values, predictions, labels)
-            return replace(fitted, certificate=certificate)
-        scale, scope = fitted.error_scale, Scope.fit(model.encoding, values, fitted.importances)
-        return replace(
-            fitted,
-            model=model,
-            certificate=certificate,
-            calibration=guarantees.calibration_on(model, scale, values, predictions, labels),
-            scope=fitted.scope.joined(scope, model.encoding),
-            groups=fitted.groups or (None if groups is None else KnownGroups(groups.column)),
-        )
-
     def _label_range(self) -> tuple[float, float] | None:
         """Tell `dagnorm.certify` the range that the labels are clipped to."""
-        return self._model.task.label_range
+        return self._model.target.label_range
 
     def _proved_directions(self) -> dict[Any, int]:
-        """A column that the model does not read is listed only if a direction was asked of it."""
+        """Return ``monotone_``. An unused column is listed only if it was given a constraint."""
         model, names = self._model, self._model.encoding.names
-        if model.task.outputs > 1:
+        if model.target.outputs > 1:
             return {}
         asked = [0] * len(names)
         with suppress(DagnormError):  # the argument may have been changed since the fit
@@ -309,12 +298,14 @@ class PathNormEstimator(Settings, BaseEstimator):
         return {key: sign for key, sign in zip(keys, signs, strict=True) if sign}
 
     def _adopt(self, fitted: Fitted) -> None:
+        """Keep a fit, and set the public attributes from it."""
         model, columns = fitted.model, fitted.model.encoding.columns
         self._fitted = fitted
-        self._module: list[Architecture] = []
+        self._module: list[Architecture] = []  # network_ is kept here once it is built
         self.n_relus_ = model.network.relus
-        self.lambda_path_ = fitted.path
-        self.lam_ = fitted.path.lam[fitted.path.chosen]
+        self.layer_widths_ = tuple(model.network.spec.widths)
+        self.lambda_path_ = model.path
+        self.lam_ = model.path.lam[model.path.chosen]
         self.path_shares_ = model.path_shares(fitted.base)
         self.lipschitz_bounds_ = model.lipschitz_bounds()
         self.monotone_ = self._proved_directions()
@@ -325,7 +316,11 @@ class PathNormEstimator(Settings, BaseEstimator):
         }
         self.schema_ = fitted.full_schema
         self.column_kinds_ = {column.name: column.kind for column in columns}
-        self.target_name_ = fitted.target
+        self.target_name_ = fitted.target_name
+        self.groups_name_ = None if fitted.groups is None else fitted.groups.column
+        self.rarer_class_ = None
+        if isinstance(model.target, TwoClasses):
+            self.rarer_class_ = model.target.classes[model.target.rarer]
         self.n_features_in_ = len(columns)
         self.__dict__.pop("feature_names_in_", None)
         if fitted.named:

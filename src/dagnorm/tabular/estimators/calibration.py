@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError
 from dagnorm.bounds.arguments import number
-from dagnorm.tabular.losses import Task
+from dagnorm.tabular.targets import ManyClasses, Target
 
-_KEPT = 4096
+_KEPT = 4096  # scores in each stratum
+_FEWEST_OWN_ROWS = 10  # classes that expect fewer calibration rows share one stratum
 _FEWEST_SAVED, _ROWS_PER_SAVED_SCORE = 5, 50
 # The coverages whose thresholds a model file keeps, in thousandths, the most usual first.
 _USUAL_COVERAGES = (900, 950, 800, 990, 500, 850, 750, 700, 975, 600, 980, 995, 999)
@@ -38,18 +39,31 @@ class Calibration:
     column_strata: Floats
 
     @classmethod
-    def fit(cls, task: Task, predictions: Floats, reach: Floats | None, y: Floats) -> Calibration:
-        scores, column_strata = task.conformal_scores(predictions, reach, y), task.strata(len(y))
-        of_rows, parts = task.stratum_of_rows(y, column_strata), []
-        for stratum in np.union1d(of_rows, [0]):
-            own = np.sort(scores[of_rows == stratum] if stratum else scores)
+    def fit(
+        cls, target: Target, predictions: Floats, reach: Floats | None, y: Floats
+    ) -> Calibration:
+        scores = target.conformal_scores(predictions, reach, y)
+        by_stratum = {0: scores}
+        column_strata = np.zeros((1, 1))
+        if isinstance(target, ManyClasses):
+            has_own = target.shares * len(y) >= _FEWEST_OWN_ROWS
+            class_strata = np.where(has_own, 1 + np.cumsum(has_own), 1)
+            is_known = y >= 0
+            row_strata = class_strata[y[is_known].astype(np.intp)]
+            for stratum in np.unique(row_strata):
+                by_stratum[stratum] = scores[is_known][row_strata == stratum]
+            column_strata = class_strata[None].astype(float)
+            if not is_known.all():
+                # A class that the model lacks is never covered, and the others must make up for
+                # it. So each class must also reach the threshold of stratum 0.
+                column_strata = np.vstack([column_strata, np.zeros(len(class_strata))])
+
+        parts = []
+        for stratum, own in by_stratum.items():
             ranks = _kept_ranks(len(own))
-            parts.append([own[ranks - 1], ranks, np.full(len(ranks), stratum)])
-        kept, ranks, strata = np.hstack(parts).astype(float)
-        if (y < 0).any() and column_strata.any():
-            # A class that the model lacks is never covered, and the others must make up for it.
-            column_strata = np.vstack([column_strata, 0 * column_strata])
-        return cls(kept, ranks, strata, np.atleast_2d(column_strata).astype(float))
+            parts.append([np.sort(own)[ranks - 1], ranks, np.full(len(ranks), stratum)])
+        kept_scores, kept_ranks, strata = np.hstack(parts).astype(float)
+        return cls(kept_scores, kept_ranks, strata, column_strata)
 
     def __post_init__(self) -> None:
         same = np.diff(self.strata) == 0
@@ -64,7 +78,7 @@ class Calibration:
         ):
             raise ValueError("the calibration is not a list of sorted scores with their ranks")
 
-    def thinned(self) -> Calibration:
+    def thin(self) -> Calibration:
         """Keep only the largest score and the thresholds of the usual coverages.
 
         Whoever knows a row but for one cell can compute its possible scores and look them up, so a
@@ -93,7 +107,8 @@ class Calibration:
                 "9 labels in 10."
             )
         share = Fraction(repr(float(coverage)))  # as typed: the float 0.9 is above 9/10
-        rows, needed = int(self.ranks[self.strata == 0][-1]), math.ceil(share / (1 - share))
+        rows = int(self.ranks[self.strata == 0][-1])
+        needed = math.ceil(share / (1 - share))
         if rows < needed:
             raise DagnormError(
                 f"A coverage of {coverage} needs {needed:,} calibration rows, and the model has "
@@ -101,7 +116,8 @@ class Calibration:
             )
 
         def threshold(stratum: float) -> float:
-            ranks, scores = self.ranks[own := self.strata == stratum], self.scores[own]
+            own = self.strata == stratum
+            ranks, scores = self.ranks[own], self.scores[own]
             rank = math.ceil((int(ranks.max(initial=0)) + 1) * share)
             return float(np.append(scores, np.inf)[np.searchsorted(ranks, rank)])
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,9 @@ from sklearn.metrics import accuracy_score
 
 from dagnorm._common.arrays import Floats
 from dagnorm.tabular.estimators.base import PathNormEstimator
-from dagnorm.tabular.losses import ManyClasses, Task
+from dagnorm.tabular.targets import ManyClasses, Target
+from dagnorm.tabular.targets.base import Labels
+from dagnorm.tabular.targets.classes import ClassWeight
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -36,17 +37,21 @@ class PathNormClassifier(ClassifierMixin, PathNormEstimator):
     """
 
     threshold: float | None = None
-    class_weight: Mapping[Any, float] | str | None = None
+    class_weight: ClassWeight = None
 
     @property
-    def classes_(self) -> NDArray[Any]:
-        task = self._model.task
-        assert isinstance(task, ManyClasses)
-        return task.classes
+    def classes_(self) -> Labels:
+        return self._classes_target.classes
 
-    def predict(self, X: Any) -> NDArray[Any]:
+    @property
+    def _classes_target(self) -> ManyClasses:
+        target = self._model.target
+        assert isinstance(target, ManyClasses)
+        return target
+
+    def predict(self, X: Any) -> Labels:
         """Return a class for each row. A DataFrame's columns are matched by name."""
-        return self._model.task.answers(self.predict_proba(X))
+        return self._classes_target.predicted_labels(self.predict_proba(X))
 
     def predict_proba(self, X: Any) -> Floats:
         """Return the probabilities, as (rows, classes)."""
@@ -70,9 +75,9 @@ class PathNormClassifier(ClassifierMixin, PathNormEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy. The labels are read as `fit` reads them."""
-        predicted = self._model.task.encode(self.predict(X))
+        predicted = self._model.target.encode(self.predict(X))
         labels = self._read_labels(y, len(predicted))
         return float(accuracy_score(labels, predicted, sample_weight=sample_weight))
 
-    def _checked_task(self) -> Task:
-        return ManyClasses.from_settings(self)
+    def _checked_target(self) -> Target:
+        return ManyClasses(class_weight=self.class_weight).with_threshold(self.threshold)

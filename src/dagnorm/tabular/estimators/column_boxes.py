@@ -89,7 +89,7 @@ class ColumnBoxes(Boxes):
                 else:
                     knots = span.marks[[*range(len(span.marks)), -1]]
                 period = part.name if part is not column and part.name in _PERIODS else None
-                at_knots = Encoding((part,)).lookup([knots]).dense()
+                at_knots = Encoding((part,)).features([knots]).dense()
                 pieces.append(
                     _Piece(j, slice(start, start := start + part.size), period, knots, at_knots)
                 )
@@ -122,7 +122,7 @@ class ColumnBoxes(Boxes):
     def inputs(self, points: Floats) -> Floats:
         rows = points.reshape(-1, len(self.spans))
         values = [span.value(at) for span, at in zip(self.spans, rows.T, strict=True)]
-        return self.encoding.lookup(values).dense().reshape(*points.shape[:-1], -1)
+        return self.encoding.features(values).dense().reshape(*points.shape[:-1], -1)
 
     def maximum(self, c: Floats) -> Floats:
         return sum((scores.max(2) for _, scores in self._scores(c)), np.zeros(c.shape[:2]))

@@ -1,169 +1,154 @@
-"""A fit's accuracy on its hold-out, beside that of a linear model and of a constant."""
+"""`evaluate`: fit an estimator, score it beside two baselines, and hand the figures to a report."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
+from numpy.typing import NDArray
 
-from dagnorm._common.arrays import Floats
-from dagnorm._common.errors import recording_notices
+from dagnorm._common.arrays import Floats, Mask
+from dagnorm._common.errors import DagnormError, recording_notices
 from dagnorm._common.magnitude import Magnitude
 from dagnorm.bounds.formula import finite
+from dagnorm.report.advice import loss_advice, threshold_advice
+from dagnorm.report.fit_results import ColumnFacts, NetworkFacts, RarerClass
+from dagnorm.report.summary import FitReport
 from dagnorm.tabular.estimators.base import PathNormEstimator
-from dagnorm.tabular.estimators.model import ROUNDING, exposures
+from dagnorm.tabular.estimators.classifier import PathNormClassifier
+from dagnorm.tabular.estimators.inputs import TrainingTable
 from dagnorm.tabular.estimators.outliers import outlier_notice
-from dagnorm.tabular.losses import Task
+from dagnorm.tabular.estimators.regressor import PathNormRegressor
+from dagnorm.tabular.estimators.scope import is_time
+from dagnorm.tabular.features.encoding import take_rows
+from dagnorm.tabular.targets import ManyClasses, Mean, Quantile, Target, TwoClasses
+from dagnorm.tabular.training.model import ROUNDING, Model
 
-_STRETCHES = 10
+_STRETCHES = 10  # rows in an order are compared in this many stretches of time
 _TYPES = {"number": "numeric", "category": "categorical", "date": "date"}
 
 
-@dataclass(frozen=True, eq=False)
-class Evaluation:
-    """A fitted estimator, and how it does on the hold-out, or on the training rows without one.
+def evaluate(
+    estimator: PathNormRegressor | PathNormClassifier,
+    X: Any,
+    y: Any,
+    sample_weight: Any = None,
+    groups: Any = None,
+    *,
+    order: Any = None,
+) -> FitReport:
+    """Fit an estimator in place, as ``dagnorm fit`` does, and report how good it is.
 
-    Attributes:
-        task: That of the model that was scored.
-        X, y: The rows that were scored. A class is its position, or −1 if it was never seen.
-        predictions: By ``"network"``, ``"linear"`` and ``"constant"``: one column of numbers, or
-            each class's probability.
-        losses: By the same keys, the weighted loss of each row, group or stretch of time.
-        advice: A loss or a threshold that may suit the labels better, or nothing.
-        outlier: What to say of a label that dominates the loss, or nothing.
-        notices: Those that the fit gave.
+    It is scored on its ``holdout`` beside a linear model and a constant, or on the training rows
+    if it has none. The other arguments are those of ``fit``.
     """
-
-    estimator: PathNormEstimator
-    task: Task
-    training_rows: int
-    holdout_rows: int
-    X: pd.DataFrame
-    y: Floats
-    predictions: dict[str, Floats]
-    losses: dict[str, Floats]
-    advice: str
-    outlier: str
-    notices: list[str]
-
-    @classmethod
-    def fit(
-        cls, estimator: PathNormEstimator, X: Any, y: Any, weights: Any, groups: Any, order: Any
-    ) -> Self:
-        """Fit the estimator in place, and score it beside the baselines."""
-        with recording_notices() as notices:
-            table, run = estimator._fit(X, y, weights, groups, order)
-        outlier = outlier_notice(table, run.model.task, y)
-        from dagnorm.tabular.estimators.baselines import baselines  # loads Numba
-
-        scored, task = run.held if run.held.any() else ~run.held, run.model.task
-        new, weights = run.rows(scored), table.weights * ~run.held
-        outputs = {
-            "network": run.model.outputs(new),
-            **baselines(task, run.plain, run.values, run.y, weights, new),
-        }
-        y, exposure = run.y[scored], exposures(run.plain, new)
-        targets = task.targets(y, exposure)
-        # All three predictors were fitted under the weights, so they are compared under them too.
-        counts = task.row_weights(run.y, table.weights, table.exposure)[scored]
-        # Rows of one group, or near each other in an order, tend to err together.
-        if table.groups is not None:
-            clusters = table.groups.codes[scored]
-        elif table.order is not None:
-            clusters = np.argsort(np.argsort(table.order[scored])) * _STRETCHES // len(y)
-        else:
-            clusters = np.arange(len(y))
-        losses = {
-            name: pd.Series(task.losses(found, targets) * counts).groupby(clusters).sum().to_numpy()
-            for name, found in outputs.items()
-        }
-        return cls(
-            estimator=estimator,
-            task=task,
-            training_rows=int(np.count_nonzero(weights)),
-            holdout_rows=int(run.held.sum()),
-            X=table.frame[scored],
-            y=y,
-            predictions={k: task.predictions(it, exposure[:, None]) for k, it in outputs.items()},
-            losses=losses,
-            advice=task.advice(run.y[weights > 0]),
-            outlier=outlier,
-            notices=notices,
+    if not isinstance(estimator, PathNormEstimator):
+        raise DagnormError(
+            f"evaluate takes a PathNormRegressor or PathNormClassifier, not a "
+            f"{type(estimator).__name__}. For any other model, use dn.certify."
         )
+    with recording_notices() as notices:
+        table, model, data = estimator._fit(X, y, sample_weight, groups, order)
+    from dagnorm.tabular.estimators.baselines import baseline_outputs  # loads Numba
 
-    def lead_over(self, baseline: str) -> int:
-        """Return 1 if the model's loss is clearly below a baseline's, −1 if above, and else 0.
+    target = model.target
+    scored = data.held if data.held.any() else ~data.held
+    values, labels = take_rows(data.values, scored), data.y[scored]
+    exposure = model.encoding.exposures(values)
+    outputs = {"network": model.outputs(values), **baseline_outputs(data, values)}
 
-        That takes a paired t-test at the 5% level, and a difference of 1% of the loss.
-        """
-        gains = self.losses[baseline] - self.losses["network"]
-        if len(gains) < 2 or abs(gains.sum()) <= 0.01 * self.losses[baseline].sum():
-            return 0
-        needed = stdtrit(len(gains) - 1, 0.975) * gains.std(ddof=1) / np.sqrt(len(gains))
-        return int(np.sign(gains.mean())) * bool(abs(gains.mean()) > needed)
+    # All three predictors were fitted under the weights, so they are compared under them too.
+    weights = target.row_weights(data.y, table.weights, table.exposure)[scored]
+    targets, clusters = target.loss_targets(labels, exposure), _clusters(table, scored)
+    predictions, losses, scores = {}, {}, {}
+    for name, own_outputs in outputs.items():
+        predictions[name] = target.predictions(own_outputs, exposure[:, None])
+        scores[name] = SimpleNamespace(**target.scores(predictions[name], labels))
+        row_losses = target.loss.losses(own_outputs, targets) * weights
+        losses[name] = pd.Series(row_losses).groupby(clusters).sum().to_numpy()
 
-    @cached_property
-    def scores(self) -> dict[str, SimpleNamespace]:
-        """The task's scores for each predictor, such as ``mae`` or ``auc``. Rows count once."""
-        return {
-            name: SimpleNamespace(**self.task.scores(predictions, self.y))
-            for name, predictions in self.predictions.items()
-        }
+    predicted_classes = None
+    if isinstance(target, ManyClasses):
+        predicted_classes = target.predicted(predictions["network"])[:, 0]
+    final = estimator._model
+    return FitReport(
+        estimator=estimator,
+        loss=target.name,
+        quantile=target.quantile if isinstance(target, Quantile) else None,
+        classes=target.class_texts,
+        rarer=_rarer_class(target),
+        training_rows=len(data),
+        holdout_rows=int(data.held.sum()),
+        ordered=table.order is not None,
+        time_columns=[column.name for column in final.encoding.columns if is_time(column)],
+        constraints=dict(zip(model.encoding.names, data.directions, strict=True)),
+        X=table.frame[scored],
+        y=labels,
+        predictions=predictions,
+        predicted_classes=predicted_classes,
+        losses=losses,
+        scores=scores,
+        features=_column_facts(estimator),
+        network=_network_facts(estimator, final),
+        advice=_advice(target, data.y[data.rows]),
+        outlier=outlier_notice(table, target, y),
+        notices=notices,
+    )
 
-    @cached_property
-    def features(self) -> list[dict[str, Any]]:
-        """The columns, from the largest effect down."""
-        estimator, importances = self.estimator, self.estimator.feature_importances_
-        features = [
-            {
-                "name": name,
-                "type": _TYPES[kind],
-                "importance": float(importances[j]),
-                "path_share": float(estimator.path_shares_[j]),
-                "lipschitz_bound": finite(float(estimator.lipschitz_bounds_[j])),
-            }
-            for j, (name, kind) in enumerate(estimator.column_kinds_.items())
-        ]
-        return sorted(features, key=lambda feature: -feature["importance"])
 
-    @cached_property
-    def network(self) -> dict[str, Any]:
-        estimator, weights = self.estimator, self.estimator._model.network
-        return {
-            "architecture": weights.spec.architecture,
-            "monotone": {str(name): sign for name, sign in estimator.monotone_.items()},
-            "lam": estimator.lam_,
-            "base": estimator.base,
-            "relus": estimator.n_relus_,
-            "weights": int(np.count_nonzero(weights.flat)),
-            "bits": None if estimator.code_ is None else len(estimator.code_),
-            "weighted_path_norm": Magnitude(weights.norm(estimator.base) * ROUNDING),
-            "lambda_path": estimator.lambda_path_,
-        }
+def _clusters(table: TrainingTable, scored: Mask) -> NDArray[np.intp]:
+    """Number the scored rows so that those which tend to err together share a number."""
+    count = int(scored.sum())
+    if table.groups is not None:
+        return table.groups.codes[scored]
+    if table.order is not None:
+        ranks = np.argsort(np.argsort(table.order[scored]))
+        return ranks * _STRETCHES // count
+    return np.arange(count)
 
-    def to_json(self) -> dict[str, Any]:
-        """Return plain values that strict JSON can hold."""
-        score = self.scores["network"] if self.holdout_rows else None
-        network = {
-            name: value.to_json() if hasattr(value, "to_json") else value
-            for name, value in self.network.items()
-        }
-        return {
-            "target": self.estimator.target_name_,
-            "task": self.estimator.certificate_.task,
-            "loss": self.task.name,
-            "classes": self.task.class_texts or None,
-            "training_rows": self.training_rows,
-            "holdout_rows": self.holdout_rows,
-            "holdout_r2": getattr(score, "r2", None),
-            "holdout_accuracy": getattr(score, "accuracy", None),
-            "scores": {name: vars(score) for name, score in self.scores.items()},
-            **network,
-            "features": self.features,
-            "certificate": self.estimator.certificate_.to_json(),
-        }
+
+def _rarer_class(target: Target) -> RarerClass | None:
+    if not isinstance(target, TwoClasses):
+        return None
+    k = target.rarer
+    return RarerClass(k, target.class_texts[k], float(target.shares[k]), target.threshold)
+
+
+def _advice(target: Target, y: Floats) -> str:
+    """Question a default that may not suit the labels. A user's own choice is left alone."""
+    if isinstance(target, Mean):
+        return loss_advice(y)
+    if isinstance(target, TwoClasses) and target.threshold is None and target.class_weight is None:
+        return threshold_advice(target.class_texts[target.rarer], target.shares[target.rarer])
+    return ""
+
+
+def _column_facts(estimator: PathNormEstimator) -> list[ColumnFacts]:
+    importances = estimator.feature_importances_
+    columns = [
+        ColumnFacts(
+            name=name,
+            type=_TYPES[kind],
+            importance=float(importances[j]),
+            path_share=float(estimator.path_shares_[j]),
+            lipschitz_bound=finite(float(estimator.lipschitz_bounds_[j])),
+        )
+        for j, (name, kind) in enumerate(estimator.column_kinds_.items())
+    ]
+    return sorted(columns, key=lambda column: -column["importance"])
+
+
+def _network_facts(estimator: PathNormEstimator, model: Model) -> NetworkFacts:
+    return NetworkFacts(
+        architecture=model.network.spec.architecture,
+        monotone={str(name): sign for name, sign in estimator.monotone_.items()},
+        lam=estimator.lam_,
+        base=estimator.base,
+        relus=estimator.n_relus_,
+        weights=int(np.count_nonzero(model.network.flat)),
+        bits=None if model.code is None else len(model.code),
+        weighted_path_norm=Magnitude(model.network.norm(estimator.base) * ROUNDING),
+        lambda_path=model.path,
+    )

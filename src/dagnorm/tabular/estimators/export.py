@@ -1,7 +1,7 @@
 """A fitted model of a table as an ONNX file.
 
-The file comes from running the library's own `answer` on the graph's tensors, so the two agree.
-Only the encoding is written again here, for all columns at once.
+The file comes from running the library's own `predict_batch` on the graph's tensors, so the two
+agree. Only the encoding is written again here, for all columns at once.
 """
 
 from __future__ import annotations
@@ -24,11 +24,18 @@ from dagnorm.io.tables.categories import PADDED, canonical
 from dagnorm.io.tables.cells import MISSING, fold
 from dagnorm.io.tables.frames import read_vector
 from dagnorm.io.tables.schema import Field
-from dagnorm.tabular.estimators.export_graph import GraphWriter, Tensor
-from dagnorm.tabular.estimators.model import Fitted, exposure_column
-from dagnorm.tabular.estimators.prediction import Request, answer, calibrated_thresholds
+from dagnorm.tabular.estimators.export_graph import GraphWriter, OnnxTensor
+from dagnorm.tabular.estimators.model import Fitted
+from dagnorm.tabular.estimators.prediction import (
+    PredictionRequest,
+    PredictionResult,
+    calibrated_thresholds,
+    predict_batch,
+)
 from dagnorm.tabular.features.columns import Categorical, Column, Date, Numeric, Ordinal, phase
 from dagnorm.tabular.features.encoding import Encoding
+from dagnorm.tabular.targets import ManyClasses
+from dagnorm.tabular.targets.base import RowMatrix
 
 _MISSING = "", "None", "nan", "<NA>", "NaT"  # what Python makes of a missing value as text
 _TRUTHS = "true", "false", "1", "0"
@@ -36,19 +43,21 @@ _SPACE = r"[\s\x{a0}\x{202f}\x{3000}_]"  # in RE2's syntax. `fold` reads an unde
 _PATTERNS_AT_ONCE = 256  # RE2 refuses a very long expression
 
 
-def write_onnx(fitted: Fitted, path: PathLike, request: Request) -> None:
-    """Write the encoding, the network and the task's outputs, with what else was requested."""
+def write_onnx(fitted: Fitted, path: PathLike, request: PredictionRequest) -> None:
+    """Write the encoding, the network and the target's outputs, with what else was requested."""
     import_extra("onnx", extra="export", feature="Exporting to ONNX")
     encoding, thresholds = fitted.model.encoding, calibrated_thresholds(fitted, request.coverage)
     graph = GraphWriter(encoding.names)
     features = _Features(graph, encoding.columns, fitted.full_schema.columns)
-    if (
-        j := exposure_column(encoding)
-    ) is not None:  # the file cannot refuse a row, so it gives NaN
-        exposure: Any = features.values[j]
-        features.values[j] = np.where(exposure > 0, exposure, np.nan)
-    found = answer(fitted, features, features.values.__getitem__, request, thresholds)
-    fitted.model.task.export(graph, found.predictions, found.covered)
+    if encoding.exposure_column is not None:
+        # The file cannot refuse a row whose exposure is not positive, so it gives NaN.
+        exposure = features.values[encoding.exposure_column]
+        features.values[encoding.exposure_column] = np.where(exposure > 0, exposure, np.nan)
+    found = predict_batch(fitted, features, features.values, request, thresholds)
+    if isinstance(fitted.model.target, ManyClasses):
+        _declare_class_outputs(graph, fitted.model.target, found)
+    else:
+        _declare_number_outputs(graph, found)
     if request.coverage is not None:
         graph.metadata["coverage"] = str(request.coverage)
     if request.explain:
@@ -58,6 +67,31 @@ def write_onnx(fitted: Fitted, path: PathLike, request: Request) -> None:
         graph.metadata["explanation"] = json.dumps(names)
     with replacing(path, "ONNX model") as draft:
         draft.write_bytes(graph.serialised())
+
+
+def _declare_number_outputs(graph: GraphWriter, found: PredictionResult) -> None:
+    graph.output("prediction", found.predictions, float, [1], "float64, shaped (rows, 1)")
+    if found.covered is not None:
+        for end, name in enumerate(["lower", "upper"]):
+            meaning = f"float64, shaped (rows, 1): the interval's {name} end"
+            graph.output(name, found.covered[:, end : end + 1], float, [1], meaning)
+
+
+def _declare_class_outputs(
+    graph: GraphWriter, target: ManyClasses, found: PredictionResult
+) -> None:
+    # Classes keep their type if all are booleans, signed integers or floats. Others become text.
+    classes, dtype = target.classes.tolist(), target.classes.dtype
+    types = set(map(type, classes))
+    if types not in ({bool}, {int}, {float}) or dtype.kind in "mM" or dtype == np.uint64:
+        classes = target.class_texts
+    columns = f"with one column for each of {quote_list(classes)}"
+    label = graph.pick(classes, target.predicted(found.predictions))
+    graph.output("probabilities", found.predictions, float, [len(classes)], f"float64, {columns}")
+    graph.output("label", label, type(classes[0]), [], "the predicted class, shaped (rows,)")
+    if found.covered is not None:
+        graph.output("set", found.covered, bool, [len(classes)], f"boolean, {columns}")
+    graph.metadata["classes"] = json.dumps(classes)
 
 
 def _meaning(field: Field) -> str:
@@ -107,7 +141,7 @@ def _patterns(column: Categorical, field: Field) -> list[tuple[str, int]]:
 
 
 class _Features:
-    """The encoded columns, which stand in for a `Lookup`.
+    """The encoded columns, which stand in for a `SparseFeatures`.
 
     Numbers become ramps and flags, and a category a row of the weights to look up.
 
@@ -119,11 +153,11 @@ class _Features:
         self, graph: GraphWriter, columns: tuple[Column, ...], fields: tuple[Field, ...]
     ) -> None:
         self.graph = graph
-        self.values: list[Any] = [
+        self.values: list[RowMatrix] = [
             graph.input(it.name, str if it.kind == "category" else float, _meaning(it))
             for it in fields
         ]
-        self.categories: list[tuple[Tensor, range]] = []
+        self.categories: list[tuple[OnnxTensor, range]] = []
         self.blocks: list[tuple[Any, list[int]]] = []
         numbers, start = [], 0
         for j, column in enumerate(columns):
@@ -131,7 +165,7 @@ class _Features:
                 self.values[j] = self._level(column, fields[j], self.values[j])
                 span = range(start, start + column.size)
                 if isinstance(column, Ordinal):  # −1, an unseen category, picks the last row
-                    table = Encoding((column,)).lookup([np.r_[: column.size, -1]]).dense()
+                    table = Encoding((column,)).features([np.r_[: column.size, -1]]).dense()
                     self.blocks.append((graph.pick(table, self.values[j]), list(span)))
                 else:
                     self.categories.append((self.values[j], span))
@@ -144,7 +178,7 @@ class _Features:
         if numbers:
             self._ramps_and_flags(numbers)
 
-    def __matmul__(self, weights: Floats) -> Tensor:
+    def __matmul__(self, weights: Floats) -> OnnxTensor:
         """Multiply the features by weights shaped (features, neurons)."""
         total = self.graph.column_of(0.0) + np.zeros(weights.shape[1])
         for block, features in self.blocks:
@@ -164,7 +198,7 @@ class _Features:
         blocks, features = zip(*self.blocks, *one_hots, strict=True)
         return np.hstack(blocks)[:, np.argsort(np.concatenate(features))]
 
-    def _level(self, column: Categorical, field: Field, cells: Tensor) -> Tensor:
+    def _level(self, column: Categorical, field: Field, cells: OnnxTensor) -> OnnxTensor:
         """Return each cell's feature. Text that is not in a list is matched against patterns."""
         known = [text for text in field.levels if text is not None]
         markers = [style(text) for text in sorted(MISSING) for style in (str, str.upper)]
@@ -178,7 +212,7 @@ class _Features:
         matched = self._matched(_patterns(column, field), cells)
         return np.where(level == -2, matched, level)
 
-    def _matched(self, patterns: list[tuple[str, int]], cells: Tensor) -> Any:
+    def _matched(self, patterns: list[tuple[str, int]], cells: OnnxTensor) -> Any:
         """Return the position of the pattern that each cell matches, or −1.
 
         One expression finds each binary digit of ``position + 1``, so that few are needed.

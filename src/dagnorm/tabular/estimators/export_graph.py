@@ -1,4 +1,4 @@
-"""Writing an ONNX graph by running NumPy code on `Tensor`s. onnx is imported only on use."""
+"""Writing an ONNX graph by running NumPy code on `OnnxTensor`s. onnx is imported only on use."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _OPERATORS = {
 }
 
 
-class Tensor(NDArrayOperatorsMixin):
+class OnnxTensor(NDArrayOperatorsMixin):
     """A float64 or boolean matrix in a graph, with one row for each row of the table.
 
     It takes the functions in ``_OPERATORS`` and their Python operators; ``%``; NumPy's ``where``,
@@ -61,18 +61,18 @@ class Tensor(NDArrayOperatorsMixin):
             return self.graph.op("Where", *(self.graph.operand(it, function) for it in given))
         return NotImplemented
 
-    def __getitem__(self, index: tuple[slice, Any]) -> Tensor:
+    def __getitem__(self, index: tuple[slice, Any]) -> OnnxTensor:
         columns = index[1]
         chosen = range(columns.start, columns.stop) if isinstance(columns, slice) else columns
         return self.graph.op("Gather", self, np.array(chosen, np.int64), axis=1)
 
-    def sum(self, axis: int, keepdims: bool) -> Tensor:
+    def sum(self, axis: int, keepdims: bool) -> OnnxTensor:
         return self.graph.op("ReduceSum", self, [axis], keepdims=keepdims)
 
-    def max(self, axis: int, keepdims: bool) -> Tensor:
+    def max(self, axis: int, keepdims: bool) -> OnnxTensor:
         return self.graph.op("ReduceMax", self, [axis], keepdims=keepdims)
 
-    def argmax(self, axis: int, keepdims: bool) -> Tensor:
+    def argmax(self, axis: int, keepdims: bool) -> OnnxTensor:
         return self.graph.cast(self.graph.op("ArgMax", self, axis=axis, keepdims=keepdims), float)
 
 
@@ -84,20 +84,20 @@ class GraphWriter:
 
         self._onnx, self._graph = onnx, onnx.GraphProto(name="dagnorm")
         self._taken = {"", *reserved}
-        self._columns: dict[float, Tensor] = {}
+        self._columns: dict[float, OnnxTensor] = {}
         self.metadata: dict[str, str] = {}
 
-    def input(self, name: str, kind: type, meaning: str) -> Tensor:
+    def input(self, name: str, kind: type, meaning: str) -> OnnxTensor:
         """Declare an input shaped (rows, 1). ONNX has no empty name."""
         name = name or self._fresh("unnamed")
         self._graph.input.append(self._info(name, kind, [1], meaning))
-        return Tensor(self, name)
+        return OnnxTensor(self, name)
 
-    def op(self, operator: str, *operands: Any, **attributes: Any) -> Tensor:
+    def op(self, operator: str, *operands: Any, **attributes: Any) -> OnnxTensor:
         """Add a node. An operand that is not a tensor becomes a constant."""
-        inputs = [x.name if isinstance(x, Tensor) else self._constant(x) for x in operands]
+        inputs = [x.name if isinstance(x, OnnxTensor) else self._constant(x) for x in operands]
         name = self._node(operator, inputs, f"{operator}_{len(self._graph.node)}", attributes)
-        return Tensor(self, name)
+        return OnnxTensor(self, name)
 
     def operand(self, value: Any, function: Any) -> Any:
         """Prepare a NumPy operand: numbers become float64, and a lone number a whole column.
@@ -105,26 +105,28 @@ class GraphWriter:
         onnxruntime rounds a lone constant to float32 when it simplifies a graph, and then drops
         an Add of 1e-50 or a Mul by 1 + 1e-10. It leaves a column alone.
         """
-        if isinstance(value, Tensor) or (value := np.asarray(value)).dtype == bool:
+        if isinstance(value, OnnxTensor) or (value := np.asarray(value)).dtype == bool:
             return value
         if value.size == 1 and function is not np.matmul:
             return self.column_of(float(value.item()))
         return value.astype(np.float64)
 
-    def column_of(self, number: float) -> Tensor:
+    def column_of(self, number: float) -> OnnxTensor:
         if number not in self._columns:
-            shape = self.op("Shape", Tensor(self, self._graph.input[0].name))
+            shape = self.op("Shape", OnnxTensor(self, self._graph.input[0].name))
             self._columns[number] = self.op("Expand", number, shape)
         return self._columns[number]
 
-    def cast(self, tensor: Tensor, kind: Any) -> Tensor:
+    def cast(self, tensor: OnnxTensor, kind: Any) -> OnnxTensor:
         return self.op("Cast", tensor, to=self._type(kind))
 
-    def pick(self, choices: Any, positions: Tensor) -> Tensor:
+    def pick(self, choices: Any, positions: OnnxTensor) -> OnnxTensor:
         """Return the entry of ``choices`` at each row's position."""
         return self.op("Gather", choices, self.op("Squeeze", self.cast(positions, np.int64), [1]))
 
-    def output(self, name: str, value: Tensor, kind: type, row: list[int], meaning: str) -> None:
+    def output(
+        self, name: str, value: OnnxTensor, kind: type, row: list[int], meaning: str
+    ) -> None:
         name = self._node("Identity", [value.name], name, {})
         self._graph.output.append(self._info(name, kind, row, meaning))
 

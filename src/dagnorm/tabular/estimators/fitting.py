@@ -1,36 +1,57 @@
-"""One whole fit: set rows aside, train, certify and calibrate."""
+"""One whole fit: set rows aside, train, certify and calibrate.
+
+On the way in, the rows take four forms:
+
+1. `TrainingTable`: the user's arguments, as typed columns;
+2. `TrainingSet`: those columns as numbers, with the positions of the rows that train;
+3. `Problem`: the features and the loss's targets of those rows;
+4. `kernel.Rows`: the same arrays in float32, for the compiled loop.
+
+On the way out, so does the result:
+
+1. `Weights`: one network, from one run of the optimiser;
+2. `CVResult`: one network for each fold, with its validation loss;
+3. `Model`: the blend of the best of those, with its encoding and its target;
+4. `Fitted`: the model with its certificate and calibration, which the estimator keeps.
+"""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils import check_random_state
 
 from dagnorm._common.arrays import Floats
-from dagnorm._common.errors import DagnormError, holding_notices
+from dagnorm._common.errors import DagnormError, holding_notices, notify
 from dagnorm.certificates import Certificate
 from dagnorm.certificates.copies import KnownRows
+from dagnorm.certificates.copy_detector import find_copies
+from dagnorm.certificates.eligibility import RowFacts, find_doubt, one_row_of_each
 from dagnorm.io.tables.frames import has_names
+from dagnorm.tabular.compression import fit_compressed
 from dagnorm.tabular.estimators import guarantees
 from dagnorm.tabular.estimators.calibration import Calibration
+from dagnorm.tabular.estimators.constant_fit import note_constant_fit
+from dagnorm.tabular.estimators.error_scale import fit_error_scale
 from dagnorm.tabular.estimators.groups import KnownGroups
 from dagnorm.tabular.estimators.holdout import held_rows
-from dagnorm.tabular.estimators.inputs import Table
-from dagnorm.tabular.estimators.model import Fitted
+from dagnorm.tabular.estimators.inputs import TrainingTable
+from dagnorm.tabular.estimators.model import ErrorScale, Fitted
+from dagnorm.tabular.estimators.preparation import prepare_training_set
 from dagnorm.tabular.estimators.scope import Scope
-from dagnorm.tabular.estimators.settings import Settings
-from dagnorm.tabular.estimators.training import Training, train_on
-from dagnorm.tabular.losses import Task
+from dagnorm.tabular.estimators.settings import RandomState, Settings
+from dagnorm.tabular.features.encoding import take_rows
+from dagnorm.tabular.targets import Target, Tweedie
+from dagnorm.tabular.training import search
+from dagnorm.tabular.training.effects import column_effects
+from dagnorm.tabular.training.model import Model
+from dagnorm.tabular.training.problem import sample_size
+from dagnorm.tabular.training.training_set import TrainingSet
 
 _FEWEST_CALIBRATION_ROWS = 100
-_FITTED_ENCODING = (
-    "The encoding was fitted on these rows. For a guarantee, certify on new rows, or fit with "
-    'a holdout or select="certificate", or declare all ranges and categories.'
-)
-_IN_GROUPS = "Rows of one group are not independent. For a guarantee, fit with a holdout."
 _UNWEIGHTED = "The certificate counts every row once, whatever its weight in training."
 _KINDS = (
     "Which columns are used, and which of them hold numbers, dates or categories, is taken as "
@@ -39,72 +60,109 @@ _KINDS = (
 
 
 def fit_table(
-    table: Table, task: Task, settings: Settings, outer_doubt: str | None = None
-) -> tuple[Fitted, Training]:
-    """Return the fit, and the training that was scored.
+    table: TrainingTable, target: Target, settings: Settings, wrapper: str | None = None
+) -> tuple[Fitted, Model, TrainingSet]:
+    """Return the fit, and the model that was scored with the rows that it trained on.
 
-    They differ for rows in an order, where the model is scored on the latest rows and then learns
-    from all. ``outer_doubt`` says that another estimator has already seen every row.
+    That is the fit's own model, except for rows in an order: there a first model is scored on the
+    latest rows, and a second learns from all. ``wrapper`` names another estimator that is
+    fitting this one, and so has seen every row.
     """
-    seed, groups, order = _seed(settings.random_state), table.groups, table.order
+    groups, order = table.groups, table.order
+    seed = _seed(settings.random_state)
     split_seed = int(settings.random_state) if isinstance(settings.random_state, Integral) else seed
-    codes = None if groups is None else groups.codes
-    held = held_rows(len(table.frame), settings.holdout, split_seed, codes, order)
-    final = scored = train_on(table, held, task, settings, seed)
-    if refitted := order is not None and held.any():
-        with holding_notices():  # the first training gave them
-            final = train_on(table, np.zeros_like(held), scored.model.task, settings, seed)
+    group_codes = None if groups is None else groups.codes
+    held = held_rows(len(table.frame), settings.holdout, split_seed, group_codes, order)
 
-    # Of grouped rows only one from each group counts, since the others are not independent of it.
-    counted = np.arange(len(held)) if groups is None else groups.one_row_of_each(seed)
-    doubt, calibration = outer_doubt or _doubt(table, scored, counted), None
-    conditions = [_KINDS, *[_UNWEIGHTED] * bool(np.ptp(table.weights))]
+    # Train.
+    data = prepare_training_set(table, held, target, settings, seed)
+    model, left_out = _train(table, data, settings)
+    scored_model, scored_data = model, data
+    if order is not None and held.any():
+        with holding_notices():  # the first training gave them
+            data = prepare_training_set(table, np.zeros_like(held), model.target, settings, seed)
+            model, left_out = _train(table, data, settings)
+
+    # Measure what explanations and intervals need.
+    sample = model.encoding.features(data.values, data.rows[: sample_size(model.encoding)]).dense()
+    effects = column_effects(model.encoding, model.network, sample)
+    importances = effects / (effects.sum() or 1)
+    error_scale = fit_error_scale(data, model, left_out, importances, order)
+    scope = Scope.fit(model.encoding, data.values, importances)
+    if order is not None and held.any():
+        scope = scope.with_horizon(model.encoding, data.values, order, held)
+
+    # Certify and calibrate. Rows of a group are not independent, so only one of each counts.
+    counted = np.arange(len(held)) if groups is None else one_row_of_each(groups.codes, seed)
+    facts = _row_facts(table, scored_data, counted, wrapper)
+    conditions = [_KINDS, _UNWEIGHTED] if table.is_weighted else [_KINDS]
+    calibration = None
     if held.any():
         rows = counted[held[counted]]
-        predictions = scored.model.predict(values := scored.rows(rows))
+        values = take_rows(scored_data.values, rows)
+        predictions = scored_model.predict(values)
         certificate = guarantees.holdout_certificate(
-            scored.model,
+            scored_model,
             values,
             predictions,
-            scored.y[rows],
+            scored_data.y[rows],
             delta=settings.delta,
-            doubt=doubt,
+            facts=facts,
             grouped=groups is not None,
-            dates_of=scored.values,
+            dates_of=scored_data.values,
             conditions=conditions,
         )
-        if doubt in (None, guarantees.IN_ORDER):
-            calibration = _calibration(final, scored.model.task, rows, predictions, order)
+        if facts.can_calibrate:
+            predictions = _with_classes_of(model.target, predictions, scored_model.target)
+            calibration = _calibrate(model, error_scale, data, rows, predictions, order)
     else:
-        certificate = _training_certificate(table, scored, settings, doubt, conditions)
+        certificate = _training_certificate(table, data, model, settings, facts, conditions)
 
-    scope = Scope.fit(final.model.encoding, final.values, final.importances)
-    if order is not None and refitted:
-        scope = scope.with_horizon(final.model.encoding, final.values, order, held)
     known_groups = None
     if groups is not None:
-        known_groups = KnownGroups.of(groups, ~held, final.model.predict(final.values))
+        known_groups = KnownGroups.of(groups, ~held, model.predict(data.values))
     fitted = Fitted(
-        model=final.model,
+        model=model,
         schema=table.schema,
-        path=final.trained.path,
         certificate=certificate,
-        seen=KnownRows.fit(final.values, final.y, None if outer_doubt else final.held),
+        seen=KnownRows.fit(data.values, data.y, None if wrapper else data.held),
         base=float(settings.base),
-        target=table.target,
+        target_name=table.target_name,
         named=has_names(table.frame),
-        centre=final.centre,
-        importances=final.importances,
+        centre=sample.mean(axis=0),
+        importances=importances,
         scope=scope,
-        error_scale=final.error_scale,
+        error_scale=error_scale,
         calibration=calibration,
         groups=known_groups,
         ordered=order is not None,
     )
-    return fitted, scored
+    return fitted, scored_model, scored_data
 
 
-def _seed(random_state: Any) -> int:
+def _train(
+    table: TrainingTable, data: TrainingSet, settings: Settings
+) -> tuple[Model, Floats | None]:
+    """Return the model, and its cross-validated outputs if there are any. See `search.train`."""
+    data.spec(data.base_encoding)  # refuses a network that is too large, before any time is spent
+    with data.fit_context("Fitting") as context:
+        if settings.select == "certificate":
+            assert data.encoding_rows is not None
+            certified_rows = int((~data.held).sum()) - len(data.encoding_rows)
+            model, left_out = fit_compressed(data, context, certified_rows, settings.delta), None
+        else:
+            model, left_out = search.train(data, context)
+
+    if not model.network.input_masses(1).any():
+        note_constant_fit(data, settings.select)
+    if isinstance(model.target, Tweedie):
+        predictions = model.predict(data.training_values())
+        target = model.target.match_total(predictions, data.y[data.rows], table.weights[data.rows])
+        model = replace(model, target=target)
+    return model, left_out
+
+
+def _seed(random_state: RandomState) -> int:
     if isinstance(random_state, np.random.Generator):
         return int(random_state.integers(2**31))
     try:
@@ -116,54 +174,71 @@ def _seed(random_state: Any) -> int:
         ) from None
 
 
-def _doubt(table: Table, training: Training, counted: NDArray[np.intp]) -> str | None:
-    """Return the reason, if there is one, why the ``counted`` rows support no guarantee."""
-    if table.order is not None:
-        return guarantees.IN_ORDER
-    if not training.held.any() and table.groups is not None:
-        return _IN_GROUPS
-    if not training.held.any() and training.encoding_rows is None:
-        return _FITTED_ENCODING
-    values = training.values if table.groups is None else training.rows(counted)
-    return guarantees.copies_doubt(values, training.y[counted])
+def _row_facts(
+    table: TrainingTable, data: TrainingSet, counted: NDArray[np.intp], wrapper: str | None
+) -> RowFacts:
+    """Return what is known against the ``counted`` rows. Give notice of copies among them."""
+    on_training_rows = not data.held.any()
+    facts = RowFacts(
+        wrapper=wrapper or "",
+        grouped_training_rows=on_training_rows and table.groups is not None,
+        fitted_encoding=on_training_rows and data.encoding_rows is None,
+        ordered=table.order is not None,
+    )
+    if find_doubt(facts):
+        return facts
+    values = data.values if table.groups is None else take_rows(data.values, counted)
+    if copies := find_copies(values, data.y[counted]):
+        notify(copies)
+    return RowFacts(copies=copies)
 
 
 def _training_certificate(
-    table: Table, training: Training, settings: Settings, doubt: str | None, conditions: list[str]
+    table: TrainingTable,
+    data: TrainingSet,
+    model: Model,
+    settings: Settings,
+    facts: RowFacts,
+    conditions: list[str],
 ) -> Certificate:
-    values, y = training.values, training.y
-    if (left_out := training.encoding_rows) is not None and len(left_out):
-        values, y = [np.delete(cells, left_out) for cells in values], np.delete(y, left_out)
-        rows = f"{len(left_out):,} other rows"
-        conditions = [*conditions, f"The encoding was fitted on {rows}, chosen at random."]
+    """Certify on the training rows, without any that were spent on the encoding."""
+    values, y, spent = data.values, data.y, data.encoding_rows
+    if spent is not None and len(spent):
+        others = np.delete(np.arange(len(y)), spent)
+        values, y = take_rows(values, others), y[others]
+        condition = f"The encoding was fitted on {len(spent):,} other rows, chosen at random."
+        conditions = [*conditions, condition]
     return guarantees.training_certificate(
-        training.model,
-        training.trained,
+        model,
         values,
         y,
         settings,
-        doubt=doubt,
+        facts=facts,
         conditions=conditions,
-        barron_norm=getattr(settings, "barron_norm", None),
-        unweighted=not np.ptp(table.weights),
+        barron_norm=getattr(settings, "barron_norm", None),  # only a regressor has one
+        unweighted=not table.is_weighted,
     )
 
 
-def _calibration(
-    final: Training,
-    scored: Task,
+def _with_classes_of(final: Target, predictions: Floats, scored: Target) -> Floats:
+    """Give probability 0 to each class that came up only in the latest rows."""
+    if final.class_texts == scored.class_texts:
+        return predictions
+    return predictions @ np.equal.outer(scored.class_texts, final.class_texts)
+
+
+def _calibrate(
+    model: Model,
+    error_scale: ErrorScale | None,
+    data: TrainingSet,
     rows: NDArray[np.intp],
     predictions: Floats,
     order: NDArray[np.intp] | None,
 ) -> Calibration:
-    """Calibrate the final model by the ``predictions`` for held rows of the one that was scored."""
-    if (classes := final.model.task.class_texts) != scored.class_texts:
-        # A class that came up only in the latest rows had probability 0.
-        predictions = predictions @ np.equal.outer(scored.class_texts, classes)
+    """Calibrate on the held-out ``rows``, with ``predictions`` that were made without them."""
     if order is not None and len(rows) >= 2 * _FEWEST_CALIBRATION_ROWS:
         # Errors grow with the distance ahead, and an interval must hold to the end of its horizon.
         later = order[rows] >= np.median(order[rows])
         rows, predictions = rows[later], predictions[later]
-    return guarantees.calibration_on(
-        final.model, final.error_scale, final.rows(rows), predictions, final.y[rows]
-    )
+    values = take_rows(data.values, rows)
+    return guarantees.calibration_on(model, error_scale, values, predictions, data.y[rows])

@@ -13,7 +13,7 @@ from scipy.special import bdtr
 from dagnorm._common.arrays import Floats, Mask
 
 _KEPT_HASHES, _KEPT_PAIRS = 4096, 512
-_BY_CHANCE = 0.002
+_BY_CHANCE = 0.002  # the probability that new groups agree with the stored signs
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,18 +24,18 @@ class Groups:
     names: tuple[str, ...]
     column: str | None = None
 
-    def one_row_of_each(self, seed: int) -> NDArray[np.intp]:
-        """Draw a row from each group. If the groups are independent, so are these rows."""
-        shuffled = np.random.default_rng(seed).permutation(len(self.codes))
-        return np.sort(shuffled[np.unique(self.codes[shuffled], return_index=True)[1]])
-
     def pair_signs(self, predictions: Floats) -> NDArray[np.intp] | None:
-        """If the names just count the groups, tell which of each two has the higher predictions."""
+        """Compare the mean predictions of the first and second group, the third and fourth, etc.
+
+        Return None unless the names are the whole numbers from 0 or 1 up.
+        """
         names = set(self.names)
         if not any(names == set(map(str, range(first, first + len(names)))) for first in (0, 1)):
             return None
         means = np.bincount(self.codes, predictions[:, 0]) / np.bincount(self.codes)
-        means = means[np.argsort([*map(int, self.names)])][: 2 * min(len(names) // 2, _KEPT_PAIRS)]
+        by_number = np.argsort([int(name) for name in self.names])
+        pairs = min(len(names) // 2, _KEPT_PAIRS)
+        means = means[by_number[: 2 * pairs]]
         return np.sign(means[::2] - means[1::2]).astype(np.intp)
 
 
@@ -64,6 +64,7 @@ class KnownGroups:
         if self.signs is None or (signs := groups.pair_signs(predictions)) is None:
             return not set(self.hashes).isdisjoint(map(_hash, groups.names))
         products = signs[: len(self.signs)] * self.signs[: len(signs)]
+        # A sign test: for new groups, each pair would disagree with probability 1/2.
         return bool(bdtr((products < 0).sum(), np.count_nonzero(products), 0.5) < _BY_CHANCE)
 
 

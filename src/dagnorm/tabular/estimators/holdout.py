@@ -31,12 +31,13 @@ def held_rows(
                 f"{argument(name)} has only one value, so no rows can be held out. Give another."
             )
     wanted, rng = max(round(share * n), 2), np.random.default_rng(seed)
-    if groups is not None:  # their sizes have no say, so that the held groups are a fair sample
+    if groups is not None:  # Draw groups whatever their size, so that they are a fair sample.
         count = int(groups.max()) + 1
-        held = rng.permutation(count)[groups] < min(max(round(share * count), 1), count - 1)
-    elif order is not None:
-        taken = np.cumsum(np.bincount(order)[:0:-1])
-        held = order >= order.max() - np.abs(taken - wanted).argmin()
+        held_groups = min(max(round(share * count), 1), count - 1)
+        held = rng.permutation(count)[groups] < held_groups
+    elif order is not None:  # Take the last places whose rows come nearest to the wanted number.
+        rows_from_the_end = np.cumsum(np.bincount(order)[:0:-1])
+        held = order >= order.max() - np.abs(rows_from_the_end - wanted).argmin()
     else:
         held = rng.permutation(n) < wanted
     if n - held.sum() < FEWEST_TRAINING_ROWS:

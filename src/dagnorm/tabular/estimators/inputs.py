@@ -30,57 +30,64 @@ from dagnorm.tabular.estimators.model import Fitted
 from dagnorm.tabular.estimators.settings import Settings
 from dagnorm.tabular.features.columns import Exposure
 from dagnorm.tabular.features.encoding import check_size
-from dagnorm.tabular.losses import Task
+from dagnorm.tabular.targets import Target
+from dagnorm.tabular.targets.base import Labels
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class TrainingTable:
     """The rows of a fit.
 
     Attributes:
         frame: The features, as columns of numbers, categories and dates.
         order: Each row's rank.
         exposure: The values of ``exposure_column``, or 1 for each row.
-        target: The labels' name.
+        target_name: The name of the labels, if they came as a named Series.
         rankings: The levels of each ordered pandas Categorical, from the lowest, by its name.
     """
 
     frame: pd.DataFrame
     schema: Schema
-    labels: NDArray[Any]
+    labels: Labels
     weights: Floats
     groups: Groups | None
     order: NDArray[np.intp] | None
     exposure_column: Exposure | None
     exposure: Floats
-    target: str | None
+    target_name: str | None
     rankings: Mapping[str, tuple[str | None, ...]]
+
+    @property
+    def is_weighted(self) -> bool:
+        return bool(self.weights.min() < self.weights.max())
 
 
 def read_training_table(
-    X: Any, y: Any, sample_weight: Any, groups: Any, order: Any, task: Task, settings: Settings
-) -> Table:
+    X: Any, y: Any, sample_weight: Any, groups: Any, order: Any, target: Target, settings: Settings
+) -> TrainingTable:
     frame = as_frame(X)
     check_size(*frame.shape)
     check_same_order(X, y=y, sample_weight=sample_weight, groups=groups, order=order)
     rows = len(frame)
-    labels, target = task.read(y, rows)
+    labels, label_field = target.read(y, rows)
     rankings = {
         str(name): tuple(dict.fromkeys(map(spelling, dtype.categories)))
         for name, dtype in frame.dtypes.items()
         if isinstance(dtype, pd.CategoricalDtype) and dtype.ordered
     }
     frame, columns = read_frame(frame, _declared(settings))
-    return Table(
-        frame,
-        Schema(columns, target),
-        labels,
-        _read_weights(sample_weight, rows),
-        read_groups(groups, rows),
-        _read_order(order, rows),
-        *_read_exposure(frame, getattr(settings, "exposure", None)),
-        _name(y),
-        rankings,
+    exposure_column, exposure = _read_exposure(frame, getattr(settings, "exposure", None))
+    return TrainingTable(
+        frame=frame,
+        schema=Schema(columns, label_field),
+        labels=labels,
+        weights=_read_weights(sample_weight, rows),
+        groups=read_groups(groups, rows),
+        order=_read_order(order, rows),
+        exposure_column=exposure_column,
+        exposure=exposure,
+        target_name=_name(y),
+        rankings=rankings,
     )
 
 

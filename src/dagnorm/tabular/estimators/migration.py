@@ -13,10 +13,12 @@ import numpy as np
 from dagnorm.certificates.copies import KnownRows
 from dagnorm.io.model_file import Arrays
 from dagnorm.io.tables.schema import Field, Schema
-from dagnorm.tabular.estimators.model import ErrorScale, Model
+from dagnorm.tabular.estimators.model import ErrorScale
 from dagnorm.tabular.features.columns import Date, Numeric
 from dagnorm.tabular.features.encoding import Encoding
-from dagnorm.tabular.losses import task_from_json
+from dagnorm.tabular.targets import target_from_json
+from dagnorm.tabular.training.model import Model
+from dagnorm.tabular.training.path import LambdaPath
 from dagnorm.tabular.training.spec import NetworkSpec
 from dagnorm.tabular.training.weights import Weights
 
@@ -29,7 +31,7 @@ _NO_EFFECTS = (
 )
 
 
-def migrated(version: int, arrays: Arrays, record: dict[str, Any]) -> Content:
+def migrate(version: int, arrays: Arrays, record: dict[str, Any]) -> Content:
     for step in (_from_version_1, _from_version_2, _from_version_3)[version - 1 :]:
         arrays, record = step(arrays, record)
     return arrays, record
@@ -68,14 +70,14 @@ def _from_version_2(arrays: Arrays, record: dict[str, Any]) -> Content:
     network = Weights.from_arrays(NetworkSpec.from_json(record["network"]), arrays)
     if "classes" in labels:
         count = len(labels["classes"])
-        task = labels | {"name": "softmax" if count > 2 else "logistic", "threshold": None}
-        task["shares"] = [1 / count] * count
+        target = labels | {"name": "softmax" if count > 2 else "logistic", "threshold": None}
+        target["shares"] = [1 / count] * count
         # The probabilities at the centre stand in for the classes' shares of the training rows.
         at_centre = network.predict(arrays["centre"][None])
-        task["shares"] = task_from_json(task).predictions(at_centre)[0].tolist()
+        target["shares"] = target_from_json(target).predictions(at_centre)[0].tolist()
     else:
         count, limits = 1, {"floor": labels["low"], "ceiling": labels["high"], "rounding": 1e-13}
-        task = labels | limits | {"name": "squared_error"}
+        target = labels | limits | {"name": "squared_error"}
         scale = ErrorScale.symmetric(None)
         for name in "knots", "factors", "open_ends":
             arrays[f"error_scale.{name}"] = getattr(scale, name)
@@ -85,14 +87,16 @@ def _from_version_2(arrays: Arrays, record: dict[str, Any]) -> Content:
 
     if lacks_effects := "centre" not in arrays:  # it was first written as version 1
         typical = [np.array([getattr(column, "fill", 0.0)]) for column in encoding.columns]
-        arrays["centre"] = encoding.lookup(typical).dense()[0]
-        model = Model(encoding, task_from_json(task), network)
+        arrays["centre"] = encoding.features(typical).dense()[0]
+        model = Model(
+            encoding, target_from_json(target), network, LambdaPath.from_json(record["path"])
+        )
         arrays["importances"] = model.path_shares(float(record["base"]))
 
     doubt = record["certificate"].get("doubt") or ""
     ordered = doubt.startswith(("The latest rows", "Rows in groups or in an order"))
     return arrays | _scope(encoding, arrays["importances"], ordered), record | {
-        "task": task,
+        "task": target,
         "seen": KnownRows.of(**record["seen"]).to_json(),  # It listed up to 512 hashes.
         "schema": _schema(encoding, record["target"], "classes" in labels).to_json(),
         "groups": {"hashes": []} if doubt.startswith("Whole groups") else None,

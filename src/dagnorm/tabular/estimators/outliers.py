@@ -9,8 +9,8 @@ import pandas as pd
 
 from dagnorm._common.errors import DagnormError
 from dagnorm._common.wording import argument, format_number, row_name
-from dagnorm.tabular.estimators.inputs import Table
-from dagnorm.tabular.losses import NumberTask, Task
+from dagnorm.tabular.estimators.inputs import TrainingTable
+from dagnorm.tabular.targets import NumberTarget, Target
 
 _GAP = 5  # an outlier lies this many times as far from the median as any ordinary label
 _HOPELESS_GAP = 1e15  # beside such an outlier, float64 cannot tell the other labels apart
@@ -19,17 +19,21 @@ _DOMINANT_SHARE = 0.2  # of the loss
 _FEWEST_ROWS = 20  # among fewer, a wide gap is often chance
 
 
-def outlier_notice(table: Table, task: Task, y: object) -> str:
+def outlier_notice(table: TrainingTable, target: Target, y: object) -> str:
     """Name the worst of the labels that dominate the loss, if any do. Refuse a hopeless one.
 
     Held-out rows count too, as they decide the scores. ``y`` is the labels as the user gave them.
     """
     rows = np.flatnonzero(table.weights)
-    if not isinstance(task, NumberTask) or task.tail_power is None or len(rows) < _FEWEST_ROWS:
+    if (
+        not isinstance(target, NumberTarget)
+        or target.tail_power is None
+        or len(rows) < _FEWEST_ROWS
+    ):
         return ""
     labels = table.labels[rows]
-    if task.declared:
-        labels = labels.clip(task.low, task.high)
+    if target.declared:
+        labels = labels.clip(target.low, target.high)
     rates = labels / (np.abs(labels).max() or 1) / table.exposure[rows]
     distances = np.abs(rates - np.median(rates))
     order = np.argsort(-distances, kind="stable")
@@ -42,7 +46,7 @@ def outlier_notice(table: Table, task: Task, y: object) -> str:
     if not len(gaps):
         return ""
     count = gaps[-1] + 1
-    losses = (distances / top[0]) ** task.tail_power * (table.weights * table.exposure)[rows]
+    losses = (distances / top[0]) ** target.tail_power * (table.weights * table.exposure)[rows]
     if losses[:count].sum() < _DOMINANT_SHARE * losses.sum():
         return ""
 

@@ -20,7 +20,7 @@ from dagnorm.network.flat.maps import Map, Matrix
 from dagnorm.network.flat.program import Program
 from dagnorm.network.flat.steps import Precision, Relu, Step, Sum
 from dagnorm.tabular.estimators.column_boxes import ColumnBoxes, Span
-from dagnorm.tabular.estimators.model import Fitted, exposure_column
+from dagnorm.tabular.estimators.model import Fitted
 from dagnorm.tabular.features.columns import Categorical, Column, Date, Exposure, Numeric
 from dagnorm.tabular.training.weights import Weights
 from dagnorm.verification.search import OutputRange, Search
@@ -46,7 +46,7 @@ def table_range(
         for column, field in pairs
     ]
     scales = np.ones(2)  # the exposure at the low and the high end
-    if (exposure := exposure_column(encoding)) is not None:
+    if (exposure := encoding.exposure_column) is not None:
         scales, spans[exposure] = spans[exposure].marks, _FIXED
     search = Search(_program(model.network), ColumnBoxes.of(encoding, spans), seconds)
 
@@ -60,14 +60,16 @@ def table_range(
                 rows[j] = rows[j].dt.tz_localize("UTC")
         return rows.set_axis(encoding.names, axis=1) if fitted.named else rows
 
-    found = search.result((model.task.outputs,), lambda points: points)
+    found = search.result((model.target.outputs,), lambda points: points)
     proved, seen = np.array([found.low, found.high]), np.array([found.seen_low, found.seen_high])
     points = np.array([found.argmin, found.argmax])
-    if model.task.outputs == 1:  # the link is monotone, and falls only for the first of two classes
-        falls = np.diff(model.task.predictions(np.array([[-1.0], [1.0]])), axis=0)[0] < 0
+    if (
+        model.target.outputs == 1
+    ):  # the link is monotone, and falls only for the first of two classes
+        falls = np.diff(model.target.predictions(np.array([[-1.0], [1.0]])), axis=0)[0] < 0
         points = points[np.array([falls, ~falls], int), 0]
         proved, seen = (
-            np.sort(model.task.predictions(it, scales[:, None]), 0) for it in (proved, seen)
+            np.sort(model.target.predictions(it, scales[:, None]), 0) for it in (proved, seen)
         )
     return OutputRange(
         proved[0], proved[1], seen[0], seen[1], lambda end: as_rows(points[end], end)

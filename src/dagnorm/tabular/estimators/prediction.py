@@ -1,13 +1,13 @@
 """One pass over new rows: predictions, intervals or sets, and explanations.
 
-`answer` does the work on one batch. The export runs the same function on ONNX tensors.
+`predict_batch` does the work on one batch. The export runs the same function on ONNX tensors.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,32 +15,41 @@ from dagnorm._common.arrays import Floats
 from dagnorm._common.document import format_count
 from dagnorm._common.errors import DagnormError, notify
 from dagnorm._common.wording import argument, quote_list
-from dagnorm.tabular.estimators.model import Fitted, exposure_column
+from dagnorm.tabular.estimators.model import Fitted
 from dagnorm.tabular.estimators.scope import is_time
 from dagnorm.tabular.features.encoding import ColumnValues
-from dagnorm.tabular.losses.base import Matrix
-from dagnorm.tabular.training.effects import layer_sums, parts_by_column
+from dagnorm.tabular.features.sparse import KnotCache
+from dagnorm.tabular.targets.base import RowMatrix
+from dagnorm.tabular.training.effects import parts_by_column
+from dagnorm.tabular.training.weights import Activations
 
 _BATCH_CELLS, _FEWEST_BATCH_ROWS = 2**19, 512
 
 
-class Request(NamedTuple):
+class PredictionRequest(NamedTuple):
     """What is wanted beside the predictions. ``label`` is the class to explain on every row."""
 
     coverage: float | None = None
     explain: bool = False
-    label: Any = None
+    label: object = None
 
 
-class Answer(NamedTuple):
-    """The predictions, and what else was requested. ``explanation`` starts with the baseline."""
+class PredictionResult(NamedTuple):
+    """The predictions, and what else was requested.
 
-    predictions: Matrix
-    covered: Matrix = None
-    explanation: Matrix = None
+    Attributes:
+        covered: The intervals as (rows, 2), or the sets as (rows, classes).
+        explanation: The baseline, and then a part for each column.
+    """
+
+    predictions: RowMatrix
+    covered: RowMatrix = None
+    explanation: RowMatrix = None
 
 
-def predict_rows(fitted: Fitted, values: ColumnValues, request: Request) -> Answer:
+def predict_rows(
+    fitted: Fitted, values: ColumnValues, request: PredictionRequest
+) -> PredictionResult:
     """Answer a request on any number of rows, in memory for the result and one batch."""
     model, rows = fitted.model, len(values[0])
     thresholds = calibrated_thresholds(fitted, request.coverage)
@@ -48,61 +57,99 @@ def predict_rows(fitted: Fitted, values: ColumnValues, request: Request) -> Answ
     if thresholds is not None:
         _note_out_of_scope(fitted, values)
     step = max(_BATCH_CELLS // model.network.spec.neurons, _FEWEST_BATCH_ROWS)
-    results: list[Any] = []
-    tables: dict[Any, Any] = {}
+    results: list[RowMatrix] = []
+    knot_cache: KnotCache = {}
     for start in range(0, rows, step):
         batch = [np.asarray(cells[start : start + step], float) for cells in values]
-        x = replace(model.encoding.lookup(batch), tables=tables)
-        parts = answer(fitted, x, _as_columns(batch), request, thresholds)
-        results = results or [
-            None if part is None else np.empty((rows, part.shape[1]), part.dtype) for part in parts
-        ]
+        x = replace(model.encoding.features(batch), knot_cache=knot_cache)
+        columns = [cells[:, None] for cells in batch]
+        parts = predict_batch(fitted, x, columns, request, thresholds)
+        if start == 0:
+            results = [_allocate_like(part, rows) for part in parts]
         for result, part in zip(results, parts, strict=True):
             if result is not None:
                 result[start : start + step] = part
-    return Answer(*results)
+    return PredictionResult(*results)
 
 
-def _as_columns(batch: ColumnValues) -> Callable[[int], Floats]:
-    return lambda j: batch[j][:, None]
+def _allocate_like(part: RowMatrix, rows: int) -> RowMatrix:
+    return None if part is None else np.empty((rows, part.shape[1]), part.dtype)
 
 
-def answer(
+def predict_batch(
     fitted: Fitted,
-    x: Any,
-    column: Callable[[int], Matrix],
-    request: Request,
+    x: RowMatrix,
+    columns: Sequence[RowMatrix],
+    request: PredictionRequest,
     thresholds: Floats | None,
-) -> Answer:
-    """Answer on the features x, which are like a `Lookup`. ``column`` gives a column's values."""
-    model, task, covered, explanation = fitted.model, fitted.model.task, None, None
-    exposure = 1.0 if (j := exposure_column(model.encoding)) is None else column(j)
-    sums = layer_sums(model.network, x)
-    predictions = task.predictions(sums[-1], exposure)
+) -> PredictionResult:
+    """Answer a request on one batch.
+
+    Args:
+        x: The features, as `SparseFeatures` or as the export's stand-in for them.
+        columns: The values of each column, shaped (rows, 1).
+        thresholds: From `calibrated_thresholds`.
+    """
+    model = fitted.model
+    exposure_column = model.encoding.exposure_column
+    exposure = 1.0 if exposure_column is None else columns[exposure_column]
+    activations = model.network.forward(x)
+    predictions = model.target.predictions(activations.outputs, exposure)
+    covered = explanation = None
     if thresholds is not None:
-        out_of_scope: Matrix = np.zeros((1, 1), bool)
-        if len(limited := fitted.scope.limited):
-            outside = fitted.scope.outside(np.hstack([column(j) for j in limited]))
-            out_of_scope = np.where(outside, 1.0, 0.0).sum(axis=1, keepdims=True) > 0.0
-        reach = fitted.error_scale and fitted.error_scale.reach(task, x, predictions)
-        covered = task.cover(predictions, reach, thresholds, out_of_scope)
+        covered = _cover(fitted, x, columns, predictions, thresholds)
     if request.explain:
-        explained = task.explained(predictions, request.label)
-        start = layer_sums(model.network, fitted.centre[None])[-1]
-        baseline = _row_sums((task.predictions(start, exposure) + 0.0 * predictions) * explained)
-        # Correct the link's gradient along the outputs' move, so that the parts add up exactly.
-        moves, gradient = sums[-1] - start, task.link_gradient(start, sums[-1], explained)
-        missed = _row_sums(predictions * explained) - baseline - _row_sums(gradient * moves)
-        length = _row_sums(moves * moves)
-        gradient = gradient + moves * (missed / np.where(length > 0.0, length, 1.0))
-        parts = parts_by_column(
-            model.encoding, model.network, fitted.centre, x.dense(), sums, gradient
-        )
-        explanation = np.hstack([baseline, parts])
-    return Answer(predictions, covered, explanation)
+        explanation = _explain(fitted, x, activations, predictions, exposure, request.label)
+    return PredictionResult(predictions, covered, explanation)
 
 
-def _row_sums(matrix: Matrix) -> Matrix:
+def _cover(
+    fitted: Fitted,
+    x: RowMatrix,
+    columns: Sequence[RowMatrix],
+    predictions: RowMatrix,
+    thresholds: Floats,
+) -> RowMatrix:
+    """Return the intervals or sets."""
+    target, limited = fitted.model.target, fitted.scope.limited
+    out_of_scope: RowMatrix = np.zeros((1, 1), bool)
+    if len(limited):
+        outside = fitted.scope.outside(np.hstack([columns[j] for j in limited]))
+        out_of_scope = _row_sums(np.where(outside, 1.0, 0.0)) > 0.0  # ONNX tensors have no `any`
+    reach = None
+    if fitted.error_scale is not None:
+        reach = fitted.error_scale.reach(target, x, predictions)
+    return target.cover(predictions, reach, thresholds, out_of_scope)
+
+
+def _explain(
+    fitted: Fitted,
+    x: RowMatrix,
+    activations: Activations,
+    predictions: RowMatrix,
+    exposure: RowMatrix,
+    label: object,
+) -> RowMatrix:
+    """Return the baseline and each column's part, which add up to the explained prediction."""
+    model, target = fitted.model, fitted.model.target
+    explained = target.explained_column(predictions, label)
+    at_centre = model.network.forward(fitted.centre[None]).outputs
+    baselines = target.predictions(at_centre, exposure) + 0.0 * predictions  # one for each row
+    baseline = _row_sums(baselines * explained)
+
+    # Correct the link's gradient along the outputs' move, so that the parts add up exactly.
+    moves = activations.outputs - at_centre
+    gradient = target.link_gradient(at_centre, activations.outputs, explained)
+    missed = _row_sums(predictions * explained) - baseline - _row_sums(gradient * moves)
+    squared_length = _row_sums(moves * moves)
+    gradient = gradient + moves * (missed / np.where(squared_length > 0.0, squared_length, 1.0))
+    parts = parts_by_column(
+        model.encoding, model.network, fitted.centre, x.dense(), activations.sums, gradient
+    )
+    return np.hstack([baseline, parts])
+
+
+def _row_sums(matrix: RowMatrix) -> RowMatrix:
     return matrix.sum(axis=1, keepdims=True)
 
 
@@ -133,7 +180,8 @@ def calibrated_thresholds(fitted: Fitted, coverage: float | None) -> Floats | No
 
 def _note_out_of_scope(fitted: Fitted, values: ColumnValues) -> None:
     outside, columns = fitted.scope.outside_rows(values)
-    if not (rows := int(outside.sum())):
+    rows = int(outside.sum())
+    if rows == 0:
         return
     blamed = [fitted.model.encoding.columns[j] for j in columns]
     remedy = "Fit on rows like these to cover them."

@@ -14,7 +14,7 @@ from dagnorm._common.declared_ranges import Range
 from dagnorm._common.errors import DagnormError, notify
 from dagnorm._common.wording import argument
 from dagnorm.tabular.estimators.base import PathNormEstimator
-from dagnorm.tabular.losses import REGRESSION_LOSSES, Task
+from dagnorm.tabular.targets import REGRESSION_TARGETS, Target, Tweedie
 from dagnorm.tabular.training.settings import check_at_least, check_choice
 
 
@@ -107,17 +107,17 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
         tags.target_tags.positive_only = self.loss in ("poisson", "gamma", "tweedie")
         return tags
 
-    def _checked_task(self) -> Task:
-        check_choice(argument("loss"), self.loss, tuple(REGRESSION_LOSSES))
-        task = REGRESSION_LOSSES[self.loss].from_settings(self)
+    def _checked_target(self) -> Target:
+        check_choice(argument("loss"), self.loss, tuple(REGRESSION_TARGETS))
+        target = REGRESSION_TARGETS[self.loss].from_settings(self)
         if self.barron_norm is not None:
             check_at_least("barron_norm", self.barron_norm, 0)
-        if self.exposure is not None and not task.takes_exposure:
+        if self.exposure is not None and not isinstance(target, Tweedie):
             raise DagnormError(
                 f"{argument('exposure')} needs a loss with a log link, and {self.loss} has none. "
                 f"Pass {argument('loss', 'poisson')}, gamma or tweedie."
             )
-        if self.select == "certificate" and not task.norm_bounds_apply:
+        if self.select == "certificate" and not target.norm_bounds_apply:
             raise DagnormError(
                 f"{argument('select', 'certificate')} is for the squared error and for classes. "
                 f"With the {self.loss} loss, use {argument('holdout', 0.2)}."
@@ -125,4 +125,4 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
         for name, loss in ("power", "tweedie"), ("quantile", "quantile"):
             if self.loss != loss and getattr(self, name) != getattr(PathNormRegressor, name):
                 notify(f"{argument(name)} has no effect without {argument('loss', loss)}.")
-        return task
+        return target

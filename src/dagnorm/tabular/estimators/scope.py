@@ -14,7 +14,7 @@ from dagnorm._common.arrays import Floats, Mask
 from dagnorm._common.wording import quote_text
 from dagnorm.tabular.features.columns import Column, Date, Exposure, Numeric
 from dagnorm.tabular.features.encoding import ColumnValues, Encoding
-from dagnorm.tabular.losses.base import Matrix
+from dagnorm.tabular.targets.base import RowMatrix
 
 _MATTERS = 0.05  # a column matters from this share of the strongest column's effect
 _NEAR = 0.05  # of a column's range: how far outside it a number may always lie
@@ -85,7 +85,7 @@ class Scope:
     def _ranges(self, j: int) -> Floats:
         return np.unique(np.column_stack([self.low[j], self.high[j]]), axis=0)
 
-    def joined(self, later: Scope, encoding: Encoding) -> Scope:
+    def join(self, later: Scope, encoding: Encoding) -> Scope:
         """Add the scope of new calibration rows. Only their own times count."""
         ranges = [
             later._ranges(j) if is_time(column) else np.vstack([self._ranges(j), later._ranges(j)])
@@ -113,7 +113,7 @@ class Scope:
         free = (np.isinf(self.low) & np.isinf(self.high)).any(axis=1) & (self.may_be_missing == 1)
         return np.flatnonzero(~free)
 
-    def outside(self, cells: Matrix) -> Matrix:
+    def outside(self, cells: RowMatrix) -> RowMatrix:
         """Mark the cells that break a limit, given those of the `limited` columns."""
         low, high, gaps = (it[self.limited] for it in (self.low, self.high, self.may_be_missing))
         return _in_no_range(cells, low.T, high.T) | (np.isnan(cells) & (gaps == 0))
@@ -160,7 +160,7 @@ def time_span(encoding: Encoding, values: ColumnValues) -> str | None:
     return f"with {' and '.join(spans[:3])}" if spans else None
 
 
-def _in_no_range(cells: Matrix, lows: Floats, highs: Floats) -> Matrix:
+def _in_no_range(cells: RowMatrix, lows: Floats, highs: Floats) -> RowMatrix:
     beyond = [(cells < low) | (cells > high) for low, high in zip(lows, highs, strict=True)]
     return reduce(and_, beyond)
 

@@ -39,7 +39,7 @@ def _estimators_in_fit(frame: FrameType | None) -> Iterator[object]:
 
 
 def _only_passes_rows_on(caller: object) -> bool:
-    """Tell a pipeline that has no step before its last."""
+    """Tell whether the caller is a pipeline with no step before its last."""
     steps = getattr(caller, "steps", None)
     return isinstance(steps, list) and all(step in (None, "passthrough") for _, step in steps[:-1])
 

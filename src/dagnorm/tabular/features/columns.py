@@ -32,7 +32,7 @@ _UNLIKELY = 0.01  # a count of unknown categories gets a notice if its chance is
 
 
 class FeatureBlock(NamedTuple):
-    """Some of a column's features as a `Lookup` holds them. Only a span has a ``line``."""
+    """Some of a column's features as a `SparseFeatures` holds them. Only a span has a ``line``."""
 
     size: int
     indices: list[Any]
@@ -89,7 +89,7 @@ class Numeric:
             return self.with_knots(distinct)
         return self.with_knots(_quantiles(known, *np.linspace(0, 1, count + 1)))
 
-    def merged(self, other: Numeric) -> Numeric:
+    def merge(self, other: Numeric) -> Numeric:
         return self.with_knots(other.knots)
 
     def convert(self, weights: Floats, finer: Numeric) -> Floats:
@@ -315,8 +315,8 @@ class Date:
         finer = (part.with_ramps(phase(part.name, values), count) for part in self.parts)
         return replace(self, parts=tuple(finer))
 
-    def merged(self, other: Date) -> Date:
-        return replace(self, parts=tuple(map(Numeric.merged, self.parts, other.parts)))
+    def merge(self, other: Date) -> Date:
+        return replace(self, parts=tuple(map(Numeric.merge, self.parts, other.parts)))
 
     def convert(self, weights: Floats, finer: Date) -> Floats:
         pieces = np.split(weights, np.cumsum([part.size for part in self.parts])[:-1], axis=1)

@@ -28,7 +28,7 @@ from dagnorm.tabular.features.columns import (
     Ordinal,
     Unused,
 )
-from dagnorm.tabular.features.lookup import Lookup
+from dagnorm.tabular.features.sparse import RowIndex, SparseFeatures
 
 MOST_FEATURES = 10_000
 MOST_CELLS = 10**9
@@ -38,6 +38,10 @@ _NEAR, _FEW = 0.05, 0.05
 
 ColumnValues = Sequence[Floats]
 """What `Encoding.read` makes of a table: one array for each column."""
+
+
+def take_rows(values: ColumnValues, rows: RowIndex) -> ColumnValues:
+    return [cells[rows] for cells in values]
 
 
 def declared_columns(
@@ -118,6 +122,20 @@ class Encoding:
         return np.repeat(np.arange(len(self.columns)), [column.size for column in self.columns])
 
     @cached_property
+    def exposure_column(self) -> int | None:
+        """The position of the column that multiplies the prediction, if there is one."""
+        for j, column in enumerate(self.columns):
+            if isinstance(column, Exposure):
+                return j
+        return None
+
+    def exposures(self, values: ColumnValues) -> Floats:
+        """Return each row's exposure, which is 1 where there is no such column."""
+        if self.exposure_column is None:
+            return np.ones(len(values[0]))
+        return values[self.exposure_column]
+
+    @cached_property
     def _starts(self) -> list[int]:
         return [0, *accumulate(column.size for column in self.columns)]
 
@@ -125,7 +143,7 @@ class Encoding:
         """Split the last axis."""
         return [per_feature[..., start:stop] for start, stop in pairwise(self._starts)]
 
-    def refined(self, values: ColumnValues, ramps: Sequence[int | None]) -> Encoding:
+    def refine(self, values: ColumnValues, ramps: Sequence[int | None]) -> Encoding:
         """Add about so many ramps to each column that can take them. None leaves a column out."""
         columns = list(self.columns)
         for j, (column, count) in enumerate(zip(self.columns, ramps, strict=True)):
@@ -143,13 +161,13 @@ class Encoding:
                 columns[j] = replace(column, parts=column.parts[:1])
         return Encoding(tuple(columns))
 
-    def merged(self, other: Encoding) -> Encoding:
+    def merge(self, other: Encoding) -> Encoding:
         """Add the knots of a refinement of these columns."""
         pairs: Any = zip(self.columns, other.columns, strict=True)
-        return Encoding(tuple(a.merged(b) if isinstance(b, Ordered) else a for a, b in pairs))
+        return Encoding(tuple(a.merge(b) if isinstance(b, Ordered) else a for a, b in pairs))
 
     def convert(self, weights: Floats, finer: Encoding) -> Floats:
-        """Return weights on a `merged` encoding's features that give the same sums."""
+        """Return weights on a merged encoding's features that give the same sums."""
         converted = np.zeros((len(weights), finer.size))
         parts = self.by_column(weights), finer.by_column(converted)
         columns: Any = self.columns, finer.columns
@@ -160,9 +178,9 @@ class Encoding:
 
     def read(self, frame: pd.DataFrame) -> ColumnValues:
         """Read a typed table, and give notice of the cells that the encoding does not know."""
-        return [np.asarray(cells, float) for cells in self.read_lean(frame)]
+        return [np.asarray(cells, float) for cells in self.read_without_copy(frame)]
 
-    def read_lean(self, frame: pd.DataFrame) -> ColumnValues:
+    def read_without_copy(self, frame: pd.DataFrame) -> ColumnValues:
         """Do as `read` does, but leave numbers in their own dtype, so that none is copied."""
         return [c.read(cells) for c, (_, cells) in zip(self.columns, frame.items(), strict=True)]
 
@@ -188,9 +206,9 @@ class Encoding:
                 "nearest end of that range, as the model does not extrapolate."
             )
 
-    def lookup(
+    def features(
         self, values: ColumnValues, rows: Any = slice(None), dtype: Any = np.float64
-    ) -> Lookup:
+    ) -> SparseFeatures:
         """Return the features of some rows."""
         index, value, spans, line, start = [], [], [], np.zeros(self.size), 0
         for column, cells in zip(self.columns, values, strict=True):
@@ -203,13 +221,13 @@ class Encoding:
                     line[start : start + block.size] = block.line
                 start += block.size
         indices, entries = (np.ascontiguousarray(np.array(it).T) for it in (index, value))
-        return Lookup(indices, entries, np.array(spans, np.int64).reshape(-1, 2), line)
+        return SparseFeatures(indices, entries, np.array(spans, np.int64).reshape(-1, 2), line)
 
-    def batches(self, values: ColumnValues) -> Iterator[Lookup]:
+    def batches(self, values: ColumnValues) -> Iterator[SparseFeatures]:
         """Yield the features of some rows at a time, so that memory stays bounded."""
         step, tables = max(_BATCH_CELLS // self.size, 64), dict[Any, Any]()
         for start in range(0, len(values[0]), step):
-            yield replace(self.lookup(values, slice(start, start + step)), tables=tables)
+            yield replace(self.features(values, slice(start, start + step)), knot_cache=tables)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

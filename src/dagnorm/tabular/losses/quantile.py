@@ -1,122 +1,24 @@
-"""The pinball loss, whose predictions estimate a quantile."""
+"""The pinball loss, which is least at a quantile."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtri
 
 from dagnorm._common.arrays import Floats
-from dagnorm._common.errors import DagnormError
-from dagnorm._common.wording import argument, format_number, percent
-from dagnorm.bounds.arguments import number
-from dagnorm.tabular.losses.base import Float32s, Matrix, Metric, Scores
-from dagnorm.tabular.losses.numbers import NumberTask
-
-_MOST_TRIMMED = 5  # labels at each end that have no say in the link or in the range
-_NORMAL_ENOUGH = 0.93  # the correlation in a normal Q-Q plot above which labels need no link
-_KNEE_LEVELS = 0.02, 0.1, 0.5, 0.9
+from dagnorm.tabular.losses.base import NO_LIMITS, Float32s, Loss
 
 
 @dataclass(frozen=True)
-class Quantile(NumberTask):
-    """The share ``quantile`` of the labels should lie at or below their predictions.
+class Pinball(Loss):
+    """An output costs ``quantile`` per unit that it is too low, and ``1 - quantile`` if too high.
 
-    Two steps keep long tails from setting the scale of training, and neither moves a quantile:
-
-    - A few labels that lie far beyond all others are clipped. Only their side of the prediction
-      matters to the loss's gradient.
-    - Long-tailed labels are learnt as ``asinh((y - centre) / knee)``, which is linear near the
-      centre and logarithmic far from it. Quantiles commute with any such rising map.
-
-    Attributes:
-        least, most: The range to which the labels are clipped.
-        centre, knee: Those of the asinh link. An infinite knee stands for no link.
+    ``output_limits`` are as for `SquaredError`.
     """
 
-    name = "quantile"
-    norm_bounds_apply = False
-    metrics: ClassVar[dict[str, Metric]] = {
-        "pinball_loss": Metric("pinball loss", format_number, "A lower pinball loss is better."),
-        "share_below": Metric("labels at or below", percent),
-    }
-    quantile: float = 0.5
-    least: float = -math.inf
-    most: float = math.inf
-    centre: float = 0.0
-    knee: float = math.inf
-
-    @classmethod
-    def from_settings(cls, settings: Any) -> Self:
-        if not 0 < number(settings.quantile, argument("quantile")) < 1:
-            raise DagnormError(
-                f"{argument('quantile')} must lie strictly between 0 and 1, not "
-                f"{settings.quantile}. Pass 0.9 for a value that 9 labels in 10 stay below."
-            )
-        return replace(super().from_settings(settings), quantile=float(settings.quantile))
-
-    def fit(self, labels: Floats, weights: Floats, exposure: Floats) -> Self:
-        task = super().fit(labels, weights, exposure)
-        labels = np.sort(labels.clip(task.floor, task.ceiling))
-        trimmed = min(math.ceil(len(labels) / 100), _MOST_TRIMMED, len(labels) // 10)
-        bulk = np.unique(labels[trimmed : len(labels) - trimmed])
-        centre, knee = _choose_link(bulk)
-
-        # Clip labels that lie more than half the bulk's width beyond it, on the link's scale.
-        ends = _compress(bulk[[0, -1]], centre, knee)
-        with np.errstate(over="ignore"):
-            fences = _expand(ends + np.diff(ends) * [-0.5, 0.5], centre, knee)
-        least, most = labels[[0, -1]].clip(*fences).tolist()
-        task = replace(task, least=least, most=most, centre=centre, knee=knee)
-        if self.declared:
-            return task
-        scale = NumberTask.fit(task, np.array([least, most]), weights, exposure)
-        return replace(task, low=scale.low, high=scale.high)
-
-    @property
-    def _has_link(self) -> bool:
-        return self.knee < math.inf
-
-    @property
-    def _link_range(self) -> tuple[float, float]:
-        """The values of the link for which the outputs are −1/2 and 1/2."""
-        start, stop = _compress(np.array([self.least, self.most]), self.centre, self.knee)
-        return float(start), float(stop)
-
-    def targets(self, y: Floats, exposure: Floats) -> Floats:
-        y = y.clip(self.least, self.most)
-        if not self._has_link:
-            return super().targets(y, exposure)
-        start, stop = self._link_range
-        return ((_compress(y, self.centre, self.knee) - start) / (stop - start) - 0.5)[:, None]
-
-    def predictions(self, outputs: Matrix, exposure: Matrix = 1.0) -> Matrix:
-        if not self._has_link:
-            return super().predictions(outputs)
-        start, stop = self._link_range
-        compressed = start + (np.clip(outputs, *self.output_limits) + 0.5) * (stop - start)
-        return np.clip(_expand(compressed, self.centre, self.knee), self.least, self.most)
-
-    @property
-    def output_limits(self) -> tuple[float, float]:
-        return (-0.5, 0.5) if self._has_link else super().output_limits
-
-    @property
-    def link_slope(self) -> float:
-        if not self._has_link:
-            return super().link_slope
-        start, stop = self._link_range
-        farthest = max(self.most - self.centre, self.centre - self.least)
-        return (stop - start) * math.hypot(self.knee, farthest)
-
-    def noise(self, predictions: Matrix) -> Matrix:
-        """Under a link, expect errors in step with its slope at the prediction."""
-        if not self._has_link:
-            return 1.0
-        return (np.abs(predictions - self.centre) + self.knee) / (self.high - self.low)
+    quantile: float
+    output_limits: tuple[float, float] = NO_LIMITS
 
     @property
     def parameter(self) -> float:
@@ -128,63 +30,14 @@ class Quantile(NumberTask):
             outputs[i, 0] = (outputs[i, 0] > targets[i, 0]) - parameter
 
     def losses(self, outputs: Floats, targets: Floats) -> Floats:
-        return self._pinball(outputs.clip(*self.output_limits)[:, 0], targets[:, 0])
+        errors = outputs[:, 0].clip(*self.output_limits) - targets[:, 0]
+        return errors * ((errors > 0) - self.quantile)
 
     def constant(self, targets: Floats, weights: Floats) -> Floats:
-        found = np.quantile(targets[:, 0], self.quantile, weights=weights, method="inverted_cdf")
-        return np.array([found])
+        value = np.quantile(targets[:, 0], self.quantile, weights=weights, method="inverted_cdf")
+        return np.array([value])
 
     def output_scale(self, targets: Floats, weights: Floats) -> float:
         """Take the mean distance, which a long tail inflates less than the standard deviation."""
         distances = np.abs(targets - self.constant(targets, weights))[:, 0]
         return float(np.average(distances, weights=weights))
-
-    def scores(self, predictions: Floats, y: Floats) -> Scores:
-        return {
-            **super().scores(predictions, y),
-            "pinball_loss": float(self._pinball(predictions[:, 0], y).mean()),
-            "share_below": float(np.mean(y <= predictions[:, 0])),
-        }
-
-    def headline(self, target: str, ours: Scores, linear: Scores, constant: Scores) -> str:
-        losses = [format_number(scores["pinball_loss"]) for scores in (ours, linear, constant)]
-        return (
-            f"{target} is at or below the model's prediction {percent(ours['share_below'])} of "
-            f"the time, where the aim is {100 * self.quantile:g}%. Its pinball loss is "
-            f"{losses[0]}. A linear model has {losses[1]}, and a constant {losses[2]}."
-        )
-
-    def _pinball(self, predictions: Floats, y: Floats) -> Floats:
-        return (predictions - y) * ((predictions > y) - self.quantile)
-
-
-def _choose_link(values: Floats) -> tuple[float, float]:
-    """Return the centre and knee under which these sorted, distinct values look most normal."""
-    normal_scores = ndtri((np.arange(len(values)) + 0.5) / len(values))
-
-    def normality(link: tuple[float, float]) -> float:
-        compressed = _compress(values, *link)
-        return np.corrcoef(compressed / np.abs(compressed).max(), normal_scores)[0, 1]
-
-    no_link = 0.0, math.inf
-    if len(values) < 3 or normality(no_link) > _NORMAL_ENOUGH:
-        return no_link
-    links = [no_link]
-    for centre in 0.0, values[0], np.median(values), values[-1]:
-        distances = np.abs(values[values != centre] - centre)
-        knees = np.quantile(distances, _KNEE_LEVELS, method="lower")
-        knees = knees.clip(1e-100 * distances.max())  # so that the link cannot overflow
-        links += [(float(centre), float(knee)) for knee in knees]
-    return max(links, key=normality)
-
-
-def _compress(y: Floats, centre: float, knee: float) -> Floats:
-    return y if knee == math.inf else np.arcsinh((y - centre) / knee)
-
-
-def _expand(compressed: Matrix, centre: float, knee: float) -> Matrix:
-    """Invert `_compress`. The sinh is written out, as onnxruntime has none for float64."""
-    if knee == math.inf:
-        return compressed
-    growth = np.exp(compressed)
-    return centre + knee / 2 * (growth - 1 / growth)

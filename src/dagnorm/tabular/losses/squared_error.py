@@ -1,22 +1,25 @@
-"""The squared error, whose predictions estimate the mean."""
+"""The squared error, which is least at the mean."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 import numpy as np
 
 from dagnorm._common.arrays import Floats
-from dagnorm._common.wording import argument, format_number
-from dagnorm.tabular.losses.base import Float32s, Scores
-from dagnorm.tabular.losses.numbers import NumberTask
-
-_SKEWED = 1.5  # an exponential distribution has a skewness of 2
+from dagnorm.tabular.losses.base import NO_LIMITS, Float32s, Loss, standard_deviation
 
 
-class SquaredError(NumberTask):
-    """Half the squared error on the unit scale: the paper's loss."""
+@dataclass(frozen=True)
+class SquaredError(Loss):
+    """Half the squared error: the paper's loss.
 
-    name = "squared_error"
-    tail_power = 2
+    Attributes:
+        output_limits: `losses` clips the outputs to these, as predictions are clipped. `gradient`
+            does not, so that an output beyond a limit is still pulled towards its target.
+    """
+
+    output_limits: tuple[float, float] = NO_LIMITS
 
     @staticmethod
     def gradient(outputs: Float32s, targets: Float32s, parameter: float) -> None:
@@ -30,24 +33,5 @@ class SquaredError(NumberTask):
     def constant(self, targets: Floats, weights: Floats) -> Floats:
         return np.average(targets, 0, weights)
 
-    def headline(self, target: str, ours: Scores, linear: Scores, constant: Scores) -> str:
-        return (
-            f"the model's predictions of {target} are off by {format_number(ours['mae'])} on average. A "
-            f"linear model is off by {format_number(linear['mae'])}, and always guessing the mean by "
-            f"{format_number(constant['mae'])}."
-        )
-
-    def advice(self, y: Floats) -> str:
-        if y.min() < 0 or np.isin(y, [y.min(), y.max()]).all():  # two values are classes
-            return ""
-        centred = y / y.max() - np.mean(y / y.max())
-        skewness, zeros = np.mean(centred**3) / np.mean(centred**2) ** 1.5, np.mean(y == 0)
-        if not (y % 1).any() and y.min() <= 1 < y.max() and np.median(y) < 100 and skewness > 0.3:
-            found, loss = "counts", "poisson"
-        elif skewness > _SKEWED and zeros:
-            found, loss = "skewed amounts with zeros", "tweedie"
-        elif skewness > _SKEWED:
-            found, loss = "skewed amounts", "gamma"
-        else:
-            return ""
-        return f"The labels look like {found}, which {argument('loss', loss)} may fit better."
+    def output_scale(self, targets: Floats, weights: Floats) -> float:
+        return standard_deviation(targets, weights)

@@ -1,217 +1,183 @@
-"""The kinds of network that the search tries. Their constants were chosen on public tables."""
+"""The kinds of network that the search tries. Their constants were chosen on public tables.
+
+Each function cross-validates one kind, and returns its best result.
+"""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from dagnorm._common.arrays import Floats, Mask
+from dagnorm._common.arrays import Floats
 from dagnorm.tabular.features.encoding import Encoding
-from dagnorm.tabular.training.context import Trainer
+from dagnorm.tabular.training.context import FitContext
 from dagnorm.tabular.training.descent import RunOptions
-from dagnorm.tabular.training.effects import effects, sample_rows
-from dagnorm.tabular.training.problem import Problem, lambda_grid
+from dagnorm.tabular.training.problem import TableProblem, lambda_grid
 from dagnorm.tabular.training.spec import NetworkSpec
-from dagnorm.tabular.training.surgery import drawn_densely, on_other_inputs
-from dagnorm.tabular.training.training_set import SEARCH_ROWS, TrainingSet
-from dagnorm.tabular.training.validation import CrossValidation, CVResult, Stage, best
+from dagnorm.tabular.training.surgery import add_dense_neurons, convert_inputs
+from dagnorm.tabular.training.validation import CVResult, Stage, best_along_path, cross_validate
 from dagnorm.tabular.training.weights import Weights
+
+_RIDGE_GRID = 4.0 ** np.arange(9)  # what the first L2 penalty is divided by
+_LINEAR_TRAVEL, _MOST_LINEAR_RATE = 5, 0.05  # the learning rate is the travel over the steps
+_LEAST_LEVEL_SHARE = 1e-3
 
 # With cheap biases and cheap weights to the outputs, more ReLUs survive and each reads fewer
 # features. Their mean then varies less from one sample to the next.
 _SPARSE = RunOptions(bias_price=0.2, output_penalty_factor=0.2)
+_SMOOTH = replace(_SPARSE, dropout=0.1, weight_decay=0.2)
+_SMOOTH_RAMP_PRICE = 1.5
+_SMOOTH_STEPS = 0.7  # times the usual steps
+_SMOOTH_TOP = 0.5  # where its path of λ starts, as `lambda_grid` takes it
+_SMOOTH_RAMPS = ((30, 12), (200, 4))  # (up to this many columns, ramps for each)
 _IMPORTANCE_POWER = 0.9  # a column's paths cost its importance to minus this power
+
 _DEEP = RunOptions(dropout=0.1, weight_decay=0.3, rate=0.01)
+_DEEP_STEPS = 1.5  # times the usual steps
 _DEEP_STRENGTH = 1e-5  # the factor on P for two blocks at base 3, when the loss is of size 1
+_LAYER_GROWTH = 6  # a dense layer multiplies the path norm by about this, and by the base
+_MANY_ROWS = 50_000  # above this two folds validate a deep network well, at less cost
 _WORTH_DOUBLING = 0.88  # the steps double again while the loss falls below this share of itself
 _MOST_DOUBLINGS = 4
-_MANY_ROWS = 50_000  # above this two folds validate a deep network well, at less cost
 
 
-@dataclass(frozen=True, eq=False)
-class Features:
-    """One refinement of the encoding, and the rows of the search in its features."""
-
-    data: TrainingSet
-    trainer: Trainer
-    encoding: Encoding
-
-    @cached_property
-    def problem(self) -> Problem:
-        return self.data.problem(self.encoding, SEARCH_ROWS)
-
-    @cached_property
-    def validation(self) -> CrossValidation:
-        return CrossValidation(self.problem, self.data.folds[:SEARCH_ROWS], self.trainer)
-
-    @cached_property
-    def sample(self) -> Floats:
-        return self.problem.x[sample_rows(len(self.problem.x), self.encoding)].dense()
-
-    @cached_property
-    def centre(self) -> Floats:
-        return self.sample.mean(axis=0, dtype=float)
-
-    @cached_property
-    def is_ramp(self) -> Mask:
-        return self.problem.x.ramp_counts > 0
-
-    @cached_property
-    def is_level(self) -> Mask:
-        kinds = np.array([column.kind for column in self.encoding.columns])
-        return kinds[self.encoding.owners] == "category"
-
-    @cached_property
-    def scales(self) -> Floats:
-        """The factors that standardise the numbers. Ramps and levels stay as they are."""
-        spreads = np.maximum(self.sample.std(axis=0, dtype=float), 0.1)
-        return np.where(self.is_ramp | self.is_level, 1, 1 / spreads)
-
-    def ridge(self, strength: float) -> Floats:
-        """Return an L2 penalty on the shortcuts from the standardised features, but for ramps."""
-        return strength * ~self.is_ramp / self.scales**2
-
-
-@dataclass(frozen=True, eq=False)
-class Candidate:
-    """One kind of network, with the result of each stage that it went through."""
-
-    features: Features
-    results: list[CVResult]
-
-    @cached_property
-    def best(self) -> CVResult:
-        return best(self.results)
-
-    def effects(self) -> Floats:
-        """Return how far each column moves the outputs of each fold's network."""
-        encoding, x = self.features.encoding, self.features.sample[:500]
-        return np.array([effects(encoding, member, x) for member in self.best.members])
-
-
-class Findings(NamedTuple):
-    """What the first candidates found out, for the later ones to build on.
+class EarlyFindings(NamedTuple):
+    """What the smooth and the linear candidate found out, for the later ones to build on.
 
     Attributes:
-        importances: Each column's, from 0 to about 1, as each fold found it without its own rows.
+        importances: Shaped (folds, columns), from 0 to about 1. Each fold's come from the network
+            that did not train on it, so that its validation stays fair.
         linear: The linear candidate, if later networks are to start from it and keep its shortcuts.
     """
 
     importances: Floats
-    linear: Candidate | None
+    linear: CVResult | None
 
-    def starts(self, features: Features, spec: NetworkSpec) -> list[Weights]:
+    def starts(self, problem: TableProblem, spec: NetworkSpec) -> list[Weights]:
         """Return each fold's network without ReLUs: the linear model, or else the constant."""
-        constant = features.problem.constant(spec)
+        constant = problem.constant(spec)
         if self.linear is None or not spec.has_shortcuts:
             return [constant] * len(self.importances)
-        convert = partial(self.linear.features.encoding.convert, finer=features.encoding)
-        members = self.linear.best.members
-        return [constant.like(on_other_inputs(member, convert).flat) for member in members]
+        convert = partial(self.linear.problem.encoding.convert, finer=problem.encoding)
+        return [constant.like(convert_inputs(one, convert).flat) for one in self.linear.members]
 
-    def ridge(self, features: Features) -> Floats | None:
-        return None if self.linear is None else features.ridge(self.linear.best.stage.lam)
+    def ridge(self, problem: TableProblem) -> Floats | None:
+        """Return the L2 penalty that the linear candidate chose, if its shortcuts are kept."""
+        return None if self.linear is None else problem.ridge(self.linear.stage.lam)
 
 
-def linear(features: Features, steps: int) -> Candidate:
+def linear(context: FitContext, problem: TableProblem, steps: int) -> CVResult:
     """Only shortcuts, under an L2 penalty: ridge regression. It suits many columns that all matter.
 
-    It has no path norm to pay, so each stage's ``lam`` holds the strength of the L2 penalty.
+    It pays no path norm, so each stage's ``lam`` holds the strength of the L2 penalty.
     """
-    problem, folds = features.problem, features.data.fold_count
+    folds = problem.fold_count
     # A rare level is seldom in a batch, so its weight must move further when it is.
-    for_levels = np.maximum(features.centre, 1e-3) ** -0.25
+    level_rates = np.maximum(problem.centre, _LEAST_LEVEL_SHARE) ** -0.25
     options = RunOptions(
-        centre=features.centre,
-        rate_factors=np.where(features.is_level, for_levels, features.scales),
-        rate=min(5 / steps, 0.05),
+        centre=problem.centre,
+        rate_factors=np.where(problem.is_level, level_rates, problem.scales),
+        rate=min(_LINEAR_TRAVEL / steps, _MOST_LINEAR_RATE),
     )
     # Where a linear model explains a share R² of the variance, the best strength is about
-    # columns/rows · (1 − R²)/R². This starts at R² = 1/4.
-    strengths = 3 * len(features.encoding.columns) / problem.n / 4.0 ** np.arange(9)
+    # columns/rows · (1 − R²)/R². This starts at R² = 1/4, where the last factor is 3.
+    strengths = 3 * len(problem.encoding.columns) / problem.n / _RIDGE_GRID
     stages = (
-        Stage(strength, steps, [replace(options, ridge=features.ridge(strength))] * folds)
+        Stage(strength, steps, [replace(options, ridge=problem.ridge(strength))] * folds)
         for strength in strengths
     )
     start = problem.constant(NetworkSpec("densenet", problem.x.d, (0,), problem.targets.shape[1]))
-    return Candidate(features, features.validation.path([start] * folds, stages))
+    return best_along_path(context, problem, [start] * folds, stages)
 
 
-def smooth_ramps(encoding: Encoding) -> int:
+def smooth_ramps(encoding: Encoding) -> list[int]:
     """Return how many ramps each column gets in the smooth candidate."""
     columns = len(encoding.columns)
-    return 12 if columns <= 30 else 4 if columns <= 200 else 0
+    for most_columns, ramps in _SMOOTH_RAMPS:
+        if columns <= most_columns:
+            return [ramps] * columns
+    return [0] * columns
 
 
-def smooth(features: Features, steps: int) -> Candidate:
+def smooth(context: FitContext, problem: TableProblem, spec: NetworkSpec) -> CVResult:
     """Two layers with dropout and weight decay. It suits many weak columns."""
-    problem, folds = features.problem, features.data.fold_count
-    spec = features.data.spec(features.encoding, "two_layer")
-    prices = np.where(features.is_ramp, 1.5, 1)
-    options = [replace(_SPARSE, prices=prices, dropout=0.1, weight_decay=0.2)] * folds
-    stages = (Stage(lam, steps, options, spec.widths) for lam in lambda_grid(problem, top=0.5))
-    return Candidate(features, features.validation.path([problem.constant(spec)] * folds, stages))
+    folds, steps = problem.fold_count, math.ceil(_SMOOTH_STEPS * context.steps)
+    prices = np.where(problem.is_ramp, _SMOOTH_RAMP_PRICE, 1)
+    options = [replace(_SMOOTH, prices=prices)] * folds
+    stages = (Stage(lam, steps, options, spec.widths) for lam in lambda_grid(problem, _SMOOTH_TOP))
+    return best_along_path(context, problem, [problem.constant(spec)] * folds, stages)
 
 
 def sharp(
-    features: Features, findings: Findings, steps: int, *, ramp_price: float, top: float
-) -> Candidate:
+    context: FitContext,
+    problem: TableProblem,
+    spec: NetworkSpec,
+    findings: EarlyFindings,
+    *,
+    steps: int,
+    ramp_price: float,
+    top: float,
+) -> CVResult:
     """Two layers in which unimportant columns cost more. It suits a few strong columns.
 
     The path of λ starts at ``top``, as `lambda_grid` takes it.
     """
-    spec = features.data.spec(features.encoding, "two_layer")
-    spec = spec if findings.linear is None else replace(spec, architecture="densenet")
-    prices = findings.importances[:, features.encoding.owners] ** -_IMPORTANCE_POWER
-    prices *= np.where(features.is_ramp, ramp_price, 1)
-    common = replace(_SPARSE, centre=features.centre, ridge=findings.ridge(features))
-    options = [replace(common, prices=own) for own in prices]
-    stages = (Stage(lam, steps, options, spec.widths) for lam in lambda_grid(features.problem, top))
-    return Candidate(features, features.validation.path(findings.starts(features, spec), stages))
+    if findings.linear is not None:
+        spec = replace(spec, architecture="densenet")  # one block, with shortcuts
+    prices = findings.importances[:, problem.encoding.owners] ** -_IMPORTANCE_POWER
+    prices *= np.where(problem.is_ramp, ramp_price, 1)
+    common = replace(_SPARSE, centre=problem.centre, ridge=findings.ridge(problem))
+    options = [replace(common, prices=fold_prices) for fold_prices in prices]
+    stages = (Stage(lam, steps, options, spec.widths) for lam in lambda_grid(problem, top))
+    return best_along_path(context, problem, findings.starts(problem, spec), stages)
 
 
-def deep(features: Features, findings: Findings, steps: int) -> Candidate:
+def deep(
+    context: FitContext, problem: TableProblem, spec: NetworkSpec, findings: EarlyFindings
+) -> CVResult:
     """A deep network from a dense random start. It suits columns that act together."""
-    problem, owners = features.problem, features.encoding.owners
-    spec, rng = (
-        features.data.deep_spec(features.encoding),
-        np.random.default_rng(features.trainer.seed()),
-    )
-    common = replace(_DEEP, centre=features.centre, ridge=findings.ridge(features))
+    owners = problem.encoding.owners
+    rng = np.random.default_rng(context.seed())
+    common = replace(_DEEP, centre=problem.centre, ridge=findings.ridge(problem))
+    starts = findings.starts(problem, spec)
     members, options = [], []
-    for start, own in zip(findings.starts(features, spec), findings.importances, strict=True):
+    for start, importances in zip(starts, findings.importances, strict=True):
         # An important column starts with larger weights, and they move faster.
-        scales, fan_in = features.scales * np.sqrt(own[owners]), own[np.unique(owners)].sum()
-        spreads = scales * ~features.is_ramp
-        members.append(drawn_densely(start, spec.widths, spreads, features.centre, fan_in, rng))
-        options.append(replace(common, rate_factors=scales * (1 + features.is_level)))
-    members = members[:2] if problem.n > _MANY_ROWS else members
-    # Each further layer multiplies the norm of a dense network by the base, and by about 6 more.
-    growth = (6 * problem.base) ** len(spec.widths) / (6 * 3) ** 2
+        scales = problem.scales * np.sqrt(importances[owners])
+        fan_in = importances[np.unique(owners)].sum()
+        spreads = scales * ~problem.is_ramp
+        members.append(add_dense_neurons(start, spec.widths, spreads, problem.centre, fan_in, rng))
+        options.append(replace(common, rate_factors=scales * np.where(problem.is_level, 2, 1)))
+    if problem.n > _MANY_ROWS:
+        members = members[:2]
+
+    # Keep the penalty the same share of the loss, whatever the depth and the base.
+    growth = (_LAYER_GROWTH * problem.base) ** len(spec.widths) / (_LAYER_GROWTH * 3) ** 2
     lam = _DEEP_STRENGTH / growth * problem.noise * math.sqrt(problem.n)
-    return Candidate(features, [features.validation.train(members, Stage(lam, steps, options))])
+    stage = Stage(lam, math.ceil(_DEEP_STEPS * context.steps), options)
+    return cross_validate(context, problem, members, stage)
 
 
-def trained_longer(candidate: Candidate) -> Candidate | None:
+def train_longer(context: FitContext, start: CVResult) -> CVResult | None:
     """Train on, each time twice as long and with less penalty. Return None if that gains nothing.
 
-    Only two folds go on. Where this pays, a long run is worth more than many short ones.
+    Only two folds continue: where more training helps, longer runs help more than further folds.
     """
-    last, results = candidate.best, []
+    best = start
     for _ in range(_MOST_DOUBLINGS):
-        lam, steps, options, _ = last.stage
         options = [
-            replace(it, dropout=it.dropout / 2, weight_decay=it.weight_decay / 2) for it in options
+            replace(old, dropout=old.dropout / 2, weight_decay=old.weight_decay / 2)
+            for old in best.stage.options
         ]
-        result = candidate.features.validation.train(
-            last.members[:2], Stage(lam / 4, 2 * steps, options)
-        )
-        if (ratio := result.loss_over(last)) < 1:
-            results.append(last := result)
+        stage = Stage(best.stage.lam / 4, 2 * best.stage.steps, options)
+        result = cross_validate(context, best.problem, best.members[:2], stage)
+        ratio = result.loss_over(best)
+        if ratio < 1:
+            best = result
         if ratio > _WORTH_DOUBLING:
             break
-    return Candidate(candidate.features, results) if results else None
+    return None if best is start else best

@@ -18,13 +18,13 @@ import math
 from collections.abc import Iterator
 from functools import cache
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 
+from dagnorm.tabular.losses.base import Float32s
 from dagnorm.tabular.training.kernel import Block, Factors, Rows, Schedule, State, training_loop
 from dagnorm.tabular.training.lanes import WIDTH
-from dagnorm.tabular.training.problem import Float32s, Problem, compiled_gradient
+from dagnorm.tabular.training.problem import Gradient, Problem, compiled_gradient
 from dagnorm.tabular.training.run import Run
 from dagnorm.tabular.training.spec import NetworkSpec
 from dagnorm.tabular.training.weights import Array, Weights
@@ -60,7 +60,7 @@ def train(network: Weights, problem: Problem, run: Run) -> Weights:
 
 
 @cache
-def _address(gradient: Any) -> int:
+def _address(gradient: Gradient) -> int:
     outputs = np.zeros((1, 1), np.float32)
     return compiled_gradient(gradient).address(outputs, outputs, 0.0)
 

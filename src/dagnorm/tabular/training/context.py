@@ -11,10 +11,15 @@ from dagnorm.tabular.training.workers import RunAll
 
 
 @dataclass(frozen=True)
-class Trainer:
-    """The ``steps`` at each λ, where tasks run, and the progress bar.
+class FitContext:
+    """The budget, the random numbers, the workers and the progress bar of a fit.
 
-    Seeds are drawn here, in one order, so the result does not depend on where tasks run.
+    Attributes:
+        steps: The optimiser's steps at each λ.
+        seeds: Gives each run its seed. Seeds are drawn before a run is handed to a worker, so the
+            result does not depend on the number of workers.
+        run_all: Runs some tasks on the workers, and returns their results in order.
+        advance: Moves the progress bar on by a share of the whole.
     """
 
     steps: int

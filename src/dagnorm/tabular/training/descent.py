@@ -15,7 +15,7 @@ from dagnorm.tabular.training.monotone import weight_signs
 from dagnorm.tabular.training.problem import Problem
 from dagnorm.tabular.training.proximal import signed_soft_threshold, soft_threshold
 from dagnorm.tabular.training.run import Run
-from dagnorm.tabular.training.surgery import widened, without_dead
+from dagnorm.tabular.training.surgery import add_sparse_neurons, remove_dead_neurons
 from dagnorm.tabular.training.weights import Weights
 
 _SPARE_MASKS = 61
@@ -80,7 +80,7 @@ def descend(
         wider = tuple(max(min(most, (2 * now // WIDTH + 1) * WIDTH), now) for most, now in pairs)
         chances = _residual_correlation(network, problem, rng.choice(rows, _PROBED_ROWS))
         chances = chances * (problem.x.ramp_counts == 0) / prices**2
-        network = widened(network, wider, problem.x, chances, rng)
+        network = add_sparse_neurons(network, wider, problem.x, chances, rng)
 
     size = batch_rows(len(rows))
     kept = rng.random((size + _SPARE_MASKS, sum(network.spec.widths))) >= options.dropout
@@ -103,9 +103,9 @@ def descend(
         proximal_step=soft_threshold if signs is None else signed_soft_threshold,
         signs=signs,
     )
-    start = _shifted(network.scaled(1 / problem.output_scale), run.centre)
+    start = _shifted(network.scale_outputs(1 / problem.output_scale), run.centre)
     trained = (compiled if problem.device == "cpu" else general).train(start, problem, run)
-    return without_dead(_shifted(trained.scaled(problem.output_scale), -run.centre))
+    return remove_dead_neurons(_shifted(trained.scale_outputs(problem.output_scale), -run.centre))
 
 
 def _shifted(network: Weights, centre: Floats) -> Weights:

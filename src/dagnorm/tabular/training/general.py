@@ -19,7 +19,7 @@ from dagnorm.tabular.training.run import (
     THRESHOLD_WARMUP_STEPS,
     Run,
 )
-from dagnorm.tabular.training.spec import Layer
+from dagnorm.tabular.training.spec import LayerSpec
 from dagnorm.tabular.training.weights import Array, Weights
 
 _CELLS_AT_ONCE = 2**20
@@ -51,12 +51,18 @@ def _loop(network: Weights, problem: Problem, run: Run, place: Callable[..., Arr
             row_shares = place(problem.weights[rows, None] / (size * problem.noise))
         if step < THRESHOLD_WARMUP_STEPS or step % THRESHOLD_REFRESH_STEPS == 0:
             thresholds = network.like(flat * prices).thresholds(problem.base).flat * penalties
-        x, shares = (part[step % at_once * size :][:size] for part in (features, row_shares))
-        dropout = partial(_relu_with_dropout, masks[step % (len(masks) - size) :][:size], d)
-        values, slopes = network.forward(x, dropout)
-        outputs = on_host(values[:, -network.spec.outputs :]) * problem.output_scale
+        first = step % at_once * size
+        x, shares = features[first : first + size], row_shares[first : first + size]
+        first_mask = step % (len(masks) - size)
+        dropout = partial(_relu_with_dropout, masks[first_mask : first_mask + size], d)
+
+        activations = network.forward(x, dropout)
+        outputs = on_host(activations.outputs) * problem.output_scale
         residuals = place(problem.residuals(outputs, run.rows(step))) * shares
-        gradient = network.gradient(x, values, network.backward(residuals, slopes)).flat
+        by_sums = network.backward(residuals, activations.slopes)
+        gradient = network.gradient(activations.values, by_sums).flat
+
+        # Adam's step, and then the proximal step.
         gradient += ridge * flat + GRADIENT_FLOOR
         mean += (gradient - mean) * (1 - BETAS[0])
         square += (gradient * gradient + EPSILON**2 - square) * (1 - BETAS[1])
@@ -84,5 +90,5 @@ def _per_weight(network: Weights, run: Run) -> list[Floats]:
     return [one.flat for one in (rate_factors, prices, penalties, ridge)]
 
 
-def _relu_with_dropout(masks: Array, d: int, layer: Layer, inputs: Array) -> Array:
+def _relu_with_dropout(masks: Array, d: int, layer: LayerSpec, inputs: Array) -> Array:
     return (inputs > 0) * masks[:, layer.neurons.start - d : layer.neurons.stop - d]

@@ -1,6 +1,6 @@
 """The compiled training loop. It takes the steps of `general`, on the blocks of `compiled`.
 
-A row of data touches only the rows of weights that its `Lookup` names. So a category costs one row
+A row of data touches only the rows of weights that its `SparseFeatures` names. So a category costs one row
 of lanes, and all the ramps of a column together cost two. The weights between ReLUs are dense,
 and go through `_multiply`.
 """
@@ -63,7 +63,7 @@ class State(NamedTuple):
     means: Array  # Adam's moments
     squares: Array
     signs: Array
-    table: Array  # one block's weights, as values at the knots of the Lookup
+    table: Array  # one block's weights, as values at the knots of the SparseFeatures
     gradient: Array  # one block's
     values: Array  # of each block, on each row of the batch
     derivatives: Array  # of the loss, by those values
@@ -81,7 +81,7 @@ class Factors(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The fields of a `Lookup`, and each row's targets and weight."""
+    """The fields of a `SparseFeatures`, and each row's targets and weight."""
 
     places: Array
     value: Array
@@ -135,7 +135,7 @@ def _multiply(
 
 @_part
 def _tabulate(weights: Array, table: Array, rows: Rows) -> None:
-    """Turn the weights of the features and the bias into what a `Lookup`'s entries multiply."""
+    """Turn the weights of the features and the bias into what a `SparseFeatures`'s entries multiply."""
     bias = load(weights, len(rows.line))
     for j in range(len(rows.line)):
         store(table, j, load(weights, j))

@@ -18,7 +18,7 @@ from dagnorm._common.arrays import Floats, Mask
 from dagnorm.tabular.features.columns import Categorical, Unused
 from dagnorm.tabular.features.encoding import Encoding, most_features
 from dagnorm.tabular.training import candidates
-from dagnorm.tabular.training.context import Trainer
+from dagnorm.tabular.training.context import FitContext
 from dagnorm.tabular.training.training_set import SEARCH_ROWS, TrainingSet
 
 Codes = NDArray[np.intp]
@@ -31,16 +31,17 @@ _FEW_LEVELS = 30  # up to so many rare levels are also tested one by one
 _SHUFFLES = 200
 
 
-def without_idle_levels(
-    data: TrainingSet, trainer: Trainer, encoding: Encoding, columns: Sequence[int], rows: int
-) -> Encoding:
-    """Leave these categorical columns their common levels, and the rare ones that matter.
+def drop_rare_levels(data: TrainingSet, context: FitContext, columns: Sequence[int]) -> Encoding:
+    """Return the encoding in which these columns keep only their common levels, and rare ones
+    that matter.
 
-    The ``encoding`` must know every level of those columns in ``data``. The result stays within
-    the limit on features for a table of so many ``rows``.
+    The base encoding must know every level that those columns have in the training rows. The
+    result stays within the limit on features.
     """
-    codes = {j: data.values[j].astype(np.intp) for j in columns}
-    limit, kept, testable = most_features(rows), {}, {}
+    encoding, limit = data.base_encoding, most_features(len(data.y))
+    codes = {j: data.values[j][data.rows].astype(np.intp) for j in columns}
+    kept: dict[int, Mask] = {}  # by column, a mark for each level
+    testable: dict[int, Mask] = {}
     for j in columns:
         is_repeated = _is_in_several_folds(codes[j], data.folds)
         kept[j] = _is_common(codes[j], is_repeated)
@@ -50,8 +51,8 @@ def without_idle_levels(
     if not testable:
         return common
 
-    residuals = _residuals_without_rare_levels(data, trainer, encoding, common)
-    folds, rng = data.folds[:SEARCH_ROWS], np.random.default_rng(trainer.seed())
+    residuals = _residuals_without_rare_levels(data, context, common)
+    folds, rng = data.folds[:SEARCH_ROWS], np.random.default_rng(context.seed())
     # Columns with fewer levels go first, and the effect of each is taken out of the residuals.
     # Otherwise a customer's email address would get the credit for the effect of their postcode.
     for j in sorted(testable, key=lambda j: len(kept[j])):
@@ -108,18 +109,18 @@ def _keeping(
 
 
 def _residuals_without_rare_levels(
-    data: TrainingSet, trainer: Trainer, encoding: Encoding, common: Encoding
+    data: TrainingSet, context: FitContext, common: Encoding
 ) -> Floats:
     """Return each row's weighted residuals, from a network that trained on the other half."""
     values = list(data.values)
-    for j, (old, new) in enumerate(zip(encoding.columns, common.columns, strict=True)):
+    for j, (old, new) in enumerate(zip(data.base_encoding.columns, common.columns, strict=True)):
         if isinstance(old, Categorical) and isinstance(new, Categorical) and old != new:
             values[j] = new.positions(old.levels + old.pooled)[values[j].astype(np.intp)]
-    halves = replace(data, values=values, folds=data.folds % 2)[:SEARCH_ROWS]
-    ramps = [candidates.smooth_ramps(common)] * len(values)
-    features = candidates.Features(halves, trainer, common.refined(halves.values, ramps))
-    outputs = candidates.smooth(features, math.ceil(0.7 * trainer.steps)).best.outputs
-    return features.problem.residuals(outputs).astype(float) * features.problem.weights[:, None]
+    halves = replace(data, values=values, folds=data.folds % 2).subset(slice(SEARCH_ROWS))
+    encoding = common.refine(halves.training_values(), candidates.smooth_ramps(common))
+    problem = halves.problem(encoding)
+    outputs = candidates.smooth(context, problem, halves.spec(encoding, "two_layer")).outputs
+    return problem.residuals(outputs).astype(float) * problem.weights[:, None]
 
 
 def _sums(codes: Codes, residuals: Floats) -> Floats:

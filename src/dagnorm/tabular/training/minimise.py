@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from dagnorm.tabular.training.context import Trainer
+from dagnorm.tabular.training.context import FitContext
 from dagnorm.tabular.training.descent import descend, steps_to_read_twice
 from dagnorm.tabular.training.path import LambdaPath
 from dagnorm.tabular.training.problem import Problem, lambda_grid
@@ -18,7 +18,7 @@ from dagnorm.tabular.training.weights import Weights
 _DEEP_ROUNDS = 3
 
 
-def zero_until(problem: Problem, lam: float) -> float:
+def zero_network_limit(problem: Problem, lam: float) -> float:
     """Return the rows up to which the zero network is sure to minimise J.
 
     No network gains more than ``P · mean |residual|`` on it, and each pays ``λ P/√n``.
@@ -29,7 +29,7 @@ def zero_until(problem: Problem, lam: float) -> float:
 
 
 def minimise(
-    trainer: Trainer, problem: Problem, shallow: NetworkSpec, spec: NetworkSpec, lam: float
+    context: FitContext, problem: Problem, shallow: NetworkSpec, spec: NetworkSpec, lam: float
 ) -> tuple[Weights, LambdaPath]:
     """Return the best network of this ``spec`` that was found, and the path to it.
 
@@ -37,9 +37,9 @@ def minimise(
     nothing. The lowest J is kept, so depth never makes the result worse.
     """
     price = path_price(spec, problem.base)
-    if problem.n <= zero_until(problem, lam):
-        network = problem.constant(spec).scaled(0.0)
-        return network, LambdaPath.through(
+    if problem.n <= zero_network_limit(problem, lam):
+        network = problem.constant(spec).scale_outputs(0.0)
+        return network, LambdaPath.from_stages(
             [(lam, problem.risk(network), [network])], 0, "training", 1
         )
     # Above the level of noise no random neuron pays for itself, so even a larger λ starts there.
@@ -47,34 +47,34 @@ def minimise(
     levels = [first, *(level for level in lower if level > lam * price)]
     network, stages = problem.constant(shallow), []
     for stage, level in enumerate([*levels, lam * price]):
-        steps = trainer.steps if stage < len(levels) else _final_steps(trainer, problem)
-        network = descend(network, problem, level, steps, trainer.seed(), widths=shallow.widths)
+        steps = context.steps if stage < len(levels) else _final_steps(context, problem)
+        network = descend(network, problem, level, steps, context.seed(), widths=shallow.widths)
         stages.append((level / price, embed_in_architecture(network, spec)))
-        trainer.advance(1 / (len(levels) + 1))
+        context.advance(1 / (len(levels) + 1))
     found = [stages.pop()[1]]
     if len(spec.widths) > 1:
-        found += _deepened(trainer, problem, found[0], spec, lam)
+        found += _deepened(context, problem, found[0], spec, lam)
     best = min(found, key=partial(problem.objective, lam=lam))
     stages = [*(it for it in stages if it[0] > lam), (lam, best)]
     described = [(at, problem.risk(one), [one]) for at, one in stages]
-    return best, LambdaPath.through(described, len(stages) - 1, "training", problem.base)
+    return best, LambdaPath.from_stages(described, len(stages) - 1, "training", problem.base)
 
 
-def _final_steps(trainer: Trainer, problem: Problem) -> int:
-    return max(3 * trainer.steps, steps_to_read_twice(problem.n))
+def _final_steps(context: FitContext, problem: Problem) -> int:
+    return max(3 * context.steps, steps_to_read_twice(problem.n))
 
 
 def _deepened(
-    trainer: Trainer, problem: Problem, start: Weights, spec: NetworkSpec, lam: float
+    context: FitContext, problem: Problem, start: Weights, spec: NetworkSpec, lam: float
 ) -> list[Weights]:
     """Train on from the start. Beside that, train from nothing, which leaves later layers free."""
     price = path_price(spec, problem.base)
     afresh = [level / price for level in lambda_grid(problem, top=1) if level > lam * price]
     plans = (start, [lam] * _DEEP_ROUNDS), (problem.constant(spec), [*afresh, lam, lam])
-    lengths = trainer.steps, _final_steps(trainer, problem)
-    return trainer.run_all(
+    lengths = context.steps, _final_steps(context, problem)
+    return context.run_all(
         [
-            partial(_train_along_path, problem, spec, *plan, *lengths, trainer.seed())
+            partial(_train_along_path, problem, spec, *plan, *lengths, context.seed())
             for plan in plans
         ]
     )

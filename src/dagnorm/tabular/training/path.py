@@ -35,7 +35,7 @@ class LambdaPath:
     criterion: Criterion
 
     @classmethod
-    def through(
+    def from_stages(
         cls,
         stages: Sequence[tuple[float, float, Sequence[Weights]]],
         chosen: int,

@@ -6,7 +6,7 @@ docs/learner.md describes the search step by step.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 import numpy as np
@@ -14,164 +14,244 @@ import numpy as np
 from dagnorm._common.arrays import Floats
 from dagnorm.tabular.features.encoding import Encoding
 from dagnorm.tabular.training import candidates
-from dagnorm.tabular.training.candidates import Candidate, Features, Findings
-from dagnorm.tabular.training.context import Trainer
+from dagnorm.tabular.training.candidates import EarlyFindings
+from dagnorm.tabular.training.context import FitContext
 from dagnorm.tabular.training.descent import descend, steps_to_read_twice
+from dagnorm.tabular.training.effects import column_effects
 from dagnorm.tabular.training.minimise import minimise
+from dagnorm.tabular.training.model import Model
 from dagnorm.tabular.training.path import LambdaPath
-from dagnorm.tabular.training.surgery import joined, on_other_inputs
-from dagnorm.tabular.training.training_set import MOST_STEPS, SEARCH_ROWS, Trained, TrainingSet
-from dagnorm.tabular.training.validation import blend
+from dagnorm.tabular.training.problem import TableProblem
+from dagnorm.tabular.training.surgery import convert_inputs, join_networks
+from dagnorm.tabular.training.training_set import MOST_STEPS, SEARCH_ROWS, TrainingSet
+from dagnorm.tabular.training.validation import CVResult, blend
 from dagnorm.tabular.training.weights import Weights
 
-_LEADING_COLUMNS = 12  # so many get most ramps, and as many again get a few
-_FINE_RAMPS = 64
-_LEAST_IMPORTANCE, _FAINT = 0.02, 0.03  # a column is left out if its importance is faint
-_MANY_FEATURES = 15  # a linear signal that is spread over so many is called dense
-_NONLINEAR = 0.93  # depth is tried if two layers have less than this share of the linear loss
+# The most important columns get many ramps, as many again get a few, and the rest get none.
+_LEADING_COLUMNS = 12
+_FINE_RAMPS, _DEEP_RAMPS, _COARSE_RAMPS = (64, 12), (24, 4), (8, 4)  # (many, few)
+
+_LEAST_IMPORTANCE = 0.02  # is added to every column's, so that no price is infinite
+_FAINT = 0.03  # a column of less importance is left out of the later candidates
+_EFFECT_ROWS = 500  # measure the importances
+_MANY_FEATURES = 15  # a linear signal that is spread over more is called dense
+_CLEARLY_BETTER = 0.93  # a candidate's loss must be below this share of another's
 _UNDERFITTED = 0.25  # the least training loss, over the validation loss, for training longer
+_QUICK_STEPS, _LONG_STEPS = 0.4, 5  # times the usual steps
+_FINAL_STEPS = 3  # times the steps of one stage of a path, for the training on all rows
 
 
-def train(data: TrainingSet, trainer: Trainer, encoding: Encoding, *, refine: bool) -> Trained:
+def train(data: TrainingSet, context: FitContext) -> tuple[Model, Floats | None]:
     """Minimise J at a fixed λ with one network, or else search by cross-validation.
 
-    If it may ``refine`` the encoding, the search adds ramps.
+    A search also returns the outputs on the first training rows from networks that did not train
+    on them. They are NaN for a row that was not validated.
     """
-    if (lam := data.fixed_lambda(encoding)) is None and len(data) > 1:
-        return _Search(data, trainer, encoding, refine).run()
+    encoding = data.base_encoding
+    lam = data.fixed_lambda(encoding)
+    if lam is None and len(data) > 1:
+        return _CandidateSearch(data, context).run()
     spec, shallow = data.spec(encoding), data.spec(encoding, "two_layer")
-    network, path = minimise(trainer, data.problem(encoding), shallow, spec, lam or 0.0)
-    return Trained(encoding, network, path, sum(spec.widths))
+    network, path = minimise(context, data.problem(encoding), shallow, spec, lam or 0.0)
+    return Model(encoding, data.target, network, path, trained_relus=sum(spec.widths)), None
 
 
-class _Search:
+class _CandidateSearch:
     """Tries the candidates in turn, and skips those that the earlier ones show to be useless."""
 
-    def __init__(self, data: TrainingSet, trainer: Trainer, plain: Encoding, refine: bool) -> None:
-        self.data, self.trainer, self.plain, self.refine = data, trainer, plain, refine
-        self.found: list[Candidate] = []
+    def __init__(self, data: TrainingSet, context: FitContext) -> None:
+        self.data, self.context = data, context
+        self.results: list[CVResult] = []
         self.may_train_longer = data.settings.steps is None
-        self.long_steps = min(5 * trainer.steps, MOST_STEPS)
+        self.long_steps = min(_LONG_STEPS * context.steps, MOST_STEPS)
 
-    def run(self) -> Trained:
-        smooth = self._smooth()
-        linear = self._linear(smooth)
-        findings = _findings(smooth, linear)
-        fine = self._ramps_by_importance(findings, _FINE_RAMPS, 12)
-        sharp = candidates.sharp(fine, findings, self.trainer.steps, ramp_price=3, top=0.1)
-        self.found = [smooth, linear, sharp]
-        nonlinear = min(smooth.best.error, sharp.best.error) < _NONLINEAR * linear.best.error
-        architecture = self.data.settings.architecture
-        if nonlinear if architecture == "auto" else architecture != "two_layer":
+    def run(self) -> tuple[Model, Floats]:
+        smooth = self._try_smooth()
+        linear = self._try_linear(smooth)
+        findings = _early_findings(smooth, linear)
+        sharp = self._try_sharp(findings, _FINE_RAMPS, self.context.steps, ramp_price=3, top=0.1)
+        self.results = [smooth, linear, sharp]
+
+        is_nonlinear = min(smooth.error, sharp.error) < _CLEARLY_BETTER * linear.error
+        if self._wants_depth(under_auto=is_nonlinear):
             self._add_deep(findings)
         if self._is_small_and_nearly_noise_free():
-            # Few rows pin a smooth function down best with few ramps, and that takes many steps.
-            coarse = self._ramps_by_importance(findings, 8, 4)
-            self.found += [
-                candidates.sharp(coarse, findings, self.long_steps, ramp_price=8, top=0.01)
-            ]
-        shares, left_out = blend(smooth.features.problem, [it.best for it in self.found])
-        encoding, network = self._joined(shares)
-        path = _path(smooth if shares[0] > shares[2] else sharp)
-        return Trained(encoding, network, path, sum(network.spec.widths), left_out)
+            # A smooth function is learnt from few rows best with few ramps and many steps.
+            coarse = self._try_sharp(
+                findings, _COARSE_RAMPS, self.long_steps, ramp_price=8, top=0.01
+            )
+            self.results.append(coarse)
 
-    def _smooth(self) -> Candidate:
-        features = self._features([candidates.smooth_ramps(self.plain)] * len(self.plain.columns))
-        return candidates.smooth(features, math.ceil(0.7 * self.trainer.steps))
+        shares, left_out = blend(smooth.problem, self.results)
+        encoding, network = self._train_blend(shares)
+        smooth_share, _, sharp_share = shares[:3]
+        path = _lambda_path(smooth if smooth_share > sharp_share else sharp)
+        relus = sum(network.spec.widths)
+        return Model(encoding, self.data.target, network, path, trained_relus=relus), left_out
 
-    def _linear(self, smooth: Candidate) -> Candidate:
-        """Take a quick look, and fit with care only if the linear model is a contender."""
-        features = self._features([0] * len(self.plain.columns))
-        linear = candidates.linear(features, math.ceil(0.4 * self.trainer.steps))
-        if self.may_train_longer and linear.best.error < _NONLINEAR * smooth.best.error:
-            return candidates.linear(features, self.long_steps)
+    def _try_smooth(self) -> CVResult:
+        problem = self._problem(candidates.smooth_ramps(self.data.base_encoding))
+        spec = self.data.spec(problem.encoding, "two_layer")
+        return candidates.smooth(self.context, problem, spec)
+
+    def _try_linear(self, smooth: CVResult) -> CVResult:
+        """Train briefly, and again for longer only if the linear model clearly beats ``smooth``."""
+        problem = self._problem([0] * len(self.data.values))
+        quick_steps = math.ceil(_QUICK_STEPS * self.context.steps)
+        linear = candidates.linear(self.context, problem, quick_steps)
+        if self.may_train_longer and linear.error < _CLEARLY_BETTER * smooth.error:
+            return candidates.linear(self.context, problem, self.long_steps)
         return linear
 
-    def _add_deep(self, findings: Findings) -> None:
-        features = self._ramps_by_importance(findings, 24, 4)
-        self.found.append(
-            deep := candidates.deep(features, findings, math.ceil(1.5 * self.trainer.steps))
+    def _try_sharp(
+        self,
+        findings: EarlyFindings,
+        ramps: tuple[int, int],
+        steps: int,
+        *,
+        ramp_price: float,
+        top: float,
+    ) -> CVResult:
+        problem = self._problem(_ramps_by_importance(findings, *ramps))
+        spec = self.data.spec(problem.encoding, "two_layer")
+        return candidates.sharp(
+            self.context, problem, spec, findings, steps=steps, ramp_price=ramp_price, top=top
         )
-        # Longer training pays while the network is far from knowing its own rows by heart. The
-        # noisier the labels, the further it must be.
-        closeness = features.validation.training_over_validation(deep.best)
-        if self.may_train_longer and closeness > _UNDERFITTED + self._unexplained():
-            self.found += filter(None, [candidates.trained_longer(deep)])
+
+    def _add_deep(self, findings: EarlyFindings) -> None:
+        problem = self._problem(_ramps_by_importance(findings, *_DEEP_RAMPS))
+        spec = self.data.deep_spec(problem.encoding)
+        deep = candidates.deep(self.context, problem, spec, findings)
+        self.results.append(deep)
+        # Train longer only if the network is not overfitting: its training loss is still a large
+        # share of its validation loss. The noisier the labels, the larger that share must be.
+        needed = _UNDERFITTED + self._unexplained_share()
+        if self.may_train_longer and deep.training_over_validation() > needed:
+            longer = candidates.train_longer(self.context, deep)
+            if longer is not None:
+                self.results.append(longer)
+
+    def _wants_depth(self, *, under_auto: bool) -> bool:
+        """Tell whether the user chose a deep architecture. For "auto" the caller decides."""
+        architecture = self.data.settings.architecture
+        return under_auto if architecture == "auto" else architecture != "two_layer"
 
     def _is_small_and_nearly_noise_free(self) -> bool:
-        is_small = self.may_train_longer and 2 * self.trainer.steps < self.long_steps
-        return is_small and self._unexplained() < 1 / math.sqrt(len(self.data))
+        is_small = self.may_train_longer and 2 * self.context.steps < self.long_steps
+        return is_small and self._unexplained_share() < 1 / math.sqrt(len(self.data))
 
-    def _features(self, ramps: Sequence[int | None]) -> Features:
-        """Add so many ramps to each column, if that is allowed. None leaves a column out."""
-        ramps = [count and count * self.refine for count in ramps]
-        searched = [cells[:SEARCH_ROWS] for cells in self.data.values]
-        return Features(self.data, self.trainer, self.plain.refined(searched, ramps))
-
-    def _ramps_by_importance(self, findings: Findings, most: int, few: int) -> Features:
-        importances = findings.importances.mean(axis=0)
-        ranks = np.argsort(np.argsort(-importances, kind="stable"))
-        counts = np.select([ranks < _LEADING_COLUMNS, ranks < 2 * _LEADING_COLUMNS], [most, few], 0)
-        faint = (importances < _FAINT) & (ranks > 0) & (findings.linear is None)
-        return self._features(
-            [None if out else int(n) for n, out in zip(counts, faint, strict=True)]
-        )
-
-    def _unexplained(self) -> float:
+    def _unexplained_share(self) -> float:
         """Return the best validation loss so far, as a share of the constant's."""
-        problem = self.found[0].features.problem
+        problem = self.results[0].problem
         constant = problem.errors(np.broadcast_to(problem.best_constant, problem.targets.shape))
-        return min(it.best.error for it in self.found) / (constant.mean() or 1)
+        return min(result.error for result in self.results) / (constant.mean() or 1)
 
-    def _joined(self, shares: Floats) -> tuple[Encoding, Weights]:
+    def _problem(self, ramps: Sequence[int | None]) -> TableProblem:
+        """Encode the search's rows with this many ramps for each column. None leaves one out."""
+        if self.data.is_declared:
+            ramps = [None if count is None else 0 for count in ramps]
+        encoding = self.data.base_encoding.refine(self.data.training_values(SEARCH_ROWS), ramps)
+        return self.data.problem(encoding, SEARCH_ROWS)
+
+    def _train_blend(self, shares: Floats) -> tuple[Encoding, Weights]:
         """Train the networks that have a share on all rows, and add them up to one."""
-        data, is_large = self.data, len(self.data) > SEARCH_ROWS
-        tasks, networks, encodings, factors = [], [], [], []
+        data = self.data
         # The later candidates take longest. They start first, so that no core waits at the end.
-        for k in np.flatnonzero(shares)[::-1]:
-            features, (stage, members, _, _) = self.found[k].features, self.found[k].best
-            members = members[:2] if is_large else members  # on so many rows they hardly differ
-            whole = data.problem(features.encoding) if is_large else features.problem
-            steps = max(stage.steps * (3 if stage.widths else 1), steps_to_read_twice(len(data)))
-            for member, options in zip(members, stage.options, strict=False):
-                run = partial(descend, member, whole, stage.lam, steps, options=options)
-                tasks.append(partial(run, self.trainer.seed()))
-                encodings.append(features.encoding)
-                factors.append(shares[k] / len(members))
-            if is_large:  # so that only one encoding of all rows is in memory at a time
-                networks += self.trainer.run_all(tasks)
-                del tasks[:], run, whole
-        networks += self.trainer.run_all(tasks)
-        encoding = reduce(Encoding.merged, encodings, self.plain)
-        parts = [
-            on_other_inputs(network.scaled(factor), partial(own.convert, finer=encoding))
-            for network, factor, own in zip(networks, factors, encodings, strict=True)
+        chosen = [(self.results[k], shares[k]) for k in np.flatnonzero(shares)[::-1]]
+        if len(data) > SEARCH_ROWS:
+            # Go one candidate at a time, so that only one encoding of all rows is in memory.
+            networks = []
+            for result, _ in chosen:
+                networks += self.context.run_all(self._final_runs(result))
+        else:
+            runs = [run for result, _ in chosen for run in self._final_runs(result)]
+            networks = self.context.run_all(runs)
+
+        encodings = [result.problem.encoding for result, _ in chosen]
+        encoding = reduce(Encoding.merge, encodings, data.base_encoding)
+        parts = []
+        for result, share in chosen:
+            count = len(self._final_members(result))
+            convert = partial(result.problem.encoding.convert, finer=encoding)
+            for network in networks[:count]:
+                parts.append(convert_inputs(network.scale_outputs(share / count), convert))
+            networks = networks[count:]
+
+        has_deep_part = any(len(part.spec.widths) > 1 for part in parts)
+        if self._wants_depth(under_auto=has_deep_part):
+            return encoding, join_networks(parts, data.deep_spec(encoding))
+        return encoding, join_networks(parts, data.spec(encoding))
+
+    def _final_members(self, result: CVResult) -> list[Weights]:
+        """On a large table the members hardly differ, so two of them are enough."""
+        return result.members[:2] if len(self.data) > SEARCH_ROWS else result.members
+
+    def _final_runs(self, result: CVResult) -> list[Callable[[], Weights]]:
+        """Return the tasks that train a candidate's members further, on all rows."""
+        stage, problem = result.stage, result.problem
+        if len(self.data) > SEARCH_ROWS:
+            problem = self.data.problem(problem.encoding)
+        steps = stage.steps if stage.widths is None else _FINAL_STEPS * stage.steps
+        steps = max(steps, steps_to_read_twice(len(self.data)))
+        return [
+            partial(descend, member, problem, stage.lam, steps, self.context.seed(), options=own)
+            for member, own in zip(self._final_members(result), stage.options, strict=False)
         ]
-        name = data.settings.architecture
-        has_depth = any(len(part.spec.widths) > 1 for part in parts)
-        is_deep = has_depth if name == "auto" else name != "two_layer"
-        return encoding, joined(parts, (data.deep_spec if is_deep else data.spec)(encoding))
 
 
-def _findings(smooth: Candidate, linear: Candidate) -> Findings:
-    features = linear.features
-    shares, _ = blend(features.problem, [smooth.best, linear.best])
-    effects = sum(
-        share * it.effects() for it, share in zip((smooth, linear), shares, strict=True) if share
-    )
-    largest = np.max(effects, axis=1, keepdims=True)
-    usable = np.tile([column.size > 0 for column in features.encoding.columns], (len(largest), 1))
-    importances = np.divide(effects, largest, out=usable.astype(float), where=largest > 0)
-    # The path norm is an L1 penalty, which fits a signal that is spread over many features badly.
-    shortcuts = linear.best.members[0].pairs[-1][0]
-    variances = (shortcuts**2).sum(axis=0) * features.sample.var(axis=0)
-    is_dense = variances.sum() ** 2 > _MANY_FEATURES * (variances**2).sum()
-    is_dense &= features.encoding.size < len(features.data)  # else noise alone would look dense
-    builds_on_linear = is_dense or linear.best.error < _NONLINEAR * smooth.best.error
-    return Findings(importances + _LEAST_IMPORTANCE, linear if builds_on_linear else None)
+def _ramps_by_importance(findings: EarlyFindings, many: int, few: int) -> list[int | None]:
+    """Return the ramps of each column, or None for one that is left out."""
+    importances = findings.importances.mean(axis=0)
+    ranks = np.argsort(np.argsort(-importances, kind="stable"))
+    keeps_all = findings.linear is not None  # the linear model's shortcuts read every column
+    ramps: list[int | None] = []
+    for importance, rank in zip(importances, ranks, strict=True):
+        if importance < _FAINT and rank > 0 and not keeps_all:
+            ramps.append(None)
+        elif rank < _LEADING_COLUMNS:
+            ramps.append(many)
+        elif rank < 2 * _LEADING_COLUMNS:
+            ramps.append(few)
+        else:
+            ramps.append(0)
+    return ramps
 
 
-def _path(candidate: Candidate) -> LambdaPath:
-    stages = [(result.stage.lam, result.error, result.members) for result in candidate.results]
-    chosen = int(np.argmin([result.error for result in candidate.results]))
-    return LambdaPath.through(stages, chosen, "validation", candidate.features.problem.base)
+def _early_findings(smooth: CVResult, linear: CVResult) -> EarlyFindings:
+    """Measure the columns' importances, and decide whether to build on the linear model."""
+    problem = linear.problem
+    shares, _ = blend(problem, [smooth, linear])
+    effects = np.zeros((len(linear.members), len(problem.encoding.columns)))
+    for result, share in zip((smooth, linear), shares, strict=True):
+        if share:
+            encoding, x = result.problem.encoding, result.problem.sample[:_EFFECT_ROWS]
+            effects += share * np.array([column_effects(encoding, it, x) for it in result.members])
+
+    # A fold whose network is a constant gives every column that has features an importance of 1.
+    largest = effects.max(axis=1, keepdims=True)
+    importances = np.zeros_like(effects)
+    importances[:, problem.encoding.owners] = 1
+    np.divide(effects, largest, out=importances, where=largest > 0)
+
+    builds_on_linear = _is_dense(linear) or linear.error < _CLEARLY_BETTER * smooth.error
+    return EarlyFindings(importances + _LEAST_IMPORTANCE, linear if builds_on_linear else None)
+
+
+def _is_dense(linear: CVResult) -> bool:
+    """Tell whether the linear signal is spread over many features.
+
+    The path norm is an L1 penalty, which fits such a signal badly.
+    """
+    problem = linear.problem
+    if problem.encoding.size >= problem.n:  # noise alone would look dense
+        return False
+    shortcuts, _ = linear.members[0].pairs[-1]
+    variances = (shortcuts**2).sum(axis=0) * problem.sample.var(axis=0)
+    # (Σv)²/Σv² is k if k features share the variance evenly.
+    return bool(variances.sum() ** 2 > _MANY_FEATURES * (variances**2).sum())
+
+
+def _lambda_path(best: CVResult) -> LambdaPath:
+    stages = [(result.stage.lam, result.error, result.members) for result in best.tried]
+    chosen = int(np.argmin([result.error for result in best.tried]))
+    return LambdaPath.from_stages(stages, chosen, "validation", best.problem.base)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -11,10 +12,15 @@ from dagnorm.bounds.arguments import count
 
 ARCHITECTURES = ("two_layer", "fully_connected", "resnet", "densenet")
 SHORTCUTS = ("resnet", "densenet")
+INPUTS = -1
+"""Stands for the inputs, where layers are named by their index."""
 
 
-class Layer(NamedTuple):
-    """Computes the ``neurons`` from those that it ``reads``. The inputs are the first neurons."""
+class LayerSpec(NamedTuple):
+    """Computes the ``neurons`` from those that it ``reads``.
+
+    Both are ranges in one numbering of all neurons, in which the inputs come first.
+    """
 
     name: str
     reads: slice
@@ -23,7 +29,12 @@ class Layer(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The shape of its weight matrix."""
         return self.neurons.stop - self.neurons.start, self.reads.stop - self.reads.start
+
+    @property
+    def reads_inputs(self) -> bool:
+        return self.reads.start == 0
 
 
 @dataclass(frozen=True)
@@ -45,11 +56,12 @@ class NetworkSpec:
     @classmethod
     def plan(cls, architecture: str, d: int, width: int, depth: int, outputs: int) -> NetworkSpec:
         """Share ``width`` ReLUs among the blocks of a shortcut network, or give each layer them."""
-        first = -(-2 * width // (depth * (depth + 1)))
+        # A DenseNet's blocks have 1, 2, 3, ... times the width of its first.
+        first = math.ceil(width / (depth * (depth + 1) // 2))
         widths = {
             "two_layer": (width,),
             "fully_connected": (width,) * depth,
-            "resnet": (-(-width // depth),) * depth,
+            "resnet": (math.ceil(width / depth),) * depth,
             "densenet": tuple(first * level for level in range(1, depth + 1)),
         }
         return cls(architecture, d, widths[architecture], outputs)
@@ -59,21 +71,47 @@ class NetworkSpec:
         return self.architecture in SHORTCUTS
 
     @cached_property
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[LayerSpec]:
         """The layers in the order in which they run, named as in the PyTorch module."""
-        flat = self.architecture == "two_layer"
-        sizes = [("V", self.states[0])] if self.states else []
+        is_two_layer = self.architecture == "two_layer"
+        layers: list[LayerSpec] = []
+
+        def add(name: str, size: int, *, relu: bool = False, first_read: int | None = None) -> None:
+            previous = layers[-1].neurons if layers else slice(0, self.d)
+            if first_read is None:
+                reads_all_earlier = self.has_shortcuts and not self.states
+                first_read = 0 if reads_all_earlier else previous.start
+            neurons = slice(previous.stop, previous.stop + size)
+            layers.append(LayerSpec(name, slice(first_read, previous.stop), neurons, relu))
+
+        if self.states:
+            add("V", self.states[0])
         for i, width in enumerate(self.widths):
-            sizes.append(("W" if flat else f"W.{i}", width))
-            sizes += [(f"U.{i}", self.states[i + 1])] if self.states else []
-        layers: list[Layer] = []
-        last = slice(0, self.d)
-        for name, size in [*sizes, ("a" if flat else "u", self.outputs)]:
-            start = 0 if self.has_shortcuts and not self.states else last.start
-            reads = slice(layers[-1].reads.start if name[0] == "U" else start, last.stop)
-            last = slice(last.stop, last.stop + size)
-            layers.append(Layer(name, reads, last, relu=name[0] == "W"))
+            add("W" if is_two_layer else f"W.{i}", width, relu=True)
+            if self.states:  # the next state reads the block's ReLUs, and the state that they read
+                add(f"U.{i}", self.states[i + 1], first_read=layers[-1].reads.start)
+        add("a" if is_two_layer else "u", self.outputs)
         return layers
+
+    @cached_property
+    def sources(self) -> list[dict[int, slice]]:
+        """For each layer, the layers that it reads, each with its columns of the weight matrix.
+
+        The inputs count as the layer `INPUTS`. Empty layers are left out.
+        """
+        spans = {INPUTS: slice(0, self.d)}
+        sources = []
+        for index, layer in enumerate(self.layers):
+            first, stop = layer.reads.start, layer.reads.stop
+            sources.append(
+                {
+                    source: slice(span.start - first, span.stop - first)
+                    for source, span in spans.items()
+                    if first <= span.start < span.stop <= stop
+                }
+            )
+            spans[index] = layer.neurons
+        return sources
 
     @property
     def neurons(self) -> int:

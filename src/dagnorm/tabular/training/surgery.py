@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dagnorm._common.arrays import Floats
-from dagnorm.tabular.features.lookup import Lookup
+from dagnorm.tabular.features.sparse import SparseFeatures
 from dagnorm.tabular.training.spec import NetworkSpec
 from dagnorm.tabular.training.weights import Weights
 
@@ -61,7 +61,7 @@ def _places(spec: NetworkSpec, widths: Sequence[int], skip: Sequence[int]) -> ND
     return np.concatenate([start + np.arange(n) for start, n in zip(starts, widths, strict=True)])
 
 
-def without_dead(network: Weights) -> Weights:
+def remove_dead_neurons(network: Weights) -> Weights:
     """Return the same function with only the neurons that lie between an input and an output.
 
     A neuron that no input reaches is a constant, and moves into the biases that it feeds, which
@@ -75,14 +75,18 @@ def without_dead(network: Weights) -> Weights:
         fed[d:][rows] = matrix[rows][:, fed].any(axis=1)
     for rows in reversed(hidden):
         feeding[d:][rows] = matrix[:, d:][:, rows][feeding[d:]].any(axis=0)
-    constants = network.forward(np.zeros((1, d)))[0][0] * ~fed[d:]
+    constants = network.neuron_values(np.zeros((1, d)))[0, d:] * ~fed[d:]
     biases, kept = biases + matrix[:, d:] @ constants, fed & feeding
     smaller = replace(spec, widths=tuple(int(kept[d:][rows].sum()) for rows in hidden))
     return _wired(smaller, matrix[kept[d:]][:, kept], biases[kept[d:]])
 
 
-def widened(
-    network: Weights, widths: tuple[int, ...], x: Lookup, chances: Floats, rng: np.random.Generator
+def add_sparse_neurons(
+    network: Weights,
+    widths: tuple[int, ...],
+    x: SparseFeatures,
+    chances: Floats,
+    rng: np.random.Generator,
 ) -> Weights:
     """Fill each layer up with new neurons, which have incoming weights and no outgoing ones.
 
@@ -97,7 +101,7 @@ def widened(
         if not (new := len(bias) - kept):
             continue
         rows = x[rng.integers(len(x), size=new)].dense()
-        later = network.forward(rows)[0] if layer.reads.stop > d else rows[:, :0]
+        later = network.neuron_values(rows)[:, d:] if layer.reads.stop > d else rows[:, :0]
         values = np.hstack([rows, later])[:, layer.reads]
         odds = np.concatenate([chances * (rows != 0), np.ones(later.shape)], axis=1)
         odds[:, d:] *= odds[:, :d].sum(axis=1, keepdims=True) / max(layer.reads.stop - d, 1) + 1e-9
@@ -111,7 +115,7 @@ def widened(
     return network
 
 
-def drawn_densely(
+def add_dense_neurons(
     constant: Weights,
     widths: tuple[int, ...],
     spreads: Floats,
@@ -142,11 +146,13 @@ def weighted_sum(networks: Sequence[Weights], shares: Sequence[float]) -> Weight
     spec = replace(networks[0].spec, widths=tuple(widths.sum(axis=0).tolist()))
     (matrix, biases), starts = _wiring(Weights(spec)), widths.cumsum(axis=0) - widths
     for network, share, start in zip(networks, shares, starts, strict=True):
-        _add(network.scaled(share), _places(spec, network.spec.widths, start), matrix, biases)
+        _add(
+            network.scale_outputs(share), _places(spec, network.spec.widths, start), matrix, biases
+        )
     return _wired(spec, matrix, biases)
 
 
-def joined(networks: Sequence[Weights], template: NetworkSpec) -> Weights:
+def join_networks(networks: Sequence[Weights], template: NetworkSpec) -> Weights:
     """Add up networks, each of which has one hidden layer or the template's architecture."""
     parts = [it for it in networks if len(it.spec.widths) > 1]
     if shallow := [it for it in networks if len(it.spec.widths) == 1]:
@@ -156,7 +162,7 @@ def joined(networks: Sequence[Weights], template: NetworkSpec) -> Weights:
         # In the first block they need no weights from other ReLUs, which keeps the sum small.
         first_block = replace(template, widths=(1,) + (0,) * (len(template.widths) - 1))
         parts.append(embed_in_architecture(weighted_sum(shallow, [1] * len(shallow)), first_block))
-    return without_dead(weighted_sum(parts, [1] * len(parts)))
+    return remove_dead_neurons(weighted_sum(parts, [1] * len(parts)))
 
 
 def embed_in_architecture(network: Weights, template: NetworkSpec) -> Weights:
@@ -195,7 +201,7 @@ def path_price(spec: NetworkSpec, base: float) -> float:
     return 1.0 if spec.has_shortcuts else base ** (len(spec.widths) - 1)
 
 
-def on_other_inputs(network: Weights, convert: Callable[[Floats], Floats]) -> Weights:
+def convert_inputs(network: Weights, convert: Callable[[Floats], Floats]) -> Weights:
     """Return the network with each row of input weights converted to weights on other inputs."""
     matrix, biases = _wiring(network)
     first = convert(matrix[:, : network.spec.d])

@@ -1,77 +1,127 @@
-"""What every way of training on a table is given, and what it gives back."""
+"""A table that is ready for training: its columns as numbers, and the rows to learn from."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dagnorm import bounds
-from dagnorm._common.arrays import Floats
+from dagnorm._common.arrays import Floats, Mask
 from dagnorm._common.errors import DagnormError
+from dagnorm._common.progress import progress
 from dagnorm._common.wording import argument
-from dagnorm.tabular.features.encoding import ColumnValues, Encoding
-from dagnorm.tabular.losses import Task
+from dagnorm.tabular.features.encoding import ColumnValues, Encoding, take_rows
+from dagnorm.tabular.features.sparse import RowIndex
+from dagnorm.tabular.targets import Target
+from dagnorm.tabular.training.context import FitContext
 from dagnorm.tabular.training.monotone import feature_directions
-from dagnorm.tabular.training.path import LambdaPath
-from dagnorm.tabular.training.problem import Problem
+from dagnorm.tabular.training.problem import TableProblem
 from dagnorm.tabular.training.settings import TrainingSettings
 from dagnorm.tabular.training.spec import NetworkSpec
-from dagnorm.tabular.training.weights import Weights
+from dagnorm.tabular.training.workers import workers
 
 SEARCH_ROWS = 100_000
-"""A search reads at most so many rows. The last training reads all."""
+"""A search reads at most this many rows. The last training reads all."""
 MOST_STEPS = 1000
 """At each λ, unless the user asks for more."""
+_FEWEST_STEPS, _STEPS_PER_ROOT_OF_ROWS = 20, 6
 _MOST_WEIGHTS = 10**8
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class TrainingSet:
-    """The training rows in random order, each with its weight and its fold.
+    """The whole table as numbers, and the ``rows`` of it that train. Its length counts those.
 
-    ``directions`` holds each column's monotonic constraint: 1, −1, or 0 for none.
+    Attributes:
+        base_encoding: The encoding that read ``values``. A search adds ramps to it.
+        values, y: The columns and the labels of every row, in the table's order.
+        held: Marks the rows of the table that are held out.
+        rows: The positions of the training rows, in random order. The first of them are
+            therefore a random sample.
+        weights, folds: The weight in the loss and the validation fold of each of ``rows``.
+        encoding_rows: The rows that alone decided the encoding and the target's range. There are
+            none if the user declared those. It is None if all training rows decided.
+        directions: Each column's monotonic constraint: 1, −1, or 0 for none.
+        seeds: The source of the seeds of all runs on these rows.
     """
 
+    base_encoding: Encoding
     values: ColumnValues
-    targets: Floats
+    y: Floats
+    held: Mask
+    rows: NDArray[np.intp]
     weights: Floats
     folds: NDArray[np.intp]
-    task: Task
+    encoding_rows: NDArray[np.intp] | None
+    target: Target
     settings: TrainingSettings
     directions: list[int]
+    seeds: np.random.Generator
 
     def __len__(self) -> int:
-        return len(self.targets)
+        return len(self.rows)
 
-    def __getitem__(self, rows: Any) -> TrainingSet:
-        arrays: Any = {name: getattr(self, name)[rows] for name in ("targets", "weights", "folds")}
-        return replace(self, values=[cells[rows] for cells in self.values], **arrays)
+    def subset(self, which: RowIndex) -> TrainingSet:
+        """Keep only some of the training rows. ``which`` indexes ``rows``."""
+        return replace(
+            self, rows=self.rows[which], weights=self.weights[which], folds=self.folds[which]
+        )
+
+    def training_values(self, limit: int | None = None) -> ColumnValues:
+        """Return the columns of the first ``limit`` training rows, or of all."""
+        return take_rows(self.values, self.rows[:limit])
 
     @property
-    def fold_count(self) -> int:
-        return int(self.folds.max()) + 1
+    def is_declared(self) -> bool:
+        """Whether the user fixed every range and list of categories, so no ramp may be added."""
+        return self.encoding_rows is not None and len(self.encoding_rows) == 0
 
-    def problem(self, encoding: Encoding, rows: int | None = None) -> Problem:
-        """Encode the first ``rows``, or all."""
-        first, settings = slice(rows), self.settings
-        x, weights = encoding.lookup(self.values, first, np.float32), self.weights[first]
-        where = len(self), float(settings.base), str(settings.device)
+    def problem(self, encoding: Encoding, limit: int | None = None) -> TableProblem:
+        """Return the objective on the first ``limit`` training rows, or on all."""
+        rows, weights = self.rows[:limit], self.weights[:limit]
+        exposure = self.base_encoding.exposures(self.values)[rows]
         directions = feature_directions(encoding, self.directions) if any(self.directions) else None
-        targets = self.targets[first]
-        return Problem(x, targets, weights / weights.mean(), self.task, *where, directions)
+        return TableProblem(
+            x=encoding.features(self.values, rows, np.float32),
+            targets=self.target.loss_targets(self.y[rows], exposure),
+            weights=weights / weights.mean(),
+            loss=self.target.loss,
+            n=len(self),
+            base=float(self.settings.base),
+            device=str(self.settings.device),
+            directions=directions,
+            encoding=encoding,
+            folds=self.folds[:limit],
+        )
+
+    @contextmanager
+    def fit_context(self, title: str) -> Iterator[FitContext]:
+        """Start the workers, and a progress bar with this title."""
+        steps = self.settings.steps
+        if steps is None:
+            steps = round(_STEPS_PER_ROOT_OF_ROWS * math.sqrt(len(self)))
+            steps = min(max(steps, _FEWEST_STEPS), MOST_STEPS)
+        with workers(self.settings.n_jobs) as run_all, progress(title, 1) as advance:
+            yield FitContext(int(steps), self.seeds, run_all, advance)
 
     def spec(self, encoding: Encoding, architecture: str | None = None) -> NetworkSpec:
-        """Return the sizes of one network on these features.
+        """Return the sizes of one network on these features, by default of the user's architecture.
 
         Only validation can tell whether depth pays, so here "auto" stands for two layers.
         """
-        settings, name = self.settings, architecture or self.settings.architecture
-        sizes = encoding.size, int(settings.width), int(settings.depth), self.task.outputs
-        spec = NetworkSpec.plan("two_layer" if name == "auto" else name, *sizes)
+        name = architecture or self.settings.architecture
+        spec = NetworkSpec.plan(
+            "two_layer" if name == "auto" else name,
+            encoding.size,
+            int(self.settings.width),
+            int(self.settings.depth),
+            self.target.outputs,
+        )
         if spec.size > _MOST_WEIGHTS:
             raise DagnormError(
                 f"The network would have {spec.size:,} weights, past the limit of "
@@ -85,31 +135,11 @@ class TrainingSet:
         sizes = self.spec(encoding, "fully_connected")
         return replace(sizes, architecture="densenet" if name == "auto" else name)
 
-    @property
-    def steps(self) -> int:
-        """The optimiser's steps at each λ."""
-        return int(self.settings.steps or min(max(round(6 * math.sqrt(len(self))), 20), MOST_STEPS))
-
     def fixed_lambda(self, encoding: Encoding) -> float | None:
         """Return the λ that the user asked for, or None if it is to be chosen."""
-        if (lam := self.settings.lam) == "auto":
+        lam = self.settings.lam
+        if lam == "auto":
             return None
-        return float(bounds.least_lambda(encoding.size + 1) if lam == "theory" else lam)
-
-
-class Trained(NamedTuple):
-    """A network, the refinement of the encoding that it reads, and the way to it.
-
-    Attributes:
-        relus: Those that were trained, dead or alive.
-        left_out: The outputs on the first rows from networks that did not train on them. They
-            are NaN for a row that was not validated.
-        code: Bits that decode to the network, if it was chosen for a short code.
-    """
-
-    encoding: Encoding
-    network: Weights
-    path: LambdaPath
-    relus: int
-    left_out: Floats | None = None
-    code: str | None = None
+        if lam == "theory":
+            return float(bounds.least_lambda(encoding.size + 1))
+        return float(lam)

@@ -4,40 +4,50 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from dagnorm._common.arrays import Floats, Mask
-from dagnorm.tabular.training.context import Trainer
+from dagnorm._common.arrays import Floats
+from dagnorm.tabular.training.context import FitContext
 from dagnorm.tabular.training.descent import RunOptions, descend
-from dagnorm.tabular.training.problem import Problem
+from dagnorm.tabular.training.problem import Problem, TableProblem
 from dagnorm.tabular.training.weights import Weights
 
-_LEVEL = 1.005  # losses that differ by less than this factor count as equal
-_PROBED_ROWS = 4000
+_TIE = 1.005  # losses that differ by less than this factor count as equal
+_TINY_LOSS = 1e-300  # makes the ratio of two losses of zero 1
+_PROGRESS_PER_STAGE = 0.04  # a typical search has about 25 stages
+_PROBED_ROWS = 4000  # estimate a training loss
 _BLEND_ROUNDS, _BLEND_CELLS = 10, 200_000
 _PREFERENCE_FOR_EVEN_SHARES = 2.0
 
 
-def assign_folds(n: int, folds: int, groups: NDArray[Any] | None = None) -> NDArray[np.intp]:
+def assign_folds(n: int, folds: int, groups: NDArray[np.intp] | None = None) -> NDArray[np.intp]:
     """Return the fold of each of n shuffled rows. A group's rows all get the same one."""
     if groups is None:
         return np.arange(n) % folds
     codes = pd.factorize(groups)[0]
-    sizes, loads = np.bincount(codes), np.zeros(folds, np.intp)
-    fold_of = np.empty(len(sizes), np.intp)
-    for group in np.argsort(-sizes, kind="stable"):
-        fold_of[group] = lightest = loads.argmin()
-        loads[lightest] += sizes[group]
-    return fold_of[codes]
+    group_sizes = np.bincount(codes)
+    fold_sizes = np.zeros(folds, np.intp)
+    fold_of_group = np.empty(len(group_sizes), np.intp)
+    for group in np.argsort(-group_sizes, kind="stable"):  # the largest joins the smallest fold
+        smallest = fold_sizes.argmin()
+        fold_of_group[group] = smallest
+        fold_sizes[smallest] += group_sizes[group]
+    return fold_of_group[codes]
 
 
 class Stage(NamedTuple):
-    """One run for each fold. New neurons are drawn first, up to the ``widths``, if it has any."""
+    """One run of the optimiser for each fold.
+
+    Attributes:
+        options: Those of each fold's run.
+        widths: If given, new neurons are added before the run, up to these widths.
+    """
 
     lam: float
     steps: int
@@ -45,77 +55,88 @@ class Stage(NamedTuple):
     widths: tuple[int, ...] | None = None
 
 
-class CVResult(NamedTuple):
-    """The networks after a stage: one *member* for each fold, or for each of the first few.
+@dataclass(frozen=True, eq=False)
+class CVResult:
+    """The networks after a stage, and how they do on the rows that they did not train on.
 
     Attributes:
-        outputs: Each row's, from the member that left it out, or NaN if there is none.
+        members: One network for each fold, or for each of the first few folds.
+        outputs: Each row's outputs from the member that left it out, or NaN if there is none.
         errors: Each row's weighted loss at those outputs, or NaN.
+        tried: The result of every stage, if `best_along_path` chose this one.
     """
 
+    problem: TableProblem
     stage: Stage
     members: list[Weights]
     outputs: Floats
     errors: Floats
+    tried: Sequence[CVResult] = ()
 
     @property
     def error(self) -> float:
+        """The validation loss."""
         return float(np.nanmean(self.errors))
 
     def loss_over(self, other: CVResult) -> float:
         """Return its loss over another's, on the rows that both validated."""
         rows = ~np.isnan(self.errors + other.errors)
-        return float((self.errors[rows].sum() + 1e-300) / (other.errors[rows].sum() + 1e-300))
+        own, others = self.errors[rows].sum(), other.errors[rows].sum()
+        return float((own + _TINY_LOSS) / (others + _TINY_LOSS))
+
+    def training_over_validation(self) -> float:
+        """Return the first member's training loss over the validation loss. Low means overfit."""
+        problem = self.problem
+        rows = np.flatnonzero(problem.folds != 0)[:_PROBED_ROWS]
+        outputs = self.members[0].predict(problem.x[rows])
+        losses = problem.loss.losses(outputs, problem.targets[rows])
+        return float(np.mean(losses * problem.weights[rows]) / (self.error or 1))
 
 
-class CrossValidation(NamedTuple):
-    problem: Problem
-    folds: NDArray[np.intp]
-    trainer: Trainer
-
-    def train(self, members: Sequence[Weights], stage: Stage) -> CVResult:
-        """Train each member on from where it is, without the rows of its fold."""
-        results = self.trainer.run_all(
-            partial(_train_fold, member, self.problem, self.folds == fold, stage, fold, seed)
-            for fold, member in enumerate(members)
-            for seed in [self.trainer.seed()]
-        )
-        outputs = np.zeros(self.problem.targets.shape)
-        for fold, (_, left_out) in enumerate(results):
-            outputs[self.folds == fold] = left_out
-        errors, unvalidated = self.problem.errors(outputs), self.folds >= len(members)
-        outputs[unvalidated] = errors[unvalidated] = np.nan
-        self.trainer.advance(0.04)
-        return CVResult(stage, [member for member, _ in results], outputs, errors)
-
-    def path(self, members: Sequence[Weights], stages: Iterable[Stage]) -> list[CVResult]:
-        """Train at each stage in turn, each time from the last, until the loss stops falling."""
-        results: list[CVResult] = []
-        for stage in stages:
-            results.append(self.train(results[-1].members if results else members, stage))
-            errors = [result.error for result in results]
-            bar = _LEVEL * min(errors)
-            if len(errors) > 2 and (errors[-1] > bar or min(errors[:-2]) < bar):
-                break
-        return results
-
-    def training_over_validation(self, result: CVResult) -> float:
-        """Return the first member's loss on some of its own rows, over the validation loss."""
-        problem, rows = self.problem, np.flatnonzero(self.folds != 0)[:_PROBED_ROWS]
-        losses = problem.loss.losses(
-            result.members[0].predict(problem.x[rows]), problem.targets[rows]
-        )
-        return float(np.mean(losses * problem.weights[rows]) / (result.error or 1))
+def cross_validate(
+    context: FitContext, problem: TableProblem, members: Sequence[Weights], stage: Stage
+) -> CVResult:
+    """Train each member further, without the rows of its fold, and score it on those rows."""
+    tasks = [
+        partial(_train_fold, member, problem, stage, fold, context.seed())
+        for fold, member in enumerate(members)
+    ]
+    trained = []
+    outputs = np.zeros(problem.targets.shape)
+    for fold, (member, left_out) in enumerate(context.run_all(tasks)):
+        trained.append(member)
+        outputs[problem.folds == fold] = left_out
+    errors = problem.errors(outputs)
+    unvalidated = problem.folds >= len(members)
+    outputs[unvalidated] = errors[unvalidated] = np.nan
+    context.advance(_PROGRESS_PER_STAGE)
+    return CVResult(problem, stage, trained, outputs, errors)
 
 
-def best(results: Sequence[CVResult]) -> CVResult:
-    return min(results, key=lambda result: result.error)
+def best_along_path(
+    context: FitContext, problem: TableProblem, members: Sequence[Weights], stages: Iterable[Stage]
+) -> CVResult:
+    """Go through the stages, each starting from the last, and return the best result.
+
+    After three stages it stops as soon as the loss rises, or two stages gain nothing.
+    """
+    results: list[CVResult] = []
+    for stage in stages:
+        results.append(cross_validate(context, problem, members, stage))
+        members = results[-1].members
+        errors = [result.error for result in results]
+        near_best = _TIE * min(errors)
+        if len(errors) >= 3 and (errors[-1] > near_best or min(errors[:-2]) < near_best):
+            break
+    best = min(results, key=lambda result: result.error)
+    return replace(best, tried=results)
 
 
 def _train_fold(
-    member: Weights, problem: Problem, left_out: Mask, stage: Stage, fold: int, seed: int
+    member: Weights, problem: TableProblem, stage: Stage, fold: int, seed: int
 ) -> tuple[Weights, Floats]:
-    rows, options = np.flatnonzero(~left_out), stage.options[fold]
+    """Return the trained member, and its outputs on the rows of its fold."""
+    left_out = problem.folds == fold
     member = descend(
         member,
         problem,
@@ -123,8 +144,8 @@ def _train_fold(
         stage.steps,
         seed,
         widths=stage.widths,
-        rows=rows,
-        options=options,
+        rows=np.flatnonzero(~left_out),
+        options=stage.options[fold],
     )
     return member, member.predict(problem.x[left_out])
 
@@ -145,9 +166,11 @@ def blend(problem: Problem, results: Sequence[CVResult]) -> tuple[Floats, Floats
         loss = problem.loss.losses(np.tensordot(shares, some, 1), targets) @ weights
         return loss * (1 + _PREFERENCE_FOR_EVEN_SHARES * (shares @ shares) / math.sqrt(len(rows)))
 
-    rounds = [np.zeros(len(results))]
+    votes, rounds = np.zeros(len(results)), []
     for _ in range(_BLEND_ROUNDS):
-        rounds.append(min(rounds[-1] + np.eye(len(results)), key=score))
-    votes = min(rounds[1:], key=score)
+        with_one_more = votes + np.eye(len(results))  # a row for each result that may get it
+        votes = min(with_one_more, key=score)
+        rounds.append(votes)
+    votes = min(rounds, key=score)
     shares = votes / votes.sum()
     return shares, np.tensordot(shares[votes > 0], outputs[votes > 0], 1)

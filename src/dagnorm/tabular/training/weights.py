@@ -1,7 +1,7 @@
 """A small network as one array of weights, with its forward and backward pass.
 
-The passes multiply each ReLU's input by a *slope*. With 0 or 1 they run the network, and with the
-base on absolute weights its symbol. They take NumPy arrays, or torch tensors on any device.
+Training, prediction, explanations, the path norm and the ONNX export all use these two passes. So
+they take NumPy arrays, torch tensors on any device and ONNX tensors, and write nothing in place.
 """
 
 from __future__ import annotations
@@ -10,28 +10,38 @@ import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dagnorm._common.arrays import Floats
-from dagnorm.tabular.features.lookup import Lookup
-from dagnorm.tabular.training.spec import Layer, NetworkSpec
+from dagnorm.tabular.features.sparse import SparseFeatures
+from dagnorm.tabular.training.spec import INPUTS, LayerSpec, NetworkSpec
 
 Array = Any
-SlopeRule = Callable[[Layer, Array], Array]
-"""Gives the slopes of a layer's ReLUs from their inputs, which are shaped (rows, neurons)."""
+"""A NumPy array, a torch tensor or an ONNX tensor."""
+ByLayer = dict[int, Array]
+"""A matrix shaped (rows, neurons) for each layer, by its index. Empty layers have none."""
+SlopeRule = Callable[[LayerSpec, Array], Array]
+"""Gives the factors by which a layer's ReLUs multiply their sums, which it is given."""
 
-_CELLS_AT_ONCE = 2**19
-
-
-def library_of(array: Array) -> Any:
-    """Return numpy or torch, whichever made the array."""
-    return sys.modules[type(array).__module__.partition(".")[0]]
+_CELLS_AT_ONCE, _FEWEST_ROWS_AT_ONCE = 2**19, 256
 
 
-def _relu(_: Layer, inputs: Array) -> Array:
-    return inputs > 0
+class Activations(NamedTuple):
+    """What a forward pass computed.
+
+    Attributes:
+        sums: Each layer's values before its ReLU.
+        values: The same after the ReLU. The inputs are under `INPUTS`.
+        slopes: What the `SlopeRule` gave for each layer of ReLUs, if there was a rule.
+        outputs: The values of the last layer.
+    """
+
+    sums: ByLayer
+    values: ByLayer
+    slopes: ByLayer
+    outputs: Array
 
 
 def _array_names(spec: NetworkSpec, prefix: str) -> list[str]:
@@ -42,13 +52,17 @@ class Weights:
     """``flat`` holds all weights, and ``pairs`` views it as each layer's weight and bias."""
 
     def __init__(self, spec: NetworkSpec, flat: Array | None = None) -> None:
-        self.spec, self.flat = spec, np.zeros(spec.size) if flat is None else flat
+        self.spec = spec
+        self.flat = np.zeros(spec.size) if flat is None else flat
         views, start = [], 0
         for shape in spec.shapes:
-            views.append(self.flat[start : (start := start + math.prod(shape))].reshape(shape))
+            stop = start + math.prod(shape)
+            views.append(self.flat[start:stop].reshape(shape))
+            start = stop
         self.pairs = list(zip(views[::2], views[1::2], strict=True))
 
     def __reduce__(self) -> tuple[type[Weights], tuple[NetworkSpec, Array]]:
+        """Pickle only ``flat``, so that ``pairs`` are views of it again afterwards."""
         return Weights, (self.spec, self.flat)
 
     def to_arrays(self, prefix: str = "") -> dict[str, Floats]:
@@ -69,88 +83,102 @@ class Weights:
         return cls(spec, flat)
 
     def like(self, flat: Array) -> Weights:
+        """Return a network of the same shape, with other weights."""
         return Weights(self.spec, flat)
 
-    def scaled(self, factor: float) -> Weights:
+    def scale_outputs(self, factor: float) -> Weights:
         """Return a copy whose outputs are multiplied by ``factor``."""
         copy = self.like(self.flat.copy())
         for array in copy.pairs[-1]:
             array *= factor
         return copy
 
-    def forward(self, x: Array, rule: SlopeRule = _relu) -> tuple[Array, list[Array]]:
-        """Return the values of all neurons after the inputs, and each layer's slopes.
+    def forward(self, x: Array, slope_rule: SlopeRule | None = None) -> Activations:
+        """Run the network on ``x``, which is shaped (rows, d) and may be `SparseFeatures`.
 
-        ``x`` is shaped (rows, d), and may be a `Lookup`.
+        With a ``slope_rule``, each ReLU multiplies its sum by a slope instead. That gives dropout,
+        and on absolute weights the path norm.
         """
-        d, slopes = self.spec.d, []
-        values = self._zeros(len(x), self.spec.neurons - d)
-        for layer, (weight, bias) in zip(self.spec.layers, self.pairs, strict=True):
-            inputs, hidden = self._sources(layer)
-            z = x @ weight[:, :inputs].T + bias if inputs else bias
-            if hidden.start < hidden.stop:
-                z = z + values[:, hidden] @ weight[:, inputs:].T
-            slopes.append(rule(layer, z) if layer.relu else 1)
-            values[:, layer.neurons.start - d : layer.neurons.stop - d] = z * slopes[-1]
-        return values, slopes
+        sums, slopes, values = {}, {}, {INPUTS: x}
+        for index, layer in enumerate(self.spec.layers):
+            weight, total = self.pairs[index]
+            if len(total) == 0:
+                continue
+            for source, columns in self.spec.sources[index].items():
+                total = total + values[source] @ weight[:, columns].T
+            if not self.spec.sources[index]:  # after an empty layer: repeat the bias for each row
+                total = total + x @ self._zeros(self.spec.d, 1)
+            sums[index] = total
+            if not layer.relu:
+                values[index] = total
+            elif slope_rule is None:
+                values[index] = np.maximum(total, 0.0)
+            else:
+                slopes[index] = slope_rule(layer, total)
+                values[index] = total * slopes[index]
+        return Activations(sums, values, slopes, values[len(self.pairs) - 1])
 
-    def backward(self, at_outputs: Array, slopes: list[Array]) -> list[Array]:
+    def backward(self, by_outputs: Array, slopes: ByLayer) -> ByLayer:
         """Return the derivative by each layer's sums, given that by the outputs."""
-        d, by_layer = self.spec.d, []
-        pending = self._zeros(len(at_outputs), self.spec.neurons - d)
-        pending[:, -self.spec.outputs :] = at_outputs
-        for layer, (weight, _), slope in [*zip(self.spec.layers, self.pairs, slopes, strict=True)][
-            ::-1
-        ]:
-            inputs, hidden = self._sources(layer)
-            by_layer.append(pending[:, layer.neurons.start - d : layer.neurons.stop - d] * slope)
-            if hidden.start < hidden.stop:
-                pending[:, hidden] += by_layer[-1] @ weight[:, inputs:]
-        return by_layer[::-1]
+        by_values, by_sums = {len(self.pairs) - 1: by_outputs}, {}
+        for index in reversed(range(len(self.pairs))):
+            if index not in by_values:  # nothing reads this layer
+                continue
+            by_sums[index] = by_values.pop(index)
+            if self.spec.layers[index].relu:
+                by_sums[index] = by_sums[index] * slopes[index]
+            weight, _ = self.pairs[index]
+            for source, columns in self.spec.sources[index].items():
+                if source != INPUTS:
+                    term = by_sums[index] @ weight[:, columns]
+                    by_values[source] = by_values[source] + term if source in by_values else term
+        return by_sums
 
-    def gradient(self, x: Array, values: Array, by_layer: list[Array]) -> Weights:
+    def gradient(self, values: ByLayer, by_sums: ByLayer) -> Weights:
         """Return the derivative by each weight, from what `forward` and `backward` gave."""
         result = self.like(self._zeros(self.spec.size))
-        for layer, (weight, bias), by_sum in zip(
-            self.spec.layers, result.pairs, by_layer, strict=True
-        ):
-            inputs, hidden = self._sources(layer)
-            weight[:, :inputs] = by_sum.T @ x[:, :inputs]
-            weight[:, inputs:] = by_sum.T @ values[:, hidden]
+        for index, by_sum in by_sums.items():
+            weight, bias = result.pairs[index]
+            for source, columns in self.spec.sources[index].items():
+                weight[:, columns] = by_sum.T @ values[source]
             bias[:] = by_sum.sum(0)
         return result
 
-    def by_input(self, by_layer: list[Array]) -> Array:
+    def input_gradient(self, by_sums: ByLayer) -> Array:
         """Return the derivative by each input, from what `backward` gave."""
-        return sum(
-            by_sum @ weight[:, : self.spec.d]
-            for layer, (weight, _), by_sum in zip(
-                self.spec.layers, self.pairs, by_layer, strict=True
-            )
-            if not layer.reads.start
-        )
+        total = self._zeros(1, self.spec.d)
+        for index, by_sum in by_sums.items():
+            if self.spec.layers[index].reads_inputs:
+                weight, _ = self.pairs[index]
+                total = total + by_sum @ weight[:, : self.spec.d]
+        return total
 
-    def predict(self, x: Array) -> Floats:
+    def predict(self, x: SparseFeatures | Floats) -> Floats:
         """Return the outputs on any number of rows, as (rows, outputs)."""
-        step = max(_CELLS_AT_ONCE // self.spec.neurons, 256)
-        if isinstance(x, Lookup) and x.tables is None:
-            x = replace(x, tables={})
-        parts = (self.forward(x[start : start + step])[0] for start in range(0, len(x) or 1, step))
-        return np.concatenate([values[:, -self.spec.outputs :].copy() for values in parts])
+        step = max(_CELLS_AT_ONCE // self.spec.neurons, _FEWEST_ROWS_AT_ONCE)
+        if isinstance(x, SparseFeatures) and x.knot_cache is None:
+            x = replace(x, knot_cache={})
+        starts = range(0, max(len(x), 1), step)
+        return np.concatenate([self.forward(x[start : start + step]).outputs for start in starts])
+
+    def neuron_values(self, x: Floats) -> Floats:
+        """Return the values of the inputs and of all neurons, side by side."""
+        return np.hstack(list(self.forward(x).values.values()))
 
     def norm(self, base: float) -> float:
         """Return the path norm."""
-        return float(self._symbol(base)[2][0, -self.spec.outputs :].sum())
+        _, masses, _ = self._path_masses(base)
+        return float(masses.outputs.sum())
 
     def thresholds(self, base: float) -> Weights:
         """Return ``∂P/∂|w|`` for each weight."""
-        symbol, ones, masses, gains = self._symbol(base)
-        return symbol.gradient(ones, masses, gains)
+        absolute, masses, gains = self._path_masses(base)
+        return absolute.gradient(masses.values, gains)
 
     def input_masses(self, base: float) -> Floats:
         """Return the mass of the paths from each input."""
-        symbol, _, _, gains = self._symbol(base)
-        return symbol.by_input(gains)[0]
+        absolute, _, gains = self._path_masses(base)
+        return absolute.input_gradient(gains)[0]
 
     @property
     def relus(self) -> int:
@@ -158,17 +186,17 @@ class Weights:
         layers = zip(self.spec.layers, self.pairs, strict=True)
         return sum(int(weight.any(1).sum()) for layer, (weight, _) in layers if layer.relu)
 
-    def _symbol(self, base: float) -> tuple[Weights, Array, Array, list[Array]]:
-        symbol, ones = self.like(abs(self.flat)), self._zeros(1, self.spec.d) + 1
-        masses, slopes = symbol.forward(ones, lambda *_: base)
-        return symbol, ones, masses, symbol.backward(self._zeros(1, self.spec.outputs) + 1, slopes)
+    def _path_masses(self, base: float) -> tuple[Weights, Activations, ByLayer]:
+        """Return the absolute weights, and the mass of the paths to and from each neuron.
 
-    def _sources(self, layer: Layer) -> tuple[int, slice]:
-        """Return how many inputs a layer reads, and which of the later neurons."""
-        d = self.spec.d
-        return max(d - layer.reads.start, 0), slice(
-            max(layer.reads.start - d, 0), layer.reads.stop - d
-        )
+        These are the two passes on a row of ones, with ``base`` as the slope of every ReLU.
+        """
+        absolute = self.like(abs(self.flat))
+        masses = absolute.forward(self._zeros(1, self.spec.d) + 1, lambda *_: base)
+        gains = absolute.backward(self._zeros(1, self.spec.outputs) + 1, masses.slopes)
+        return absolute, masses, gains
 
     def _zeros(self, *shape: int) -> Array:
-        return library_of(self.flat).zeros(shape, dtype=self.flat.dtype, device=self.flat.device)
+        """Return zeros of the weights' own library, type and device."""
+        library = np if isinstance(self.flat, np.ndarray) else sys.modules["torch"]
+        return library.zeros(shape, dtype=self.flat.dtype, device=self.flat.device)

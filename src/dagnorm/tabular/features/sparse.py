@@ -9,13 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dagnorm._common.arrays import Floats
+from dagnorm._common.arrays import Floats, Mask
+
+RowIndex = slice | NDArray[np.intp] | Mask
+ALL_ROWS = slice(None)
+KnotCache = dict[tuple[object, ...], tuple[Floats, Floats]]
+"""Weight matrices with their values at the knots, by the matrix's address and layout."""
 
 _DENSE_ADVANTAGE = 12  # how many times faster a dense product handles an entry
 
 
 @dataclass(frozen=True, eq=False)
-class Lookup:
+class SparseFeatures:
     """Features in [−1, 1]. Row r has ``value[r, e]`` at feature ``index[r, e]``, and else zeros.
 
     The exception is a *span*: one feature followed by ramps, which rise from −1 to 1 one after
@@ -33,7 +38,7 @@ class Lookup:
     value: NDArray[np.floating[Any]]
     spans: NDArray[np.int64]
     line: Floats
-    tables: dict[Any, tuple[Floats, Floats]] | None = None
+    knot_cache: KnotCache | None = None
 
     @property
     def d(self) -> int:
@@ -50,7 +55,7 @@ class Lookup:
     def __len__(self) -> int:
         return len(self.index)
 
-    def __getitem__(self, rows: Any) -> Lookup:
+    def __getitem__(self, rows: Any) -> SparseFeatures:
         return replace(self, index=self.index[rows], value=self.value[rows])
 
     def dense(self) -> NDArray[Any]:
@@ -78,15 +83,18 @@ class Lookup:
     def _at_knots(self, weights: Floats) -> Floats:
         """Turn the weights on each span's line and ramps into the values at its knots."""
         key = weights.ctypes.data, weights.shape, weights.strides
-        if self.tables is not None and key in self.tables:
-            return self.tables[key][1]
+        if self.knot_cache is not None and key in self.knot_cache:
+            return self.knot_cache[key][1]
         at_knots = np.array(weights, order="C")
         for start, stop in self.spans:
             ramps = weights[start + 1 : stop]
             at_knots[start:stop] = np.outer(self.line[start:stop], weights[start]) - ramps.sum(0)
             at_knots[start + 1 : stop] += 2 * ramps.cumsum(axis=0)
-        if self.tables is not None:
-            self.tables[key] = weights, at_knots  # holding the weights keeps their address theirs
+        if self.knot_cache is not None:
+            self.knot_cache[key] = (
+                weights,
+                at_knots,
+            )  # holding the weights keeps their address theirs
         return at_knots
 
     def _scattered(self) -> NDArray[Any]:

@@ -1,86 +1,79 @@
-"""The log loss: of one logit for two classes, and of a logit for each of more."""
+"""Targets that are classes: two of them share one logit, and more have a logit each."""
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError, holding_notices, notify
-from dagnorm._common.wording import argument, percent, quote_list
+from dagnorm._common.wording import argument, quote_list
 from dagnorm.io.tables.categories import spelled, spelling
 from dagnorm.io.tables.frames import as_array, as_vector, read_vector
 from dagnorm.io.tables.schema import Field
-from dagnorm.tabular.losses.base import (
-    Float32s,
-    Matrix,
-    Metric,
-    Scores,
-    Task,
-    three_decimals,
-)
+from dagnorm.tabular.losses import Logistic, Loss, Softmax
+from dagnorm.tabular.targets.base import Labels, RowMatrix, Scores, Target
+
+ClassWeight = Mapping[Any, float] | str | None
 
 MOST_CLASSES = 1000
 UNSEEN_CLASS = 2.0
 """The conformal score of a label that is none of the model's classes, so that no set holds it."""
-_FEWEST_OWN_ROWS = 10  # classes that expect fewer calibration rows share one threshold
-_RARE = 0.2  # below this share, being right says little, so the headline leads with the AUC
 _ROUNDING = 1e-12  # of a probability, between a row alone and in a batch
 _LEAST_PROBABILITY = 1e-15
-_GRADIENT_POINTS = (np.arange(8) + 0.5) / 8
+_GRADIENT_POINTS = (np.arange(8) + 0.5) / 8  # the midpoint rule, for a mean along a line
 
 
 @dataclass(frozen=True, eq=False)
-class ManyClasses(Task):
+class ManyClasses(Target):
     """The ``classes``, in order, and each one's share of the training rows."""
 
     name = "softmax"
     kind = "classification"
-    lipschitz_of = "a probability"
-    at_zero = "equal probabilities"
-    metrics: ClassVar[dict[str, Metric]] = {
-        "accuracy": Metric("right", percent),
-        "log_loss": Metric(
-            "log loss", three_decimals, "A lower log loss means better probabilities."
-        ),
-    }
-    classes: NDArray[Any] = field(default_factory=lambda: np.zeros(0))
+    classes: Labels = field(default_factory=lambda: np.zeros(0))
     shares: Floats = field(default_factory=lambda: np.zeros(0))
     threshold: float | None = None
-    class_weight: Any = None
+    class_weight: ClassWeight = None
 
-    @classmethod
-    def from_settings(cls, settings: Any) -> Self:
-        threshold = settings.threshold
-        if threshold is not None and not (isinstance(threshold, Real) and 0 < float(threshold) < 1):
+    def with_threshold(self, threshold: float | None) -> Self:
+        """Return the target with this threshold, after checking it."""
+        if threshold is None:
+            return replace(self, threshold=None)
+        if not (isinstance(threshold, Real) and 0 < float(threshold) < 1):
             raise DagnormError(
                 f"{argument('threshold')} is a probability strictly between 0 and 1, not "
                 f"{threshold!r}. Try the rarer class's share of the rows."
             )
-        threshold = None if threshold is None else float(threshold)
-        return cls(threshold=threshold, class_weight=settings.class_weight)
+        if len(self.classes) > 2:
+            raise DagnormError(
+                f"{argument('threshold')} is for two classes, and y has {len(self.classes):,}. "
+                "Leave it out, or fit one class against the rest."
+            )
+        return replace(self, threshold=float(threshold))
 
-    def read(self, y: Any, rows: int, expected: Field | None = None) -> tuple[NDArray[Any], Field]:
+    def read(self, y: ArrayLike, rows: int, expected: Field | None = None) -> tuple[Labels, Field]:
         series = as_vector(y, "y", rows)
         # A list or an array keeps its own dtype, which a Series of text would lose.
         labels = as_array(y if isinstance(y, list | tuple | np.ndarray) else series).reshape(-1)
-        floats = labels.dtype.kind == "f"
+        are_floats = labels.dtype.kind == "f"
         with holding_notices():  # `encode` gives them
-            missing = self._named(series).isna() | (np.isinf(labels) if floats else False)
+            missing = self._as_text(series).isna()
+        if are_floats:
+            missing = missing | np.isinf(labels)
         if missing.any():
             raise DagnormError(
                 f"y has no class in {missing.sum():,} of its rows, where it is blank, NaN or "
                 "infinite. Drop those rows, or give them a class of their own."
             )
-        if floats and not (series.dtype == "category" or len(self.classes)) and (labels % 1).any():
+        known_as_classes = series.dtype == "category" or len(self.classes) > 0
+        if are_floats and not known_as_classes and np.mod(labels, 1).any():
             raise DagnormError(
                 "Unknown label type: y holds continuous numbers, not classes. Fit a regressor, or "
                 'make them classes with .astype("category").'
@@ -90,7 +83,7 @@ class ManyClasses(Task):
                 ManyClasses(pd.unique(labels)).position(label, "class_weight")
         return labels, Field("y", "category")
 
-    def fit(self, labels: NDArray[Any], weights: Floats, exposure: Floats) -> ManyClasses:
+    def fit(self, labels: Labels, weights: Floats, exposure: Floats) -> ManyClasses:
         try:
             classes = np.unique(pd.unique(labels)).astype(labels.dtype)
         except TypeError:  # labels that cannot be compared
@@ -109,29 +102,23 @@ class ManyClasses(Task):
             raise DagnormError(
                 "y has two classes that read the same, as 1 and '1' do. Make them one."
             )
-        self._check_threshold(len(classes))
         shares = np.bincount(ManyClasses(classes).encode(labels).astype(np.intp)) / len(labels)
         if ManyClasses(classes).class_texts == self.class_texts:
             shares = self.shares  # a second fit on more rows must keep the class that was scored
         kind = TwoClasses if len(classes) == 2 else ManyClasses
-        return kind(classes, shares, self.threshold, self.class_weight)
+        return kind(classes, shares, class_weight=self.class_weight).with_threshold(self.threshold)
 
-    def _check_threshold(self, classes: int) -> None:
-        if self.threshold is not None and classes > 2:
-            raise DagnormError(
-                f"{argument('threshold')} is for two classes, and y has {classes:,}. Leave it out, "
-                "or fit one class against the rest."
-            )
-
-    def encode(self, labels: NDArray[Any]) -> Floats:
-        positions = self._positions(given := pd.Series(labels))
+    def encode(self, labels: Labels) -> Floats:
+        given = pd.Series(labels)
+        positions = self._positions(given)
         if unseen := given[positions < 0].unique().tolist():
             notify(
                 f"y has classes that the model never saw, which count as errors: {quote_list(unseen)}."
             )
         return positions
 
-    def position(self, label: Any, named_by: str) -> int:
+    def position(self, label: object, named_by: str) -> int:
+        """Return a class's position. If it is none, blame the argument ``named_by``."""
         (position,) = self._positions(pd.Series([label]))
         if position < 0:
             raise DagnormError(
@@ -139,18 +126,19 @@ class ManyClasses(Task):
             )
         return int(position)
 
-    def _named(self, labels: pd.Series) -> pd.Categorical:
+    def _as_text(self, labels: pd.Series) -> pd.Categorical:
         """Return the labels as text, spelled as the classes are where they mean one."""
         known = tuple(map(spelling, pd.Series(self.classes)))
         return read_vector(labels, "y", Field("y", "category", levels=known), labels=True)[0]
 
     def _positions(self, labels: pd.Series) -> Floats:
         known = {spelling(label): k for k, label in enumerate(pd.Series(self.classes))}
-        codes, spellings = spelled(pd.Series(self._named(labels)))
+        codes, spellings = spelled(pd.Series(self._as_text(labels)))
         return np.array([known.get(label, -1) for label in spellings], float)[codes]
 
-    def targets(self, y: Floats, exposure: Floats) -> Floats:
-        return (y[:, None] == np.arange(len(self.classes))[-self.outputs :]).astype(np.float64)
+    def loss_targets(self, y: Floats, exposure: Floats) -> Floats:
+        with_logit = np.arange(len(self.classes))[-self.outputs :]  # of two, only the second
+        return (y[:, None] == with_logit).astype(np.float64)
 
     def row_weights(self, y: Floats, weights: Floats, exposure: Floats) -> Floats:
         given, positions = self.class_weight, y.astype(np.intp)
@@ -182,49 +170,35 @@ class ManyClasses(Task):
     def outputs(self) -> int:
         return len(self.classes)
 
-    @staticmethod
-    def gradient(outputs: Float32s, targets: Float32s, parameter: float) -> None:
-        for i in range(outputs.shape[0]):
-            highest, odds = outputs[i, 0], np.float32(0)
-            for k in range(outputs.shape[1]):
-                highest = max(highest, outputs[i, k])
-            for k in range(outputs.shape[1]):
-                outputs[i, k] = np.exp(max(outputs[i, k] - highest, np.float32(-30)))
-                odds += outputs[i, k]
-            for k in range(outputs.shape[1]):
-                outputs[i, k] = outputs[i, k] / odds - targets[i, k]
+    @property
+    def loss(self) -> Loss:
+        return Softmax()
 
-    def losses(self, outputs: Floats, targets: Floats) -> Floats:
-        below = outputs - outputs.max(axis=1, keepdims=True)
-        return np.log(np.exp(below).sum(axis=1)) - (below * targets).sum(axis=1)
-
-    def constant(self, targets: Floats, weights: Floats) -> Floats:
-        logits = np.log(np.average(targets, 0, weights) + 1e-6)
-        return logits - np.median(logits)
-
-    def predictions(self, outputs: Matrix, exposure: Matrix = 1.0) -> Matrix:
+    def predictions(self, outputs: RowMatrix, exposure: RowMatrix = 1.0) -> RowMatrix:
         odds = np.exp(outputs - outputs.max(axis=1, keepdims=True))
         return odds / odds.sum(axis=1, keepdims=True)
 
     @property
     def link_slope(self) -> float:
-        return 0.25
+        return 0.25  # the greatest value of p (1 − p)
 
-    def predicted(self, probabilities: Matrix) -> Matrix:
+    def predicted(self, probabilities: RowMatrix) -> RowMatrix:
         """Return the position of each row's predicted class, as one column."""
         return probabilities.argmax(axis=1, keepdims=True)
 
-    def answers(self, predictions: Floats) -> NDArray[Any]:
+    def predicted_labels(self, predictions: Floats) -> Labels:
         return self.classes[self.predicted(predictions)[:, 0]]
 
-    def explained(self, predictions: Matrix, label: Any = None) -> Matrix:
+    def explained_column(self, predictions: RowMatrix, label: object = None) -> RowMatrix:
         if label is not None:
             return np.eye(1, len(self.classes), self.position(label, "label"))
         return np.where(self.predicted(predictions) == np.arange(len(self.classes)), 1.0, 0.0)
 
-    def link_gradient(self, start: Floats, outputs: Matrix, explained: Matrix) -> Matrix:
+    def link_gradient(self, start: Floats, outputs: RowMatrix, explained: RowMatrix) -> RowMatrix:
         total = 0.0 * outputs
-        for point in _GRADIENT_POINTS if self.outputs > 1 else ():
+        if self.outputs == 1:
+            return total
+        for point in _GRADIENT_POINTS:
             shares = self.predictions(start + point * (outputs - start))
             total = total + (shares * explained).sum(axis=1, keepdims=True) * (explained - shares)
         return total / len(_GRADIENT_POINTS)
@@ -232,25 +206,13 @@ class ManyClasses(Task):
     def certificate_inputs(self, predictions: Floats) -> dict[str, Any]:
         return {"predictions": self.predicted(predictions)[:, 0], "classes": self.class_texts}
 
-    def recalibrated(self, settings: Any) -> Self:
-        task = replace(self, threshold=self.from_settings(settings).threshold)
-        task._check_threshold(len(self.classes))
-        return task
-
-    def strata(self, rows: int) -> NDArray[np.intp]:
-        own = self.shares * rows >= _FEWEST_OWN_ROWS
-        return np.where(own, 1 + np.cumsum(own), 1)
-
-    def stratum_of_rows(self, y: Floats, strata: NDArray[np.intp]) -> NDArray[np.intp]:
-        return np.where(y < 0, 0, strata[y.astype(np.intp)])
-
     def conformal_scores(self, predictions: Floats, reach: Floats | None, y: Floats) -> Floats:
         own = predictions[np.arange(len(y)), y.astype(np.intp)]
         return np.where(y < 0, UNSEEN_CLASS, 1 - own)
 
     def cover(
-        self, predictions: Matrix, reach: Matrix, thresholds: Floats, out_of_scope: Matrix
-    ) -> Matrix:
+        self, predictions: RowMatrix, reach: RowMatrix, thresholds: Floats, out_of_scope: RowMatrix
+    ) -> RowMatrix:
         if (thresholds == UNSEEN_CLASS).any():
             raise DagnormError(
                 "No sets reach that coverage: too many calibration rows have a class that the "
@@ -266,26 +228,6 @@ class ManyClasses(Task):
             "log_loss": float(-np.log(own.clip(_LEAST_PROBABILITY)).mean()),
             "auc": None,
         }
-
-    def headline(self, target: str, ours: Scores, linear: Scores, constant: Scores) -> str:
-        right = [percent(scores["accuracy"]) for scores in (ours, linear, constant)]
-        return (
-            f"the model gets {target} right {right[0]} of the time. A linear model scores "
-            f"{right[1]}, and always giving the same answer scores {right[2]}."
-        )
-
-    def export(self, graph: Any, predictions: Matrix, covered: Matrix) -> None:
-        classes = self.classes.tolist()
-        kinds = set(map(type, classes)) if self.classes.dtype.kind not in "mM" else {str}
-        if len(kinds) > 1 or not kinds <= {bool, int, float} or self.classes.dtype == np.uint64:
-            classes = self.class_texts
-        columns = f"with one column for each of {quote_list(classes)}"
-        label = graph.pick(classes, self.predicted(predictions))
-        graph.output("probabilities", predictions, float, [len(classes)], f"float64, {columns}")
-        graph.output("label", label, type(classes[0]), [], "the predicted class, shaped (rows,)")
-        if covered is not None:
-            graph.output("set", covered, bool, [len(classes)], f"boolean, {columns}")
-        graph.metadata["classes"] = json.dumps(classes)
 
     def to_json(self) -> dict[str, Any]:
         """Keep numbers, text and dates as they are. Any other object is kept as its text."""
@@ -310,17 +252,6 @@ class TwoClasses(ManyClasses):
     """One logit, for the second class. The rarer class is predicted above ``threshold``, if set."""
 
     name = "logistic"
-    metrics: ClassVar[dict[str, Metric]] = ManyClasses.metrics | {
-        "auc": Metric(
-            "AUC", three_decimals, "AUC is 1 if every row is ranked right, and 0.5 by chance."
-        ),
-        "recall": Metric(
-            "recall", percent, "Recall is the share of the rarer class that is found."
-        ),
-        "precision": Metric(
-            "precision", percent, "Precision is the share of the finds that are right."
-        ),
-    }
 
     @property
     def rarer(self) -> int:
@@ -331,23 +262,14 @@ class TwoClasses(ManyClasses):
     def outputs(self) -> int:
         return 1
 
-    @staticmethod
-    def gradient(outputs: Float32s, targets: Float32s, parameter: float) -> None:
-        for i in range(outputs.shape[0]):
-            odds_against = np.exp(-max(outputs[i, 0], np.float32(-30)))
-            outputs[i, 0] = 1 / (1 + odds_against) - targets[i, 0]
+    @property
+    def loss(self) -> Loss:
+        return Logistic()
 
-    def losses(self, outputs: Floats, targets: Floats) -> Floats:
-        return (np.logaddexp(0, outputs) - outputs * targets)[:, 0]
-
-    def constant(self, targets: Floats, weights: Floats) -> Floats:
-        means = np.average(targets, 0, weights)
-        return np.log((means + 1e-6) / (1 - means + 1e-6))
-
-    def predictions(self, outputs: Matrix, exposure: Matrix = 1.0) -> Matrix:
+    def predictions(self, outputs: RowMatrix, exposure: RowMatrix = 1.0) -> RowMatrix:
         return super().predictions(outputs * np.array([0.0, 1.0]))
 
-    def predicted(self, probabilities: Matrix) -> Matrix:
+    def predicted(self, probabilities: RowMatrix) -> RowMatrix:
         if self.threshold is None:
             return super().predicted(probabilities)
         chance = probabilities[:, self.rarer : self.rarer + 1]
@@ -355,9 +277,10 @@ class TwoClasses(ManyClasses):
 
     @property
     def decision_shift(self) -> float:
-        log_odds = (
-            0.0 if self.threshold is None else math.log(self.threshold / (1 - self.threshold))
-        )
+        """What must be added to the output for its sign to give the predicted class."""
+        if self.threshold is None:
+            return 0.0
+        log_odds = math.log(self.threshold / (1 - self.threshold))
         return -log_odds if self.rarer else log_odds
 
     def certificate_inputs(self, predictions: Floats) -> dict[str, Any]:
@@ -365,9 +288,11 @@ class TwoClasses(ManyClasses):
         return super().certificate_inputs(predictions) | ranking
 
     def scores(self, predictions: Floats, y: Floats) -> Scores:
-        actual, found = y == self.rarer, self.predicted(predictions)[:, 0] == self.rarer
-        positives, hits, auc = int(actual.sum()), int((actual & found).sum()), None
-        if 0 < positives < len(y):
+        actual = y == self.rarer
+        found = self.predicted(predictions)[:, 0] == self.rarer
+        positives, hits = int(actual.sum()), int((actual & found).sum())
+        auc = None
+        if 0 < positives < len(y):  # the Mann-Whitney statistic
             ranks = pd.Series(predictions[:, self.rarer]).rank().to_numpy()[actual]
             auc = float(ranks.mean() - (positives + 1) / 2) / (len(y) - positives)
         return {
@@ -376,25 +301,3 @@ class TwoClasses(ManyClasses):
             "recall": hits / positives if positives else None,
             "precision": hits / int(found.sum()) if found.any() else None,
         }
-
-    def headline(self, target: str, ours: Scores, linear: Scores, constant: Scores) -> str:
-        if ours["auc"] is None or (self.threshold is None and self.shares[self.rarer] >= _RARE):
-            return super().headline(target, ours, linear, constant)
-        rare, cut = repr(self.class_texts[self.rarer]), self.threshold or 0.5
-        precision = f", and {percent(ours['precision'] or 0)} of its finds are right"
-        return (
-            f"the model ranks a row with {rare} as {target} above another row "
-            f"{percent(ours['auc'])} of the time (the AUC). A linear model scores "
-            f"{percent(linear['auc'])}, and chance 50%. At a threshold of {cut:g} it finds "
-            f"{percent(ours['recall'])} of the {rare} rows"
-            f"{precision * (ours['precision'] is not None)}."
-        )
-
-    def advice(self, y: Floats) -> str:
-        share = float(self.shares[self.rarer])
-        if self.threshold is not None or self.class_weight is not None or share >= _RARE:
-            return ""
-        return (
-            f"{self.class_texts[self.rarer]!r} is rare. To find more of it, lower the threshold: "
-            f"{argument('threshold', float(f'{share:.2g}'))} flags each row of above-average risk."
-        )

@@ -1,40 +1,50 @@
-"""What all losses for numbers share: the labels' range, the intervals, and the usual scores."""
+"""Targets that are numbers: their range, their intervals and their usual scores."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from dagnorm._common.arrays import Floats
-from dagnorm._common.declared_ranges import read_label_range
+from dagnorm._common.declared_ranges import Range, read_label_range
 from dagnorm._common.errors import DagnormError
-from dagnorm._common.wording import argument, format_number, row_name
+from dagnorm._common.wording import argument, row_name
 from dagnorm.io.tables.frames import as_vector, read_vector, with_remedy
 from dagnorm.io.tables.schema import Field
-from dagnorm.tabular.losses.base import Matrix, Metric, Scores, Task, three_decimals
+from dagnorm.tabular.losses import SquaredError
+from dagnorm.tabular.targets.base import Labels, RowMatrix, Scores, Target
 
-_PILE_SHARE, _PILE_ROWS = 0.02, 5  # this many equal labels at an end show that it is a limit
-_TINY = 1e-300
+# The least or greatest label is a hard limit if this share of the rows, and this many, have it.
+_LIMIT_SHARE, _LIMIT_ROWS = 0.02, 5
+_LEAST_THRESHOLD = 1e-300  # a threshold of 0 times an infinite reach would be NaN
 _NEEDS_NUMBERS = (
     "y must hold one finite number for each row. Drop the rows that have none, or fit a "
     "PathNormClassifier if these are classes."
 )
 
 
+class RegressorOptions(Protocol):
+    """The arguments of `PathNormRegressor` that a target reads."""
+
+    y_range: Range | None
+    power: float
+    quantile: float
+
+
 @dataclass(frozen=True)
-class NumberTask(Task):
+class NumberTarget(Target):
     """Numbers that the network learns on the unit scale, where ``low`` is 0 and ``high`` is 1.
 
     Attributes:
-        tail_power: The power of a far label's distance by which its loss grows. It is None for a
-            loss that does not predict a mean, which no label can dominate.
+        tail_power: A far label's loss grows as its distance to this power. It is None for a
+            quantile, which no single label can dominate.
         declared: Whether the user gave ``low`` and ``high``. Otherwise they span the labels.
-        floor, ceiling: The limits of a prediction: the declared range, an end where the labels
-            pile up, or 0 where none is negative.
+        floor, ceiling: The limits of a prediction: the declared range, an end that many
+            labels share, or 0 where none is negative.
         lowest, highest: The limits of an interval. No training label lies beyond them.
         rounding: The share of a prediction's size by which intervals are widened. A row rounds
             differently alone and in a batch, and would otherwise lose a tie with the threshold.
@@ -43,13 +53,6 @@ class NumberTask(Task):
     kind = "regression"
     offset: ClassVar[float | None] = 0.5
     tail_power: ClassVar[int | None] = None
-    lipschitz_of = "the prediction"
-    at_zero = "the middle of the labels' range"
-    metrics: ClassVar[dict[str, Metric]] = {
-        "mae": Metric("mean absolute error", format_number),
-        "rmse": Metric("RMSE", format_number, "RMSE stresses large errors."),
-        "r2": Metric("R²", three_decimals, "R² is 1 if perfect, and about 0 for a constant."),
-    }
     low: float = 0.0
     high: float = 1.0
     declared: bool = False
@@ -60,14 +63,14 @@ class NumberTask(Task):
     rounding: float = 1e-10
 
     @classmethod
-    def from_settings(cls, settings: Any) -> Self:
+    def from_settings(cls, settings: RegressorOptions) -> Self:
         """Take the options that concern this loss from a regressor's arguments."""
         if settings.y_range is None:
             return cls()
         low, high = read_label_range(settings.y_range)
         return cls(low, high, declared=True, floor=low, ceiling=high)
 
-    def read(self, y: Any, rows: int, expected: Field | None = None) -> tuple[Floats, Field]:
+    def read(self, y: ArrayLike, rows: int, expected: Field | None = None) -> tuple[Floats, Field]:
         series = as_vector(y, "y", rows)
         with with_remedy(_NEEDS_NUMBERS):
             labels, field = read_vector(series, "y", expected or Field("y", "number"))
@@ -78,24 +81,37 @@ class NumberTask(Task):
             )
         return labels, field
 
-    def fit(self, labels: Floats, weights: Floats, exposure: Floats) -> Self:
-        least, most = float(labels.min()), float(labels.max())
+    def fit(self, labels: Labels, weights: Floats, exposure: Floats) -> Self:
+        y = self.encode(labels)
+        least, most = float(y.min()), float(y.max())
         lowest = 0.0 if least >= 0 else -math.inf
+        highest = math.inf
         if self.declared:
-            return replace(
-                self,
-                lowest=max(lowest, self.low) if least >= self.low else lowest,
-                highest=self.high if most <= self.high else math.inf,
-            )
-        pile = max(_PILE_SHARE * len(labels), _PILE_ROWS)
-        lowest = least if least < most and (labels == least).sum() >= pile else lowest
-        highest = most if least < most and (labels == most).sum() >= pile else math.inf
-        if least == most:
-            least, most = least - max(abs(least), 1) / 2, most + max(abs(most), 1) / 2
+            if least >= self.low:
+                lowest = max(lowest, self.low)
+            if most <= self.high:
+                highest = self.high
+            return replace(self, lowest=lowest, highest=highest)
+
+        enough_rows = max(_LIMIT_SHARE * len(y), _LIMIT_ROWS)
+        if least < most and (y == least).sum() >= enough_rows:
+            lowest = least
+        if least < most and (y == most).sum() >= enough_rows:
+            highest = most
+        if least == most:  # the unit scale needs a range of some width
+            margin = max(abs(least), 1) / 2
+            least, most = least - margin, most + margin
         if not math.isfinite(most - least):
             raise DagnormError("The labels span more than a float can hold. Rescale them.")
-        limits: Any = {"floor": lowest, "ceiling": highest, "lowest": lowest, "highest": highest}
-        return replace(self, low=least, high=most, **limits)
+        return replace(
+            self,
+            low=least,
+            high=most,
+            floor=lowest,
+            ceiling=highest,
+            lowest=lowest,
+            highest=highest,
+        )
 
     @property
     def is_declared(self) -> bool:
@@ -117,20 +133,13 @@ class NumberTask(Task):
         width = self.high - self.low
         return (self.floor - self.low) / width - 0.5, (self.ceiling - self.low) / width - 0.5
 
-    def targets(self, y: Floats, exposure: Floats) -> Floats:
+    def loss_targets(self, y: Floats, exposure: Floats) -> Floats:
         return ((y.clip(self.floor, self.ceiling) - self.low) / self.link_slope - 0.5)[:, None]
 
-    def output_scale(self, targets: Floats, weights: Floats) -> float:
-        squares = (targets - np.average(targets, 0, weights)) ** 2
-        return float(np.sqrt(np.average(squares, 0, weights).mean()))
-
-    def predictions(self, outputs: Matrix, exposure: Matrix = 1.0) -> Matrix:
+    def predictions(self, outputs: RowMatrix, exposure: RowMatrix = 1.0) -> RowMatrix:
         return np.clip(self.low + (outputs + 0.5) * self.link_slope, self.floor, self.ceiling)
 
-    def answers(self, predictions: Floats) -> NDArray[Any]:
-        return predictions[:, 0]
-
-    def explained(self, predictions: Matrix, label: Any = None) -> Matrix:
+    def explained_column(self, predictions: RowMatrix, label: object = None) -> RowMatrix:
         if label is not None:
             raise DagnormError(f"{argument('label')} is for a model of classes. Leave it out.")
         return np.ones((1, 1))
@@ -138,7 +147,7 @@ class NumberTask(Task):
     def certificate_inputs(self, predictions: Floats) -> dict[str, Any]:
         return {"predictions": predictions[:, 0], "y_range": self.label_range}
 
-    def noise(self, predictions: Matrix) -> Matrix:
+    def noise(self, predictions: RowMatrix) -> RowMatrix:
         """Return how the loss expects the labels' spread to grow with the prediction."""
         return 1.0
 
@@ -149,10 +158,10 @@ class NumberTask(Task):
         return np.where((y < self.lowest) | (y > self.highest), np.inf, scores + 0.0)
 
     def cover(
-        self, predictions: Matrix, reach: Matrix, thresholds: Floats, out_of_scope: Matrix
-    ) -> Matrix:
+        self, predictions: RowMatrix, reach: RowMatrix, thresholds: Floats, out_of_scope: RowMatrix
+    ) -> RowMatrix:
         threshold = float(thresholds[0])
-        margins = reach * max(threshold * (1 + self.rounding), _TINY)  # a reach may be infinite
+        margins = reach * max(threshold * (1 + self.rounding), _LEAST_THRESHOLD)
         margins = margins + self.rounding * (np.abs(predictions) + (self.high - self.low))
         ends = predictions + margins * np.array([-1.0, 1.0])
         if threshold == math.inf:  # too many calibration labels lay beyond the limits
@@ -163,18 +172,13 @@ class NumberTask(Task):
     def scores(self, predictions: Floats, y: Floats) -> Scores:
         unit = float(np.abs([predictions[:, 0], y]).max()) or 1.0  # so that no square overflows
         errors = predictions[:, 0] / unit - y / unit
-        mse, variance = float(np.mean(errors**2)), float(np.var(y / unit) * (y.min() < y.max()))
+        mse = float(np.mean(errors**2))
+        variance = float(np.var(y / unit)) if y.min() < y.max() else 0.0
         return {
             "r2": 1 - mse / variance if variance else None,
             "rmse": unit * math.sqrt(mse),
             "mae": unit * float(np.abs(errors).mean()),
         }
-
-    def export(self, graph: Any, predictions: Matrix, covered: Matrix) -> None:
-        graph.output("prediction", predictions, float, [1], "float64, shaped (rows, 1)")
-        for end, name in enumerate(["lower", "upper"] * (covered is not None)):
-            meaning = f"float64, shaped (rows, 1): the interval's {name} end"
-            graph.output(name, covered[:, end : end + 1], float, [1], meaning)
 
     def to_json(self) -> dict[str, Any]:
         """JSON has no infinity, so that is written as text."""
@@ -185,3 +189,14 @@ class NumberTask(Task):
     def from_json(cls, fields: dict[str, Any]) -> Self:
         numbers: Any = {k: v if isinstance(v, bool) else float(v) for k, v in fields.items()}
         return cls(**numbers)
+
+
+class Mean(NumberTarget):
+    """The mean of a number, which the squared error estimates."""
+
+    name = "squared_error"
+    tail_power = 2
+
+    @property
+    def loss(self) -> SquaredError:
+        return SquaredError(self.output_limits)

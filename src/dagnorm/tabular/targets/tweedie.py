@@ -1,0 +1,126 @@
+"""Means under a log link: of counts, of amounts, and of amounts with zeros."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dagnorm._common.arrays import Floats
+from dagnorm._common.errors import DagnormError
+from dagnorm._common.wording import argument, row_name
+from dagnorm.bounds.arguments import number
+from dagnorm.io.tables.schema import Field
+from dagnorm.tabular.losses.tweedie import LARGEST_OUTPUT, TweedieDeviance
+from dagnorm.tabular.targets.base import Labels, RowMatrix, Scores
+from dagnorm.tabular.targets.numbers import NumberTarget, RegressorOptions
+
+
+@dataclass(frozen=True)
+class Tweedie(NumberTarget):
+    """The prediction is ``exposure · rate · exp(output)``, and the variance grows as its ``power``.
+
+    The network learns each label per unit of exposure, and a row's weight is its exposure.
+    """
+
+    name = "tweedie"
+    offset = None
+    tail_power = 1
+    norm_bounds_apply = False
+    power: float = 1.5
+    rate: float = 1.0
+
+    @classmethod
+    def from_settings(cls, settings: RegressorOptions) -> Self:
+        target = super().from_settings(settings)
+        if cls is not Tweedie:  # `Poisson` and `Gamma` fix the power
+            return target
+        if not 1 <= number(settings.power, argument("power")) <= 2:
+            raise DagnormError(
+                f"{argument('power')} must lie from 1 (Poisson) to 2 (gamma), not "
+                f"{settings.power}. Try 1.5."
+            )
+        return replace(target, power=float(settings.power))
+
+    def read(self, y: ArrayLike, rows: int, expected: Field | None = None) -> tuple[Floats, Field]:
+        labels, field = super().read(y, rows, expected)
+        if self.power == 2:
+            is_wrong, needed = labels <= 0, "above 0"
+        else:
+            is_wrong, needed = labels < 0, "of at least 0"
+        if not is_wrong.any():
+            return labels, field
+        if labels.min() == 0:
+            other_loss = f"{argument('loss', 'tweedie')} with a power below 2"
+        else:
+            other_loss = argument("loss", "squared_error")
+        first = int(is_wrong.argmax())
+        raise DagnormError(
+            f"The {self.name} loss needs labels {needed}, and {row_name(y, first)} has "
+            f"{labels[first]:g}. Correct such rows ({is_wrong.sum():,} in all), or use "
+            f"{other_loss}."
+        )
+
+    def fit(self, labels: Labels, weights: Floats, exposure: Floats) -> Self:
+        target = super().fit(labels, weights, exposure)
+        if not self.declared:  # a floor above 0, or a ceiling, would not scale with the exposure
+            target = replace(target, floor=0.0, ceiling=math.inf, lowest=0.0, highest=math.inf)
+        total = np.average(self.encode(labels).clip(target.floor, target.ceiling), weights=weights)
+        if not total > 0:
+            raise DagnormError(
+                f"Every training label is 0, and the {self.name} loss predicts positive numbers. "
+                "Add rows with a label above 0."
+            )
+        return replace(target, rate=float(total / np.average(exposure, weights=weights)))
+
+    def loss_targets(self, y: Floats, exposure: Floats) -> Floats:
+        return (y.clip(self.floor, self.ceiling) / exposure / self.rate)[:, None]
+
+    def row_weights(self, y: Floats, weights: Floats, exposure: Floats) -> Floats:
+        return weights * exposure
+
+    @property
+    def loss(self) -> TweedieDeviance:
+        return TweedieDeviance(self.power)
+
+    def predictions(self, outputs: RowMatrix, exposure: RowMatrix = 1.0) -> RowMatrix:
+        rates = self.rate * np.exp(np.clip(outputs, -LARGEST_OUTPUT, LARGEST_OUTPUT))
+        return np.clip(rates * exposure, self.floor, self.ceiling)
+
+    def match_total(self, predictions: Floats, y: Floats, weights: Floats) -> Self:
+        """Return the target whose predictions for these rows have the labels' weighted total."""
+        actual = y.clip(self.floor, self.ceiling) @ weights
+        return replace(self, rate=self.rate * float(actual / (predictions[:, 0] @ weights)))
+
+    @property
+    def link_slope(self) -> float:
+        return 1.0
+
+    def noise(self, predictions: RowMatrix) -> RowMatrix:
+        return (predictions / self.rate) ** (self.power / 2)
+
+    def scores(self, predictions: Floats, y: Floats) -> Scores:
+        return {
+            **super().scores(predictions, y),
+            "deviance": float(self.loss.deviances(predictions[:, 0], y).mean()),
+            "predicted_over_actual": float(predictions.sum() / y.sum()) if y.any() else None,
+        }
+
+
+@dataclass(frozen=True)
+class Poisson(Tweedie):
+    """For counts."""
+
+    name = "poisson"
+    power: float = 1.0
+
+
+@dataclass(frozen=True)
+class Gamma(Tweedie):
+    """For positive amounts whose spread grows in step with their size."""
+
+    name = "gamma"
+    power: float = 2.0
