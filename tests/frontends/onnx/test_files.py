@@ -1,3 +1,5 @@
+import gzip
+
 import numpy as np
 import pytest
 from garbling import survivors
@@ -170,3 +172,38 @@ def test_a_half_precision_file_has_no_lipschitz_bound(tmp_path):
     built = model("(float[N,1] x) => (y)", "h = Cast<to = 10>(x) y = Cast<to = 1>(h)")
     with pytest.raises(dn.UnsupportedModelError, match="float16"):
         dn.lipschitz_bound(dn.load_onnx(saved(built, tmp_path)))
+
+
+def test_a_gzipped_file_is_read_within_the_size_limit(tmp_path, monkeypatch):
+    built = model("(float[N,3] x) => (y)", "y = MatMul(x, w)", w=np.ones((3, 1000), np.float32))
+    path = tmp_path / "model.onnx.gz"
+    path.write_bytes(gzip.compress(built.SerializeToString()))
+    assert float(dn.path_norm(dn.load_onnx(path))) == pytest.approx(3000)
+
+    monkeypatch.setattr("dagnorm.frontends.onnx.file.MAX_BYTES", 5000)
+    with pytest.raises(dn.DagnormError, match="decompresses to more"):
+        dn.load_onnx(path)
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(dn.DagnormError, match="cannot be decompressed"):
+        dn.load_onnx(path)
+
+
+def test_an_old_opset_matters_only_where_an_operator_has_changed(tmp_path):
+    agreeing(saved(model("(float[N,3] x) => (y)", "y = Relu(x)", 6), tmp_path))
+    with pytest.raises(dn.UnsupportedModelError, match="older than opset 7"):
+        dn.load_onnx(saved(model("(float[N,3] x) => (y)", "y = Add(x, x)", 6), tmp_path))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "y = Range(s, limit, limit)",
+        "i = Cast<to=7>(s) y = Trilu(x, i)",
+        "i = Cast<to=7>(s) y = Gather(x, i)",
+        "i = Cast<to=7>(x) y = ai.onnx.ml.ArrayFeatureExtractor(x, i)",
+    ],
+)
+def test_a_setting_that_depends_on_the_input_is_refused(step, tmp_path):
+    built = model("(float[1,3] x, float s) => (y)", step, limit=np.float32(3))
+    with pytest.raises(dn.UnsupportedModelError, match="cannot be measured"):
+        dn.load_onnx(saved(built, tmp_path))

@@ -35,6 +35,7 @@ _BY_WORD = {
     PRODUCT: ("glu", "lstm", "gru", "pow", "prod", "trilinear"),
     "a recurrent layer is not feed-forward": ("rnn",),
     EMBEDDING: ("embedding",),
+    STEEP: ("sqrt",),
     JUMP: ("hardshrink", "sign", "round", "floor", "ceil", "argmax", "argmin", "topk", "sort"),
 }
 

@@ -1,6 +1,13 @@
-"""The ONNX front end. Only the modules below this one import the onnx package."""
+"""Reads an ONNX file as a `Network`, by running it as a torch module under the tracer.
 
-from typing import Any
+Read `loading.py` first: it goes from a file to a checked DAG. `module.py` runs the file's nodes,
+each as the torch call that `operators/` lists for it, and `tracing.py` attaches the tracer. No rule
+for the path norm is written here: those are in `frontends/torch/aten.py`.
+
+This file does not import the onnx package, which is optional.
+"""
+
+from collections.abc import Mapping, Sequence
 
 from dagnorm._common.errors import import_extra
 from dagnorm.frontends.common.opening import Unsupported, wants_opening
@@ -9,15 +16,19 @@ from dagnorm.network import Network
 
 __all__ = ["load_onnx"]
 
+_RowShape = int | Sequence[int]
+
 
 def load_onnx(
     path: PathLike,
-    input_shape: Any = None,
+    input_shape: _RowShape | Sequence[_RowShape] | Mapping[str, _RowShape] | None = None,
     *,
     output: int | str | None = None,
     unsupported: Unsupported = "refuse",
 ) -> Network:
     """Read an ONNX file as a `Network`, whose parameters are named as its initializers.
+
+    The file may be compressed, as ``model.onnx.gz`` is.
 
     ``input_shape`` leaves out the batch axis, and is needed only if the file leaves other sizes
     open. For several inputs it is a tuple of shapes, or a dict of them by name. ``output`` picks

@@ -1,29 +1,30 @@
 """An ONNX file on disk: its graph, its tensors and their external data, within limits."""
 
-import itertools
+import io
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx.inliner
 import torch
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import GraphProto, NodeProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto
 from torch import Tensor
+from xopen import xopen
 
 from dagnorm._common.errors import DagnormError, UnsupportedModelError, first_line
 from dagnorm._common.wording import argument
+from dagnorm.frontends.onnx.graphs import InvalidFile, domain_of, make_names_unique, require
 from dagnorm.io.disk import PathLike, existing_file
 
 MAX_BYTES = 2**31 - 1  # the most that protobuf parses
 MAX_EXTERNAL_BYTES = 2**34
 MAX_NODES = 200_000
-OLDEST_OPSET = 7  # before it, broadcasting had other rules
 
 DTYPES: dict[int, torch.dtype] = {
     TensorProto.FLOAT: torch.float32,
@@ -38,51 +39,38 @@ DTYPES: dict[int, torch.dtype] = {
     TensorProto.UINT8: torch.uint8,
 }
 
-
-def holds_floats(data_type: int) -> bool:
-    return data_type in DTYPES and DTYPES[data_type].is_floating_point
-
-
-class InvalidFile(Exception):
-    """Something in a file that the ONNX specification does not allow."""
-
-
-def require(holds: object, fault: str) -> None:
-    if not holds:
-        raise InvalidFile(fault)
+_CHUNK_BYTES = 2**24
+_ZIP_MAGIC = b"PK\x03\x04"
 
 
 class File:
-    """A parsed model. Tensors are decoded one at a time, so that unused ones cost nothing."""
+    """A parsed model. Tensors are decoded on first use, so that unused ones cost nothing."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = existing_file(path, "ONNX model", max_bytes=MAX_BYTES)
-        self._external_bytes = 0
-        data = self.path.read_bytes()
-        if data.startswith(b"PK\x03\x04"):
+        data = _decompressed_bytes(self.path)
+        if data.startswith(_ZIP_MAGIC):
             raise DagnormError(
                 f"{self.path} is a zip archive or a PyTorch checkpoint, not an ONNX model. Unpack "
                 "it, or export the model with torch.onnx.export."
             )
         with self.reading("it"):
             model = onnx.load_model_from_string(data)
-            self.opsets = {domain_of(entry.domain): entry.version for entry in model.opset_import}
+            self.opsets = _opsets(model)
             require(model.HasField("graph") and self.opsets, "it has no graph or no opset")
-            self._check_size(model)
+            self._check_node_count(model)
             if model.functions:
                 model = onnx.inliner.inline_local_functions(model)
-                self.opsets |= {domain_of(e.domain): e.version for e in model.opset_import}
-            _make_names_unique(model.graph, {}, set())
+                self.opsets |= _opsets(model)
+            make_names_unique(model.graph, {}, set())
         self.graph = model.graph
         if self.graph.sparse_initializer:
             raise UnsupportedModelError(f"{self.path} has sparse weights. Save them as dense ones.")
         if not self.graph.output:
             raise UnsupportedModelError(f"{self.path} declares no output. Export it with one.")
-        if self.opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
-            raise DagnormError(
-                f"{self.path} uses opset {self.opsets['']}, and {OLDEST_OPSET} is the oldest that "
-                "can be read. Export it again, or convert it with onnx.version_converter."
-            )
+        self.initializers = {proto.name: proto for proto in self.graph.initializer}
+        self._decoded: dict[str, Tensor] = {}
+        self._external_bytes = 0
 
     @contextmanager
     def reading(self, part: str) -> Iterator[None]:
@@ -102,20 +90,26 @@ class File:
                 "the file, export it with other operators; if none does, get it again."
             ) from None
 
+    def initializer(self, name: str) -> Tensor:
+        if name not in self._decoded:
+            require(name in self.initializers, f"nothing before it defines {name!r}")
+            self._decoded[name] = self.tensor(self.initializers[name])
+        return self._decoded[name]
+
     def tensor(self, proto: TensorProto) -> Tensor:
         if proto.data_type not in DTYPES:
             kind = TensorProto.DataType.Name(proto.data_type).lower()
             raise UnsupportedModelError(f"tensors of the type {kind} are not read")
         require(min(proto.dims, default=0) >= 0, f"{proto.name!r} has a negative size")
         if proto.data_location == TensorProto.EXTERNAL:
-            array = self._external(proto)
+            array = self._external_array(proto)
         else:
             array = np.array(onnx.numpy_helper.to_array(proto))
         if proto.data_type == TensorProto.BFLOAT16:  # which NumPy lacks
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
 
-    def _external(self, proto: TensorProto) -> np.ndarray:
+    def _external_array(self, proto: TensorProto) -> np.ndarray:
         entries = {entry.key: entry.value for entry in proto.external_data}
         location, offset = entries["location"], int(entries.get("offset", 0))
         # A download cache links both the model and its data into one other folder.
@@ -143,18 +137,18 @@ class File:
             )
         return np.fromfile(data, dtype, math.prod(proto.dims), offset=offset).reshape(proto.dims)
 
-    def _check_size(self, model: onnx.ModelProto) -> None:
+    def _check_node_count(self, model: ModelProto) -> None:
         """Count the nodes as they will be once functions are inlined, without inlining them."""
         bodies = {(f.domain, f.name, f.overload): f.node for f in model.functions}
 
         @cache
-        def called(key: tuple[str, str, str]) -> int:
+        def count_in_function(key: tuple[str, str, str]) -> int:
             return count(bodies.get(key, ()))
 
         def count(nodes: Iterable[NodeProto]) -> int:
             return sum(
                 1
-                + called((node.domain, node.op_type, node.overload))
+                + count_in_function((node.domain, node.op_type, node.overload))
                 + sum(count(setting.g.node) for setting in node.attribute)
                 for node in nodes
             )
@@ -165,47 +159,26 @@ class File:
             )
 
 
-def domain_of(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+def _opsets(model: ModelProto) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in model.opset_import}
 
 
-def _make_names_unique(graph: GraphProto, outer: dict[str, str], taken: set[str]) -> None:
-    """Rename what a branch defines if the name is in use, as each branch has a scope of its own."""
-    stored = [*graph.input, *graph.initializer]
-    own = {*(part.name for part in stored), *(name for n in graph.node for name in n.output)} - {""}
-    renamed = {old: new for old, new in outer.items() if old not in own}
-    for name in sorted(own & taken):
-        numbered = (f"{name} ({number})" for number in itertools.count(2))
-        renamed[name] = next(new for new in numbered if new not in taken and new not in own)
-    taken.update(own, renamed.values())
-    for part in [*stored, *graph.output] if renamed else ():
-        part.name = renamed.get(part.name, part.name)
-    for node in graph.node:
-        for names in (node.input, node.output) if renamed else ():
-            names[:] = [renamed.get(name, name) for name in names]
-        for setting in node.attribute:
-            if setting.HasField("g"):
-                _make_names_unique(setting.g, renamed, taken)
-
-
-def in_order(graph: GraphProto) -> Sequence[NodeProto]:
-    """Return the nodes as they stand, but each after those whose results it reads."""
-    nodes = list(graph.node)
-    maker = {name: i for i, node in enumerate(nodes) for name in node.output if name}
-    needs = {i: [maker[n] for n in names_read(node) if n in maker] for i, node in enumerate(nodes)}
-    if all(j < i for i, before in needs.items() for j in before):
-        return nodes
+def _decompressed_bytes(path: Path) -> bytes:
+    chunks: list[bytes] = []
+    size = 0
     try:
-        return [nodes[i] for i in TopologicalSorter(needs).static_order()]
-    except CycleError:
-        raise InvalidFile("its nodes form a cycle") from None
-
-
-def names_read(node: NodeProto) -> Iterator[str]:
-    """Yield a node's inputs, and what its branches or its loop read from outside them."""
-    yield from node.input
-    for body in (setting.g for setting in node.attribute if setting.HasField("g")):
-        own = {name for inner in body.node for name in inner.output}
-        own.update(part.name for part in (*body.input, *body.initializer))
-        read = [name for inner in body.node for name in names_read(inner)]
-        yield from sorted({*read, *(info.name for info in body.output)} - own)
+        # Given bytes, xopen tells the format from the content and not from the file's name.
+        with xopen(io.BytesIO(path.read_bytes()), "rb", threads=0) as stream:
+            while size <= MAX_BYTES and (chunk := stream.read(_CHUNK_BYTES)):
+                chunks.append(chunk)
+                size += len(chunk)
+    except Exception as error:  # each decompressor has errors of its own
+        raise DagnormError(
+            f"{path} cannot be decompressed ({first_line(error)}). Download it again."
+        ) from None
+    if size > MAX_BYTES:
+        raise DagnormError(
+            f"{path} decompresses to more than the limit of {MAX_BYTES / 2**20:,.0f} MiB. Save "
+            "the model with external data."
+        )
+    return b"".join(chunks)
