@@ -10,7 +10,8 @@ from scipy import sparse
 
 from dagnorm import DagnormError, DagnormWarning
 from dagnorm.certificates import certify, collect, conclude
-from dagnorm.certificates.copies import KnownRows, find_copies
+from dagnorm.certificates.copies import KnownRows
+from dagnorm.certificates.copy_detector import find_copies
 
 pytestmark = pytest.mark.filterwarnings("error::dagnorm.DagnormWarning")
 
@@ -84,7 +85,7 @@ def test_every_route_finds_copies_and_leaves_discrete_data_alone(name):
     table = (COPIED | HONEST)[name]
     X, y = table[:, :-1], table[:, -1]
     stream = zip(np.array_split(X, 7), np.array_split(y, 7), strict=True)
-    assert (find_copies(*parts(table)) is not None) == (name in COPIED)
+    assert bool(find_copies(*parts(table))) == (name in COPIED)
     for rows in (X, y), (stream, None):
         if name in HONEST:
             assert conclude(collected(*rows)).guaranteed
@@ -136,7 +137,7 @@ def test_copies_that_show_only_when_shards_are_merged():
     with pytest.warns(DagnormWarning):
         shards = [collected(rows, rows[:, 0]) for rows in np.split(table, 100)]
         collected(table, table[:, 0])
-    assert "occur 2 times" in conclude(sum(it for it in shards if not it.doubts)).doubt
+    assert "occur 2 times" in conclude(sum(it for it in shards if not it.facts.copies)).doubt
 
 
 def remembered(table, held=None):

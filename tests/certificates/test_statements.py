@@ -77,7 +77,7 @@ def test_json_gives_the_certificate_back_whole(trained):
 
 def test_outputs_and_norms_stand_in_for_the_network(trained):
     outputs = regressor(shift=0).to_graph()(X).reshape(N, 1)
-    norms = Norms.rounded_up(4, 1, 3, 3.3, 3.3, 1.1)
+    norms = Norms.from_sweeps(4, 1, 3, 3.3, 3.3, 1.1)
     read = collect_training(outputs, Y, task="regression", norms=norms, offset=0.5)
     assert values(conclude(read, bits=9)) == pytest.approx(values(conclude(trained, bits=9)))
 

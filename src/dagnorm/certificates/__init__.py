@@ -2,6 +2,9 @@
 
 `certify` is `collect`, which reads the rows once into `Statistics`, followed by `conclude`, which
 applies the bounds. Call the two yourself to add up statistics from separate shards in between.
+
+Read ``reading.py`` first: it has `certify` and `collect`. ``statements.py`` has `conclude`,
+``eligibility.py`` decides whether rows count for a guarantee, and ``display.py`` words the result.
 """
 
 from dagnorm.certificates.certificate import Certificate

@@ -20,10 +20,12 @@ from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError, first_line
 from dagnorm.bounds.arguments import count
 
-_BATCH_SCALARS, _FEWEST_ROWS, _MOST_ROWS = 2**20, 16, 4096
-_DATASET_ROWS = 256
+_BATCH_SCALARS = 2**20  # the default size of a batch, within the next two limits
+_FEWEST_ROWS, _MOST_ROWS = 16, 4096
+_DATASET_ROWS = 256  # in a batch from a torch Dataset, whose row size is not known
 _LONGEST_CATEGORY = 24  # Longer text is taken for prose, which chance does not repeat.
-_SPARSE_COLUMNS = 64
+_SPARSE_COLUMNS = 64  # A sparse matrix is projected to this many columns to compare its rows.
+_FLOAT_ONE, _FLOAT_NAN = 0x3FF0 << 48, 0x7FF8 << 48  # the bits of these two float64 values
 Item = TypeVar("Item")
 
 
@@ -46,28 +48,29 @@ class Batch:
     @cached_property
     def X(self) -> NDArray[Any]:
         """The inputs as finite numbers, which a network and a declared range need."""
-        return _finite(as_numbers(self.given, "X"), "X", self.start)
+        return _require_finite(as_numbers(self.given, "X"), "X", self.start)
 
-    def copied(self) -> Batch:
+    def copy(self) -> Batch:
         """Return the batch with inputs of its own, as a stream may fill the same array again."""
-        return replace(self, labels=None).with_inputs(X := self.X.copy(), X)
+        X = self.X.copy()
+        return replace(self, labels=None).with_inputs(X, X)
 
     def with_inputs(self, given: Any, X: NDArray[Any]) -> Batch:
         batch = replace(self, given=given)
-        vars(batch)["X"] = X
+        vars(batch)["X"] = X  # fills the cached property
         return batch
 
 
 @dataclass(frozen=True)
-class Box:
-    """The range of the inputs. They are clipped to a declared one, and must lie in the default."""
+class InputRange:
+    """Inputs are clipped to a ``declared`` range. Outside the default range they are an error."""
 
     low: Floats
     high: Floats
     declared: bool
 
     def confine(self, batch: Batch) -> tuple[Batch, int]:
-        """Return the batch inside the box, and how many of its rows were outside."""
+        """Return the batch inside the range, and how many of its rows were outside."""
         X = batch.X
         if X.shape[1:] != self.low.shape:
             raise DagnormError(
@@ -93,11 +96,11 @@ class Box:
             given = torch.from_numpy(given).to(batch.given.device)
         elif hasattr(batch.given, "iloc") and X.ndim == 2:
             given = type(batch.given)(given, batch.given.index, batch.given.columns)
-        # X keeps all digits: in float32, a value at the box's edge could round past it.
+        # X keeps all digits: in float32, a value at the range's end could round past it.
         return batch.with_inputs(given, inside), outside
 
 
-def grouped(items: Iterable[Item], size: Callable[[Item], float]) -> Iterator[list[Item]]:
+def group_by_size(items: Iterable[Item], size: Callable[[Item], float]) -> Iterator[list[Item]]:
     """Collect consecutive items until their sizes add up to 1. Each list is reused for the next."""
     group, total = list[Item](), 0.0
     for item in items:
@@ -156,15 +159,17 @@ def as_numbers_or_text(values: Any, name: str, start: int = 0) -> NDArray[Any]:
     return as_numbers(values, name)
 
 
-def comparable(inputs: Any, rows: int) -> NDArray[Any]:
+def as_comparable(inputs: Any, rows: int) -> NDArray[Any]:
     """Return numbers of shape (rows, columns) that are equal where the inputs are, of any kind."""
     if hasattr(inputs, "tocsr"):
         from scipy.sparse import csr_array
 
+        # Irrational weights keep different rows different when their columns are added up.
         j = np.arange(inputs.shape[1])
-        return (inputs @ csr_array((np.sqrt(j + np.pi), (j, j % _SPARSE_COLUMNS)))).toarray()
+        projection = csr_array((np.sqrt(j + np.pi), (j, j % _SPARSE_COLUMNS)))
+        return (inputs @ projection).toarray()
     if hasattr(inputs, "iloc") and inputs.ndim == 2:  # A frame's columns have types of their own.
-        return np.column_stack([comparable(column, rows) for _, column in inputs.items()])
+        return np.column_stack([as_comparable(column, rows) for _, column in inputs.items()])
     with suppress(DagnormError):
         return as_numbers(inputs, "X").reshape(rows, -1)
     cells = np.asarray(inputs, object).reshape(rows, -1)
@@ -181,11 +186,9 @@ def _comparable_column(cells: NDArray[Any]) -> NDArray[Any]:
 def _text_bits(text: str) -> int:
     """Return the bits of a float: an arbitrary number for prose, and a NaN for a category."""
     checksum = zlib.crc32(ascii(text).encode())
-    return (
-        (0x3FF0 << 48 | checksum << 20)
-        if len(text) > _LONGEST_CATEGORY
-        else 0x7FF8 << 48 | checksum
-    )
+    if len(text) > _LONGEST_CATEGORY:
+        return _FLOAT_ONE | checksum << 20  # a number from 1 to 2, so it counts as continuous
+    return _FLOAT_NAN | checksum
 
 
 def rows_of(values: Any, rows: slice) -> Any:
@@ -203,7 +206,7 @@ def open_source(X: Any, y: Any, batch_size: int | None) -> tuple[Iterator[Batch]
     if y is not None:
         if from_torch or isinstance(X, Iterator):
             raise DagnormError("A stream yields (inputs, labels) itself. Leave y out.")
-        return _sliced(X, y, rows)
+        return _slice_batches(X, y, rows)
     if from_torch:
         from dagnorm.certificates.loaders import safe_loader
 
@@ -213,11 +216,11 @@ def open_source(X: Any, y: Any, batch_size: int | None) -> tuple[Iterator[Batch]
     length = None
     with suppress(TypeError):  # A DataLoader has a length only if its dataset does.
         length = len(X) if isinstance(X, Sized) else None
-    return _checked(X), length
+    return _read_batches(X), length
 
 
-def _sliced(X: Any, y: Any, rows: int | None) -> tuple[Iterator[Batch], int]:
-    """An array is left as it is, so that one on disk is read a batch at a time."""
+def _slice_batches(X: Any, y: Any, rows: int | None) -> tuple[Iterator[Batch], int]:
+    """Cut X and y into batches. An array is not converted first, since it may be on disk."""
     if hasattr(X, "iloc") and hasattr(y, "iloc"):
         from dagnorm.io.tables.frames import check_same_order
 
@@ -231,7 +234,7 @@ def _sliced(X: Any, y: Any, rows: int | None) -> tuple[Iterator[Batch], int]:
     scalars = 1 if hasattr(X, "tocsr") else max(int(np.prod(_shape(X)[1:])), 1)
     rows = rows or min(max(_BATCH_SCALARS // scalars, _FEWEST_ROWS), _MOST_ROWS)
     parts = [slice(at, at + rows) for at in range(0, len(y), rows)]
-    return _checked((rows_of(X, part), rows_of(y, part)) for part in parts), len(parts)
+    return _read_batches((rows_of(X, part), rows_of(y, part)) for part in parts), len(parts)
 
 
 def _holds_text(rows: Any) -> bool:
@@ -259,7 +262,7 @@ def _check_lengths(X: tuple[int, ...], y: tuple[int, ...]) -> None:
         )
 
 
-def _finite(values: NDArray[Any], name: str, start: int) -> NDArray[Any]:
+def _require_finite(values: NDArray[Any], name: str, start: int) -> NDArray[Any]:
     if not (finite := np.isfinite(values)).all():
         row = start + int(finite.reshape(len(values), -1).all(axis=1).argmin())
         raise DagnormError(
@@ -269,7 +272,8 @@ def _finite(values: NDArray[Any], name: str, start: int) -> NDArray[Any]:
     return values
 
 
-def _checked(pairs: Iterable[Any]) -> Iterator[Batch]:
+def _read_batches(pairs: Iterable[Any]) -> Iterator[Batch]:
+    """Check each pair of inputs and labels, and yield those that have rows."""
     seen = 0
     for pair in pairs:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
@@ -283,7 +287,7 @@ def _checked(pairs: Iterable[Any]) -> Iterator[Batch]:
             continue
         if 0 in shape:
             raise DagnormError(f"X has shape {shape}, so a row is empty. Pass the inputs.")
-        y = y if is_text(y) else _finite(y, "y", seen).astype(np.float64)
+        y = y if is_text(y) else _require_finite(y, "y", seen).astype(np.float64)
         yield Batch(pair[0], y.reshape(-1), seen, pair[1])
         seen += len(y)
     if seen == 0:

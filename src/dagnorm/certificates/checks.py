@@ -9,25 +9,35 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from dagnorm._common.arrays import Floats, Mask
-from dagnorm._common.wording import shown
+from dagnorm._common.wording import quote_text
 from dagnorm.bounds.bets import LOG_WEIGHTS, RATES
 from dagnorm.bounds.means import divergence
 from dagnorm.bounds.rounding import text_above, text_below
 from dagnorm.certificates.certificate import Certificate
 from dagnorm.certificates.display import as_number, as_percent
-from dagnorm.certificates.records import QUANTILE, Check
+from dagnorm.certificates.records import QUANTILE, Check, Outcome
 
-_Test = tuple[str, str, bool, float]
-"""A claim, the figure on the new rows, whether that figure meets the claim, and the p-value."""
+
+class _Test(NamedTuple):
+    """A claim, the figure on the new rows, and whether that figure meets the claim."""
+
+    claim: str
+    measured: str
+    met: bool
+    p_value: float
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """Which new rows lay in their interval or set, at a ``share`` calibrated on ``rows`` rows."""
+    """Which new rows lay in their interval or set, at a ``share`` calibrated on ``rows`` rows.
+
+    ``unbounded`` counts the rows that were left out, as their interval or set holds every label.
+    """
 
     covered: Mask
     unbounded: int
@@ -45,15 +55,15 @@ def with_checks(
     tests = [*(_class_tests(new, saved) if pairs is None else _value_tests(saved, pairs))]
     if coverage is not None:
         tests.append(_coverage_test(coverage, "sets" if pairs is None else "intervals"))
-    checks = [
-        Check(claim, figure, "held" if met else _shortfall(p * len(tests), new.delta), p)
-        for claim, figure, met, p in tests
-    ]
+    level = new.delta / len(tests) if tests else 0.0
+    checks = [Check(it.claim, it.measured, _outcome(it, level), it.p_value) for it in tests]
     return replace(new, checks=tuple(checks))
 
 
-def _shortfall(p_value: float, delta: float) -> str:
-    return "broken" if p_value <= delta else "within chance"
+def _outcome(test: _Test, level: float) -> Outcome:
+    if test.met:
+        return "held"
+    return "broken" if test.p_value <= level else "within chance"
 
 
 def _value_tests(saved: Certificate, pairs: Floats) -> Iterator[_Test]:
@@ -70,15 +80,15 @@ def _value_tests(saved: Certificate, pairs: Floats) -> Iterator[_Test]:
             claim = f"the clipped {name} is at most {as_number(bound, text_above)}"
             ratios = (errors / bound) ** power
             found = bound * float(ratios.mean()) ** (1 / power)
-            yield claim, as_number(found), bool(ratios.mean() <= 1), _mean_test(ratios)
+            yield _Test(claim, as_number(found), bool(ratios.mean() <= 1), _mean_test(ratios))
 
 
 def _class_tests(new: Certificate, saved: Certificate) -> Iterator[_Test]:
     if saved.best:
         claim = f"at most {as_percent(saved.risk, text_above)} of predictions are wrong"
         right = new.n - round(new.empirical_risk * new.n)
-        _, _, met, p = _share_test(claim, right, new.n, 1 - saved.risk)
-        yield claim, as_percent(new.empirical_risk), met, p
+        test = _share_test(claim, right, new.n, 1 - saved.risk)
+        yield test._replace(measured=as_percent(new.empirical_risk))
     rare = new.rare_class
     if rare is None or saved.rare_class is None or saved.rare_class.name != rare.name:
         return
@@ -87,13 +97,15 @@ def _class_tests(new: Certificate, saved: Certificate) -> Iterator[_Test]:
         ("precision", saved.precision, rare.flagged),
     ):
         if least and rows:
-            claim = f"the {name} of {shown(rare.name)} is at least {as_percent(least, text_below)}"
+            claim = (
+                f"the {name} of {quote_text(rare.name)} is at least {as_percent(least, text_below)}"
+            )
             yield _share_test(claim, rare.found, rows, least)
     if saved.auc and rare.auc is not None:
         pairs = min(rare.rows, new.n - rare.rows)
         p = math.exp(-pairs * divergence(min(rare.auc, saved.auc), saved.auc))  # Chernoff's bound
         claim = f"the AUC is at least {as_number(saved.auc, text_below)}"
-        yield claim, as_number(rare.auc), rare.auc >= saved.auc, p
+        yield _Test(claim, as_number(rare.auc), rare.auc >= saved.auc, p)
 
 
 def _share_test(claim: str, successes: int, n: int, least: float) -> _Test:
@@ -101,7 +113,7 @@ def _share_test(claim: str, successes: int, n: int, least: float) -> _Test:
     from scipy.special import bdtr
 
     p = float(bdtr(successes, n, least))
-    return claim, as_percent(successes / n), successes / n >= least, p
+    return _Test(claim, as_percent(successes / n), successes / n >= least, p)
 
 
 def _mean_test(values: Floats) -> float:
@@ -122,5 +134,7 @@ def _coverage_test(coverage: Coverage, what: str) -> _Test:
     rank = coverage.share * (coverage.rows + 1)
     p = float(betabinom.cdf(covered, n, rank, coverage.rows + 1 - rank))
     claim = f"the {what} cover {as_percent(coverage.share)} of the labels"
-    unbounded = f", leaving out {coverage.unbounded:,} unbounded" * bool(coverage.unbounded)
-    return claim, as_percent(covered / n) + unbounded, covered / n >= coverage.share, p
+    measured = as_percent(covered / n)
+    if coverage.unbounded:
+        measured += f", leaving out {coverage.unbounded:,} unbounded"
+    return _Test(claim, measured, covered / n >= coverage.share, p)

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 
-from dagnorm._common.document import Block, Document, Folded, Items, Table, counted
+from dagnorm._common.document import Block, Document, Folded, Items, Table, format_count
 from dagnorm._common.magnitude import Magnitude
-from dagnorm._common.wording import argument, plain, shown
-from dagnorm.bounds.formula import spelled
+from dagnorm._common.wording import argument, format_number, quote_text
+from dagnorm.bounds.formula import format_terms
 from dagnorm.bounds.rounding import text_above, text_below, text_near
 from dagnorm.certificates.projection import rows_to_beat_a_constant
 from dagnorm.certificates.records import Bound, Findings, RareClass
@@ -15,22 +15,28 @@ from dagnorm.certificates.records import Bound, Findings, RareClass
 _RISK = {"regression": "risk (half the unit-scale MSE)", "classification": "error rate"}
 _MATERIAL_RATIO, _MATERIAL_R2 = 0.02, 0.01  # what clipping must change for both to be shown
 _RARE = 0.2  # Below this share of the rows, a class's own figures lead.
-_FEW_FOUND = 0.1  # A lower recall is no headline.
+_FEW_FOUND = 0.1  # A lower recall is left out of the headline.
+_LEAST_USEFUL_AUC = 0.55  # A measured AUC above this is taken as better than chance.
+_LEAST_USEFUL_LIFT = 1.1  # Likewise for the precision, as a multiple of the class's share.
 Row = tuple[str, ...]
 
 
 def describe(cert: Findings, *, details: bool = False) -> Document:
     """Return what a certificate says. A command may put its verdict and blocks among its own."""
-    rows = counted(cert.n, "hold-out row" if cert.sample == "holdout" else "training row")
+    rows = format_count(cert.n, "hold-out row" if cert.sample == "holdout" else "training row")
     figures = _regression_tables(cert) if cert.task == "regression" else _class_tables(cert)
-    blocks: list[Block] = [
-        *(table if cert.guaranteed else _measured_only(table) for table in figures),
-        *[_check_table(cert)] * bool(cert.checks),
+    blocks: list[Block] = [table if cert.guaranteed else _measured_only(table) for table in figures]
+    if cert.checks:
+        blocks.append(_check_table(cert))
+    blocks += [
         Items("Notes", list(_notes(cert))),
         Items("Conditions", cert.conditions),
         Folded("Each bound and its terms", bound_blocks(cert)),
     ]
     headline = "\n".join([verdict(cert), *_check_verdict(cert)])
+    if cert.loss_scores:
+        scores = "; ".join(f"{title} {score}" for title, score in cert.loss_scores.items())
+        headline += f"\nMeasured here: {scores}."
     document = Document(f"Certificate for {cert.task} on {rows}", headline, blocks)
     return document.unfolded() if details else document
 
@@ -40,18 +46,18 @@ def verdict(cert: Findings) -> str:
     if not cert.guaranteed:
         reasons = (bound.note for bound in cert.bounds.values() if bound.status == "indicative")
         return f"Nothing is certified. {cert.doubt or min(reasons, key=len, default='')}".strip()
-    sure = f"With {_percent(1 - Decimal(text_above(cert.delta, 3)))} confidence"
+    confidence = f"With {_percent(1 - Decimal(text_above(cert.delta, 3)))} confidence"
     if cert.scope:
-        sure += f", for rows {cert.scope}"
+        confidence += f", for rows {cert.scope}"
     sentences = _regression_verdict if cert.task == "regression" else _class_verdict
-    return " ".join(sentences(cert, sure))
+    return " ".join(sentences(cert, confidence))
 
 
-def _regression_verdict(cert: Findings, sure: str) -> Iterator[str]:
+def _regression_verdict(cert: Findings, confidence: str) -> Iterator[str]:
     measured = cert.measured
     if cert.error_quantile is not None and measured is not None:
         within = as_number(cert.error_quantile, text_above)
-        yield f"{sure}, 9 in 10 predictions are within {within} of the truth."
+        yield f"{confidence}, 9 in 10 predictions are within {within} of the truth."
         if (constant := measured.constant_error_quantile) is not None:
             yield f"For the best constant the measured figure is {as_number(constant)}."
     elif cert.rows_for_quantile is not None and cert.n < cert.rows_for_quantile:
@@ -66,7 +72,7 @@ def _regression_verdict(cert: Findings, sure: str) -> Iterator[str]:
     if not cert.informative or cert.r2 is None:
         yield _shortfall(cert, "R² is not yet certified to be above 0")
         return
-    lead = "" if cert.error_quantile is not None else f"{sure}, "
+    lead = "" if cert.error_quantile is not None else f"{confidence}, "
     floor = as_number(cert.r2, text_below)
     yield f"{lead}R² is at least {floor} with labels and predictions clipped to {_range(cert)}."
     if measured is not None and _clipping_moves_r2(cert):
@@ -76,57 +82,58 @@ def _regression_verdict(cert: Findings, sure: str) -> Iterator[str]:
         )
 
 
-def _class_verdict(cert: Findings, sure: str) -> Iterator[str]:
-    """Lead with what a reader can use: the error rate, unless a class is rare or it says little."""
+def _class_verdict(cert: Findings, confidence: str) -> Iterator[str]:
+    """The error rate comes first, unless a class is rare or the rate does not beat a constant."""
     rare, error, auc = cert.rare_class, [], []
     is_rare = rare is not None and rare.rows < _RARE * cert.n
     if cert.best:
         error.append(f"at most {as_percent(cert.risk, text_above)} of predictions are wrong")
-    if ranks := cert.auc is not None and cert.auc > 0.5:
+    if auc_is_certified := cert.auc is not None and cert.auc > 0.5:
         least = as_number(cert.auc, text_below, 2)
         auc.append(f"its AUC is at least {least}, where chance gives 0.5")
     finds = list(_recall_claim(cert, rare)) if rare and is_rare else []
     claims = [*finds, *auc, *error] if is_rare or not cert.informative else [*error, *auc]
     for position, claim in enumerate(claims):
-        yield f"{claim[0].upper()}{claim[1:]}." if position else f"{sure}, {claim}."
+        yield f"{claim[0].upper()}{claim[1:]}." if position else f"{confidence}, {claim}."
     if cert.informative:
         floor = as_percent(cert.baseline, text_below)
         yield f"Always naming one class is wrong at least {floor} of the time."
-    elif rare is not None and (ranks or finds or _beats_chance(cert, rare)):
-        yield from _two_class_shortfall(cert, rare, is_rare and not finds, ranks)
+    elif rare is not None and (auc_is_certified or finds or _beats_chance(cert, rare)):
+        yield from _two_class_shortfall(cert, rare, is_rare and not finds, auc_is_certified)
     else:
         yield _shortfall(cert, "The model is not yet certified to beat always naming one class")
 
 
 def _recall_claim(cert: Findings, rare: RareClass) -> Iterator[str]:
-    """Flagging every row finds them all, so the flags must also be right more often than that."""
-    least = cert.recall or 0, cert.precision or 0
-    if least[0] >= _FEW_FOUND and least[1] > rare.rows / cert.n:
-        recall, precision = (as_percent(it, text_below, 2) for it in least)
+    """Claim a recall only with a precision above the class's share, which flagging all rows has."""
+    least_recall, least_precision = cert.recall or 0, cert.precision or 0
+    if least_recall >= _FEW_FOUND and least_precision > rare.rows / cert.n:
+        recall = as_percent(least_recall, text_below, 2)
+        precision = as_percent(least_precision, text_below, 2)
         yield (
-            f"it finds at least {recall} of the rows labelled {shown(rare.name)}, and at least "
-            f"{precision} of the rows that it flags have that label"
+            f"it finds at least {recall} of the rows labelled {quote_text(rare.name)}, and at "
+            f"least {precision} of the rows that it flags have that label"
         )
 
 
 def _beats_chance(cert: Findings, rare: RareClass) -> bool:
     """Whether, on these rows, the model tells the two classes apart at all."""
     if rare.auc is not None:
-        return rare.auc > 0.55
-    return rare.found * cert.n > 1.1 * rare.rows * rare.flagged
+        return rare.auc > _LEAST_USEFUL_AUC
+    return rare.found * cert.n > _LEAST_USEFUL_LIFT * rare.rows * rare.flagged
 
 
 def _two_class_shortfall(
-    cert: Findings, rare: RareClass, finds_few: bool, ranks: bool
+    cert: Findings, rare: RareClass, finds_few: bool, auc_is_certified: bool
 ) -> Iterator[str]:
-    """A model may rank well and still err as often as a constant. That is its threshold's doing."""
-    rows = f"{counted(rare.rows, 'row')} labelled {shown(rare.name)}"
+    """Describe a model that tells the classes apart, but at its threshold errs like a constant."""
+    rows = f"{format_count(rare.rows, 'row')} labelled {quote_text(rare.name)}"
     commonest = as_percent(min(rare.rows, cert.n - rare.rows) / cert.n)
     yield f"Always naming one class is wrong on {commonest} of these rows."
-    if rare.auc is not None and not ranks:
+    if rare.auc is not None and not auc_is_certified:
         yield f"The measured AUC is {as_number(rare.auc, digits=2)}, on too few rows to certify it."
     if finds_few:
-        lower = " A lower threshold would find more." * (2 * rare.found < rare.rows)
+        lower = " A lower threshold would find more." if rare.found < rare.rows / 2 else ""
         yield f"It finds {rare.found:,} of the {rows}.{lower}"
 
 
@@ -140,12 +147,13 @@ def _check_verdict(cert: Findings) -> Iterator[str]:
             "not explain. These rows differ from the earlier ones, so fit it again on recent rows."
         )
     elif cert.checks:
-        nearly = any(check.outcome != "held" for check in cert.checks)
-        yield f"{_checked_subject(cert)} held on these rows{', to within chance' * nearly}."
+        all_held = all(check.outcome == "held" for check in cert.checks)
+        qualifier = "" if all_held else ", to within chance"
+        yield f"{_checked_subject(cert)} held on these rows{qualifier}."
 
 
 def _checked_subject(cert: Findings) -> str:
-    """A model of rows in an order has intervals or sets, but no guarantee."""
+    """Name what was checked. A model of ordered rows has a coverage, but no guarantee."""
     return "The saved guarantee" if cert.guaranteed else "The saved coverage"
 
 
@@ -156,7 +164,7 @@ def _check_table(cert: Findings) -> Table:
 
 def _shortfall(cert: Findings, lead: str) -> str:
     """Say that the model is not shown to beat a constant, and what that would take."""
-    vacuous = "Vacuous: no bound is below the largest possible loss. " * (cert.best is None)
+    vacuous = "" if cert.best else "Vacuous: no bound is below the largest possible loss. "
     if (rows := rows_to_beat_a_constant(cert)) is not None:
         return f"{vacuous}{lead}: that would take about {rows:,} rows like these."
     if cert.means is None or not cert.baseline_delta:
@@ -165,7 +173,7 @@ def _shortfall(cert: Findings, lead: str) -> str:
     if cert.empirical_risk < constant * (1 - 1e-9):
         return f"{vacuous}{lead}."
     if cert.task == "classification" and (cert.rare_class is None or cert.rare_class.auc is None):
-        # How it ranks the rows was not measured, and may well be of use.
+        # How it auc_is_certified the rows was not measured, and may well be of use.
         return f"{vacuous}On these rows, always naming one class is wrong no more often."
     return f"{vacuous}On these rows the model does no better than a constant."
 
@@ -196,8 +204,9 @@ def _regression_tables(cert: Findings) -> Iterator[Table]:
             as_number(cert.empirical_rmse),
             as_number(cert.empirical_r2),
         ),
-        *[raw] * _clipping_matters(cert),
     ]
+    if _clipping_matters(cert):
+        columns.append(raw)
     rows = [row for row in zip(*columns, strict=True) if {*row[1:]} != {"-"}]
     title = f"With labels and predictions clipped to {_range(cert)}"
     yield Table(title, rows, (*header, "measured without clipping")[: len(columns)])
@@ -218,7 +227,9 @@ def _class_tables(cert: Findings) -> Iterator[Table]:
         if rare.auc is not None:
             auc = f"at least {as_number(cert.auc, text_below)}", as_number(rare.auc)
             rows.append(("AUC (1 is perfect, 0.5 is chance)", *auc))
-        yield Table(f"The class {shown(rare.name)}, in {counted(rare.rows, 'row')}", rows, header)
+        yield Table(
+            f"The class {quote_text(rare.name)}, in {format_count(rare.rows, 'row')}", rows, header
+        )
     bound = "-" if cert.best is None else f"at most {as_percent(cert.risk, text_above)}"
     constant = "-" if cert.means is None else as_percent(1 - cert.means.top_frequency)
     rows = [
@@ -229,7 +240,7 @@ def _class_tables(cert: Findings) -> Iterator[Table]:
 
 
 def _measured_only(table: Table) -> Table:
-    """Whatever leaves the bounds indicative also leaves the baseline without a guarantee."""
+    """Drop the table's second column, which holds the certified figures."""
     header, *rows = ([str(row[0]), *map(str, row[2:])] for row in (table.header, *table.rows))
     return Table(table.title, rows, header)
 
@@ -256,7 +267,9 @@ def _notes(cert: Findings) -> Iterator[str]:
             f"{argument('y_range')}, chosen without looking at these rows."
         )
     if _clipping_matters(cert):
-        outside = counted(cert.clipped_labels, "label") if cert.clipped_labels else "predictions"
+        outside = (
+            format_count(cert.clipped_labels, "label") if cert.clipped_labels else "predictions"
+        )
         yield (
             f"Clipping changes the measured figures, because of {outside} outside {_range(cert)}. "
             "One large enough error can raise a mean without limit, so only the clipped means can "
@@ -264,7 +277,8 @@ def _notes(cert: Findings) -> Iterator[str]:
         )
     for rows, what in (cert.clipped_inputs, "an input"), (cert.clipped_labels, "the label"):
         if rows:
-            yield f"In {counted(rows, 'row')}, {what} lies outside its range and was clipped to it."
+            count = format_count(rows, "row")
+            yield f"In {count}, {what} lies outside its range and was clipped to it."
 
 
 def bound_blocks(cert: Findings, *, terms: bool = True) -> list[Table | Items]:
@@ -309,7 +323,7 @@ def _workings(bound: Bound) -> str:
     if not bound.terms:
         return ""
     given = ", ".join(f"{name} {_quantity(value)}" for name, value in bound.given.items())
-    return "; ".join(part for part in (spelled(bound.terms), given) if part)
+    return "; ".join(part for part in (format_terms(bound.terms), given) if part)
 
 
 def _quantity(value: float | Magnitude) -> str:
@@ -331,7 +345,7 @@ def as_number(value: float | None, text: Callable[..., str] = text_near, digits:
     if value is None:
         return "-"
     whole = len(f"{abs(value):.0f}") if abs(value) < 1e15 else 0
-    return plain(float(text(value, max(digits, whole))), digits)
+    return format_number(float(text(value, max(digits, whole))), digits)
 
 
 def _at_most(value: float | None) -> str:
@@ -348,7 +362,7 @@ def as_percent(value: float, text: Callable[..., str] = text_near, digits: int =
 
 
 def _range(cert: Findings) -> str:
-    """Use "to" between the ends, since they may hold commas."""
+    """Write the labels' range, with enough digits to tell its ends apart."""
     low, high = cert.y_range or (-math.inf, math.inf)
     digits = 5 + max(round(math.log10(max(abs(low), abs(high)) / (high - low))), 0)
     return f"the range {as_number(low, digits=digits)} to {as_number(high, digits=digits)}"

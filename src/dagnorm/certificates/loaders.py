@@ -16,20 +16,20 @@ def safe_loader(source: Any, batch_size: int) -> data.DataLoader[Any]:
     """Return a loader of all the rows of a loader or a dataset. The user's is left as it was."""
     given = source if isinstance(source, data.DataLoader) else data.DataLoader(source, batch_size)
     loader = copy.copy(given)
-    loader._iterator = None
+    loader._iterator = None  # Persistent workers belong to the user's loader.
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    fault = _dataset_fault(loader.dataset)
+    problem = _dataset_problem(loader.dataset)
     if not isinstance(loader.dataset, data.IterableDataset):
         rows = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
-        fault = fault or _sampler_fault(sampler, rows)
+        problem = problem or _sampler_problem(sampler, rows)
     else:
         # Each worker replays the whole stream unless the dataset divides it, which cannot be seen.
         loader.num_workers = min(loader.num_workers, 1)
-    if fault:
+    if problem:
         raise DagnormError(
-            f"This DataLoader {fault}, so its rows may not be independent draws and a certificate "
-            "would be void. Pass one that visits each row once: DataLoader(dataset, batch_size), "
-            "with a Subset for a part of the rows."
+            f"This DataLoader {problem}, so its rows may not be independent draws and a "
+            "certificate would be void. Pass one that visits each row once: "
+            "DataLoader(dataset, batch_size), with a Subset for a part of the rows."
         )
     if type(sampler) is data.BatchSampler and sampler.drop_last:  # The last rows count too.
         whole = data.BatchSampler(sampler.sampler, sampler.batch_size, drop_last=False)
@@ -38,12 +38,13 @@ def safe_loader(source: Any, batch_size: int) -> data.DataLoader[Any]:
     return loader
 
 
-def _dataset_fault(dataset: Any) -> str | None:
+def _dataset_problem(dataset: data.Dataset[Any]) -> str | None:
+    """Say how a dataset repeats rows, in words that follow "This DataLoader", or return None."""
     if isinstance(dataset, data.ChainDataset) and isinstance(dataset.datasets, Sized):
         parts = list(dataset.datasets)
         if len(set(map(id, parts))) < len(parts):
             return "joins a dataset to itself"
-        return next(filter(None, map(_dataset_fault, parts)), None)
+        return next(filter(None, map(_dataset_problem, parts)), None)
     if isinstance(dataset, data.Subset | data.ConcatDataset):
         rows = np.sort(_row_numbers(dataset, {}))
         if (rows[1:] == rows[:-1]).any():
@@ -65,11 +66,14 @@ def _row_numbers(dataset: Any, numbered: dict[int, NDArray[Any]]) -> NDArray[Any
     return numbered[id(dataset)]
 
 
-def _sampler_fault(sampler: Any, rows: int | None) -> str | None:
-    """A subclass may sample in any way, so only torch's own classes are taken at their word."""
+def _sampler_problem(sampler: Any, rows: int | None) -> str | None:
+    """Say how a sampler repeats, weights or picks rows, or return None.
+
+    torch's own classes are judged by their settings. Any other, or a subclass, is run once.
+    """
     kind = type(sampler)
     if kind is data.BatchSampler:
-        return _sampler_fault(sampler.sampler, rows)
+        return _sampler_problem(sampler.sampler, rows)
     if kind is data.SequentialSampler:
         return None
     if kind is data.RandomSampler:
@@ -85,7 +89,7 @@ def _sampler_fault(sampler: Any, rows: int | None) -> str | None:
     if isinstance(sampler, Iterator):
         return "has a sampler that cannot be looked at without using it up"
     listed = sampler.indices if kind is data.SubsetRandomSampler else sampler
-    visited = _visited(listed, rows)
+    visited = _count_rows(listed, rows)
     if visited is None:
         return "visits a row twice"
     if visited != rows and not isinstance(listed, list | tuple | range | np.ndarray | Tensor):
@@ -93,7 +97,7 @@ def _sampler_fault(sampler: Any, rows: int | None) -> str | None:
     return None
 
 
-def _visited(indices: Iterable[Any], rows: int | None) -> int | None:
+def _count_rows(indices: Iterable[Any], rows: int | None) -> int | None:
     """Count the rows that positions or keys, or batches of them, name. None if any comes twice."""
     seen = set()
     for item in indices:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,26 +14,31 @@ from numpy.typing import NDArray
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError, first_line, holding_notices
 from dagnorm.certificates.batches import Batch, as_numbers_or_text, is_text, rows_of
-from dagnorm.certificates.copies import NOT_NEW, KnownRows, KnownRowSearch
+from dagnorm.certificates.copies import KnownRows, KnownRowSearch
+from dagnorm.certificates.eligibility import RowFacts
 from dagnorm.certificates.scoring import Outputs
 
-_Report = tuple[KnownRows, Sequence[Floats], Callable[[Any, int], Floats], str | None]
-_REPORTS: ContextVar[list[_Report] | None] = ContextVar("reported rows", default=None)
+
+class ReportedRows(NamedTuple):
+    """The ``columns`` that one of our estimators is predicting, and what it knows about rows."""
+
+    known: KnownRows
+    columns: Sequence[Floats]
+    read_labels: Callable[[Any, int], Floats]
+    facts: RowFacts
 
 
-def report_rows(
-    known: KnownRows,
-    columns: Sequence[Floats],
-    read_labels: Callable[[Any, int], Floats],
-    doubt: str | None,
-) -> None:
+_REPORTS: ContextVar[list[ReportedRows] | None] = ContextVar("reported rows", default=None)
+
+
+def report_rows(report: ReportedRows) -> None:
     """Let `certify` look for training rows among those that one of our estimators is predicting.
 
-    The estimator reports from within ``predict``, so that it is heard from inside any pipeline,
-    search or function. ``doubt`` is a reason why no rows can certify it in this way.
+    The estimator calls this from ``predict``, so it works inside any pipeline, search or function.
+    Outside `certify` it does nothing.
     """
     if (reports := _REPORTS.get()) is not None:
-        reports.append((known, columns, read_labels, doubt))
+        reports.append(report)
 
 
 class Predictor:
@@ -47,7 +52,9 @@ class Predictor:
         rows_are_separate: Whether a row's output is known to depend on that row alone.
     """
 
-    noise, gives_scores, rows_are_separate = 0.01, False, False
+    noise = 0.01
+    gives_scores = False
+    rows_are_separate = False
 
     def __init__(self, model: Any) -> None:
         self._model: Any = model if callable(model) else getattr(model, "predict", None)
@@ -66,15 +73,16 @@ class Predictor:
             fallback = getattr(self.owner, "decision_function", None)
             self._scorer = getattr(self.owner, "predict_proba", fallback)
         self._searches: dict[KnownRows, KnownRowSearch] = {}
-        self._doubts: set[str] = set()
+        self._facts = RowFacts()
 
     def weights(self) -> Iterable[NDArray[Any]]:
         """Return the weights, for a checksum. Those of a function or estimator cannot be seen."""
         return ()
 
-    def doubts(self) -> set[str]:
-        """Return the reasons, known to the model, why the rows so far support no guarantee."""
-        return self._doubts | {NOT_NEW for search in self._searches.values() if search.found()}
+    def row_facts(self) -> RowFacts:
+        """Return what the model knows against the rows so far."""
+        trained_model = any(search.found() for search in self._searches.values())
+        return self._facts | RowFacts(trained_model=trained_model)
 
     def outputs(self, batches: Iterable[Batch]) -> Iterator[Outputs]:
         """Run the model on each batch."""
@@ -99,18 +107,21 @@ class Predictor:
         return 0.5 if 0 <= outputs.min() <= outputs.max() <= 1 and not is_logit else 0.0
 
     def _evaluate(self, batch: Batch) -> Outputs:
-        token = _REPORTS.set(reports := list[_Report]())
+        reports: list[ReportedRows] = []
+        token = _REPORTS.set(reports)
         try:
-            own = checked_outputs(self._run, batch)
+            own = read_outputs(self._run, batch)
         finally:
             _REPORTS.reset(token)
         with holding_notices():  # The first run has given them.
-            for report in {id(report[0]): report for report in reports}.values():
-                self._search(batch, *report)
+            last_of_each_model = {id(report.known): report for report in reports}
+            for report in last_of_each_model.values():
+                self._search(batch, report)
             if batch.start == 0 and len(own) > 2 and not self.rows_are_separate:
                 self._check_rows_are_separate(batch, own)
-            scorer = self._scorer
-            scores = scorer and checked_outputs(lambda it: scorer(it.given), batch)[:, -1:]
+            scorer, scores = self._scorer, None
+            if scorer is not None:
+                scores = read_outputs(lambda it: scorer(it.given), batch)[:, -1:]
         return Outputs(batch.y, own, None, scores)
 
     def _run(self, batch: Batch) -> Any:
@@ -121,10 +132,9 @@ class Predictor:
         with torch.no_grad(), without_autocast():
             return self._model(batch.given)
 
-    def _search(
-        self, batch: Batch, known: KnownRows, columns: Any, read_labels: Any, doubt: str | None
-    ) -> None:
-        self._doubts |= {doubt} if doubt else set()
+    def _search(self, batch: Batch, report: ReportedRows) -> None:
+        known, columns, read_labels, facts = report
+        self._facts |= facts
         if known not in self._searches:
             self._searches[known] = KnownRowSearch(known)
         with suppress(DagnormError):  # A wrapper may give the estimator other rows or labels.
@@ -133,7 +143,7 @@ class Predictor:
     def _check_rows_are_separate(self, batch: Batch, together: NDArray[Any]) -> None:
         """Refuse a model whose output for a row depends on chance, or on the other rows."""
         last = Batch(rows_of(batch.given, slice(-2, None)), batch.y[-2:])
-        apart = checked_outputs(self._run, last)
+        apart = read_outputs(self._run, last)
         if together.dtype.kind == apart.dtype.kind == "f" and apart.shape == together[-2:].shape:
             size = np.abs(together[np.isfinite(together)]).max(initial=1e-4)
             same = np.allclose(apart, together[-2:], rtol=0, atol=self.noise * size)
@@ -148,7 +158,7 @@ class Predictor:
             )
 
 
-def checked_outputs(run: Callable[[Batch], Any], batch: Batch) -> NDArray[Any]:
+def read_outputs(run: Callable[[Batch], Any], batch: Batch) -> NDArray[Any]:
     """Return the model's numbers or text, of shape (rows, outputs), or say what is wrong."""
     try:
         result = run(batch)
@@ -167,7 +177,8 @@ def checked_outputs(run: Callable[[Batch], Any], batch: Batch) -> NDArray[Any]:
         )
     rows, values = len(batch.y), as_numbers_or_text(result, "The model's output")
     by_row = values.shape[:1] == (rows,) or rows == 1  # squeeze() drops a batch axis of 1
-    axes = sum(size > 1 for size in values.shape[rows > 1 :])
+    row_shape = values.shape[1:] if rows > 1 else values.shape
+    axes = sum(size > 1 for size in row_shape)
     if not by_row or axes > 1 or values.size == 0:
         raise DagnormError(
             f"The model gives an output of shape {values.shape} for {rows} rows. "

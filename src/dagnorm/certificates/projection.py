@@ -19,7 +19,7 @@ def baseline_from(means: SampleMeans, n: int, delta: float) -> float:
 
 
 def baseline_at(cert: Findings, n: int) -> float:
-    """Without its sample means, a certificate holds only the baseline at its own n."""
+    """Return the baseline on n rows. A certificate without sample means keeps its own."""
     if cert.means is None or not cert.baseline_delta:
         return cert.baseline
     return baseline_from(cert.means, n, cert.baseline_delta)
@@ -28,7 +28,8 @@ def baseline_at(cert: Findings, n: int) -> float:
 def value_at(cert: Findings, bound: Bound, n: int) -> float:
     """Return what a bound would be on n rows with the same losses and margins."""
     if "deviation" not in bound.terms:
-        factors = dict.fromkeys(_FALLING, math.sqrt(cert.n / n)) | {"range": (cert.n - 1) / (n - 1)}
+        factors = dict.fromkeys(_FALLING, math.sqrt(cert.n / n))
+        factors["range"] = (cert.n - 1) / (n - 1)  # Bernstein's term that falls like 1/n
         return sum(term * factors.get(name, 1) for name, term in bound.terms.items())
     largest, bits = LARGEST_LOSS[cert.task], float(bound.given.get("bits", 0))
     if bound.name == "binomial":
@@ -54,8 +55,8 @@ def rows_to_beat_a_constant(cert: Findings) -> int | None:
     low, high = cert.n, _MOST_ROWS
     if not enough(high):
         return None
-    while high > 1.01 * low + 1:
+    while high > 1.01 * low + 1:  # bisect on a log scale, to within 1%
         middle = max(math.isqrt(low * high), low + 1)
         low, high = (low, middle) if enough(middle) else (middle, high)
     unit = 10 ** max(len(str(high)) - 2, 0)
-    return -(-high // unit) * unit
+    return math.ceil(high / unit) * unit

@@ -1,4 +1,4 @@
-"""One pass over the rows."""
+"""`certify` and `collect`: one pass over the rows, which sums up all that the bounds need."""
 
 from __future__ import annotations
 
@@ -12,18 +12,26 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from dagnorm._common.declared_ranges import Range, read_range
 from dagnorm._common.errors import DagnormError, notify
 from dagnorm._common.progress import progress
-from dagnorm._common.ranges import Range, read_range
 from dagnorm.bounds.arguments import check_delta, number
-from dagnorm.certificates.batches import Batch, Box, as_numbers, comparable, is_text, open_source
+from dagnorm.certificates.batches import (
+    Batch,
+    InputRange,
+    as_comparable,
+    as_numbers,
+    is_text,
+    open_source,
+)
 from dagnorm.certificates.certificate import Certificate
-from dagnorm.certificates.copies import CopyFinder
-from dagnorm.certificates.predictors import Predictor, checked_outputs
+from dagnorm.certificates.copy_detector import CopyFinder
+from dagnorm.certificates.eligibility import RowFacts, find_doubt
+from dagnorm.certificates.predictors import Predictor, read_outputs
 from dagnorm.certificates.records import Sample, Task
 from dagnorm.certificates.scoring import CHUNK_ROWS, Outputs, in_chunks, score
 from dagnorm.certificates.setting import LabelScale, Norms, Setting, resolve_task
-from dagnorm.certificates.statements import conclude, unseen_classes
+from dagnorm.certificates.statements import conclude, unseen_class_notes
 from dagnorm.certificates.statistics import Statistics, Sums
 
 _NETWORK_CLASSES = ("torch.nn.modules.module", "dagnorm.graph.", "dagnorm.network.")
@@ -97,7 +105,8 @@ def collect(
     """
     _check_choices(sample, task, base, offset)
     predictor = _predictor(model, sample)
-    if hasattr(estimator := _final_estimator(predictor.owner), "_label_range"):  # one of ours
+    estimator = _final_estimator(predictor.owner)
+    if hasattr(estimator, "_label_range"):  # a PathNormRegressor or PathNormClassifier
         y_range = estimator._label_range() if y_range is None else y_range
         if y is not None:  # One batch, so that it gives each notice once.
             batch_size = batch_size or max(len(y), 1)
@@ -107,38 +116,49 @@ def collect(
     batches, length = open_source(X, y, batch_size)
     first = next(batches)
 
-    box, norms, finder, clipped = None, None, CopyFinder(), 0
+    input_range, norms = None, None
     if x_range is not None or sample == "training":
         ends = read_range((-1, 1) if x_range is None else x_range, first.shape[1:], "x_range")
-        box = Box(*ends, declared=x_range is not None)
+        input_range = InputRange(*ends, declared=x_range is not None)
         if sample == "training":
             classes = task == "classification"
-            norms = predictor.measure(first, box, float(base), scale.output_unit, classes=classes)
+            norms = predictor.measure(
+                first, input_range, float(base), scale.output_unit, classes=classes
+            )
 
-    def examined(advance: Callable[[float], None]) -> Iterator[Batch]:
+    finder, clipped = CopyFinder(), 0
+
+    def examine_batches(advance: Callable[[float], None]) -> Iterator[Batch]:
+        """Show each batch to the copy finder, and clip it to the inputs' range."""
         nonlocal clipped
         for batch in chain([first], batches):
             rows = len(batch.y)
-            finder.add(comparable(batch.given, rows), comparable(batch.y, rows)[:, 0])
-            batch, outside = (batch, 0) if box is None else box.confine(batch)
-            clipped += outside
+            finder.add(as_comparable(batch.given, rows), as_comparable(batch.y, rows)[:, 0])
+            if input_range is not None:
+                batch, outside = input_range.confine(batch)
+                clipped += outside
             yield batch
             advance(1)
 
     with progress("Certifying", length) as advance:
-        chunks = in_chunks(predictor.outputs(examined(advance)))
+        chunks = in_chunks(predictor.outputs(examine_batches(advance)))
         chunk = next(chunks)
+        ends_checksum = None
+        if input_range is not None and input_range.declared:
+            ends_checksum = _checksum([input_range.low, input_range.high])
         setting = replace(
             _setting(predictor, chunk, sample, task, scale),
-            x_range=_checksum([box.low, box.high]) if box and box.declared else None,
+            x_range=ends_checksum,
             weights=_checksum(predictor.weights()),
             norms=norms,
         )
         sums = sum((score(rows, setting) for rows in chunks), score(chunk, setting))
-    doubts = frozenset(filter(None, [finder.doubt(), *predictor.doubts()]))
-    for notice in (*unseen_classes(sums), *sorted(doubts)):
+    facts = predictor.row_facts() | RowFacts(copies=finder.describe())
+    for notice in unseen_class_notes(sums):
         notify(notice)
-    return Statistics(setting, replace(sums, clipped_inputs=clipped), finder.summary(), doubts)
+    if doubt := find_doubt(facts):
+        notify(doubt)
+    return Statistics(setting, replace(sums, clipped_inputs=clipped), finder.summary(), facts)
 
 
 def collect_predictions(
@@ -151,6 +171,7 @@ def collect_predictions(
     scores: Any = None,
     positive: int | None = None,
     clipped_inputs: int = 0,
+    facts: RowFacts | None = None,
 ) -> Statistics:
     """Read a hold-out's predictions into `Statistics`, with no model.
 
@@ -163,11 +184,13 @@ def collect_predictions(
         scores: For two ``classes``, a number for each row that rises with the second.
         positive: The position of the class that recall and precision are for.
         clipped_inputs: The number of rows whose inputs the model clipped itself.
+        facts: What the caller knows against the rows, copies included.
     """
     _check_choices("holdout", task, 3, None)
     scale = LabelScale.read(y_range, None)
-    listed = range(classes or 0) if isinstance(classes, int | None) else classes
-    names = tuple(np.asarray(listed).tolist())
+    if isinstance(classes, int | None):
+        classes = range(classes or 0)
+    names = tuple(np.asarray(classes).tolist())
     scores = np.asarray(scores).reshape(-1, 1) if scores is not None and len(names) == 2 else None
     setting = replace(
         Setting("holdout", resolve_task(task, 1, scale), True, 1, scale),
@@ -176,8 +199,8 @@ def collect_predictions(
         probabilities=scores is not None and _are_probabilities(scores),
         positive=positive,
     )
-    sums = _summed(predictions, y, scores, setting, clipped_inputs)
-    return Statistics(replace(setting, class_names=names), sums)
+    sums = _sum_scores(predictions, y, scores, setting, clipped_inputs)
+    return Statistics(replace(setting, class_names=names), sums, facts=facts or RowFacts())
 
 
 def collect_training(
@@ -189,6 +212,7 @@ def collect_training(
     y_range: Range | None = None,
     offset: float | None = None,
     clipped_inputs: int = 0,
+    facts: RowFacts | None = None,
 ) -> Statistics:
     """Read the float64 outputs, (rows, outputs), of a network whose ``norms`` the caller took.
 
@@ -197,29 +221,32 @@ def collect_training(
     """
     scale, width = LabelScale.read(y_range, offset), outputs.shape[1]
     setting = Setting("training", resolve_task(task, width, scale), True, width, scale, norms=norms)
-    return Statistics(setting, _summed(outputs, y, None, setting, clipped_inputs))
+    sums = _sum_scores(outputs, y, None, setting, clipped_inputs)
+    return Statistics(setting, sums, facts=facts or RowFacts())
 
 
-def _summed(outputs: Any, y: Any, scores: Any, setting: Setting, clipped_inputs: int) -> Sums:
+def _sum_scores(
+    outputs: Any, y: Any, scores: NDArray[Any] | None, setting: Setting, clipped_inputs: int
+) -> Sums:
     sums = Sums(clipped_inputs=int(clipped_inputs))
     for batch in open_source(outputs, y, CHUNK_ROWS)[0]:
         own_scores = None if scores is None else scores[batch.start :][: len(batch.y)]
-        rows = Outputs(batch.y, checked_outputs(lambda it: it.given, batch), None, own_scores)
+        rows = Outputs(batch.y, read_outputs(lambda it: it.given, batch), None, own_scores)
         sums += score(rows, setting)
-    for notice in unseen_classes(sums):
+    for notice in unseen_class_notes(sums):
         notify(notice)
     return sums
 
 
 def _predictor(model: Any, sample: Sample) -> Any:
-    """Look at the names of the model's classes, so that only a network makes torch load."""
+    """Wrap the model. A network is recognised by its classes' modules, without importing torch."""
     owner = getattr(model, "__self__", model)  # a method of a module runs like the module
     network = any(kind.__module__.startswith(_NETWORK_CLASSES) for kind in type(owner).__mro__)
     if sample == "holdout" and not network:
         return Predictor(model)
-    from dagnorm.certificates.networks import NetworkPredictor, with_norm
+    from dagnorm.certificates.networks import NetworkPredictor, training_predictor
 
-    return NetworkPredictor(model) if sample == "holdout" else with_norm(model)
+    return NetworkPredictor(model) if sample == "holdout" else training_predictor(model)
 
 
 def _final_estimator(model: Any) -> Any:
@@ -236,9 +263,8 @@ def _setting(
     width, names, y = first.own.shape[1], predictor.class_names, first.y
     if task is None and (names or first.own.dtype.kind in "bU"):
         task = "classification"
-    setting = Setting(
-        sample, resolve_task(task, width, scale), bool(task) or width > 1, width, scale
-    )
+    task_is_certain = task is not None or width > 1
+    setting = Setting(sample, resolve_task(task, width, scale), task_is_certain, width, scale)
     if setting.task == "regression":
         return setting
     if sample == "holdout" and predictor.predicts_labels(first):
@@ -254,7 +280,7 @@ def _setting(
         threshold = predictor.threshold(as_numbers(first.own, "The model's output"))
         return replace(setting, threshold=threshold, probabilities=threshold == 0.5)
     pair = width == 2 and not is_text(first.own) and _are_probabilities(first.own)
-    return replace(setting, probabilities=pair and np.allclose(first.own.sum(axis=1), 1, 0.01))
+    return replace(setting, probabilities=pair and np.allclose(first.own.sum(axis=1), 1, rtol=0.01))
 
 
 def _are_probabilities(scores: NDArray[Any]) -> bool:

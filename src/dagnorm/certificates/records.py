@@ -14,6 +14,7 @@ from dagnorm.bounds.formula import Terms, to_plain
 Sample = Literal["holdout", "training"]
 Task = Literal["regression", "classification"]
 Status = Literal["certified", "indicative", "inapplicable"]
+Outcome = Literal["held", "broken", "within chance"]
 
 LARGEST_LOSS = {"regression": 0.5, "classification": 1.0}
 QUANTILE = 0.9
@@ -52,7 +53,7 @@ class Bound:
 class Measured:
     """A regression's scores on the rows, in the label's units and with nothing clipped.
 
-    ``constant_error_quantile`` is the ``error_quantile`` of the constant that has the least.
+    ``constant_error_quantile`` is the least ``error_quantile`` that any constant achieves.
     """
 
     mae: float
@@ -105,7 +106,7 @@ class Check:
 
     claim: str
     measured: str
-    outcome: str
+    outcome: Outcome
     p_value: float
 
 
@@ -142,6 +143,8 @@ class Findings:
         precision: A lower bound on the share of rows given that class that truly have it.
         rare_class: That class, and what was measured for it.
         checks: From an estimator's ``certify``: whether its own certificate held on these rows.
+        loss_scores: Also from there: the measured scores of a loss that the bounds are not about,
+            such as a deviance, as text by their titles.
     """
 
     sample: Sample
@@ -178,6 +181,7 @@ class Findings:
     precision: float | None = None
     rare_class: RareClass | None = None
     checks: tuple[Check, ...] = ()
+    loss_scores: dict[str, str] = field(default_factory=dict)
 
     @property
     def guaranteed(self) -> bool:
@@ -192,9 +196,8 @@ def from_plain(value: Any, kind: Any) -> Any:
     if origin in (Union, UnionType):
         if value is None and NoneType in parts:
             return None
-        return from_plain(
-            value, parts[-1] if Magnitude in parts and type(value) is dict else parts[0]
-        )
+        is_magnitude = Magnitude in parts and type(value) is dict
+        return from_plain(value, Magnitude if is_magnitude else parts[0])
     if kind is Magnitude:
         huge = value["value"] is None
         return Magnitude.from_log10(value["log10"]) if huge else Magnitude(value["value"])

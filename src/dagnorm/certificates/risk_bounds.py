@@ -19,6 +19,7 @@ from dagnorm.bounds.paper import A_PRIORI_CAVEAT
 from dagnorm.bounds.rounding import SLACK, below, text_above
 from dagnorm.bounds.sharper import LEAST_BASE, RADIUS_STEP, radius
 from dagnorm.certificates.records import LARGEST_LOSS, Bound
+from dagnorm.certificates.setting import Norms
 from dagnorm.certificates.statistics import Statistics
 from dagnorm.certificates.tallies import Margins
 
@@ -44,49 +45,74 @@ class APriori:
     objective: float
 
 
-def statements(statistics: Statistics, bits: int | None) -> dict[str, Statement]:
+def list_statements(statistics: Statistics, bits: int | None) -> dict[str, Statement]:
     """List the bounds. The list depends on the setting and on n, and on no loss."""
+    setting = statistics.setting
+    if setting.norms is not None:
+        return _training_statements(statistics, setting.norms, bits)
+    if setting.sample == "training":
+        names = "a_posteriori", "base_aware", "depth_aware", "compression"
+        return dict.fromkeys(names, "It needs predictions that are the network's own output.")
+    if setting.task == "classification":
+        return {"binomial": partial(_binomial, statistics), "kl": partial(_inverted_kl, statistics)}
+    if not setting.y_range.bounded:
+        return dict.fromkeys(["betting", "kl", "bernstein"], "It needs a range.")
+    return {
+        "betting": partial(_betting, statistics),
+        "kl": partial(_inverted_kl, statistics),
+        "bernstein": partial(_bernstein, statistics) if statistics.n > 1 else "It needs two rows.",
+    }
+
+
+def _mean_loss(statistics: Statistics) -> float:
+    """Return the mean loss as a share of the largest loss, raised past its rounding error."""
+    return min(statistics.sums.loss.mean + SLACK, 1.0)
+
+
+def _deviation(statistics: Statistics, upper: float) -> Terms:
+    """Split a bound on the mean loss into the measured mean and the rest."""
+    return deviation_terms(statistics.sums.loss.mean, upper, LARGEST_LOSS[statistics.setting.task])
+
+
+def _inverted_kl(statistics: Statistics, delta: float, **given: int) -> Workings:
+    bits = given.get("bits", 0)
+    upper = bounds.compression(_mean_loss(statistics), bits=bits, n=statistics.n, delta=delta)
+    return _deviation(statistics, upper), given
+
+
+def _betting(statistics: Statistics, delta: float, **given: int) -> Workings:
+    n = statistics.n
+    upper = betting_from_costs(statistics.sums.loss_bets.costs(n), n=n, delta=delta, **given)
+    return _deviation(statistics, upper), given
+
+
+def _binomial(statistics: Statistics, delta: float) -> Workings:
+    errors = round(statistics.sums.loss.mean * statistics.n)
+    return _deviation(statistics, binomial(errors, n=statistics.n, delta=delta)), {}
+
+
+def _bernstein(statistics: Statistics, delta: float) -> Workings:
+    n, largest = statistics.n, LARGEST_LOSS[statistics.setting.task]
+    variance = statistics.sums.loss.central(2) * n / (n - 1) + VARIANCE_SLACK
+    terms = bounds.bernstein.terms(_mean_loss(statistics), variance=variance, n=n, delta=delta)
+    return {name: largest * term for name, term in terms.items()}, {}
+
+
+def _training_statements(
+    statistics: Statistics, norms: Norms, bits: int | None
+) -> dict[str, Statement]:
+    """List the bounds from the network's norms, and from the length of its code if it has one."""
     setting, sums, n = statistics.setting, statistics.sums, statistics.n
-    norms, largest = setting.norms, LARGEST_LOSS[setting.task]
-    mean = min(sums.loss.mean + SLACK, 1.0)
-
-    def inverted_kl(delta: float, **given: int) -> Workings:
-        upper = bounds.compression(mean, bits=given.get("bits", 0), n=n, delta=delta)
-        return deviation_terms(sums.loss.mean, upper, largest), given
-
-    def betting(delta: float, **given: int) -> Workings:
-        upper = betting_from_costs(sums.loss_bets.costs(n), n=n, delta=delta, **given)
-        return deviation_terms(sums.loss.mean, upper, largest), given
-
-    def exact(delta: float) -> Workings:
-        upper = binomial(round(sums.loss.mean * n), n=n, delta=delta)
-        return deviation_terms(sums.loss.mean, upper, largest), {}
-
-    def bernstein(delta: float) -> Workings:
-        variance = sums.loss.central(2) * n / (n - 1) + VARIANCE_SLACK
-        terms = bounds.bernstein.terms(mean, variance=variance, n=n, delta=delta)
-        return {name: largest * term for name, term in terms.items()}, {}
-
-    listed: dict[str, Statement]
-    if norms is None and setting.sample == "training":
-        return dict.fromkeys(
-            ["a_posteriori", "base_aware", "depth_aware", "compression"],
-            "It needs predictions that are the network's own output.",
-        )
-    if norms is None:
-        if setting.task == "classification":
-            return {"binomial": exact, "kl": inverted_kl}
-        listed = {"betting": betting, "kl": inverted_kl}
-        listed["bernstein"] = bernstein if n > 1 else "It needs two rows."
-        return listed if setting.y_range.bounded else dict.fromkeys(listed, "It needs a range.")
+    empirical_risk = LARGEST_LOSS[setting.task] * _mean_loss(statistics)
 
     def gap(formula: Formula[...], norm: Magnitude, delta: float, **given: float) -> Workings:
         terms = formula.terms(norm, d=norms.d, n=n, delta=delta, **given)
-        return {"empirical": largest * mean, **terms}, {"norm": norm, "d": norms.d, **given}
+        return {"empirical": empirical_risk, **terms}, {"norm": norm, "d": norms.d, **given}
 
     def margin(
         formula: Formula[...], norm: Magnitude, margins: Margins, delta: float, **given: float
     ) -> Workings:
+        """Try each margin on the grid of `Margins`, and keep the one with the least bound."""
         given = {"d": norms.d, "classes": setting.outputs, **given}
 
         def at(j: int) -> Terms:
@@ -103,6 +129,7 @@ def statements(statistics: Statistics, bits: int | None) -> dict[str, Statement]
         gamma = norm / radius(0) / Magnitude(RADIUS_STEP) ** best
         return at(best), {"norm": norm, "margin": gamma, **given}
 
+    listed: dict[str, Statement]
     if setting.task == "classification":
         by_base = bounds.base_aware_margin, norms.at_base, sums.base_margins
         by_depth = bounds.depth_aware_margin, norms.at_1, sums.depth_margins
@@ -111,7 +138,9 @@ def statements(statistics: Statistics, bits: int | None) -> dict[str, Statement]
             "depth_aware": partial(margin, *by_depth, depth=norms.depth),
         }
         if bits is not None:  # For a loss that is 0 or 1, no bet does better than kl.
-            listed["compression"] = partial(inverted_kl, bits=count(bits, "bits", least=0))
+            listed["compression"] = partial(
+                _inverted_kl, statistics, bits=count(bits, "bits", least=0)
+            )
     else:
         listed = {
             "a_posteriori": partial(gap, bounds.a_posteriori, norms.at_3),
@@ -119,14 +148,14 @@ def statements(statistics: Statistics, bits: int | None) -> dict[str, Statement]
             "depth_aware": partial(gap, bounds.depth_aware, norms.at_1, depth=norms.depth),
             "compression": "No code for the model was given."
             if bits is None
-            else partial(betting, bits=count(bits, "bits", least=0)),
+            else partial(_betting, statistics, bits=count(bits, "bits", least=0)),
         }
     if norms.base <= LEAST_BASE:
         listed["base_aware"] = f"It needs a base above 1.2071, and the base is {norms.base:g}."
     return listed
 
 
-def evaluated(name: str, statement: Statement, delta: float, largest: float) -> Bound:
+def evaluate_bound(name: str, statement: Statement, delta: float, largest: float) -> Bound:
     if isinstance(statement, str):
         return Bound(name, math.inf, 0.0, "inapplicable", False, statement)
     terms, given = statement(delta)
@@ -135,18 +164,18 @@ def evaluated(name: str, statement: Statement, delta: float, largest: float) -> 
     return Bound(name, total(terms), delta, "certified", vacuous, note, terms, given)
 
 
-def demoted(bound: Bound, reason: str) -> Bound:
+def as_indicative(bound: Bound, reason: str) -> Bound:
     if bound.status == "inapplicable":
         return bound
     return replace(bound, status="indicative", note=f"{bound.note} {reason}".strip())
 
 
 def theorem_3(run: APriori | str, statistics: Statistics, delta: float) -> Bound:
-    """Theorem 3 holds whenever Theorem 2 does, so it is shown at that share and costs no δ."""
+    """Return Theorem 3's bound at Theorem 2's ``delta``. It holds on that event, so costs no δ."""
     norms, largest = statistics.setting.norms, LARGEST_LOSS["regression"]
     assert norms is not None
     if isinstance(run, str):
-        return evaluated("a_priori", run, delta, largest)
+        return evaluate_bound("a_priori", run, delta, largest)
     least = bounds.least_lambda(norms.d)
     if norms.base != 3:
         return theorem_3(f"It needs base 3, and the base is {norms.base:g}.", statistics, delta)
@@ -160,4 +189,6 @@ def theorem_3(run: APriori | str, statistics: Statistics, delta: float) -> Bound
     }
     terms = bounds.a_priori.terms(**given, n=statistics.n, delta=delta)
     caveat = f"{A_PRIORI_CAVEAT} Here J is {text_above(run.objective)}."
-    return demoted(evaluated("a_priori", lambda _: (terms, given), delta, largest), caveat)
+    return as_indicative(
+        evaluate_bound("a_priori", lambda _: (terms, given), delta, largest), caveat
+    )

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dagnorm._common.arrays import Floats
+from dagnorm._common.arrays import Floats, Mask
 from dagnorm._common.errors import DagnormError
-from dagnorm.certificates.batches import as_numbers, grouped, is_text
+from dagnorm.certificates.batches import as_numbers, group_by_size, is_text
 from dagnorm.certificates.setting import LabelScale, Setting
 from dagnorm.certificates.statistics import Sums
 from dagnorm.certificates.tallies import Bets, Histogram, Margins, Moments, exact_sum
@@ -20,8 +20,9 @@ from dagnorm.certificates.tallies import Bets, Histogram, Margins, Moments, exac
 CHUNK_ROWS = 2**15
 """Rows are scored about this many at a time, whatever the size of the batches."""
 
-_CHUNK_OUTPUTS = 2**21
-_BINS, _LABEL_BINS = 1536, 384
+_CHUNK_OUTPUTS = 2**21  # A model with many outputs gets fewer rows in a chunk.
+_MOST_ROWS = 2 * CHUNK_ROWS  # the most that the tallies take at once
+_BINS, _LABEL_BINS = 1536, 384  # of the histograms of errors and scores, and of labels
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,25 @@ def in_chunks(batches: Iterable[Outputs]) -> Iterator[Outputs]:
     def size(batch: Outputs) -> float:
         return max(len(batch.y) / CHUNK_ROWS, batch.own.size / _CHUNK_OUTPUTS)
 
-    for group in grouped(batches, size):
+    for group in group_by_size(batches, size):
         _check_widths({batch.own.shape[1] for batch in group})
-        fields = zip(*(vars(batch).values() for batch in group), strict=True)
-        joined: Any = [None if parts[0] is None else np.concatenate(parts) for parts in fields]
-        for at in range(0, len(joined[0]), 2 * CHUNK_ROWS):
-            part: Any = [it if it is None else it[at : at + 2 * CHUNK_ROWS] for it in joined]
-            yield Outputs(*part)
+        y = np.concatenate([batch.y for batch in group])
+        own = np.concatenate([batch.own for batch in group])
+        exact = _join([batch.exact for batch in group])
+        scores = _join([batch.scores for batch in group])
+        for start in range(0, len(y), _MOST_ROWS):
+            rows = slice(start, start + _MOST_ROWS)
+            yield Outputs(
+                y[rows],
+                own[rows],
+                None if exact is None else exact[rows],
+                None if scores is None else scores[rows],
+            )
+
+
+def _join(parts: list[NDArray[Any] | None]) -> NDArray[Any] | None:
+    present = [part for part in parts if part is not None]
+    return np.concatenate(present) if present else None
 
 
 def score(rows: Outputs, setting: Setting) -> Sums:
@@ -64,15 +77,15 @@ def score(rows: Outputs, setting: Setting) -> Sums:
     outputs = [rows.own] if rows.exact is None else [rows.own, rows.exact]
     _check_widths({setting.outputs, *(output.shape[1] for output in outputs)})
     if setting.predicts_labels:
-        return _of_labels(rows, setting)
+        return _score_labels(rows, setting)
     numbers = [as_numbers(output, "The model's output").astype(np.float64) for output in outputs]
     if setting.task == "classification":
-        return _of_scores(_class_indices(rows.y, setting), numbers, setting)
+        return _score_class_outputs(_class_indices(rows.y, setting), numbers, setting)
     y = as_numbers(rows.y.astype(object), "y") if is_text(rows.y) else rows.y
     if not np.isfinite(y).all():
         raise DagnormError("y holds text that stands for NaN or infinity. Leave out such rows.")
     with np.errstate(over="ignore"):
-        return _of_values(y, [output[:, 0] for output in numbers], setting)
+        return _score_values(y, [output[:, 0] for output in numbers], setting)
 
 
 def _check_widths(widths: set[int]) -> None:
@@ -83,10 +96,11 @@ def _check_widths(widths: set[int]) -> None:
         )
 
 
-def _of_values(y: Floats, outputs: list[Floats], setting: Setting) -> Sums:
+def _score_values(y: Floats, outputs: list[Floats], setting: Setting) -> Sums:
     scale, holdout, own = setting.y_range, setting.sample == "holdout", outputs[0]
     own = own if scale.offset is None else scale.low + (own + scale.offset) * scale.width
-    raw_errors, centred = np.abs(own - y), y - scale.low if scale.bounded else y
+    raw_errors = np.abs(own - y)
+    centred = y - scale.low if scale.bounded else y
     outside = (y < scale.low) | (y > scale.high)
     if outside.any() and not scale.declared:
         raise DagnormError(
@@ -123,7 +137,7 @@ def _on_unit_scale(values: Floats, scale: LabelScale) -> Floats:
     return (values.clip(scale.low, scale.high) - scale.low) / scale.width
 
 
-def _of_labels(rows: Outputs, setting: Setting) -> Sums:
+def _score_labels(rows: Outputs, setting: Setting) -> Sums:
     """Score a model that names a class."""
     y, predicted = rows.y, rows.own[:, 0]
     _check_comparable(y, predicted)
@@ -138,10 +152,12 @@ def _of_labels(rows: Outputs, setting: Setting) -> Sums:
                     "numbers or text. For scores, return one column for each class."
                 )
     scores = None if rows.scores is None else rows.scores[:, 0].astype(np.float64)
-    return _of_classes(y, predicted, right, scores, setting)
+    return _count_classes(y, predicted, right, scores, setting)
 
 
-def _of_scores(classes: NDArray[np.intp], outputs: list[Floats], setting: Setting) -> Sums:
+def _score_class_outputs(
+    classes: NDArray[np.intp], outputs: list[Floats], setting: Setting
+) -> Sums:
     """Score a model that gives a number for each class, or one number for two."""
     own, single = outputs[0], setting.outputs == 1
     if setting.threshold == 0.5 and not 0 <= own.min() <= own.max() <= 1:
@@ -153,7 +169,7 @@ def _of_scores(classes: NDArray[np.intp], outputs: list[Floats], setting: Settin
     right = (np.min(margins, axis=0) > 0) & (classes >= 0)
     if setting.norms is not None:
         safe = np.where(right, margins[-1], 0)
-        return _of_classes(classes, classes, right, None, setting) + Sums(
+        return _count_classes(classes, classes, right, None, setting) + Sums(
             base_margins=Margins.of(safe, setting.norms.at_base),
             depth_margins=Margins.of(safe, setting.norms.at_1),
         )
@@ -161,28 +177,31 @@ def _of_scores(classes: NDArray[np.intp], outputs: list[Floats], setting: Settin
         scores = own[:, -1] if single or setting.probabilities else own[:, 1] - own[:, 0]
     scores = np.where(np.isnan(scores), 0, scores)
     # A tie counts as a prediction of the wrong class, which is the worst that it can be.
-    predicted = np.where(classes < 0, scores > 0.5 * setting.probabilities, classes == right)
-    return _of_classes(classes, predicted.astype(np.intp), right, scores, setting)
+    predicted = np.where(right, classes == 1, classes == 0)
+    cut = 0.5 if setting.probabilities else 0.0
+    predicted = np.where(classes < 0, scores > cut, predicted)  # labels that the model lacks
+    return _count_classes(classes, predicted.astype(np.intp), right, scores, setting)
 
 
-def _of_classes(
-    y: NDArray[Any], predicted: NDArray[Any], right: Any, scores: Floats | None, setting: Setting
+def _count_classes(
+    y: NDArray[Any], predicted: NDArray[Any], right: Mask, scores: Floats | None, setting: Setting
 ) -> Sums:
-    labelled, more = _counts(y), dict[str, Any]()
+    labelled = _counts(y)
+    two_class_sums: dict[str, Any] = {}
     if setting.may_have_two_classes:
-        more = {"predicted": _counts(predicted), "right": _counts(y[right])}
+        two_class_sums = {"predicted": _counts(predicted), "right": _counts(y[right])}
         if scores is not None:
             if setting.probabilities:  # Bins of the odds are as fine near 1 as they are near 0.
                 with np.errstate(divide="ignore"):
                     scores = np.where(scores > 1, np.inf, scores / np.abs(1 - scores))
-            more["class_0_scores"] = Histogram.of(scores[y == 0], _BINS)
-            more["class_1_scores"] = Histogram.of(scores[y == 1], _BINS)
+            two_class_sums["class_0_scores"] = Histogram.of(scores[y == 0], _BINS)
+            two_class_sums["class_1_scores"] = Histogram.of(scores[y == 1], _BINS)
     return Sums(
         n=len(y),
         loss=Moments.of(1.0 - right, 1),
         unseen_classes=labelled[-1] if setting.class_names else 0,
         labelled=labelled,
-        **more,
+        **two_class_sums,
     )
 
 

@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from dagnorm._common.declared_ranges import Range, read_label_range
 from dagnorm._common.errors import DagnormError
 from dagnorm._common.magnitude import Magnitude
-from dagnorm._common.ranges import Range, read_label_range
 from dagnorm._common.wording import argument
 from dagnorm.certificates.records import Sample, Task
 
-_NORM_BITS = 36
+_NORM_BITS = 36  # Norms are rounded up to this many significant bits.
 NO_RANGE = (-math.inf, math.inf)
 """The ``y_range`` of labels that have none. Only the error quantile is certified for them."""
 
@@ -30,14 +30,14 @@ class Norms:
     at_1: Magnitude
 
     @classmethod
-    def rounded_up(cls, d: int, depth: int, base: float, *norms: float | Magnitude) -> Norms:
-        """Cover the sweep's rounding. On this coarser grid, shards nearly always agree too."""
+    def from_sweeps(cls, d: int, depth: int, base: float, *norms: float | Magnitude) -> Norms:
+        """Round norms up past the sweep's own rounding, which also makes those of shards equal."""
 
-        def raised(norm: Magnitude) -> Magnitude:
+        def round_up(norm: Magnitude) -> Magnitude:
             steps = math.ceil(math.ldexp(norm.mantissa, _NORM_BITS) + 0.5) if norm else 0
             return Magnitude(steps, norm.exponent - _NORM_BITS)
 
-        return cls(int(d), int(depth), float(base), *map(raised, map(Magnitude.of, norms)))
+        return cls(int(d), int(depth), float(base), *map(round_up, map(Magnitude.of, norms)))
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,7 @@ class Setting:
     """What shards must have in common. ``weights`` and ``x_range`` are checksums.
 
     Attributes:
+        task_is_certain: Whether the task was declared, or follows from several outputs.
         predicts_labels: Whether a classifier names a class. Otherwise it gives scores.
         class_names: Its classes in the order of its scores, if it knows them.
         probabilities: Whether the scores for two classes are probabilities.
@@ -90,7 +91,7 @@ class Setting:
 
     sample: Sample
     task: Task
-    task_declaration: bool
+    task_is_certain: bool
     outputs: int
     y_range: LabelScale
     x_range: str | None = None
@@ -104,7 +105,7 @@ class Setting:
 
     @property
     def classes(self) -> int:
-        """A single logit f stands for the two outputs (0, f)."""
+        """The number of classes. A single logit f stands for the two outputs (0, f)."""
         return max(self.outputs, len(self.class_names), 2)
 
     @property

@@ -8,7 +8,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
-from dagnorm._common.document import counted
+from dagnorm._common.document import format_count
 from dagnorm._common.errors import DagnormError
 from dagnorm.bounds.arguments import check_delta
 from dagnorm.bounds.bets import betting_from_costs
@@ -16,21 +16,21 @@ from dagnorm.bounds.formula import finite
 from dagnorm.bounds.means import auc_low, binomial_low, quantile_rank, quantile_rows, r2_from
 from dagnorm.bounds.rounding import above
 from dagnorm.certificates.certificate import Certificate
-from dagnorm.certificates.copies import times_copied
+from dagnorm.certificates.eligibility import RowFacts, find_doubt
 from dagnorm.certificates.projection import baseline_from
 from dagnorm.certificates.records import LARGEST_LOSS, QUANTILE, Measured, RareClass, SampleMeans
 from dagnorm.certificates.risk_bounds import (
     VARIANCE_SLACK,
     APriori,
     Statement,
-    demoted,
-    evaluated,
-    statements,
+    as_indicative,
+    evaluate_bound,
+    list_statements,
     theorem_3,
 )
 from dagnorm.certificates.statistics import Statistics, Sums
 
-# Twentieths of δ.
+# How δ is split among the statements, in twentieths.
 _HOLDOUT_SHARES = {"betting": 7, "baseline": 5, "quantile": 3, "mae": 2, "kl": 2, "bernstein": 1}
 _CLASS_SHARES = {"binomial": 15, "baseline": 5}
 _TWO_CLASS_SHARES = {"binomial": 6, "baseline": 2, "auc": 4, "recall": 4, "precision": 4}
@@ -69,13 +69,17 @@ def conclude(
     _check(statistics, bits, a_priori)
     setting, sums, n = statistics.setting, statistics.sums, statistics.n
     largest = LARGEST_LOSS[setting.task]
-    doubt = indicative if indicative is not None else _doubt(statistics)
+    facts = statistics.facts
+    if not facts.copies:
+        facts |= RowFacts(copies=statistics.rows.describe_copies())
+    doubt = find_doubt(facts) if indicative is None else indicative
 
-    listed = statements(statistics, bits)
+    listed = list_statements(statistics, bits)
     shares = _shares(statistics, listed, float(delta))
-    shown = {"kl": shares.get("binomial", 0.0)} | shares
+    deltas = {"kl": shares.get("binomial", 0.0)} | shares  # The binomial bound implies kl.
     results = {
-        name: evaluated(name, how, shown.get(name, 0), largest) for name, how in listed.items()
+        name: evaluate_bound(name, how, deltas.get(name, 0), largest)
+        for name, how in listed.items()
     }
     if "binomial" in results:
         note = "It follows from the binomial bound, at the same share of delta."
@@ -83,11 +87,12 @@ def conclude(
     if a_priori is not None:
         results["a_priori"] = theorem_3(a_priori, statistics, shares["a_posteriori"])
     if doubt is not None:
-        results = {name: demoted(bound, doubt) for name, bound in results.items()}
+        results = {name: as_indicative(bound, doubt) for name, bound in results.items()}
 
     useful = [b for b in results.values() if b.status == "certified" and not b.vacuous]
     best = min(useful, key=lambda bound: bound.value, default=None)
-    risk, means = best.value if best else largest, _sample_means(statistics)
+    risk = best.value if best else largest
+    means = _sample_means(statistics)
     baseline_delta = shares.get("baseline", 0.0) if n > 1 or means.classes else 0.0
     baseline = baseline_from(means, n, baseline_delta) if baseline_delta else 0.0
 
@@ -130,7 +135,7 @@ def _check(statistics: Statistics, bits: int | None, a_priori: APriori | str | N
         raise DagnormError("conclude takes what collect returned. For shards, pass sum(shards).")
     setting = statistics.setting
     ambiguous = setting.outputs == 1 and statistics.sums.binary_labels == statistics.n
-    if ambiguous and not setting.task_declaration:
+    if ambiguous and not setting.task_is_certain:
         raise DagnormError(
             "The model has one output and every label is 0 or 1. Pass task='classification' if "
             "the output is a logit, or task='regression' if it predicts the label's value."
@@ -154,9 +159,15 @@ def _shares(statistics: Statistics, listed: dict[str, Statement], delta: float) 
         parts = _CODE_SHARES
     else:
         parts = {name: 1 for name, how in listed.items() if callable(how)}
-        parts |= {"baseline": 1} if setting.task == "classification" or statistics.n > 1 else {}
-    exact = {name: Fraction(delta) * part / sum(parts.values()) for name, part in parts.items()}
-    return {k: float(v) if float(v) <= v else math.nextafter(v, 0) for k, v in exact.items()}
+        if setting.task == "classification" or statistics.n > 1:
+            parts["baseline"] = 1
+    unit = Fraction(delta) / sum(parts.values())
+    return {name: _round_down(unit * part) for name, part in parts.items()}
+
+
+def _round_down(share: Fraction) -> float:
+    nearest = float(share)
+    return nearest if nearest <= share else math.nextafter(nearest, 0)
 
 
 def _sample_means(statistics: Statistics) -> SampleMeans:
@@ -184,10 +195,11 @@ def _clipped_figures(statistics: Statistics, risk: float) -> dict[str, Any]:
 
 def _absolute_errors(statistics: Statistics, shares: dict[str, float]) -> dict[str, Any]:
     """Return the bounds on the absolute error's quantile and mean, where they have a share."""
-    sums, n, figures = statistics.sums, statistics.n, dict[str, Any]()
+    sums, n = statistics.sums, statistics.n
+    figures: dict[str, Any] = {}
     if delta := shares.get("quantile"):
         rank = quantile_rank(n, share=QUANTILE, delta=delta)
-        figures["error_quantile"] = rank and finite(sums.raw_errors.ranked(rank))
+        figures["error_quantile"] = rank and finite(sums.raw_errors.value_at_rank(rank))
         figures["rows_for_quantile"] = quantile_rows(share=QUANTILE, delta=delta)
         figures["quantile_delta"] = delta
     if delta := shares.get("mae"):
@@ -206,7 +218,8 @@ def _measured(statistics: Statistics) -> Measured:
             r2 = 1 - float(min(sums.raw_error_squares / spread, 1e300))
     if statistics.setting.sample == "holdout":
         rank = math.ceil(n * Fraction(str(QUANTILE)))
-        quantile, constant = finite(sums.raw_errors.ranked(rank)), sums.raw_labels.least_reach(rank)
+        quantile = finite(sums.raw_errors.value_at_rank(rank))
+        constant = sums.raw_labels.least_radius(rank)
     mae, rmse = float(sums.raw_error_sum / n), math.sqrt(sums.raw_error_squares / n)
     return Measured(mae, rmse, r2, quantile, constant)
 
@@ -220,8 +233,8 @@ def _two_class_figures(statistics: Statistics, delta: float, *, certified: bool)
     if len(names) != 2:
         return {}
     first, second = names
-    key = first if sums.labelled[first] < sums.labelled[second] else second
-    key = key if setting.positive is None else setting.positive
+    rarer = first if sums.labelled[first] < sums.labelled[second] else second
+    key = rarer if setting.positive is None else setting.positive
     rows, found, flagged = sums.labelled[key], sums.right[key], sums.predicted[key]
     bounds = {
         "recall": binomial_low(found, n=rows, delta=delta) if rows else None,
@@ -236,20 +249,10 @@ def _two_class_figures(statistics: Statistics, delta: float, *, certified: bool)
     return {"rare_class": rare_class, **(bounds if certified else {})}
 
 
-def _doubt(statistics: Statistics) -> str | None:
-    """Return why these rows support no guarantee. Copies may show only once shards are merged."""
-    if not statistics.doubts and (times := times_copied(statistics.rows.counts.astype(int))) > 1:
-        return (
-            f"Most rows occur {times} times or a multiple of that, so they are copies and not "
-            "independent draws. Pass each row once."
-        )
-    return " ".join(sorted(statistics.doubts)) or None
-
-
-def unseen_classes(sums: Sums) -> Iterator[str]:
+def unseen_class_notes(sums: Sums) -> Iterator[str]:
     """Yield the remark, if one is due, on labels that the model cannot give."""
     if sums.unseen_classes:
-        rows = counted(sums.unseen_classes, "row")
+        rows = format_count(sums.unseen_classes, "row")
         yield f"The label of {rows} is a class that the model lacks: each is an error."
 
 
@@ -277,7 +280,7 @@ def _conditions(statistics: Statistics) -> Iterator[str]:
         yield "Inputs lie in [-1, 1], or are clipped to it before the model sees them."
     if setting.task == "regression":
         if scale.bounded:
-            but = ", except for the 9 in 10 statement" * (setting.sample == "holdout")
+            but = ", except for the 9 in 10 statement" if setting.sample == "holdout" else ""
             span = f"the range {scale.low:,.12g} to {scale.high:,.12g}"
             yield f"Labels and predictions are clipped to {span}{but}."
     elif setting.predicts_labels:
@@ -292,4 +295,4 @@ def _conditions(statistics: Statistics) -> Iterator[str]:
         )
     else:
         yield "The prediction is the class with the largest output, and a tie is an error."
-    yield from unseen_classes(statistics.sums)
+    yield from unseen_class_notes(statistics.sums)

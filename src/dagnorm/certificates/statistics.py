@@ -8,7 +8,8 @@ from fractions import Fraction
 from typing import Any
 
 from dagnorm._common.errors import DagnormError
-from dagnorm.certificates.copies import RowSummary
+from dagnorm.certificates.copy_detector import RowSummary
+from dagnorm.certificates.eligibility import RowFacts
 from dagnorm.certificates.setting import Setting
 from dagnorm.certificates.tallies import Additive, Bets, Histogram, Margins, Moments
 
@@ -62,8 +63,7 @@ class Statistics:
     setting: Setting
     sums: Sums
     rows: RowSummary = field(default_factory=RowSummary)
-    doubts: frozenset[str] = frozenset()
-    """Reasons why these rows support no guarantee."""
+    facts: RowFacts = field(default_factory=RowFacts)
 
     @property
     def n(self) -> int:
@@ -84,8 +84,8 @@ class Statistics:
                 "These statistics count the same rows twice, which would void the certificate. "
                 "Give each shard rows of its own, and merge it once."
             )
-        rows, doubts = self.rows + other.rows, self.doubts | other.doubts
-        return Statistics(self.setting, self.sums + other.sums, rows, doubts)
+        rows, facts = self.rows + other.rows, self.facts | other.facts
+        return Statistics(self.setting, self.sums + other.sums, rows, facts)
 
     def __radd__(self, other: int) -> Statistics:
         return self if other == 0 else NotImplemented

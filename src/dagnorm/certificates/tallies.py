@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,13 @@ from dagnorm.bounds.bets import RATES
 from dagnorm.bounds.rounding import SLACK
 from dagnorm.bounds.sharper import RADIUS_STEP, radius
 
-_ONE = 2**62
+_ONE = 2**62  # Values in [0, 1] are added as whole numbers of 1/_ONE.
+_BITS_AT_ONCE = 46  # 2^16 whole numbers of this size add up within an int64.
+_LEAST_EXPONENT = -1074  # of a float64
+_RATIO_ONE = 2**36  # Ratios of margins are added as whole numbers of 1/_RATIO_ONE.
+_LOGARITHM_ERROR = 1e-10  # the most that rounding in the logarithms moves a ramp loss
+_MOST_COUNTED_BINS = 2**20  # Keys that span more bins are sorted, and not counted in an array.
+_KEY_OF_INFINITY = -np.float64(np.inf).view(np.int64)
 _COST_OFFSETS = 2 ** np.ceil(np.log2(RATES) + 8)  # Each is 32 times the largest cost or more.
 
 
@@ -40,11 +46,12 @@ def exact_sum(values: Floats) -> Fraction | float:
     while largest := float(np.abs(values).max(initial=0)):
         if not math.isfinite(largest):
             return math.inf
-        unit = math.ldexp(1, max(math.frexp(largest)[1] - 46, -1074))
+        unit = math.ldexp(1, max(math.frexp(largest)[1] - _BITS_AT_ONCE, _LEAST_EXPONENT))
         whole = (values / unit).astype(np.int64)
         total += int(whole.sum()) * Fraction(unit)
         values = values - whole * unit
-        if 2 * np.count_nonzero(left := values != 0) < len(values):
+        left = values != 0
+        if np.count_nonzero(left) < len(values) / 2:  # Go on with only the unfinished values.
             values = values[left]
     return total
 
@@ -65,9 +72,9 @@ def _by_index(values: list[int]) -> Counter[int]:
 class Additive:
     """A record that adds field by field."""
 
-    def __add__(self, other: Any) -> Any:
-        names = [item.name for item in fields(other)]
-        return type(self)(*(getattr(self, name) + getattr(other, name) for name in names))
+    def __add__(self, other: Self) -> Self:
+        sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        return type(self)(**sums)
 
 
 @dataclass(frozen=True)
@@ -139,7 +146,7 @@ class Margins(Additive):
             return cls()
         places = ((norm / radius(0)).log10 - np.log10(margins)) / math.log10(RADIUS_STEP)
         groups = np.ceil(places.clip(min=0)).astype(np.intp)
-        ratios = np.floor(RADIUS_STEP ** (groups - places).clip(max=1) * 2.0**36)
+        ratios = np.floor(RADIUS_STEP ** (groups - places).clip(max=1) * _RATIO_ONE)
         sums = np.bincount(groups, ratios).astype(np.int64)
         return cls(_by_index(np.bincount(groups).tolist()), _by_index(sums.tolist()))
 
@@ -149,7 +156,7 @@ class Margins(Additive):
         near = (
             total * RADIUS_STEP ** (j - group) for group, total in self.sums.items() if group > j
         )
-        return 1 - (safe + sum(near) / 2**36) / n + 1e-10
+        return 1 - (safe + sum(near) / _RATIO_ONE) / n + _LOGARITHM_ERROR
 
     def median_group(self) -> int:
         """Return the j whose γ is nearest below the median of the positive margins."""
@@ -179,13 +186,17 @@ class Histogram:
         # Sorting is slow. A few values show how coarse the bins must be, and the rest are counted.
         shift = _least_shift(np.sort(keys[: 2 * limit]), limit)
         bins = keys >> shift
-        if len(keys) > 2 * limit and int(bins.max()) - (least := int(bins.min())) < 2**20:
-            occupied = np.flatnonzero((counts := np.bincount(bins - least)) > 0)
-            return cls._fitted(limit, shift, (occupied + least) << shift, counts[occupied])
-        return cls._fitted(limit, shift, *np.unique(keys, return_counts=True))
+        if len(keys) > 2 * limit and int(bins.max()) - int(bins.min()) < _MOST_COUNTED_BINS:
+            least = int(bins.min())
+            counts = np.bincount(bins - least)
+            occupied = np.flatnonzero(counts > 0)
+            return cls._from_counts(limit, shift, (occupied + least) << shift, counts[occupied])
+        return cls._from_counts(limit, shift, *np.unique(keys, return_counts=True))
 
     @classmethod
-    def _fitted(cls, limit: int, shift: int, keys: NDArray[Any], counts: NDArray[Any]) -> Histogram:
+    def _from_counts(
+        cls, limit: int, shift: int, keys: NDArray[Any], counts: NDArray[Any]
+    ) -> Histogram:
         shift = max(shift, _least_shift(np.sort(keys, kind="stable"), limit))
         bins, counts = sum_by_key(keys >> shift, counts)
         return cls(limit, shift, bins.astype(np.int32 if shift >= 32 else np.int64), counts)
@@ -197,19 +208,20 @@ class Histogram:
 
     def __add__(self, other: Histogram) -> Histogram:
         both = np.append(self.keys, other.keys), np.append(self.counts, other.counts)
-        return self._fitted(max(self.limit, other.limit), max(self.shift, other.shift), *both)
+        return self._from_counts(max(self.limit, other.limit), max(self.shift, other.shift), *both)
 
     def _ascending(self) -> tuple[Floats, NDArray[np.int64]]:
         """Return the upper edges, and the number of values up to each."""
-        edges = np.copysign(np.abs(self.keys).view(np.float64), -self.keys)
+        keys = np.maximum(self.keys, _KEY_OF_INFINITY)  # A coarse top bin may reach past it.
+        edges = np.copysign(np.abs(keys).view(np.float64), -keys)
         return edges[::-1], self.counts[::-1].cumsum(dtype=np.int64)
 
-    def ranked(self, rank: int) -> float:
+    def value_at_rank(self, rank: int) -> float:
         """Return the ``rank``-th smallest value, counting from 1, rounded up."""
         edges, totals = self._ascending()
         return float(edges[np.searchsorted(totals, rank)])
 
-    def least_reach(self, count: int) -> float:
+    def least_radius(self, count: int) -> float:
         """Return about the least distance from one point within which ``count`` values lie."""
         edges, totals = self._ascending()
         ends = np.searchsorted(totals, np.append(0, totals[:-1]) + count)
@@ -232,7 +244,10 @@ class Histogram:
 
 
 def _least_shift(keys: NDArray[np.int64], limit: int) -> int:
-    """Two sorted neighbours share a bin once the bits in which they differ are dropped."""
+    """Return how many low bits to drop so that sorted keys fall into at most ``limit`` bins.
+
+    Two neighbours share a bin once all the bits in which they differ are dropped.
+    """
     if len(keys) <= limit:
         return 0
     differences = (keys[1:] ^ keys[:-1]).view(np.uint64)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from dagnorm.tabular.estimators.regressor import PathNormRegressor
 
 _INPUTS, _ROWS, _HELD_ROWS, _FRESH_ROWS = 100, 100_000, 20_000, 50_000
-_RELUS, _LAMBDA = 24, 0.003
+_RELUS, _LAMBDA, _STEPS = 24, 0.003, 300
 _NAMES = {"densenet": "DenseNet", "two_layer": "two layers"}
 _NORM_BOUNDS = {
     "a_posteriori": ("Theorem 2", "the paper's"),
@@ -54,11 +54,11 @@ class _Trial(NamedTuple):
 
     @property
     def norm(self) -> Magnitude:
-        return Magnitude(self.regressor._model.network.norm(self.regressor.base))
+        return Magnitude.of(self.regressor.certificate_.bounds["a_posteriori"].given["norm"])
 
     @property
     def widths(self) -> tuple[int, ...]:
-        return self.regressor._model.network.spec.widths
+        return self.regressor.layer_widths_
 
     @property
     def bounds(self) -> list[float]:
@@ -79,7 +79,7 @@ class _Trial(NamedTuple):
 
 def _trial(architecture: str, training: Floats, held: Floats, fresh: Floats) -> _Trial:
     regressor = dn.PathNormRegressor(
-        architecture, lam=_LAMBDA, width=_RELUS, steps=300, x_range=(0, 1), y_range=(0, 1)
+        architecture, lam=_LAMBDA, width=_RELUS, steps=_STEPS, x_range=(0, 1), y_range=(0, 1)
     )
     regressor.fit(training, _target(training))
     true_risk = float(((regressor.predict(fresh) - _target(fresh)) ** 2).mean() / 2)
@@ -120,8 +120,8 @@ class _Result:
             "Train, measure, certify",
             f"Two networks learn min(max(x0, x1), max(x2, x3)) from {_ROWS:,} rows of {_INPUTS} "
             f"inputs. Both start with {_RELUS} ReLUs, and pay the same price for their path norm.\n"
-            f"The DenseNet's risk (half the mean squared error) is {format_number(deep.true_risk)}, and "
-            f"that of two layers is {format_number(shallow.true_risk)}.",
+            f"The DenseNet's risk (half the mean squared error) is "
+            f"{format_number(deep.true_risk)}, and that of two layers is {format_number(shallow.true_risk)}.",
             [
                 Table("The networks", models, ("", *_NAMES.values())),
                 Picture("The inputs that it found.", lambda: dn.plots.importances(deep.regressor)),
@@ -141,14 +141,13 @@ class _Result:
 
     def _verdict(self, names: list[tuple[str, str]], constant: float) -> str:
         labels = [f"{name} ({whose})" for name, whose in names]
-        beats = [bound < constant for bound in self.deep.bounds]
-        useful, useless = (
-            ", ".join(label for label, it in zip(labels, beats, strict=True) if it == wanted)
-            for wanted in (True, False)
-        )
+        beats = dict(zip(labels, (bound < constant for bound in self.deep.bounds), strict=True))
+        useful = ", ".join(label for label in labels if beats[label])
+        useless = ", ".join(label for label in labels if not beats[label])
+        ratio = format_number(self.shallow.true_risk / self.deep.true_risk, 2)
         return (
-            f"Two layers have {format_number(self.shallow.true_risk / self.deep.true_risk, 2)} times the "
-            f"DenseNet's risk. Bounds that prove the DenseNet better than a constant: "
+            f"Two layers have {ratio} times the DenseNet's risk. "
+            "Bounds that prove the DenseNet better than a constant: "
             f"{useful or 'none'}. Bounds that hold, but are too loose: {useless or 'none'}."
         )
 

@@ -130,15 +130,16 @@ def fit(
     report: ReportOption = None,
 ) -> None:
     """Train a small network on a table, save it, and certify it."""
-    from dagnorm.cli.training_rows import Roles, read_roles
     from dagnorm.io.tables.reading import read_overrides
+    from dagnorm.io.tables.roles import Roles, read_roles
     from dagnorm.io.tables.schema import kind_of
     from dagnorm.tabular.estimators.settings import Settings, check_settings
+    from dagnorm.tabular.features.encoding import MOST_FEATURES
 
     check_output(output, "model")
     settings: dict[str, Any] = {
         "architecture": architecture,
-        "monotonic_cst": _directions(monotone) if monotone else None,
+        "monotonic_cst": _read_directions(monotone) if monotone else None,
         "lam": _number_or_word(lam),
         "select": select,
         "base": base,
@@ -163,14 +164,19 @@ def fit(
             "other part. Name it only once."
         )
     numeric = [*(numeric or ()), *filter(None, [exposure])]
-    roles = Roles(target, weight, group, order_by, *read_overrides(numeric, categorical, date, ignore))
-    task = task or ("classification" if for_classes else "regression" if loss else None)
+    roles = Roles(
+        target, weight, group, order_by, *read_overrides(numeric, categorical, date, ignore)
+    )
+    if not task and for_classes:
+        task = "classification"
+    elif not task and loss:
+        task = "regression"
     with recording_notices() as notices:
-        rows = read_roles(table, roles, task, reading)
-    for name in for_numbers if rows.has_classes else for_classes:
+        rows = read_roles(table, roles, task, reading, MOST_FEATURES)
+    if misplaced := list(for_numbers if rows.has_classes else for_classes):
         held, wanted = ("classes", "numbers") if rows.has_classes else ("numbers", "classes")
         raise DagnormError(
-            f"{argument(name)} is for {wanted}, and {target!r} holds {held}. Drop it."
+            f"{argument(misplaced[0])} is for {wanted}, and {target!r} holds {held}. Drop it."
         )
     features = rows.X.drop(columns=exposure or [], errors="ignore")
     if x_range and not any(kind_of(cells) == "number" for _, cells in features.items()):
@@ -215,7 +221,7 @@ def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _directions(given: list[str]) -> dict[str, int]:
+def _read_directions(given: list[str]) -> dict[str, int]:
     directions: dict[str, int] = {}
     for text in given:
         name, _, sign = text.rpartition("=")

@@ -102,8 +102,8 @@ def check_unit(cells: Cells, filled: Mask, found: str, expected: str | None) -> 
         return
     new, old = (f"in {unit!r}" if unit else "without a unit" for unit in (found, expected))
     raise DagnormError(
-        f"{cells.where(int(filled.argmax()))}: {quote_text(cells.name)} is {new}, but the model was "
-        f"fitted on numbers {old}. Convert the column, and write it as in the training table."
+        f"{cells.where(int(filled.argmax()))}: {quote_text(cells.name)} is {new}, but the model "
+        f"was fitted on numbers {old}. Convert the column, and write it as in the training table."
     )
 
 

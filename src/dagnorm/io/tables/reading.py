@@ -26,6 +26,13 @@ Names = str | Iterable[str] | None
 Expected = Mapping[str, Field | None]
 """How to read some columns, by name. A column with None is judged from its cells."""
 
+_KIND_OF_OPTION = {
+    "decimal": "number",
+    "dayfirst": "date",
+    "yearfirst": "date",
+    "century": "date",
+    "timezone": "date",
+}
 _FEW_ROWS = 4  # In so few rows of a workbook, a column may well be empty.
 
 
@@ -187,6 +194,37 @@ def read_new_rows(
             )
         notify(f"{grid.file} has no values in {quote_list(empty)}.")
     return _as_frame(grid, features | last)
+
+
+def read_model_rows(
+    path: PathLike, schema: Schema, target: str | None, options: Options
+) -> tuple[pd.DataFrame, Grid]:
+    """Read a model's columns, and any labels, by its schema. The grid has the other columns.
+
+    Without labels, an option for a kind of column that the model does not have is refused.
+    """
+    kinds = {field.kind for field in schema.columns}
+    for name, kind in _KIND_OF_OPTION.items():
+        value = getattr(options, name)
+        if target is None and value is not None and kind not in kinds:
+            raise DagnormError(
+                f"{argument(name, value)} would have no effect, since the model has no column of "
+                f"{kind}s. Drop it."
+            )
+    names = schema.names if target is None else [target, *schema.names]
+    grid = open_table(path, names, options, keep_empty=target is None)
+    expected = {field.name: field for field in schema.columns}
+    rows = read_new_rows(grid, expected, target, schema.target)
+    return rows, grid.on_lines(rows.index)
+
+
+def label_field(name: str, task: str | None) -> Field | None:
+    """Return how to read the labels of a task. Without one, their cells decide."""
+    if task not in (None, "regression", "classification"):
+        raise DagnormError(
+            f"{argument('task')} must be regression or classification, not {task!r}."
+        )
+    return None if task is None else Field(name, "number" if task == "regression" else "category")
 
 
 def read_predictions(

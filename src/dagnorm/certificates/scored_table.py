@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,20 +11,22 @@ import pandas as pd
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError, notify
 from dagnorm._common.wording import quote_list, quote_text
-from dagnorm.certificates import Certificate, collect_predictions, conclude
-from dagnorm.certificates.batches import comparable
-from dagnorm.certificates.copies import find_copies
+from dagnorm.certificates.batches import as_comparable
+from dagnorm.certificates.certificate import Certificate
+from dagnorm.certificates.copy_detector import find_copies
+from dagnorm.certificates.eligibility import RowFacts, one_row_of_each
+from dagnorm.certificates.reading import collect_predictions
 from dagnorm.certificates.setting import NO_RANGE
-from dagnorm.cli.table_options import label_field
+from dagnorm.certificates.statements import conclude
+from dagnorm.io.disk import PathLike
 from dagnorm.io.tables.grid import Grid
 from dagnorm.io.tables.options import Options
-from dagnorm.io.tables.reading import open_table, read_predictions
-from dagnorm.tabular.estimators.inputs import read_groups
+from dagnorm.io.tables.reading import label_field, open_table, read_predictions
 
 _MOST_NUMBERED_CLASSES = 20
 
 
-class Meaning(NamedTuple):
+class PredictionOptions(NamedTuple):
     """The options that say how to read the predictions."""
 
     task: str | None = None
@@ -35,18 +36,19 @@ class Meaning(NamedTuple):
 
 
 def certify_scored_table(
-    path: Path,
+    path: PathLike,
     predictions: str,
     target: str,
     group: str | None,
-    meaning: Meaning,
+    options: PredictionOptions,
     delta: float,
     reading: Options,
 ) -> Certificate:
-    are_scores = meaning.positive is not None or meaning.threshold is not None
-    if are_scores and meaning.task == "regression":
+    """Certify the column of ``predictions`` against that of the ``target``, as a hold-out."""
+    are_scores = options.positive is not None or options.threshold is not None
+    if are_scores and options.task == "regression":
         raise DagnormError("Regression takes no --positive or --threshold. Leave them out.")
-    labels = label_field(target, meaning.task or ("classification" if are_scores else None))
+    labels = label_field(target, options.task or ("classification" if are_scores else None))
     grid = open_table(path, [target, predictions, *filter(None, [group])], reading)
     predicted, y = read_predictions(grid, predictions, target, labels, scores=are_scores)
     if (missing := predicted.isna()).any():
@@ -54,50 +56,54 @@ def certify_scored_table(
             f"Line {missing.idxmax()} has a label and no prediction. Leaving out the rows that a "
             "model could not answer would flatter it, so fill them in."
         )
-    arguments, conditions = _read(predicted, y, meaning)
+    arguments, conditions = _collect_arguments(predicted, y, options)
     grid, kept = grid.on_lines(y.index), np.arange(len(y))
-    if groups := read_groups(grid.series(group) if group else None, len(y)):
-        kept = groups.one_row_of_each(seed=0)
+    if group:
+        kept = one_row_of_each(pd.factorize(grid.series(group))[0])
         conditions.append("The groups are independent, and one row was drawn from each.")
-    arguments |= {k: arguments[k][kept] for k in ("predictions", "y", "scores") if k in arguments}
+    for name in arguments.keys() & {"predictions", "y", "scores"}:
+        arguments[name] = arguments[name][kept]
     inputs = [cells[kept] for cells in _distinguishing_columns(grid, grid.find(target))]
-    doubt = None
+    copies = ""
     # Pairs of classes alone cannot tell copies from different rows.
     if len(inputs) > 1 or arguments["task"] == "regression" or "scores" in arguments:
-        doubt = find_copies(inputs, comparable(arguments["y"], len(inputs[0]))[:, 0])
-    if doubt:
-        notify(doubt)
+        copies = find_copies(inputs, as_comparable(arguments["y"], len(inputs[0]))[:, 0])
+    if copies:
+        notify(copies)
     return conclude(
-        collect_predictions(**arguments),
+        collect_predictions(**arguments, facts=RowFacts(copies=copies)),
         delta=delta,
-        indicative=doubt,
         conditions=conditions,
         scope="from new groups" if group else None,
     )
 
 
-def _read(predicted: pd.Series, y: pd.Series, meaning: Meaning) -> tuple[dict[str, Any], list[str]]:
+def _collect_arguments(
+    predicted: pd.Series, y: pd.Series, options: PredictionOptions
+) -> tuple[dict[str, Any], list[str]]:
     """Return the arguments of `collect_predictions`, and the conditions that go with them."""
     if y.dtype == "category":
-        arguments = {"task": "classification", "y_range": meaning.y_range}
+        arguments = {"task": "classification", "y_range": options.y_range}
         if predicted.dtype == "category":
             return arguments | {"predictions": predicted.to_numpy(), "y": y.to_numpy()}, []
-        two_classes, condition = _read_scores(predicted, y, meaning)
+        two_classes, condition = _read_scores(predicted, y, options)
         return arguments | two_classes, [condition]
     whole = (y % 1 == 0).all() and (predicted % 1 == 0).all()
     few = y.isin([0, 1]).all() or (whole and y.nunique() <= _MOST_NUMBERED_CLASSES)
-    if few and meaning.task is None:
+    if few and options.task is None:
         raise DagnormError(
             "The labels are a few whole numbers, which may be classes or amounts. Pass --task "
             "classification or --task regression."
         )
     values = {"predictions": predicted.to_numpy(), "y": y.to_numpy()}
-    return {"task": "regression", "y_range": meaning.y_range or NO_RANGE, **values}, []
+    return {"task": "regression", "y_range": options.y_range or NO_RANGE, **values}, []
 
 
-def _read_scores(scores: pd.Series, y: pd.Series, meaning: Meaning) -> tuple[dict[str, Any], str]:
-    names = _rising_order([*map(str, y.unique())], meaning.positive)
-    threshold = meaning.threshold
+def _read_scores(
+    scores: pd.Series, y: pd.Series, options: PredictionOptions
+) -> tuple[dict[str, Any], str]:
+    names = _rising_order([*map(str, y.unique())], options.positive)
+    threshold = options.threshold
     if threshold is None:
         threshold = 0.5 if scores.between(0, 1).all() else 0.0
     if not math.isfinite(threshold):
@@ -137,7 +143,7 @@ def _distinguishing_columns(grid: Grid, target: int) -> list[Floats]:
     """Return every column that tells rows apart. Row numbers do not, as copies get new ones."""
     rows, columns = len(grid.lines), []
     for j, cells in enumerate(grid.columns):
-        values = comparable(cells.to_numpy(zero_copy_only=False), rows)[:, 0].astype(float)
+        values = as_comparable(cells.to_numpy(zero_copy_only=False), rows)[:, 0].astype(float)
         numbered = rows > 2 and (np.diff(np.sort(values)) == 1).all()
         if j != target and not numbered and np.ptp(values.view(np.uint64)):
             columns.append(values)

@@ -1,28 +1,29 @@
-"""Reading the table for ``dagnorm fit``, with each column in the role that a flag gives it."""
+"""Reading a training table whose columns are features, labels, weights, groups or an order."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import pandas as pd
 
 from dagnorm._common.errors import DagnormError, notify
-from dagnorm._common.wording import quote_text
-from dagnorm.cli.table_options import label_field
+from dagnorm._common.wording import argument, quote_text
+from dagnorm.io.disk import PathLike
 from dagnorm.io.tables.columns import read_column
 from dagnorm.io.tables.grid import MAX_COLUMNS, Grid
 from dagnorm.io.tables.identifiers import is_mostly_distinct
 from dagnorm.io.tables.options import Options
-from dagnorm.io.tables.reading import Expected, open_table, read_training_rows
+from dagnorm.io.tables.reading import Expected, label_field, open_table, read_training_rows
 from dagnorm.io.tables.schema import Field
-from dagnorm.tabular.features.encoding import MOST_FEATURES
+
+_FEW_CLASSES = 20  # A target of text with more values may be an ID, or numbers with stray words.
+_WHOLE_NUMBER = r"-?(?:0|[1-9][0-9]{0,14})(?:\.0)?"
 
 
 @dataclass(frozen=True)
 class Roles:
-    """The columns that flags name. ``kinds`` overrule what the cells suggest."""
+    """The columns that have a role, by name. ``kinds`` override what the cells suggest."""
 
     target: str
     weight: str | None
@@ -34,6 +35,8 @@ class Roles:
 
 @dataclass(frozen=True, eq=False)
 class TrainingRows:
+    """The arguments of an estimator's ``fit``."""
+
     X: pd.DataFrame
     y: pd.Series
     weights: pd.Series | None
@@ -45,11 +48,16 @@ class TrainingRows:
         return self.y.dtype != float
 
 
-def read_roles(table: Path, roles: Roles, task: str | None, options: Options) -> TrainingRows:
-    """A weight or a group is no feature. The column that orders the rows may be one."""
-    target, aside = roles.target, list(filter(None, [roles.weight, roles.group]))
-    kinds = {**roles.kinds, **({target: label_field(target, task)} if task else {})}
-    most = min(MOST_FEATURES + 1 + len(aside) + len(roles.ignored), MAX_COLUMNS)
+def read_roles(
+    table: PathLike, roles: Roles, task: str | None, options: Options, max_features: int
+) -> TrainingRows:
+    """Read a table. Weights and groups are not features, but the column of the order may be."""
+    target = roles.target
+    aside = [name for name in (roles.weight, roles.group) if name]
+    kinds = dict(roles.kinds)
+    if task:
+        kinds[target] = label_field(target, task)
+    most = min(max_features + 1 + len(aside) + len(roles.ignored), MAX_COLUMNS)
     grid = open_table(table, [target], options, most)
     for name in filter(None, [*aside, roles.order]):
         if grid.find(name) == grid.find(target):
@@ -78,19 +86,20 @@ def read_roles(table: Path, roles: Roles, task: str | None, options: Options) ->
 def _labels(grid: Grid, y: pd.Series, *, asked: bool) -> pd.Series:
     """Check that the target can be learnt, and make numbered classes integers."""
     name = quote_text(y.name)
+    as_classes, as_numbers = argument("task", "classification"), argument("task", "regression")
     if y.dtype.kind == "M":
         raise DagnormError(f"The target {name} holds dates. Predict a number of days instead.")
     if y.dtype == float and not asked and y.nunique() == 2:
         values = f"{y.min():.15g} and {y.max():.15g}"
-        notify(f"{name} holds only {values}. To predict it as classes, pass --task classification.")
+        notify(f"{name} holds only {values}. To predict it as classes, pass {as_classes}.")
     if y.dtype != "category":
         return y
     levels = y.cat.categories
-    if not asked and len(levels) > 20 and is_mostly_distinct(len(levels), len(y), len(y)):
+    if not asked and len(levels) > _FEW_CLASSES and is_mostly_distinct(len(levels), len(y), len(y)):
         raise DagnormError(
             f"{grid.file}: the target {name} is text with {len(levels):,} values, such as "
-            f"{quote_text(levels[-1])}. If they are classes, pass --task classification. If they are "
-            "numbers, --task regression names the first cell that is not."
+            f"{quote_text(levels[-1])}. If they are classes, pass {as_classes}. If they are "
+            f"numbers, {as_numbers} names the first cell that is not."
         )
-    whole = levels.str.fullmatch(r"-?(?:0|[1-9][0-9]{0,14})(?:\.0)?").all()
+    whole = levels.str.fullmatch(_WHOLE_NUMBER).all()
     return y.astype(object).astype(float).astype(int) if whole else y
