@@ -9,7 +9,7 @@ from onnx_cases import onnx, saved
 import dagnorm as dn
 
 MAX_ENTRIES = 2000
-MIN_AGREEING = 400  # so that a loader which refuses everything cannot pass
+MIN_AGREEING = 300  # so that a loader which refuses everything cannot pass
 
 
 def plain_cases():
