@@ -116,8 +116,8 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from dagnorm.pruning.masking import prune as prune
     from dagnorm.pruning.shrinking import shrink as shrink
     from dagnorm.report import plots as plots
-    from dagnorm.tabular.estimators.evaluation import evaluate as evaluate
     from dagnorm.tabular.estimators.classifier import PathNormClassifier as PathNormClassifier
+    from dagnorm.tabular.estimators.evaluation import evaluate as evaluate
     from dagnorm.tabular.estimators.loading import load as load
     from dagnorm.tabular.estimators.regressor import PathNormRegressor as PathNormRegressor
     from dagnorm.verification.radius import certified_radius as certified_radius

@@ -1,4 +1,4 @@
-"""Arrays of floats, and taking tensors in their place without importing torch."""
+"""Type aliases for arrays, and converting a tensor to an array without importing torch."""
 
 from typing import Any
 

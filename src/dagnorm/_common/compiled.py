@@ -1,4 +1,4 @@
-"""How the kernels are compiled, and how they share the cores."""
+"""Compiling functions with Numba, and running them on several threads."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +12,9 @@ _WORK_PER_THREAD = 2_000_000  # multiply-adds; below this a thread costs more th
 
 
 class Kernel:
-    """Compiles on first use, without the GIL, and keeps the result on disk if there is a place.
+    """A decorator like ``numba.njit(nogil=True, cache=True)`` that imports Numba on first call.
 
-    Numba is imported only then, since that takes longer than measuring a ResNet.
+    The import is delayed because it takes longer than measuring a ResNet.
     """
 
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
@@ -23,16 +23,16 @@ class Kernel:
     def __call__(self, *arguments: Any) -> Any:
         return self._compiled(*arguments)
 
-    def address(self, *example: Any) -> int:
-        """Return where the machine code for such arguments lies, to be called as a C function."""
+    def address(self, *example_arguments: object) -> int:
+        """Return a C function pointer to the kernel, compiled for arguments of these types."""
         from numba import typeof, types
 
-        result = self._compiled.get_compile_result(types.void(*map(typeof, example)))
+        result = self._compiled.get_compile_result(types.void(*map(typeof, example_arguments)))
         return types.CompileResultWAP(result).__wrapper_address__()
 
     @property
     def _numba_type_(self) -> Any:
-        """Numba asks for this where one kernel calls another."""
+        """Numba reads this attribute when it compiles one kernel's call to another."""
         return self._compiled._numba_type_
 
     @cached_property
@@ -48,11 +48,13 @@ class Kernel:
 
 
 def on_threads(task: Callable[[int, int], T], items: int, work: int) -> list[T]:
-    """Run ``task(start, stop)`` over equal parts of ``range(items)``, one part a thread.
+    """Run ``task(start, stop)`` on equal parts of ``range(items)``, and list the results.
 
-    The threads last for one call. Numba's own pool would not survive a fork, or would load a
-    second OpenMP runtime beside torch's. Its ``NUMBA_NUM_THREADS`` is still the limit, and
-    joblib sets that in its workers.
+    ``work`` is the total number of multiply-adds, which decides how many threads are worthwhile.
+    ``NUMBA_NUM_THREADS`` is the limit, and joblib sets it in its workers.
+
+    The threads last for one call. Numba's own pool is not used, because it would not survive a
+    fork, or would load a second OpenMP runtime beside torch's.
     """
     from numba import config
 

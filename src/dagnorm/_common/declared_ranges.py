@@ -1,12 +1,11 @@
-"""Declared ranges: the one reading of every ``x_range`` and ``y_range`` argument."""
+"""Parsing and checking the ``x_range`` and ``y_range`` arguments."""
 
 import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dagnorm._common.arrays import on_host
+from dagnorm._common.arrays import Floats, on_host
 from dagnorm._common.errors import DagnormError
 from dagnorm._common.wording import argument
 
@@ -14,9 +13,7 @@ Range = Any
 """A pair ``(low, high)``. Each end is a number, or an array that broadcasts to one row."""
 
 
-def read_range(
-    declared: Range, shape: tuple[int, ...], name: str
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def read_range(declared: Range, shape: tuple[int, ...], name: str) -> tuple[Floats, Floats]:
     """Return the two ends of a range, each broadcast to the ``shape`` of one row."""
     try:
         low, high = (np.asarray(on_host(end), dtype=np.float64) for end in declared)
@@ -30,6 +27,7 @@ def read_range(
 
 
 def read_label_range(y_range: Range) -> tuple[float, float]:
+    """Return the two ends of a ``y_range``, which must be numbers and must differ."""
     low, high = map(float, read_range(y_range, (), argument("y_range")))
     if not 0 < high - low < math.inf:
         raise DagnormError(

@@ -1,4 +1,4 @@
-"""What dagnorm raises, and how it gives notice."""
+"""The exceptions that dagnorm raises, and its warnings, which the source calls notices."""
 
 import inspect
 import warnings
@@ -9,24 +9,24 @@ from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
 
-_HELD: ContextVar[list[str] | None] = ContextVar("held notices", default=None)
+_HELD_NOTICES: ContextVar[list[str] | None] = ContextVar("held notices", default=None)
 
 
 class DagnormError(ValueError):
-    """The base of all our errors. The message names the cause and the remedy."""
+    """The base class of dagnorm's errors. The message names the cause and the remedy."""
 
 
 class UnsupportedModelError(DagnormError):
-    """A model that has no path norm, or whose path norm we cannot vouch for."""
+    """Raised for a model that has no path norm, or whose path norm cannot be computed reliably."""
 
 
 class DagnormWarning(UserWarning):
-    """A notice about a result that is still right as stated."""
+    """A warning that accompanies a result. The result is still correct as stated."""
 
 
 def notify(message: str) -> None:
     """Issue a `DagnormWarning` that points at the first caller outside this package."""
-    if (held := _HELD.get()) is not None:
+    if (held := _HELD_NOTICES.get()) is not None:
         held.append(message)
         return
     frame, level = inspect.currentframe(), 1
@@ -39,11 +39,11 @@ def notify(message: str) -> None:
 def holding_notices() -> Iterator[list[str]]:
     """Put this block's notices in a list instead of issuing them. No warning filter changes."""
     held: list[str] = []
-    token = _HELD.set(held)
+    token = _HELD_NOTICES.set(held)
     try:
         yield held
     finally:
-        _HELD.reset(token)
+        _HELD_NOTICES.reset(token)
 
 
 @contextmanager
@@ -58,25 +58,27 @@ def recording_notices() -> Iterator[list[str]]:
 
 
 def import_extra(module: str, *, extra: str, feature: str) -> ModuleType:
-    """Import an optional dependency, or say which extra brings it."""
+    """Import an optional dependency, or raise an error that names the extra to install."""
     try:
         return import_module(module)
     except ImportError as error:
-        raise _needs_extra(feature, module.partition(".")[0], extra, error) from error
+        raise _missing_extra_error(feature, module.partition(".")[0], extra, error) from error
 
 
 @contextmanager
 def needing_torch(feature: str) -> Iterator[None]:
-    """Name the extra to install, if an import in this block fails for want of PyTorch."""
+    """Turn a failed import of PyTorch in this block into an error that names the extra."""
     try:
         yield
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
-        raise _needs_extra(feature, "torch", "torch", error) from error
+        raise _missing_extra_error(feature, "torch", "torch", error) from error
 
 
-def _needs_extra(feature: str, package: str, extra: str, error: ImportError) -> DagnormError:
+def _missing_extra_error(
+    feature: str, package: str, extra: str, error: ImportError
+) -> DagnormError:
     return DagnormError(
         f"{feature} needs {package}, which could not be imported ({error}). Install the {extra} "
         f'extra: pip install ".[{extra}]" in the dagnorm checkout.'
@@ -91,6 +93,6 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException, limit: int = 300) -> str:
-    """Shorten another library's error so that it fits inside one of our sentences."""
+    """Return an exception's type and the first line of its text, to quote in a message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:limit]}" if lines else type(error).__name__

@@ -1,4 +1,4 @@
-"""Numba's cache of compiled kernels on disk. A stale, damaged or full one costs only time."""
+"""Numba's disk cache, extended so that a stale, damaged or full cache only forces a recompile."""
 
 import hashlib
 import inspect
@@ -16,8 +16,8 @@ from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numba.core.serialize import dumps
 
 
-class _Checksummed(CompileResultCacheImpl):
-    """Damaged machine code would crash the process. zlib's checksum finds the damage first."""
+class _ChecksummedEntries(CompileResultCacheImpl):
+    """Compresses each entry with zlib, whose checksum detects damaged code before it can crash."""
 
     def reduce(self, result: Any) -> bytes:
         return zlib.compress(dumps(super().reduce(result)), 1)
@@ -27,9 +27,9 @@ class _Checksummed(CompileResultCacheImpl):
 
 
 class KernelCache(FunctionCache):
-    """Has Numba compile a kernel again if anything in it has changed, or if it cannot be read."""
+    """A cache that misses if anything the kernel uses has changed, or if it cannot be read."""
 
-    _impl_class = _Checksummed
+    _impl_class = _ChecksummedEntries
 
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         super().__init__(function)
@@ -40,23 +40,26 @@ class KernelCache(FunctionCache):
 
     @cached_property
     def _fingerprint(self) -> str:
-        """Numba watches only the kernel's own file, but it compiles in what the kernel uses."""
+        """A hash of the options and of the constants and source files that the kernel uses.
+
+        Numba itself checks only the kernel's own file, although it inlines all of these.
+        """
         options = {
             name: sorted(value) if isinstance(value, set) else value
             for name, value in self._options.items()
         }
         digest = hashlib.sha256(repr(options).encode())
-        for part in _compiled_in(self._py_func):
+        for part in _dependencies(self._py_func):
             digest.update(part)
         return digest.hexdigest()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        return self._or_forget(super().load_overload, signature, context)
+        return self._run_or_clear_cache(super().load_overload, signature, context)
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        self._or_forget(super().save_overload, signature, result)
+        self._run_or_clear_cache(super().save_overload, signature, result)
 
-    def _or_forget(self, action: Any, *arguments: Any) -> Any:
+    def _run_or_clear_cache(self, action: Callable[..., Any], *arguments: object) -> Any:
         try:
             return action(*arguments)
         except Exception:  # a damaged file can raise any kind
@@ -65,20 +68,21 @@ class KernelCache(FunctionCache):
             return None
 
 
-def _compiled_in(kernel: FunctionType) -> Iterator[bytes]:
+def _dependencies(kernel: FunctionType) -> Iterator[bytes]:
     """Yield the constants that a kernel uses, and the source files of its package that it uses.
 
-    A file counts whole, because it may also overload operators, which no name leads to.
+    Whole files are hashed because a file may overload operators, and a kernel can use those
+    without naming them.
     """
     package = kernel.__module__.partition(".")[0]
-    waiting: list[Any] = [kernel]
+    pending: list[Any] = [kernel]
     seen: set[object] = set()
-    while waiting:
-        value = inspect.unwrap(waiting.pop())
+    while pending:
+        value = inspect.unwrap(pending.pop())
         if isinstance(value, Number | str | np.ndarray):
             yield pickle.dumps(value)
         elif isinstance(value, tuple):
-            waiting.extend(value)
+            pending.extend(value)
         elif isinstance(value, FunctionType | type) or inspect.ismodule(value):
             module = inspect.getmodule(value)
             if value in seen or module is None or module.__name__.partition(".")[0] != package:
@@ -87,8 +91,8 @@ def _compiled_in(kernel: FunctionType) -> Iterator[bytes]:
                 yield inspect.getsource(module).encode()
             seen |= {value, module}
             if isinstance(value, FunctionType):
-                waiting.extend(_globals_used(value.__code__, value.__globals__))
-                waiting.extend(cell.cell_contents for cell in value.__closure__ or ())
+                pending.extend(_globals_used(value.__code__, value.__globals__))
+                pending.extend(cell.cell_contents for cell in value.__closure__ or ())
 
 
 def _globals_used(code: CodeType, namespace: dict[str, Any]) -> Iterator[object]:

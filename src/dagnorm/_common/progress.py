@@ -4,12 +4,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_PATIENCE_SECONDS = 1.5
+_DELAY_SECONDS = 1.5
 
 
 @contextmanager
 def progress(label: str, total: float | None) -> Iterator[Callable[[float], None]]:
-    """Yield ``advance(amount)``. The bar shows only in a terminal or a notebook."""
+    """Yield a function ``advance(amount)`` that moves the bar toward ``total``.
+
+    The bar appears after a short delay, and only in a terminal or a notebook.
+    """
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import Progress
@@ -17,12 +20,12 @@ def progress(label: str, total: float | None) -> Iterator[Callable[[float], None
     console = Console(stderr=True)
     bar = Progress(console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
     task = bar.add_task(escape(label), total=total)
-    watched = console.is_terminal or console.is_jupyter
-    due = time.monotonic() + _PATIENCE_SECONDS
+    interactive = console.is_terminal or console.is_jupyter
+    show_at = time.monotonic() + _DELAY_SECONDS
 
     def advance(amount: float) -> None:
         bar.advance(task, amount)
-        if watched and not bar.live.is_started and time.monotonic() > due:
+        if interactive and not bar.live.is_started and time.monotonic() > show_at:
             bar.start()
 
     try:

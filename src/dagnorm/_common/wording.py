@@ -1,4 +1,4 @@
-"""How messages write an argument, a user's text and a number."""
+"""Formatting argument names, users' text and numbers for messages."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-_FLAGS = ContextVar("flags", default=False)
+_LONGEST_QUOTE = 40  # characters
+_USE_FLAGS = ContextVar("flags", default=False)
+# Arguments whose command-line flag has a different name.
 _FLAG_OF = {
     "monotonic_cst": "monotone",
     "dates": "date",
@@ -24,56 +26,69 @@ _FLAG_OF = {
 
 @contextmanager
 def naming_flags() -> Iterator[None]:
-    """Within this block, `argument` speaks of the command line."""
-    token = _FLAGS.set(True)
+    """Make `argument` return command-line flags within this block."""
+    token = _USE_FLAGS.set(True)
     try:
         yield
     finally:
-        _FLAGS.reset(token)
+        _USE_FLAGS.reset(token)
 
 
 def argument(name: str, value: object = None) -> str:
-    """Write ``y_range=(0, 1)`` for a caller of the library, and ``--y-range 0 1`` for a command."""
-    if not _FLAGS.get():
+    """Return ``y_range=(0, 1)`` in library use, and ``--y-range 0 1`` in a command."""
+    if not _USE_FLAGS.get():
         return name if value is None else f"{name}={value!r}"
-    if name == "unsupported":
+    if name == "unsupported":  # each value of this argument has a flag of its own
         return f"--{value}"
-    flag = f"--{'no-' * (value is False)}{_FLAG_OF.get(name, name).replace('_', '-')}"
+    prefix = "--no-" if value is False else "--"
+    flag = prefix + _FLAG_OF.get(name, name).replace("_", "-")
     if value is None or isinstance(value, bool):
         return flag
-    return shlex.join([flag, *map(str, value if isinstance(value, list | tuple) else [value])])
+    values = value if isinstance(value, list | tuple) else [value]
+    return shlex.join([flag, *map(str, values)])
 
 
 def quote_text(text: object) -> str:
-    """Quote a cell in a message, which a long one must not swamp."""
+    """Return a user's text in quotes, shortened if it is long."""
     text = str(text)
-    return repr(text if len(text) <= 40 else f"{text[:37]}...")
+    if len(text) > _LONGEST_QUOTE:
+        text = text[: _LONGEST_QUOTE - len("...")] + "..."
+    return repr(text)
 
 
 def row_name(cells: object, position: int) -> str:
     """Name a row for a message: by its line in a file, its label in a frame, or its position."""
     index: Any = getattr(cells, "index", None)
-    if index is None or callable(index):
+    if index is None or callable(index):  # a list's `index` is a method
         return f"row {position}"
     return f"{'line' if index.name == 'line' else 'row'} {index[position]}"
 
 
 def quote_list(texts: Sequence[object], most: int = 5) -> str:
+    """Return the first ``most`` texts in quotes, as in ``'a', 'b' and 3 more``."""
     more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
     return ", ".join(map(quote_text, texts[:most])) + more
 
 
 def percent(share: float) -> str:
-    """Write 12.3%, and never round to 0% or 100%."""
-    if 0 < share < 0.001 or 0.999 < share < 1:
-        return "under 0.1%" if share < 0.5 else "over 99.9%"
-    return f"{share:.1%}" if 0 < share < 1 else f"{share:.0%}"
+    """Format 0.123 as "12.3%". A share strictly between 0 and 1 never shows as 0% or 100%."""
+    if not 0 < share < 1:
+        return f"{share:.0%}"
+    if share < 0.001:
+        return "under 0.1%"
+    if share > 0.999:
+        return "over 99.9%"
+    return f"{share:.1%}"
 
 
 def format_number(value: float, digits: int = 3) -> str:
-    """Write a number as people do: 149,060 and 8.3 and 0.00412. Whole digits are all kept."""
-    value = float(value)
-    if not (math.isfinite(value) and 1e-6 <= abs(value) < 1e15):
-        return f"{value + 0:.{digits}g}"
-    text = f"{value:,.{max(digits - 1 - math.floor(math.log10(abs(value))), 0)}f}"
+    """Format a number to ``digits`` significant digits, as in 149,060 or 8.3 or 0.00412.
+
+    Digits before the point are never dropped. Only extreme values get an exponent.
+    """
+    value = float(value) + 0.0  # the sum turns −0.0 into 0.0
+    if not 1e-6 <= abs(value) < 1e15:
+        return f"{value:.{digits}g}"
+    decimals = max(digits - 1 - math.floor(math.log10(abs(value))), 0)
+    text = f"{value:,.{decimals}f}"
     return text.rstrip("0").rstrip(".") if "." in text else text
