@@ -1,4 +1,9 @@
-"""The paper's four architectures (equations 1 to 4), and its two assumptions."""
+"""The paper's four architectures (equations 1 to 4) as torch modules, and its two assumptions.
+
+Read ``plain`` first, for `TwoLayer` and `FullyConnected`, and then ``shortcut``, for `ResNet` and
+`DenseNet`. ``base`` has what they share, and ``neurons`` converts one to a `Graph`.
+``assumptions`` has the two checks, and ``recognise`` finds the layers of a bare graph for them.
+"""
 
 from dagnorm.architectures.assumptions import (
     AssumptionCheck,

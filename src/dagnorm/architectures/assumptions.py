@@ -1,4 +1,4 @@
-"""Checks of the paper's two assumptions, which say what fails."""
+"""Checking whether a network meets the paper's two assumptions, and if not, why."""
 
 from __future__ import annotations
 
@@ -16,7 +16,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class AssumptionCheck:
-    """True only if the assumption holds. ``holds`` is None where that cannot be told."""
+    """The result of a check. It is truthy only if the assumption holds.
+
+    Attributes:
+        assumption: The assumption's number, 1 or 2.
+        holds: True or False, or None if the check could not decide.
+        reason: Why it fails or is undecided, or None if it holds.
+    """
 
     assumption: int
     holds: bool | None
@@ -32,44 +38,59 @@ class AssumptionCheck:
         return f"Assumption {self.assumption} {verdict}: {self.reason}."
 
     def to_json(self) -> dict[str, Any]:
+        """Return the attributes as a dict."""
         return asdict(self)
 
 
 def check_assumption_1(network: Architecture | Graph | Network) -> AssumptionCheck:
-    """Check that every edge that leaves an input, or the constant, is trainable."""
+    """Check Assumption 1: every edge that leaves an input, or the constant, is trainable.
+
+    ``network`` is one of the paper's architectures, a `Graph` or a `Network`. The result is truthy
+    if the assumption holds, and otherwise its ``reason`` names an edge that breaks it.
+    """
     if isinstance(network, Architecture):
         return AssumptionCheck(1, True)
     from dagnorm.architectures.recognise import untrainable_input_edge
 
-    reason = untrainable_input_edge(_graph(network))
+    reason = untrainable_input_edge(_as_graph(network))
     return AssumptionCheck(1, reason is None, reason)
 
 
 def check_assumption_2(network: Architecture | Graph | Network) -> AssumptionCheck:
-    """Check for shortcut connections, with states of at least ``d + 1`` entries.
+    """Check Assumption 2: the network has shortcuts, and states of at least ``d + 1`` entries.
 
     The form is ``h_0 = V x``, ``h_l = S_l h_{l−1} + U_l relu(W_l h_{l−1})``, ``f = u · h_L``, and
-    a two-layer network counts as its one-block case. ``d`` counts the constant input. A graph is
-    recognised, in any node order, if ``to_graph`` or ``expand`` gives its edges to such a network.
+    a two-layer network counts as its one-block case. ``d`` counts the constant input.
+
+    ``network`` is one of the paper's architectures, a `Graph` or a `Network`. The last two are
+    recognised, in any node order, if they have the edges that ``to_graph`` or ``expand`` gives for
+    such a network. Otherwise the result's ``holds`` is None.
     """
     if isinstance(network, Architecture):
         state = network.states[0] if isinstance(network, ShortcutNetwork) else None
-        reason = _fault(network.outputs, len(network.widths), state, network.d, network.has_bias)
+        reason = _assumption_2_violation(
+            network.outputs, len(network.widths), state, network.d, network.has_bias
+        )
         return AssumptionCheck(2, reason is None, reason)
     from dagnorm.architectures.recognise import UnrecognisedError, recognise
 
-    graph = _graph(network)
+    graph = _as_graph(network)
     if not (first := check_assumption_1(graph)):
         return AssumptionCheck(2, False, first.reason)
     try:
-        form = recognise(graph) if len(graph.outputs) == 1 else (0, None)
+        layers, state = recognise(graph) if len(graph.outputs) == 1 else (0, None)
     except UnrecognisedError as error:
         return AssumptionCheck(2, None, f"the graph is not laid out as a shortcut network: {error}")
-    reason = _fault(len(graph.outputs), *form, len(graph.inputs), graph.constant is not None)
+    reason = _assumption_2_violation(
+        len(graph.outputs), layers, state, len(graph.inputs), graph.constant is not None
+    )
     return AssumptionCheck(2, reason is None, reason)
 
 
-def _fault(outputs: int, layers: int, state: int | None, d: int, bias: bool) -> str | None:
+def _assumption_2_violation(
+    outputs: int, layers: int, state: int | None, d: int, bias: bool
+) -> str | None:
+    """Return what breaks Assumption 2, or None. ``state`` is None where there are no shortcuts."""
     if outputs != 1:
         return f"the graph has {outputs} outputs, not one"
     if state is None and layers > 1:
@@ -80,7 +101,7 @@ def _fault(outputs: int, layers: int, state: int | None, d: int, bias: bool) -> 
     return None
 
 
-def _graph(network: object) -> Graph:
+def _as_graph(network: object) -> Graph:
     from dagnorm.graph import Graph
     from dagnorm.network.core import Network, current_dag
     from dagnorm.network.dag import refuse_opened

@@ -1,4 +1,4 @@
-"""What the architectures share: their sizes, and the way to a `Graph`."""
+"""The base class of the architectures, and the checks on their sizes."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ class Architecture(nn.Module):
 
     def __init__(self, d: int, bias: bool, outputs: int) -> None:
         super().__init__()
-        self.d, self.outputs = size("d", d), size("outputs", outputs)
+        self.d, self.outputs = check_size("d", d), check_size("outputs", outputs)
         self.has_bias = bool(bias)
         self.widths: tuple[int, ...] = ()  # the ReLUs of each layer or block
 
     @property
     def input_shape(self) -> tuple[int]:
-        """The shape of one row, by which a measurement does without an example input."""
+        """The shape of one input row. With it, measuring needs no example input."""
         return (self.d,)
 
     @property
@@ -46,21 +46,23 @@ class Architecture(nn.Module):
         activations and its state, and last the output. Skip copies are fixed edges.
         """
         from dagnorm.architectures.neurons import neuron_graph
-        from dagnorm.frontends import capture  # it loads Numba, which training can skip
+        from dagnorm.frontends import capture  # imported late, since it loads Numba
 
         return neuron_graph(capture(self, check=False))
 
 
-def size(name: str, value: int) -> int:
+def check_size(name: str, value: int) -> int:
     """Return a layer size or count, which must be a positive integer."""
     if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
         raise DagnormError(f"{name} must be a whole number, at least 1, not {value!r}.")
     return int(value)
 
 
-def sizes(name: str, values: Iterable[int]) -> tuple[int, ...]:
+def check_sizes(name: str, values: Iterable[int]) -> tuple[int, ...]:
     """Return one size for each layer."""
-    checked = [size(f"Each of {name}", v) for v in values] if isinstance(values, Iterable) else []
+    checked = (
+        [check_size(f"Each of {name}", v) for v in values] if isinstance(values, Iterable) else []
+    )
     if not checked:
         raise DagnormError(f"{name} must list one size a layer, such as [64, 64], not {values!r}.")
     return tuple(checked)

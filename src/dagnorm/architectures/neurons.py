@@ -1,4 +1,4 @@
-"""A captured network as the paper draws it, with one node for each neuron."""
+"""Converting a captured `Network` to a `Graph` with one node for each of the paper's neurons."""
 
 from dataclasses import replace
 
@@ -18,10 +18,12 @@ class _NewState(Concatenate):
 
 def neuron_graph(network: Network) -> Graph:
     """Expand a network, and merge each product with the sums that follow it."""
-    dag, twins = current_dag(network), dict[Node, Node]()
+    dag = current_dag(network)
+    new_node: dict[Node, Node] = {}
     for node in dag.nodes:
         op = _NewState(node.op.axis) if isinstance(node.op, Concatenate) else node.op
-        twins[node] = replace(node, op=op, inputs=tuple(twins[source] for source in node.inputs))
-    twin = Dag(*([twins[node] for node in ends] for ends in (dag.inputs, dag.outputs)))
-    edges = expand(twin).arrays.edges.without_relays()
+        inputs = tuple(new_node[source] for source in node.inputs)
+        new_node[node] = replace(node, op=op, inputs=inputs)
+    new_dag = Dag([new_node[node] for node in dag.inputs], [new_node[node] for node in dag.outputs])
+    edges = expand(new_dag).arrays.edges.without_relays()
     return Graph(replace(edges, nodes=range(len(edges.nodes))))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dagnorm._common.errors import DagnormError
-from dagnorm.architectures.base import Architecture, size, sizes
+from dagnorm.architectures.base import Architecture, check_size, check_sizes
 
 
 class Copy(nn.Module):
@@ -33,8 +33,10 @@ class Copy(nn.Module):
             )
         self.positions: tuple[int, ...] = tuple(chosen.tolist())
         self.padding = after - before
-        gather = torch.from_numpy(np.argsort(np.concatenate([chosen, unused])))
-        self.register_buffer("gather", None if (chosen == leading).all() else gather, False)
+        gather = None  # padding alone is enough if every entry keeps its place
+        if (chosen != leading).any():
+            gather = torch.from_numpy(np.argsort(np.concatenate([chosen, unused])))
+        self.register_buffer("gather", gather, persistent=False)
 
     def forward(self, h: Tensor) -> Tensor:
         if self.padding:
@@ -43,12 +45,20 @@ class Copy(nn.Module):
 
 
 class ShortcutNetwork(Architecture):
-    """``h_0 = V x``, ``h_l = S_l h_{l−1} + U_l relu(W_l h_{l−1})``, ``f = u · h_L``.
+    """The general network with shortcuts, of which `ResNet` and `DenseNet` are special cases.
 
-    ``states`` gives the sizes of ``h_0`` to ``h_L``, and ``widths`` the ReLUs of each of the L
-    blocks. ``shortcuts[l][i]`` is the position to which block ``l`` copies entry ``i``; by
-    default each entry keeps its place. ``U[l]`` adds to the last ``U[l].out_features`` entries
-    of the state: all of them, but in a `DenseNet` only the new ones.
+    It computes ``h_0 = V x``, ``h_l = S_l h_{l−1} + U_l relu(W_l h_{l−1})`` and ``f = u · h_L``.
+    ``S_l`` is a fixed copy. ``U[l]`` adds to the last ``U[l].out_features`` entries of the state:
+    all of them, except in a `DenseNet`, where it writes only the new ones.
+
+    Args:
+        d: The number of inputs.
+        states: The sizes of the states ``h_0`` to ``h_L``, which must not shrink.
+        widths: The number of ReLUs in each of the L blocks.
+        shortcuts: ``shortcuts[l][i]`` is the position to which block ``l`` copies entry ``i``. By
+            default each entry keeps its place.
+        bias: Whether every trainable map has a bias. The paper's have none.
+        outputs: The number of outputs.
     """
 
     def __init__(
@@ -62,7 +72,7 @@ class ShortcutNetwork(Architecture):
         outputs: int = 1,
     ) -> None:
         super().__init__(d, bias, outputs)
-        self.states, self.widths = sizes("states", states), sizes("widths", widths)
+        self.states, self.widths = check_sizes("states", states), check_sizes("widths", widths)
         blocks = len(self.widths)
         shortcuts = [None] * blocks if shortcuts is None else shortcuts
         if len(self.states) != blocks + 1 or len(shortcuts) != blocks:
@@ -77,40 +87,56 @@ class ShortcutNetwork(Architecture):
             pairwise(self.states), self.widths, shortcuts, strict=True
         ):
             self.W.append(nn.Linear(before, width, bias))
-            self.U.append(nn.Linear(width, self._written(before, after), bias))
+            self.U.append(nn.Linear(width, self._branch_size(before, after), bias))
             self.S.append(Copy(before, after, positions))
         self.u = nn.Linear(self.states[-1], self.outputs, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         h = self.V(x)
         for W, U, S in zip(self.W, self.U, self.S, strict=True):
-            h = self._join(S, h, U(torch.relu(W(h))))
+            h = self._next_state(S, h, U(torch.relu(W(h))))
         return self.u(h)
 
-    def _written(self, before: int, after: int) -> int:
+    def _branch_size(self, before: int, after: int) -> int:
+        """Return the number of outputs of U, in a block between states of these sizes."""
         return after
 
-    def _join(self, S: nn.Module, h: Tensor, branch: Tensor) -> Tensor:
+    def _next_state(self, S: nn.Module, h: Tensor, branch: Tensor) -> Tensor:
         return S(h) + branch
 
 
 class ResNet(ShortcutNetwork):
-    """Equation 3: ``h_l = h_{l−1} + U_l relu(W_l h_{l−1})``.
+    """A residual network: ``h_l = h_{l−1} + U_l relu(W_l h_{l−1})`` (equation 3).
 
-    ``state``, ``width`` and ``blocks`` are the paper's D, m and L.
+    Args:
+        d: The number of inputs.
+        state: The size D of every state ``h_l``.
+        width: The number m of ReLUs in each block.
+        blocks: The number L of blocks.
+        bias: Whether every trainable map has a bias. The paper's have none.
+        outputs: The number of outputs.
     """
 
     def __init__(
         self, d: int, state: int, width: int, blocks: int, *, bias: bool = True, outputs: int = 1
     ) -> None:
-        state, width, blocks = size("state", state), size("width", width), size("blocks", blocks)
+        state = check_size("state", state)
+        width = check_size("width", width)
+        blocks = check_size("blocks", blocks)
         super().__init__(d, [state] * (blocks + 1), [width] * blocks, bias=bias, outputs=outputs)
 
 
 class DenseNet(ShortcutNetwork):
-    """Equation 4: ``h_l = (h_{l−1}, U_l relu(W_l h_{l−1}))``, with ``l · width`` ReLUs in block l.
+    """A densely connected network: ``h_l = (h_{l−1}, U_l relu(W_l h_{l−1}))`` (equation 4).
 
-    ``state``, ``growth``, ``width`` and ``blocks`` are the paper's k0, k, m and L.
+    Args:
+        d: The number of inputs.
+        state: The size k0 of the first state ``h_0``.
+        growth: The number k of entries that each block appends to the state.
+        width: The paper's m. Block l, counted from 1, has ``l · width`` ReLUs.
+        blocks: The number L of blocks.
+        bias: Whether every trainable map has a bias. The paper's have none.
+        outputs: The number of outputs.
     """
 
     def __init__(
@@ -124,13 +150,16 @@ class DenseNet(ShortcutNetwork):
         bias: bool = True,
         outputs: int = 1,
     ) -> None:
-        state, growth, width = size("state", state), size("growth", growth), size("width", width)
-        levels = range(size("blocks", blocks) + 1)
-        states, widths = [state + i * growth for i in levels], [i * width for i in levels[1:]]
+        state = check_size("state", state)
+        growth = check_size("growth", growth)
+        width = check_size("width", width)
+        blocks = check_size("blocks", blocks)
+        states = [state + block * growth for block in range(blocks + 1)]
+        widths = [block * width for block in range(1, blocks + 1)]
         super().__init__(d, states, widths, bias=bias, outputs=outputs)
 
-    def _written(self, before: int, after: int) -> int:
+    def _branch_size(self, before: int, after: int) -> int:
         return after - before
 
-    def _join(self, S: nn.Module, h: Tensor, branch: Tensor) -> Tensor:
+    def _next_state(self, S: nn.Module, h: Tensor, branch: Tensor) -> Tensor:
         return torch.cat([h, branch], dim=-1)

@@ -15,11 +15,22 @@ from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError, needing_torch
 from dagnorm.graph import convert, evaluate
 from dagnorm.graph.csr import Csr, SortedEdges
-from dagnorm.graph.edges import RELU, EdgeCounts, EdgeTable, NodeName, Positions, named, numbered
+from dagnorm.graph.edges import (
+    FIXED,
+    PARAM,
+    RELU,
+    EdgeCounts,
+    EdgeTable,
+    NodeName,
+    Positions,
+    from_named_edges,
+    from_numbered_edges,
+)
 from dagnorm.graph.paths import GraphPath, all_paths
 from dagnorm.io.disk import PathLike
 
 if TYPE_CHECKING:
+    from networkx import DiGraph, MultiDiGraph
     from scipy.sparse import csr_array
 
     from dagnorm.graph.module import GraphModule
@@ -41,7 +52,9 @@ class Adjacency:
         return self.param @ z + self.fixed @ z + self.relu @ np.maximum(z, 0)
 
 
-def matrix(edges: EdgeTable, entries: NDArray[np.float64], kind: int | None = None) -> csr_array:
+def _edge_matrix(
+    edges: EdgeTable, entries: NDArray[np.float64], kind: int | None = None
+) -> csr_array:
     """Put each edge's entry at (head, tail), for all edges or those of one kind."""
     from scipy.sparse import csr_array
 
@@ -64,7 +77,7 @@ class Graph:
         if not isinstance(edges, SortedEdges):
             raise DagnormError("Build a graph with Graph.from_edges or Graph.from_arrays.")
         self.arrays = edges
-        """What the sweeps read. It is internal."""
+        """The sorted edge arrays that the sweeps read. They are not part of the public API."""
 
     @classmethod
     def from_edges(
@@ -75,11 +88,17 @@ class Graph:
         outputs: Iterable[NodeName],
         constant: NodeName | None = None,
     ) -> Graph:
-        """Build from ``(source, target, weight, kind)`` in any order, with any hashable names.
+        """Build a graph from a list of edges.
 
-        ``kind`` is "param", "fixed" or "relu". A ReLU edge's weight is 1 or None.
+        Args:
+            edges: Tuples ``(source, target, weight, kind)``, in any order. Node names may be any
+                hashable values. ``kind`` is "param" (trainable), "fixed" or "relu". A ReLU edge's
+                weight is 1 or None.
+            inputs: The input nodes, in the order of the columns of ``X``.
+            outputs: The output nodes, in the order of the result's columns.
+            constant: A node whose value is always 1. Edges from it are the biases.
         """
-        return cls(named(edges, inputs, outputs, constant))
+        return cls(from_named_edges(edges, inputs, outputs, constant))
 
     @classmethod
     def from_arrays(
@@ -93,22 +112,33 @@ class Graph:
         outputs: ArrayLike,
         constant: int | None = None,
     ) -> Graph:
-        """Build from copies of arrays. Nodes are integers; kind is 0 param, 1 fixed or 2 relu."""
-        return cls(numbered(source, target, weight, kind, inputs, outputs, constant))
+        """Build a graph from arrays with one entry for each edge. The arrays are copied.
+
+        Args:
+            source: The node at which each edge begins. Nodes are integers from 0 up.
+            target: The node at which each edge ends.
+            weight: Each edge's weight, which must be 1 on a ReLU edge.
+            kind: 0 for a trainable edge, 1 for a fixed one and 2 for a ReLU.
+            inputs: The input nodes, in the order of the columns of ``X``.
+            outputs: The output nodes, in the order of the result's columns.
+            constant: A node whose value is always 1. Edges from it are the biases.
+        """
+        return cls(from_numbered_edges(source, target, weight, kind, inputs, outputs, constant))
 
     @classmethod
     def from_networkx(
         cls,
-        digraph: Any,
+        digraph: DiGraph,
         *,
         inputs: Iterable[NodeName] | None = None,
         outputs: Iterable[NodeName] | None = None,
         constant: NodeName | None = None,
     ) -> Graph:
-        """Build from a NetworkX graph whose edges have a ``weight`` (else 1) and a ``kind``.
+        """Build a graph from a NetworkX ``DiGraph`` or ``MultiDiGraph``.
 
-        An edge without a kind is trainable. The other arguments default to the graph attributes
-        of the same names.
+        The edge attributes ``weight`` (default 1) and ``kind`` (default "param") and the other
+        arguments are as in `from_edges`. Those arguments default to the graph attributes of the
+        same names.
         """
         return cls(convert.from_networkx(digraph, inputs, outputs, constant))
 
@@ -116,12 +146,16 @@ class Graph:
     def from_csv(
         cls, path: PathLike, *, decimal: str | None = None, encoding: str | None = None
     ) -> Graph:
-        """Read an edge list. The options are for a file that does not show them itself."""
+        """Read a graph from an edge-list file, as `to_csv` writes it.
+
+        ``decimal`` is the weights' decimal mark and ``encoding`` the file's text encoding. Both
+        are detected by default.
+        """
         from dagnorm.graph.edge_list import read_edge_list
 
         return cls(read_edge_list(path, decimal=decimal, encoding=encoding))
 
-    def to_networkx(self) -> Any:
+    def to_networkx(self) -> MultiDiGraph:
         """Return a ``MultiDiGraph`` that `from_networkx` reads back."""
         return convert.to_networkx(self._edges)
 
@@ -147,15 +181,19 @@ class Graph:
 
     @cached_property
     def inputs(self) -> tuple[NodeName, ...]:
+        """The names of the input nodes, without the constant."""
         return self._edges.names(self._edges.inputs)
 
     @cached_property
     def outputs(self) -> tuple[NodeName, ...]:
+        """The names of the output nodes."""
         return self._edges.names(self._edges.outputs)
 
     @property
     def constant(self) -> NodeName | None:
-        return next(iter(self._edges.names(self._edges.constant)), None)
+        """The name of the node that is always 1, or None if the graph has none."""
+        names = self._edges.names(self._edges.constant)
+        return names[0] if names else None
 
     @property
     def source(self) -> Positions:
@@ -185,7 +223,8 @@ class Graph:
     @cached_property
     def counts(self) -> EdgeCounts:
         """The number of edges of each kind (Proposition 1.7)."""
-        return EdgeCounts(*(int(np.count_nonzero(self.kind == kind)) for kind in range(3)))
+        counts = (int(np.count_nonzero(self.kind == kind)) for kind in (PARAM, FIXED, RELU))
+        return EdgeCounts(*counts)
 
     @cached_property
     def depth(self) -> int:
@@ -202,33 +241,44 @@ class Graph:
         return relus[csr.row].clip(-1).astype(np.int64)
 
     def positions(self, nodes: Iterable[NodeName]) -> Positions:
-        """Return where the named nodes stand in `nodes`."""
+        """Return the index in `nodes` of each named node."""
         try:
             return np.array([self._index[node] for node in nodes], np.int32)
         except KeyError as error:
             raise DagnormError(f"The graph has no node {error}. See graph.nodes.") from None
 
     def set_weights(self, theta: ArrayLike) -> None:
-        """Replace the trainable weights in place. Arrays taken from the graph keep their values."""
+        """Replace the trainable weights in place by ``theta``, which has one for each, in order.
+
+        Arrays that were taken from the graph before keep their values.
+        """
         self.arrays = self.arrays.with_weights(theta)
 
     def with_weights(self, theta: ArrayLike) -> Graph:
-        """Return a graph with other trainable weights, one for each trainable edge, in order."""
+        """Return a new graph whose trainable weights are ``theta``, which has one for each."""
         return Graph(self.arrays.with_weights(theta))
 
     def paths(self, *, base: float = 3, limit: int = 100_000) -> list[GraphPath]:
-        """List the paths of a small graph. Their masses sum to the path norm (Definition 2)."""
+        """List every path from an input, or the constant, to an output.
+
+        The paths' masses add up to the path norm at ``base`` (Definition 2). A graph with more
+        than ``limit`` paths raises `DagnormError`.
+        """
         return all_paths(self.arrays, base=base, limit=limit)
 
     # The network function and Proposition 1
 
     def __call__(self, X: ArrayLike) -> Floats:
-        """Evaluate ``(rows, inputs)`` to ``(rows, outputs)``, in float64 (Definition 8)."""
+        """Return the outputs ``(rows, outputs)`` for ``X`` of shape ``(rows, inputs)``.
+
+        This is the network function of Definition 8, computed in float64.
+        """
         return evaluate.values(self.arrays, X, self._edges.outputs)
 
     def adjacency(self) -> Adjacency:
         """Return ``A(θ, γ, σ)`` of Definition 7, whose rows and columns are `nodes`."""
-        return Adjacency(*(matrix(self._edges, self.weight, k) for k in range(3)))
+        matrices = (_edge_matrix(self._edges, self.weight, kind) for kind in (PARAM, FIXED, RELU))
+        return Adjacency(*matrices)
 
     def symbol(self, base: float = 3, *, absolute: bool = False) -> csr_array:
         """Return ``A(θ, γ, ξ)`` of Definition 9 at ξ = ``base``, or ``A(|θ|, |γ|, ξ)``.
@@ -236,7 +286,7 @@ class Graph:
         Absolute values are taken before parallel edges are summed, so those never cancel.
         """
         entries = np.where(self.kind == RELU, float(base), self.weight)
-        return matrix(self._edges, np.abs(entries) if absolute else entries)
+        return _edge_matrix(self._edges, np.abs(entries) if absolute else entries)
 
     @cached_property
     def nilpotency_index(self) -> int:
@@ -245,9 +295,10 @@ class Graph:
         return int(lengths.max()) + 1
 
     def iterates(self, x: ArrayLike) -> Iterator[Floats]:
-        """Yield ``z_0`` and each ``z_s = z_0 + A z_{s−1}`` (equation 16), over `nodes`.
+        """Yield ``z_0`` and each ``z_s = z_0 + A z_{s−1}`` for the input ``x`` (equation 16).
 
-        There are `nilpotency_index` of them, and the last is the `fixed_point`.
+        Each has one entry for each of `nodes`. There are `nilpotency_index` of them, and the last
+        is the `fixed_point`.
         """
         adjacency, first = self.adjacency(), self._z0(x)
         z = first.copy()
@@ -257,7 +308,7 @@ class Graph:
             z = following
 
     def fixed_point(self, x: ArrayLike) -> Floats:
-        """Return ``z_∞``, the value of every node, by one sweep (Proposition 1.3 to 1.5)."""
+        """Return ``z_∞``, the value of every node for the input ``x`` (Proposition 1.3 to 1.5)."""
         return evaluate.values(self.arrays, x, np.arange(len(self.nodes), dtype=np.int32))
 
     def difference_bound(self, x: ArrayLike, s: int) -> float:
@@ -265,7 +316,7 @@ class Graph:
         if not isinstance(s, Integral) or s < 0:
             raise DagnormError(f"s must be a whole number, at least 0, not {s!r}.")
         bound, symbol = np.abs(self.adjacency() @ self._z0(x).T), self.symbol(1, absolute=True)
-        symbol.eliminate_zeros()  # an overflow then stays infinite, and never turns NaN
+        symbol.eliminate_zeros()  # a stored 0 times an overflowed entry would give NaN
         for _ in range(min(s, self.nilpotency_index)):
             bound = symbol @ bound
         return float(bound.max(initial=0))
@@ -287,6 +338,7 @@ class Graph:
         return {node: position for position, node in enumerate(self.nodes)}
 
     def _z0(self, x: ArrayLike) -> Floats:
+        """Return the node values before any edge is applied: x, the constant's 1, and else 0."""
         starts = evaluate.values(self.arrays, x, self._edges.starts)
         z = np.zeros((*starts.shape[:-1], len(self.nodes)))
         z[..., self._edges.starts] = starts

@@ -1,4 +1,4 @@
-"""Edges grouped by head, with the heads in topological order: what every sweep walks."""
+"""The edge order that every sweep uses: grouped by head, with the heads in topological order."""
 
 from __future__ import annotations
 
@@ -16,14 +16,18 @@ from dagnorm.graph.edges import EdgeTable, Positions, real_array
 # Unsigned, so that Numba emits no test for a negative index.
 CsrIndices = NDArray[np.uint32]
 
-_CYCLE_SHOWN = 20
+_MOST_CYCLE_NODES_SHOWN = 20
 
 
 @dataclass(frozen=True, eq=False)
 class Csr:
-    """Compressed sparse rows. Row ``r`` holds the slots ``starts[r]:starts[r + 1]``."""
+    """Edges as compressed sparse rows, with one *row* for each node, in topological order.
 
-    row: CsrIndices  # of each node
+    A *slot* is an edge's position in this layout. The edges into row ``r`` have the slots
+    ``starts[r]:starts[r + 1]``.
+    """
+
+    row: CsrIndices  # each node's row
     starts: CsrIndices
     tail: CsrIndices  # the row at which each slot's edge begins, always an earlier one
     edge: CsrIndices  # each slot's position in the user's order
@@ -31,33 +35,36 @@ class Csr:
 
     @classmethod
     def forward(cls, edges: EdgeTable) -> Csr:
-        """Sort a graph's nodes, or report a cycle."""
+        """Sort a graph's nodes topologically. A cycle raises `DagnormError`."""
         row = np.arange(len(edges.nodes), dtype=np.uint32)
-        if (edges.source >= edges.target).any():
-            unsorted = cls._of(row, edges.source, edges.target, edges.kind)
-            row, cycle = _sort(unsorted.starts, unsorted.tail)
+        if (edges.source >= edges.target).any():  # otherwise the nodes are in order already
+            unsorted = cls._from_edges(row, edges.source, edges.target, edges.kind)
+            row, cycle = _topological_sort(unsorted.starts, unsorted.tail)
             del unsorted
             if len(cycle):
                 raise _cycle_error(edges, cycle)
-        return cls._of(row, edges.source, edges.target, edges.kind)
+        return cls._from_edges(row, edges.source, edges.target, edges.kind)
 
     def reversed(self, edges: EdgeTable) -> Csr:
-        """Turn every edge round, so that the same kernel sweeps from the outputs."""
-        return self._of(
+        """Return the layout of the reversed edges, for a sweep from the outputs to the inputs."""
+        return self._from_edges(
             np.uint32(len(self.row) - 1) - self.row, edges.target, edges.source, edges.kind
         )
 
     @classmethod
-    def _of(
+    def _from_edges(
         cls, row: CsrIndices, tails: Positions, heads: Positions, kind: NDArray[np.int8]
     ) -> Csr:
         starts = np.zeros(len(row) + 2, np.uint32)
         edge = np.empty(len(heads), np.uint32)
-        _group(row[heads], starts, edge)
+        _group_by_head(row[heads], starts, edge)
         return cls(row, starts[:-1], row[tails[edge]], edge, kind[edge].view(np.uint8))
 
     def longest(self, start: Floats, length: Floats) -> Floats:
-        """Return for each row the largest sum of a ``start`` and the slots' lengths on the way."""
+        """Return the length of the longest path into each row.
+
+        A path's length is ``start`` at its first row plus ``length`` at each of its slots.
+        """
         best = start.copy()
         _longest(self.starts, self.tail, length, best)
         return best
@@ -69,7 +76,8 @@ class SortedEdges:
 
     edges: EdgeTable
     forward: Csr
-    _backward: list[Csr] = field(default_factory=list)  # made once, for all reweighted copies
+    # Holds the backward layout once it is needed. Copies by `with_weights` share this list.
+    _backward: list[Csr] = field(default_factory=list)
 
     @property
     def backward(self) -> Csr:
@@ -102,9 +110,9 @@ class SortedEdges:
 
 def _cycle_error(edges: EdgeTable, cycle: CsrIndices) -> DagnormError:
     cycle = np.roll(cycle, -int(cycle.argmin()))
-    names = [repr(edges.nodes[node]) for node in cycle[:_CYCLE_SHOWN]]
-    if len(cycle) > _CYCLE_SHOWN:
-        names.append(f"... ({len(cycle) - _CYCLE_SHOWN:,} more)")
+    names = [repr(edges.nodes[node]) for node in cycle[:_MOST_CYCLE_NODES_SHOWN]]
+    if len(cycle) > _MOST_CYCLE_NODES_SHOWN:
+        names.append(f"... ({len(cycle) - _MOST_CYCLE_NODES_SHOWN:,} more)")
     return DagnormError(
         f"The graph has a cycle: {' -> '.join([*names, names[0]])}. A feed-forward network has "
         "none; remove or reverse one of these edges."
@@ -112,7 +120,7 @@ def _cycle_error(edges: EdgeTable, cycle: CsrIndices) -> DagnormError:
 
 
 @Kernel
-def _group(heads: CsrIndices, starts: CsrIndices, edge: CsrIndices) -> None:
+def _group_by_head(heads: CsrIndices, starts: CsrIndices, edge: CsrIndices) -> None:
     """Counting sort. Filling row r moves ``starts[r + 1]`` from its beginning to its end."""
     for head in heads:
         starts[head + 2] += 1
@@ -124,10 +132,14 @@ def _group(heads: CsrIndices, starts: CsrIndices, edge: CsrIndices) -> None:
 
 
 @Kernel
-def _sort(starts: CsrIndices, tail: CsrIndices) -> tuple[CsrIndices, CsrIndices]:
-    """Depth-first search against the edges. Return each node's row, and a cycle if there is one."""
+def _topological_sort(starts: CsrIndices, tail: CsrIndices) -> tuple[CsrIndices, CsrIndices]:
+    """Return each node's row, and the nodes of a cycle if there is one.
+
+    This is a depth-first search from heads to tails. ``cursor[i]`` is the next slot to visit of
+    the node ``stack[i]``. Until a node has its row, ``row`` holds one of two markers.
+    """
     count = len(starts) - 1
-    unseen, open_ = count, count + 1
+    unseen, on_stack = count, count + 1
     row = np.full(count, unseen, np.uint32)
     stack, cursor = np.empty(count, np.uint32), np.empty(count, np.uint32)
     done = 0
@@ -135,7 +147,7 @@ def _sort(starts: CsrIndices, tail: CsrIndices) -> tuple[CsrIndices, CsrIndices]
         if row[root] != unseen:
             continue
         top = 0
-        stack[0], cursor[0], row[root] = root, starts[root], open_
+        stack[0], cursor[0], row[root] = root, starts[root], on_stack
         while top >= 0:
             node = stack[top]
             if cursor[top] == starts[node + 1]:
@@ -147,8 +159,9 @@ def _sort(starts: CsrIndices, tail: CsrIndices) -> tuple[CsrIndices, CsrIndices]
             cursor[top] += 1
             if row[before] == unseen:
                 top += 1
-                stack[top], cursor[top], row[before] = before, starts[before], open_
-            elif row[before] == open_:
+                stack[top], cursor[top], row[before] = before, starts[before], on_stack
+            elif row[before] == on_stack:
+                # A cycle. Copy its nodes from the stack into `cursor`, which is no longer needed.
                 size = 0
                 while size == 0 or cursor[size - 1] != before:
                     cursor[size] = stack[top - size]

@@ -1,4 +1,4 @@
-"""Hand-written gradients that refuse to be differentiated again."""
+"""A decorator for hand-written ``backward`` methods that have no second derivative."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,21 +10,27 @@ from dagnorm._common.errors import DagnormError
 
 
 def first_order(backward: Callable[[Any, Tensor], Any]) -> Callable[[Any, Tensor], Any]:
-    """Make a second derivative an error. Under torch's ``once_differentiable`` it can be 0."""
+    """Make differentiating ``backward`` raise an error.
+
+    torch's ``once_differentiable`` is not enough: with it, a second derivative can silently be 0.
+    """
 
     def guarded(ctx: Any, upstream: Tensor) -> Any:
         with torch.no_grad():
-            found = backward(ctx, upstream)
+            gradients = backward(ctx, upstream)
         if not torch.is_grad_enabled():
-            return found
+            return gradients
         return tuple(
-            g if g is None else _Last.apply(g, upstream, *ctx.saved_tensors) for g in found
+            g if g is None else _NoSecondDerivative.apply(g, upstream, *ctx.saved_tensors)
+            for g in gradients
         )
 
     return guarded
 
 
-class _Last(torch.autograd.Function):
+class _NoSecondDerivative(torch.autograd.Function):
+    """The identity, with a backward pass that raises. ``causes`` tie it into the autograd graph."""
+
     @staticmethod
     def forward(ctx: Any, gradient: Tensor, *causes: Tensor) -> Tensor:
         return gradient.clone()

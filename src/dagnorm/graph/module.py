@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError
 from dagnorm._common.magnitude import Magnitudes
 from dagnorm.graph import evaluate, symbol
@@ -19,9 +20,10 @@ G = TypeVar("G")
 
 
 class GraphModule(nn.Module, Generic[G]):
-    """What `Graph.as_module` returns. ``weight`` holds the trainable edges, in the graph's order.
+    """A `Graph` as a PyTorch module, which `Graph.as_module` returns.
 
-    The sweeps run on the CPU in float64. Results take the input's device and type.
+    Its one parameter, ``weight``, holds the trainable edges' weights in the graph's order. It
+    computes on the CPU in float64, and returns results on the input's device and in its type.
     """
 
     def __init__(self, arrays: SortedEdges, as_graph: Callable[[SortedEdges], G]) -> None:
@@ -30,6 +32,7 @@ class GraphModule(nn.Module, Generic[G]):
         self.weight = nn.Parameter(torch.from_numpy(arrays.edges.weight[arrays.edges.trainable]))
 
     def forward(self, X: Tensor) -> Tensor:
+        """Return the outputs ``(rows, outputs)`` for ``X`` of shape ``(rows, inputs)``."""
         return _Evaluation.apply(X, self.weight, self._arrays)
 
     def to_graph(self) -> G:
@@ -37,12 +40,12 @@ class GraphModule(nn.Module, Generic[G]):
         return self._as_graph(self._arrays.with_weights(self._weight()))
 
     def path_norm(self, base: float = 3, *, log: bool = False) -> Tensor:
-        """Return the path norm at ``base``, or its natural logarithm, with its gradient."""
+        """Return the path norm at ``base`` as a differentiable scalar, or with ``log`` its log."""
         return _PathNorm.apply(self._weight(), self._arrays, base, log)
 
     def thresholds(self, base: float = 3, *, log: bool = False) -> Tensor:
         """Return the derivative of `path_norm` by each ``abs(weight)``, in float64 on the CPU."""
-        slopes = _slopes(self._arrays.with_weights(self._weight()), base, log)
+        slopes = _norm_derivatives(self._arrays.with_weights(self._weight()), base, log)
         return torch.from_numpy(np.asarray(slopes))
 
     def extra_repr(self) -> str:
@@ -60,9 +63,8 @@ class _Evaluation(torch.autograd.Function):
         ctx.arrays = arrays.with_weights(weight)
         ctx.save_for_backward(X, weight)
         dtype = X.dtype if X.is_floating_point() else weight.dtype
-        return torch.from_numpy(evaluate.values(ctx.arrays, X, arrays.edges.outputs)).to(
-            X.device, dtype
-        )
+        outputs = evaluate.values(ctx.arrays, X, arrays.edges.outputs)
+        return torch.from_numpy(outputs).to(X.device, dtype)
 
     @staticmethod
     @first_order
@@ -72,9 +74,9 @@ class _Evaluation(torch.autograd.Function):
             real_array("X", tensor.reshape(math.prod(X.shape[:-1]), tensor.shape[-1]))
             for tensor in (X, upstream)
         )
-        by_input, by_edge = evaluate.gradients(ctx.arrays, *rows)
-        by_weight = torch.from_numpy(by_edge[ctx.arrays.edges.trainable]).to(weight)
-        return torch.from_numpy(by_input).reshape(X.shape).to(upstream), by_weight, None
+        input_grad, edge_grad = evaluate.gradients(ctx.arrays, *rows)
+        weight_grad = torch.from_numpy(edge_grad[ctx.arrays.edges.trainable]).to(weight)
+        return torch.from_numpy(input_grad).reshape(X.shape).to(upstream), weight_grad, None
 
 
 class _PathNorm(torch.autograd.Function):
@@ -85,19 +87,23 @@ class _PathNorm(torch.autograd.Function):
         norm = symbol.masses(ctx.arrays, base=base).sum()
         if log and not norm:
             raise DagnormError("The path norm is 0, which has no logarithm. Use log=False.")
-        return _finite(norm.log10 * math.log(10) if log else float(norm), weight)
+        return _finite_tensor(norm.log10 * math.log(10) if log else float(norm), weight)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
         (weight,), edges = ctx.saved_tensors, ctx.arrays.edges
         signs = np.sign(edges.weight[edges.trainable])
-        slopes = np.asarray(_slopes(ctx.arrays, ctx.base, ctx.log) * np.abs(signs))
-        return upstream * _finite(slopes * signs, weight), None, None, None
+        # Zero the slopes of zero weights before converting to floats, where inf · 0 is NaN.
+        slopes = np.asarray(_norm_derivatives(ctx.arrays, ctx.base, ctx.log) * np.abs(signs))
+        return upstream * _finite_tensor(slopes * signs, weight), None, None, None
 
 
-def _slopes(arrays: SortedEdges, base: float, log: bool) -> Magnitudes:
-    """Return each trainable edge's mass at the tail times its gain at the head."""
+def _norm_derivatives(arrays: SortedEdges, base: float, log: bool) -> Magnitudes:
+    """Return the derivative of the norm, or of its logarithm, by each trainable ``|w|``.
+
+    For the norm, that is the mass at the edge's tail times the gain at its head.
+    """
     edges = arrays.edges
     arriving = symbol.masses(arrays, base=base, at=slice(None))
     slopes = arriving[edges.source[edges.trainable]]
@@ -106,7 +112,7 @@ def _slopes(arrays: SortedEdges, base: float, log: bool) -> Magnitudes:
     return slopes * (1 / norm) if log and norm else slopes
 
 
-def _finite(values: Any, like: Tensor) -> Tensor:
+def _finite_tensor(values: Floats | float, like: Tensor) -> Tensor:
     tensor = torch.from_numpy(np.asarray(values)).to(like.dtype).to(like.device)
     if not tensor.isfinite().all():
         raise DagnormError(

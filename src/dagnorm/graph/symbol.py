@@ -1,7 +1,9 @@
-"""The sweep of the symbol: sums over all paths, in one pass over the edges (equation 17).
+"""Path norms of a graph: sums over all paths, in one pass over the edges (equation 17).
 
-A path's mass is the product of its factors: ``|w|`` for a trainable or fixed edge and the base
-for a ReLU edge, each to the power ``q``. No function here takes the q-th root.
+The *symbol* is the linear network in which each edge is replaced by its *factor*: ``|w|`` for a
+trainable or fixed edge, and the base for a ReLU edge. A path's *mass* is the product of its
+factors, each to the power ``q``. A node's mass is the sum over the paths that reach it, and its
+*gain* is the sum over the paths from it to the outputs. No function here takes the q-th root.
 """
 
 import math
@@ -20,10 +22,11 @@ from dagnorm.graph.edges import RELU, EdgeTable, Positions
 MIN_Q = 1e-6  # the q-th root multiplies the sweep's rounding error by 1/q
 MAX_Q = 1e6  # keeps the exponent of the longest possible path within 64 bits
 
-# A mass is a value within 2^±256, times 2 to a multiple of 512. Neighbours then mostly share
-# their exponent, and their sum is a plain one whose underflowing terms are negligible.
-_STEP = 512
+# A mass is stored as a value within 2^±256, times 2 to a multiple of 512. A node's tails then
+# mostly share their exponent, so their values can be added as ordinary floats.
+_EXPONENT_STEP = 512
 _LOW, _HIGH = 2.0**-257, 2.0**257
+_SHIFT_TO_ZERO = -2200  # any float times 2 to this power is 0
 
 
 def masses(
@@ -44,7 +47,7 @@ def masses(
     check_base_and_q(base, q)
     seeds = Magnitudes(start_masses(edges, inputs, constant)) ** q
     at = edges.outputs if at is None else at
-    return _run(arrays.forward, arrays.forward_weight, base, q, edges.starts, seeds, at)
+    return _sweep_from(arrays.forward, arrays.forward_weight, base, q, edges.starts, seeds, at)
 
 
 def gains(
@@ -53,7 +56,9 @@ def gains(
     """Return the mass carried to the summed outputs from the nodes ``at``, or from each input."""
     nodes, uses = np.unique(arrays.edges.outputs, return_counts=True)
     at = arrays.edges.inputs if at is None else at
-    return _run(arrays.backward, arrays.backward_weight, base, q, nodes, Magnitudes(uses), at)
+    return _sweep_from(
+        arrays.backward, arrays.backward_weight, base, q, nodes, Magnitudes(uses), at
+    )
 
 
 def edge_masses(
@@ -94,7 +99,7 @@ def check_base_and_q(base: float, q: float) -> None:
         raise DagnormError(f"q must be from {MIN_Q:f} to {MAX_Q:,.0f}, not {q!r}.")
 
 
-def _run(
+def _sweep_from(
     csr: Csr,
     weight: Floats,
     base: float,
@@ -103,6 +108,7 @@ def _run(
     seeds: Magnitudes,
     at: Positions | slice,
 ) -> Magnitudes:
+    """Start the ``nodes`` at the masses ``seeds``, sweep, and return the masses ``at``."""
     value, exponent = np.zeros(len(csr.row)), np.zeros(len(csr.row), np.int64)
     seeded, wanted = csr.row[nodes], csr.row[at]
     value[seeded], exponent[seeded] = seeds.mantissas, seeds.exponents
@@ -119,16 +125,16 @@ def _power(factor: float, q: float) -> float:
 
 
 @Kernel
-def _shifted(value: float, shift: int) -> float:
-    return math.ldexp(value, max(shift, -2200))  # ldexp takes 32 bits
+def _scale_by_power_of_2(value: float, shift: int) -> float:
+    return math.ldexp(value, max(shift, _SHIFT_TO_ZERO))  # ldexp's exponent has only 32 bits
 
 
 @Kernel
 def _wide_power(factor: float, q: float) -> tuple[float, int]:
     """Return ``factor**q`` as a value within the safe range and an exponent."""
-    plain = _power(factor, q)
-    if _LOW < plain < _HIGH:
-        return plain, 0
+    direct = _power(factor, q)
+    if _LOW < direct < _HIGH:
+        return direct, 0
     mantissa, exponent = math.frexp(factor)
     if q == 1:
         return mantissa, exponent
@@ -149,25 +155,27 @@ def _sweep(
     exponent: NDArray[np.int64],
 ) -> None:
     """Add to each row's mass that of its tails, times their factors."""
-    wide = False  # until an exponent is needed, none is read
+    uses_exponents = False  # stays False while all sums fit a float without one
     for row in range(len(value)):
         slots = range(np.uint64(starts[row]), np.uint64(starts[row + 1]))
         if value[row] == 0:
+            # Try an ordinary sum. It is right if the tails share an exponent and it is in range.
             if slots.start == slots.stop:
                 continue
             total, top, mixed = 0.0, 0, 0
-            if wide:
+            if uses_exponents:
                 top = exponent[tail[slots.start]]
             for slot in slots:
                 total += _power(abs(weight[slot]) * scale[kind[slot]], q) * value[tail[slot]]
-                if wide:
+                if uses_exponents:
                     mixed |= exponent[tail[slot]] ^ top
             if not mixed and _LOW < total < _HIGH:
                 value[row] = total
-                if wide:
+                if uses_exponents:
                     exponent[row] = top
                 continue
 
+        # Otherwise add term by term, at the largest exponent `top` seen so far.
         total, top = value[row], exponent[row]
         for slot in slots:
             factor, arriving = abs(weight[slot]) * scale[kind[slot]], value[tail[slot]]
@@ -177,12 +185,14 @@ def _sweep(
             term, level = power * arriving, level + exponent[tail[slot]]
             if level == top:
                 total += term
-            elif total == 0 or level > top:
-                total, top = term + (_shifted(total, top - level) if total else 0.0), level
+            elif total == 0:
+                total, top = term, level
+            elif level > top:
+                total, top = term + _scale_by_power_of_2(total, top - level), level
             else:
-                total += _shifted(term, level - top)
+                total += _scale_by_power_of_2(term, level - top)
         if total != 0:
             mantissa, shift = math.frexp(total)
-            level = (top + shift + _STEP // 2) // _STEP * _STEP
+            level = (top + shift + _EXPONENT_STEP // 2) // _EXPONENT_STEP * _EXPONENT_STEP
             value[row], exponent[row] = math.ldexp(mantissa, top + shift - level), level
-            wide = wide or level != 0
+            uses_exponents = uses_exponents or level != 0
