@@ -1,9 +1,10 @@
-"""Barron space, and the constructions in the paper's proofs.
+"""Barron functions, and the constructions in the paper's proofs. Read ``functions`` first.
 
-- Definition 1: `BarronFunction`, and four targets whose Barron norm is known exactly.
-- Theorem 4: `BarronFunction.sample`. Theorem 1: `construct`.
-- Lemma 1: `pad` and `scale`. Lemma 2: `decompose`.
-- Definition 3: `linear_rademacher` and `estimate_rademacher`.
+- ``functions``: `BarronFunction` (Definition 1), and sampling a network from one (Theorem 4).
+- ``targets``: four such functions whose Barron norm is known exactly.
+- ``construction``: `construct`, which turns a two-layer network into a deep one (Theorem 1).
+- ``lemmas``: `pad` and `scale` (Lemma 1), and `decompose` (Lemma 2).
+- ``rademacher``: `linear_rademacher` and `estimate_rademacher` (Definition 3).
 """
 
 from dagnorm.barron.construction import construct

@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from dagnorm._common.errors import DagnormError
 from dagnorm.architectures import (
@@ -23,39 +24,46 @@ Template = TypeVar("Template", bound=Architecture)
 def construct(source: TwoLayer, architecture: Template) -> Template:
     """Return a copy of ``architecture`` with the function and the path norms of ``source``.
 
+    ``source`` is a `TwoLayer` with one output. ``architecture`` has the same inputs and at least as
+    many ReLUs, and meets Assumption 2. Neither is changed.
     The first d entries of the state carry the input along the shortcuts. Each block takes the
     next neurons, and adds their sum to a spare entry that the output reads. ReLUs left over get
     zero weights. The copy takes the number type and the device of ``source``.
     """
-    _check(source, architecture)
+    _check_compatible(source, architecture)
     network: Any = copy.deepcopy(architecture).to(source.W.weight)
     for parameter in network.parameters():
         parameter.zero_()
-    plain = isinstance(network, TwoLayer)
-    output = network.a if plain else network.u
+    output = network.a if isinstance(network, TwoLayer) else network.u
     if isinstance(network, ShortcutNetwork):
-        _lay_out(source, network)
+        _fill_blocks(source, network)
     else:
-        hidden = network.W if plain else network.W[0]
-        _place(source, 0, hidden, np.arange(source.d), output.weight[0])
+        hidden = network.W if isinstance(network, TwoLayer) else network.W[0]
+        _fill_layer(source, 0, hidden, np.arange(source.d), output.weight[0])
     if network.has_bias and source.has_bias:
         output.bias.copy_(source.a.bias)
     return network
 
 
-def _lay_out(source: TwoLayer, network: Any) -> None:
-    inputs, sums, placed = np.arange(source.d), np.empty(0, int), 0
+def _fill_blocks(source: TwoLayer, network: Any) -> None:
+    """Spread the neurons over the blocks of a `ShortcutNetwork` whose weights are all 0."""
+    inputs = np.arange(source.d)  # the entries of the state that hold x
+    sums = np.empty(0, int)  # the entries that hold the blocks' outputs
+    placed = 0
     network.V.weight[inputs, inputs] = 1
     for W, U, S, state in zip(network.W, network.U, network.S, network.states[1:], strict=True):
-        read, positions = inputs, np.array(S.positions)
+        inputs_before, positions = inputs, np.array(S.positions)
         inputs, sums = positions[inputs], positions[sums]
         spare = np.setdiff1d(np.arange(state), inputs)[-1]
-        placed += _place(source, placed, W, read, U.weight[spare - state])
+        # U writes the last entries of the state, so its rows are counted from the end.
+        placed += _fill_layer(source, placed, W, inputs_before, U.weight[spare - state])
         sums = np.union1d(sums, [spare])
     network.u.weight[0, sums] = 1
 
 
-def _place(source: TwoLayer, first: int, layer: Any, inputs: Any, outer: Tensor) -> int:
+def _fill_layer(
+    source: TwoLayer, first: int, layer: nn.Linear, inputs: NDArray[np.intp], outer: Tensor
+) -> int:
     """Fill a layer with the neurons from ``first`` on, and return how many it took."""
     neurons = slice(first, first + layer.out_features)
     taken = len(source.W.weight[neurons])
@@ -66,7 +74,7 @@ def _place(source: TwoLayer, first: int, layer: Any, inputs: Any, outer: Tensor)
     return taken
 
 
-def _check(source: TwoLayer, architecture: Architecture) -> None:
+def _check_compatible(source: TwoLayer, architecture: Architecture) -> None:
     if not isinstance(source, TwoLayer) or source.outputs > 1:
         raise DagnormError("The source must be a TwoLayer of one output, as `sample` returns.")
     if not isinstance(architecture, Architecture):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from itertools import count as counting, islice
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,7 +25,10 @@ class Decomposition:
     """Lemma 2: ``f(x) = linear · x + constant + Σ coefficients_i relu(f_i(x))``.
 
     Attributes:
+        linear: The coefficient of each input.
+        constant: The constant term.
         nodes: The tails of the ReLU edges. ``f_i`` is the network that ends at ``nodes[i]``.
+        coefficients: The coefficient of each ``relu(f_i)``.
         norms: The weighted path norm of each ``f_i``.
         budget: ``‖linear‖_1 + |constant| + 3 Σ |coefficients_i| norms_i``, which is at most the
             norm of f (equation 30).
@@ -41,7 +44,7 @@ class Decomposition:
 
     def subnetwork(self, node: NodeName) -> Graph:
         """Return ``f_i``: the graph with this node as its output."""
-        return Graph(_edges(self._graph, [node]))
+        return Graph(_edge_table(self._graph, [node]))
 
     def __call__(self, X: ArrayLike) -> Floats:
         """Evaluate the right-hand side of equation 29, from ``(rows, inputs)`` to ``(rows,)``."""
@@ -51,12 +54,16 @@ class Decomposition:
 
 
 def decompose(graph: Graph, output: NodeName | None = None) -> Decomposition:
-    """Split an output of a graph into a linear part and ReLUs of smaller networks (Lemma 2)."""
-    edges = _edges(graph, None if output is None else [output])
+    """Split an output of a graph into a linear part and ReLUs of smaller networks (Lemma 2).
+
+    ``output`` names the node to decompose, and may be left out if the graph has one output.
+    """
+    edges = _edge_table(graph, None if output is None else [output])
     if len(edges.outputs) > 1:
         raise DagnormError(f"The graph has {len(edges.outputs)} outputs. Name one in `output`.")
     relu, root = edges.kind == RELU, len(edges.nodes)
-    # Fed a 1 at the output, the linear edges turned round give each node's coefficient in f.
+    # Reverse the linear edges, and feed a 1 to the output from a new node `root`. Each node's
+    # value is then its coefficient in f.
     reverse = Graph.from_arrays(
         np.append(edges.target[~relu], root),
         np.append(edges.source[~relu], edges.outputs),
@@ -79,15 +86,16 @@ def decompose(graph: Graph, output: NodeName | None = None) -> Decomposition:
 
 
 def pad(graph: Graph, nodes: int) -> Graph:
-    """Return the same function and norm on a graph of ``nodes`` nodes in all (Lemma 1).
+    """Return a graph with the same function and norm, and ``nodes`` nodes in all (Lemma 1).
 
-    The new nodes form a chain of weight-1 edges behind the last output.
+    The new nodes form a chain of edges of weight 1 after the last output.
     """
-    edges = _edges(graph)
+    edges = _edge_table(graph)
     before = len(edges.nodes)
     extra = count(nodes, "nodes", least=before) - before
     taken = set(edges.nodes)
-    names = islice((name for name in counting(before) if name not in taken), extra)
+    unused_names = (name for name in itertools.count(before) if name not in taken)
+    names = itertools.islice(unused_names, extra)
     chain = np.append(edges.outputs[-1], np.arange(before, before + extra)).astype(np.int32)
     longer = replace(
         edges,
@@ -102,13 +110,14 @@ def pad(graph: Graph, nodes: int) -> Graph:
 
 
 def scale(graph: Graph, factor: float) -> Graph:
-    """Return the same architecture with its function and its norm times ``factor`` (Lemma 1).
+    """Return a graph whose function and norm are ``factor`` times this one's (Lemma 1).
 
-    It scales the edges that leave the inputs and the constant, and ReLU passes the factor on.
+    ``factor`` is at least 0, and the graph must meet Assumption 1. Only the edges that leave the
+    inputs and the constant are scaled, since ``relu(c z) = c relu(z)``.
     """
     if not 0 <= number(factor, "factor") < math.inf:
         raise DagnormError(f"factor must be finite and at least 0, not {factor}.")
-    edges = _edges(graph)
+    edges = _edge_table(graph)
     if not check_assumption_1(graph) or np.isin(edges.outputs, edges.starts).any():
         raise DagnormError(
             "Scaling needs Assumption 1: every path begins with a trainable edge. Put a trainable "
@@ -118,7 +127,7 @@ def scale(graph: Graph, factor: float) -> Graph:
     return graph.with_weights((graph.weight * factors)[graph.trainable])
 
 
-def _edges(graph: Graph, outputs: Iterable[NodeName] | None = None) -> EdgeTable:
+def _edge_table(graph: Graph, outputs: Iterable[NodeName] | None = None) -> EdgeTable:
     if not isinstance(graph, Graph):
         raise DagnormError("The lemmas take a Graph. Pass architecture.to_graph() or net.expand().")
     edges = graph.arrays.edges

@@ -13,20 +13,28 @@ from numpy.typing import ArrayLike
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError
-from dagnorm.barron.functions import BarronFunction, Neurons, distribution
+from dagnorm.barron.functions import BarronFunction, Neurons, read_distribution
 from dagnorm.bounds.arguments import count
 
 
 def squared_ridge(d: int, v: ArrayLike | None = None) -> BarronFunction:
-    """``s² = 2 E relu(s − t)``, where ``s = v · x`` and t is uniform on [0, 1]. Its norm is 3."""
-    return _ridge(_weights(d, v), 3.0, np.square, np.ones_like)
+    """Return the function ``(v · x)²`` on [0, 1]^d, whose Barron norm is 3.
+
+    ``v`` holds weights for the leading inputs, which add up to 1. The default is (1/2, 1/2). With
+    ``s = v · x`` and t uniform on [0, 1], the representation is ``2 E relu(s − t)``.
+    """
+    return _ridge(_input_weights(d, v), 3.0, np.square, np.ones_like)
 
 
 def cosine_ridge(d: int, v: ArrayLike | None = None, *, k: int = 1) -> BarronFunction:
-    """``(1 − cos kπs)/2 = (kπ)²/2 · E cos(kπt) relu(s − t)``. Its norm is ``3πk²/2``."""
+    """Return the function ``(1 − cos kπs)/2`` on [0, 1]^d, whose Barron norm is ``3πk²/2``.
+
+    ``k`` is a whole number from 1 up, and ``s = v · x`` as in `squared_ridge`. The representation
+    is ``(kπ)²/2 · E cos(kπt) relu(s − t)``.
+    """
     rate = count(k, "k") * math.pi
     return _ridge(
-        _weights(d, v),
+        _input_weights(d, v),
         1.5 * rate * k,
         lambda s: (1 - np.cos(rate * s)) / 2,
         lambda t: np.cos(rate * t),
@@ -34,21 +42,26 @@ def cosine_ridge(d: int, v: ArrayLike | None = None, *, k: int = 1) -> BarronFun
 
 
 def squared_coordinates(d: int, v: ArrayLike | None = None) -> BarronFunction:
-    """``Σ v_j x_j² = 2 E relu(x_j − t)``, with j drawn from v. Its norm is 3."""
-    weights = _weights(d, v)
+    """Return the function ``Σ v_j x_j²`` on [0, 1]^d, whose Barron norm is 3.
+
+    ``v`` is as in `squared_ridge`. The representation is ``2 E relu(x_j − t)``, with j drawn
+    from v.
+    """
+    weights = _input_weights(d, v)
 
     def draw(rng: np.random.Generator, relus: int) -> Neurons:
         w = np.zeros((relus, len(weights)))
         w[np.arange(relus), rng.choice(len(weights), relus, p=weights)] = 1
-        return np.ones(relus), w, -_knots(rng, relus, np.ones_like)
+        return np.ones(relus), w, -_draw_knots(rng, relus, np.ones_like)
 
-    return _target(len(weights), 3.0, lambda X: np.square(X) @ weights, draw)
+    return _exact_target(len(weights), 3.0, lambda X: np.square(X) @ weights, draw)
 
 
 def block_ratio(d: int, *, block: int = 1) -> BarronFunction:
-    """``E relu(a − t b)``, which is ``a − b/2`` if a ≥ b and else ``a²/(2b)``. Its norm is 3/2.
+    """Return a function on [0, 1]^d that needs no bias, and whose Barron norm is 3/2.
 
-    a is the mean of the first ``block`` inputs, and b that of the next. It needs no bias.
+    Let a be the mean of the first ``block`` inputs, and b that of the next ``block``. The function
+    is ``E relu(a − t b)``, which is ``a − b/2`` if a ≥ b and otherwise ``a²/(2b)``.
     """
     d, block = count(d, "d"), count(block, "block")
     if 2 * block > d:
@@ -60,10 +73,10 @@ def block_ratio(d: int, *, block: int = 1) -> BarronFunction:
         return np.divide(a * a, 2 * b, out=a - b / 2, where=a < b)
 
     def draw(rng: np.random.Generator, relus: int) -> Neurons:
-        t = _knots(rng, relus, np.ones_like)
+        t = _draw_knots(rng, relus, np.ones_like)
         return np.ones(relus), first - t[:, None] * second, np.zeros(relus)
 
-    return _target(d, 1.5, function, draw)
+    return _exact_target(d, 1.5, function, draw)
 
 
 def _ridge(
@@ -75,13 +88,13 @@ def _ridge(
     """Return ``profile(v · x)``, whose second derivative is a multiple of ``curvature``."""
 
     def draw(rng: np.random.Generator, relus: int) -> Neurons:
-        t = _knots(rng, relus, curvature)
+        t = _draw_knots(rng, relus, curvature)
         return curvature(t), np.tile(v, (relus, 1)), -t
 
-    return _target(len(v), norm, lambda X: profile(X @ v), draw)
+    return _exact_target(len(v), norm, lambda X: profile(X @ v), draw)
 
 
-def _target(
+def _exact_target(
     d: int,
     norm: float,
     closed_form: Callable[[Floats], Floats],
@@ -95,7 +108,9 @@ def _target(
     return BarronFunction(d, norm, True, function, draw)
 
 
-def _knots(rng: np.random.Generator, relus: int, curvature: Callable[[Floats], Floats]) -> Floats:
+def _draw_knots(
+    rng: np.random.Generator, relus: int, curvature: Callable[[Floats], Floats]
+) -> Floats:
     """Draw t in [0, 1] with density proportional to ``|curvature(t)| (1 + t)``, by rejection."""
     kept = np.empty(0)
     while len(kept) < relus:
@@ -104,10 +119,10 @@ def _knots(rng: np.random.Generator, relus: int, curvature: Callable[[Floats], F
     return kept[:relus]
 
 
-def _weights(d: int, v: ArrayLike | None) -> Floats:
+def _input_weights(d: int, v: ArrayLike | None) -> Floats:
     """Pad v to d entries. By default it is the mean of the first two inputs."""
     d = count(d, "d")
-    leading = np.full(min(d, 2), 1 / min(d, 2)) if v is None else distribution(v, "v")
+    leading = np.full(min(d, 2), 1 / min(d, 2)) if v is None else read_distribution(v, "v")
     if len(leading) > d:
         raise DagnormError(f"v has {len(leading)} entries. Give at most d = {d}.")
     return np.pad(leading, (0, d - len(leading)))

@@ -1,9 +1,19 @@
 """Generalisation bounds as formulas on plain numbers.
 
-Throughout, ``n`` counts rows, ``d`` counts inputs (with the constant one, if the network has a
-bias), inputs lie in [−1, 1], and a bound holds with probability ``1 − delta``. A norm is a number
-or a `Magnitude`. Results are floats rounded to the safe side, and ``inf`` past a float's range.
-A bound that is a sum also gives its parts: ``a_posteriori.terms(6, d=11, n=10**5)``.
+Arguments with the same name mean the same in every function:
+
+- ``n`` is the number of rows.
+- ``d`` is the number of inputs, plus 1 if the network has biases. Inputs lie in [−1, 1].
+- ``delta`` is the probability that the bound fails.
+- A norm is a number or a `Magnitude`.
+
+``R`` is the true risk and ``R_S`` the mean loss on the sample. Results are floats rounded to the
+safe side, and ``inf`` past a float's range. A bound that is a sum also gives its parts:
+``a_posteriori.terms(6, d=11, n=10**5)``.
+
+Read ``paper`` first, which has the paper's theorems. ``sharper`` improves on them. ``means`` and
+``bets`` bound a mean loss without any norm. ``inverse`` solves a bound for a size, and ``planner``
+serves ``dagnorm bound``. ``arguments``, ``formula`` and ``rounding`` are shared helpers.
 """
 
 from dagnorm.bounds.bets import betting

@@ -1,4 +1,4 @@
-"""Reading the numbers that the formulas take."""
+"""Checking the numbers that the formulas take. ``name`` is the argument's name, for errors."""
 
 import math
 import sys
@@ -9,7 +9,7 @@ from dagnorm._common.errors import DagnormError
 from dagnorm._common.magnitude import Magnitude
 
 Size = float | Magnitude
-MOST = 10**300
+LARGEST_COUNT = 10**300
 """The largest count, chosen so that the formulas stay inside a float."""
 
 
@@ -33,12 +33,12 @@ def size(value: Size, name: str) -> float:
     return max(result, sys.float_info.min) if value else 0.0
 
 
-def count(value: Any, name: str, least: int = 1) -> int:
+def count(value: float, name: str, least: int = 1) -> int:
     """Return a whole number, which may be written like ``1e5``."""
     result = number(value, name)
     if not (result >= least and (result.is_integer() or result == math.inf)):
         raise DagnormError(f"{name} must be a whole number, at least {least}, not {value}.")
-    if result > float(MOST):
+    if result > float(LARGEST_COUNT):
         raise DagnormError(f"{name} is too large. The limit is 1e300.")
     return int(value) if isinstance(value, Integral) else int(result)
 
@@ -52,7 +52,7 @@ def fraction(value: float, name: str) -> float:
 
 
 def check_delta(delta: float) -> float:
-    """Return ``log(1/δ)`` for a failure probability δ."""
+    """Check that δ is a probability strictly between 0 and 1, and return ``log(1/δ)``."""
     if not 0 < number(delta, "delta") < 1:
         raise DagnormError(
             f"delta must lie strictly between 0 and 1, not {delta}. It is the probability that "

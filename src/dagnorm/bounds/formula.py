@@ -1,4 +1,4 @@
-"""A bound that is a sum of named terms."""
+"""Bounds that are sums of named terms, and converting results to JSON."""
 
 import functools
 import inspect
@@ -28,12 +28,12 @@ def total(terms: Terms) -> float:
 
 
 def finite(value: float) -> float | None:
-    """Return a bound as strict JSON holds it: None for infinity."""
+    """Return the value, or None if it is infinite, since strict JSON has no infinity."""
     return None if value == math.inf else value
 
 
 def to_plain(value: Any) -> Any:
-    """Return a record as values that strict JSON can hold, with None for ``inf``."""
+    """Convert dataclasses, magnitudes and containers to JSON values, with None for ``inf``."""
     match value:
         case Magnitude():
             return value.to_json()
@@ -47,12 +47,12 @@ def to_plain(value: Any) -> Any:
 
 
 def format_terms(terms: Terms) -> str:
-    """Return the terms as a sum in words, each rounded up."""
+    """Return text such as "complexity 0.31 + confidence 0.002", with each term rounded up."""
     return " + ".join(f"{name} {text_above(value)}" for name, value in terms.items())
 
 
 def summed(terms: Callable[P, Terms]) -> Formula[P]:
-    """Make a `Formula` of a function that returns the terms."""
+    """Decorate a function that returns terms: calling it gives their sum, and ``.terms`` them."""
 
     @functools.wraps(terms)
     def bound(*args: P.args, **kwargs: P.kwargs) -> float:

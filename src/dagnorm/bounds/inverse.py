@@ -1,34 +1,37 @@
-"""The questions that come before training: how many rows, ReLUs or blocks does a risk need?"""
+"""Solving a bound for the number of rows, ReLUs or blocks that a target risk needs."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
 from dagnorm._common.errors import DagnormError
-from dagnorm.bounds.arguments import MOST, Size, count, number
+from dagnorm.bounds.arguments import LARGEST_COUNT, Size, count, number
 from dagnorm.bounds.paper import a_priori, approximation, densenet_relus
 from dagnorm.bounds.rounding import text_above
 
 
 class UnreachableError(DagnormError):
-    """A risk that a bound stays above, however large the count."""
+    """Raised if a bound stays above the target risk however large the count is."""
 
 
-def _least(value: Callable[[int], float], risk: float, things: str, first: int = 1) -> int:
+def _least_count(value: Callable[[int], float], risk: float, unit: str, first: int = 1) -> int:
     """Return the least count at which a falling bound is at most ``risk``."""
     if not number(risk, "risk") > 0:
         raise DagnormError(f"risk must be above 0, not {risk}.")
-    if (limit := value(MOST)) > risk:
+    if (limit := value(LARGEST_COUNT)) > risk:
         raise UnreachableError(
-            f"No number of {things} brings the bound down to {risk}: even 1e300 leave it at "
+            f"No number of {unit} brings the bound down to {risk}: even 1e300 leave it at "
             f"{text_above(limit)}. Ask for a larger risk, or lower the bound's other terms."
         )
     low, high = first - 1, first
     while value(high) > risk:
-        low, high = high, min(2 * high, MOST)
+        low, high = high, min(2 * high, LARGEST_COUNT)
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if value(middle) > risk else (low, middle)
+        if value(middle) > risk:
+            low = middle
+        else:
+            high = middle
     return high
 
 
@@ -49,24 +52,31 @@ def rows_needed(bound: Callable[..., float], *args: Any, risk: float, **kwargs: 
 
     try:
         value(1)
-    except DagnormError:  # A variance needs two rows. Any other complaint is raised again below.
-        return _least(value, risk, "rows", first=2)
-    return _least(value, risk, "rows")
+    except DagnormError:  # some bounds need two rows; any other error recurs at n = 2
+        return _least_count(value, risk, "rows", first=2)
+    return _least_count(value, risk, "rows")
 
 
 def relus_needed(barron_norm: Size, *, risk: float, **sample: Any) -> int:
-    """Return the least number of ReLUs at which Theorem 1 promises ``risk``.
+    """Return the least number of ReLUs at which the paper's bound is at most ``risk``.
 
-    Given ``d`` and ``n``, and any other argument of `a_priori`, it answers for Theorem 3.
+    ``barron_norm`` is the target function's. With no further argument the bound is
+    `approximation` (Theorem 1). Given ``d`` and ``n``, and any other argument of `a_priori`, it is
+    that one (Theorem 3).
     """
     if sample and not {"d", "n"} <= sample.keys():
         raise DagnormError("Pass both d and n for Theorem 3, or only the risk for Theorem 1.")
     bound: Callable[..., float] = a_priori if sample else approximation
-    return _least(lambda relus: bound(barron_norm, relus=relus, **sample), risk, "ReLUs")
+    return _least_count(lambda relus: bound(barron_norm, relus=relus, **sample), risk, "ReLUs")
 
 
 def blocks_needed(barron_norm: Size, *, risk: float, width: int, **sample: Any) -> int:
-    """Return the least number of DenseNet blocks that hold `relus_needed` ReLUs (Corollary 1)."""
+    """Return the least number of DenseNet blocks that hold `relus_needed` ReLUs (Corollary 1).
+
+    ``width`` is the DenseNet's m. The other arguments are those of `relus_needed`.
+    """
     width, relus = count(width, "width"), relus_needed(barron_norm, risk=risk, **sample)
     blocks = max(math.isqrt(2 * relus // width), 1)
-    return blocks + (densenet_relus(width=width, blocks=blocks) < relus)
+    if densenet_relus(width=width, blocks=blocks) < relus:  # the root is at most 1 too low
+        blocks += 1
+    return blocks

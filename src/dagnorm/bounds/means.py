@@ -1,4 +1,4 @@
-"""Bounds on the mean of a loss in [0, 1], from its sample mean q. They need no norm.
+"""Bounds on the true mean of a loss in [0, 1], from its sample mean q. They need no norm.
 
 The paper's loss lies in [0, 1/2]: pass twice its mean, and halve the result. Rates and
 quantiles have exact bounds, from the binomial distribution.
@@ -11,18 +11,19 @@ from dagnorm.bounds.arguments import check_delta, count, fraction, size
 from dagnorm.bounds.formula import Terms, summed
 from dagnorm.bounds.rounding import above, below, outer_root
 
-_SCIPY_SLACK = 1 + 1e-11  # its incomplete beta function is good to about 1e-13
+_SCIPY_SLACK = 1 + 1e-11  # SciPy's incomplete beta function is accurate to about 1e-13
 
 
 def divergence(q: float, p: float) -> float:
-    """Return ``kl(q, p)`` for 0 < p < 1, keeping its digits where p is close to q."""
+    """Return ``kl(q, p)``, the KL divergence between two Bernoulli laws, for 0 < p < 1."""
 
-    def part(ours: float, theirs: float, excess: float) -> float:
-        if abs(excess) < theirs / 2:
-            return ours * math.log1p(excess / theirs)
-        return ours * (math.log(ours) - math.log(theirs)) if ours else 0.0
+    def term(a: float, b: float, difference: float) -> float:
+        """Return ``a log(a/b)``, accurately even if a is close to b."""
+        if abs(difference) < b / 2:
+            return a * math.log1p(difference / b)
+        return a * (math.log(a) - math.log(b)) if a else 0.0
 
-    return part(q, p, q - p) + part(1 - q, 1 - p, p - q)
+    return term(q, p, q - p) + term(1 - q, 1 - p, p - q)
 
 
 def _kl_root(q: float, budget: float, outer: float) -> float:
@@ -31,25 +32,32 @@ def _kl_root(q: float, budget: float, outer: float) -> float:
 
 
 def kl_up(q: float, budget: float) -> float:
-    """Return the largest p with ``kl(q, p) ≤ budget``, rounded up."""
+    """Return the largest p with ``kl(q, p) ≤ budget``, rounded up.
+
+    ``kl`` is the KL divergence between Bernoulli laws, and ``q`` lies in [0, 1].
+    """
     return min(above(_kl_root(fraction(q, "q"), size(budget, "budget"), 1.0)), 1.0)
 
 
 def kl_low(q: float, budget: float) -> float:
-    """Return the smallest p with ``kl(q, p) ≤ budget``, rounded down."""
+    """Return the smallest p with ``kl(q, p) ≤ budget``, rounded down. See `kl_up`."""
     return below(_kl_root(fraction(q, "q"), size(budget, "budget"), 0.0))
 
 
 def kl(mean: float, *, n: int, delta: float = 0.05) -> float:
-    """On a hold-out, the true mean is at most ``up(q, log(1/δ)/n)``."""
+    """Return an upper bound on the true mean of a loss in [0, 1], from a hold-out.
+
+    ``mean`` is the mean loss on its ``n`` rows. The bound is ``kl_up(mean, log(1/δ)/n)``.
+    """
     return compression(mean, bits=0, n=n, delta=delta)
 
 
 def compression(mean: float, *, bits: float, n: int, delta: float = 0.05) -> float:
-    """On the training sample, the true mean is at most ``up(q, (b log 2 + log(1/δ))/n)``.
+    """Return an upper bound on the true mean of a loss in [0, 1], from the training rows.
 
-    ``bits`` is the model's length b in a prefix code that was fixed beforehand, and ``mean`` is
-    measured on the decoded model.
+    ``bits`` is the model's length in a prefix code that was fixed beforehand, and ``mean`` is the
+    decoded model's mean loss on the ``n`` rows. The bound is
+    ``kl_up(mean, (bits · log 2 + log(1/δ))/n)``.
     """
     budget = (size(bits, "bits") * math.log(2) + check_delta(delta)) / count(n, "n")
     return kl_up(fraction(mean, "mean"), budget)
@@ -62,9 +70,10 @@ def deviation_terms(mean: float, upper: float, largest_loss: float) -> Terms:
 
 @summed
 def bernstein(mean: float, *, variance: float, n: int, delta: float = 0.05) -> Terms:
-    """On a hold-out, the true mean is at most ``q + √(2V log(2/δ)/n) + 7 log(2/δ)/(3(n − 1))``.
+    """Return the empirical Bernstein bound on the true mean of a loss in [0, 1].
 
-    ``variance`` is the unbiased sample variance V of the loss.
+    ``mean`` and ``variance`` are the loss's mean q and unbiased variance V on a hold-out of ``n``
+    rows. The bound is ``q + √(2V log(2/δ)/n) + 7 log(2/δ)/(3(n − 1))``.
     """
     n, cost = count(n, "n", least=2), math.log(2) + check_delta(delta)
     return {
@@ -75,20 +84,27 @@ def bernstein(mean: float, *, variance: float, n: int, delta: float = 0.05) -> T
 
 
 def variance_low(variance: float, *, n: int, delta: float = 0.05) -> float:
-    """Labels in [0, 1] have a true variance of at least ``½ low(2 V_y, log(1/δ)/⌊n/2⌋)``."""
+    """Return a lower bound on the true variance of labels in [0, 1].
+
+    ``variance`` is their unbiased variance V on ``n`` rows. The bound is
+    ``kl_low(2V, log(1/δ)/⌊n/2⌋) / 2``.
+    """
     pairs = count(n, "n", least=2) // 2
-    return (
-        kl_low(fraction(2 * size(variance, "variance"), "2·variance"), check_delta(delta) / pairs)
-        / 2
-    )
+    mean_squared_difference = fraction(2 * size(variance, "variance"), "2·variance")
+    return kl_low(mean_squared_difference, check_delta(delta) / pairs) / 2
 
 
 def r2(mse: float, *, variance: float, n: int, delta: float = 0.05) -> float | None:
-    """``R² ≥ 1 − MSE_up / Var_low``, or None where ``Var_low = 0``.
+    """Return a lower bound on the true R², or None if `variance_low` is 0.
 
-    ``mse`` is an upper bound on the true MSE, and ``variance`` the labels' unbiased sample
-    variance, both on the unit scale. ``delta`` is the share of `variance_low`; the share of
-    ``mse`` comes on top of it.
+    The bound is ``1 − mse / variance_low(variance, n=n, delta=delta)``.
+
+    Args:
+        mse: An upper bound on the true mean squared error, for labels scaled to [0, 1].
+        variance: The unbiased sample variance of those labels.
+        n: The number of rows.
+        delta: The probability that the variance's bound fails. The R² bound fails with at most
+            this probability plus that of ``mse``.
     """
     return r2_from(size(mse, "mse"), variance_low(variance, n=n, delta=delta))
 
@@ -100,18 +116,22 @@ def r2_from(mse: float, floor: float) -> float | None:
 
 
 def baseline_error(frequency: float, *, classes: int, n: int, delta: float = 0.05) -> float:
-    """Each constant classifier errs at least ``1 − up(largest class frequency, log(K/δ)/n)``."""
+    """Return a lower bound on the true error rate of every constant classifier.
+
+    ``frequency`` is the share of the commonest of the K ``classes`` among ``n`` rows. The bound is
+    ``1 − kl_up(frequency, log(K/δ)/n)``.
+    """
     budget = (math.log(count(classes, "classes", least=2)) + check_delta(delta)) / count(n, "n")
     return below(1 - kl_up(fraction(frequency, "frequency"), budget))
 
 
 def auc_low(auc: float, *, n: int, delta: float) -> float:
-    """The true AUC is at least ``low(A, log(1/δ)/n)``, where n counts the smaller class."""
+    """Return a lower bound on the true AUC. ``n`` is the number of rows in the smaller class."""
     return kl_low(below(auc), check_delta(delta) / n)
 
 
 def binomial(errors: float, *, n: int, delta: float) -> float:
-    """The error rate is at most the ``1 − δ`` quantile of ``Beta(errors + 1, n − errors)``."""
+    """Return the Clopper-Pearson upper bound on a rate, after ``errors`` errors in n rows."""
     from scipy.special import betainccinv
 
     if errors >= n:
@@ -121,18 +141,19 @@ def binomial(errors: float, *, n: int, delta: float) -> float:
 
 
 def binomial_low(successes: int, *, n: int, delta: float) -> float:
-    """The rate of success is at least the δ quantile of ``Beta(successes, n − successes + 1)``."""
+    """Return the Clopper-Pearson lower bound on a rate, after ``successes`` in n rows."""
     from scipy.special import betaincinv
 
-    return (
-        float(betaincinv(successes, n - successes + 1, delta)) / _SCIPY_SLACK if successes else 0.0
-    )
+    if not successes:
+        return 0.0
+    return float(betaincinv(successes, n - successes + 1, delta)) / _SCIPY_SLACK
 
 
 def quantile_rank(n: int, *, share: float, delta: float) -> int | None:
     """Return the least k with ``P(Binomial(n, share) ≥ k) ≤ δ``, or None if it is above n.
 
-    At least that share of new values is at most the k-th smallest of n.
+    With probability 1 − δ, at least ``share`` of new values are then at most the k-th smallest of
+    n observed ones.
     """
     from scipy.special import betainc
 

@@ -22,19 +22,29 @@ def _linear_constant(d: int) -> float:
 
 
 def least_lambda(d: int) -> float:
-    """Return ``λ* = 6 √(2 log 2d) + 1/(2√2)``, the least penalty that Theorem 3 allows."""
+    """Return ``λ* = 6 √(2 log 2d) + 1/(2√2)``, the least penalty weight in Theorem 3.
+
+    ``d`` is the number of inputs, plus 1 if the network has biases.
+    """
     return 6 * _linear_constant(d) + 1 / (2 * math.sqrt(2))
 
 
 def approximation(barron_norm: Size, *, relus: int) -> float:
-    """Theorem 1: some network with N ReLUs and ``P ≤ 6B`` has risk at most ``3B²/(2N)``."""
+    """Return ``3B²/(2N)``, a risk that some network with N ``relus`` achieves (Theorem 1).
+
+    B is the target function's ``barron_norm``. That network's path norm is at most 6B.
+    """
     norm = size(barron_norm, "barron_norm")
-    # Not rounded up, so that round numbers stay round: sampling by mass leaves a factor 3 to spare.
+    # Rounding up is not needed: `BarronFunction.sample` achieves a third of this bound.
     return 1.5 * norm * norm / count(relus, "relus")
 
 
 def rademacher(norm: Size, *, d: int, n: int) -> float:
-    """Theorem 5: networks of norm at most P have Rademacher complexity ``≤ 3P √(2 log 2d / n)``."""
+    """Return ``3P √(2 log 2d / n)``, a bound on the Rademacher complexity (Theorem 5).
+
+    It holds on ``n`` rows for the networks with ``d`` inputs whose path norm is at most
+    P = ``norm``.
+    """
     return above(size(norm, "norm") * (3 * _linear_constant(d) / math.sqrt(count(n, "n"))))
 
 
@@ -42,9 +52,10 @@ def rademacher(norm: Size, *, d: int, n: int) -> float:
 def uniform_deviation(
     complexity: Size, *, n: int, delta: float = 0.05, largest_loss: float = 0.5
 ) -> Terms:
-    """Theorem 6: ``|R − R_S| ≤ 2 Rad + c √(log(2/δ) / (2n))`` for a class of losses in [0, c].
+    """Return ``2 Rad + c √(log(2/δ) / (2n))``, a bound on ``|R − R_S|`` (Theorem 6).
 
-    ``complexity`` bounds the expected Rademacher complexity of the class.
+    It holds on ``n`` rows for a whole class of losses in [0, c], where c is ``largest_loss``.
+    ``complexity`` is a bound Rad on the expected Rademacher complexity of that class.
     """
     spread = math.sqrt((math.log(2) + check_delta(delta)) / (2 * count(n, "n")))
     return {
@@ -55,7 +66,16 @@ def uniform_deviation(
 
 @summed
 def a_posteriori(norm: Size, *, d: int, n: int, delta: float = 0.05) -> Terms:
-    """Theorem 2: ``|R − R_S| ≤ (P + 1) λ*/√n + ½ √(log(π²/(3δ)) / (2n))``, for all networks."""
+    """Return a bound on ``|R − R_S|`` from a trained network's path norm (Theorem 2).
+
+    The bound is ``(P + 1) λ*/√n + ½ √(log(π²/(3δ)) / (2n))``, and holds for all networks at once.
+
+    Args:
+        norm: The path norm P at base 3.
+        d: The number of inputs, plus 1 if the network has biases.
+        n: The number of training rows.
+        delta: The probability that the bound fails.
+    """
     n = count(n, "n")
     return {
         "complexity": (size(norm, "norm") + 1) * (least_lambda(d) / math.sqrt(n)),
@@ -74,11 +94,20 @@ def a_priori(
     lam: float | None = None,
     epsilon: float = 0.0,
 ) -> Terms:
-    """Theorem 3: ``R ≤ 3B²/(2N) + (6B + 1)(λ + λ*)/√n + √(log(2π²/(3δ)) / (2n)) + ε``.
+    """Return a bound on the true risk R that is known before training (Theorem 3).
 
-    It is about a network under Assumption 2, trained on noise-free labels to within ε of the
-    global minimum of ``J = R_S + λP/√n``. A run can bound ε only by its own J. ``lam`` is at
-    least λ*, which is its default.
+    The bound is ``3B²/(2N) + (6B + 1)(λ + λ*)/√n + √(log(2π²/(3δ)) / (2n)) + ε``. It is about a
+    network that meets Assumption 2, trained on noise-free labels to minimise ``J = R_S + λP/√n``.
+
+    Args:
+        barron_norm: The Barron norm B of the target function.
+        d: The number of inputs, plus 1 if the network has biases.
+        n: The number of training rows.
+        relus: The number N of ReLUs in the network.
+        delta: The probability that the bound fails.
+        lam: The penalty weight λ. It is at least `least_lambda`, which is the default.
+        epsilon: How far the trained J is above its global minimum. A training run can bound this
+            only by its own J.
     """
     n, least = count(n, "n"), least_lambda(d)
     lam = least if lam is None else number(lam, "lam")
@@ -96,7 +125,7 @@ def a_priori(
 
 
 def densenet_relus(*, width: int, blocks: int) -> int:
-    """Return ``N = m L (L + 1) / 2``: block l of a DenseNet has ``l m`` ReLUs."""
+    """Return the number of ReLUs, ``m L (L + 1) / 2``, in a DenseNet of L blocks and width m."""
     blocks = count(blocks, "blocks")
     return count(width, "width") * blocks * (blocks + 1) // 2
 
@@ -113,6 +142,6 @@ def densenet_a_priori(
     lam: float | None = None,
     epsilon: float = 0.0,
 ) -> Terms:
-    """Corollary 1: Theorem 3 for a DenseNet of L ``blocks`` and ``width`` m."""
+    """Return `a_priori` for a DenseNet of L ``blocks`` and ``width`` m (Corollary 1)."""
     relus = densenet_relus(width=width, blocks=blocks)
     return a_priori.terms(barron_norm, d=d, n=n, relus=relus, delta=delta, lam=lam, epsilon=epsilon)

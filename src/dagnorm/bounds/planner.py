@@ -1,4 +1,4 @@
-"""Every bound that some given numbers allow, and what a target risk needs: ``dagnorm bound``."""
+"""The logic of ``dagnorm bound``: evaluate each bound that the options allow, and invert it."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from dagnorm.bounds import inverse, means, paper, sharper
 from dagnorm.bounds.arguments import check_delta, count
 from dagnorm.bounds.formula import Formula, Terms, to_plain, total
 
-# Each number that is given needs one of each group beside it, or it would go unused.
-_NEEDS = {
+# The options that must accompany each option, or it would go unused. Each string lists
+# alternatives, so "norm": ["d", "n risk"] means that --norm needs --d, and --n or --risk.
+_COMPANIONS = {
     "norm": ["d", "n risk"],
     "base": ["norm"],
     "depth": ["norm"],
@@ -33,7 +34,8 @@ _NEEDS = {
     "risk": ["norm barron_norm holdout_risk bits"],
     "n": ["norm barron_norm holdout_risk bits"],
 }
-_CLASHES = [
+_LARGEST_BASE = 1e300
+_EXCLUSIVE_PAIRS = [
     ("relus", "blocks"),
     ("classes", "barron_norm"),
     ("classes", "label_variance"),
@@ -42,7 +44,7 @@ _CLASHES = [
 
 
 class Query(SimpleNamespace):
-    """The options of ``dagnorm bound``, by the same names. None is a number not given."""
+    """The options of ``dagnorm bound`` as attributes. An option that was not given is None."""
 
     @property
     def largest_loss(self) -> float:
@@ -54,8 +56,8 @@ class Query(SimpleNamespace):
 
 
 @dataclass(frozen=True)
-class Answer:
-    """A bound on ``quantity``, and its terms."""
+class EvaluatedBound:
+    """The value of a bound on ``quantity``, and its terms. It is vacuous if no loss is larger."""
 
     quantity: str
     value: float
@@ -64,8 +66,11 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Need:
-    """The least ``count`` of ``what`` at which a bound reaches the risk, or None and why not."""
+class Requirement:
+    """How many rows, ReLUs or blocks (``what``) a bound needs to reach the target risk.
+
+    If no number is enough, ``count`` is None and ``note`` says why.
+    """
 
     bound: str
     what: str
@@ -76,13 +81,13 @@ class Need:
 
 @dataclass(frozen=True)
 class Plan:
-    """The answers to a `Query`. Each bound takes the whole of δ, and stands on its own."""
+    """The answers to a `Query`. Each bound uses all of δ, so each holds only on its own."""
 
     given: dict[str, Any]
     least_lambda: float | None
-    bounds: dict[str, Answer]
+    bounds: dict[str, EvaluatedBound]
     r2: float | None
-    needs: list[Need]
+    needs: list[Requirement]
     notes: list[str]
 
     def to_json(self) -> dict[str, Any]:
@@ -90,47 +95,52 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class _Bound:
-    """A bound with all its arguments but n."""
+class _BoundOfRows:
+    """A bound whose arguments are all fixed, except for the number of rows: ``terms(n=...)``."""
 
     name: str
     quantity: str
     terms: Callable[..., Terms]
 
 
-def plan(q: Query) -> Plan:
+def plan(query: Query) -> Plan:
     """Evaluate each bound whose numbers are given, and invert it if there is a target risk."""
-    given = {name: value for name, value in vars(q).items() if value is not None}
-    _check(q, {*given})
-    relus = q.relus if q.blocks is None else paper.densenet_relus(width=q.width, blocks=q.blocks)
-    listed = [*_by_norm(q), *_by_mean(q)]
-    if relus is not None and q.d is not None:
-        listed.append(_Bound("a_priori", "risk", _theorem_3(q, relus=relus)))
+    given = {name: value for name, value in vars(query).items() if value is not None}
+    _check(query, {*given})
+    relus = query.relus
+    if query.blocks is not None:
+        relus = paper.densenet_relus(width=query.width, blocks=query.blocks)
+    candidates = [*_norm_bounds(query), *_mean_bounds(query)]
+    if relus is not None and query.d is not None:
+        candidates.append(_BoundOfRows("a_priori", "risk", _theorem_3(query, relus=relus)))
 
-    def answer(quantity: str, terms: Terms) -> Answer:
+    def answer(quantity: str, terms: Terms) -> EvaluatedBound:
+        # A single term is final already, and `total` would round it up a second time.
         value = total(terms) if len(terms) > 1 else sum(terms.values())
-        return Answer(quantity, value, value >= q.largest_loss, terms)
+        return EvaluatedBound(quantity, value, value >= query.largest_loss, terms)
 
     answers = {}
     if relus is not None:
-        answers["approximation"] = answer("least risk", _theorem_1(q, relus=relus))
-    if q.n is not None:
-        if q.norm is not None and q.classes is None and q.norm_base >= 3:
-            complexity = paper.rademacher(q.norm, d=q.d, n=q.n)
+        answers["approximation"] = answer("least risk", _theorem_1(query, relus=relus))
+    if query.n is not None:
+        if query.norm is not None and query.classes is None and query.norm_base >= 3:
+            complexity = paper.rademacher(query.norm, d=query.d, n=query.n)
             answers["rademacher"] = answer("Rademacher", {"complexity": complexity})
-        answers |= {bound.name: answer(bound.quantity, bound.terms(n=q.n)) for bound in listed}
+        for bound in candidates:
+            answers[bound.name] = answer(bound.quantity, bound.terms(n=query.n))
 
-    needs: list[Need] = []
-    if q.risk is not None:
-        needs += (_rows_need(bound, q.risk) for bound in listed)
-        needs += _size_needs(q, relus) if q.barron_norm is not None else ()
+    needs: list[Requirement] = []
+    if query.risk is not None:
+        needs += (_rows_required(bound, query.risk) for bound in candidates)
+        if query.barron_norm is not None:
+            needs += _sizes_required(query, relus)
 
     used = {*answers, *(need.bound for need in needs)}
     notes = [paper.A_PRIORI_CAVEAT] if "a_priori" in used else []
     if len(used - {"approximation", "rademacher"}) > 1:
         notes.append("Each bound takes all of delta. To quote the best, split delta among them.")
-    least_lambda = None if q.d is None else paper.least_lambda(q.d)
-    return Plan(given, least_lambda, answers, _r2(q), needs, notes)
+    least_lambda = None if query.d is None else paper.least_lambda(query.d)
+    return Plan(given, least_lambda, answers, _r2(query), needs, notes)
 
 
 def _check(query: Query, given: set[str]) -> None:
@@ -142,13 +152,16 @@ def _check(query: Query, given: set[str]) -> None:
             "Give --norm, --barron-norm or --holdout-risk, as in: dagnorm bound --norm 6 --d 11 "
             "--n 100000. With --risk 0.1 in place of --n, it says how many rows that needs."
         )
-    needs = _NEEDS | ({"classes": ["margin"]} if "norm" in given else {})
-    needs |= {"n": ["d"]} if {"n", "barron_norm"} <= given else {}
-    for name, groups in needs.items():
+    companions = dict(_COMPANIONS)
+    if "norm" in given:
+        companions["classes"] = ["margin"]
+    if "barron_norm" in given:
+        companions["n"] = ["d"]
+    for name, groups in companions.items():
         missing = [flags(group) for group in groups if not given & {*group.split()}]
         if name in given and missing:
             raise DagnormError(f"{flags(name)} also needs {', and '.join(missing)}. Add it.")
-    for pair in _CLASHES:
+    for pair in _EXCLUSIVE_PAIRS:
         if given >= {*pair}:
             raise DagnormError(f"Give {flags(' '.join(pair))}, not both.")
     check_delta(query.delta)
@@ -162,106 +175,126 @@ def _check(query: Query, given: set[str]) -> None:
             )
     if query.risk == 0:
         raise DagnormError("--risk must be above 0.")
-    if query.base is not None and not (1 <= query.base < 1e300):
+    if query.base is not None and not (1 <= query.base < _LARGEST_BASE):
         raise DagnormError(f"--base must be finite and at least 1, not {query.base}.")
     if query.base is not None and query.base <= sharper.LEAST_BASE and query.depth is None:
         raise DagnormError("At a base up to 1.2071 only the depth-aware bound holds. Add --depth.")
 
 
-def _theorem_1(q: Query, *, relus: int) -> Terms:
-    return {"approximation": paper.approximation(q.barron_norm, relus=relus)}
+def _theorem_1(query: Query, *, relus: int) -> Terms:
+    return {"approximation": paper.approximation(query.barron_norm, relus=relus)}
 
 
-def _theorem_3(q: Query, **more: int) -> Callable[..., Terms]:
-    return partial(paper.a_priori.terms, q.barron_norm, d=q.d, delta=q.delta, lam=q.lam, **more)
+def _theorem_3(query: Query, **more: int) -> Callable[..., Terms]:
+    return partial(
+        paper.a_priori.terms, query.barron_norm, d=query.d, delta=query.delta, lam=query.lam, **more
+    )
 
 
-def _by_norm(q: Query) -> Iterator[_Bound]:
-    """A norm grows with its base, so it also serves each bound that asks for a smaller base."""
-    if q.norm is None:
+def _norm_bounds(query: Query) -> Iterator[_BoundOfRows]:
+    """Yield the bounds that take a path norm.
+
+    A norm grows with its base, so it also serves each bound that asks for a smaller base.
+    """
+    if query.norm is None:
         return
-    margins = q.classes is not None
-    shared = {"d": q.d, "delta": q.delta}
-    shared |= {"margin": q.margin, "classes": q.classes} if margins else {}
-    measured = {} if q.training_risk is None else {"empirical": q.training_risk}
+    is_classifier = query.classes is not None
+    shared = {"d": query.d, "delta": query.delta}
+    if is_classifier:
+        shared |= {"margin": query.margin, "classes": query.classes}
+    measured = {} if query.training_risk is None else {"empirical": query.training_risk}
 
-    def bound(name: str, formula: Formula[...], **own: float) -> _Bound:
+    def bound(name: str, formula: Formula[...], **own: float) -> _BoundOfRows:
         def terms(n: int) -> Terms:
-            return measured | formula.terms(q.norm, n=n, **shared, **own)
+            return measured | formula.terms(query.norm, n=n, **shared, **own)
 
-        return _Bound(name, "risk" if measured else "gap", terms)
+        return _BoundOfRows(name, "risk" if measured else "gap", terms)
 
-    if q.norm_base >= 3 and not margins:
+    if query.norm_base >= 3 and not is_classifier:
         yield bound("a_posteriori", paper.a_posteriori)
-    if q.norm_base > sharper.LEAST_BASE:
-        by_base = sharper.base_aware_margin if margins else sharper.base_aware
-        yield bound("base_aware", by_base, base=q.norm_base)
-    if q.depth is not None:
-        by_depth = sharper.depth_aware_margin if margins else sharper.depth_aware
-        yield bound("depth_aware", by_depth, depth=q.depth)
+    if query.norm_base > sharper.LEAST_BASE:
+        by_base = sharper.base_aware_margin if is_classifier else sharper.base_aware
+        yield bound("base_aware", by_base, base=query.norm_base)
+    if query.depth is not None:
+        by_depth = sharper.depth_aware_margin if is_classifier else sharper.depth_aware
+        yield bound("depth_aware", by_depth, depth=query.depth)
 
 
-def _by_mean(q: Query) -> Iterator[_Bound]:
-    largest = q.largest_loss
+def _mean_bounds(query: Query) -> Iterator[_BoundOfRows]:
+    """Yield the bounds that take only a mean loss: compression, kl and Bernstein."""
+    largest = query.largest_loss
 
     def inverted_kl(risk: float, bits: int, n: int) -> Terms:
-        upper = means.compression(risk / largest, bits=bits, n=n, delta=q.delta)
+        upper = means.compression(risk / largest, bits=bits, n=n, delta=query.delta)
         return means.deviation_terms(risk / largest, upper, largest)
 
     def bernstein(n: int) -> Terms:
-        mean, variance = q.holdout_risk / largest, q.loss_variance / largest**2
-        terms = means.bernstein.terms(mean, variance=variance, n=n, delta=q.delta)
+        mean, variance = query.holdout_risk / largest, query.loss_variance / largest**2
+        terms = means.bernstein.terms(mean, variance=variance, n=n, delta=query.delta)
         return {name: largest * term for name, term in terms.items()}
 
-    if q.bits is not None:
-        yield _Bound("compression", "risk", partial(inverted_kl, q.training_risk, q.bits))
-    if q.holdout_risk is not None:
-        yield _Bound("kl", "risk", partial(inverted_kl, q.holdout_risk, 0))
-    if q.loss_variance is not None:
-        yield _Bound("bernstein", "risk", bernstein)
+    if query.bits is not None:
+        yield _BoundOfRows(
+            "compression", "risk", partial(inverted_kl, query.training_risk, query.bits)
+        )
+    if query.holdout_risk is not None:
+        yield _BoundOfRows("kl", "risk", partial(inverted_kl, query.holdout_risk, 0))
+    if query.loss_variance is not None:
+        yield _BoundOfRows("bernstein", "risk", bernstein)
 
 
-def _r2(q: Query) -> float | None:
-    """The kl bound and the variance take half of δ each."""
-    if q.label_variance is None:
+def _r2(query: Query) -> float | None:
+    """Return the lower bound on R². The bounds on the MSE and the variance each take half of δ."""
+    if query.label_variance is None:
         return None
-    mse = means.kl(2 * q.holdout_risk, n=q.n, delta=q.delta / 2)
-    return means.r2(mse, variance=q.label_variance, n=q.n, delta=q.delta / 2)
+    mse = means.kl(2 * query.holdout_risk, n=query.n, delta=query.delta / 2)
+    return means.r2(mse, variance=query.label_variance, n=query.n, delta=query.delta / 2)
 
 
-def _need(
+def _solve(
     bound: str, what: str, least: Callable[[], int], terms: Callable[[int], Terms], note: str = ""
-) -> Need:
+) -> Requirement:
+    """Find a count by calling ``least``, and evaluate the bound's ``terms`` at that count."""
     try:
         found = least()
     except inverse.UnreachableError as error:
-        return Need(bound, what, None, str(error), {})
-    return Need(bound, what, found, note, terms(found))
+        return Requirement(bound, what, None, str(error), {})
+    return Requirement(bound, what, found, note, terms(found))
 
 
-def _rows_need(bound: _Bound, risk: float, note: str = "") -> Need:
+def _rows_required(bound: _BoundOfRows, risk: float, note: str = "") -> Requirement:
     least = partial(inverse.rows_needed, lambda n: total(bound.terms(n=n)), risk=risk)
     if bound.quantity == "gap":
         note = "The training risk is taken to be 0. Give another with --training-risk."
-    return _need(bound.name, "rows", least, lambda n: bound.terms(n=n), note)
+    return _solve(bound.name, "rows", least, lambda n: bound.terms(n=n), note)
 
 
-def _size_needs(q: Query, relus: int | None) -> Iterator[Need]:
+def _sizes_required(query: Query, relus: int | None) -> Iterator[Requirement]:
     """Yield the ReLUs and blocks that Theorem 1 needs, and those that Theorem 3 needs."""
+    norm, risk, width = query.barron_norm, query.risk, query.width
 
-    def sizes(bound: str, terms: Callable[..., Terms], **sample: Any) -> Iterator[Need]:
-        least = partial(inverse.relus_needed, q.barron_norm, risk=q.risk, **sample)
-        yield _need(bound, "relus", least, lambda found: terms(relus=found))
-        if q.width is not None:
-            least = partial(inverse.blocks_needed, *least.args, **least.keywords, width=q.width)
-            held = partial(paper.densenet_relus, width=q.width)
-            yield _need(bound, "blocks", least, lambda found: terms(relus=held(blocks=found)))
+    def sizes(bound: str, terms: Callable[..., Terms], **sample: Any) -> Iterator[Requirement]:
+        least_relus = partial(inverse.relus_needed, norm, risk=risk, **sample)
+        yield _solve(bound, "relus", least_relus, lambda found: terms(relus=found))
+        if width is not None:
 
-    yield from sizes("approximation", partial(_theorem_1, q))
-    if q.n is not None:
-        yield from sizes("a_priori", _theorem_3(q, n=q.n), d=q.d, n=q.n, delta=q.delta, lam=q.lam)
-    if q.d is not None and relus is None:
-        half = partial(inverse.relus_needed, q.barron_norm, risk=q.risk / 2)
-        if enough := _need("a_priori", "relus", half, lambda _: {}).count:
-            note = f"The rows are for {enough:,} ReLUs, which spend half of the risk. See --relus."
-            yield _rows_need(_Bound("a_priori", "risk", _theorem_3(q, relus=enough)), q.risk, note)
+            def terms_at(blocks: int) -> Terms:
+                return terms(relus=paper.densenet_relus(width=width, blocks=blocks))
+
+            least_blocks = partial(inverse.blocks_needed, norm, risk=risk, width=width, **sample)
+            yield _solve(bound, "blocks", least_blocks, terms_at)
+
+    yield from sizes("approximation", partial(_theorem_1, query))
+    if query.n is not None:
+        sample = {"d": query.d, "n": query.n, "delta": query.delta, "lam": query.lam}
+        yield from sizes("a_priori", _theorem_3(query, n=query.n), **sample)
+    if query.d is None or relus is not None:
+        return
+    # No size was given. Choose the one at which Theorem 1 takes half of the risk, and find n.
+    try:
+        relus = inverse.relus_needed(norm, risk=risk / 2)
+    except inverse.UnreachableError:
+        return
+    note = f"The rows are for {relus:,} ReLUs, which spend half of the risk. See --relus."
+    bound = _BoundOfRows("a_priori", "risk", _theorem_3(query, relus=relus))
+    yield _rows_required(bound, risk, note)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 SLACK = 2.0**-46
-"""128 roundings of a float: more than any one formula here can lose."""
+"""The relative error of 128 float roundings, which is more than any one formula here makes."""
 
 
 def above(value: float) -> float:
@@ -19,13 +19,18 @@ def below(value: float) -> float:
 
 
 def outer_root(inside: Callable[[float], bool], inner: float, outer: float) -> float:
-    """Bisect down to the neighbouring floats where ``inside`` ends, and return the outer one."""
-    while inner != (middle := (inner + outer) / 2) != outer:
+    """Find by bisection where ``inside`` turns false, going from ``inner`` toward ``outer``.
+
+    Of the two neighbouring floats at that boundary, return the one on the side of ``outer``.
+    """
+    while True:
+        middle = (inner + outer) / 2
+        if middle in (inner, outer):
+            return outer
         if inside(middle):
             inner = middle
         else:
             outer = middle
-    return outer
 
 
 def text_above(value: float, digits: int = 4) -> str:
@@ -39,7 +44,7 @@ def text_below(value: float, digits: int = 4) -> str:
 
 
 def text_near(value: float, digits: int = 4) -> str:
-    """Return the nearest text, for a figure that was measured."""
+    """Return text that is rounded to nearest, for a measured figure that is no bound."""
     return _text(value, digits, decimal.ROUND_HALF_EVEN)
 
 
