@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from dagnorm._common.arrays import Floats, on_host
 from dagnorm._common.magnitude import Magnitude, Magnitudes, concatenate_flat
@@ -94,7 +95,7 @@ class GraphChanges(Changes):
             return None
         return matrix[:, nodes].toarray(), self._change(nodes)
 
-    def _change(self, nodes: Indices) -> Change:
+    def _change(self, nodes: NDArray[np.integer]) -> Change:
         each = self.moves[nodes]
         squares = (each**2).sum()
         if self.lengths and squares:

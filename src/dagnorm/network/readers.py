@@ -148,7 +148,7 @@ class MeanReader(RowReader):
     """Gives each class of outputs the mean of what its members read. See `class_means`."""
 
     def __init__(self, means: Sequence[NDArray[np.float64]], device: torch.device) -> None:
-        joint = np.ones((1, 1, 1))  # the Kronecker product of the axes' (outputs, taps, inputs)
+        joint: NDArray[np.floating] = np.ones((1, 1, 1))  # (outputs, taps, inputs) of all axes
         for along in means:
             joint = np.kron(joint, along)
         self.taps = joint.shape[1]

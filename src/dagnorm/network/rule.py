@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from dagnorm._common.errors import DagnormError, UnsupportedModelError
 from dagnorm.graph.symbol import check_base_and_q
@@ -60,13 +60,13 @@ class Rule:
     def activation_offset(self, activation: ActivationRule) -> Coefficient:
         """``c0`` in an activation's symbol ``p → c0 + c1 p``."""
         if self.question == "norm":
-            return abs(activation.at_zero) + self._times_base(activation.moment)
-        return abs(activation.at_zero)
+            return _absolute(activation.at_zero) + self._times_base(activation.moment)
+        return _absolute(activation.at_zero)
 
     def activation_slope(self, activation: ActivationRule) -> Coefficient:
         """``c1`` in an activation's symbol ``p → c0 + c1 p``."""
         if self.question == "norm":
-            return abs(activation.slope) + self._times_base(activation.bend)
+            return _absolute(activation.slope) + self._times_base(activation.bend)
         return activation.lipschitz
 
     def maximum_factor(self, depth: int) -> float:
@@ -85,6 +85,10 @@ class Rule:
                 "a float. Use a smaller base."
             )
         return product
+
+
+def _absolute(value: Coefficient) -> Coefficient:
+    return cast(Coefficient, abs(value))
 
 
 def refuse_half_precision(dtype: "torch.dtype | np.dtype[Any]", what: str) -> None:

@@ -7,5 +7,6 @@ For `shrink`, read ``shrinking.py`` first. ``channels`` finds the channels that 
 ``idle_channels`` those that do nothing, and ``channel_choice`` the weakest. ``surgery`` cuts them
 out of a copy of the model.
 
-Neither needs data: ``noise`` estimates what each layer reads from random inputs.
+Neither needs data: ``noise`` estimates what each layer reads from random inputs. ``files`` writes
+the result of either to a new file.
 """

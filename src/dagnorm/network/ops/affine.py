@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dagnorm.network.constants import Constant, Values
 from dagnorm.network.devices import in_float64
-from dagnorm.network.ops.base import Edges, Link, Node, Op, entrywise_edges, entrywise_gain_classes
+from dagnorm.network.ops.base import Edges, Node, Op, entrywise_edges, entrywise_gain_classes
 from dagnorm.network.position_classes import PositionClasses
 from dagnorm.network.symbol import Symbol
 from dagnorm.network.windows import Indices
@@ -32,7 +32,7 @@ class Affine(Op):
         return [factor for _, factor in self._links if isinstance(factor, Constant)]
 
     @property
-    def _links(self) -> list[Link]:
+    def _links(self) -> list[tuple[int | None, float | Constant]]:
         bias = [] if self.shift is None else [(None, self.shift)]
         return [*enumerate(self.scales), *bias]
 
