@@ -1,4 +1,4 @@
-"""What the pictures share: colours, type, logarithmic ticks and the handling of names."""
+"""What all plots share: colours, fonts, tick marks and the shortening of names."""
 
 import math
 from collections.abc import Sequence
@@ -12,14 +12,23 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.document import one_line
 from dagnorm._common.wording import format_number
 
 WIDTH = 7.0  # inches
-NARROW = 3.8  # two side by side on a page, and one at full size on a phone
+NARROW = 3.8  # inches: two fit side by side on a page, and one fits a phone
 _MOST_DOTS = 3000
+_FEW_DOTS = 300  # up to this many are drawn larger, and as vectors
+_FIRST_YEAR, _LAST_YEAR = 1500, 2200  # whole numbers between these are taken for years
+_SPARSE_TICK_DECADES = 2.5  # a log axis that spans more has ticks only at powers of ten
+# A run of layers is a stage if it has more than the least share of all layers. If one run has
+# more than the largest share, the layers are grouped by a longer prefix of their names.
+_LEAST_STAGE_SHARE, _LARGEST_STAGE_SHARE = 1 / 30, 0.6
+_LONGEST_PREFIX = 4  # parts of a dotted module path
+_SINGLE_LAYER_LABELS = 12
 INK, MUTED, FAINT = "#1f2933", "#616e7c", "#e4e7eb"
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 BLUE, ORANGE, GREEN, PURPLE, YELLOW = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"
@@ -52,7 +61,7 @@ styled = mpl.rc_context(_STYLE)
 
 class _Figure(Figure):
     def _repr_png_(self) -> bytes:
-        """A notebook shows a plain Figure only after pyplot has been used."""
+        """Render in a notebook. A plain Figure does that only once pyplot has been used."""
         drawn = BytesIO()
         self.savefig(drawn, format="png", dpi=110)
         return drawn.getvalue()
@@ -72,21 +81,24 @@ def canvas(
 
 
 def name_text(name: object, limit: int = 36) -> str:
-    """Return a name as typed, on one line, and without its middle if it is very long."""
+    """Return a name on one line. Past ``limit`` characters, its middle becomes "…"."""
     text = one_line(name)
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[1 - limit // 2 :]}"
 
 
 def dots(panel: Axes, x: Floats, y: Floats) -> None:
-    """Scatter rows, or a sample of very many."""
+    """Draw a scatter plot. Of very many points, draw a random sample."""
     rows = np.random.default_rng(0).permutation(len(x))[:_MOST_DOTS]
-    few = len(rows) <= 300
-    style: Any = {"markersize": 4 if few else 2.8, "alpha": 0.55 if few else 0.3}
-    panel.plot(x[rows], y[rows], "o", color=BLUE, markeredgewidth=0, rasterized=not few, **style)
+    few = len(rows) <= _FEW_DOTS
+    size, alpha = (4, 0.55) if few else (2.8, 0.3)
+    panel.plot(x[rows], y[rows], "o", color=BLUE, ms=size, mew=0, alpha=alpha, rasterized=not few)
 
 
-def equal_parts(values: Floats, least: int, most: int) -> list[Any]:
-    """Split rows by value into at ``most`` groups of about ``least`` or more, with ties in one."""
+def equal_parts(values: Floats, least: int, most: int) -> list[NDArray[np.intp]]:
+    """Group the rows by quantiles of their values, and return each group's row numbers.
+
+    There are at ``most`` that many groups, of about ``least`` rows or more. Ties stay together.
+    """
     count = min(max(len(values) // least, 2), most)
     edges = np.unique(values)
     if len(edges) > count:
@@ -96,12 +108,14 @@ def equal_parts(values: Floats, least: int, most: int) -> list[Any]:
 
 
 def plain_ticks(panel: Axes, x: Floats | None = None) -> None:
-    """Give a narrow panel a few ticks that read as people write numbers. Years get no comma."""
-    whole = x is not None and not (x % 1).any()
-    years = whole and x is not None and x.min() >= 1500 and x.max() <= 2200
-    long = max(map(abs, panel.get_xlim())) >= 1e5
+    """Give a narrow panel a few ticks with thousands separators, unless ``x`` holds years."""
+    whole = years = False
+    if x is not None and not (x % 1).any():
+        whole = True
+        years = x.min() >= _FIRST_YEAR and x.max() <= _LAST_YEAR
+    long_labels = max(map(abs, panel.get_xlim())) >= 1e5
     panel.xaxis.set_major_locator(
-        MaxNLocator(4 if long else 6, steps=[1, 2, 2.5, 5, 10], integer=whole)
+        MaxNLocator(4 if long_labels else 6, steps=[1, 2, 2.5, 5, 10], integer=whole)
     )
     panel.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     panel.xaxis.set_major_formatter(
@@ -113,42 +127,58 @@ def plain_ticks(panel: Axes, x: Floats | None = None) -> None:
 
 
 def log_ticks(axis: Axis, low: float, high: float) -> None:
-    """Span ``10**low`` to ``10**high``, on a log axis or on a linear one that holds logarithms."""
-    if high - low > 2.5:
+    """Set an axis to span ``10**low`` to ``10**high``, and label it.
+
+    The axis may have a log scale, or be a linear one on which the data are logarithms.
+    """
+    if high - low > _SPARSE_TICK_DECADES:
         ticks = list(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10]).tick_values(low, high))
     else:
         decades = range(math.floor(low), math.ceil(high))
         ticks = [decade + math.log10(digit) for decade in decades for digit in (1, 2, 5)]
     ticks = [tick for tick in ticks if low <= tick <= high]
-    short = low > -4.5 and high < 5.5
-    labels = [f"{10**tick:,.4g}" if short and tick < 3 else _power(tick, short) for tick in ticks]
-    places = [10**at if axis.get_scale() == "log" else at for at in (low, high, *ticks)]
-    axis.set_ticks(places[2:], labels)
+    fits_decimals = low > -4.5 and high < 5.5  # labels from 0.0001 to 100,000
+    labels = [_decimal_label(tick) if fits_decimals else _power_label(tick) for tick in ticks]
+
+    def position(log10: float) -> float:
+        return 10**log10 if axis.get_scale() == "log" else log10
+
+    axis.set_ticks([position(tick) for tick in ticks], labels)
     axis.set_ticks([], minor=True)
     assert axis.axes is not None
-    axis.axes.set(**{"xlim" if axis is axis.axes.xaxis else "ylim": places[:2]})
+    set_limits = axis.axes.set_xlim if axis is axis.axes.xaxis else axis.axes.set_ylim
+    set_limits(position(low), position(high))
 
 
-def _power(log10: float, short: bool) -> str:
-    if short:
-        return f"{10**log10:,.0f}"
+def _decimal_label(log10: float) -> str:
+    return f"{10**log10:,.4g}" if log10 < 3 else f"{10**log10:,.0f}"
+
+
+def _power_label(log10: float) -> str:
+    """Return a label such as 10⁸ or 2×10⁸."""
     exponent = math.floor(log10 + 1e-9)
     digit = round(10 ** (log10 - exponent))
-    return f"{f'{digit}×' * (digit > 1)}10{str(exponent).translate(_SUPERSCRIPTS)}"
+    power = f"10{str(exponent).translate(_SUPERSCRIPTS)}"
+    return f"{digit}×{power}" if digit > 1 else power
 
 
 def stages(names: Sequence[str]) -> list[tuple[str, int, int]]:
-    """Return the name, start and end of the long runs of layers within one module.
+    """Group layers by their module paths, and return each large group's name, start and end.
 
-    Where module paths give no such runs, it returns single layers at even steps.
+    "layer1.0.conv1" and "layer1.1.bn2" both fall in the stage "layer1". If the paths give no
+    useful groups, return single layers at even steps.
     """
     total = len(names)
-    for depth in range(1, 5):
-        runs, start = [], 0
-        for prefix, members in groupby(".".join(name.split(".")[:depth]) for name in names):
-            runs.append((prefix, start, start := start + len(list(members))))
-        lengths = [end - first for _, first, end in runs]
-        long = [run for run, length in zip(runs, lengths, strict=True) if length > total / 30]
-        if max(lengths) <= 0.6 * total and sum(end - first for _, first, end in long) > total / 2:
-            return long
-    return [(names[at], at, at + 1) for at in range(0, total, -(-total // 12))]
+    for depth in range(1, _LONGEST_PREFIX + 1):
+        prefixes = (".".join(name.split(".")[:depth]) for name in names)
+        found, start = [], 0
+        for prefix, members in groupby(prefixes):
+            length = len(list(members))
+            if length > _LEAST_STAGE_SHARE * total:
+                found.append((prefix, start, start + length))
+            start += length
+        lengths = [end - first for _, first, end in found]
+        if sum(lengths) > total / 2 and max(lengths) <= _LARGEST_STAGE_SHARE * total:
+            return found
+    step = math.ceil(total / _SINGLE_LAYER_LABELS)
+    return [(names[at], at, at + 1) for at in range(0, total, step)]

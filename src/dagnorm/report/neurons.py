@@ -1,4 +1,4 @@
-"""The paper's Figures 1 and 2: a small network's DAG, and its symbol."""
+"""The plots of a small network's DAG and of its symbol, as in the paper's Figures 1 and 2."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.typing import ColorType
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.document import format_count
@@ -28,109 +29,127 @@ from dagnorm.report.canvas import (
     styled,
 )
 from dagnorm.report.placement import place
-from dagnorm.report.subjects import node_names, small_graph, titled
+from dagnorm.report.subjects import node_names, small_graph, title_for
 
 _DASHES: tuple[Any, ...] = ("solid", (0, (3, 1.5)), "solid")
-_LABELLED_EDGES, _LABELLED_NODES = 24, 48
+_MOST_LABELLED_EDGES, _MOST_LABELLED_NODES = 24, 48
 _WIDEST, _TALLEST = 16.0, 9.0  # inches
-_STEPS = np.linspace(0, 1, 17)[:, None]  # the points of a curve between two columns
-_TAG = {"boxstyle": "round,pad=0.12", "facecolor": "white", "linewidth": 0, "alpha": 0.85}
+_CURVE_STEPS = np.linspace(0, 1, 17)[:, None]  # the points of a curve between two columns
+# Indices into a curve: the middle of its last stretch, and the points near that, nearest first.
+_MIDPOINT = -9
+_LABEL_POINTS = [_MIDPOINT + step for step in (0, 1, -1, 2, -2, 3, -3, 4, -4)]
+_POINTS_PER_INCH = 72
+# The room that labels need, in points.
+_NODE_LABEL_HEIGHT, _EDGE_LABEL_HEIGHT, _LABEL_WIDTH, _LABEL_CLEARANCE = 26, 16, 30, 14
+_SMALLEST_FONT = 5
+_INPUT_COLOUR = "#cbd2d9"
+_LABEL_BOX = {"boxstyle": "round,pad=0.12", "facecolor": "white", "linewidth": 0, "alpha": 0.85}
 
 
 @styled
-def dag(subject: Subject, example: Any = None) -> Figure:
-    """Draw each neuron and edge, as in the paper's Figure 1. A line's width shows its weight.
+def dag(subject: Subject, example: object = None) -> Figure:
+    """Plot each neuron and edge as in the paper's Figure 1, and return the figure.
 
-    ``subject`` is a `Graph`, one of the four architectures, a `Network`, or a module followed by
-    its example input. It may have 300 neurons and 5,000 edges, and no activation but ReLU.
+    A line's width shows the size of its weight.
+
+    Args:
+        subject: A `Graph`, a `Network` or a module. It may have up to 300 neurons and 5,000
+            edges, and no activation but ReLU.
+        example: An example input, if ``subject`` is a module that needs one.
     """
     graph = small_graph(subject, example)
-    title = f"A DAG of {format_count(len(graph.nodes), 'neuron')} and {format_count(len(graph.kind), 'edge')}"
-    sheet = _Sheet.of(graph, titled(title, subject))
+    neurons, edges = format_count(len(graph.nodes), "neuron"), format_count(len(graph.kind), "edge")
+    title = f"A DAG of {neurons} and {edges}"
+    drawing = _Drawing.of(graph, title_for(title, subject))
     sizes = np.abs(graph.weight)
     strengths = np.where(graph.kind == RELU, 0.7, 0.0)
     for kind, heaviest in ((PARAM, 1), (FIXED, 0.4)):
         own = graph.kind == kind
         strengths[own] = heaviest * (sizes[own] / (sizes[own].max(initial=0) or 1))
-    sheet.draw_edges(strengths, graph.weight, "σ")
+    drawing.draw_edges(strengths, graph.weight, "σ")
     colours = np.full(len(graph.nodes), "white", object)
-    colours[graph.arrays.edges.starts], colours[graph.positions(graph.outputs)] = "#cbd2d9", INK
-    sheet.draw_nodes(list(colours))
+    colours[graph.arrays.edges.starts] = _INPUT_COLOUR
+    colours[graph.positions(graph.outputs)] = INK
+    drawing.draw_nodes(list(colours))
     counts = graph.counts
     labels = [f"trainable ({counts.param:,})", f"fixed ({counts.fixed:,})"]
-    return sheet.finished([*labels, f"ReLU, σ ({counts.relu:,})"], "width shows the weight's size")
+    return drawing.finish([*labels, f"ReLU, σ ({counts.relu:,})"], "width shows the weight's size")
 
 
 @styled
-def symbol(subject: Subject, example: Any = None, *, base: float = 3) -> Figure:
-    """Draw the symbol, as in the paper's Figure 2: `dag` with the number ξ for each ReLU.
+def symbol(subject: Subject, example: object = None, *, base: float = 3) -> Figure:
+    """Plot the symbol as in the paper's Figure 2, and return the figure.
 
-    Weights are absolute and inputs are 1, so each neuron holds its mass and the outputs add up to
-    the path norm at this ``base``. A line's width shows the share of the norm that it carries.
+    The symbol is `dag` with absolute weights, inputs of 1, and the number ξ = ``base`` for each
+    ReLU. So each neuron holds its mass, and the outputs add up to the path norm. A line's width
+    shows the share of the norm that it carries. ``subject`` and ``example`` are as in `dag`.
     """
     graph = small_graph(subject, example)
-    mass, norm = (
-        masses(graph.arrays, base=base, at=slice(None)),
-        masses(graph.arrays, base=base).sum(),
-    )
+    mass = masses(graph.arrays, base=base, at=slice(None))
+    norm = mass[graph.arrays.edges.outputs].sum()
     title = f"The symbol at ξ = {base:g}: a path norm of {norm.rounded_up(4)}"
-    sheet = _Sheet.of(graph, titled(title, subject))
+    drawing = _Drawing.of(graph, title_for(title, subject))
     shares = np.asarray(edge_masses(graph.arrays, base=base) * (1 / norm if norm else 0))
-    sheet.draw_edges(np.sqrt(shares / (shares.max(initial=0) or 1)), np.abs(graph.weight), "ξ")
+    drawing.draw_edges(np.sqrt(shares / (shares.max(initial=0) or 1)), np.abs(graph.weight), "ξ")
     logs = mass.log10
     low, high = logs[logs > -np.inf].min(initial=0), logs.max(initial=0)
     shades = (0.15 + 0.75 * (logs - low) / (high - low or 1)).clip(0)
-    sheet.draw_nodes(list(colormaps["Greys"](shades)))
-    if len(graph.nodes) <= _LABELLED_NODES and sheet.pitch >= 26:
+    drawing.draw_nodes(list(colormaps["Greys"](shades)))
+    if len(graph.nodes) <= _MOST_LABELLED_NODES and drawing.row_height >= _NODE_LABEL_HEIGHT:
         for node, value in enumerate(mass):
-            sheet.beside(node, value.rounded_up(3), "below", color=INK, fontsize=8, bbox=_TAG)
+            drawing.label_node(
+                node, value.rounded_up(3), "below", color=INK, fontsize=8, bbox=_LABEL_BOX
+            )
     labels = ["|θ|, trainable", "|γ|, fixed", "ξ, for a ReLU"]
-    return sheet.finished(labels, "width shows the share of the norm; darker neurons hold more")
+    return drawing.finish(labels, "width shows the share of the norm; darker neurons hold more")
 
 
 @dataclass(frozen=True)
-class _Sheet:
-    """A graph on a figure. ``pitch`` is the height of a row and ``gap`` a column, in points."""
+class _Drawing:
+    """A graph laid out on a figure. ``row_height`` and ``column_width`` are in points."""
 
     graph: Graph
     figure: Figure
     panel: Axes
     nodes: Floats
     curves: list[Floats]
-    pitch: float
-    gap: float
+    row_height: float
+    column_width: float
 
     @classmethod
-    def of(cls, graph: Graph, title: str) -> "_Sheet":
-        spots = place(graph)
-        rows, columns = spots.height + 1.4, spots.width + 0.4
+    def of(cls, graph: Graph, title: str) -> "_Drawing":
+        placement = place(graph)
+        rows, columns = placement.height + 1.4, placement.width + 0.4
         width = min(max(WIDTH, 1 + 0.5 * columns), _WIDEST)
-        row = 0.62 if len(graph.kind) <= _LABELLED_EDGES else 0.42
+        row = 0.62 if len(graph.kind) <= _MOST_LABELLED_EDGES else 0.42
         height = min(row * rows, _TALLEST, max(5.5, 0.14 * rows))
         figure, (panel,) = canvas(title, height + 1.1, width=width)
         panel.set(xlim=(-0.2, columns - 0.2), ylim=(rows - 0.7, -0.7))
         panel.set_axis_off()
-        twins: Counter[bytes] = Counter()
+        seen: Counter[bytes] = Counter()
         curves = []
-        for route in spots.routes:
-            curves.append(_curve(route, twins[route.tobytes()]))
-            twins[route.tobytes()] += 1
-        gap = 72 * (width - 1) / columns
-        return cls(graph, figure, panel, spots.nodes, curves, 72 * height / rows, gap)
+        for route in placement.routes:
+            curves.append(_curve(route, seen[route.tobytes()]))
+            seen[route.tobytes()] += 1
+        row_height = _POINTS_PER_INCH * height / rows
+        column_width = _POINTS_PER_INCH * (width - 1) / columns
+        return cls(graph, figure, panel, placement.nodes, curves, row_height, column_width)
 
     @property
     def radius(self) -> float:
-        return min(6.5, 0.32 * self.pitch, 0.25 * self.gap)
+        return min(6.5, 0.32 * self.row_height, 0.25 * self.column_width)
 
-    def draw_edges(self, strengths: Floats, weights: Floats, relu: str) -> None:
-        """``strengths`` lie in [0, 1]. An edge of weight 0 is left as a trace."""
-        kinds = self.graph.kind
-        crowding = min(1, (60 / max(self.graph.counts.param, 1)) ** 0.3)
+    def draw_edges(self, strengths: Floats, weights: Floats, relu_label: str) -> None:
+        """Draw lines whose widths follow ``strengths``, in [0, 1]. A weight of 0 shows faintly."""
         for kind in (PARAM, FIXED, RELU):
-            own = np.flatnonzero(kinds == kind)
-            own = own[np.argsort(strengths[own], kind="stable")]
-            thinning = crowding if kind == PARAM else min(1, self.pitch / 20)
-            alphas = (0.35 + 0.55 * strengths[own]) * thinning if kind == PARAM else 0 * own + 1.0
+            own = np.flatnonzero(self.graph.kind == kind)
+            own = own[np.argsort(strengths[own], kind="stable")]  # the strongest go on top
+            if kind == PARAM:  # the more of them there are, the thinner and paler
+                thinning = min(1, (60 / max(len(own), 1)) ** 0.3)
+                alphas = (0.35 + 0.55 * strengths[own]) * thinning
+            else:
+                thinning = min(1, self.row_height / 20)
+                alphas = np.ones(len(own))
             alphas[weights[own] == 0] = 0.08
             lines = LineCollection(
                 [self.curves[edge] for edge in own],
@@ -139,32 +158,39 @@ class _Sheet:
                 linestyles=_DASHES[kind],
             )
             self.panel.add_collection(lines, autolim=False)
-        few, roomy = len(kinds) <= _LABELLED_EDGES, self.pitch >= 16 and self.gap >= 30
-        for edge, curve in enumerate(self.curves):
-            style: dict[str, Any] = {"ha": "center", "va": "center", "bbox": _TAG, "zorder": 4}
-            if kinds[edge] == RELU and roomy:
-                x, y = curve[-9]
-                self.panel.text(x, y, relu, color=ORANGE, fontweight="bold", **style)
-            elif kinds[edge] != RELU and few and roomy:
+        if self.row_height >= _EDGE_LABEL_HEIGHT and self.column_width >= _LABEL_WIDTH:
+            self._label_edges(weights, relu_label)
+
+    def _label_edges(self, weights: Floats, relu_label: str) -> None:
+        style: dict[str, Any] = {"ha": "center", "va": "center", "bbox": _LABEL_BOX, "zorder": 4}
+        for edge, kind in enumerate(self.graph.kind):
+            if kind == RELU:
+                x, y = self.curves[edge][_MIDPOINT]
+                self.panel.text(x, y, relu_label, color=ORANGE, fontweight="bold", **style)
+            elif len(self.curves) <= _MOST_LABELLED_EDGES:
+                x, y = self._clearest_point(edge)
                 text = f"{weights[edge]:.3g}".replace("-", "−")
-                colour, (x, y) = KIND_COLOURS[kinds[edge]], self._clear_spot(edge)
-                self.panel.text(x, y, text, color=colour, fontsize=8.5, **style)
+                self.panel.text(x, y, text, color=KIND_COLOURS[kind], fontsize=8.5, **style)
 
-    def draw_nodes(self, colours: list[Any]) -> None:
+    def draw_nodes(self, colours: list[ColorType]) -> None:
+        """Draw the nodes, and label those that have a name and room for it."""
         x, y = self.nodes.T
-        size, outline = (2 * self.radius) ** 2, min(1, self.radius / 4)
-        self.panel.scatter(x, y, size, colours, edgecolors=INK, linewidths=outline, zorder=3)
-        first, size = set(self.graph.arrays.edges.starts.tolist()), min(10, 0.85 * self.pitch)
-        outputs = set(self.graph.positions(self.graph.outputs).tolist())
+        area, outline = (2 * self.radius) ** 2, min(1, self.radius / 4)
+        self.panel.scatter(x, y, area, colours, edgecolors=INK, linewidths=outline, zorder=3)
+        inputs = set(self.graph.arrays.edges.starts.tolist())
+        outputs = set(self.graph.arrays.edges.outputs.tolist())
+        fontsize = min(10, 0.85 * self.row_height)
+        legible = fontsize >= _SMALLEST_FONT
+        room_above = self.row_height >= _NODE_LABEL_HEIGHT and self.column_width >= _LABEL_WIDTH
         for node, name in enumerate(map(name_text, node_names(self.graph))):
-            if node in first and size >= 5:
-                self.beside(node, name, "left", fontsize=size)
-            elif node in outputs and x[node] == x.max() and size >= 5:
-                self.beside(node, name, "right", fontsize=size)
-            elif name and self.pitch >= 26 and self.gap >= 30:
-                self.beside(node, name, "above", color=MUTED, fontsize=8.5, bbox=_TAG)
+            if node in inputs and legible:
+                self.label_node(node, name, "left", fontsize=fontsize)
+            elif node in outputs and x[node] == x.max() and legible:
+                self.label_node(node, name, "right", fontsize=fontsize)
+            elif name and room_above:
+                self.label_node(node, name, "above", color=MUTED, fontsize=8.5, bbox=_LABEL_BOX)
 
-    def beside(self, node: int, text: str, side: str, **style: Any) -> None:
+    def label_node(self, node: int, text: str, side: str, **style: Any) -> None:
         across, up, ha, va = {
             "left": (-1.3, 0, "right", "center"),
             "right": (1.3, 0, "left", "center"),
@@ -175,7 +201,8 @@ class _Sheet:
         style |= {"ha": ha, "va": va, "textcoords": "offset points", "zorder": 5}
         self.panel.annotate(text, tuple(self.nodes[node]), offset, **style)
 
-    def finished(self, labels: list[str], remark: str) -> Figure:
+    def finish(self, labels: list[str], remark: str) -> Figure:
+        """Add the legend, with one label for each kind of edge, and return the figure."""
         keys = [
             Line2D([], [], color=colour, linestyle=dashes, linewidth=2)
             for colour, dashes in zip(KIND_COLOURS, _DASHES, strict=True)
@@ -185,22 +212,26 @@ class _Sheet:
         legend.get_title().set(color=MUTED, fontsize=9)
         return self.figure
 
-    def _clear_spot(self, edge: int) -> Floats:
-        """Return the point on an edge's last stretch that is farthest from the other edges."""
-        points = np.array([self.gap, self.pitch])
-        spots = self.curves[edge][[-9, -8, -10, -7, -11, -6, -12, -5, -13]]
+    def _clearest_point(self, edge: int) -> Floats:
+        """Return the point near an edge's middle that has most room for a label."""
+        candidates = self.curves[edge][_LABEL_POINTS]
         others = [curve for other, curve in enumerate(self.curves) if other != edge]
         if not others:
-            return spots[0]
-        distances = np.linalg.norm((spots[:, None] - np.concatenate(others)) * points, axis=2)
-        return spots[distances.min(axis=1).clip(max=14).argmax()]
+            return candidates[0]
+        offsets = candidates[:, None] - np.concatenate(others)
+        distances = np.linalg.norm(offsets * [self.column_width, self.row_height], axis=2)
+        return candidates[distances.min(axis=1).clip(max=_LABEL_CLEARANCE).argmax()]
 
 
-def _curve(route: Floats, twin: int) -> Floats:
-    """Join the points smoothly. An edge with the route of ``twin`` earlier ones bows out."""
-    eased = _STEPS**2 * (3 - 2 * _STEPS)
-    along = np.hstack([_STEPS, eased if len(route) > 2 else (_STEPS + eased) / 2])
+def _curve(route: Floats, duplicates: int) -> Floats:
+    """Join a route's points by smooth curves.
+
+    ``duplicates`` counts the earlier edges with the same route. Such edges bow out to alternate
+    sides, so that all stay visible.
+    """
+    eased = _CURVE_STEPS**2 * (3 - 2 * _CURVE_STEPS)
+    along = np.hstack([_CURVE_STEPS, eased if len(route) > 2 else (_CURVE_STEPS + eased) / 2])
     curve = (route[:-1, None] + along * np.diff(route, axis=0)[:, None]).reshape(-1, 2)
-    bow = 0.4 * (-1) ** twin * np.sqrt((twin + 1) // 2)
-    curve[-len(_STEPS) :, 1] += bow * np.sin(np.pi * _STEPS[:, 0])
+    bow = 0.4 * (-1) ** duplicates * np.sqrt((duplicates + 1) // 2)
+    curve[-len(_CURVE_STEPS) :, 1] += bow * np.sin(np.pi * _CURVE_STEPS[:, 0])
     return curve

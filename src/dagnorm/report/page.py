@@ -1,4 +1,4 @@
-"""A document as one HTML file that needs no network, script or other file."""
+"""Writing a document as one self-contained HTML file, with no script and no network access."""
 
 import base64
 import warnings
@@ -41,7 +41,7 @@ _PAGE = """<!DOCTYPE html>
 def write_page(document: Document, path: PathLike) -> None:
     """Write the verdict, then the pictures, then the numbers and conditions."""
     blocks = document.page() if document.page else document.blocks
-    parts = [as_html(block, _figure) for block in (*document.pictures, *blocks)]
+    parts = [as_html(block, _picture_html) for block in (*document.pictures, *blocks)]
     page = _PAGE.format(
         title=escaped(document.title),
         style=resources.files(__package__).joinpath("page.css").read_text("utf-8"),
@@ -53,14 +53,15 @@ def write_page(document: Document, path: PathLike) -> None:
         draft.write_text(page, encoding="utf-8")
 
 
-def _figure(picture: Picture) -> str:
-    """A picture that cannot be drawn costs the page only itself."""
+def _picture_html(picture: Picture) -> str:
+    """Return a picture as an embedded SVG image. If it cannot be drawn, say so in its place."""
     caption, drawn = escaped(picture.caption), BytesIO()
     try:
         figure = picture.draw()
     except DagnormError as error:
         return f'<p class="missing">{caption} Not drawn: {escaped(error)}</p>'
-    # Text stays text, so the browser's fonts show the scripts that Matplotlib's own lacks.
+    # Keep text as text and not outlines: the browser has fonts for more scripts than Matplotlib.
+    # The fixed salt makes the file the same on every run.
     svg: Any = {"svg.fonttype": "none", "svg.hashsalt": "dagnorm"}
     with mpl.rc_context(svg), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
@@ -68,5 +69,6 @@ def _figure(picture: Picture) -> str:
     source = f"data:image/svg+xml;base64,{base64.b64encode(drawn.getvalue()).decode()}"
     title = escaped(figure.get_suptitle())
     size = "narrow" if figure.get_figwidth() <= NARROW else "wide"
-    caption = caption and f"<figcaption>{caption}</figcaption>"
+    if caption:
+        caption = f"<figcaption>{caption}</figcaption>"
     return f'<figure class="{size}"><img alt="{title}" src="{source}">{caption}</figure>'

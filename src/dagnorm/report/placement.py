@@ -1,7 +1,7 @@
-"""Where a small graph's nodes go, and the way of each edge between them.
+"""Laying out a small graph: the position of each node, and the route of each edge.
 
-Nodes stand in columns. An edge that passes a column gets a place of its own there, so that it
-never runs through a node. Edges of one kind from one node share those places, as a lane.
+Nodes stand in columns. An edge that passes a column gets a point of its own there, called a
+*lane*, so that it never runs through a node. Edges of one kind from one node share their lanes.
 """
 
 from collections import defaultdict
@@ -14,16 +14,17 @@ from numpy.typing import NDArray
 from scipy.optimize import isotonic_regression
 
 from dagnorm.graph import FIXED, Graph
-from dagnorm.report.subjects import columns
+from dagnorm.report.subjects import node_columns
 
-_LANE_HEIGHT = 0.45  # where a node takes 1
-_SWEEPS = 12
+_LANE_HEIGHT = 0.45  # a node's height is 1
+_BAND_GAP = 0.5
+_ALIGNMENT_PASSES = 12
 _SHORTCUTS, _MIDDLE, _BIASES = range(3)  # the bands of a column, from the top
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Points are (column, distance from the top). A route lists an edge's, from tail to head."""
+    """The nodes' points, and each edge's points from tail to head. A point is (column, y)."""
 
     nodes: NDArray[np.float64]
     routes: list[NDArray[np.float64]]
@@ -32,9 +33,10 @@ class Placement:
 
 
 def place(graph: Graph) -> Placement:
+    """Lay out a graph. Points are numbered with the nodes first, and then the lanes."""
     count, first = len(graph.nodes), graph.arrays.edges.starts.tolist()
     constant = None if graph.constant is None else first[-1]
-    column = columns(graph).tolist()
+    column = node_columns(graph).tolist()
     band = [_BIASES if node == constant else _MIDDLE for node in range(count)]
     lanes: dict[Hashable, int] = {}
 
@@ -42,7 +44,10 @@ def place(graph: Graph) -> Placement:
         if (tail, kind, at) not in lanes:
             lanes[tail, kind, at] = len(column)
             column.append(at)
-            band.append(_BIASES if tail == constant else _SHORTCUTS if kind == FIXED else _MIDDLE)
+            if tail == constant:
+                band.append(_BIASES)
+            else:
+                band.append(_SHORTCUTS if kind == FIXED else _MIDDLE)
         return lanes[tail, kind, at]
 
     edges = zip(graph.source.tolist(), graph.target.tolist(), graph.kind.tolist(), strict=True)
@@ -62,7 +67,7 @@ def place(graph: Graph) -> Placement:
 def _arrange(
     members: list[list[int]], routes: list[list[int]], band: list[int], heights: NDArray[np.float64]
 ) -> NDArray[np.float64]:
-    """Sort each column by where its neighbours are, and then move it as near them as it fits."""
+    """Return each point's y. Order each column by its neighbours, then move it toward them."""
     before, after = defaultdict(list), defaultdict(list)
     for tail, head in dict.fromkeys(step for route in routes for step in pairwise(route)):
         # The constant feeds nearly every node, so it says nothing about where one belongs.
@@ -71,26 +76,30 @@ def _arrange(
             after[tail].append(head)
     y = np.zeros(len(heights))
 
-    def stacked(points: list[int]) -> NDArray[np.float64]:
-        gaps = 0.5 * np.diff([band[point] for point in points], prepend=0).astype(bool)
+    def stack(points: list[int]) -> NDArray[np.float64]:
+        """Return the points' y when they are packed in this order, centred on 0."""
+        gaps = _BAND_GAP * np.diff([band[point] for point in points], prepend=0).astype(bool)
         middles = np.cumsum(heights[points] + gaps) - heights[points] / 2
         return middles - middles.mean()
 
-    def wanted(point: int, *sides: dict[int, list[int]]) -> float:
+    def neighbour_mean(point: int, *sides: dict[int, list[int]]) -> float:
         neighbours = [other for side in sides for other in side[point]]
         return round(float(y[neighbours or [point]].mean()), 6)
 
     for points in filter(None, members):
-        y[points] = stacked(points)
-    for side, order in [(before, members[1:]), (after, members[-2:0:-1]), (before, members[1:])]:
+        y[points] = stack(points)
+    # Sort the columns going right, then left, then right again (the barycentre heuristic).
+    rightward, leftward = (before, members[1:]), (after, members[-2:0:-1])
+    for side, order in (rightward, leftward, rightward):
         for points in filter(None, order):
-            points.sort(key=lambda point: (band[point], wanted(point, side)))
-            y[points] = stacked(points)
-    for _ in range(_SWEEPS):
+            points.sort(key=lambda point: (band[point], neighbour_mean(point, side)))
+            y[points] = stack(points)
+    for _ in range(_ALIGNMENT_PASSES):
         for points in filter(None, members):
-            least = stacked(points)
-            goals = np.array([wanted(point, before, after) for point in points])
-            y[points] = least + isotonic_regression(goals - least).x
+            packed = stack(points)
+            goals = np.array([neighbour_mean(point, before, after) for point in points])
+            # This gives the positions nearest the goals that keep the order and the spacing.
+            y[points] = packed + isotonic_regression(goals - packed).x
     biases = np.array(band) == _BIASES
     y[biases] = y.max()
     return y

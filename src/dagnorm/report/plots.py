@@ -1,6 +1,7 @@
-"""Pictures. Each function returns a Matplotlib figure, and leaves pyplot alone.
+"""Plots of networks, certificates and fitted models.
 
-A figure shows when it is the value of a notebook cell, and ``figure.savefig(path)`` writes it.
+Each function returns a Matplotlib figure, and does not touch pyplot's state. A figure shows when
+it is the value of a notebook cell, and ``figure.savefig(path)`` writes it to a file.
 """
 
 from dagnorm.report.curves import bounds

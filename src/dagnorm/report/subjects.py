@@ -1,6 +1,4 @@
-"""Getting from any kind of network to the `Graph` that a picture shows."""
-
-from typing import Any
+"""Converting any kind of network to a `Graph` that can be drawn, and naming its parts."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +12,8 @@ MOST_NEURONS, MOST_EDGES = 300, 5000
 _NODES_PER_NEURON = 3  # An expansion gives a product, its bias and its scale a node each.
 
 
-def small_graph(subject: Subject, example: Any = None) -> Graph:
-    """Return a graph that can be drawn neuron by neuron, or say why there is none."""
+def small_graph(subject: Subject, example: object = None) -> Graph:
+    """Return the subject as a `Graph`, or raise if it is too large to draw neuron by neuron."""
     graph = as_network(subject, example)
     if not isinstance(graph, Graph):
         from dagnorm.architectures.neurons import neuron_graph
@@ -23,20 +21,20 @@ def small_graph(subject: Subject, example: Any = None) -> Graph:
 
         neurons = sum(node.size for node in current_dag(graph).nodes if not node.op.copies)
         if neurons > _NODES_PER_NEURON * MOST_NEURONS:
-            raise _too_large()
+            raise _too_large_error()
         graph = neuron_graph(graph)
     if len(graph.nodes) > MOST_NEURONS or len(graph.source) > MOST_EDGES:
-        raise _too_large()
+        raise _too_large_error()
     return graph
 
 
-def titled(title: str, subject: Subject) -> str:
-    """Mark the picture of an opened network, which is not the model itself."""
+def title_for(title: str, subject: Subject) -> str:
+    """Return the title, with a note if the subject is an opened network and not the model."""
     return f"{title} (opened network)" if getattr(subject, "opened", None) else title
 
 
-def columns(graph: Graph) -> NDArray[np.int64]:
-    """Number the layers: inputs first, and each other node as late as its edges allow."""
+def node_columns(graph: Graph) -> NDArray[np.int64]:
+    """Return each node's column: 0 for the inputs, and else as far right as its edges allow."""
     remaining = steps_to_end(graph.arrays)
     column = remaining.max() - remaining
     column[graph.arrays.edges.starts] = 0
@@ -44,7 +42,7 @@ def columns(graph: Graph) -> NDArray[np.int64]:
 
 
 def node_names(graph: Graph) -> list[str]:
-    """Return the nodes' own names. Where those only count them, name the inputs and outputs."""
+    """Return a label for each node. Nodes that are merely numbered get x1, y1, 1 or no label."""
     if list(graph.nodes) != list(range(len(graph.nodes))):
         return list(map(str, graph.nodes))
     names = [""] * len(graph.nodes)
@@ -56,7 +54,7 @@ def node_names(graph: Graph) -> list[str]:
     return names
 
 
-def _too_large() -> DagnormError:
+def _too_large_error() -> DagnormError:
     return DagnormError(
         f"This network is too large to draw neuron by neuron: the limit is {MOST_NEURONS} neurons "
         f"and {MOST_EDGES:,} edges. plots.adjacency and plots.layer_masses take any size."
