@@ -1,4 +1,8 @@
-"""The front ends, which only translate: a PyTorch model or an ONNX file becomes a `Network`."""
+"""Turns a model into a `Network`. It only translates, and measures nothing.
+
+There is one tracer, in `torch/`, which records the operators that a module runs. An ONNX file is
+run as a module under it, by `onnx/`. `common/` builds the nodes. Read `torch/capturing.py` first.
+"""
 
 from dagnorm.frontends.common.activations import register_activation
 from dagnorm.frontends.onnx import load_onnx

@@ -22,8 +22,16 @@ from dagnorm.network.rule import ActivationRule
 
 RuleFunction = Callable[..., ActivationRule]
 _R = TypeVar("_R", bound=RuleFunction)
+_Number = float | Tensor
 aten = torch.ops.aten
+
+SOFTPLUS_THRESHOLD = 20
+"""Past this, PyTorch's softplus is the identity. A lower threshold would be a visible jump."""
+
 _LOG_2 = math.log(2)
+_FIELDS = "lipschitz", "bend", "moment", "slope", "at_zero"
+# What a grid shows may exceed a registered rule by this much, through rounding.
+_RELATIVE_SLACK, _ABSOLUTE_SLACK = 1e-3, 1e-6
 
 
 @dataclass(frozen=True)
@@ -46,7 +54,7 @@ def register_activation(target: Any) -> Callable[[_R], _R]:
     one that is visibly too small.
     """
     is_module = isinstance(target, type) and issubclass(target, nn.Module)
-    packet = None if is_module else _packet(target)
+    packet = None if is_module else _find_op(target)
 
     def register(rule: _R) -> _R:
         if packet is None:
@@ -71,7 +79,7 @@ def activation(name: str, node: Node, *arguments: Any) -> Node:
     """Apply a registered op to a node."""
     if not isinstance(node, Node) or any(isinstance(argument, Node) for argument in arguments):
         raise UnsupportedModelError("the settings of an activation may not depend on the input")
-    return _applied(_OPS[name], node, arguments, learned=False)
+    return _activation_node(_OPS[name], node, arguments, learned=False)
 
 
 def module_rule(module: nn.Module) -> RuleFunction | None:
@@ -79,8 +87,10 @@ def module_rule(module: nn.Module) -> RuleFunction | None:
     if not _MODULES:
         return None
     kind = type(module)
-    bases = (base for base in kind.__mro__ if base in _MODULES and base.forward is kind.forward)
-    return _MODULES.get(next(bases, nn.Module))
+    for base in kind.__mro__:
+        if issubclass(base, nn.Module) and base in _MODULES and base.forward is kind.forward:
+            return _MODULES[base]
+    return None
 
 
 def module_activation(module: nn.Module, node: Node) -> Node:
@@ -93,24 +103,29 @@ def module_activation(module: nn.Module, node: Node) -> Node:
         return type(module).forward(module, x.flatten().clone()).view(x.shape)
 
     learned = bool([*module.parameters(), *module.buffers()])
-    return _applied(_Entry(function, lambda: rule(module)), node, (), learned=learned)
+    return _activation_node(_Entry(function, lambda: rule(module)), node, (), learned=learned)
 
 
-def _applied(entry: _Entry, node: Node, arguments: tuple[Any, ...], *, learned: bool) -> Node:
+def _activation_node(
+    entry: _Entry, node: Node, arguments: tuple[Any, ...], *, learned: bool
+) -> Node:
+    """``learned`` says that the activation has weights, so its value at 0 may change later."""
     examples = [in_float64(a.example) if isinstance(a, Constant) else a for a in arguments]
     rule = entry.rule(*examples)
     if not isinstance(rule, ActivationRule):
         raise DagnormError(f"A registered rule must return an ActivationRule, not {rule!r}.")
-    if not entry.name or entry.rule.__module__ != __name__:  # the tests cover the built-in ones
-        _check(lambda x: entry.function(x, *examples), rule)
+    is_built_in = entry.name and entry.rule.__module__ == __name__
+    if not is_built_in:
+        _check_rule(lambda x: entry.function(x, *examples), rule)
     offsets = rule.at_zero, rule.moment
     has_offset = learned or any(isinstance(part, Tensor) or part != 0 for part in offsets)
     op = Activation(entry.function, entry.rule, arguments, has_offset, rule is RELU, entry.name)
     return Node(op, (node,), node.shape)
 
 
-def _check(function: Callable[[Tensor], Tensor], rule: ActivationRule) -> None:
+def _check_rule(function: Callable[[Tensor], Tensor], rule: ActivationRule) -> None:
     """Refuse a rule that claims less than the chords of a grid show."""
+    # The grid is dense near 0, where activations bend, and reaches to ±74.
     right = torch.linspace(1e-4, 5, 2001, dtype=torch.float64).sinh()
     grid = torch.cat([-right.flip(0), right.new_zeros(1), right])
     try:
@@ -122,23 +137,25 @@ def _check(function: Callable[[Tensor], Tensor], rule: ActivationRule) -> None:
             "a registered activation must take a float64 vector, and its rule must hold single "
             f"numbers ({first_line(error)})"
         ) from error
-    turns, near = slopes.diff().abs(), slopes[len(right) - 1 : len(right) + 1]
+    turns = slopes.diff().abs()
+    beside_zero = slopes[len(right) - 1 : len(right) + 1]
     seen = {
         "lipschitz": slopes.abs().max(),
         "bend": turns.sum(),
         "moment": (turns * grid[1:-1].abs()).sum(),
-        "slope": near.new_zeros(()).clamp(near.min(), near.max()).abs(),
+        "slope": slopes.new_zeros(()).clamp(beside_zero.min(), beside_zero.max()).abs(),
         "at_zero": values[len(right)].abs(),
     }
     for part, least in seen.items():
-        if not float(least) * (1 - 1e-3) - 1e-6 <= claimed[part]:
+        if not float(least) * (1 - _RELATIVE_SLACK) - _ABSOLUTE_SLACK <= claimed[part]:
             raise UnsupportedModelError(
                 f"its registered rule gives {part}={claimed[part]:g}, but the function needs at "
                 f"least {float(least):g}"
             )
 
 
-def _packet(target: Any) -> Any:
+def _find_op(target: Any) -> Any:
+    """Return the op under ``torch.ops``, with all its overloads, that a target stands for."""
     op = getattr(target, "_opoverload", target)  # the result of torch.library.custom_op
     op = getattr(op, "overloadpacket", op)
     if not hasattr(op, "overloads") and str(getattr(op, "__module__", "")).startswith("torch"):
@@ -164,11 +181,15 @@ def _positional(packet: Any) -> Callable[..., Tensor]:
     return function
 
 
-def _rule(*numbers: Any) -> ActivationRule:
-    return ActivationRule(**dict(zip(_FIELDS, numbers, strict=True)))
+def _rule(
+    lipschitz: _Number, bend: _Number, moment: _Number, slope: _Number, at_zero: _Number
+) -> ActivationRule:
+    """Take a rule's numbers by position, which keeps the table below short."""
+    return ActivationRule(
+        lipschitz=lipschitz, bend=bend, moment=moment, slope=slope, at_zero=at_zero
+    )
 
 
-_FIELDS = "lipschitz", "bend", "moment", "slope", "at_zero"
 _WITHOUT_SETTINGS = {
     aten.relu: RELU,
     aten.abs: _rule(1, 2, 0, 0, 0),
@@ -202,7 +223,7 @@ def _prelu(a: Tensor) -> ActivationRule:
 
 
 @register_activation(aten.clamp)
-def _clamp(low: Any, high: Any) -> ActivationRule:
+def _clamp(low: _Number | None, high: _Number | None) -> ActivationRule:
     if isinstance(low, Tensor) or isinstance(high, Tensor):
         return _clamp_tensors(low, high)
     return _clamp_numbers(low, high)
@@ -215,7 +236,7 @@ def _clamp_numbers(low: float | None, high: float | None) -> ActivationRule:
     return ActivationRule(**{k: v.item() for k, v in vars(_clamp_tensors(low, high)).items()})
 
 
-def _clamp_tensors(low: Any, high: Any) -> ActivationRule:
+def _clamp_tensors(low: _Number | None, high: _Number | None) -> ActivationRule:
     """Each finite end is a kink where the slope changes by 1. Crossed ends give a constant."""
     low = in_float64(-math.inf if low is None else low)
     high = in_float64(math.inf if high is None else high)
@@ -244,7 +265,7 @@ def _softshrink(width: float) -> ActivationRule:
 
 @register_activation(aten.softplus)
 def _softplus(beta: float, threshold: float) -> ActivationRule:
-    if threshold < 20 or beta == 0:
+    if threshold < SOFTPLUS_THRESHOLD or beta == 0:
         raise UnsupportedModelError(
             "softplus jumps at its threshold; use one of at least 20, and a beta other than 0"
         )

@@ -1,4 +1,4 @@
-"""Building blocks of the front ends that move values around without arithmetic.
+"""Builders of the nodes that move entries without arithmetic.
 
 A *value* is a `Node` where it depends on the input, and otherwise a `Constant`.
 """
@@ -30,8 +30,10 @@ def fixed_number(value: Constant) -> float | None:
     program = ancestry([value])
     if any(constant.name is not None for constant in program):
         return None
-    tensor = evaluate(program)[value].flatten()
-    return float(tensor[0]) if len(tensor) and bool((tensor == tensor[0]).all()) else None
+    entries = evaluate(program)[value].flatten()
+    if len(entries) and (entries == entries[0]).all():
+        return float(entries[0])
+    return None
 
 
 def rearranged(constant: Constant, function: Callable[[Tensor], Tensor]) -> Constant:
@@ -40,7 +42,7 @@ def rearranged(constant: Constant, function: Callable[[Tensor], Tensor]) -> Cons
 
 
 def transposed(matrix: Constant) -> Constant:
-    # A linear layer reaches us as x @ weight.t(), and two transposes are none.
+    # A linear layer is traced as x @ weight.t(), so transposing that gives back the weight itself.
     if matrix.copies and matrix.function is torch.ops.aten.t.default:
         return matrix.inputs[0]
     return rearranged(matrix, torch.t)
@@ -58,6 +60,7 @@ def with_rank(node: Node, rank: int) -> Node:
 
 
 def broadcast(value: Value, shape: Sequence[int]) -> Node:
+    """Repeat a value to fill a shape. A constant becomes a node that has only bias edges."""
     if isinstance(value, Constant):
         return Node(Affine((), None if fixed_number(value) == 0 else value), (), tuple(shape))
     node = with_rank(value, len(shape))
@@ -87,8 +90,11 @@ def select(node: Node, axis: int, positions: Sequence[int] | Indices) -> Node:
 
 
 def split(node: Node, axis: int, sizes: Sequence[int]) -> list[Node]:
-    ends = np.cumsum(sizes)
-    return [select(node, axis, np.arange(e - n, e)) for n, e in zip(sizes, ends, strict=True)]
+    parts, start = [], 0
+    for size in sizes:
+        parts.append(select(node, axis, np.arange(start, start + size)))
+        start += size
+    return parts
 
 
 def concatenate(values: Sequence[Value], axis: int) -> Node:
@@ -103,7 +109,8 @@ def concatenate(values: Sequence[Value], axis: int) -> Node:
 def gather(values: Sequence[Value], index: Tensor) -> Value:
     """Pick entries of the values laid end to end, by flat position. −1 gives zero.
 
-    It can express any movement, at the price of the flatness that makes a sweep cheap.
+    This can express any movement, but it flattens the tensor. A sweep can then no longer treat the
+    positions along an axis alike, and is slower.
     """
     if not any(isinstance(value, Node) for value in values):
 

@@ -7,7 +7,7 @@ a fused op and its spelled-out form, as an exporter writes it, give the same net
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, cast
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,11 +15,12 @@ import torch
 from dagnorm._common.errors import DagnormError, notify
 from dagnorm.frontends.common import moves, refusal
 from dagnorm.frontends.common.rerun import Rerun, computable
-from dagnorm.frontends.common.spelled import is_step
+from dagnorm.frontends.common.spelled import fixed_numbers, is_step
 from dagnorm.network.constants import Constant, ancestry, constants_in
 from dagnorm.network.dag import Dag, IntegerInput, Opening
 from dagnorm.network.final import final_softmaxes, without_softmax
 from dagnorm.network.ops import (
+    Activation,
     Affine,
     Convolution,
     Input,
@@ -35,10 +36,12 @@ from dagnorm.network.ops import (
 Unsupported = Literal["refuse", "open"]
 
 _MASKED = -1e4  # a bias this low before a softmax only switches an entry off
-_RANGES = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "tanh": (-1, 1)}
+_UNIT_BOUND = 1 + 1e-6  # 1, but for the rounding of a factor such as 1/6
+_Range = tuple[float, float]
+_GATE_RANGES = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "tanh": (-1, 1)}
 
 
-def wants_opening(unsupported: Any) -> bool:
+def wants_opening(unsupported: object) -> bool:
     if not isinstance(unsupported, str) or unsupported not in ("refuse", "open"):
         raise DagnormError(f'unsupported must be "refuse" or "open", not {unsupported!r}.')
     return unsupported == "open"
@@ -53,8 +56,13 @@ def scaled_and_shifted(
     """
     if by_channel:
         shape = -1, *[1] * (len(cut.shape) - 2)
-        scale, shift = (c and moves.rearranged(c, lambda t: t.view(shape)) for c in (scale, shift))
-    return Node(Affine((scale or 1.0,), shift), (cut,), cut.shape) if scale or shift else cut
+        if scale is not None:
+            scale = moves.rearranged(scale, lambda tensor: tensor.view(shape))
+        if shift is not None:
+            shift = moves.rearranged(shift, lambda tensor: tensor.view(shape))
+    if scale is None and shift is None:
+        return cut
+    return Node(Affine((scale or 1.0,), shift), (cut,), cut.shape)
 
 
 def opened_or_refused(
@@ -66,10 +74,11 @@ def opened_or_refused(
     """
     final = final_softmaxes(dag)
     refused = [node for node in dag.nodes if isinstance(node.op, Refused) and node not in final]
-    refusal.refuse([*(n for n in refused if not (opens and refusal.can_be_cut(n))), *also])
+    obstacles = [node for node in refused if not (opens and refusal.can_be_cut(node))]
+    refusal.refuse([*obstacles, *also])
     if not refused and not any(isinstance(node.op, IntegerInput) for node in dag.inputs):
         return dag
-    opened = _opened(_with_biases_unmasked(dag, reruns))
+    opened = _Opener(_with_biases_unmasked(dag, reruns)).opened_dag()
     opened.whole = computable(dag, reruns)
     return opened
 
@@ -95,69 +104,113 @@ def _with_biases_unmasked(dag: Dag, reruns: Mapping[Node, Rerun]) -> Dag:
     return dag.replacing(biases) if biases else dag
 
 
-def _opened(dag: Dag) -> Dag:
-    final, scores = final_softmaxes(dag), _scores(dag)
-    places = [n for n in dag.nodes if isinstance(n.op, Refused | IntegerInput) and n not in final]
-    gates = {node: gate for node in places if (gate := _gated(node))}
-    cuts = _Cuts(dag.nodes, set(places) - gates.keys())
+class _Opener:
+    """Opens a DAG in two passes: backward to find what stays, and then forward to copy that."""
 
-    # Going backward, find the nodes that stay, those inside the cuts, and the new outputs.
-    kept, absorbed = {*dag.outputs, *(set(dag.inputs) - cuts.nodes)}, set[Node]()
-    operands: set[Node] = set()
-    scales: dict[Node, float] = {}
-    for node in reversed(dag.nodes):
-        read: list[Node] = []
-        if node in absorbed or (node in kept and node in cuts.nodes):
-            absorbed |= {node, *(source for source in node.inputs if source in cuts.inside)}
-            read = [source for source in node.inputs if source not in cuts.inside]
-            kind = cuts.opening(node).kind
-            if kind == "attention" or (kind == "product" and node in scores):
-                read, factors = [_unscaled(n)[0] for n in read], [_unscaled(n)[1] for n in read]
-                scales[node] = math.prod(factors) if kind == "product" else 1.0
-            elif kind == "normalisation":
-                read = list(map(_uncentred, read))
-        if node in kept and node in gates:
-            kept.add(gates[node].operand)
-            read = gates[node].arguments
-        elif node in kept and node not in cuts.nodes:
-            kept.update(n for n in node.inputs if not (node in scores and cuts.is_mask(n)))
-        operands.update(map(_unmoved, read))
-        kept.update(map(_unmoved, read))
+    def __init__(self, dag: Dag) -> None:
+        self.dag = dag
+        self.scores = _scores(dag)
+        final = final_softmaxes(dag)
+        self.places = [
+            node
+            for node in dag.nodes
+            if isinstance(node.op, Refused | IntegerInput) and node not in final
+        ]
+        self.gates = {node: gate for node in self.places if (gate := _match_gated_product(node))}
+        self.cuts = _Cuts(dag.nodes, set(self.places) - self.gates.keys())
 
-    copies: dict[Node, Node] = {}
-    starts = []
-    for node in filter(kept.__contains__, dag.nodes):
-        op, inputs = node.op, [copies.get(source) for source in node.inputs]
-        if node in cuts.nodes:
-            starts.append(Node(Input(), (), node.shape, node.origin))
-            op, inputs = Affine((scales.get(node, 1.0),)), [starts[-1]]
-            if scales.get(node, 1.0) == 1:
-                copies[node] = starts[-1]
+        self.kept = {*dag.outputs, *(set(dag.inputs) - self.cuts.nodes)}
+        """The nodes that the opened network has a copy of."""
+        self.absorbed: set[Node] = set()
+        """The nodes inside a cut whose result is used."""
+        self.new_outputs: set[Node] = set()
+        """The operands of those cuts, and the arguments of the gates."""
+        self.score_scales: dict[Node, float] = {}
+        """For a product that gives attention scores, the fixed factor taken from its operands."""
+        for node in reversed(dag.nodes):
+            self._visit(node)
+
+    def opened_dag(self) -> Dag:
+        dag = self.dag
+        copies: dict[Node, Node] = {}
+        cut_results = []
+        for node in dag.nodes:
+            if node not in self.kept:
                 continue
-        elif node in gates:
-            passed = moves.with_rank(copies[gates[node].operand], len(node.shape))
-            passed.origin = passed.origin or node.origin
-            op, inputs = Affine((gates[node].bound,)), [passed]
-        elif node in scores and isinstance(op, Affine):
-            inputs = [None if cuts.is_mask(n) else copies[n] for n in node.inputs]
-            op = _unmasked(op, inputs)
-        copies[node] = Node(op, tuple(filter(None, inputs)), node.shape, node.origin)
+            if node in self.cuts.nodes:
+                copy = Node(Input(), (), node.shape, node.origin)
+                cut_results.append(copy)
+                if (scale := self.score_scales.get(node, 1.0)) != 1:
+                    copy = Node(Affine((scale,)), (copy,), node.shape, node.origin)
+                copies[node] = copy
+            else:
+                copies[node] = self._copy(node, copies)
 
-    counted = set(map(_unmoved, dag.outputs))
-    more = [node for node in dag.nodes if node in operands and node not in counted]
-    openings = {}
-    for node in places:
-        if node in gates and node in kept:
-            openings[node] = Opening("gate", node.call, node.path)
-        elif node in absorbed and (node in kept or cuts.inside[node]):
-            openings.setdefault(cuts.group(node), cuts.opening(node))
-    return Dag(
-        [copies[node] for node in dag.inputs if node not in cuts.nodes],
-        [copies[node] for node in (*dag.outputs, *more)],
-        cuts=starts,
-        opened=list(openings.values()),
-        dtype=dag.dtype,
-    )
+        added = self.new_outputs - set(map(_unmoved, dag.outputs))
+        outputs = [*dag.outputs, *(node for node in dag.nodes if node in added)]
+        return Dag(
+            [copies[node] for node in dag.inputs if node not in self.cuts.nodes],
+            [copies[node] for node in outputs],
+            cuts=cut_results,
+            opened=self._openings(),
+            dtype=dag.dtype,
+        )
+
+    def _visit(self, node: Node) -> None:
+        """Mark what a node needs. All the nodes that read it have been visited already."""
+        is_kept = node in self.kept
+        outputs: list[Node] = []
+        if node in self.absorbed or (is_kept and node in self.cuts.nodes):
+            outputs = self._absorb(node)
+        if is_kept and node in self.gates:
+            self.kept.add(self.gates[node].operand)
+            outputs = self.gates[node].arguments
+        elif is_kept and node not in self.cuts.nodes:
+            self.kept.update(x for x in node.inputs if not self._is_mask_of(node, x))
+        self.new_outputs.update(map(_unmoved, outputs))
+        self.kept.update(map(_unmoved, outputs))
+
+    def _absorb(self, node: Node) -> list[Node]:
+        """Make a node part of its cut, and return the operands that it reads from outside."""
+        self.absorbed.add(node)
+        self.absorbed.update(source for source in node.inputs if source in self.cuts.inside)
+        operands = [source for source in node.inputs if source not in self.cuts.inside]
+        kind = self.cuts.opening(node).kind
+        if kind == "normalisation":
+            return list(map(_uncentred, operands))
+        if kind == "attention" or (kind == "product" and node in self.scores):
+            unscaled = list(map(_unscaled, operands))
+            if kind == "product":
+                self.score_scales[node] = math.prod(factor for _, factor in unscaled)
+            return [source for source, _ in unscaled]
+        return operands
+
+    def _is_mask_of(self, node: Node, source: Node) -> bool:
+        """Whether a node adds an attention mask, the source, to the scores of a softmax."""
+        return node in self.scores and self.cuts.is_mask(source)
+
+    def _copy(self, node: Node, copies: Mapping[Node, Node]) -> Node:
+        """Copy a node that is no cut, given the copies of the earlier ones."""
+        if node in self.gates:
+            gate = self.gates[node]
+            operand = moves.with_rank(copies[gate.operand], len(node.shape))
+            operand.origin = operand.origin or node.origin
+            return Node(Affine((gate.bound,)), (operand,), node.shape, node.origin)
+        op, inputs = node.op, [copies.get(source) for source in node.inputs]
+        if node in self.scores and isinstance(op, Affine):
+            inputs = [None if self.cuts.is_mask(x) else copies[x] for x in node.inputs]
+            op = _unmasked(op, inputs)
+        return Node(op, tuple(filter(None, inputs)), node.shape, node.origin)
+
+    def _openings(self) -> list[Opening]:
+        """List the gates and cuts that were used, in the order in which the model runs them."""
+        openings = {}
+        for node in self.places:
+            if node in self.gates and node in self.kept:
+                openings[node] = Opening("gate", node.call, node.path)
+            elif node in self.absorbed and (node in self.kept or not self.cuts.is_mask(node)):
+                openings.setdefault(self.cuts.group(node), self.cuts.opening(node))
+        return list(openings.values())
 
 
 class _Cuts:
@@ -168,24 +221,26 @@ class _Cuts:
         self.inside: dict[Node, Node | None] = {}
         """For each node that follows from one cut alone, that cut. None marks what follows from
         integer inputs alone, such as an attention mask, which may join any cut."""
-        self._joined: dict[Node, Node] = {}
-        calls: dict[Any, Node] = {}
+        self._joined: dict[Node, Node] = {}  # leads from a cut to a later one of its group
+        first_results: dict[tuple[tuple[Node, ...], str, str], Node] = {}  # of each call
         for node in nodes:
-            behind = {self.group(self.inside[n]) for n in node.inputs if self.inside.get(n)}  # type: ignore[arg-type]
-            alone = all(source in self.inside for source in node.inputs)
-            if node in cuts:
-                if alone and not behind and _reason(node) != refusal.EMBEDDING:
-                    self.inside[node] = None
-                    continue
+            earlier_cuts = {self.group(cut) for x in node.inputs if (cut := self.inside.get(x))}
+            all_inside = all(source in self.inside for source in node.inputs)
+            if node not in cuts:
+                if all_inside and len(earlier_cuts) < 2 and not _separates_cuts(node):
+                    self.inside[node] = next(iter(earlier_cuts), None)
+            elif all_inside and not earlier_cuts and _reason(node) != refusal.EMBEDDING:
+                self.inside[node] = None
+            else:
                 self.inside[node] = node
-                sibling = calls.setdefault((node.inputs, node.path, node.call), node)
-                self._joined.update(dict.fromkeys({*behind, self.group(sibling)} - {node}, node))
-            elif alone and len(behind) < 2 and not _separates_cuts(node):
-                self.inside[node] = next(iter(behind), None)
+                # The results of one call, such as an LSTM's outputs and states, are one cut too.
+                sibling = first_results.setdefault((node.inputs, node.path, node.call), node)
+                for other in {*earlier_cuts, self.group(sibling)} - {node}:
+                    self._joined[other] = node
         members: dict[Node, list[Node]] = {}
         for node in filter(cuts.__contains__, nodes):
             members.setdefault(self.group(node), []).append(node)
-        self._openings = {last: _named(group) for last, group in members.items()}
+        self._openings = {last: _describe_cut(group) for last, group in members.items()}
 
     def is_mask(self, node: Node) -> bool:
         """Whether a node follows from integer inputs alone."""
@@ -221,23 +276,31 @@ def _unmoved(node: Node) -> Node:
 def _unscaled(node: Node) -> tuple[Node, float]:
     """Look through what belongs to attention: its fixed scale, and repeats of shared heads."""
     scale = 1.0
-    while len((node := _unmoved(node)).inputs) == 1:
-        op, (source,) = node.op, node.inputs
+    while True:
+        node = _unmoved(node)
+        op = node.op
+        if len(node.inputs) != 1:
+            return node, scale
         if isinstance(op, Affine) and op.shift is None and not op.constants:
             scale *= cast(float, op.scales[0])
-        elif not (
-            isinstance(op, Stencil)
-            and op.copies
-            and set(op.taps.line) == set(range(source.shape[op.axis]))
-        ):
-            break
-        node = source
-    return node, scale
+        elif not _repeats_input(node):
+            return node, scale
+        node = node.inputs[0]
+
+
+def _repeats_input(node: Node) -> bool:
+    """Whether a node holds each entry of its input at least once, and nothing else."""
+    op = node.op
+    if not (isinstance(op, Stencil) and op.copies):
+        return False
+    return set(op.taps.line) == set(range(node.inputs[0].shape[op.axis]))
 
 
 def _uncentred(node: Node) -> Node:
     """Look through ``x − mean(x)``, which belongs to the normalisation that reads it."""
-    if getattr((node := _unmoved(node)).op, "scales", None) != (1, -1) or node.op.uses_constant:
+    node = _unmoved(node)
+    op = node.op
+    if not isinstance(op, Affine) or op.scales != (1, -1) or op.uses_constant:
         return node
     x, mean = map(_unmoved, node.inputs)
     while isinstance(mean.op, Stencil) and mean is not x and mean.op.taps.outputs == 1:
@@ -266,20 +329,29 @@ def _unmasked(op: Affine, inputs: list[Node | None]) -> Affine:
     return Affine(scales, shift)
 
 
-def _named(members: list[Node]) -> Opening:
+def _describe_cut(members: list[Node]) -> Opening:
     """Name a cut by what its ops do together: attention, say, rather than a product."""
-    reasons = {_reason(node): node for node in reversed(members)}
-    roots = [node for node in members if "sqrt" in node.call.casefold()]
-    softmax = refusal.PRODUCT in reasons and reasons.get(refusal.INNER_SOFTMAX)
-    batch = next((n for r, n in reasons.items() if r.startswith(refusal.BATCH_STATISTICS)), None)
-    candidates: dict[Any, Any] = {
-        "attention": reasons.get(refusal.ATTENTION) or softmax,
-        "embedding": reasons.get(refusal.EMBEDDING),
-        "normalisation": reasons.get(refusal.NORMALISATION) or batch or next(iter(roots), None),
-        "product": reasons.get(refusal.PRODUCT),
-        "other": members[0],
-    }
-    return next(Opening(kind, node.call, node.path) for kind, node in candidates.items() if node)
+    first: dict[str, Node] = {}  # the first member that was refused for each reason
+    for node in members:
+        first.setdefault(_reason(node), node)
+
+    attention = first.get(refusal.ATTENTION)
+    if attention is None and refusal.PRODUCT in first:
+        attention = first.get(refusal.INNER_SOFTMAX)
+    normalisations = [
+        *(node for node in members if _reason(node) == refusal.NORMALISATION),
+        *(node for node in members if _reason(node).startswith(refusal.BATCH_STATISTICS)),
+        *(node for node in members if "sqrt" in node.call.casefold()),
+    ]
+    if attention:
+        return Opening("attention", attention.call, attention.path)
+    if embedding := first.get(refusal.EMBEDDING):
+        return Opening("embedding", embedding.call, embedding.path)
+    if normalisations:
+        return Opening("normalisation", normalisations[0].call, normalisations[0].path)
+    if product := first.get(refusal.PRODUCT):
+        return Opening("product", product.call, product.path)
+    return Opening("other", members[0].call, members[0].path)
 
 
 def _reason(node: Node) -> str:
@@ -294,7 +366,7 @@ class _Gated(NamedTuple):
     arguments: list[Node]
 
 
-def _gated(node: Node) -> _Gated | None:
+def _match_gated_product(node: Node) -> _Gated | None:
     """Return the parts of an entrywise product in which exactly one side is a gate."""
     if not is_step("product", node) or len(node.inputs) != 2:
         return None
@@ -306,47 +378,47 @@ def _gated(node: Node) -> _Gated | None:
 def _as_gate(operand: Node, gate: Node) -> _Gated | None:
     """Carry the range of bounded activations through movements and fixed numbers."""
     steps = ancestry([gate], stop=lambda node: not _is_fixed_map(node))
-    sources = [
-        n
-        for n in dict.fromkeys([gate, *(n for s in steps for n in s.inputs)])
-        if not _is_fixed_map(n)
-    ]
-    ranges: dict[Node, Any] = {source: _range(source) for source in sources}
-    if not sources or None in ranges.values():
+    read = dict.fromkeys([gate, *(source for step in steps for source in step.inputs)])
+    sources = [node for node in read if not _is_fixed_map(node)]
+    ranges = {source: ends for source in sources if (ends := _activation_range(source))}
+    if not sources or len(ranges) < len(sources):
         return None
     for step in steps:
-        ranges[step] = _mapped(step, [ranges[source] for source in step.inputs])
+        ranges[step] = _range_after(step, [ranges[source] for source in step.inputs])
     bound = float(max(map(abs, ranges[gate])))
-    # ReLU6 is an ordinary activation. Brought down to 1, it is a hard sigmoid spelled out.
-    if not bound <= 1 + 1e-6 and any(is_step("clamp", source) for source in sources):
+    # ReLU6 is an ordinary activation. Scaled down to 1, it is a hard sigmoid spelled out.
+    if not bound <= _UNIT_BOUND and any(is_step("clamp", source) for source in sources):
         return None
     return _Gated(operand, bound, [source.inputs[0] for source in sources])
 
 
 def _is_fixed_map(node: Node) -> bool:
+    """Whether a node is a movement, an average or a sum with fixed numbers."""
     if isinstance(node.op, Stencil):
         return bool(np.all(node.op.weights >= 0))
     return not node.op.constants and (node.op.copies or isinstance(node.op, Affine))
 
 
-def _range(node: Node) -> tuple[float, float] | None:
-    op: Any = node.op
+def _activation_range(node: Node) -> _Range | None:
+    """Return the least and the greatest value of a bounded activation or a softmax."""
+    op = node.op
     if isinstance(op, Softmax):
         return None if op.log else (0, 1)
-    if is_step("clamp", node):
-        return op.arguments if None not in op.arguments else None
-    return next((ends for name, ends in _RANGES.items() if is_step(name, node)), None)
+    if isinstance(op, Activation) and is_step("clamp", node):
+        low, high = op.arguments
+        return None if low is None or high is None else (low, high)
+    return next((ends for name, ends in _GATE_RANGES.items() if is_step(name, node)), None)
 
 
-def _mapped(node: Node, ranges: list[tuple[float, float]]) -> tuple[float, float]:
-    op: Any = node.op
-    if isinstance(node.op, Affine):
-        low = high = op.shift or 0.0
-        for scale, ends in zip(op.scales, ranges, strict=True):
-            low, high = (
-                low + min(scale * end for end in ends),
-                high + max(scale * end for end in ends),
-            )
+def _range_after(node: Node, ranges: list[_Range]) -> _Range:
+    """Return the range of a node that passes `_is_fixed_map`, given the range of each input."""
+    op = node.op
+    if isinstance(op, Affine):
+        scales, shift = fixed_numbers(op)
+        low = high = shift
+        for scale, ends in zip(scales, ranges, strict=True):
+            low += min(scale * end for end in ends)
+            high += max(scale * end for end in ends)
         return low, high
     if isinstance(op, Stencil):
         sums = op.compute(node, [torch.ones(1, *node.inputs[0].shape, dtype=torch.float64)], {})

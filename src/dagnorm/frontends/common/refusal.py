@@ -29,6 +29,8 @@ EMBEDDING = "a lookup by an integer input has no path norm; measure the layers a
 UNKNOWN = "there is no rule for it; if it is an activation, see dagnorm.register_activation"
 OPENING = "to open the model there, and measure the ReLU network inside it"
 
+_MESSAGE_WIDTH = 100
+# Each reason, and the words that suggest it in an op's name. The first match counts.
 _BY_WORD = {
     ATTENTION: ("attention", "transformer"),
     NORMALISATION: ("norm", "var", "std", "lrn"),
@@ -43,12 +45,15 @@ _BY_WORD = {
 def reason_for(call: str) -> str:
     """Return why an op that has no rule is refused, as far as its name tells."""
     name = call.casefold()
-    found = (reason for reason, words in _BY_WORD.items() if any(word in name for word in words))
-    return next(found, UNKNOWN)
+    for reason, words in _BY_WORD.items():
+        if any(word in name for word in words):
+            return reason
+    return UNKNOWN
 
 
 def refuse(nodes: Sequence[Node]) -> None:
     """Raise one error that lists some refused nodes, if there are any."""
+    # For each reason and op, the paths where it runs. The innermost dict is an ordered set.
     places: dict[str, dict[str, dict[str, None]]] = {}
     for node in nodes:
         assert isinstance(node.op, Refused)
@@ -62,7 +67,7 @@ def refuse(nodes: Sequence[Node]) -> None:
         for call, paths in calls.items():
             lines += textwrap.wrap(
                 f"{call} in {', '.join(paths)}",
-                100,
+                _MESSAGE_WIDTH,
                 initial_indent="    ",
                 subsequent_indent="      ",
                 break_long_words=False,

@@ -13,7 +13,7 @@ from dagnorm.network.ops import Node, Refused, Softmax
 
 
 class Runnable(Protocol):
-    """An operator of either front end."""
+    """An ATen operator, or an ONNX node that has no torch call."""
 
     @property
     def keywords(self) -> Sequence[str]:
@@ -34,20 +34,22 @@ class Rerun:
     def __call__(self, row: Sequence[Tensor], values: Values) -> Tensor:
         given = dict(zip(self.dtypes, row, strict=True))
 
-        def filled(arg: Any) -> Any:
+        def fill_in(arg: object) -> object:
             if isinstance(arg, Node):
                 return given[arg].to(self.dtypes[arg]).contiguous()
             if isinstance(arg, list):
-                return [filled(item) for item in arg]
+                return [fill_in(item) for item in arg]
             return values[arg] if isinstance(arg, Constant) else arg
 
-        named = {key: filled(arg) for key, arg in self.arguments.items()}
+        named = {key: fill_in(arg) for key, arg in self.arguments.items()}
         keywords = {key: named.pop(key) for key in self.operator.keywords}
         return as_real(self.operator.results(*named.values(), **keywords)[self.result])
 
 
 @dataclass(frozen=True, eq=False)
-class _Called(Refused):
+class _Computable(Refused):
+    """A refused op that can compute its value, by running the model's operator row by row."""
+
     rerun: Rerun
 
     @property
@@ -55,8 +57,9 @@ class _Called(Refused):
         return list(constants_in(list(self.rerun.arguments.values())))
 
     def compute(self, node: Node, inputs: Sequence[Tensor], values: Values) -> Tensor:
-        if not (count := max(map(len, inputs)) * all(map(len, inputs))):
+        if any(len(x) == 0 for x in inputs):
             return inputs[0].new_zeros(0, *node.shape)
+        count = max(map(len, inputs))  # an operand that ignores the input has one row
         rows = zip(*(x.expand(count, *x.shape[1:]) for x in inputs), strict=True)
         return torch.stack([self.rerun(row, values) for row in rows])
 
@@ -65,5 +68,5 @@ def computable(dag: Dag, reruns: Mapping[Node, Rerun]) -> Dag:
     """Give each refused node the means to compute its value. This changes the nodes."""
     for node, rerun in reruns.items():
         if isinstance(node.op, Refused) and not isinstance(node.op, Softmax):
-            node.op, node.inputs = _Called(node.op.reason, rerun), tuple(rerun.dtypes)
+            node.op, node.inputs = _Computable(node.op.reason, rerun), tuple(rerun.dtypes)
     return Dag(dag.inputs, dag.outputs, dtype=dag.dtype)

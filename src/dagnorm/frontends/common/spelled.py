@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -18,10 +18,11 @@ from numpy.polynomial import Polynomial
 from torch import Tensor
 from torch.nn import functional
 
+from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import UnsupportedModelError
 from dagnorm.frontends.common import arithmetic, moves, refusal
-from dagnorm.frontends.common.activations import activation, is_activation
-from dagnorm.frontends.common.arithmetic import Operand, add
+from dagnorm.frontends.common.activations import SOFTPLUS_THRESHOLD, activation, is_activation
+from dagnorm.frontends.common.arithmetic import Operand, add, joint_shape
 from dagnorm.frontends.common.moves import Value, fixed_number
 from dagnorm.network.constants import Values
 from dagnorm.network.ops import Activation, Affine, Node, Refused, Reshape, Softmax
@@ -30,7 +31,9 @@ from dagnorm.network.rule import ActivationRule
 HalfLine = tuple[float, int]
 """The numbers above a threshold (1) or below it (−1)."""
 
-_MAX_POLYNOMIAL_STEPS = 8  # steps in a polynomial
+_MAX_POLYNOMIAL_DEPTH = 8  # ops between a polynomial and its variable
+_MAX_DEGREE = 3  # that of the cubic in the tanh form of GELU
+
 FUNCTIONS = {
     "erf": refusal.UNKNOWN,
     "exp": refusal.STEEP,
@@ -57,9 +60,11 @@ class Step(Refused):
         """An opened network needs this for a step within an operator, as in ``glu``."""
         if self.name != "product":
             return getattr(torch, self.name)(inputs[0])
-        lacking = [len(node.shape) + 1 - x.ndim for x in inputs]
-        ranked = [x[(slice(None), *[None] * n)] for x, n in zip(inputs, lacking, strict=True)]
-        return reduce(torch.mul, ranked)
+        factors = []
+        for x in inputs:
+            missing_axes = len(node.shape) + 1 - x.ndim  # broadcasting adds them after the rows
+            factors.append(x.reshape(len(x), *[1] * missing_axes, *x.shape[1:]))
+        return reduce(torch.mul, factors)
 
 
 class Scaled(NamedTuple):
@@ -75,82 +80,109 @@ def is_step(name: str, node: Node) -> bool:
     return getattr(node.op, "name", None) == name and not node.op.constants
 
 
-def settings(node: Node) -> tuple[Any, ...]:
+def _settings(node: Node) -> tuple[Any, ...]:
     """Return an activation's arguments after the tensor."""
     return getattr(node.op, "arguments", ())
 
 
-def scalings(node: Node) -> Iterator[Scaled]:
+def fixed_numbers(op: Affine) -> tuple[tuple[float, ...], float]:
+    """Return the scales and the shift of a sum that reads no tensor."""
+    return cast(tuple[float, ...], op.scales), cast(float, op.shift or 0.0)
+
+
+def _scalings(node: Node) -> Iterator[Scaled]:
     """Write a node in terms of itself, and of each one before it through fixed numbers."""
     scale, shift = 1.0, 0.0
     while True:
         yield Scaled(node, scale, shift)
-        op: Any = node.op
+        op = node.op
         if len(node.inputs) != 1 or node.inputs[0].size != node.size:
             return
         if isinstance(op, Affine) and not op.constants:
-            factor: Any = op.scales[0]
-            offset: Any = op.shift or 0.0
+            (factor,), offset = fixed_numbers(op)
             scale, shift = scale * factor, shift + scale * offset
         elif not isinstance(op, Reshape):
             return
         node = node.inputs[0]
 
 
-def unscaled(node: Node) -> Scaled:
-    return list(scalings(node))[-1]
+def _unscaled(node: Node) -> Scaled:
+    """Write a node in terms of the earliest one from which it follows through fixed numbers."""
+    return list(_scalings(node))[-1]
 
 
 def unshaped(node: Node) -> Node:
+    """Return the node that this one is a reshape of, or else itself."""
     while isinstance(node.op, Reshape):
         node = node.inputs[0]
     return node
 
 
-def polynomial(
-    value: Value | float, z: Node, side: HalfLine | None = None, steps: int = _MAX_POLYNOMIAL_STEPS
+def _as_polynomial(
+    value: Value | float, z: Node, side: HalfLine | None = None, depth: int = _MAX_POLYNOMIAL_DEPTH
 ) -> Polynomial | None:
     """Return a value as a polynomial in ``z``, everywhere or on a half line, if it is one."""
     if not isinstance(value, Node):
-        return None if (constant := number(value)) is None else Polynomial([constant])
-    if (value := unshaped(value)) is unshaped(z):
+        constant = _as_number(value)
+        return None if constant is None else Polynomial([constant])
+    node = unshaped(value)
+    if node is unshaped(z):
         return Polynomial([0, 1])
-    op: Any = value.op
-    linear = isinstance(op, Affine) and not op.constants
-    signed = side is not None and (is_step("sign", value) or is_step("relu", value))
-    if not steps or value.size != z.size or not (linear or signed or is_step("product", value)):
+    is_sum = isinstance(node.op, Affine) and not node.op.constants
+    is_product = is_step("product", node)
+    is_piecewise = side is not None and (is_step("sign", node) or is_step("relu", node))
+    if not depth or node.size != z.size or not (is_sum or is_product or is_piecewise):
         return None
+
     parts = []
-    for source in value.inputs:
-        if (part := polynomial(source, z, side, steps - 1)) is None or part.degree() > 3:
+    for source in node.inputs:
+        part = _as_polynomial(source, z, side, depth - 1)
+        if part is None or part.degree() > _MAX_DEGREE:
             return None
         parts.append(part)
-    if linear:
-        terms = (scale * part for scale, part in zip(op.scales, parts, strict=True))
-        return sum(terms, Polynomial([op.shift or 0]))
-    if side is None or not signed:
+    if isinstance(node.op, Affine):
+        scales, shift = fixed_numbers(node.op)
+        terms = (scale * part for scale, part in zip(scales, parts, strict=True))
+        return sum(terms, Polynomial([shift]))
+    if is_product:
         return math.prod(parts, start=Polynomial([1]))
-    start, trend = parts[0](side[0]), side[1] * parts[0].deriv()(0)
-    if parts[0].degree() > 1 or start * trend < 0:  # it changes sign on the half line
+
+    assert side is not None
+    sign = _sign_on(side, parts[0])
+    if sign is None:
         return None
-    sign = float(np.sign(start + trend))
-    return Polynomial([sign]) if is_step("sign", value) else parts[0] * max(sign, 0)
+    return Polynomial([sign]) if is_step("sign", node) else parts[0] * max(sign, 0)
 
 
-def number(value: Value | float) -> float | None:
+def _sign_on(side: HalfLine, line: Polynomial) -> float | None:
+    """Return the sign that a straight line has all along a half line, if it has one."""
+    threshold, direction = side
+    start, trend = line(threshold), direction * line.deriv()(0)
+    if line.degree() > 1 or start * trend < 0:
+        return None
+    return float(np.sign(start + trend))
+
+
+def _as_number(value: Value | float) -> float | None:
+    """Return the one number that a value always is, if there is one."""
     if isinstance(value, int | float):
         return float(value)
     return None if isinstance(value, Node) else fixed_number(value)
 
 
-def near(found: Any, exact: Any, dtype: torch.dtype = torch.float32) -> bool:
+def _is_near(
+    found: float | Floats, exact: float | Floats, dtype: torch.dtype = torch.float32
+) -> bool:
     """Whether numbers are the exact ones, but for being stored in a float type."""
     eps = max(torch.finfo(dtype).eps, 2 * torch.finfo(torch.float32).eps)
     return np.shape(found) == np.shape(exact) and np.allclose(found, exact, rtol=eps, atol=0)
 
 
 class _Gate(NamedTuple):
-    """``height · φ(w) / w`` for an activation φ, where w is a straight line in the root."""
+    """The factor ``height · φ(w) / w``, which gives an activation φ when it is multiplied by w.
+
+    For SiLU it is ``sigmoid(w)``. ``apply`` builds φ, and w is a polynomial in an earlier node.
+    """
 
     apply: Callable[[Node], Node]
     w: Polynomial
@@ -161,8 +193,8 @@ def multiply(a: Operand, b: Operand, dtype: torch.dtype = torch.float32) -> Node
     """Return ``a · b``. ``dtype`` is the type that the fixed numbers were rounded to."""
     if not (isinstance(a, Node) and isinstance(b, Node)):
         return arithmetic.multiply(a, b)
-    refused = Node(Step(refusal.PRODUCT, "product"), (a, b), np.broadcast_shapes(a.shape, b.shape))
-    return _gated(a, b, dtype) or _gated(b, a, dtype) or refused
+    refused = Node(Step(refusal.PRODUCT, "product"), (a, b), joint_shape(a, b))
+    return _product_as_activation(a, b, dtype) or _product_as_activation(b, a, dtype) or refused
 
 
 def divide(a: Operand, b: Operand) -> Node:
@@ -171,16 +203,16 @@ def divide(a: Operand, b: Operand) -> Node:
     inverse = function("reciprocal", b)
     if not isinstance(a, Node):
         return arithmetic.multiply(a, inverse)
-    if gated := _gated(a, inverse, torch.float32):
+    if gated := _product_as_activation(a, inverse, torch.float32):
         return gated
     raise UnsupportedModelError(refusal.DIVISION)
 
 
 def power(x: Operand, exponent: Operand) -> Node:
-    count = number(exponent)
+    count = _as_number(exponent)
     if not isinstance(x, Node) or count not in (-1, 1, 2, 3):
         raise UnsupportedModelError(refusal.PRODUCT)
-    x = moves.broadcast(x, np.broadcast_shapes(x.shape, getattr(exponent, "shape", ())))
+    x = moves.broadcast(x, joint_shape(x, exponent))
     if count == -1:
         return function("reciprocal", x)
     return x if count == 1 else Node(Step(refusal.PRODUCT, "product"), (x,) * int(count), x.shape)
@@ -190,17 +222,23 @@ def function(name: str, x: Node) -> Node:
     """Apply one of `FUNCTIONS`."""
     if is_activation(name):  # by a user's rule
         return activation(name, x)
-    inner, scale, shift = unscaled(x)
-    shift += name == "log1p"
-    plain, found = (scale, shift) == (1, 0), None
+    inner, scale, shift = _unscaled(x)
+    if name == "log1p":
+        shift += 1
+    plain = scale == 1 and shift == 0
+    found = None
     if isinstance(inner.op, Softmax) and plain and name == ("exp" if inner.op.log else "log"):
+        # log(softmax(z)), or exp(log_softmax(z))
         found = Node(replace(inner.op, log=name == "log"), inner.inputs, inner.shape)
     elif is_step("sigmoid", inner) and plain and name == "log":
         found = activation("log_sigmoid_forward", inner.inputs[0])
     elif is_step("exp", inner) and scale == shift == 1 and name in ("log", "log1p"):
-        smooth: Any = activation("softplus", inner.inputs[0], 1, 20)
+        # log(1 + exp(z))
+        smooth = activation("softplus", inner.inputs[0], 1, SOFTPLUS_THRESHOLD)
+        assert isinstance(smooth.op, Activation)
         found = Node(replace(smooth.op, takes_exp=True), smooth.inputs, smooth.shape)
     elif is_step("exp", inner) and scale == shift != 0 and name == "reciprocal":
+        # 1 / (c + c · exp(z)) is sigmoid(−z) / c
         found = _times(activation("sigmoid", _times(inner.inputs[0], -1)), 1 / scale)
     if found is None:
         return Node(Step(FUNCTIONS[name], name), (x,), x.shape)
@@ -212,73 +250,85 @@ def softsign(x: Node) -> Node:
     return Node(Activation(functional.softsign, lambda: _SOFTSIGN, has_offset=True), (x,), x.shape)
 
 
-def _gated(x: Node, other: Node, dtype: torch.dtype) -> Node | None:
+def _product_as_activation(x: Node, other: Node, dtype: torch.dtype) -> Node | None:
     """Return ``x · other`` as one activation, if the other is a known gate on a multiple of x."""
-    root, scale, shift = unscaled(x)
-    gate = _gate(other, root, dtype) if x.shape == other.shape else None
+    root, scale, shift = _unscaled(x)
+    gate = _match_gate(other, root, dtype) if x.shape == other.shape else None
     if gate is None or gate.w.degree() != 1 or not scale:
         return None
     ratio = scale / float(gate.w.coef[1])
-    if not near(shift, ratio * gate.w.coef[0], dtype):
+    if not _is_near(shift, ratio * gate.w.coef[0], dtype):
         return None
-    # The model most often holds w itself, and then rounding in the ratio is no part of it.
-    held = (part for part in scalings(x) if not part.shift and near(part.scale, ratio, dtype))
-    w, ratio, _ = next(held, None) or (_times(x, 1 / ratio), ratio, 0)
+    # Now x is ratio · w. Prefer a node of the model that is w itself, as the ratio is rounded.
+    for earlier in _scalings(x):
+        if not earlier.shift and _is_near(earlier.scale, ratio, dtype):
+            w, ratio = earlier.source, earlier.scale
+            break
+    else:
+        w = _times(x, 1 / ratio)
     factor = ratio * gate.height
-    return _times(gate.apply(moves.reshape(w, x.shape)), 1 if near(factor, 1, dtype) else factor)
+    return _times(
+        gate.apply(moves.reshape(w, x.shape)), 1 if _is_near(factor, 1, dtype) else factor
+    )
 
 
-def _gate(node: Node, root: Node, dtype: torch.dtype) -> _Gate | None:
-    inner, scale, shift = unscaled(node)
+def _match_gate(node: Node, root: Node, dtype: torch.dtype) -> _Gate | None:
+    """Return a node as the gate of a known activation, with w written in terms of ``root``."""
+    inner, scale, shift = _unscaled(node)
     if len(inner.inputs) != 1:
         return None
     (source,) = inner.inputs
 
-    def named(name: str, w: Polynomial, height: float, *arguments: Any) -> _Gate:
+    def gate_of(name: str, w: Polynomial, height: float, *arguments: str) -> _Gate:
         return _Gate(lambda x: activation(name, x, *arguments), w, height)
 
-    if is_step("reciprocal", inner) and not shift:
-        size, rate, offset = unscaled(source)
-        w = polynomial(size.inputs[0], root) if is_step("abs", size) and rate * offset > 0 else None
+    if is_step("reciprocal", inner) and not shift:  # softsign's 1 / (1 + |w|)
+        magnitude, rate, offset = _unscaled(source)
+        if not is_step("abs", magnitude) or not rate * offset > 0:
+            return None
+        w = _as_polynomial(magnitude.inputs[0], root)
         return _Gate(softsign, w * (rate / offset), scale / offset) if w else None
-    if is_step("tanh", inner) and not shift and is_step("softplus", soft := unshaped(source)):
-        w = polynomial(soft.inputs[0], root)
-        return named("mish", w, scale) if w and settings(soft)[0] == 1 else None
-    if (u := polynomial(source, root)) is None or not u.degree():
+    smooth = unshaped(source)
+    if is_step("tanh", inner) and not shift and is_step("softplus", smooth):
+        w = _as_polynomial(smooth.inputs[0], root)
+        return gate_of("mish", w, scale) if w and _settings(smooth)[0] == 1 else None
+    if (u := _as_polynomial(source, root)) is None or not u.degree():
         return None
     if is_step("sigmoid", inner) and not shift:
-        return named("silu", u, scale)
+        return gate_of("silu", u, scale)
     if is_step("hardsigmoid", inner) and not shift:
-        return named("hardswish", u, scale)
+        return gate_of("hardswish", u, scale)
     if is_step("erf", inner) and scale == shift:
-        return named("gelu", u * math.sqrt(2), 2 * scale, "none")
+        return gate_of("gelu", u * math.sqrt(2), 2 * scale, "none")
     if is_step("tanh", inner) and scale == shift and u.degree() == 3 and u.coef[3]:
-        # The cubic's middle is the zero of w, and its slope there fixes w's own.
+        # GELU's cubic has its inflection point at w = 0, and its slope there gives that of w.
         middle = -u.coef[2] / (3 * u.coef[3])
         w = Polynomial([-middle, 1]) * (u.deriv()(middle) / _GELU_TANH.coef[1])
-        fits = near(u.coef, _GELU_TANH(w).coef, dtype)
-        return named("gelu", w, 2 * scale, "tanh") if fits else None
-    if is_step("clamp", inner) and None not in settings(inner):
-        low, high = settings(inner)
+        fits = _is_near(u.coef, _GELU_TANH(w).coef, dtype)
+        return gate_of("gelu", w, 2 * scale, "tanh") if fits else None
+    if is_step("clamp", inner) and None not in _settings(inner):
+        # Hardswish's gate rises from 0 to 1 as w goes from −3 to 3.
+        low, high = _settings(inner)
         if 0 < high - low < math.inf and scale * low + shift == 0:
             w = (u - (low + high) / 2) * (6 / (high - low))
-            return named("hardswish", w, scale * (high - low))
+            return gate_of("hardswish", w, scale * (high - low))
     return None
 
 
 def _times(node: Node, factor: float) -> Node:
     """Multiply by a number, and reuse an earlier node where that undoes a scaling."""
-    undone = (part for part in scalings(node) if part.scale * factor == 1 and not part.shift)
-    part = next(undone, None)
-    return moves.reshape(part.source, node.shape) if part else add(node, 0.0, factor)
+    for earlier in _scalings(node):
+        if earlier.scale * factor == 1 and not earlier.shift:
+            return moves.reshape(earlier.source, node.shape)
+    return add(node, 0.0, factor)
 
 
 def compare(a: Operand, b: Operand, *, greater: bool) -> Node:
     """Return whether a is greater than b, or else less. Only `where` can use the result."""
     x, other, direction = (a, b, 1) if isinstance(a, Node) else (b, a, -1)
     assert isinstance(x, Node)
-    threshold = number(other)
-    if threshold is None or np.broadcast_shapes(x.shape, getattr(other, "shape", ())) != x.shape:
+    threshold = _as_number(other)
+    if threshold is None or joint_shape(x, other) != x.shape:
         raise UnsupportedModelError(refusal.NOT_FLOAT)
     side = threshold, direction if greater else -direction
     return Node(Step(refusal.NOT_FLOAT, "comparison", side), (x,), x.shape)
@@ -289,59 +339,65 @@ def where(condition: Value, a: Operand, b: Operand) -> Node:
     if isinstance(condition, Node) and isinstance(condition.op, Step) and condition.op.side:
         (z,), (threshold, direction) = condition.inputs, condition.op.side
         above, below = (a, b) if direction > 0 else (b, a)
-        shape = np.broadcast_shapes(z.shape, *(getattr(x, "shape", ()) for x in (a, b)))
-        if shape == z.shape and (
-            found := _softplus(z, threshold, above, below) or _hinged(z, threshold, above, below)
-        ):
-            return found
+        if joint_shape(z, a, b) == z.shape:
+            found = _match_softplus(z, threshold, above, below) or _match_hinges(
+                z, threshold, above, below
+            )
+            if found:
+                return found
     return arithmetic.where(condition, a, b)
 
 
-def _softplus(z: Node, threshold: float, above: Operand, below: Operand) -> Node | None:
-    """PyTorch's softplus is its argument itself past a threshold."""
-    if not isinstance(below, Node) or threshold < 20 or below.shape != z.shape:
+def _match_softplus(z: Node, threshold: float, above: Operand, below: Operand) -> Node | None:
+    """Recognise ``where(z > threshold, z, softplus(z))``, as PyTorch's softplus is exported."""
+    if not isinstance(below, Node) or threshold < SOFTPLUS_THRESHOLD or below.shape != z.shape:
         return None
-    inner, scale, shift = unscaled(below)
+    inner, scale, shift = _unscaled(below)
     if shift or not is_step("softplus", inner) or unshaped(inner.inputs[0]) is not unshaped(z):
         return None
-    root = unscaled(z).source
-    line, argument = polynomial(above, root), polynomial(z, root)
-    if line is None or argument is None or settings(inner)[0] != 1:
+    root = _unscaled(z).source
+    line, argument = _as_polynomial(above, root), _as_polynomial(z, root)
+    if line is None or argument is None or _settings(inner)[0] != 1:
         return None
-    return below if near(line.coef, (scale * argument).coef) else None
+    return below if _is_near(line.coef, (scale * argument).coef) else None
 
 
-def _hinged(z: Node, threshold: float, above: Operand, below: Operand) -> Node | None:
+def _match_hinges(z: Node, threshold: float, above: Operand, below: Operand) -> Node | None:
     """Recognise a choice between straight lines that meet: one of them, plus ReLUs."""
 
     def is_z(value: Operand) -> bool:
         return isinstance(value, Node) and unshaped(value) is unshaped(z)
 
+    # Each choice is a base line, the other line, and the half lines on which the other one holds.
     choices: list[tuple[Operand, Operand, list[HalfLine]]] = [
         (below, above, [(threshold, 1)]),
         (above, below, [(threshold, -1)]),
     ]
     if is_step("abs", z) and threshold >= 0:
         z, choices = z.inputs[0], [(below, above, [(threshold, 1), (-threshold, -1)])]
-    elif is_z(above) and number(below) == threshold:
+    elif is_z(above) and _as_number(below) == threshold:
         return arithmetic.clamp(z, threshold, None)
-    elif is_z(below) and number(above) == threshold:
+    elif is_z(below) and _as_number(above) == threshold:
         return arithmetic.clamp(z, None, threshold)
     # Starting from the flatter branch gives the smaller norm.
     choices.sort(key=lambda choice: _steepness(choice[0], z))
     for base, other, sides in choices:
         hinges = [hinge for side in sides if (hinge := _hinge(z, side, base, other))]
         if len(hinges) == len(sides):
-            return moves.reshape(reduce(add, hinges[1:], add(base, hinges[0])), z.shape)
+            total = add(base, hinges[0])
+            for hinge in hinges[1:]:
+                total = add(total, hinge)
+            return moves.reshape(total, z.shape)
     return None
 
 
 def _hinge(z: Node, side: HalfLine, base: Operand, other: Operand) -> Node | None:
     """Return what is ``other − base`` on a half line and 0 off it, if that is one ReLU."""
-    (threshold, direction), lines = side, [polynomial(v, z, side) for v in (base, other)]
-    if lines[0] is None or lines[1] is None:
+    threshold, direction = side
+    base_line, other_line = _as_polynomial(base, z, side), _as_polynomial(other, z, side)
+    if base_line is None or other_line is None:
         return None
-    gap = (lines[1] - lines[0]).trim()
+    gap = (other_line - base_line).trim()
     if gap.degree() != 1 or gap(threshold) != 0:
         return None
     beyond = add(z, -direction * threshold, direction, 1)
@@ -349,5 +405,5 @@ def _hinge(z: Node, side: HalfLine, base: Operand, other: Operand) -> Node | Non
 
 
 def _steepness(value: Operand, z: Node) -> float:
-    line = polynomial(value, z)
+    line = _as_polynomial(value, z)
     return math.inf if line is None else abs(line.deriv()(0))

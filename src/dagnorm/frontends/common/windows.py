@@ -1,4 +1,4 @@
-"""Building blocks of the front ends that slide along axes: convolving, pooling and resampling."""
+"""Builders of the nodes that slide along axes: convolving, pooling and resampling."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -86,7 +86,7 @@ def average_pool(
         taps = sliding(size, outputs[i], kernel[i], stride[i], before, dilation[i])
         padded = sliding(before + size + after, outputs[i], kernel[i], stride[i], 0, dilation[i])
         counts = np.maximum((padded if count_padding else taps).real_taps(), 1)[:, None]
-        if divisor:
+        if divisor:  # it stands for the whole window's count, so only one axis divides by it
             counts = np.array(divisor if i == 0 else 1)
         node = stencil(node, axis, taps, 1 / counts)
     return node
@@ -97,7 +97,8 @@ def adaptive_taps(node: Node, outputs: Shape) -> dict[int, Windows]:
     windows = {}
     for axis, count in enumerate(outputs, -len(outputs)):
         size, at = node.shape[axis], np.arange(count)[:, None]
-        starts, ends = at * size // count, -(-(at + 1) * size // count)
+        starts = at * size // count
+        ends = ((at + 1) * size + count - 1) // count  # rounded up
         reach = starts + np.arange((ends - starts).max())
         windows[axis] = Windows.of_table(np.where(reach < ends, reach, -1))
     return windows
@@ -132,27 +133,36 @@ def maximum(node: Node, windows: dict[int, Windows], *, smallest: bool = False) 
 def resample(node: Node, axis: int, width: int, run: Callable[[Tensor], Tensor]) -> Node:
     """Apply a linear map along an axis, whose outputs each read ``width`` neighbours at most.
 
-    ``run`` maps (probes, size) to (probes, outputs). A comb with teeth ``width`` apart meets each
-    window once, which gives a weight. The same comb scaled by position tells which tooth it was.
+    The map is given as a function ``run`` from (probes, size) to (probes, outputs), and its matrix
+    is recovered from 2 · width probes. A probe that is 1 at every width-th position, and 0
+    elsewhere, meets each output's window once, so the output is one weight. The same probe times
+    the position gives weight · position, and so tells which position that weight belongs to.
     """
     positions = torch.arange(node.shape[axis], dtype=torch.float64)
-    combs = (positions % width == torch.arange(width)[:, None]).double()
-    weights, moments = run(torch.cat([combs, combs * positions])).double().T.split(width, 1)
+    probes = (positions % width == torch.arange(width)[:, None]).double()
+    responses = run(torch.cat([probes, probes * positions])).double()
+    weights, moments = responses.T.split(width, 1)
     taps = torch.where(weights == 0, -1, (moments / weights).round()).long()
     return stencil(node, axis, Windows.of_table(taps.numpy()), weights.numpy())
 
 
 def _without_infinite_fill(maximum: Node, *, smallest: bool) -> Node:
-    """Return a maximum, rebuilt if an infinite bias reaches it through movements alone."""
+    """Return a maximum, rebuilt if an infinite bias reaches it through movements alone.
+
+    Models pad or mask with −∞ so that a maximum skips those entries. As a bias edge that would have
+    infinite mass, so it is split into a finite bias and an `InfiniteFill`, which has none.
+    """
     fill = math.inf if smallest else -math.inf
 
     def stops(node: Node) -> bool:
-        return isinstance(node.op, InfiniteFill) or not (node.op.copies or _filling(node, fill))
+        if isinstance(node.op, InfiniteFill):
+            return True
+        return not node.op.copies and _bias_with_fill(node, fill) is None
 
     rebuilt: dict[Node, Node] = {}
     filled: dict[Node, Tensor] = {}  # the fill where an entry is filled, and 0 elsewhere
     for node in [*ancestry(maximum.inputs, stops), maximum]:
-        shift = _filling(node, fill)
+        shift = _bias_with_fill(node, fill)
         if shift is None and rebuilt.keys().isdisjoint(node.inputs):
             continue
         inputs = tuple(rebuilt.get(source, source) for source in node.inputs)
@@ -173,10 +183,13 @@ def _without_infinite_fill(maximum: Node, *, smallest: bool) -> Node:
     return rebuilt.get(maximum, maximum)
 
 
-def _filling(node: Node, fill: float) -> Constant | None:
+def _bias_with_fill(node: Node, fill: float) -> Constant | None:
     """Return the constant that a node adds to its input, if that holds the fill."""
     if not isinstance(op := node.op, Affine) or any(scale != 1 for scale in op.scales):
         return None
-    shift = Constant.of(torch.tensor(fill)) if op.shift == fill else op.shift
-    fixed = isinstance(shift, Constant) and not shift.trainable
-    return shift if fixed and (shift.example == fill).any() else None  # type: ignore[return-value,union-attr]
+    if op.shift == fill:
+        return Constant.of(torch.tensor(fill))
+    shift = op.shift
+    if isinstance(shift, Constant) and not shift.trainable and (shift.example == fill).any():
+        return shift
+    return None
