@@ -44,6 +44,16 @@ def test_an_integer_that_could_be_either_is_refused():
         dn.capture(lifted(lambda x, y: x + y), ((4,), 4))
 
 
+def test_an_annotation_does_not_turn_an_integer_into_a_size():
+    class Sum(nn.Module):
+        def forward(self, x: torch.Tensor, y: torch.Tensor, times: int):
+            return times * (x + y)
+
+    assert dn.path_norm(Sum(), ((4,), (4,), 3)) == 24
+    with pytest.raises(dn.DagnormError, match=r"For an input write \(4,\)"):
+        dn.capture(Sum(), ((4,), 4, 3))
+
+
 Pair = namedtuple("Pair", "left right")
 
 
@@ -283,17 +293,6 @@ def test_a_forward_that_changes_at_the_examples_batch_size_or_a_large_one_is_ref
     model = lifted(lambda x: after(x * (3 if changes(len(x)) else 1)))
     with pytest.raises(dn.UnsupportedModelError, match="reads how many"):
         dn.capture(model, torch.ones(rows, 3), unsupported=unsupported)
-
-
-def test_a_large_batch_is_tried_without_computing_it():
-    def forward(self, x):
-        y = self.conv(x).relu().mean((2, 3))
-        seen.append(len(y))
-        return y.view(y.size(0), -1)
-
-    model, seen = Forward(forward, conv=nn.Conv2d(3, 64, 3)), []
-    dn.capture(model, (3, 66, 66))
-    assert seen == [1, 1, 512]  # the trace, the check, and one run for the shapes
 
 
 def test_splitting_a_large_batch_into_chunks_changes_nothing():

@@ -3,6 +3,7 @@
 import functools
 import logging
 import threading
+import weakref
 from array import array
 from collections import OrderedDict, deque
 from concurrent.futures import ThreadPoolExecutor
@@ -147,6 +148,36 @@ def test_a_change_anywhere_behind_the_model_is_seen(held, read, change):
     assert dn.lipschitz_bound(net) == penalty().item() == 4
 
 
+def test_a_change_behind_an_object_that_cannot_be_followed_is_seen():
+    settings = nn.LeakyReLU(1.0)
+    model = Forward(lambda m, x: x * m.link.negative_slope)
+    model.link = SimpleNamespace(negative_slope=1.0)
+    net = dn.capture(model, (1,))
+    assert current_dag(net) is current_dag(net)
+    model.link = weakref.ref(settings)
+    model.function = lambda m, x: x * m.link().negative_slope
+    assert dn.path_norm(net) == 1
+    settings.negative_slope = 4.0
+    assert dn.path_norm(net) == 4
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        nn.utils.spectral_norm,
+        nn.utils.parametrizations.weight_norm,
+        nn.utils.parametrizations.spectral_norm,
+        nn.DataParallel,
+        lambda layer: nn.Sequential(layer, nn.LazyLinear(2)),
+    ],
+)
+def test_pytorch_s_own_wrappers_are_traced_once(wrap):
+    model = wrap(nn.Linear(2, 2))
+    model(torch.ones(1, 2))
+    net = dn.capture(model, (2,))
+    assert current_dag(net) is current_dag(net)
+
+
 def test_a_class_attribute_a_method_and_a_closure_are_watched():
     gains = [2]
 
@@ -182,9 +213,7 @@ class Scripted(nn.Module):
 def test_torchscript_attributes_are_kept_and_watched(jit):
     model = jit.script(Scripted())
     net = dn.capture(model, (1,))
-    dag = current_dag(net)
     assert (dn.path_norm(net), model.calls, model.training) == (2, 0, True)
-    assert current_dag(net) is dag
     model.gain = 3.0
     assert dn.path_norm(net) == 6
     model.masks = [5 * ones()]

@@ -51,7 +51,8 @@ def capture(
             "A module needs an example input after it: a shape without the batch axis, such as "
             "(3, 224, 224), or a batched tensor."
         )
-    opens, signature = opening.wants_opening(unsupported), Signature.read(example, output, model)
+    opens = opening.wants_opening(unsupported)
+    signature = Signature.read(example, output, model)
     for given in signature.examples:
         if given is not None and not given.is_floating_point() and not opens:
             raise UnsupportedModelError(
@@ -110,7 +111,7 @@ class _Capture:
 
     def __call__(self) -> Dag:
         with LOCK:
-            snapshot = self._snapshot.refreshed(self._fixed)
+            snapshot = self._snapshot.refresh(self._fixed)
             if snapshot is None or not self._read_values_hold():
                 with collector_paused():
                     self._capture()
@@ -119,7 +120,7 @@ class _Capture:
             return self.dag
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Recipes do not pickle, so trace again.
+        # A DAG's constants hold functions that do not pickle, so loading traces again.
         return _Capture, (self.model, self.signature, self.opens, self.checks)
 
     def _read_values_hold(self) -> bool:
@@ -136,9 +137,11 @@ class _Capture:
         with torch.inference_mode(False), torch.no_grad(), without_autocast():
             sandbox = Sandbox(self.model)
             _check_materialised(sandbox)
-            tracer, dag = self._traced_by_shape(sandbox) or self._traced(sandbox, compute=True)
+            tracer, dag = self._trace_shapes(sandbox) or self._trace(sandbox, compute=True)
         dag = opening.measured_part(dag)
-        if tracer.branched_on:  # the DAG follows the example's branch, and other masks need not
+        if tracer.branched_on:
+            # The model chose a branch by the values of an integer input, such as a mask. The DAG
+            # has only the example's branch, so other inputs must go through the model itself.
             dag.whole.run_model = self._run_model
 
         self.dag, self._snapshot = dag, sandbox.snapshot
@@ -146,21 +149,22 @@ class _Capture:
         program = [*dag.program, *dag.whole.program, *self._read_program]
         self._fixed = {id(c.example) for c in program if c.name and c not in tracer.live}
         for constant in program:
-            constant.example = None
+            constant.example = None  # free the tensors of the traced run
 
     def _run_model(self, batches: Sequence[Tensor]) -> list[Tensor]:
         with LOCK:
             return Watcher(Sandbox(self.model)).outputs(self.signature, batches)
 
-    def _traced_by_shape(self, sandbox: Sandbox) -> tuple[Tracer, Dag] | None:
+    def _trace_shapes(self, sandbox: Sandbox) -> tuple[Tracer, Dag] | None:
+        """Trace with zeros in place of costly results. Return None if that may have misled."""
         try:
-            return self._traced(sandbox, compute=False)
+            return self._trace(sandbox, compute=False)
         except DagnormError as error:
             if type(error) is UnsupportedModelError:
                 raise
             return None  # the zeros may have caused the error, so the caller tries real values
 
-    def _traced(self, sandbox: Sandbox, *, compute: bool) -> tuple[Tracer, Dag]:
+    def _trace(self, sandbox: Sandbox, *, compute: bool) -> tuple[Tracer, Dag]:
         inputs = self.signature.sample(sandbox.registered, seed=0)
         tracer = Tracer(sandbox, compute=compute)
         dag = tracer.trace(self.signature, inputs)
@@ -171,14 +175,15 @@ class _Capture:
 
 
 def _check_materialised(sandbox: Sandbox) -> None:
-    lacking = [t for t in sandbox.registered if nn.parameter.is_lazy(t) or t.is_meta]
-    for path, module in sandbox.modules.items() if lacking else ():
-        for name in (name for name, tensor in own_tensors(module) if tensor is lacking[0]):
-            named = f"{path}.{name}".lstrip(".")
-            if nn.parameter.is_lazy(lacking[0]):
-                raise DagnormError(
-                    f"{named} has no value yet. Run the lazy model once, then measure."
-                )
-            raise DagnormError(
-                f"{named} is on the meta device and has no value. Load weights first."
-            )
+    """Refuse a model with a parameter or buffer that has no values."""
+    for tensor in sandbox.registered:
+        if nn.parameter.is_lazy(tensor):
+            problem = "has no value yet. Run the lazy model once, then measure."
+        elif tensor.is_meta:
+            problem = "is on the meta device and has no value. Load weights first."
+        else:
+            continue
+        for path, module in sandbox.modules.items():
+            for name, own in own_tensors(module):
+                if own is tensor:
+                    raise DagnormError(f"{path}.{name} {problem}".lstrip("."))

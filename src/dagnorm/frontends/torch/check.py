@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from dagnorm._common.errors import UnsupportedModelError, notify
 from dagnorm.frontends.common.windows import per_axis
 from dagnorm.frontends.torch import shape_only
-from dagnorm.frontends.torch.batch_sizes import CallRecorder, check_batch_sizes
+from dagnorm.frontends.torch.batch_sizes import check_batch_sizes
 from dagnorm.frontends.torch.operators import Operator, tensors_in
 from dagnorm.frontends.torch.signature import Signature
 from dagnorm.frontends.torch.tracer import Tracer
@@ -34,6 +34,13 @@ _REMEDY = (
     "operators. Make it a plain function of its input."
 )
 _WORTH_SKIPPING = 2**20  # multiplications in a convolution
+_INPUT_SCALE = 2  # of the random input, so that it reaches both sides of most activations
+_TOLERANCE_POWER = 0.45  # of the machine epsilon: results must share about half of their digits
+_DISTINCT = 10  # tolerances by which the outputs of two inputs must differ
+_CLEAR_OF_UNDERFLOW = 1e3  # times the smallest normal number
+_FIRST_ENTRIES = 1024  # these usually show that a tensor is large enough, without reading it all
+_NOISE_SHIFTS = 1024
+_NOISE_SIZE = 2**20 + 1031  # a large tensor, and room for the shifts
 
 
 class DisagreementError(UnsupportedModelError):
@@ -42,44 +49,49 @@ class DisagreementError(UnsupportedModelError):
 
 def check(signature: Signature, tracer: Tracer, dag: Dag, seen: Sequence[Tensor]) -> None:
     """Raise unless the DAG computes what the model does, row by row. It was traced on ``seen``."""
-    values, tolerance = dag.whole.values(), torch.finfo(dag.dtype).eps ** 0.45
+    values, tolerance = dag.whole.values(), torch.finfo(dag.dtype).eps ** _TOLERANCE_POWER
     sample = signature.sample(tracer.sandbox.registered, seed=1)
-    for index in tracer.branched_on:
+    for index in tracer.branched_on:  # other values could take another branch
         sample[index] = seen[index]
 
-    def replayed(factor: float, *, thorough: bool) -> ReplayChecker:
+    def replay(scale: float, *, thorough: bool) -> ReplayChecker:
         checker = ReplayChecker(tracer, dag.whole, values, tolerance, thorough=thorough)
-        checker.replay(signature, [factor * x if x.is_floating_point() else x for x in sample])
+        checker.replay(signature, [scale * x if x.is_floating_point() else x for x in sample])
         return checker
 
-    run = first = replayed(2, thorough=False)
-    if first.problem or not first.informative:
-        # A small network may give zero on one side and not on the other, so then try the other.
-        run = replayed(2 if first.informative else -2, thorough=True)
-        if first.informative:
-            earlier = first.results
-            if first.skipped:
-                earlier = Watcher(tracer.sandbox).outputs(signature, first.inputs)
-            if not all(
-                _close(*pair, tolerance) for pair in zip(earlier, run.results, strict=False)
-            ):
-                raise UnsupportedModelError(
-                    f"The model disagrees with itself on one input. {_REMEDY}"
-                )
+    def model_outputs(inputs: Sequence[Tensor]) -> list[Tensor]:
+        return Watcher(tracer.sandbox).outputs(signature, inputs)
+
+    run = replay(_INPUT_SCALE, thorough=False)
+    if not run.informative:
+        # A small network may give zero for an input and not for its negative.
+        run = replay(-_INPUT_SCALE, thorough=True)
+    elif run.problem:
+        # A short cut may have caused the problem, so run the same input without them.
+        earlier = model_outputs(run.inputs) if run.skipped else run.results
+        run = replay(_INPUT_SCALE, thorough=True)
+        if not all(_close(*pair, tolerance) for pair in zip(earlier, run.results, strict=False)):
+            raise UnsupportedModelError(f"The model disagrees with itself on one input. {_REMEDY}")
     if run.problem or not run.informative:
         own = dag.values()
         if not all(own[weight].isfinite().all() for weight in dag.weights):
             raise not_finite(own, dag.weights)
-    if run.problem and not run.outputs_agree(Watcher(tracer.sandbox).outputs(signature, seen)):
+    if run.problem and not run.outputs_agree(model_outputs(seen)):
         raise DisagreementError(f"{run.problem} {_REMEDY}")
     if run.unchecked and not run.informative:
         notify(
             "The model's own output overflows or vanishes on a random input. The capture was "
             f"compared with it op by op up to {run.unchecked.place}; the rest is unchecked."
         )
-    alone = None if run.skipped else run.results
     check_batch_sizes(
-        signature, tracer.sandbox, dag, run.recorder, run.inputs, alone, seen, tolerance
+        signature,
+        tracer.sandbox,
+        dag,
+        row_by_row=tracer.row_by_row,
+        row=run.inputs,
+        row_outputs=None if run.skipped else run.results,
+        other_row=seen,
+        tolerance=tolerance,
     )
 
 
@@ -101,14 +113,14 @@ class ReplayChecker(Watcher):
         self.problem: str | None = None
         self.unchecked: Node | None = None  # the first node whose operands overflow or vanish
         self.skipped = 0  # convolutions that were not computed
-        self.recorder: CallRecorder | None = None
         self._calls, self._position = tracer.calls, 0
-        self._pending = set(dag.nodes)
-        self._known: dict[Node, Tensor] = {}
+        self._pending = set(dag.nodes)  # not computed yet
+        self._known: dict[Node, Tensor] = {}  # computed, and kept until the last of their `_uses`
         self._uses = Counter([*dag.outputs, *(n for node in dag.nodes for n in node.inputs)])
         self._vanished: set[Node] = set()
-        later = (Convolution,) if thorough else (Convolution, Activation)
-        others = (node for node in dag.nodes if not isinstance(node.op, later))
+        # The operand of a convolution is compared when that runs, and an activation's with it.
+        deferred = (Convolution,) if thorough else (Convolution, Activation)
+        others = (node for node in dag.nodes if not isinstance(node.op, deferred))
         self._compared = {*dag.outputs, *(source for node in others for source in node.inputs)}
 
     def replay(self, signature: Signature, inputs: Sequence[Tensor]) -> None:
@@ -117,6 +129,7 @@ class ReplayChecker(Watcher):
         for node, x in zip(self.dag.inputs, inputs, strict=True):
             self._keep(node, as_real(x)[None])
         self.results = self.outputs(signature, inputs)
+        # If the outputs overflow or vanish, their agreement shows nothing.
         self.informative = all(map(_is_finite_and_not_tiny, self.results))
         if self._position != len(self._calls) or len(self.results) != len(self.dag.outputs):
             self.problem = self.problem or _OTHER_OPS
@@ -125,7 +138,7 @@ class ReplayChecker(Watcher):
                 self._compare(node, theirs)
 
     def outputs_agree(self, others: Sequence[Tensor]) -> bool:
-        """One op may lose its digits to cancellation, which is harmless if the outputs agree.
+        """Whether the DAG's outputs are the model's, even if one op lost digits to cancellation.
 
         They must also differ from the ``others`` of another input, or almost any DAG would agree.
         """
@@ -134,7 +147,7 @@ class ReplayChecker(Watcher):
             return False
         return all(
             _close(ours[0], theirs, self.tolerance)
-            and not _close(other, theirs, 10 * self.tolerance)
+            and not _close(other, theirs, _DISTINCT * self.tolerance)
             for ours, other, theirs in zip(computed, others, self.results, strict=True)
         )
 
@@ -142,19 +155,15 @@ class ReplayChecker(Watcher):
         # Give Python's and NumPy's generators another state than the trace saw.
         random.seed(random.random())
         np.random.seed(np.random.randint(2**31))
-        copies = super().before_call(inputs)
-        self.recorder = CallRecorder(copies) if self.sees_functions else None
-        return copies
+        return super().before_call(inputs)
 
     def treats_as_one_op(self, module: nn.Module, x: Tensor) -> bool:
         ahead = self._calls[self._position : self._position + 1]
         return bool(self.problem) or any(call.what is module for call in ahead)
 
     def on_activation(self, module: nn.Module, x: Tensor) -> Tensor:
-        nodes, result = self._next(module), super().on_activation(module, x)
+        nodes, result = self._traced_values(module), super().on_activation(module, x)
         self._compare_all(nodes, [result])
-        if self.recorder:
-            self.recorder.record(module, [x], result)
         return result
 
     def on_operator(
@@ -162,33 +171,27 @@ class ReplayChecker(Watcher):
     ) -> Any:
         if operator.is_detach:
             return operator.op(*args, **kwargs)
-        nodes, result = self._next(operator), None
+        nodes, result = self._traced_values(operator), None
         compares = not (operator.is_view or self._pending.isdisjoint(nodes))
         if compares and operator.shown == "convolution":
-            result = self._convolved(operator, nodes[0], args)
+            result = self._convolve_once(operator, nodes[0], args)
         if result is None:
             result = operator.op(*args, **kwargs)
         if compares:
             self._compare_all(nodes, tensors_in(result) or operator.targets(args, kwargs))
-        if self.recorder:
-            self.recorder.record(operator, [*args, *kwargs.values()], result)
         return result
 
-    def on_output(self, tensor: Tensor) -> Any:
-        if self.recorder:
-            self.recorder.record(None, [tensor], ())
-        return super().on_output(tensor)
-
-    def _next(self, what: Operator | nn.Module) -> Sequence[Any]:
-        """Return what the trace made of this call."""
+    def _traced_values(self, what: Operator | nn.Module) -> Sequence[Any]:
+        """Advance by one call, and return the values that the trace gave its results."""
         ahead = self._calls[self._position : self._position + 1]
         self._position += 1
         if not (self.problem or (ahead and ahead[0].what is what)):
             self.problem = _OTHER_OPS
         return () if self.problem else ahead[0].values
 
-    def _convolved(self, operator: Operator, last: Node, args: Sequence[Any]) -> Tensor | None:
+    def _convolve_once(self, operator: Operator, last: Node, args: Sequence[Any]) -> Tensor | None:
         """Compare the operand, and give one result to both if the DAG's call would be the same."""
+        # With a bias, the last node of the call is the addition, and the convolution its operand.
         node = last if isinstance(last.op, Convolution) or not last.inputs else last.inputs[0]
         if not isinstance(op := node.op, Convolution) or node.origin is not last.origin:
             return None
@@ -228,12 +231,13 @@ class ReplayChecker(Watcher):
         agrees = ours.shape == real.shape
         if agrees:
             gap = ours - real
-            error = _size(gap)
+            error = _largest_magnitude(gap)
             if not math.isfinite(error):
                 self.unchecked = self.unchecked or node
             elif error > _tiny(theirs.dtype) or not self.thorough:
                 agrees = self._is_small(error, real, node)
-            if error and self._uses[node] > (node not in self._compared):
+            later_uses = self._uses[node] if node in self._compared else self._uses[node] - 1
+            if error and later_uses > 0:  # the memory of gap is free to hold the model's value
                 self._known[node] = gap.to(real.dtype).copy_(real)[None]
         if self.thorough and not _is_finite_and_not_tiny(theirs):
             self._vanished.add(node)
@@ -241,9 +245,10 @@ class ReplayChecker(Watcher):
             self.problem = f"The capture disagrees with the model at {node.place}."
 
     def _is_small(self, error: float, theirs: Tensor, node: Node) -> bool:
+        """Whether an error is within the tolerance, relative to the model's largest entry."""
         must_vary = not self.thorough and isinstance(node.op, Activation)
-        for part in theirs.reshape(-1)[:1024], theirs:  # the first entries usually settle it
-            low, high = _ends(part)
+        for part in theirs.reshape(-1)[:_FIRST_ENTRIES], theirs:
+            low, high = _min_and_max(part)
             if error <= self.tolerance * max(high, -low) and (low < high or not must_vary):
                 return True
         return False
@@ -269,23 +274,24 @@ class ReplayChecker(Watcher):
 def _noise(size: int, shift: int) -> Tensor:
     """Return random numbers that must not be written to. Each shift gives other ones."""
     pool = _noise_pool()
-    pool = pool if size <= len(pool) - 1024 else pool.repeat(size // len(pool) + 2)
-    return pool[shift % 1024 :][:size]
+    if size > len(pool) - _NOISE_SHIFTS:
+        pool = pool.repeat(size // len(pool) + 2)
+    return pool[shift % _NOISE_SHIFTS :][:size]
 
 
 @cache
 def _noise_pool() -> Tensor:
-    return torch.from_numpy(np.random.default_rng(0).standard_normal(2**20 + 1031, np.float32))
+    return torch.from_numpy(np.random.default_rng(0).standard_normal(_NOISE_SIZE, np.float32))
 
 
-def _ends(tensor: Tensor) -> tuple[float, float]:
+def _min_and_max(tensor: Tensor) -> tuple[float, float]:
     """Return the least and the greatest value, or NaN."""
     low, high = torch.aminmax(tensor.abs() if tensor.is_complex() else tensor)
     return low.item(), high.item()
 
 
-def _size(tensor: Tensor) -> float:
-    low, high = _ends(tensor)
+def _largest_magnitude(tensor: Tensor) -> float:
+    low, high = _min_and_max(tensor)
     return max(high, -low)
 
 
@@ -296,10 +302,10 @@ def _tiny(dtype: torch.dtype) -> float:
 
 def _is_finite_and_not_tiny(tensor: Tensor) -> bool:
     """Whether a tensor is clear of overflow and underflow, so that a comparison means something."""
-    return 1e3 * _tiny(tensor.dtype) < _size(tensor) < math.inf
+    return _CLEAR_OF_UNDERFLOW * _tiny(tensor.dtype) < _largest_magnitude(tensor) < math.inf
 
 
 def _close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
     real = as_real(theirs)
-    slack = max(tolerance * _size(real), _tiny(theirs.dtype))
-    return ours.shape == real.shape and _size(ours.to(real) - real) <= slack
+    slack = max(tolerance * _largest_magnitude(real), _tiny(theirs.dtype))
+    return ours.shape == real.shape and _largest_magnitude(ours.to(real) - real) <= slack

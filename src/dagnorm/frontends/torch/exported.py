@@ -14,6 +14,7 @@ from dagnorm._common.errors import DagnormError, UnsupportedModelError, first_li
 from dagnorm.io.disk import PathLike, existing_file
 from dagnorm.io.program import DTYPES, Archive, read_archive, size_of
 
+# The Python functions with which a program computes sizes. It may call no others.
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     **{
         f"_operator.{name}": getattr(operator, name)
@@ -26,6 +27,7 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "torch.sym_float": float,
     "torch.sym_int": int,
 }
+_KEYWORD = 2  # the schema's code for an argument that is passed by name
 _FORMATS = {
     1: torch.contiguous_format,
     2: torch.channels_last,
@@ -75,7 +77,8 @@ class Exported(nn.Module):
         self._stored: dict[str, str] = {}
         self._literals: dict[str, Tensor] = {}
         tied: dict[int, nn.Parameter] = {}
-        for ((kind, spec),) in (entry.items() for entry in signature["input_specs"]):
+        for entry in signature["input_specs"]:
+            ((kind, spec),) = entry.items()
             if kind == "user_input" and "as_tensor" in spec["arg"]:
                 self._inputs.append(spec["arg"]["as_tensor"]["name"])
             elif kind == "tensor_constant":
@@ -88,11 +91,13 @@ class Exported(nn.Module):
                 else:
                     weight = tied.setdefault(id(tensor), nn.Parameter(tensor, False))
                     self._part(path).register_parameter(leaf, weight)
-        self._calls = [_call(node) for node in graph["nodes"] if "._assert" not in node["target"]]
+        self._calls = [
+            _read_call(node) for node in graph["nodes"] if "._assert" not in node["target"]
+        ]
         for call in self._calls:
             self._part(call.path)
         given = [spec["user_output"] for spec in signature["output_specs"] if "user_output" in spec]
-        self._outputs = dict(zip(_keys(archive, len(given)), given, strict=True))
+        self._outputs = dict(zip(_output_names(archive, len(given)), given, strict=True))
         metas = [graph["tensor_values"][name] for name in self._inputs]
         self.examples = tuple(
             torch.zeros((), dtype=DTYPES[meta["dtype"]]).expand(self._sizes[name])
@@ -121,16 +126,17 @@ class Exported(nn.Module):
             path, _, leaf = stored.rpartition(".")
             values[name] = getattr(self._part(path), leaf)
         for call in self._calls:
-            args = self._resized(call, _filled(call.args, values), len(inputs[0]))
-            kwargs = {key: _filled(value, values) for key, value in call.kwargs.items()}
+            args = self._resize_batch(call, _look_up(call.args, values), len(inputs[0]))
+            kwargs = {key: _look_up(value, values) for key, value in call.kwargs.items()}
             if call.path:
                 result = self._part(call.path)(call.function, *args, **kwargs)
             else:
                 result = call.function(*args, **kwargs)
             _store(call.results[0] if len(call.results) == 1 else call.results, result, values)
-        return {key: _filled(_decoded(it["arg"]), values) for key, it in self._outputs.items()}
+        return {key: _look_up(_decode(it["arg"]), values) for key, it in self._outputs.items()}
 
     def _part(self, path: str) -> Any:
+        """Return the submodule at a dotted path, and create it if it is not there yet."""
         module: Any = self
         for name in filter(None, path.split(".")):
             if name not in module._modules:
@@ -138,12 +144,13 @@ class Exported(nn.Module):
             module = module._modules[name]
         return module
 
-    def _resized(self, call: _Call, args: list[Any], rows: int) -> list[Any]:
+    def _resize_batch(self, call: _Call, args: list[Any], rows: int) -> list[Any]:
         """Undo the batch size that a fixed export has written into a shape."""
         name = getattr(call.function, "__name__", "").partition(".")[0]
         if self._fixed_rows in (None, rows) or name not in _RESHAPES + _FILLS:
             return args
-        at, sizes = isinstance(args[0], Tensor), self._sizes[call.results[0].name]
+        at = 1 if isinstance(args[0], Tensor) else 0  # the position of the shape
+        sizes = self._sizes[call.results[0].name]
         if name in _RESHAPES and math.prod(sizes) != args[0].numel():
             args[at] = [-1, *sizes[1:]]
         elif name in _FILLS and sizes[:1] == (self._fixed_rows,) and len(sizes) > 1:
@@ -165,9 +172,12 @@ def load_exported(path: PathLike) -> Exported:
         ) from None
 
 
-def _call(node: dict[str, Any]) -> _Call:
-    target, given = node["target"], [(it, _decoded(it["arg"])) for it in node["inputs"]]
-    function, named = _ON_SIZES.get(target), {it["name"]: v for it, v in given if it["kind"] == 2}
+def _read_call(node: dict[str, Any]) -> _Call:
+    target, given = node["target"], [(it, _decode(it["arg"])) for it in node["inputs"]]
+    function, named = (
+        _ON_SIZES.get(target),
+        {it["name"]: v for it, v in given if it["kind"] == _KEYWORD},
+    )
     if target.startswith("torch.ops.aten."):
         name, _, overload = target.removeprefix("torch.ops.aten.").partition(".")
         op = getattr(getattr(torch.ops.aten, name), overload)
@@ -179,15 +189,19 @@ def _call(node: dict[str, Any]) -> _Call:
             f"The program calls {target[:100]}, which is not a plain tensor operator. Name the "
             "model's own code instead, as file.py:factory."
         )
+    # The stack reads "name,path,class;name,path,class", with the innermost module last.
     modules = node["metadata"].get("nn_module_stack", "").rpartition(";")[2].split(",")
-    args, results = [v for it, v in given if it["kind"] != 2], list(map(_decoded, node["outputs"]))
+    args, results = (
+        [v for it, v in given if it["kind"] != _KEYWORD],
+        list(map(_decode, node["outputs"])),
+    )
     return _Call(function, args, named, results, modules[1] if len(modules) == 3 else "")
 
 
-def _decoded(argument: Any) -> Any:
+def _decode(argument: Any) -> Any:
     """Turn an argument's JSON, such as ``{"as_ints": [1, 2]}``, into its value."""
     if isinstance(argument, list):
-        return list(map(_decoded, argument))
+        return list(map(_decode, argument))
     if not isinstance(argument, dict):
         return argument
     ((kind, value),) = argument.items()
@@ -203,12 +217,12 @@ def _decoded(argument: Any) -> Any:
         "as_device": lambda: torch.device("cpu"),
         "as_graph": lambda: None,  # of a call that is then refused by name
     }
-    return special[kind]() if kind in special else _decoded(value)
+    return special[kind]() if kind in special else _decode(value)
 
 
-def _filled(argument: Any, values: dict[str, Any]) -> Any:
+def _look_up(argument: Any, values: dict[str, Any]) -> Any:
     if isinstance(argument, list):
-        return [_filled(item, values) for item in argument]
+        return [_look_up(item, values) for item in argument]
     return values[argument.name] if isinstance(argument, _Name) else argument
 
 
@@ -220,7 +234,7 @@ def _store(names: Any, result: Any, values: dict[str, Any]) -> None:
             _store(name, item, values)
 
 
-def _keys(archive: Archive, count: int) -> Sequence[str]:
+def _output_names(archive: Archive, count: int) -> Sequence[str]:
     """Return the outputs' names if they came as a flat dict, and otherwise their positions."""
     _, spec = json.loads(archive.module["module_call_graph"][0]["signature"]["out_spec"])
     names = json.loads(spec["context"]) if spec["type"] == "builtins.dict" else []

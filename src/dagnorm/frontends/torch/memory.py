@@ -36,11 +36,14 @@ class _View(NamedTuple):
         return cls(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)  # type: ignore[arg-type]
 
     def within(self, memory: Indices) -> Indices:
+        """Return the same view of an array that has one entry for each of the storage's."""
         return torch.from_numpy(memory).as_strided(self.shape, self.strides, self.offset).numpy()
 
 
 @dataclass(slots=True)
 class _Block:
+    """One storage, and the values that have been written to it, oldest first."""
+
     anchor: StorageWeakRef  # keeps the identifier from being reused, but not the data alive
     writes: list[tuple[_View, Value]] = field(default_factory=list)
     views: dict[_View, Value] = field(default_factory=dict)  # known since the last write
@@ -75,6 +78,8 @@ class _Owners:
 
 
 class Memory:
+    """The node or constant behind each tensor of a trace."""
+
     def __init__(self) -> None:
         self._blocks: dict[int | None, _Block] = {}
         # Most of a model's tensors are only ever read whole, and need no block.
@@ -125,7 +130,7 @@ class Memory:
             )
         view = _View.of(tensor)
         if view not in block.views:
-            block.views[view] = self._traced(block, view, tensor)
+            block.views[view] = self._piece_together(block, view, tensor)
         return block.views[view]
 
     def _block(self, tensor: Tensor) -> _Block | None:
@@ -136,7 +141,7 @@ class Memory:
                 block.views.setdefault(view, constant)
         return self._blocks.get(key)
 
-    def _traced(self, block: _Block, view: _View, tensor: Tensor) -> Value:
+    def _piece_together(self, block: _Block, view: _View, tensor: Tensor) -> Value:
         """Find which write each entry of a view came from."""
         if not tensor.numel():
             return Constant.of(tensor.detach())
@@ -147,7 +152,7 @@ class Memory:
             owners.update(block.writes)
             index = view.within(owners.positions)
             if index.min() >= 0:
-                return _gathered(block.writes, owners.starts, index)
+                return _gather(block.writes, owners.starts, index)
         if block.written or block.varies:
             raise UnsupportedModelError("it reads memory through an alias that cannot be followed")
         outside = Constant.of(tensor, _OUTSIDE)
@@ -155,13 +160,17 @@ class Memory:
         return outside
 
 
-def _gathered(writes: list[tuple[_View, Value]], starts: list[int], index: Indices) -> Value:
-    """Pick from the writes that are still there. Others may be uninitialised, or refused."""
+def _gather(writes: list[tuple[_View, Value]], starts: list[int], index: Indices) -> Value:
+    """Return the entries at ``index`` of all the writes laid end to end.
+
+    Only writes that are read become operands. The others may be uninitialised, or refused.
+    """
     first, last = (bisect_right(starts, int(end)) - 1 for end in (index.min(), index.max()))
     edges = np.array(starts[first : last + 2])
     origin = np.searchsorted(edges, index, side="right") - 1
     used = np.bincount(origin.ravel(), minlength=len(edges) - 1) > 0
-    index = np.array(index - edges[0] - (np.diff(edges) * ~used).cumsum()[origin])
+    unused_before = (np.diff(edges) * ~used).cumsum()  # entries of the writes that are left out
+    index = np.array(index - edges[0] - unused_before[origin])
     values = [writes[first + i][1] for i in np.flatnonzero(used).tolist()]
     whole = values[0].shape == index.shape and (index.ravel() == np.arange(index.size)).all()
     return values[0] if whole else moves.gather(values, torch.from_numpy(index))

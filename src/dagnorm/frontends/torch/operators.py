@@ -11,7 +11,7 @@ from torch import Tensor
 from dagnorm._common.errors import DagnormError
 from dagnorm.frontends.common.activations import op_name
 
-_NEEDED = (
+_PRIVATE_API = (
     "_C.DispatchKey.CompositeImplicitAutograd",
     "_C._dispatch_has_kernel_for_dispatch_key",
     "_C._jit_debug_module_iterators",
@@ -27,13 +27,16 @@ _NEEDED = (
     "utils._python_dispatch.TorchDispatchMode",
     "utils._pytree.tree_map_only",
 )
+BATCH_NORM_TRAINING = 5  # the position of the flag among the arguments of native_batch_norm
 
 
 class Operator:
+    """What a capture needs to know about an ATen operator, read once from its schema."""
+
     def __init__(self, op: Any) -> None:
         schema = op._schema
         self.op, self.name = op, op_name(op.overloadpacket)
-        self.shown = shown(self.name)
+        self.shown = _display_name(self.name)
         self.defaults = {argument.name: argument.default_value for argument in schema.arguments}
         self.keywords = [argument.name for argument in schema.arguments if argument.kwarg_only]
         self.outs = [argument.name for argument in schema.arguments if argument.is_out]
@@ -65,7 +68,9 @@ class Operator:
 
     def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         """Return the arguments whose entries it overwrites."""
-        if not self._written or (self.name == "native_batch_norm" and not args[5]):  # in eval mode
+        if not self._written:
+            return []
+        if self.name == "native_batch_norm" and not args[BATCH_NORM_TRAINING]:
             return []
         return tensors_in([args[i] if i < len(args) else kwargs.get(k) for i, k in self._written])
 
@@ -87,7 +92,7 @@ class Operator:
 describe = cache(Operator)
 
 
-def shown(name: str) -> str:
+def _display_name(name: str) -> str:
     """Return an operator's name as users know it."""
     if "batch_norm" in name:
         return "batch_norm"
@@ -117,5 +122,5 @@ def private(name: str) -> Any:
 
 
 def require_internals() -> None:
-    for name in _NEEDED:
+    for name in _PRIVATE_API:
         private(name)

@@ -1,254 +1,311 @@
-"""Looking inside Python objects, and putting their contents back, without running their code.
+"""Reading what a Python object holds, and putting it back, without running the object's code.
 
-Containers are read and written through their base type. So one that forbids changes, or fills
-itself lazily, is never asked.
+Three things are followed: attributes, the standard containers, and the variables that a function
+uses. An object that keeps its state anywhere else, such as a NumPy array, is called opaque.
 """
 
-import array
 import dis
-import gc
+import enum
 import inspect
+import re
 import types
-import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-Contents = dict[Any, Any]
+Contents = dict[Any, object]
+"""What an object holds, by key, position or attribute name."""
 
-ATOMS = bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, np.generic
-
-# Objects from these packages, such as optimisers and loggers, are not looked into. They are no part
-# of the model, and they change all the time, some in other threads.
-_INFRASTRUCTURE = tuple(
-    f"{name}."
-    for name in (
-        *("asyncio", "concurrent", "dagnorm", "logging", "multiprocessing", "queue", "threading"),
-        *("torch._C", "torch._dynamo", "torch._ops", "torch.distributed", "torch.futures"),
-        *("torch.fx", "torch.jit", "torch.optim", "torch.utils", "lightning", "pytorch_lightning"),
-    )
+# Values that cannot change, and code that is not the model's. Only their identity is compared.
+# fmt: off
+IMMUTABLE = (
+    bool, int, float, complex, str, bytes, range, slice, types.NoneType, types.EllipsisType,
+    enum.Enum, re.Pattern, PurePath, np.generic, np.dtype, np.ufunc,
+    torch.dtype, torch.device, torch.layout, torch.memory_format,
+    types.ModuleType, types.BuiltinFunctionType, types.MethodDescriptorType,
+    types.GenericAlias, types.UnionType,
 )
-_BUILT_IN_MEMBERS: dict[type, list[Any]] = {
-    partial: [partial.func, partial.args, partial.keywords],
-    types.MethodType: [types.MethodType.__func__, types.MethodType.__self__],
-}
-_WRITTEN_IN_PYTHON = 1 << 9
+# Objects from these packages, such as optimisers, loggers and tables of data, are not followed.
+# They are no part of the model, and they change all the time, some in other threads.
+_INFRASTRUCTURE = (
+    "asyncio.", "concurrent.", "dagnorm.", "logging.", "multiprocessing.", "queue.", "threading.",
+    "_thread.", "_contextvars.", "torch._C.", "torch._dynamo.", "torch._ops.", "torch.distributed.",
+    "torch.futures.", "torch.fx.", "torch.jit.", "torch.nn.modules.module.", "torch.optim.",
+    "torch.utils.", "lightning.", "pytorch_lightning.", "pandas.",
+)
+# fmt: on
+_COLLECTIONS = list, deque, bytearray, set, frozenset, tuple
+_WRAPS_FUNCTION = partial, types.MethodType, types.CellType, staticmethod
+_MAPPINGS = dict, OrderedDict, defaultdict, types.MappingProxyType
+_READABLE_BUILT_INS = {object, types.SimpleNamespace, torch.Size, *_MAPPINGS, *_COLLECTIONS}
+_HEAP_TYPE = 1 << 9  # the bit of type.__flags__ that every class statement sets
 
 
-class Store(NamedTuple):
-    """One way in which an object holds others."""
+class Holder:
+    """One way in which an object holds others. A dict subclass has both items and attributes."""
 
-    read: Callable[[Any], Contents]
-    write: Callable[[Any, Contents, Contents], None] | None = None
-    """``write(owner, then, now)`` puts earlier items back. An immutable store has none."""
-    views: Callable[[Any], Iterable[Any]] | None = None
-    """Live views of all its keys and values, where it has them."""
-    named: bool = False  # its keys are attribute names
+    keys_are_attributes = True
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        self.saved = self.read()
+
+    def read(self) -> Contents:
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        """Put back the saved contents, if they can be written."""
+
+    def live_views(self) -> list[Iterable[object]] | None:
+        """Return views of all keys and values, which are faster to compare than to `read` again."""
+        return None
+
+    def has_changed(self) -> bool:
+        now = self.read()
+        return list(now) != list(self.saved) or bool(self.changed_keys(now))
+
+    def changed_keys(self, now: Contents) -> set[Any]:
+        """Return the keys that were added or removed, or whose value was replaced."""
+        replaced = {key for key in now if key in self.saved and now[key] is not self.saved[key]}
+        return replaced | (now.keys() ^ self.saved.keys())
 
 
-def stores(kind: type) -> list[Store]:
-    """Return the ways in which the objects of a type hold others."""
-    if issubclass(kind, ATOMS):
+class _DictItems(Holder):
+    """Uses the built-in type's methods, since a subclass may forbid changes or fill in lazily."""
+
+    keys_are_attributes = False
+
+    def __init__(self, owner: Any, mapping: dict[Any, Any]) -> None:
+        self._mapping = mapping
+        self._base: Any = OrderedDict if isinstance(mapping, OrderedDict) else dict
+        super().__init__(owner)
+
+    def read(self) -> Contents:
+        return dict(self._base.items(self._mapping))
+
+    def restore(self) -> None:
+        # Another thread may be reading a weight from this dict, so it is never emptied.
+        for key in self.changed_keys(self.read()):
+            if key in self.saved:
+                self._base.__setitem__(self._mapping, key, self.saved[key])
+            else:
+                self._base.__delitem__(self._mapping, key)
+        if self.has_changed():  # only the order is left to mend
+            for key, value in self.saved.items():
+                self._base.__delitem__(self._mapping, key)
+                self._base.__setitem__(self._mapping, key, value)
+
+    def live_views(self) -> list[Iterable[object]]:
+        return [self._base.keys(self._mapping), self._base.values(self._mapping)]
+
+
+class Attributes(_DictItems):
+    keys_are_attributes = True
+
+    def __init__(self, owner: object) -> None:
+        super().__init__(owner, object.__getattribute__(owner, "__dict__"))
+
+
+class _ReadOnlyItems(Holder):
+    keys_are_attributes = False
+
+    def read(self) -> Contents:
+        return dict(self.owner)
+
+    def live_views(self) -> list[Iterable[object]]:
+        return [self.owner.keys(), self.owner.values()]
+
+
+class _Elements(Holder):
+    keys_are_attributes = False
+
+    def __init__(self, owner: object, base: Any) -> None:
+        self._base = base
+        super().__init__(owner)
+
+    def read(self) -> Contents:
+        return dict(enumerate(self._base.__iter__(self.owner)))
+
+    def restore(self) -> None:
+        fill = set.update if self._base is set else self._base.extend
+        self._base.clear(self.owner)
+        fill(self.owner, self.saved.values())
+
+    def live_views(self) -> list[Iterable[object]]:
+        return [] if self._base in (tuple, frozenset) else [self.owner]
+
+
+class _Fields(Holder):
+    """Attributes that are not in a ``__dict__``, such as those of a dataclass with slots."""
+
+    def __init__(self, owner: object, names: list[str]) -> None:
+        self._names = names
+        super().__init__(owner)
+
+    def read(self) -> Contents:
+        fields: Contents = {}
+        for name in self._names:
+            with suppress(AttributeError, ValueError):  # it is not set
+                fields[name] = object.__getattribute__(self.owner, name)
+        return fields
+
+    def restore(self) -> None:
+        for name in self.changed_keys(self.read()):
+            if name in self.saved:
+                object.__setattr__(self.owner, name, self.saved[name])
+            else:
+                object.__delattr__(self.owner, name)
+
+
+class ClassAttributes(Holder):
+    def read(self) -> Contents:
+        own = {key: value for key, value in vars(self.owner).items() if not key.startswith("__")}
+        own.pop("_abc_impl", None)  # the cache of isinstance
+        return {**own, "__bases__": self.owner.__bases__}
+
+    def restore(self) -> None:
+        for name in self.changed_keys(self.read()):
+            if name in self.saved:
+                type.__setattr__(self.owner, name, self.saved[name])
+            else:
+                type.__delattr__(self.owner, name)
+
+    def live_views(self) -> list[Iterable[object]]:
+        return [vars(self.owner).keys(), vars(self.owner).values()]
+
+
+class Variables(Holder):
+    """A function's closure, defaults and globals. These are not the model's to restore."""
+
+    def read(self) -> Contents:
+        function = self.owner
+        return {
+            **self._globals(),
+            **vars(function),
+            **dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)),
+            "__defaults__": function.__defaults__,
+            "__kwdefaults__": function.__kwdefaults__,
+        }
+
+    def _globals(self) -> Contents:
+        """Return the globals that it names, without classes and functions of other files."""
+        scope = self.owner.__globals__
+        if str(scope.get("__name__")).startswith("torch."):
+            return {}
+        used = {name: scope[name] for name in _global_names(self.owner.__code__) if name in scope}
+        return {
+            name: value
+            for name, value in used.items()
+            if not isinstance(value, type | types.ModuleType | types.FunctionType)
+            or getattr(value, "__globals__", None) is scope
+        }
+
+
+class _ScriptAttributes(Holder):
+    """The attributes of a TorchScript module, which live in C++ and are read as copies."""
+
+    def read(self) -> Contents:
+        listing = torch._C._jit_debug_module_iterators(self.owner._c)  # type: ignore[attr-defined]
+        attributes = listing["named_attributes"]
+        return {k: value for k, value in attributes if not isinstance(value, torch.ScriptObject)}
+
+    def restore(self) -> None:
+        for name in self.changed_keys(self.read()):
+            self.owner._c.setattr(name, self.saved[name])
+
+
+def holders(value: Any) -> list[Holder]:
+    """Return the ways in which an object holds others, each with its present contents saved."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        home = f"{value.__globals__.get('__name__')}."
+        return [] if home.startswith(_INFRASTRUCTURE) else [Variables(value)]
+    if issubclass(kind, type):
+        return [ClassAttributes(value)] if has_class_attributes(value) else []
+    if issubclass(kind, IMMUTABLE):
         return []
-    for special, store in _SPECIAL.items():
-        if issubclass(kind, special):
-            return [store]
-    found = [store for base, store in _CONTAINERS.items() if issubclass(kind, base)][:1]
-    if not found and is_infrastructure(kind):
+    found: list[Holder] = []
+    if issubclass(kind, dict):
+        found.append(_DictItems(value, value))
+    elif kind is types.MappingProxyType:
+        found.append(_ReadOnlyItems(value))
+    elif issubclass(kind, _COLLECTIONS):
+        found.append(_Elements(value, next(c for c in _COLLECTIONS if issubclass(kind, c))))
+    elif is_infrastructure(kind):
         return []
     if issubclass(kind, torch.jit.ScriptModule):
-        found.append(SCRIPT)
+        found.append(_ScriptAttributes(value))
     if kind.__dictoffset__:
-        found.append(ATTRIBUTES)
-    slotted = [base for base in kind.__mro__ if "__slots__" in vars(base)]
-    members = [m for c in slotted for m in vars(c).values() if inspect.ismemberdescriptor(m)]
-    members += [m for base, own in _BUILT_IN_MEMBERS.items() if issubclass(kind, base) for m in own]
-    return [*found, _members(members)] if members else found
+        found.append(Attributes(value))
+    if names := _field_names(kind):
+        found.append(_Fields(value, names))
+    return found
 
 
+@lru_cache(maxsize=1024)
+def is_opaque(kind: type) -> bool:
+    """Whether objects of this type can change in a way that their `holders` do not show."""
+    if issubclass(kind, torch.jit.ScriptModule):
+        return True
+    if issubclass(kind, (type, types.FunctionType, Tensor, *IMMUTABLE, *_WRAPS_FUNCTION)):
+        return False
+    if kind in _READABLE_BUILT_INS or is_infrastructure(kind):
+        return False
+    native = {base for base in kind.__mro__ if not base.__flags__ & _HEAP_TYPE}
+    has_attributes = kind.__dictoffset__ or hasattr(kind, "__slots__")
+    return not (has_attributes and native <= _READABLE_BUILT_INS)
+
+
+@lru_cache(maxsize=1024)
 def is_infrastructure(kind: type) -> bool:
-    homes = (f"{base.__module__}." for base in kind.__mro__)
-    return not issubclass(kind, Tensor | nn.Module) and any(
-        h.startswith(_INFRASTRUCTURE) for h in homes
-    )
+    if issubclass(kind, Tensor | nn.Module):
+        return False
+    return any(f"{base.__module__}.".startswith(_INFRASTRUCTURE) for base in kind.__mro__)
 
 
-def has_own_attributes(kind: type) -> bool:
+def has_class_attributes(kind: type) -> bool:
     """Whether a class can hold settings that its objects share."""
-    settable = bool(kind.__flags__ & _WRITTEN_IN_PYTHON)
-    return settable and not issubclass(kind, Tensor) and not is_infrastructure(kind)
+    if issubclass(kind, (Tensor, *IMMUTABLE)) or is_infrastructure(kind):
+        return False
+    return bool(kind.__flags__ & _HEAP_TYPE)
 
 
-def holds_tensors(start: Any) -> bool:
+def holds_tensors(start: object) -> bool:
     seen, pending = {}, [start]
     while pending:
-        if isinstance(value := pending.pop(), Tensor):
+        value = pending.pop()
+        if isinstance(value, Tensor):
             return True
-        if id(value) not in seen and not isinstance(value, type):
-            seen[id(value)] = value
-            pending += [v for store in stores(type(value)) for v in store.read(value).values()]
+        if id(value) in seen or isinstance(value, type):
+            continue
+        seen[id(value)] = value
+        for holder in holders(value):
+            pending += holder.saved.values()
     return False
 
 
-def _differences(then: Contents, now: Contents) -> Iterator[tuple[Any, Any]]:
-    return ((key, value) for key, value in then.items() if now.get(key, now) is not value)
-
-
-def _mapping(base: Any) -> Store:
-    def write(owner: Any, then: Contents, now: Contents) -> None:
-        for key in now.keys() - then.keys():
-            base.__delitem__(owner, key)
-        for key, value in _differences(then, now):
-            base.__setitem__(owner, key, value)
-        if list(base.keys(owner)) != list(then):
-            for key, value in then.items():
-                base.__delitem__(owner, key)
-                base.__setitem__(owner, key, value)
-
-    return Store(lambda d: dict(base.items(d)), write, lambda d: (base.keys(d), base.values(d)))
-
-
-def _collection(base: Any, fill: Callable[..., None] | None = None) -> Store:
-    def read(owner: Any) -> Contents:
-        return dict(enumerate(base.__iter__(owner)))
-
-    def write(owner: Any, then: Contents, now: Contents) -> None:
-        base.clear(owner)
-        fill(owner, then.values())  # type: ignore[misc]
-
-    return Store(read, write, lambda owner: (owner,)) if fill else Store(read)
-
-
-def _members(descriptors: list[Any]) -> Store:
-    """Slots, and attributes of built-in types."""
-    by_name = {descriptor.__name__: descriptor for descriptor in descriptors}
-
-    def read(owner: Any) -> Contents:
-        items = {}
-        for name, descriptor in by_name.items():
-            with suppress(AttributeError, ValueError):  # it is not set
-                items[name] = descriptor.__get__(owner)
-        return items
-
-    def write(owner: Any, then: Contents, now: Contents) -> None:
-        for name in now.keys() - then.keys():
-            by_name[name].__delete__(owner)
-        for name, value in _differences(then, now):
-            by_name[name].__set__(owner, value)
-
-    return Store(read, write, named=True)
-
-
-def _own(owner: Any) -> Contents:
-    return object.__getattribute__(owner, "__dict__")
-
-
-def _read_class(kind: type) -> Contents:
-    if not has_own_attributes(kind):
-        return {}
-    own = {key: value for key, value in vars(kind).items() if not key.startswith("__")}
-    return {**own, "__bases__": kind.__bases__}
-
-
-def _write_class(kind: type, then: Contents, now: Contents) -> None:
-    for key in now.keys() - then.keys():
-        type.__delattr__(kind, key)
-    for key, value in _differences(then, now):
-        type.__setattr__(kind, key, value)
-
-
-def _read_function(function: Any) -> Contents:
-    if f"{function.__globals__.get('__name__')}.".startswith(_INFRASTRUCTURE):
-        return {}
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    defaults = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
-    return {**_globals_used(function), **vars(function), **dict(cells), **defaults}
-
-
-def _globals_used(function: Any) -> Contents:
-    """Return the global variables that a function names, and the functions of its own file."""
-    scope = function.__globals__
-    if str(scope.get("__name__")).startswith("torch."):
-        return {}
-    used = {name: scope[name] for name in _global_names(function.__code__) if name in scope}
-    return {
-        name: value
-        for name, value in used.items()
-        if not isinstance(value, type | types.ModuleType | types.FunctionType)
-        or getattr(value, "__globals__", None) is scope
-    }
+@lru_cache(maxsize=1024)
+def _field_names(kind: type) -> list[str]:
+    if kind is types.CellType:
+        return ["cell_contents"]
+    bases = [b for b in kind.__mro__ if b in _WRAPS_FUNCTION or "__slots__" in vars(b)]
+    members = (member for base in bases for member in vars(base).items())
+    names = [name for name, member in members if inspect.ismemberdescriptor(member)]
+    return [name for name in names if not name.endswith("offset__")]
 
 
 @lru_cache(maxsize=4096)
 def _global_names(code: types.CodeType) -> list[str]:
+    """``code.co_names`` would also list attributes, and so take ``x.data`` for a global."""
     names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    inner = (part for part in code.co_consts if isinstance(part, types.CodeType))
-    return [*names, *(name for part in inner for name in _global_names(part))]
-
-
-def _read_array(entries: Any) -> Contents:
-    if entries.dtype == object:
-        return dict(enumerate(entries.flat))
-    return (
-        {}
-        if isinstance(entries, np.memmap)
-        else {(entries.shape, entries.dtype): entries.tobytes()}
-    )
-
-
-def _write_array(entries: Any, then: Contents, now: Contents) -> None:
-    if entries.dtype != object and entries.flags.writeable and then.keys() == now.keys():
-        (contents,) = then.values()
-        entries.flat = np.frombuffer(contents, entries.dtype)
-
-
-def _write_numbers(numbers: Any, then: Contents, now: Contents) -> None:
-    numbers[:] = array.array(numbers.typecode, then[0])
-
-
-def _read_script(module: Any) -> Contents:
-    attributes = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
-    return {key: value for key, value in attributes if not isinstance(value, torch.ScriptObject)}
-
-
-def _write_script(module: Any, then: Contents, now: Contents) -> None:
-    for key, value in _differences(then, now):
-        module._c.setattr(key, value)
-
-
-_DICT = _mapping(dict)
-_CONTAINERS: dict[type, Store] = {
-    OrderedDict: _mapping(OrderedDict),
-    dict: _DICT,
-    list: _collection(list, list.extend),
-    deque: _collection(deque, deque.extend),
-    bytearray: _collection(bytearray, bytearray.extend),
-    set: _collection(set, set.update),
-    frozenset: _collection(frozenset),
-    tuple: _collection(tuple),
-}
-ATTRIBUTES = Store(
-    lambda owner: dict.copy(_own(owner)),
-    lambda owner, then, now: _DICT.write(_own(owner), then, now),  # type: ignore[misc]
-    lambda owner: (dict.keys(own := _own(owner)), dict.values(own)),
-    named=True,
-)
-CLASS = Store(_read_class, _write_class, lambda c: (vars(c).keys(), vars(c).values()), named=True)
-FUNCTION = Store(_read_function, named=True)
-SCRIPT = Store(_read_script, _write_script, named=True)
-_SPECIAL: dict[type, Store] = {
-    type: CLASS,
-    types.FunctionType: FUNCTION,
-    types.CellType: _members([types.CellType.cell_contents]),
-    types.ModuleType: Store(lambda _: {}),
-    types.MappingProxyType: Store(lambda view: {"mapping": gc.get_referents(view)[0]}, named=True),
-    weakref.ref: Store(lambda ref: {"target": ref()}, named=True),
-    array.array: Store(lambda numbers: {0: numbers.tobytes()}, _write_numbers),
-    np.ndarray: Store(_read_array, _write_array),
-}
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):  # a lambda, a comprehension or an inner function
+            names += _global_names(constant)
+    return names

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dagnorm.frontends.torch.operators import Operator, tensors_in
+from dagnorm.frontends.torch.operators import BATCH_NORM_TRAINING, Operator, tensors_in
 
+# For each operator, the position of the argument that holds the batch.
 _BATCH_AT = {
     "addmm": 1,
     **dict.fromkeys(["mm", "convolution", "native_batch_norm", "cat"], 0),
@@ -23,6 +24,7 @@ _ENTRYWISE = frozenset(
     ["add", "mul", "relu", "leaky_relu", "hardtanh", "hardswish", "silu", "gelu"]
 )
 _PRODUCTS = frozenset(["addmm", "mm", "convolution"])
+_MAPPED_FROM = 2**18  # bytes
 _SMALL = 2**12  # entries, below which it is quicker to compute a light operator
 
 
@@ -35,7 +37,7 @@ def batches(operator: Operator, args: Sequence[Any]) -> list[Tensor]:
         found = tensors_in(args)
     else:
         return []
-    if operator.outs or not found or not all(map(_is_plain, found)):
+    if operator.outs or not found or not all(map(_is_dense_cpu_batch, found)):
         return []
     if name not in _PRODUCTS and found[0].numel() < _SMALL:
         return []
@@ -61,12 +63,13 @@ def run(
     return filled[0] if isinstance(result, Tensor) else tuple(filled)
 
 
-def _is_plain(x: Tensor) -> bool:
+def _is_dense_cpu_batch(x: Tensor) -> bool:
     ordinary = type(x) is Tensor and x.is_cpu and x.layout == torch.strided and not x.is_nested
     return ordinary and x.is_floating_point() and x.ndim > 1 and x.is_contiguous()
 
 
 def _keeps_rows(name: str, args: Sequence[Any], x: Tensor) -> bool:
+    """Whether, with these arguments, the result is contiguous and has the rows of ``x``."""
     if name == "cat":
         return len(args) > 1 and args[1] == 1
     if name == "convolution":  # other weights would give the result another memory format
@@ -74,7 +77,7 @@ def _keeps_rows(name: str, args: Sequence[Any], x: Tensor) -> bool:
     if name == "addmm":
         return bool(args[0].ndim < 2)
     if name == "native_batch_norm":
-        return not args[5]
+        return not args[BATCH_NORM_TRAINING]
     if name in _ENTRYWISE:
         return not any(isinstance(arg, complex) for arg in args)
     return "pool" not in name or x.ndim == 4
@@ -83,7 +86,7 @@ def _keeps_rows(name: str, args: Sequence[Any], x: Tensor) -> bool:
 def zeros(shape: Sequence[int], dtype: torch.dtype, device: Any = "cpu") -> Tensor:
     """Return zeros. Large ones are mapped memory, which costs nothing until it is read."""
     size = math.prod(shape) * dtype.itemsize
-    if size < 2**18 or str(device) != "cpu":
+    if size < _MAPPED_FROM or str(device) != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
     memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     return torch.frombuffer(memory, dtype=dtype).view(shape)

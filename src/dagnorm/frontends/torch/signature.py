@@ -9,6 +9,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -34,7 +35,7 @@ class Signature:
     """The shape of each input without the batch axis, and the output that was chosen."""
 
     shapes: tuple[Shape, ...]
-    examples: tuple[Tensor | None, ...]  # empty but for integers, whose valid values matter
+    examples: tuple[Tensor | None, ...]  # for an input given as a batch: see `_read_input`
     arguments: tuple[Any, ...]  # settings as they are, and a slot for each input
     keywords: tuple[str, ...]
     output: int | str | None
@@ -58,7 +59,7 @@ class Signature:
         if model is None:
             items = [(item,) if _is_size(item) else item for item in items]
         else:
-            items = _sizes_as_shapes(items, keywords, model)
+            items = _read_bare_integers(items, keywords, model)
         inputs: list[tuple[Shape, Tensor | None, int]] = []
         extents: list[Tensor | None] = []
 
@@ -74,7 +75,7 @@ class Signature:
                 )
             return item
 
-        arguments = tuple(_mapped(item, slot) for item in items)
+        arguments = tuple(_map_nested(item, slot) for item in items)
         if not inputs:
             raise _no_example(example)
         shapes, examples, rows = zip(*inputs, strict=True)
@@ -87,15 +88,18 @@ class Signature:
 
     def sample(self, tensors: Iterable[Tensor], seed: int) -> list[Tensor]:
         """Return one random row for each input, of the dtype and device of a model's tensors."""
-        first: dict[torch.dtype, Tensor] = {}
+        floats: dict[torch.dtype, Tensor] = {}  # the model's first tensor of each dtype
         for tensor in tensors:
-            first.setdefault(tensor.dtype, tensor)
-        floats = {dtype: tensor for dtype, tensor in first.items() if dtype.is_floating_point}
+            if tensor.is_floating_point():
+                floats.setdefault(tensor.dtype, tensor)
         generator = torch.Generator().manual_seed(seed)
         rows = []
         for shape, example in zip(self.shapes, self.examples, strict=True):
             given = torch.empty(0) if example is None else example
-            like = floats.get(getattr(example, "dtype", None), next(iter(floats.values()), given))  # type: ignore[arg-type]
+            if example is not None and example.dtype in floats:
+                like = floats[example.dtype]
+            else:
+                like = next(iter(floats.values()), given)
             if given.is_floating_point():
                 row = torch.randn(1, *shape, generator=generator, dtype=torch.float, device="cpu")
                 rows.append(row.to(like.device, like.dtype))
@@ -106,12 +110,12 @@ class Signature:
     def call(self, model: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run the model, and return the tensors of the chosen output."""
 
-        def filled(item: Any) -> Any:
+        def fill_in(item: Any) -> Any:
             if isinstance(item, _Slot):
                 return inputs[item.index]
             return item.clone() if isinstance(item, Tensor) else item
 
-        arguments = [_mapped(argument, filled) for argument in self.arguments]
+        arguments = [_map_nested(argument, fill_in) for argument in self.arguments]
         try:
             named = dict(zip(self.keywords, arguments, strict=False))
             result = model(**named) if named else model(*arguments)
@@ -119,20 +123,20 @@ class Signature:
             raise
         except Exception as error:
             shapes = ", ".join(str(tuple(x.shape)) for x in inputs)
-            looks_up = any(isinstance(module, nn.Embedding) for module in model.modules())
+            has_embedding = any(isinstance(module, nn.Embedding) for module in model.modules())
+            of_ids = " of valid ids, if it takes those" if has_embedding else ""
             raise DagnormError(
                 f"The model fails on an input of shape {shapes} ({first_line(error)}). Give the "
-                "shape of one row without the batch axis, or a batched tensor"
-                f"{' of valid ids, if it takes those' if looks_up else ''}."
+                f"shape of one row without the batch axis, or a batched tensor{of_ids}."
             ) from error
-        return chosen_tensors(result, self.output)
+        return _output_tensors(result, self.output)
 
 
-def _is_size(item: Any) -> bool:
+def _is_size(item: object) -> bool:
     return isinstance(item, Integral) and not isinstance(item, bool)
 
 
-def _is_shape(item: Any) -> bool:
+def _is_shape(item: object) -> bool:
     return isinstance(item, list | tuple) and all(map(_is_size, item))
 
 
@@ -140,54 +144,57 @@ def _is_batch(item: Any) -> bool:
     return hasattr(item, "dtype") and getattr(item, "ndim", 0) > 0
 
 
-def _mapped(item: Any, function: Callable[[Any], Any]) -> Any:
+def _map_nested(item: Any, function: Callable[[Any], Any]) -> Any:
     """Rebuild nested lists, tuples and dicts, with a function applied to what they hold."""
     if isinstance(item, Mapping) and (isinstance(item, dict) or reachable.holds_tensors(item)):
-        entries = {key: _mapped(value, function) for key, value in item.items()}
+        entries = {key: _map_nested(value, function) for key, value in item.items()}
         unchanged = all(entries[key] is value for key, value in item.items())
         return item if unchanged and type(item) is not dict else entries
     if isinstance(item, list | tuple) and not _is_shape(item):
-        parts = [_mapped(part, function) for part in item]
-        return getattr(type(item), "_make", type(item))(parts)
+        parts = [_map_nested(part, function) for part in item]
+        build = getattr(type(item), "_make", type(item))  # a named tuple has _make
+        return build(parts)
     return function(item)
 
 
-def _sizes_as_shapes(items: list[Any], keywords: Sequence[str], model: nn.Module) -> list[Any]:
-    """Decide whether each bare integer is the size of an input or a setting.
+def _read_bare_integers(items: list[Any], keywords: Sequence[str], model: nn.Module) -> list[Any]:
+    """Turn a lone integer into a shape, and refuse one that could be a size or a setting.
 
-    Beside a tensor it is a setting. Among shapes, the declaration of ``forward`` has to tell.
+    Beside a tensor an integer is a setting. Beside shapes, ``forward`` must declare it as a number.
     """
-    batches: list[bool] = []
+    if len(items) == 1 and _is_size(items[0]):
+        return [(items[0],)]
+    parts: list[object] = []
     for item in items:
-        _mapped(item, lambda part: batches.append(_is_batch(part)))
-    if any(batches) or not any(map(_is_size, items)):
+        _map_nested(item, parts.append)
+    if any(map(_is_batch, parts)) or not any(map(_is_size, items)):
         return items
     try:
-        declared = dict(inspect.signature(model.forward).parameters)
+        parameters = dict(inspect.signature(model.forward).parameters)
     except ValueError:  # TorchScript
-        declared = {}
-    names = [*(keywords or declared), *[""] * len(items)]
-    decided = []
-    for name, item in zip(names, items, strict=False):
-        parameter = declared.get(name, inspect.Parameter("_", inspect.Parameter.KEYWORD_ONLY))
-        hint, default = str(parameter.annotation), parameter.default
-        if not _is_size(item) or isinstance(default, int | float):
-            decided.append(item)
-        elif "Tensor" in hint or len(items) == 1:
-            decided.append((item,))
-        elif "int" in hint or "float" in hint:
-            decided.append(item)
-        elif all(map(_is_size, items)):
-            decided.append((item,))
-        else:
+        parameters = {}
+    names = list(keywords or parameters)
+    for position, item in enumerate(items):
+        parameter = parameters.get(names[position]) if position < len(names) else None
+        if _is_size(item) and not (parameter and _is_declared_as_number(parameter)):
             raise DagnormError(
                 f"The {item} in the example could be a setting or the size of an input. For an "
                 f"input write ({item},). For a setting, give the inputs as batched tensors."
             )
-    return decided
+    return items
+
+
+def _is_declared_as_number(parameter: inspect.Parameter) -> bool:
+    has_number_as_default = isinstance(parameter.default, int | float)
+    return has_number_as_default or parameter.annotation in (int, float, "int", "float")
 
 
 def _read_input(item: Any) -> tuple[Shape, Tensor | None]:
+    """Return an input's shape, and what `Signature.sample` needs from a batch of it.
+
+    For floats that is an empty tensor of their dtype. Integers, such as token ids, cannot be drawn
+    at random, so two of their rows are kept.
+    """
     example = None
     if _is_batch(item):
         example = torch.asarray(item[:0], copy=True, requires_grad=False).new_empty(0)
@@ -208,6 +215,7 @@ def _read_input(item: Any) -> tuple[Shape, Tensor | None]:
 
 
 def _extent(item: Any) -> Tensor | None:
+    """Return each entry's least and greatest value over a batch of floats."""
     if not _is_batch(item) or not len(item):
         return None
     rows = item.detach() if isinstance(item, Tensor) else torch.tensor(item.copy())
@@ -217,7 +225,7 @@ def _extent(item: Any) -> Tensor | None:
 
 
 def _two_rows(ids: Tensor) -> Tensor:
-    """Return two rows of valid integers. One less than an index is an index too."""
+    """Return two rows of valid ids. If the given ones are equal, lower the ids above 1 by one."""
     first, second = ids[0], ids[-1]
     if torch.equal(first, second) and ids.dtype != torch.bool:
         second = torch.where(first > 1, first - 1, first)
@@ -232,13 +240,13 @@ def _no_example(item: Any) -> DagnormError:
     )
 
 
-def chosen_tensors(result: Any, output: int | str | None) -> list[Tensor]:
+def _output_tensors(result: Any, output: int | str | None) -> list[Tensor]:
     """Return the tensors of a result, or those of the part named ``output``."""
     parts = list(_parts(result, "", {}))
     if not parts:
         raise UnsupportedModelError(f"The model returns {type(result).__name__}. {_REMEDY}.")
     if output is not None:
-        parts = _chosen(parts, output)
+        parts = _select_parts(parts, output)
     for name, part in parts:
         if not isinstance(part, Tensor):
             raise UnsupportedModelError(
@@ -249,19 +257,20 @@ def chosen_tensors(result: Any, output: int | str | None) -> list[Tensor]:
     return [part for _, part in parts]
 
 
-def with_entries(outputs: list[Tensor]) -> list[Tensor]:
+def drop_empty(outputs: list[Tensor]) -> list[Tensor]:
     tensors = [tensor for tensor in outputs if tensor.numel()]
     if not tensors:
         raise UnsupportedModelError("The model's output has no entries, so there is no path.")
     return tensors
 
 
-def _chosen(parts: list[tuple[str, Any]], output: int | str) -> list[tuple[str, Any]]:
+def _select_parts(parts: list[tuple[str, Any]], output: int | str) -> list[tuple[str, Any]]:
     names = [name for name, _ in parts]
-    key, tops = str(output), list(dict.fromkeys(name.split(".")[0] for name in names))
-    is_position = key.removeprefix("-").isdecimal() and key not in tops
-    if is_position and -len(tops) <= int(key) < len(tops):
-        key = tops[int(key)]
+    key = str(output)
+    top_names = list(dict.fromkeys(name.split(".")[0] for name in names))
+    is_position = key.removeprefix("-").isdecimal() and key not in top_names
+    if is_position and -len(top_names) <= int(key) < len(top_names):
+        key = top_names[int(key)]
     chosen = [(name, part) for name, part in parts if f"{name}.".startswith(f"{key}.")]
     if not chosen:
         raise DagnormError(
@@ -277,25 +286,28 @@ def _parts(
     """Yield each tensor, and each object that may make or hide some, with its dotted name.
 
     Items and fields count each time they occur. Other attributes count once, as they often
-    repeat those.
+    repeat those. ``within`` has the ids of the enclosing objects, to stop at a cycle.
     """
     seen[id(value)] = value
     if isinstance(value, Tensor | Iterator) or reachable.is_infrastructure(type(value)):
         yield name, value
+    elif isinstance(value, np.ndarray):
+        if value.dtype == object and reachable.holds_tensors(value.tolist()):
+            yield name, value
     elif isinstance(value, _MAY_HIDE_TENSORS):
         if reachable.holds_tensors(value):
             yield name, value
     elif not isinstance(value, type) and id(value) not in within:
-        declared, within = _declared(value), {*within, id(value)}
+        declared, within = _items_and_fields(value), {*within, id(value)}
         for key, item in declared:
             yield from _parts(item, f"{name}.{key}" if name else str(key), seen, within)
-        for store in reachable.stores(type(value)):
-            for key, item in store.read(value).items():
-                if id(item) not in seen and not (declared and _repeats(item, declared)):
+        for holder in reachable.holders(value):
+            for key, item in holder.saved.items():
+                if id(item) not in seen and not (declared and _is_backing_dict(item, declared)):
                     yield from _parts(item, f"{name}.{key}" if name else str(key), seen, within)
 
 
-def _declared(value: Any) -> list[tuple[Any, Any]]:
+def _items_and_fields(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, Mapping):
         return list(value.items())
     if is_dataclass(value):
@@ -305,6 +317,6 @@ def _declared(value: Any) -> list[tuple[Any, Any]]:
     return []
 
 
-def _repeats(item: Any, declared: list[tuple[Any, Any]]) -> bool:
+def _is_backing_dict(item: Any, declared: list[tuple[Any, Any]]) -> bool:
     """Whether an attribute is the dict behind a mapping, as a ``UserDict`` has."""
     return isinstance(item, dict) and list(map(id, item.values())) == [id(v) for _, v in declared]

@@ -1,212 +1,233 @@
 """A record of a model's Python state, to undo what a forward changes and to notice changes."""
 
-import types
+import inspect
 from collections import OrderedDict, deque
 from collections.abc import Container, Iterator
 from itertools import chain
 from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dagnorm.frontends.torch import reachable
 from dagnorm.frontends.torch.operators import private
-from dagnorm.frontends.torch.reachable import ATOMS, Contents, Store
+from dagnorm.frontends.torch.reachable import Contents, Holder
 
 WRAPPERS = nn.DataParallel, nn.parallel.DistributedDataParallel
-BOOKKEEPING = frozenset(vars(nn.Module()))
 
-_PLAIN_ATOMS = frozenset(ATOMS)
-_PLAIN_CONTAINERS = frozenset([dict, OrderedDict, list, set, tuple, torch.Size])
-_PLAIN_TENSORS = Tensor, nn.Parameter
-_FORM = attrgetter("shape", "dtype", "device")
-_DEEPEST = 32  # levels on which two new containers are compared
-
-_Path = tuple[Any, ...]  # a name, or (parent, key, whether that is an attribute)
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+_IMMUTABLE = frozenset(reachable.IMMUTABLE)
+_CONTAINERS = frozenset([dict, OrderedDict, list, set, tuple, torch.Size])
+_MAX_NESTING = 32  # containers that differ and are nested deeper count as changed
+_tensor_form = attrgetter("shape", "dtype", "device")
 
 
-class _Place(NamedTuple):
-    owner: Any
-    store: Store
-    items: Contents
-    in_closure: bool
+class _Visit(NamedTuple):
+    """An object that was reached from the model, and the way to it."""
+
+    value: Any
+    parent: "_Visit | None"
+    key: object
+    is_attribute: bool
+    in_script: bool  # reached through a function's variables, so it is not the model's own
+
+    def dotted_name(self) -> str:
+        parts, visit = [], self
+        while visit.parent is not None:
+            if visit.key not in ("cell_contents", "_parameters", "_buffers", "_modules"):
+                parts.append(f".{visit.key}" if visit.is_attribute else f"[{visit.key!r}]")
+            visit = visit.parent
+        return "".join([str(visit.key), *reversed(parts)]).lstrip(".")
+
+
+class _Log(NamedTuple):
+    """An object of the user's script that the forward writes to, such as a list of activations."""
+
+    owner: object  # kept alive, so that its id is not used again
+    keys: set[Any] | None  # None if it is a sequence, of which all is ignored
 
 
 class Snapshot:
     """The attributes, containers, hooks, classes and closures behind a model, as they are now.
 
-    It does not hold the values inside tensors. An object that only a closure refers to belongs to
+    It does not hold the values inside tensors. An object that only a function refers to belongs to
     the user's script and not to the model, so it is never restored. If the forward itself writes
     to such an object, as a hook that logs does, those writes do not count as changes.
     """
 
     def __init__(self, model: nn.Module, earlier: "Snapshot | None" = None) -> None:
         self.model, self.modules = model, dict(model.named_modules())
-        self.tensors: list[Tensor] = []
-        self._paths: list[_Path] = []
-        self._logs: dict[int, tuple[Any, set[Any] | None]] = earlier._logs if earlier else {}
-        self._places: list[_Place] = []
-        self._empty: list[Any] = []  # most of a module's containers, which need no copy
-        self._shared: set[int] = set()  # what is reached in more than one way
-        self._registered = set(map(id, self.modules.values()))
+        self.opaque: list[object] = []
+        """The objects that could change unseen. With any, a capture is good for one use."""
+        self._module_ids = set(map(id, self.modules.values()))
+        self._logs: dict[int, _Log] = earlier._logs if earlier else {}
+        self._tensor_visits: list[_Visit] = []
+        self._own_holders: list[Holder] = []
+        self._script_holders: list[Holder] = []
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []  # each with a copy
+        self._empty: list[Any] = []  # most of a module's containers, which need no holder
+        self._reached_twice: set[int] = set()
         self._walk()
 
-        mutable = [p for p in self._places if p.store.write or p.store is reachable.FUNCTION]
-        self._views = [view for p in mutable if p.store.views for view in p.store.views(p.owner)]
-        self._unviewed = [place for place in mutable if not place.store.views]
-        self._lengths, self._entries = list(map(len, self._views)), list(chain(*self._views))
-        self._objects = [p.owner for p in mutable if p.store is reachable.ATTRIBUTES]
-        self._types, self._forms = list(map(type, self._objects)), list(map(_FORM, self.tensors))
+        self.tensors: list[Tensor] = [visit.value for visit in self._tensor_visits]
+        self._tensor_forms = list(map(_tensor_form, self.tensors))
+        self._holders = self._own_holders + self._script_holders
+        self._objects = [h.owner for h in self._holders if isinstance(h, reachable.Attributes)]
+        self._types = list(map(type, self._objects))
+
+        # One flat list of every key and value lets `_is_unchanged` run without a Python loop.
+        self._views: list[Any] = []
+        self._without_views: list[Holder] = []
+        for holder in self._holders:
+            if (views := holder.live_views()) is None:
+                self._without_views.append(holder)
+            else:
+                self._views += views
+        self._lengths = list(map(len, self._views))
+        self._entries = list(chain.from_iterable(self._views))
 
     def named_tensors(self, leave_out: Container[int]) -> Iterator[tuple[str, Tensor]]:
-        for tensor, path in zip(self.tensors, self._paths, strict=True):
-            if id(tensor) not in leave_out:
-                yield _dotted_name(path), tensor
+        for visit in self._tensor_visits:
+            if id(visit.value) not in leave_out:
+                yield visit.dotted_name(), visit.value
 
     def restore(self) -> None:
         """Put back whatever has been added, removed or replaced, and touch nothing else."""
+        for array, copy in self._arrays:
+            if array.shape == copy.shape:
+                array[...] = copy
         if self._is_unchanged():
             return
         for container in filter(None, self._empty):
             container.clear()
-        for (owner, store, then, in_closure), now in self._changed_places():
-            if in_closure:
-                keys = {key for key in (*then, *now) if then.get(key) is not now.get(key)}
-                keyed = store.named or isinstance(owner, dict)
-                self._logs[id(owner)] = owner, keys if keyed else None
-            elif store.write:
-                store.write(owner, then, now)
+        for holder in self._own_holders:
+            if holder.has_changed():
+                holder.restore()
+        for holder in self._script_holders:
+            if holder.has_changed():
+                has_keys = holder.keys_are_attributes or isinstance(holder.owner, dict)
+                keys = holder.changed_keys(holder.read()) if has_keys else None
+                self._logs[id(holder.owner)] = _Log(holder.owner, keys)
 
-    def refreshed(self, fixed: Container[int]) -> "Snapshot | None":
+    def refresh(self, fixed: Container[int]) -> "Snapshot | None":
         """Return a snapshot of now, or None if the model may compute something else.
 
-        A tensor may have been replaced by one like it, unless its id is in ``fixed``.
+        A tensor may have been replaced by one of the same shape, dtype and device, as training
+        does with a running average, unless its id is in ``fixed``.
         """
-        if list(map(_FORM, self.tensors)) != self._forms:
+        if self.opaque or list(map(type, self._objects)) != self._types:
             return None
-        if list(map(type, self._objects)) != self._types:
+        if list(map(_tensor_form, self.tensors)) != self._tensor_forms:
             return None
         if self._is_unchanged():
             return self
         if any(self._empty):
             return None
         newer = Snapshot(self.model, self)
-        contents = {id(place.owner): place.items for place in reversed(self._places)}
+        saved = {id(holder.owner): holder.saved for holder in self._holders}
 
-        def alike(old: Any, new: Any, depth: int = 0) -> bool:
+        def equivalent(old: Any, new: Any, depth: int) -> bool:
             if old is new:
                 return True
             if isinstance(old, Tensor) and isinstance(new, Tensor):
-                tied = id(old) in self._shared or id(new) in newer._shared
-                return not tied and id(old) not in fixed and _FORM(old) == _FORM(new)
-            if type(old) is not type(new) or type(old) not in _PLAIN_CONTAINERS:
-                return _same(old, new)
-            then, now = contents.get(id(old), {}), reachable.stores(type(new))[0].read(new)
-            return depth < _DEEPEST and _matching(then, now, alike, depth + 1)
+                tied = id(old) in self._reached_twice or id(new) in newer._reached_twice
+                return not tied and id(old) not in fixed and _tensor_form(old) == _tensor_form(new)
+            if type(old) is not type(new) or depth > _MAX_NESTING:
+                return False
+            if type(old) in _CONTAINERS:
+                (holder, *_) = reachable.holders(new)
+                return all_equivalent(saved.get(id(old), {}), holder.saved, depth + 1)
+            return isinstance(old, reachable.IMMUTABLE) and bool(old == new)
 
-        for place, now in self._changed_places():
-            watched = self._watched(place.owner, place.items), self._watched(place.owner, now)
-            if not _matching(*watched, alike):
-                return None
+        def all_equivalent(old: Contents, new: Contents, depth: int) -> bool:
+            if list(old) != list(new):
+                return False
+            return all(equivalent(old[key], new[key], depth) for key in old)
+
+        for holder in self._holders:
+            if holder.has_changed():
+                old = self._relevant(holder.owner, holder.saved)
+                new = self._relevant(holder.owner, holder.read())
+                if not all_equivalent(old, new, 0):
+                    return None
         return newer
 
     def _is_unchanged(self) -> bool:
-        """Whether every place holds the very objects that it did. This runs at each use."""
+        """Whether every holder has the very objects that it had. This runs at each use."""
         return (
             not any(self._empty)
             and list(map(len, self._views)) == self._lengths
             and all(map(is_, chain.from_iterable(self._views), self._entries))
-            and all(_matching(p.items, p.store.read(p.owner), _same) for p in self._unviewed)
+            and not any(holder.has_changed() for holder in self._without_views)
         )
 
-    def _changed_places(self) -> list[tuple[_Place, Contents]]:
-        pairs = ((place, place.store.read(place.owner)) for place in self._places)
-        return [
-            (place, now)
-            for place, now in pairs
-            if not _matching(place.items, now, is_ if place.store.views else _same)
-        ]
-
-    def _watched(self, owner: Any, items: Contents) -> Contents:
+    def _relevant(self, owner: object, items: Contents) -> Contents:
         """Leave out the items that have no bearing on what the model computes in eval mode."""
-        if id(owner) in self._logs:
-            written = self._logs[id(owner)][1]
-            return {} if written is None else {k: v for k, v in items.items() if k not in written}
-        if id(owner) not in self._registered:
+        if log := self._logs.get(id(owner)):
+            return {} if log.keys is None else {k: items[k] for k in items if k not in log.keys}
+        if id(owner) not in self._module_ids:
             return items
-        if isinstance(owner, WRAPPERS):
-            items = {key: value for key, value in items.items() if key in BOOKKEEPING}
-        items = {**items}
+        if isinstance(owner, WRAPPERS):  # its own forward is never run
+            items = {key: value for key, value in items.items() if key in _MODULE_ATTRIBUTES}
+        items = dict(items)
         items.pop("training", None)
-        if isinstance(owner, torch.jit.ScriptModule):
-            items.pop("forward", None)  # cached at the first call
         return items
 
     def _walk(self) -> None:
-        hooks = [private(f"nn.modules.module._global_forward_{k}hooks") for k in ("", "pre_")]
-        roots = [*self.modules.items(), *(("hooks", table) for table in hooks)]
+        """Visit each object that can be reached from the modules or from the global hooks."""
+        roots: list[tuple[str, object]] = list(self.modules.items())
+        for table in "_global_forward_hooks", "_global_forward_pre_hooks":
+            roots.append(("hooks", private(f"nn.modules.module.{table}")))
         seen = {id(root): root for _, root in roots}
-        pending: deque[tuple[Any, _Path, bool]] = deque((r, (name,), False) for name, r in roots)
-        known: dict[type, list[Store]] = {}
+        pending = deque(_Visit(root, None, name, True, False) for name, root in roots)
         while pending:
-            owner, path, in_closure = pending.popleft()
-            kind = type(owner)
-            if kind not in known:
-                known[kind] = reachable.stores(kind)
-                if known[kind] and id(kind) not in seen and reachable.has_own_attributes(kind):
-                    seen[id(kind)] = kind
-                    pending.append((kind, path, in_closure))
-            if issubclass(kind, Tensor) and not (nn.parameter.is_lazy(owner) or owner.is_nested):
-                self.tensors.append(owner)
-                self._paths.append(path)
-            in_closure = in_closure and not issubclass(kind, nn.Module)
-            if kind in _PLAIN_TENSORS and not in_closure and not (own := vars(owner)):
-                self._empty.append(own)
-                continue
-            for store in known[kind]:
-                items = store.read(owner)
-                self._places.append(_Place(owner, store, items, in_closure))
-                via_closure = in_closure or store is reachable.FUNCTION
-                for key, value in self._watched(owner, items).items() if items else ():
-                    if type(value) in _PLAIN_ATOMS:
+            visit = pending.popleft()
+            kind = type(visit.value)
+            if id(kind) not in seen:
+                seen[id(kind)] = kind
+                pending.append(visit._replace(value=kind))
+            in_script = visit.in_script and not issubclass(kind, nn.Module)
+            for holder in self._record(visit, in_script):
+                leads_to_script = in_script or type(holder) is reachable.Variables
+                is_class = type(holder) is reachable.ClassAttributes
+                for key, value in self._relevant(holder.owner, holder.saved).items():
+                    if type(value) in _IMMUTABLE:
                         continue
-                    if type(value) in _PLAIN_CONTAINERS and not value and not via_closure:
+                    if type(value) in _CONTAINERS and not value and not leads_to_script:
                         self._empty.append(value)
                     elif id(value) in seen:
-                        self._shared.add(id(value))
-                    elif store is not reachable.CLASS or key == "forward" or not _is_method(value):
+                        self._reached_twice.add(id(value))
+                    elif not is_class or key == "forward" or not _is_method(value):
                         seen[id(value)] = value
-                        # What the model holds directly comes first, in case a closure has it too.
-                        add = pending.append if via_closure else pending.appendleft
-                        add((value, (path, key, store.named), via_closure))
+                        step = _Visit(
+                            value, visit, key, holder.keys_are_attributes, leads_to_script
+                        )
+                        # What the model holds itself comes first, in case the script has it too.
+                        if leads_to_script:
+                            pending.append(step)
+                        else:
+                            pending.appendleft(step)
+
+    def _record(self, visit: _Visit, in_script: bool) -> list[Holder]:
+        """Save the state of one object, and return its holders."""
+        value, kind = visit.value, type(visit.value)
+        if issubclass(kind, Tensor):
+            if not (nn.parameter.is_lazy(value) or value.is_nested):
+                self._tensor_visits.append(visit)
+            if kind in (Tensor, nn.Parameter) and not in_script and not vars(value):
+                self._empty.append(vars(value))
+                return []
+        elif reachable.is_opaque(kind):
+            self.opaque.append(value)
+            if kind is np.ndarray and value.flags.writeable and not in_script:
+                self._arrays.append((value, value.copy()))
+        holders = reachable.holders(value)
+        (self._script_holders if in_script else self._own_holders).extend(holders)
+        return holders
 
 
-def _is_method(value: Any) -> bool:
-    return isinstance(value, types.FunctionType)
-
-
-def _matching(then: Contents, now: Contents, alike: Any, *more: Any) -> bool:
-    if len(then) != len(now) or list(then) != list(now):
-        return False
-    return all(alike(*pair, *more) for pair in zip(then.values(), now.values(), strict=True))
-
-
-def _same(old: Any, new: Any) -> bool:
-    """Compare by identity, or by value what TorchScript and NumPy hand out as fresh copies."""
-    if old is new or type(old) is not type(new):
-        return old is new
-    if type(old) in (list, tuple):
-        return len(old) == len(new) and all(map(_same, old, new))
-    if type(old) is dict:
-        return _matching(old, new, _same)
-    return isinstance(old, ATOMS) and bool(old == new)
-
-
-def _dotted_name(path: _Path) -> str:
-    parts = []
-    while len(path) > 1:
-        path, key, named = path
-        if key not in ("cell_contents", "_parameters", "_buffers", "_modules"):
-            parts.append(f".{key}" if named else f"[{key!r}]")
-    return "".join([path[0], *reversed(parts)]).lstrip(".")
+def _is_method(value: object) -> bool:
+    """Whether a class attribute is a method, a property or the like."""
+    return inspect.isroutine(value) or inspect.isdatadescriptor(value)

@@ -1,4 +1,4 @@
-"""Running a model in eval mode and leaving no trace on it."""
+"""Running a model in eval mode and undoing its side effects."""
 
 import random
 import sys
@@ -39,6 +39,7 @@ class Sandbox:
         memory = [(tensor, storage_id(tensor)) for tensor in self.snapshot.tensors]
         self.memory = {id(tensor): key for tensor, key in memory if key}
         """The `storage_id` of each tensor, by its own id."""
+        # A forward may also point a tensor at other memory, or switch its gradient off.
         self._tensors = [(t, t.data, _placement(t), t.requires_grad) for t, key in memory if key]
         groups = (own for m in self.modules.values() for own in (m._parameters, m._buffers))
         self.registered = [t for own in groups for _, t in own.items() if t is not None]
@@ -47,7 +48,7 @@ class Sandbox:
         self._devices = {tensor.device for tensor, _ in memory if tensor.is_cuda}
         self._training = [m for m in self.modules.values() if getattr(m, "training", False)]
         self._has_own_eval = bool(self._training) and any(map(_has_own_eval, self.modules.values()))
-        # A wrapper's own forward scatters, or waits for other ranks.
+        # Bypass a wrapper's forward, which would split the batch or wait for other processes.
         self._forwards = {m: m.module for m in self.modules.values() if isinstance(m, WRAPPERS)}
 
     @contextmanager
@@ -68,12 +69,12 @@ class Sandbox:
             stack.enter_context(_random_state_kept(self._devices))
             if "torch._dynamo" in sys.modules:  # otherwise nothing has been compiled
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            guard = _Guard(set(self.memory.values()), observer)
-            stack.callback(self._restore, guard)
-            self._set_training(self._has_own_eval)
+            writes = _WriteRecorder(set(self.memory.values()), observer)
+            stack.callback(self._restore, writes)
+            self._set_training(self._has_own_eval)  # if so, `call_own_eval` leaves training mode
             for module, forward in {**self._forwards, **(forwards or {})}.items():
                 vars(module)["forward"] = forward
-            with guard:
+            with writes:
                 yield
 
     def call_own_eval(self) -> None:
@@ -95,10 +96,10 @@ class Sandbox:
             elif "training" in vars(module):
                 vars(module)["training"] = training
 
-    def _restore(self, guard: "_Guard") -> None:
+    def _restore(self, writes: "_WriteRecorder") -> None:
         self._set_training(True)  # the snapshot would too, but takes longer once anything differs
         self.snapshot.restore()
-        for storage, contents in guard.saved:
+        for storage, contents in writes.saved:
             if storage.nbytes() != contents.nbytes():  # memory shared with NumPy cannot resize
                 storage.resize_(contents.nbytes())
             storage.copy_(contents)
@@ -134,7 +135,7 @@ def _placement(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
-class _Guard(private("utils._python_dispatch.TorchDispatchMode")):  # type: ignore[misc]
+class _WriteRecorder(private("utils._python_dispatch.TorchDispatchMode")):  # type: ignore[misc]
     """Saves the memory of a model's tensor just before its forward first writes there."""
 
     def __init__(self, memory: set[int], observer: Observer | None) -> None:

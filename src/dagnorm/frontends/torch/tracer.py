@@ -24,15 +24,17 @@ from dagnorm.network.constants import Constant, ancestry
 from dagnorm.network.dag import Dag, IntegerInput, coarsest
 from dagnorm.network.ops import Input, Node, Origin, Refused
 
+# Operators that read only the shape of their operand, so that their result is a constant.
 _FILLS = frozenset(
-    ["zero"]
-    + [form.format(fill) for fill in ("zeros", "ones", "full") for form in ("new_{}", "{}_like")]
+    ["zero", "new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"]
 )
 _UNINITIALISED = frozenset(
     ["empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"]
 )
-_SETTINGS = frozenset([int, float, bool, type(None)])
+_SCALAR_TYPES = frozenset([int, float, bool, type(None)])
+# Operators that replace their first operand without reading it.
 _OVERWRITES = frozenset(["copy", "fill", "zero"])
+# Operators whose every entry is an entry of their operand.
 _COPIES = frozenset(
     [
         *("t", "transpose", "permute", "view", "_unsafe_view", "_reshape_alias", "squeeze"),
@@ -56,14 +58,14 @@ class _Operands:
         self.dtypes: dict[Node, torch.dtype] = {}  # of those that depend on the input
         self._read = read
         self.named = {
-            key: value if type(value) in _SETTINGS else self._resolved(value)
+            key: value if type(value) in _SCALAR_TYPES else self._resolve(value)
             for key, value in arguments.items()
         }
         self.nodes = tuple(value for value in self.read if isinstance(value, Node))
 
-    def _resolved(self, arg: Any) -> Any:
+    def _resolve(self, arg: Any) -> Any:
         if isinstance(arg, list | tuple):
-            return [item if type(item) is int else self._resolved(item) for item in arg]
+            return [item if type(item) is int else self._resolve(item) for item in arg]
         if not isinstance(arg, Tensor):
             return arg
         self.read.append(value := self._read(arg))
@@ -73,12 +75,16 @@ class _Operands:
 
 
 class Tracer(Watcher):
-    """Without ``compute``, costly operators on the input give zeros in place of their values."""
+    """Records a `Node` for each tensor that depends on the input, and a `Constant` for any other.
+
+    Without ``compute``, costly operators on the input give zeros in place of their values.
+    """
 
     def __init__(self, sandbox: Sandbox, *, compute: bool) -> None:
         super().__init__(sandbox)
         # Zeros would not show whether a user's activation overwrites its input.
-        self.compute, self.memory = compute or bool(self.activation_modules), Memory()
+        self.compute = compute or bool(self.activation_modules)
+        self.memory = Memory()
         self.calls: list[Call] = []
         self.reruns: dict[Node, Rerun] = {}  # how to compute each refused node
         self.escapes: list[Node] = []  # where Python read a value that depends on the input
@@ -86,7 +92,7 @@ class Tracer(Watcher):
         self.read_values: dict[Constant, Tensor] = {}  # constants whose values shaped the trace
         self.live: set[Constant] = set()  # those that are looked up on their module at each use
         self.dtypes: set[torch.dtype] = set()  # of the tensors that depend on the input
-        self.row_by_row = True  # so far it has called only what treats each row alike
+        self.row_by_row = True  # whether every function so far passed `is_row_by_row`
         self._inputs: list[Node] = []
         self._paths = {id(module): path for path, module in sandbox.modules.items()}
         self._module_call = nn.Module._call_impl.__code__
@@ -148,12 +154,12 @@ class Tracer(Watcher):
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         self.row_by_row &= self.in_function  # TorchScript's calls cannot be seen
-        result, values = self._traced_call(operator, args, kwargs)
+        result, values = self._trace_call(operator, args, kwargs)
         if not operator.is_detach:
             self.calls.append(Call(operator, values))
         return result
 
-    def _traced_call(
+    def _trace_call(
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, Sequence[Value | None]]:
         """Run an operator, and return its result with what each tensor in that holds."""
@@ -183,6 +189,7 @@ class Tracer(Watcher):
         return result, values
 
     def _name_tensors(self) -> None:
+        """Make a named constant of each tensor that the model holds."""
         named, keys = set(), self.sandbox.memory
         for path, module in self.sandbox.modules.items():
             for name, tensor in own_tensors(module):
@@ -216,7 +223,8 @@ class Tracer(Watcher):
             inputs = [node for node in self._inputs if node in behind]
             embedded = any(getattr(node.op, "reason", "") == refusal.EMBEDDING for node in behind)
             if inputs and not embedded and all(isinstance(n.op, IntegerInput) for n in inputs):
-                # As when a model skips an attention mask of all ones. No path starts at integers.
+                # A model may look at its attention mask, to skip one of all ones. That is allowed,
+                # since no path starts at an integer input.
                 self.branched_on.update(map(self._inputs.index, inputs))
             else:
                 origin = Origin(self._path(), call)
@@ -244,16 +252,16 @@ class Tracer(Watcher):
             return [Constant.of(torch.zeros_like(results[0]))]
         if name in _FILLS and (nodes or operands.named.get("self", 0) is None):
             return [Constant.of(results[0].clone())]
-        refused = partial(self._refused, operator, operands, results)
+        refuse = partial(self._refuse_results, operator, operands, results)
         if operator.is_random and not (nodes and name in aten.RULES):
             reason = refusal.reason_for(name)
-            return refused(refusal.RANDOM if reason == refusal.UNKNOWN else reason)
+            return refuse(refusal.RANDOM if reason == refusal.UNKNOWN else reason)
         if not nodes and not (name in _OVERWRITES and operands.named["self"] is None):
-            return _recipes(operator, operands.named, results)
+            return _derive_constants(operator, operands.named, results)
         if not any(result.numel() for result in results):
             return [None] * len(results)
         if not results[0].is_floating_point() and name not in aten.COMPARISONS:
-            return refused(refusal.NOT_FLOAT)
+            return refuse(refusal.NOT_FLOAT)
         for value in operands.read:
             if isinstance(value, Constant) and not value.example.is_floating_point():
                 self._escape(value, name)
@@ -268,16 +276,16 @@ class Tracer(Watcher):
             else:
                 raise UnsupportedModelError(refusal.reason_for(name))
         except UnsupportedModelError as error:
-            return refused(str(error))
+            return refuse(str(error))
         if isinstance(value, list):
             return value
         if isinstance(value, Node) and isinstance(value.op, Refused) and not value.origin:
             self.reruns[value] = Rerun(operator, operands.named, operands.dtypes, 0)
         if not any(result.numel() for result in results[1:]):
             return [value, *[None] * len(results[1:])]
-        return [value, *refused("only its first result can be followed", first=1)]
+        return [value, *refuse("only its first result can be followed", first=1)]
 
-    def _refused(
+    def _refuse_results(
         self,
         operator: Operator,
         operands: _Operands,
@@ -285,7 +293,10 @@ class Tracer(Watcher):
         reason: str,
         first: int = 0,
     ) -> list[Node]:
-        """Return stand-ins for the results from ``first`` on."""
+        """Return a refused node for each result from ``first`` on.
+
+        A normalisation is split in two, so that its learned scale and shift stay ordinary weights.
+        """
         named, nodes = operands.named, []
         learned = named.get("weight"), named.get("bias")
         split = operator.shown in aten.NORMALISATIONS and len(operands.nodes) == 1 and not first
@@ -306,6 +317,7 @@ class Tracer(Watcher):
         values: Sequence[Value | None],
         targets: Sequence[Tensor],
     ) -> None:
+        """Store each result's value in `memory`, and label new nodes with where they came from."""
         for tensor, value in zip(results, values, strict=True):
             if value is None or not tensor.numel():
                 continue
@@ -327,11 +339,14 @@ def _read_by_python(operator: Operator, operands: _Operands, results: list[Tenso
         return []
     if operator.name != "index":
         return operands.read
+    # Indexing by integers gives a size that does not depend on their values, but a mask does.
     masks = torch.bool, torch.uint8
     return [v for v in operands.read[1:] if operands.dtypes.get(v, torch.bool) in masks]  # type: ignore[arg-type]
 
 
-def _recipes(operator: Operator, named: dict[str, Any], results: list[Tensor]) -> list[Constant]:
+def _derive_constants(
+    operator: Operator, named: dict[str, Any], results: list[Tensor]
+) -> list[Constant]:
     """Record an op on constants, to be run again at each use."""
     args = tuple(value for key, value in named.items() if key not in operator.keywords)
     kwargs = {key: named[key] for key in operator.keywords}
@@ -339,7 +354,7 @@ def _recipes(operator: Operator, named: dict[str, Any], results: list[Tensor]) -
         whole = Constant(operator.results, args, kwargs)
         return [Constant(getitem, (whole, i), example=r) for i, r in enumerate(results)]
     function: Callable[..., Any] = operator.on_copies if operator.is_mutable else operator.op
-    if operator.name == "detach":  # a share of the norm must still find its parameter
+    if operator.name == "detach":  # saliency is a gradient, which must still reach the parameter
         function = torch.ops.aten.alias.default
     constant = Constant(function, args, kwargs, example=results[0])
     constant.copies = operator.name in _COPIES and all(

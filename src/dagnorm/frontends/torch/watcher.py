@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from dagnorm.frontends.common import activations
 from dagnorm.frontends.torch.operators import Operator
-from dagnorm.frontends.torch.signature import Signature, with_entries
+from dagnorm.frontends.torch.signature import Signature, drop_empty
 from dagnorm.frontends.torch.state import Sandbox
 
 _READS_VALUES = frozenset(["numpy", "tolist", "__array__", "__dlpack__", "apply_", "map_"])
@@ -22,7 +22,6 @@ _READS_MEMORY = frozenset(
     ["data_ptr", "untyped_storage", "storage", "__deepcopy__", "__reduce_ex__"]
 )
 _GRADIENT_HOOKS = frozenset(["register_hook", "register_post_accumulate_grad_hook", "retain_grad"])
-_SPECIAL = _READS_VALUES | _READS_MEMORY | {"pad"}
 
 
 class Watcher:
@@ -31,7 +30,7 @@ class Watcher:
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
         self.activation_modules = list(filter(activations.module_rule, sandbox.modules.values()))
-        self.sees_functions = True  # may be switched off for a model that calls only plain ones
+        self.sees_functions = True  # off is faster, and safe if no call needs `_Functions`
         self.in_function = False  # within a torch function that Python called
         self.paused = False  # while a hook runs, whose own tensor operations are not the model's
 
@@ -60,7 +59,7 @@ class Watcher:
         return [x.clone() for x in inputs]
 
     def on_output(self, tensor: Tensor) -> Any:
-        """Return what is kept of an output, which may be memory that the sandbox puts back."""
+        """Return a copy, since the output may share memory that the sandbox is about to restore."""
         return tensor.clone()
 
     def outputs(self, signature: Signature, inputs: Sequence[Tensor]) -> list[Any]:
@@ -70,16 +69,16 @@ class Watcher:
         with self.sandbox.running(self._operator, forwards), functions:
             copies = self.unrecorded(self.before_call, inputs)
             self.sandbox.call_own_eval()
-            outputs = self.unrecorded(with_entries, signature.call(self.sandbox.model, copies))
+            outputs = self.unrecorded(drop_empty, signature.call(self.sandbox.model, copies))
             return [self.unrecorded(self.on_output, y) for y in outputs]
 
     def unrecorded(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call a function whose tensor operations are not the model's."""
-        was_busy, self.paused = self.paused, True
+        was_paused, self.paused = self.paused, True
         try:
             return function(*args)
         finally:
-            self.paused = was_busy
+            self.paused = was_paused
 
     def _operator(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if self.paused:
@@ -106,11 +105,10 @@ class _Functions(TorchFunctionMode):
         watcher.on_function(name, (*args, *kwargs.values()))
         if name in _GRADIENT_HOOKS:  # no gradient will come
             return None if name == "retain_grad" else RemovableHandle(OrderedDict())
-        if name in _SPECIAL:
-            if name != "pad":
-                watcher.unrecorded(watcher.on_escape, args[0], name, name in _READS_VALUES)
-            elif func is functional.pad and "circular" in (*args[2:3], kwargs.get("mode")):
-                return _circular_pad(args[0], args[1] if len(args) > 1 else kwargs["pad"])
+        if name in _READS_VALUES or name in _READS_MEMORY:
+            watcher.unrecorded(watcher.on_escape, args[0], name, name in _READS_VALUES)
+        if func is functional.pad and "circular" in (*args[2:3], kwargs.get("mode")):
+            return _circular_pad(args[0], args[1] if len(args) > 1 else kwargs["pad"])
         if name == "scaled_dot_product_attention":
             mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
             # The fused op would hide a learned bias, which counts when attention is spelled out.
