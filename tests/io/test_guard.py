@@ -14,7 +14,7 @@ import pytest
 from dagnorm import DagnormError
 from dagnorm._common.document import Document
 from dagnorm.cli.output import check_output
-from dagnorm.io.disk import replacing
+from dagnorm.io.disk import existing_file, replacing
 from dagnorm.io.guard import guarding_files
 from dagnorm.io.writing import write_csv, write_table
 from dagnorm.report.page import write_page
@@ -37,7 +37,7 @@ def test_a_file_that_was_read_is_not_replaced_under_any_name(link):
     if link:
         link("input", "other")
     with guarding_files():
-        Path("input").read_text()
+        existing_file("input", "table")
         write("earlier output")
         with pytest.raises(DagnormError, match="overwrite"):
             write("other" if link else "input")
@@ -51,13 +51,11 @@ def test_what_a_user_s_own_code_reads_is_kept_too(cli):
         "def build():\n"
         "    return nn.Linear(int(open('sizes.html').read()), 2)\n"
     )
-    run = cli("norm", "net.py:build", "--random-weights", "--report", "sizes.html")
+    run = cli("norm", "net.py:build", "--report", "sizes.html")
     assert run.code == 2 and "overwrite" in run.err and Path("sizes.html").read_text() == "4"
 
 
-def test_weights_that_native_code_reads_are_kept_and_an_earlier_output_is_not(cli):
-    if os.statvfs(".").f_flag & getattr(os, "ST_NOATIME", 0):
-        pytest.skip("this file system does not record reads")
+def test_an_earlier_output_is_replaced_unless_the_model_was_loaded_from_it(cli):
     Path("net.py").write_text(
         "from safetensors.torch import load_model\n"
         "from torch import nn\n"
@@ -68,10 +66,28 @@ def test_weights_that_native_code_reads_are_kept_and_an_earlier_output_is_not(cl
         "    return model\n"
     )
     flags = "--amount", 0.5, "-o", "own.safetensors"
-    assert not any(cli("prune", "net.py:fresh", "--random-weights", *flags).code for _ in range(2))
+    assert not any(cli("prune", "net.py:fresh", *flags).code for _ in range(2))
     before = Path("own.safetensors").read_bytes()
     assert "overwrite" in cli("prune", "net.py:trained", *flags).err
     assert Path("own.safetensors").read_bytes() == before
+
+
+@pytest.mark.parametrize("output", [["w.pt"], ["w.safetensors"], ["w.pt2", "--shrink"]])
+def test_with_a_factory_only_what_dagnorm_wrote_is_replaced(cli, output):
+    Path("net.py").write_text(
+        "from torch import nn\nmodel = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))\n"
+    )
+    command = "prune", "net.py:model", "--amount", 0.5, "-o", *output
+    Path(output[0]).write_text("mine")
+    assert "overwrite" in cli(*command).err and Path(output[0]).read_text() == "mine"
+    Path(output[0]).unlink()
+    assert [cli(*command).code, cli(*command).code] == [0, 0]
+
+
+def test_with_a_factory_an_earlier_page_is_replaced(cli):
+    Path("net.py").write_text("import torch\nmodel = torch.nn.Linear(2, 2)\n")
+    command = "norm", "net.py:model", "--report", "page.html"
+    assert [cli(*command).code, cli(*command).code] == [0, 0]
 
 
 def test_standard_input_is_kept_and_a_terminated_write_leaves_no_draft():

@@ -35,7 +35,7 @@ class _Command(TyperCommand):
     """A command that refuses a flag's second value, and text options where no text is written."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        given = self.make_parser(ctx).parse_args(list(args))[2]
+        _, _, given = self.make_parser(ctx).parse_args(list(args))  # the options, with repeats
         for flag in given:
             if given.count(flag) > 1 and not (flag.multiple or getattr(flag, "is_flag", False)):
                 raise DagnormError(
@@ -85,7 +85,7 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.simplefilter("default", DagnormWarning)
         # PyTorch warns about checkpoints that our own reader then reads, or refuses in plain words.
         warnings.filterwarnings("ignore", module=r"torch\.(serialization|storage|_weights_only)")
-        warnings.filterwarnings("ignore", module=r"dagnorm\.files\.pickles")
+        warnings.filterwarnings("ignore", module=r"dagnorm\.io\.pickles")
         warnings.showwarning = lambda message, *_, **__: _show("Note", message)
         try:
             try:
@@ -108,7 +108,10 @@ def _show(kind: str, message: object) -> None:
 
 
 def _flush() -> None:
-    """Write what is buffered now, while a failure can still be reported, and then only once."""
+    """Write what is buffered now, while a failure can still be reported.
+
+    After a failure, standard output goes to the null device, or Python would fail again at exit.
+    """
     try:
         print(end="", flush=True)
     except OSError:
@@ -117,7 +120,7 @@ def _flush() -> None:
 
 
 def _explanation(error: BaseException) -> str | None:
-    """Return the message for an error that a user can mend, or None for a fault of ours."""
+    """Return the message for an error that a user can mend, or None for a bug in dagnorm."""
     if _ran_out_of_memory(error):
         return "Memory ran out. Use a smaller input, model or table, or a machine with more."
     if isinstance(error, OSError) and error.filename:
@@ -128,10 +131,11 @@ def _explanation(error: BaseException) -> str | None:
 
 
 def _ran_out_of_memory(error: BaseException | None) -> bool:
-    """Look behind our own errors too, as a reader may have taken it for damage."""
-    return error is not None and (
-        isinstance(error, MemoryError)
-        or getattr(error, "errno", None) == errno.ENOMEM
-        or (isinstance(error, RuntimeError | ImportError) and bool(_NO_MEMORY.search(str(error))))
-        or _ran_out_of_memory(error.__context__)
-    )
+    """Also look at the errors that caused this one, as a reader may have reported damage."""
+    while error is not None:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+            return True
+        if isinstance(error, RuntimeError | ImportError) and _NO_MEMORY.search(str(error)):
+            return True
+        error = error.__context__
+    return False

@@ -9,7 +9,7 @@ import typer
 
 from dagnorm._common.document import Document, Items, Table
 from dagnorm._common.magnitude import Magnitude
-from dagnorm.bounds.formula import spelled
+from dagnorm.bounds.formula import format_terms
 from dagnorm.bounds.planner import Plan, Query, plan
 from dagnorm.bounds.rounding import text_above, text_below
 from dagnorm.cli.output import JsonFlag, deliver
@@ -25,10 +25,12 @@ _TITLES = {
     "bernstein": "hold-out, Bernstein",
     "compression": "compression",
 }
+_FLOAT_EXPONENT = 300  # a power of ten that a float can still hold
+_MAX_PRINTED_IN_FULL = 10**15
 _UNITS = {"rows": "rows", "relus": "ReLUs", "blocks": "DenseNet blocks"}
 
 
-def _decimal(text: str) -> Decimal:
+def _parse_decimal(text: str) -> Decimal:
     try:
         value = Decimal(text)
         if value.is_finite() and value >= 0:
@@ -38,54 +40,64 @@ def _decimal(text: str) -> Decimal:
     raise typer.BadParameter(f"{text!r} is not a number from 0 up. Write it like 250000 or 2.5e5.")
 
 
-def _whole(text: str) -> int:
-    value = _decimal(text)
+def _parse_count(text: str) -> int:
+    value = _parse_decimal(text)
     if value > Decimal("1e300") or value != value.to_integral_value():
         raise typer.BadParameter(f"{text!r} is not a whole number from 0 to 1e300.")
     return int(value)
 
 
-def _magnitude(text: str) -> Magnitude:
-    value = _decimal(text)
-    if abs(value.adjusted()) < 300 or not value:
+def _parse_magnitude(text: str) -> Magnitude:
+    value = _parse_decimal(text)
+    if abs(value.adjusted()) < _FLOAT_EXPONENT or not value:
         return Magnitude(float(value))
     return Magnitude.from_log10(float(value.log10()))
 
 
-def _count(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, parser=_whole, metavar="COUNT")
+def _count_option(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, parser=_parse_count, metavar="COUNT")
 
 
-def _norm(text: str) -> Any:
-    return typer.Option(help=text, parser=_magnitude, metavar="NUMBER")
+def _norm_option(text: str) -> Any:
+    return typer.Option(help=text, parser=_parse_magnitude, metavar="NUMBER")
 
 
-def _real(text: str) -> Any:
+def _real_option(text: str) -> Any:
     return typer.Option(help=text, metavar="NUMBER")
 
 
 def bound(
-    d: Annotated[int | None, _count("Inputs, plus 1 if there are biases.", "--d", "-d")] = None,
-    n: Annotated[int | None, _count("Rows.", "--n", "-n")] = None,
-    risk: Annotated[float | None, _real("A target: how many rows, ReLUs or blocks?")] = None,
-    delta: Annotated[float, _real("The probability that a bound fails.")] = 0.05,
-    norm: Annotated[Magnitude | None, _norm("The network's path norm at --base.")] = None,
-    base: Annotated[float | None, _real("The base of --norm.  [default: 3]")] = None,
-    depth: Annotated[int | None, _count("The most gates on a path: depth-aware bound.")] = None,
-    training_risk: Annotated[
-        float | None, _real("The risk on the training rows; with --margin, the ramp loss.")
+    d: Annotated[
+        int | None, _count_option("Inputs, plus 1 if there are biases.", "--d", "-d")
     ] = None,
-    bits: Annotated[int | None, _count("The model's code length: compression bound.")] = None,
-    classes: Annotated[int | None, _count("Classes. Risks are then error rates.")] = None,
-    margin: Annotated[float | None, _real("The margin of a classifier with --norm.")] = None,
-    barron_norm: Annotated[Magnitude | None, _norm("The target's Barron norm.")] = None,
-    relus: Annotated[int | None, _count("The network's ReLUs.")] = None,
-    width: Annotated[int | None, _count("A DenseNet's m: block l has l*m ReLUs.")] = None,
-    blocks: Annotated[int | None, _count("A DenseNet's blocks, in place of --relus.")] = None,
-    lam: Annotated[float | None, _real("The penalty.  [default: the least allowed]")] = None,
-    holdout_risk: Annotated[float | None, _real("The risk on hold-out rows.")] = None,
-    loss_variance: Annotated[float | None, _real("That loss's variance: Bernstein bound.")] = None,
-    label_variance: Annotated[float | None, _real("The labels' variance: R² bound.")] = None,
+    n: Annotated[int | None, _count_option("Rows.", "--n", "-n")] = None,
+    risk: Annotated[float | None, _real_option("A target: how many rows, ReLUs or blocks?")] = None,
+    delta: Annotated[float, _real_option("The probability that a bound fails.")] = 0.05,
+    norm: Annotated[Magnitude | None, _norm_option("The network's path norm at --base.")] = None,
+    base: Annotated[float | None, _real_option("The base of --norm.  [default: 3]")] = None,
+    depth: Annotated[
+        int | None, _count_option("The most gates on a path: depth-aware bound.")
+    ] = None,
+    training_risk: Annotated[
+        float | None, _real_option("The risk on the training rows; with --margin, the ramp loss.")
+    ] = None,
+    bits: Annotated[
+        int | None, _count_option("The model's code length: compression bound.")
+    ] = None,
+    classes: Annotated[int | None, _count_option("Classes. Risks are then error rates.")] = None,
+    margin: Annotated[float | None, _real_option("The margin of a classifier with --norm.")] = None,
+    barron_norm: Annotated[Magnitude | None, _norm_option("The target's Barron norm.")] = None,
+    relus: Annotated[int | None, _count_option("The network's ReLUs.")] = None,
+    width: Annotated[int | None, _count_option("A DenseNet's m: block l has l*m ReLUs.")] = None,
+    blocks: Annotated[
+        int | None, _count_option("A DenseNet's blocks, in place of --relus.")
+    ] = None,
+    lam: Annotated[float | None, _real_option("The penalty.  [default: the least allowed]")] = None,
+    holdout_risk: Annotated[float | None, _real_option("The risk on hold-out rows.")] = None,
+    loss_variance: Annotated[
+        float | None, _real_option("That loss's variance: Bernstein bound.")
+    ] = None,
+    label_variance: Annotated[float | None, _real_option("The labels' variance: R² bound.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Evaluate the bounds, or find the rows or ReLUs a risk needs.
@@ -99,8 +111,10 @@ def bound(
       dagnorm bound --barron-norm 3 --d 11 --risk 0.05 --width 4
       dagnorm bound --holdout-risk 0.01 --n 1000
     """
+    # Every flag but --json is a field of Query, under the same name.
     options = {name: value for name, value in locals().items() if name != "as_json"}
-    result = plan(query := Query(**options))
+    query = Query(**options)
+    result = plan(query)
     deliver(_describe(query, result), result, as_json=as_json)
 
 
@@ -110,12 +124,17 @@ def _describe(query: Query, result: Plan) -> Document:
             _TITLES[name],
             answer.quantity,
             text_above(answer.value) + (" (vacuous)" if answer.vacuous else ""),
-            spelled(answer.terms),
+            format_terms(answer.terms),
         )
         for name, answer in result.bounds.items()
     ]
     needs = [
-        (_TITLES[need.bound], _UNITS[need.what], _needed(need.count), spelled(need.terms))
+        (
+            _TITLES[need.bound],
+            _UNITS[need.what],
+            _format_needed(need.count),
+            format_terms(need.terms),
+        )
         for need in result.needs
     ]
     blocks: list[Table | Items] = [Table("", bounds, ("bound", "on", "at most", "terms"))]
@@ -142,7 +161,7 @@ def _notes(query: Query, result: Plan) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _needed(count: int | None) -> str:
+def _format_needed(count: int | None) -> str:
     if count is None:
         return "out of reach"
-    return f"{count:,}" if count < 10**15 else Magnitude(count).rounded_up(4)
+    return f"{count:,}" if count < _MAX_PRINTED_IN_FULL else Magnitude(count).rounded_up(4)

@@ -1,4 +1,4 @@
-"""The arguments by which ``norm`` and ``prune`` name a model."""
+"""The arguments by which ``norm``, ``range`` and ``prune`` name a model."""
 
 import re
 from pathlib import Path

@@ -5,52 +5,24 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 import dagnorm as dn
-from dagnorm._common.document import Table
 from dagnorm._common.errors import DagnormError, import_extra
 from dagnorm.cli.model_options import read_shape
 from dagnorm.graph import Graph
 from dagnorm.io.disk import existing_file, expanded
 from dagnorm.io.model_file import is_model_file
-
-if TYPE_CHECKING:
-    from dagnorm.network.dag import Opening
+from dagnorm.report.loaded import ONNX_CONDITION, LoadedModel, describe_units
 
 _FORMS = (
     "timm:NAME, torchvision:NAME, file.py:factory, package.module:factory, or the path of an "
     "edge list, an ONNX file, a .pt2 file or a model that dagnorm fit saved"
 )
-_PLACES = 3
+_LIBRARIES = "timm", "torchvision"
 _CHECKPOINTS = ".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".tar", ".pkl", ".json"
-
-
-@dataclass(frozen=True)
-class Loaded:
-    network: "Graph | dn.Network"
-    weights: str
-    """Where the weights came from."""
-    conditions: tuple[str, ...] = ()
-
-    @property
-    def opened(self) -> tuple["Opening", ...]:
-        return getattr(self.network, "opened", ())
-
-    def openings(self) -> Table:
-        """Say where the model was opened, with one row for each kind of place."""
-        kinds: dict[str, list[Opening]] = {}
-        for place in self.opened:
-            kinds.setdefault(place.kind, []).append(place)
-        rows, details = [], []
-        for kind, places in kinds.items():
-            rows.append((kind, f"{len(places):,}", ", ".join(dict.fromkeys(p.op for p in places))))
-            paths = list(dict.fromkeys(p.path or "the model's own forward" for p in places))
-            more = f" and {len(paths) - _PLACES:,} more" * (len(paths) > _PLACES)
-            details.append(f"in {', '.join(paths[:_PLACES])}{more}")
-        return Table("Where the model was opened", rows, ("kind", "places", "op"), details)
 
 
 @dataclass(frozen=True)
@@ -66,37 +38,46 @@ class Request:
     opens_unasked: bool = False
     """Whether the command opens a model even without ``--open``."""
 
-    def load(self) -> Loaded:
+    def load(self) -> LoadedModel:
         if self.weights and self.random_weights:
             raise DagnormError("--weights and --random-weights contradict each other. Drop one.")
         home, colon, name = self.spec.partition(":")
-        if home not in ("timm", "torchvision"):
+        if home not in _LIBRARIES:
             home, colon, name = self.spec.rpartition(":")
-        if os.path.exists(expanded(self.spec)) or not colon or {"/", "\\"} & set(name[:1]):
-            return self._file()
+        has_drive_letter = name.startswith(("/", "\\"))  # such as C:/models/net.onnx
+        if not colon or has_drive_letter or os.path.exists(expanded(self.spec)):
+            return self._read_file()
         if not home or not name:
             raise DagnormError(f"{self.spec!r} names no model. Give {_FORMS}.")
+        if self.random_weights and home not in _LIBRARIES:
+            raise DagnormError(
+                "--random-weights does not apply to a factory, whose model keeps the weights that "
+                "the factory gives it. Leave it out."
+            )
         with redirect_stdout(sys.stderr):  # what a model prints must not mix with the result
-            return self._built(home, name)
+            return self._build(home, name)
 
-    def _built(self, home: str, name: str) -> Loaded:
+    def _build(self, home: str, name: str) -> LoadedModel:
         import_extra("torch", extra="torch", feature="A PyTorch model")
-        from dagnorm.cli.builders import build
+        from dagnorm.frontends.torch.builders import build
 
         example = self._example()
         built = build(home, name, self.weights, pretrained=not self.random_weights)
         if isinstance(built.model, Graph | dn.Network):
-            allowed = ("--weights", "--random-weights") if built.is_module else ()
+            allowed = ("--weights",) if built.is_module else ()
             self._refuse_flags(f"a {type(built.model).__name__}", allowed)
-            return Loaded(built.model, built.weights)
-        if (example := built.example if example is None else example) is None:
+            return LoadedModel(self.spec, built.model, built.weights)
+        if example is None:
+            example = built.example
+        if example is None:
             raise DagnormError(
                 f"{self.spec} does not say what input it takes. Pass --input-shape without the "
                 "batch axis, such as --input-shape 3,224,224."
             )
-        return Loaded(dn.capture(built.model, example, **self._options()), built.weights)
+        network = dn.capture(built.model, example, **self._capture_options())
+        return LoadedModel(self.spec, network, built.weights, from_user_code=home not in _LIBRARIES)
 
-    def _file(self) -> Loaded:
+    def _read_file(self) -> LoadedModel:
         path = expanded(self.spec)
         suffix = path.suffix.lower()
         if not suffix and not os.path.exists(path):
@@ -104,28 +85,22 @@ class Request:
         if is_model_file(path):
             self._refuse_flags("a saved model")
             fitted = dn.load(path)
-            ends = "s are logits"
-            if not hasattr(fitted, "classes_"):
-                logged = fitted._model.task.offset is None
-                scale = "the logarithm of the prediction" if logged else "on the scale of training"
-                ends = f" is {scale}"
-            units = f"Inputs are the encoded features in [−1, 1]; the output{ends}."
-            return Loaded(dn.capture(fitted.network_), self.spec, (units,))
-        if suffix == ".onnx":
+            network = dn.capture(fitted.network_)
+            return LoadedModel(self.spec, network, self.spec, (describe_units(fitted),))
+        if path.name.lower().endswith((".onnx", ".onnx.gz")):
             self._refuse_flags(
                 "an ONNX file", allowed=("--input-shape", "--select-output", "--open")
             )
-            network = dn.load_onnx(path, self._example(), **self._options())
-            folded = "Exporters fold batch norm into the layer before, which can lower the norm."
-            return Loaded(network, self.spec, (folded,))
+            network = dn.load_onnx(path, self._example(), **self._capture_options())
+            return LoadedModel(self.spec, network, self.spec, (ONNX_CONDITION,))
         if suffix == ".pt2":
             self._refuse_flags("an exported program", allowed=("--select-output", "--open"))
             import_extra("torch", extra="torch", feature="An exported program")
             from dagnorm.frontends.torch.exported import load_exported
 
             program = load_exported(path)
-            network = dn.capture(program, program.examples, **self._options())
-            return Loaded(network, self.spec)
+            network = dn.capture(program, program.examples, **self._capture_options())
+            return LoadedModel(self.spec, network, self.spec)
         if suffix == ".py":
             raise DagnormError(f"Name the function that builds the model: {self.spec}:factory.")
         if suffix in _CHECKPOINTS:
@@ -136,15 +111,17 @@ class Request:
                 'The file must come from torch.save(model.state_dict(), "weights.pt").'
             )
         self._refuse_flags("an edge list")
-        return Loaded(Graph.from_csv(path), self.spec)
+        return LoadedModel(self.spec, Graph.from_csv(path), self.spec)
 
-    def _options(self) -> dict[str, Any]:
+    def _capture_options(self) -> dict[str, Any]:
         opens = self.opens or self.opens_unasked
         return {"output": self.output, "unsupported": "open" if opens else "refuse"}
 
-    def _example(self) -> Any:
-        shapes = tuple(map(_input, self.shapes or ()))
-        return shapes[0] if len(shapes) == 1 else shapes or None
+    def _example(self) -> object:
+        shapes = tuple(map(_read_input, self.shapes or ()))
+        if not shapes:
+            return None
+        return shapes[0] if len(shapes) == 1 else shapes
 
     def _refuse_flags(self, kind: str, allowed: tuple[str, ...] = ()) -> None:
         given = {
@@ -159,7 +136,7 @@ class Request:
                 raise DagnormError(f"{flag} does not apply to {kind}. Leave it out.")
 
 
-def _input(text: str) -> Any:
+def _read_input(text: str) -> tuple[int, ...] | np.ndarray:
     """Read a shape, or make token ids of one that ends in ``:int``."""
     shape = read_shape(text.removesuffix(":int"))
     return np.broadcast_to(np.int64(1), (1, *shape)) if text.endswith(":int") else shape

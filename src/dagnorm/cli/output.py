@@ -1,9 +1,9 @@
-"""What every command shares: the common flags, and the ways that a result leaves."""
+"""What every command shares: the common flags, and printing or writing a result."""
 
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -18,7 +18,7 @@ def check_output(path: Path | None, kind: str | None) -> None:
         declare_output(check_writable(path, kind))
 
 
-def _checked_report(path: Path | None) -> Path | None:
+def _check_report_path(path: Path | None) -> Path | None:
     check_output(path, "page")
     return path
 
@@ -29,13 +29,13 @@ ReportOption = Annotated[
     typer.Option(
         "--report",
         metavar="FILE.html",
-        callback=_checked_report,
+        callback=_check_report_path,
         help="Also write a page with figures, which works offline.",
     ),
 ]
 
 
-def deliver(document: Document, data: Any, *, as_json: bool, report: Path | None = None) -> None:
+def deliver(document: Document, data: object, *, as_json: bool, report: Path | None = None) -> None:
     """Write the page if one was asked for, then print ``document``, or ``data`` as JSON.
 
     Write any other file before calling this, since printing fails if nobody reads it.
@@ -51,15 +51,15 @@ def deliver(document: Document, data: Any, *, as_json: bool, report: Path | None
         print(document)
 
 
-def print_json(data: Any) -> None:
+def print_json(data: object) -> None:
     """Print one strict JSON document. Objects take part through their ``to_json``."""
-    print(json.dumps(_plain(data), indent=2, allow_nan=False))
+    print(json.dumps(_to_json_types(data), indent=2, allow_nan=False))
 
 
-def _plain(data: Any) -> Any:
+def _to_json_types(data: object) -> object:
     """Call each ``to_json``. The ``default`` of ``json.dumps`` skips a `Magnitude`, as a float."""
     if hasattr(data, "to_json"):
-        return _plain(data.to_json())
+        return _to_json_types(data.to_json())
     if isinstance(data, dict):
-        return {key: _plain(value) for key, value in data.items()}
-    return list(map(_plain, data)) if isinstance(data, list | tuple) else data
+        return {key: _to_json_types(value) for key, value in data.items()}
+    return list(map(_to_json_types, data)) if isinstance(data, list | tuple) else data

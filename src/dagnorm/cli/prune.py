@@ -5,12 +5,10 @@ from __future__ import annotations
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
-import dagnorm as dn
-from dagnorm._common.document import Document, Items, Picture, Table
 from dagnorm._common.errors import DagnormError
 from dagnorm.cli.model_options import (
     OpenFlag,
@@ -22,11 +20,6 @@ from dagnorm.cli.model_options import (
     check_range,
 )
 from dagnorm.cli.output import JsonFlag, ReportOption, check_output, deliver
-from dagnorm.io.disk import check_writable
-
-if TYPE_CHECKING:
-    from dagnorm.cli.models import Loaded
-    from dagnorm.pruning.masking import Pruning
 
 
 class _Allocation(StrEnum):
@@ -93,13 +86,15 @@ def prune(
 ) -> None:
     """Remove the weights that matter least, and bound the output's change."""
     from dagnorm.cli.models import Request
-    from dagnorm.frontends.torch.weights import folded_masks
-    from dagnorm.io.checkpoint import write_checkpoint
     from dagnorm.io.model_file import is_model_file
+    from dagnorm.pruning.files import check_is_not_source, prune_to_file, shrink_to_file
     from dagnorm.pruning.masking import check_request
+    from dagnorm.report.pruned import pruning_document, shrinking_document
 
     if shrink:
-        if exclude or any(it is not None for it in (tolerance, rounds, allocation, select_output)):
+        amount = amount or 0
+        others = tolerance, rounds, allocation, select_output
+        if exclude or any(option is not None for option in others):
             raise DagnormError(
                 "--shrink takes only --amount and --x-range. Leave out --tolerance, --rounds, "
                 "--allocation, --exclude and --select-output."
@@ -113,7 +108,7 @@ def prune(
     rounds = 1 if rounds is None else rounds
     check_range(x_range, input_shape)
     check_output(output, "exported program" if shrink else None)
-    check_request(amount or 0 if shrink else amount, tolerance, rounds)
+    check_request(amount, tolerance, rounds)
     if is_model_file(model):
         raise DagnormError(
             f"{model} was pruned as it was fitted, and cutting more would void its certificate. "
@@ -121,125 +116,36 @@ def prune(
         )
     if model.lower().endswith(".pt2"):
         raise DagnormError("An exported program is not pruned. Name its model: file.py:factory.")
-    unasked = tolerance is None  # only a bound needs the whole model to have a path norm
-    request = Request(model, input_shape, weights, random_weights, select_output, opens, unasked)
+    request = Request(
+        model,
+        input_shape,
+        weights,
+        random_weights,
+        select_output,
+        opens,
+        opens_unasked=tolerance is None,  # only a bound needs the whole model to have a path norm
+    )
     loaded = request.load()
-    network = loaded.network
+    if loaded.from_user_code:
+        check_is_not_source(loaded.network, output)
+    data: dict[str, object] = {"model": model, "output": str(output)}
     if shrink:
-        deliver(
-            *_shrink(model, loaded, amount or 0, x_range, output), as_json=as_json, report=report
-        )
-        return
-    check_writable(output, "edge list" if isinstance(network, dn.Graph) else "checkpoint")
-    module = getattr(network, "model", None)
-    names = [] if module is None else list(module.state_dict())
-    result = dn.prune(
-        network,
-        amount=amount,
-        tolerance=tolerance,
-        rounds=rounds,
-        x_range=x_range,
-        allocation=(allocation or _Allocation.LAYERS).value,
-        exclude=exclude or (),
-    )
-    if isinstance(network, dn.Graph):
-        network.to_csv(output)
-    elif module is not None:
-        write_checkpoint(output, folded_masks(module.state_dict(), names))
-    x_range = x_range or (-1, 1)
-    data = {"model": model, "output": str(output), "x_range": x_range, **result.to_json()}
-    data["opened"] = [asdict(place) for place in loaded.opened]
-    deliver(_document(model, loaded, result, output, x_range), data, as_json=as_json, report=report)
-
-
-def _shrink(
-    name: str, loaded: Loaded, amount: float, x_range: tuple[float, float] | None, output: Path
-) -> tuple[Document, Any]:
-    """Write the narrower model, and describe it."""
-    from dagnorm.io.program import write_program
-    from dagnorm.pruning.shrinking import Shrinking
-
-    if not isinstance(loaded.network, dn.Network) or (model := loaded.network.model) is None:
-        raise DagnormError("--shrink needs a PyTorch model. Name it: file.py:factory or timm:NAME.")
-    job = Shrinking(loaded.network, x_range)
-    small = job.run(amount)
-    write_program(small, job.batch, output)
-    sizes = [sum(p.numel() for p in own.parameters()) for own in (model, small)]
-    shapes = {key: list(p.shape) for key, p in job.model.named_parameters()}
-    narrowed = {
-        key: {"before": shapes[key], "after": list(p.shape)}
-        for key, p in small.named_parameters()
-        if p.ndim > 1 and list(p.shape) != shapes[key]
-    }
-    verdict = f"The model has {sizes[1]:,} of its {sizes[0]:,} parameters left. " + (
-        "Nothing was retrained, so check it on data. The file is for inference only: for a model "
-        "to fine-tune, call dagnorm.shrink in Python."
-        if amount
-        else "Its outputs are as they were."
-    )
-    rows = [
-        (key, *(" × ".join(map(str, s)) for s in own.values())) for key, own in narrowed.items()
-    ]
-    facts = [
-        ("weights", loaded.weights),
-        ("written to", output),
-        ("load it with", f"torch.export.load({str(output)!r}).module()"),
-    ]
-    blocks: list[Table | Items] = [
-        Table("", facts),
-        Table("What was narrowed", rows, ("weight", "before", "after")),
-    ]
-    data = {
-        "model": name,
-        "output": str(output),
-        "parameters": {"before": sizes[0], "after": sizes[1]},
-        "narrowed": narrowed,
-        "left_whole": job.left_whole,
-    }
-    return Document(f"Shrinking of {name}", verdict, blocks), data
-
-
-def _document(
-    name: str, loaded: Loaded, result: Pruning, output: Path, x_range: tuple[float, float]
-) -> Document:
-    masked = f"which leaves {result.sparsity:.1%} of the eligible ones at 0"
-    verdict = f"{result.removed:,} weights were removed, {masked}"
-    ranking = "within each layer" if result.allocation == "layers" else "by raw path mass"
-    facts = [("weights", loaded.weights), ("ranked", ranking), ("written to", output)]
-    conditions = [
-        "Only the weights of linear ops and convolutions were cut, and nothing was retrained."
-    ]
-    if result.opened:
-        verdict += (
-            ". They were ranked by the norm of the opened network, which gives no bound on the "
-            "change, so check the pruned model on data."
-        )
-    elif not result.bounded:
-        verdict += ". No bound holds in half precision, so check the pruned model on data."
+        shrinkage = shrink_to_file(loaded.network, output, amount or 0, x_range)
+        document = shrinking_document(loaded, shrinkage, output, exact=not amount)
+        data |= shrinkage.to_json()
     else:
-        change, (low, high) = result.output_change.rounded_up(), x_range
-        verdict += f", and the outputs move by at most {change}."
-        verdict += " That bound is vacuous, so check the pruned model on data." * result.vacuous
-        facts += [
-            ("change in the outputs (ℓ1)", f"at most {change}"),
-            ("size of the outputs before (ℓ1)", f"at most {result.output_bound.rounded_up()}"),
-            ("largest seen on random inputs", f"{result.output_seen:.4g}"),
-        ]
-        conditions.append(
-            f"The bounds hold for every input with entries in [{low:.15g}, {high:.15g}], in "
-            "eval mode and in exact arithmetic."
+        pruning = prune_to_file(
+            loaded.network,
+            output,
+            amount=amount,
+            tolerance=tolerance,
+            rounds=rounds,
+            x_range=x_range,
+            allocation=(allocation or _Allocation.LAYERS).value,
+            exclude=exclude or (),
         )
-    kept = [(n, f"{k:,}", f"{t:,}", f"{k / t:.1%}") for n, (k, t) in result.weights.items() if t]
-    if emptied := [n for n, (k, t) in result.weights.items() if t and not k]:
-        conditions.append(f"Nothing is left of {', '.join(emptied)}. --exclude spares a layer.")
-    picture = Picture(
-        "The mass after each layer of the pruned model.",
-        lambda: dn.plots.layer_masses(dn.layer_masses(loaded.network, base=1, x_range=x_range)),
-    )
-    blocks: list[Table | Items] = [
-        Table("", facts),
-        loaded.openings(),
-        Table("What is left", kept, ("weight", "kept", "of", "share")),
-        Items("Conditions", conditions),
-    ]
-    return Document(f"Pruning of {name}", verdict, blocks, [picture])
+        x_range = x_range or (-1, 1)
+        document = pruning_document(loaded, pruning, output, x_range)
+        data |= {"x_range": x_range, **pruning.to_json()}
+        data["opened"] = [asdict(place) for place in loaded.opened]
+    deliver(document, data, as_json=as_json, report=report)

@@ -29,7 +29,9 @@ from dagnorm.io.disk import expanded
 if TYPE_CHECKING:
     from dagnorm.verification.search import OutputRange
 
-_DIGITS, _SHOWN = 6, 20
+_DIGITS = 6
+_LISTED_OUTPUTS = 20
+_ROUNDING = 1e-3  # a gap below this share of the outputs' size may be rounding alone
 _MOST_LISTED = 10**5  # numbers, in the inputs that JSON lists
 _ENDS = "low", "seen_low", "seen_high", "high"
 _WIDE, _VACUOUS = 1.01, 1000  # the proved width over the width that was reached
@@ -71,7 +73,7 @@ def output_range(
                 f"{model} is a model of a table. Give its columns' ranges by name, as in --where "
                 "age=30..40, and leave the options for networks out."
             )
-        result = _of_table(dn.load(path), where or [], seconds)
+        result = _range_of_table(dn.load(path), where or [], seconds)
     else:
         if where:
             raise DagnormError(
@@ -84,7 +86,7 @@ def output_range(
         request = Request(model, input_shape, weights, random_weights, select_output, False)
         if low is None or high is None:
             low, high = (repr(end).removesuffix(".0") for end in x_range or (-1, 1))
-        result = _of_network(request.load().network, low, high, seconds)
+        result = _range_of_network(request.load().network, low, high, seconds)
     deliver(result.document(model), result, as_json=as_json)
 
 
@@ -97,7 +99,7 @@ class _Result:
     places: dict[str, Any]
     """The inputs at which the ends were reached, unless they are too large to list."""
     headline: int = 0
-    """The first output that the headline speaks of. Of two classes, one says it all."""
+    """The first output that the headline speaks of. With two classes it skips the first."""
 
     def to_json(self) -> dict[str, Any]:
         """An infinite end is null."""
@@ -109,13 +111,13 @@ class _Result:
         """Round the proved ends outward and the reached ones inward, so that all stay true."""
         low, seen_low, seen_high, high = ends = [getattr(self.found, key).ravel() for key in _ENDS]
         at = slice(self.headline, None)
-        subject = "every output" if self.names[at][1:] else self.names[-1]
+        subject = "every output" if len(self.names[at]) > 1 else self.names[-1]
         verdict = (
             f"For all inputs with {self.box}, {subject} is proved to lie between "
             f"{text_below(low[at].min(), _DIGITS)} and {text_above(high[at].max(), _DIGITS)}."
         )
         proved, seen = (high - low).sum(), (seen_high - seen_low).sum()
-        rounding = 1e-3 * (abs(seen_low) + abs(seen_high)).sum()
+        rounding = _ROUNDING * (abs(seen_low) + abs(seen_high)).sum()
         if not proved <= _VACUOUS * (seen + rounding):
             verdict += " That is vacuous: far wider than the values reached. Try a smaller box."
         elif proved > _WIDE * seen + rounding:
@@ -126,31 +128,35 @@ class _Result:
         writers = text_below, text_above, text_below, text_above
         rows = [
             (name, *(write(end[i], _DIGITS) for write, end in zip(writers, ends, strict=True)))
-            for i, name in enumerate(self.names[:_SHOWN])
+            for i, name in enumerate(self.names[:_LISTED_OUTPUTS])
         ]
         header = "output", "proved low", "reached low", "reached high", "proved high"
-        caption = f"--json lists all {len(self.names):,} outputs. " * (len(self.names) > _SHOWN)
-        caption += "--json gives the inputs at which these were reached." * bool(self.places)
-        table = Table("", rows, header, caption=caption.strip())
+        notes = []
+        if len(self.names) > _LISTED_OUTPUTS:
+            notes.append(f"--json lists all {len(self.names):,} outputs.")
+        if self.places:
+            notes.append("--json gives the inputs at which these were reached.")
+        table = Table("", rows, header, caption=" ".join(notes))
         return Document(f"Output range of {model}", verdict, [table])
 
 
-def _of_table(fitted: Any, where: list[str], seconds: float) -> _Result:
+def _range_of_table(fitted: Any, where: list[str], seconds: float) -> _Result:
     found = fitted.output_range(_column_ranges(where, fitted.column_kinds_), seconds)
     target = fitted.target_name_ or "label"
     names = [f"P({target} = {label})" for label in getattr(fitted, "classes_", ())]
-    rest = f"every {'other ' * bool(where)}column within what training saw"
+    rest = f"every {'other column' if where else 'column'} within what training saw"
     places = {
         key: json.loads(rows.to_json(orient="records", date_format="iso", double_precision=15))
         for key, rows in (("argmin", found.argmin), ("argmax", found.argmax))
     }
     box = " and ".join([*where, rest])
-    return _Result(found, names or [f"predicted {target}"], box, places, int(len(names) == 2))
+    headline = 1 if len(names) == 2 else 0
+    return _Result(found, names or [f"predicted {target}"], box, places, headline)
 
 
-def _of_network(network: Any, low: str, high: str, seconds: float) -> _Result:
+def _range_of_network(network: Any, low: str, high: str, seconds: float) -> _Result:
     shapes = getattr(network, "input_shapes", None) or [(len(network.inputs),)]
-    box = _numbers("--low", low, shapes), _numbers("--high", high, shapes)
+    box = _read_box_end("--low", low, shapes), _read_box_end("--high", high, shapes)
     found, places = dn.output_range(network, *box, seconds=seconds), {}
     if len(shapes) == 1 and found.low.size * math.prod(shapes[0]) <= _MOST_LISTED:
         places = {"argmin": found.argmin.tolist(), "argmax": found.argmax.tolist()}
@@ -178,7 +184,7 @@ def _column_ranges(where: list[str], kinds: dict[str, str]) -> dict[str, Any]:
     return ranges
 
 
-def _numbers(flag: str, text: str, shapes: Any) -> Any:
+def _read_box_end(flag: str, text: str, shapes: Any) -> Any:
     """Read one number for all entries, or one for each, with several inputs laid end to end."""
     sizes = list(map(math.prod, shapes))
     try:

@@ -2,9 +2,10 @@
 
 import io
 import json
+import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from safetensors.torch import load_file, save
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from dagnorm._common.errors import DagnormError, first_line
 from dagnorm.io.disk import PathLike, existing_file, expanded, replacing
+from dagnorm.io.guard import MARK
 from dagnorm.io.pickles import HoldsCode, Unread, read_pickle
 
 State = dict[str, Any]
@@ -37,22 +39,27 @@ def checkpoint_files(path: PathLike) -> list[Path]:
     """Return the files of a checkpoint, given one of them, their index or their folder."""
     file = expanded(path)
     if file.is_dir():
-        found = next(filter(None, (sorted(file.glob(pattern)) for pattern in _IN_A_FOLDER)), [])
+        for pattern in _IN_A_FOLDER:
+            if found := sorted(file.glob(pattern)):
+                break
         if len(found) != 1:
             raise DagnormError(f"{file} is a folder without one checkpoint in it. Name the file.")
         (file,) = found
     file = existing_file(file, "checkpoint", max_bytes=MAX_BYTES)
     if file.suffix == ".json":
         return _shards(file)
-    indexes = sorted(file.parent.glob(f"*{file.suffix}.index.json")) if "-of-" in file.name else []
-    return next((shards for shards in map(_shards, indexes) if file in shards), [file])
+    if "-of-" in file.name:  # such as model-00001-of-00002.safetensors
+        for index in sorted(file.parent.glob(f"*{file.suffix}.index.json")):
+            if file in (shards := _shards(index)):
+                return shards
+    return [file]
 
 
 def read_checkpoint(path: PathLike) -> dict[str, State]:
     """Return each group of named tensors in a checkpoint, by the keys that lead to it."""
     groups: dict[str, State] = {}
     for file in checkpoint_files(path):
-        for place, state in _groups(_content(file), ()):
+        for place, state in tensor_groups(read_content(file)):
             if twice := groups.setdefault(place, {}).keys() & state.keys():
                 raise DagnormError(f"{min(twice)} is in two shards of {path}. Save it again.")
             groups[place] |= state
@@ -62,7 +69,7 @@ def read_checkpoint(path: PathLike) -> dict[str, State]:
 
 
 def check_was_read(state: State, path: PathLike) -> None:
-    """Refuse extra state with an object in it that the reader passed over."""
+    """Refuse extra state with an object in it that `read_pickle` did not build."""
     for key in filter(is_extra_state, state):
         if any(isinstance(leaf, Unread) for leaf in tree_leaves(state[key])):
             raise DagnormError(
@@ -80,12 +87,19 @@ def write_checkpoint(path: PathLike, state: Mapping[str, Any]) -> None:
     buffer = io.BytesIO()  # torch would report a full disk as a fault of its own
     if Path(path).suffix.lower() in _TORCH_SUFFIXES:
         torch.save(tensors | others, buffer)
+        mark_archive(buffer)
     elif others:
         raise DagnormError(f"Safetensors cannot hold {min(others)}. End the file's name in .pt.")
     else:
-        buffer.write(save(tensors, {"format": "pt"}))
+        buffer.write(save(tensors, {"format": "pt", "note": MARK}))
     with replacing(path) as draft:
         draft.write_bytes(buffer.getbuffer())
+
+
+def mark_archive(file: IO[bytes]) -> None:
+    """Put dagnorm's mark in the comment of a zip archive that PyTorch has written."""
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.comment = MARK.encode()
 
 
 def _shards(index: Path) -> list[Path]:
@@ -105,9 +119,11 @@ def _shards(index: Path) -> list[Path]:
     return shards
 
 
-def _content(file: Path) -> Any:
+def read_content(file: Path) -> object:
+    """Return all that one file holds. Its first bytes tell the format, whatever its name."""
     with file.open("rb") as handle:
         opening = handle.read(32)
+    # Safetensors has 8 bytes of length and then JSON. A zip starts with PK, a pickle with 0x80.
     is_safetensors = opening[8:9] == b"{" and not opening.startswith(b"PK\x03\x04")
     if not is_safetensors and not opening.startswith((b"PK", b"\x80")):
         raise DagnormError(
@@ -128,7 +144,8 @@ def _content(file: Path) -> Any:
         ) from None
 
 
-def _groups(content: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, State]]:
+def tensor_groups(content: object, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, State]]:
+    """Yield the tensors of each nested dict, with the keys that lead to it joined by "/"."""
     if not isinstance(content, Mapping) or len(keys) > _MAX_NESTING:
         return
     named = {key: value for key, value in content.items() if isinstance(key, str)}
@@ -137,4 +154,4 @@ def _groups(content: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, State]]:
         yield "/".join(keys), state
     for key, value in named.items():
         if key not in state:
-            yield from _groups(value, (*keys, key))
+            yield from tensor_groups(value, (*keys, key))

@@ -10,12 +10,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dagnorm._common.errors import DagnormError, suggestion
-from dagnorm.io.guard import check_no_input_is_replaced
+from dagnorm.io.guard import check_is_no_input, declare_input
 
 PathLike = str | os.PathLike[str]
 
-_LFS = b"version https://git-lfs"
-_FATAL_SIGNALS = [it for it in signal.Signals if it.name in ("SIGTERM", "SIGHUP")]
+_LFS_POINTER_START = b"version https://git-lfs"
+_FATAL_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
+# The suffixes under which each kind of file may be written. An unknown suffix is allowed too.
 _SUFFIXES = {
     "page": ".html .htm",
     "model": ".dagnorm .safetensors .bin",
@@ -25,6 +26,7 @@ _SUFFIXES = {
     "exported program": ".pt2",
     "checkpoint": ".safetensors .pt .pth .bin .ckpt .tar",
 }
+# Suffixes that promise a format which dagnorm does not write.
 _OTHER_SUFFIXES = (
     ".json .jsonl .xml .yaml .yml .md .tex .pdf .png .jpg .jpeg .svg .docx .xlsx .xlsm .xlsb .xls "
     ".ods .feather .arrow .pq .orc .db .sqlite .npy .npz .h5 .hdf5 .pkl .pickle .joblib .pt2 .ort "
@@ -38,7 +40,10 @@ def expanded(path: PathLike) -> Path:
 
 
 def existing_file(path: PathLike, what: str, *, max_bytes: int | None = None) -> Path:
-    """Return ``path`` if it is a readable file that is neither empty nor too large."""
+    """Return ``path`` if it is a readable file that is neither empty nor too large.
+
+    Every reader calls this first. Within a command, it protects the file from being replaced.
+    """
     file = expanded(path)
     try:
         if file.is_dir():
@@ -48,14 +53,14 @@ def existing_file(path: PathLike, what: str, *, max_bytes: int | None = None) ->
             hint = suggestion(file.name, nearby) or " Check the path."
             raise DagnormError(f"There is no {what} at {file}.{hint}")
         with file.open("rb") as handle:
-            if handle.read(len(_LFS)) == _LFS:
+            if handle.read(len(_LFS_POINTER_START)) == _LFS_POINTER_START:
                 raise DagnormError(f"{file} is a Git LFS pointer. Fetch it with git lfs pull.")
             size = handle.seek(0, os.SEEK_END)
     except OSError as error:
         raise DagnormError(
             f"Cannot read {file}: {error.strerror}. Check the path and its permissions."
         ) from None
-    check_no_input_is_replaced()
+    declare_input(file)
     if size == 0:
         raise DagnormError(f"{file} is empty. Save the {what} again.")
     if max_bytes is not None and size > max_bytes:
@@ -85,20 +90,26 @@ def check_writable(path: PathLike, kind: str | None = None) -> Path:
         raise DagnormError(f"The folder {target.parent} does not exist. Create it first.")
     if not os.access(target.parent, os.W_OK):
         raise DagnormError(f"The folder {target.parent} is read-only. Write somewhere else.")
+    if kind:
+        _check_suffix(path, kind)
+    return target
+
+
+def _check_suffix(path: PathLike, kind: str) -> None:
+    suffix, allowed = Path(path).suffix.lower(), _SUFFIXES[kind].split()
     known = " ".join([*_SUFFIXES.values(), _OTHER_SUFFIXES]).split()
-    if kind and (suffix := Path(path).suffix.lower()) in set(known) - set(_SUFFIXES[kind].split()):
+    if suffix in known and suffix not in allowed:
         raise DagnormError(
             f"The {kind} would not be the {suffix} file that the name {path} promises. End the "
-            f"name in {' or '.join(_SUFFIXES[kind].split()[:3])}."
+            f"name in {' or '.join(allowed[:3])}."
         )
-    return target
 
 
 @contextmanager
 def replacing(path: PathLike, kind: str | None = None) -> Iterator[Path]:
     """Yield a private draft to write. It replaces ``path`` only if the block ends normally."""
     target = check_writable(path, kind)
-    check_no_input_is_replaced(target)
+    check_is_no_input(target)
     draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
         with _removed_afterwards(draft):
@@ -132,8 +143,9 @@ def _removed_afterwards(draft: Path) -> Iterator[None]:
         signal.raise_signal(number)
 
     # Only the main thread may set a handler, and a program's own handlers stay.
-    in_main = threading.current_thread() is threading.main_thread()
-    fatal = [it for it in _FATAL_SIGNALS if in_main and signal.getsignal(it) is signal.SIG_DFL]
+    fatal = []
+    if threading.current_thread() is threading.main_thread():
+        fatal = [number for number in _FATAL_SIGNALS if signal.getsignal(number) is signal.SIG_DFL]
     for number in fatal:
         signal.signal(number, terminate)
     try:

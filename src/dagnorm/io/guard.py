@@ -1,106 +1,99 @@
-"""Keeping a command's outputs off every file that it reads, and off each other.
+"""Keeping a command's outputs off its inputs, and off each other.
 
-No command lists its inputs. Python reports each file that is opened to an audit hook, so the
-record also holds what a user's own code reads while it builds a model.
+A command declares its outputs before it starts. Every reader in dagnorm opens its file through
+`disk.existing_file`, which declares an input. Outside a command, these functions do nothing.
+
+What a user's own code reads cannot be known. So a command that runs such code may replace only a
+file that carries dagnorm's `MARK`.
 """
 
 import os
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
-from typing import Any
 
 from dagnorm._common.errors import DagnormError
+
+MARK = "Written by dagnorm"
+"""In the footer of a page, the metadata of safetensors, and the comment of a zip archive."""
+
+_MARK_WITHIN = 256  # bytes from either end of the file
+_STANDARD_STREAMS = 0, 1, 2
 
 FileId = tuple[int, int]
 """A file's device and inode, which all its names and links share."""
 
 
 @dataclass
-class _Record:
-    read: set[FileId | None]
-    outputs: dict[Path, FileId | None] = field(default_factory=dict)
-    """Each output, and the file that it would replace."""
+class _CommandFiles:
+    inputs: set[FileId | None]
+    outputs: list[Path] = field(default_factory=list)
 
 
-_RECORD: ContextVar[_Record | None] = ContextVar("files of this command", default=None)
+_FILES: ContextVar[_CommandFiles | None] = ContextVar("files of this command", default=None)
 
 
 @contextmanager
 def guarding_files() -> Iterator[None]:
-    """Record the files that are read in this block. The standard streams count among them."""
-    _listen()
-    token = _RECORD.set(_Record({_file_id(stream) for stream in (0, 1, 2)}))
+    """Run a command. A file that is redirected to a standard stream counts as an input."""
+    token = _FILES.set(_CommandFiles(set(map(_file_id, _STANDARD_STREAMS))))
     try:
         yield
     finally:
-        _RECORD.reset(token)
+        _FILES.reset(token)
+
+
+def declare_input(file: Path) -> None:
+    """Note a file that is about to be read, and refuse if it is also an output."""
+    if (files := _FILES.get()) is not None:
+        files.inputs.add(_file_id(file))
+        for output in files.outputs:
+            check_is_no_input(output)
 
 
 def declare_output(target: Path) -> None:
     """Note a file that will be written, so that a clash shows before the work and not after."""
-    if (record := _RECORD.get()) is not None:
-        if target in record.outputs:
+    if (files := _FILES.get()) is not None:
+        if target in files.outputs:
             raise DagnormError(f"One output would overwrite another at {target}. Give two names.")
-        record.outputs[target] = _file_id(target)
+        check_is_no_input(target)
+        files.outputs.append(target)
 
 
-@contextmanager
-def running_user_code() -> Iterator[None]:
-    """Also notice an output that native code reads in this block, as safetensors does.
-
-    No audit hook sees that. But reading a file renews its access time, if that was older than the
-    file's content, so each output's is set back first.
-    """
-    record, watched = _RECORD.get(), []
-    for path, file_id in record.outputs.items() if record else ():
-        with suppress(OSError):
-            os.utime(path, ns=(0, path.stat().st_mtime_ns))
-            watched.append((path, file_id, path.stat().st_atime_ns))
-    yield
-    for path, file_id, before in watched:
-        with suppress(OSError):
-            if record and path.stat().st_atime_ns != before:
-                record.read.add(file_id)
+def check_is_no_input(target: Path) -> None:
+    files, file_id = _FILES.get(), _file_id(target)
+    if files is not None and file_id is not None and file_id in files.inputs:
+        raise DagnormError(
+            f"That would overwrite {target}, which this command uses. Give a new file name to "
+            "write to."
+        )
 
 
-def check_no_input_is_replaced(target: Path | None = None) -> None:
-    """Refuse if a declared output, or ``target``, is a file that has been read."""
-    if (record := _RECORD.get()) is None:
+def check_outputs_are_marked() -> None:
+    """Before a user's code runs, refuse to replace any file that dagnorm did not write."""
+    if (files := _FILES.get()) is None:
         return
-    outputs = ({target: _file_id(target)} if target else {}) | record.outputs
-    if not any(outputs.values()):
-        return
-    # An import may open only the compiled copy of a module's source.
-    namespaces = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
-    read = record.read | {_file_id(names.get("__file__")) for names in namespaces}
-    for path, replaced in outputs.items():
-        if replaced is not None and replaced in read:
+    for output in files.outputs:
+        if output.exists() and output.stat().st_size > 0 and not _has_mark(output):
             raise DagnormError(
-                f"That would overwrite {path}, which this command uses. Give a new file name to "
-                "write to."
+                f"That would overwrite {output}, which your model's code may read. Give a new "
+                "file name to write to, or delete that file first."
             )
 
 
-@cache  # a hook cannot be removed
-def _listen() -> None:
-    sys.addaudithook(_on_event)
+def _has_mark(file: Path) -> bool:
+    with file.open("rb") as handle:
+        start = handle.read(_MARK_WITHIN)
+        handle.seek(max(0, file.stat().st_size - _MARK_WITHIN))
+        end = handle.read()
+    return MARK.encode() in start or MARK.encode() in end
 
 
-def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "open" and (record := _RECORD.get()) is not None:
-        path, _, flags = arguments
-        if not flags & (os.O_WRONLY | os.O_CREAT):
-            record.read.add(_file_id(path))
-
-
-def _file_id(file: Any) -> FileId | None:
+def _file_id(file: Path | int) -> FileId | None:
     try:
         status = os.stat(file)
-    except (OSError, TypeError, ValueError):
+    except OSError:
         return None
     return status.st_dev, status.st_ino

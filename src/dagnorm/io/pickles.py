@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import torch
 
-# Training scripts keep these beside the weights.
+# Harmless objects that training scripts save beside the weights. Each is read as an `Unread`.
 _BESIDE_WEIGHTS = (
     "argparse.Namespace",
     "numpy.dtype",
@@ -28,7 +28,7 @@ class HoldsCode(Exception):
 
 
 class Unread:
-    """What stands for a harmless object that no weight needs."""
+    """A placeholder for a harmless object that no weight needs."""
 
     def __init__(self, *arguments: object) -> None:
         pass
@@ -50,15 +50,18 @@ def _read(handle: IO[bytes]) -> Any:
         with torch.serialization.safe_globals(unread):
             return torch.load(handle, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
-        # That reader knows protocol 2 alone. As it got to a pickle, this is no TorchScript program.
+        # PyTorch's safe reader knows only protocol 2, so go on with our own. A TorchScript
+        # program, which torch.load would run, raises another error and never gets here.
         handle.seek(0)
     is_archive = handle.read(2) == b"PK"
     handle.seek(0)
-    if not is_archive and not isinstance(first := _Data(handle).load(), int):
-        return first  # torch.save would have begun with a magic number
+    if not is_archive and not isinstance(first := _DataUnpickler(handle).load(), int):
+        return first  # from pickle.dump: a file of torch.save starts with a magic number
     handle.seek(0)
     module = SimpleNamespace(
-        __name__=__name__, Unpickler=_Data, load=lambda file, **how: _Data(file, **how).load()
+        __name__=__name__,
+        Unpickler=_DataUnpickler,
+        load=lambda file, **how: _DataUnpickler(file, **how).load(),
     )
     return torch.load(handle, map_location="cpu", weights_only=False, pickle_module=module)
 
@@ -78,8 +81,11 @@ _BUILDERS: dict[str, Any] = {
 }
 
 
-class _Data(pickle._Unpickler):  # the one in C takes any size in a damaged file at its word
-    """An unpickler of any protocol that resolves only the names of plain data."""
+class _DataUnpickler(pickle._Unpickler):
+    """An unpickler of any protocol that resolves only the names of plain data.
+
+    It extends the Python unpickler, as the C one allocates any size that a damaged file states.
+    """
 
     def find_class(self, module: str, name: str) -> Any:
         full = f"{module}.{name}"

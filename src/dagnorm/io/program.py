@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from dagnorm._common.errors import DagnormError, first_line
-from dagnorm.io.checkpoint import MAX_BYTES
+from dagnorm.io.checkpoint import MAX_BYTES, mark_archive
 from dagnorm.io.disk import replacing
 
+# The codes of ScalarType in the schema of torch.export.
 DTYPES = {
     1: torch.uint8,
     2: torch.int8,
@@ -77,7 +78,7 @@ def read_archive(file: Path) -> Archive:
 
 def write_program(model: nn.Module, batch: list[Tensor], path: Path) -> None:
     """Write a model in eval mode, as a file that torch alone loads and runs at any batch size."""
-    hook = model.eval().register_forward_hook(lambda _, inputs, result: _in_builtin_types(result))
+    hook = model.eval().register_forward_hook(lambda _, inputs, result: _to_builtin_types(result))
     try:
         any_batch = tuple({0: torch.export.Dim.AUTO} for _ in batch)
         program = torch.export.export(model, tuple(batch), dynamic_shapes=any_batch)
@@ -93,20 +94,21 @@ def write_program(model: nn.Module, batch: list[Tensor], path: Path) -> None:
         if getattr(node.target, "namespace", "aten") not in _TORCH_OPERATORS:
             raise DagnormError(f"The model calls {node.target}, which torch lacks. {_USE_PYTHON}")
     program.example_inputs = None  # they would be pickled
-    with replacing(path) as draft, draft.open("wb") as file:
+    with replacing(path) as draft, draft.open("w+b") as file:
         torch.export.save(program, file)
+        mark_archive(file)
 
 
-def _in_builtin_types(result: object) -> object:
+def _to_builtin_types(result: object) -> object:
     """Replace a library's output classes, which only that library can load, by dicts and tuples."""
     if isinstance(result, Mapping):
-        return {key: _in_builtin_types(value) for key, value in result.items()}
+        return {key: _to_builtin_types(value) for key, value in result.items()}
     if is_dataclass(result):
-        return {it.name: _in_builtin_types(getattr(result, it.name)) for it in fields(result)}
+        return {f.name: _to_builtin_types(getattr(result, f.name)) for f in fields(result)}
     if isinstance(result, list):
-        return [_in_builtin_types(item) for item in result]
+        return [_to_builtin_types(item) for item in result]
     if isinstance(result, tuple):
-        return tuple(_in_builtin_types(item) for item in result)
+        return tuple(_to_builtin_types(item) for item in result)
     return result
 
 
