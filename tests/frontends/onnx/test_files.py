@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from garbling import survivors
 from onnx_cases import agreeing, ints, model, onnx, saved, weights
+from torch import nn
 
 import dagnorm as dn
 
@@ -207,3 +208,14 @@ def test_a_setting_that_depends_on_the_input_is_refused(step, tmp_path):
     built = model("(float[1,3] x, float s) => (y)", step, limit=np.float32(3))
     with pytest.raises(dn.UnsupportedModelError, match="cannot be measured"):
         dn.load_onnx(saved(built, tmp_path))
+
+
+def test_a_gelu_whose_numbers_were_rounded_to_half_precision_is_recognised(tmp_path):
+    body = """
+        a = Mul(x, x) b = Mul(a, x) c = Mul(b, cubic) d = Add(x, c) e = Mul(d, root)
+        f = Tanh(e) g = Add(f, one) h = Mul(x, half) y = Mul(h, g)"""
+    numbers = {"cubic": 0.044715, "root": (2 / np.pi) ** 0.5, "one": 1, "half": 0.5}
+    halves = {name: np.float16(number) for name, number in numbers.items()}
+    network = dn.load_onnx(saved(model("(float16[N,3] x) => (y)", body, **halves), tmp_path))
+    wanted = dn.weighted_path_norm(nn.GELU("tanh"), (3,))
+    assert float(dn.weighted_path_norm(network)) == pytest.approx(float(wanted), rel=2e-3)

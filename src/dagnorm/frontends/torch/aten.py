@@ -73,7 +73,7 @@ def _add(call: AtenCall, a: Any, b: Any, alpha: float = 1) -> Node:
 
 @_rule("mul", "neg")
 def _multiply(call: AtenCall, a: Any, b: Any = -1.0) -> Node:
-    return spelled.multiply(a, b, call.results[0].dtype)
+    return spelled.multiply(a, b)
 
 
 @_rule("div")

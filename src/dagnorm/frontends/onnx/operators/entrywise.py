@@ -14,6 +14,7 @@ from dagnorm.frontends.common import refusal
 from dagnorm.frontends.onnx.call import OnnxCall
 from dagnorm.frontends.onnx.file import DTYPES
 from dagnorm.frontends.onnx.graphs import require
+from dagnorm.frontends.onnx.operators.extra_ops import half_product
 from dagnorm.frontends.onnx.operators.table import RANDOM, implements
 from dagnorm.frontends.onnx.sizes import check_broadcast
 
@@ -25,7 +26,7 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 
 
 _SAME_NAME = (
-    "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Mul Neg Reciprocal "
+    "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Neg Reciprocal "
     "Relu Round Sigmoid Sign Sin Sinh Sqrt Sub Tan Tanh Where"
 )
 _WITHOUT_ATTRIBUTES: dict[str, Callable[..., Tensor]] = {
@@ -66,6 +67,14 @@ def _without_attributes(call: OnnxCall, *operands: Tensor) -> Tensor:
 @implements(*_WITH_ATTRIBUTES)
 def _with_attributes(call: OnnxCall, x: Tensor) -> Tensor:
     return _WITH_ATTRIBUTES[call.name](call, x)
+
+
+@implements("Mul")
+def _multiply(call: OnnxCall, a: Tensor, b: Tensor) -> Tensor:
+    check_broadcast(a, b)
+    if a.dtype in (torch.float16, torch.bfloat16) and call.varies(a) and call.varies(b):
+        return half_product(a, b)
+    return a * b
 
 
 @implements("Mod")

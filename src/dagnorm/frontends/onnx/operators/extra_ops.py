@@ -1,4 +1,4 @@
-"""Torch operators for what ONNX can do in one node and PyTorch cannot.
+"""Torch operators for the few ONNX nodes that no single call of PyTorch's can stand for.
 
 PyTorch's pooling has no uneven padding and no dilated average, and its interpolation has few of
 ONNX's modes. Spelled out in several ops, these would get looser bounds. So each is registered as an
@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from dagnorm.frontends.common import windows
+from dagnorm.frontends.common import spelled, windows
+from dagnorm.frontends.common.moves import Value
 from dagnorm.frontends.torch import aten
 from dagnorm.network.dag import Dag, as_real
 from dagnorm.network.ops import Input, Node
@@ -65,6 +66,16 @@ def _rms_norm(x: Tensor, axis: int, epsilon: float) -> Tensor:
     return x * (mean_square + epsilon).rsqrt()
 
 
+def _half_product_rule(call: aten.AtenCall, a: Value, b: Value) -> Node:
+    """A file in half precision has rounded the numbers of a spelled-out activation to that type.
+
+    A torch model keeps them as Python floats, so the rule of ``torch.mul`` asks for more digits.
+    """
+    return spelled.multiply(a, b, call.results[0].dtype)
+
+
+aten.RULES["onnx_extras.half_product"] = _half_product_rule
+half_product = _define("half_product", "Tensor other", torch.mul)
 max_pool = _define_with_rule("max_pool", _WINDOW, _max_pool)
 average_pool = _define_with_rule(
     "average_pool", f"bool count_padding, {_WINDOW}, int[] after", _average_pool
