@@ -3,8 +3,8 @@
 Independent draws from a discrete distribution are often equal, so equal rows alone prove nothing.
 Each test here looks for more of them than chance explains, and needs only constant memory.
 
-The detector is a fixed set of heuristics, and its limits are documented. The constants below were
-chosen together, so change none without running all of ``test_copies.py``.
+The detector is a frozen set of heuristics, whose limits the manual states. Each threshold trades
+missed copies against false alarms on discrete tables, and ``test_copies.py`` has cases of both.
 """
 
 from __future__ import annotations

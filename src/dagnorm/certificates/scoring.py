@@ -198,7 +198,7 @@ def _count_classes(
             two_class_sums["class_1_scores"] = Histogram.of(scores[y == 1], _BINS)
     return Sums(
         n=len(y),
-        loss=Moments.of(1.0 - right, 1),
+        loss=Moments.of((~right).astype(np.float64), 1),
         unseen_classes=labelled[-1] if setting.class_names else 0,
         labelled=labelled,
         **two_class_sums,

@@ -121,7 +121,8 @@ class _Result:
             f"Two networks learn min(max(x0, x1), max(x2, x3)) from {_ROWS:,} rows of {_INPUTS} "
             f"inputs. Both start with {_RELUS} ReLUs, and pay the same price for their path norm.\n"
             f"The DenseNet's risk (half the mean squared error) is "
-            f"{format_number(deep.true_risk)}, and that of two layers is {format_number(shallow.true_risk)}.",
+            f"{format_number(deep.true_risk)}, and that of two layers is "
+            f"{format_number(shallow.true_risk)}.",
             [
                 Table("The networks", models, ("", *_NAMES.values())),
                 Picture("The inputs that it found.", lambda: dn.plots.importances(deep.regressor)),
