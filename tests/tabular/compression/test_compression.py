@@ -51,7 +51,7 @@ def test_leaving_unused_features_out_changes_neither_bits_nor_knots(coded):
     kept = np.flatnonzero(coded.directions.any(axis=0) | (np.arange(8) == 2))
     fewer, code = replace(coded, directions=coded.directions[:, kept]), replace(CODE, kept=(*kept,))
     assert code.encode(fewer) == CODE.encode(coded)
-    assert np.array_equal(code.expanded(fewer).knots, CODE.expanded(coded).knots)
+    assert np.array_equal(code.to_network(fewer).knots, CODE.to_network(coded).knots)
 
 
 @pytest.mark.parametrize(

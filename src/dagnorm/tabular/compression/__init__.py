@@ -1,8 +1,13 @@
-"""Fitting for the certificate: the network with the least compression bound.
+"""Fitting a network that can be written in few bits, so that its compression bound is small.
 
-``ridges`` are networks whose ReLUs share directions, and ``code`` writes them in ``arithmetic``
-bits. ``rounding`` makes them codable, ``growth`` searches among them, and ``fit`` ties that to a
-table.
+That bound holds on the training rows, and grows with the training loss and with the length of the
+network's code. This package searches for the best trade between the two. Read ``fit`` first.
+
+- ``ridges``: the networks searched, whose ReLUs share a few directions.
+- ``code``: writes such a network as bits, with the coder in ``arithmetic``.
+- ``table_code``: the code for a table's columns, and decoding a stored model.
+- ``rounding``: rounds real weights to ones with a short code.
+- ``growth``: the search, which adds one ReLU at a time.
 """
 
 from dagnorm.tabular.compression.fit import fit_compressed

@@ -1,7 +1,7 @@
 """Arithmetic coding in exact fractions, so that a choice of probability p costs −log2 p bits.
 
-Each choice narrows an interval. The bits name a binary interval inside the last one, so no
-message's bits begin another's.
+Each choice narrows an interval. The bits name a binary interval inside the final one, so no
+message's bits are a prefix of another's.
 """
 
 import math
@@ -57,17 +57,17 @@ class BitReader:
 
     def uniform(self, options: int) -> int:
         value = math.floor(self._point * options)
-        return self._took(value, uniform(value, options))
+        return self._consume(value, uniform(value, options))
 
     def natural(self) -> int:
         value = math.floor(1 / (1 - self._point))
-        return self._took(value, natural(value))
+        return self._consume(value, natural(value))
 
     def geometric(self) -> int:
         value = 0
         while 1 - self._point <= Fraction(3, 4) ** (value + 1):
             value += 1
-        return self._took(value, geometric(value))
+        return self._consume(value, geometric(value))
 
     def subset(self, count: int, among: int) -> list[int]:
         rank, members = self.uniform(math.comb(among, count)), []
@@ -77,7 +77,8 @@ class BitReader:
             members.append(among)
         return members[::-1]
 
-    def _took(self, value: int, choice: Choice) -> int:
+    def _consume(self, value: int, choice: Choice) -> int:
+        """Rescale the chosen part to [0, 1), ready for the next choice, and return ``value``."""
         start, size, total = choice
         self._point = (self._point * total - start) / size
         return value

@@ -1,10 +1,11 @@
-"""A prefix code for `Ridges` with whole directions and short binary numbers.
+"""A prefix code for `Ridges` whose directions are integers and whose other numbers are short.
 
-Given the columns and the number of outputs, no network's bits begin another's. That is all the
-compression bound asks. This format must never depend on the data. In order, it holds:
+Given the columns and the number of outputs, no network's bits are a prefix of another's, which is
+all that the compression bound needs. The format must not depend on the data, and must not change,
+since model files store these bits. In order, it holds:
 
 1. the number of directions;
-2. for each: the columns that it reads, the features within each, and their whole weights;
+2. for each: the columns that it reads, the features within each, and their integer weights;
 3. then its ReLUs, each as the place of its knot and its rise at each output;
 4. the offsets.
 
@@ -38,10 +39,12 @@ from dagnorm.tabular.compression.ridges import Ridges
 
 @dataclass(frozen=True)
 class Code:
-    """The code for columns of these ``sizes``. A ``one_hot`` one has a single 1 in a row at most.
+    """The code for a table whose columns have these numbers of features (``sizes``).
 
-    It takes *coded* ridges, whose knots are places and whose slopes are rises. To write ridges
-    that hold only some of the features, list those as ``kept``. The bits are the same.
+    In a ``one_hot`` column, at most one feature of a row is 1 and the others are 0.
+
+    The methods take *coded* ridges, whose knots are places and whose slopes are rises. To write
+    ridges that hold only some of the features, list those as ``kept``. The bits are the same.
     """
 
     sizes: tuple[int, ...]
@@ -64,10 +67,12 @@ class Code:
 
     @cached_property
     def is_level(self) -> NDArray[np.bool_]:
+        """Whether each kept feature is a level of a one-hot column."""
         return np.array(self.one_hot)[self.columns]
 
     def ranges(self, directions: Floats) -> tuple[Floats, Floats]:
         """Return the least value that each direction can take, and the length of its range."""
+        # Numeric features lie in [−1, 1]. A one-hot column adds at most one of its weights.
         reach = np.abs(directions[:, ~self.is_level]).sum(axis=1)
         firsts = np.flatnonzero(np.diff(self.columns, prepend=-1))
         below, above = (
@@ -76,12 +81,13 @@ class Code:
         )
         return -below, below + above
 
-    def expanded(self, coded: Ridges) -> Ridges:
+    def to_network(self, coded: Ridges) -> Ridges:
         """Return the network that coded ridges stand for."""
         low, span = (end[coded.owners] for end in self.ranges(coded.directions))
         return replace(coded, knots=low + coded.knots * span, slopes=coded.slopes / span[:, None])
 
     def length(self, coded: Ridges) -> float:
+        """Return the length of the code in bits, before it is rounded up to a whole number."""
         return length(self._choices(coded))
 
     def encode(self, coded: Ridges) -> str:
@@ -95,8 +101,8 @@ class Code:
             yield natural(len(relus))
             for j in relus:
                 yield from fraction_choices(coded.knots[j])
-                yield from _vector(coded.slopes[j], least=1)
-        yield from _vector(coded.offsets, least=0)
+                yield from _vector_choices(coded.slopes[j], least=1)
+        yield from _vector_choices(coded.offsets, least=0)
 
     def direction_choices(self, direction: Floats) -> Iterator[Choice]:
         features = np.flatnonzero(direction)
@@ -107,7 +113,7 @@ class Code:
             by_column.setdefault(column, []).append(feature - int(self._starts[column]))
         yield from (natural(len(by_column)), subset([*by_column], len(self.sizes)))
         for column, members in by_column.items():
-            yield from _members(members, self.sizes[column], least=1)
+            yield from _member_choices(members, self.sizes[column], least=1)
         for weight in direction[features].tolist():
             yield from (uniform(int(weight < 0), 2), natural(int(abs(weight))))
 
@@ -132,7 +138,8 @@ class Code:
         return Ridges(directions, np.array(owners, np.intp), np.array(places), slopes, offsets)
 
 
-def _members(members: Sequence[int], among: int, least: int) -> Iterator[Choice]:
+def _member_choices(members: Sequence[int], among: int, least: int) -> Iterator[Choice]:
+    """A subset of ``range(among)`` with at least ``least`` members: its size, then which one."""
     yield from (uniform(len(members) - least, among + 1 - least), subset(members, among))
 
 
@@ -140,9 +147,10 @@ def _read_members(reader: BitReader, among: int, least: int) -> list[int]:
     return reader.subset(reader.uniform(among + 1 - least) + least, among)
 
 
-def _vector(values: Floats, least: int) -> Iterator[Choice]:
+def _vector_choices(values: Floats, least: int) -> Iterator[Choice]:
+    """A vector with at least ``least`` nonzero entries: their positions, then their values."""
     members = np.flatnonzero(values).tolist()
-    yield from _members(members, len(values), least)
+    yield from _member_choices(members, len(values), least)
     for member in members:
         yield from number_choices(values[member])
 

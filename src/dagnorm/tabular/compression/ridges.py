@@ -15,13 +15,17 @@ from dagnorm.tabular.training.problem import loss_gradient
 
 _DAMPING = 1e-6  # of the curvature along each weight, so that redundant weights stay finite
 _RIDGE = 1e-9
+_CLIPPED_CURVATURE = 0.1  # of the squared loss where a prediction is clipped, in place of 0
+_LEAST_CURVATURE = 1e-4  # of the log loss
+_DAMPING_TRIALS = 6  # in one Levenberg-Marquardt step
 
 
 @dataclass(frozen=True, eq=False)
 class Ridges:
     """``offsets + Σ_j slopes[j] · relu(directions[owners[j]] · x − knots[j])``.
 
-    A direction is paid for once in the code, however many ReLUs bend it. ``owners`` is sorted.
+    ``owners[j]`` is the direction that ReLU j reads, and is sorted. Sharing makes the code short:
+    it holds each direction once, however many ReLUs read it.
     """
 
     directions: Floats
@@ -37,17 +41,22 @@ class Ridges:
 
     @property
     def flat(self) -> Floats:
+        """A new vector of all the numbers: directions, knots, slopes and offsets."""
         return np.concatenate(
             [self.directions.ravel(), self.knots, self.slopes.ravel(), self.offsets]
         )
 
-    def like(self, flat: NDArray[Any]) -> Ridges:
-        """Undo `flat`, or lay out a mask of its entries. The parts are views."""
-        a = self.directions.size
-        b, c = a + len(self.knots), len(flat) - len(self.offsets)
-        directions = flat[:a].reshape(self.directions.shape)
+    def with_flat(self, flat: NDArray[Any]) -> Ridges:
+        """Return ridges of this shape whose parts are views of ``flat``, which may be a mask."""
+        knots_start = self.directions.size
+        slopes_start = knots_start + len(self.knots)
+        offsets_start = len(flat) - len(self.offsets)
         return Ridges(
-            directions, self.owners, flat[a:b], flat[b:c].reshape(self.slopes.shape), flat[c:]
+            flat[:knots_start].reshape(self.directions.shape),
+            self.owners,
+            flat[knots_start:slopes_start],
+            flat[slopes_start:offsets_start].reshape(self.slopes.shape),
+            flat[offsets_start:],
         )
 
     def hidden(self, x: Floats) -> Floats:
@@ -71,18 +80,18 @@ class Ridges:
             directions, owners, knots, np.insert(self.slopes, at, slopes, 0), self.offsets
         )
 
-    def only(self, kept: Mask) -> Ridges:
-        """Drop the other ReLUs, those that read or feed nothing, and directions left bare."""
+    def select(self, kept: Mask) -> Ridges:
+        """Keep the marked ReLUs, except those with no input or output. Drop unused directions."""
         kept = kept & self.slopes.any(axis=1) & self.directions[self.owners].any(axis=1)
         used, owners = np.unique(self.owners[kept], return_inverse=True)
         return Ridges(
             self.directions[used], owners, self.knots[kept], self.slopes[kept], self.offsets
         )
 
-    def tidied(self) -> Ridges:
-        return self.only(np.ones(len(self.knots), bool))
+    def without_dead_relus(self) -> Ridges:
+        return self.select(np.ones(len(self.knots), bool))
 
-    def rescaled(self, factors: Floats) -> Ridges:
+    def rescale(self, factors: Floats) -> Ridges:
         """Return the same function with each direction multiplied by its positive factor."""
         own = factors[self.owners]
         directions = self.directions * factors[:, None]
@@ -91,7 +100,7 @@ class Ridges:
         )
 
 
-class Slope(NamedTuple):
+class LossDerivatives(NamedTuple):
     """The loss's first and Gauss-Newton second derivative by each output of each row."""
 
     first: Floats
@@ -124,22 +133,23 @@ class SearchRows:
     def risk(self, outputs: Floats) -> float:
         return float(self.loss.losses(outputs.T, self.targets.T) @ self.weights)
 
-    def slope(self, outputs: Floats) -> Slope:
+    def loss_derivatives(self, outputs: Floats) -> LossDerivatives:
         if isinstance(self.loss, SquaredError):
-            # Past its floor or ceiling a prediction is flat. Some curvature stays there, or the
-            # ReLU that put it there would look free to drop.
+            # The loss is flat where a prediction is clipped. With no curvature there, dropping
+            # the ReLU that pushes the prediction past the limit would seem to cost nothing.
             inside = outputs == outputs.clip(*self.loss.output_limits)
-            second = np.where(inside, 1, 0.1) * self.weights
-            return Slope((outputs - self.targets) * inside * self.weights, second)
+            second = np.where(inside, 1, _CLIPPED_CURVATURE) * self.weights
+            return LossDerivatives((outputs - self.targets) * inside * self.weights, second)
         means = loss_gradient(self.loss, outputs.T, self.targets.T).T + self.targets
-        return Slope(
-            (means - self.targets) * self.weights, (means * (1 - means) + 1e-4) * self.weights
+        return LossDerivatives(
+            (means - self.targets) * self.weights,
+            (means * (1 - means) + _LEAST_CURVATURE) * self.weights,
         )
 
     def derivatives(self, ridges: Ridges, free: Mask) -> tuple[Floats, Floats]:
         """Return the risk's gradient and curvature in the ``free`` entries of ``ridges.flat``."""
-        hidden, chosen = ridges.hidden(self.x), ridges.like(free)
-        slope = self.slope(ridges.slopes.T @ hidden + ridges.offsets[:, None])
+        hidden, chosen = ridges.hidden(self.x), ridges.with_flat(free)
+        slope = self.loss_derivatives(ridges.slopes.T @ hidden + ridges.offsets[:, None])
         units, features = np.nonzero(chosen.directions)
         relus, outputs = np.nonzero(chosen.slopes)
         active, count = (hidden > 0).astype(np.float64), int(free.sum())
@@ -155,44 +165,51 @@ class SearchRows:
                     np.flatnonzero(chosen.offsets) == k,
                 ]
             )
-            jacobian = np.vstack([
+            jacobian_rows = [
                 (members @ gates)[units] * self.x[features],
                 -gates[chosen.knots],
                 hidden[relus[outputs == k]] * root,
-                *[root] * int(chosen.offsets[k]),
-            ])  # fmt: skip
+            ]
+            if chosen.offsets[k]:
+                jacobian_rows.append(root)
+            jacobian = np.vstack(jacobian_rows)
             gradient[own] += jacobian @ (first / (root + 1e-300))
             curvature[np.ix_(own, own)] += jacobian @ jacobian.T
         curvature[np.diag_indices(count)] += _DAMPING * curvature.diagonal() + _RIDGE
         return gradient, curvature
 
-    def fitted(self, ridges: Ridges, free: Mask, tolerance: float, steps: int = 6) -> Ridges:
+    def fit(self, ridges: Ridges, free: Mask, tolerance: float, steps: int = 6) -> Ridges:
         """Lower the risk by Levenberg-Marquardt steps, until one gains less than ``tolerance``."""
-        risk, caution = self.risk(ridges.outputs(self.x)), 1e-3
-        for _ in range(steps if free.any() else 0):
+        if not free.any():
+            return ridges
+        risk, damping = self.risk(ridges.outputs(self.x)), 1e-3
+        for _ in range(steps):
             gradient, curvature = self.derivatives(ridges, free)
-            brake = np.diag(curvature.diagonal() + 1e-3 * np.median(curvature.diagonal()))
-            for _ in range(6):
+            damping_matrix = np.diag(curvature.diagonal() + 1e-3 * np.median(curvature.diagonal()))
+            for _ in range(_DAMPING_TRIALS):
                 flat = ridges.flat
-                flat[free] -= np.linalg.solve(curvature + caution * brake, gradient)
-                gain = risk - self.risk(ridges.like(flat).outputs(self.x))
+                flat[free] -= np.linalg.solve(curvature + damping * damping_matrix, gradient)
+                gain = risk - self.risk(ridges.with_flat(flat).outputs(self.x))
                 if gain > 0:
-                    ridges, risk, caution = ridges.like(flat), risk - gain, caution / 10
+                    ridges, risk, damping = ridges.with_flat(flat), risk - gain, damping / 10
                     break
-                caution *= 10
+                damping *= 10
             if not gain > tolerance:
                 break
         return ridges
 
     def anchors(self, ridges: Ridges) -> NDArray[np.intp]:
-        """Return each direction's weightiest feature. Holding that fixes the direction's scale."""
+        """Return each direction's *anchor*: the feature that contributes most to its spread.
+
+        A direction's scale is arbitrary, so a fit holds the anchor's weight fixed.
+        """
         sizes = np.abs(ridges.directions) * (self.spreads + 1e-9)
         return np.array([row.argmax() for row in sizes], np.intp)
 
     def movable(self, ridges: Ridges) -> Mask:
-        """Mark the knots, the offsets, and the weights that are not zero, but for the anchors."""
+        """Mark what a fit may change: knots, offsets, and nonzero weights other than anchors."""
         free = ridges.flat != 0
-        parts = ridges.like(free)
+        parts = ridges.with_flat(free)
         parts.knots[:] = parts.offsets[:] = True
         parts.directions[np.arange(len(ridges.directions)), self.anchors(ridges)] = False
         return free

@@ -1,7 +1,7 @@
-"""From real weights to coded ones, trading the risk against the bits.
+"""Rounding real weights to ones with a short code, trading the risk against the bits.
 
-Weights are fixed one at a time. After each, those still free move to make up for it, as the
-risk's curvature says (the rule of Hassibi and Stork's Optimal Brain Surgeon).
+Weights are fixed one at a time. After each, those still free move to compensate, by a quadratic
+model of the risk (the rule of Hassibi and Stork's Optimal Brain Surgeon).
 """
 
 from __future__ import annotations
@@ -18,14 +18,16 @@ from dagnorm.tabular.compression.arithmetic import length
 from dagnorm.tabular.compression.code import Code, fraction_choices, number_choices
 from dagnorm.tabular.compression.ridges import Ridges, SearchRows
 
-_SCALES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48)  # for a direction's anchor
-_MOST_DIGITS = 8
+_SCALES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48)  # integer weights to try for an anchor
+_MOST_DIGITS = 8  # binary digits of a place or a mantissa
+_WEIGHT_BITS = 2  # the sign and size of the cheapest nonzero weight
+_LINEAR_MARGIN = 0.02  # a knot this close to the lowest row makes its ReLU almost linear
 _PRUNING_ROUNDS = 8
-_SURPRISE = 20  # bits' worth of risk that the curvature may fail to foretell
+_PREDICTION_SLACK = 20  # how far the risk may exceed the quadratic model's, priced in bits
 
 
 class _Quadratic:
-    """The risk around its minimum, as the free entries of ``flat`` are fixed one by one."""
+    """A quadratic model of the risk around its minimum ``flat``, given the inverse Hessian."""
 
     def __init__(self, flat: Floats, free: Mask, inverse: np.ndarray) -> None:
         self.flat, self.free, self._inverse = flat.copy(), free.copy(), inverse.copy()
@@ -46,6 +48,7 @@ class _Quadratic:
         return float(values @ np.linalg.solve(self._inverse[np.ix_(at, at)], values)) / 2
 
     def fix(self, entry: int, value: float) -> None:
+        """Set an entry for good, and move the free entries to the new minimum."""
         column = self._inverse[self._at[entry]].copy()
         response = column / max(column[self._at[entry]], 1e-300)
         self.free[entry] = False
@@ -54,7 +57,7 @@ class _Quadratic:
         self._inverse -= np.outer(response, column)
 
     def fix_best(self, entry: int, options: Iterable[tuple[float, float]], price: float) -> float:
-        """Fix an entry at its cheapest option, and return what that adds to the risk."""
+        """Fix an entry at the cheapest of the options (value, bits). Return the added risk."""
         real, stiffness = self.flat[entry], float(self.stiffness(np.array(entry)))
         value = min(options, key=lambda it: stiffness * (it[0] - real) ** 2 + price * it[1])[0]
         self.fix(entry, value)
@@ -71,11 +74,11 @@ class Rounder:
 
     def __call__(self, ridges: Ridges) -> Ridges:
         """Fit the weights that are not zero, drop those not worth their bits, round the rest."""
-        ridges = self._pruned(ridges)
-        return self._with_short_numbers(self._with_whole_directions(ridges))
+        ridges = self._prune(ridges)
+        return self._round_numbers(self._round_directions(ridges))
 
-    def _around(self, sample: SearchRows, ridges: Ridges, free: Mask) -> _Quadratic:
-        ridges = sample.fitted(ridges, free, self.price / 2)
+    def _fit_quadratic(self, sample: SearchRows, ridges: Ridges, free: Mask) -> _Quadratic:
+        ridges = sample.fit(ridges, free, self.price / 2)
         inverse = (
             np.linalg.inv(sample.derivatives(ridges, free)[1]) if free.any() else np.zeros((0, 0))
         )
@@ -83,42 +86,47 @@ class Rounder:
 
     @cached_property
     def _naming_bits(self) -> Floats:
-        """About what it costs to say that a feature is read."""
+        """The approximate number of bits that it takes to name each feature in a direction."""
         sizes = np.array(self.code.sizes)
         among = np.where(self.code.one_hot, sizes, sizes * len(sizes))
         return np.log2(among / 4).clip(0.5)[self.code.columns]
 
-    def _pruned(self, ridges: Ridges) -> Ridges:
-        """Drop weights while the curvature foretells the risk well, and then fit again."""
+    def _prune(self, ridges: Ridges) -> Ridges:
+        """Drop weights while the quadratic model predicts the risk well, then refit and repeat."""
         for _ in range(_PRUNING_ROUNDS):
-            model = self._around(self.sample, ridges, self.sample.movable(ridges))
-            ridges, dropped = ridges.like(model.flat.copy()), False
-            limit = self._risk(ridges) + _SURPRISE * self.price
-            while worst := self._worst(model, ridges.directions.size):
+            model = self._fit_quadratic(self.sample, ridges, self.sample.movable(ridges))
+            ridges, dropped = ridges.with_flat(model.flat.copy()), False
+            limit = self._risk(ridges) + _PREDICTION_SLACK * self.price
+            while worst := self._next_to_prune(model, ridges.directions.size):
                 entries, cost = worst
                 for entry in entries:
                     model.fix(entry, 0.0)
                 limit += 2 * cost
-                if self._risk(trial := ridges.like(model.flat.copy())) > limit:
-                    if not dropped:  # Even one step misleads, so the others may do better at rest.
-                        resting = ridges.flat
-                        resting[entries] = 0
-                        ridges, dropped = min(trial, ridges.like(resting), key=self._risk), True
+                if self._risk(trial := ridges.with_flat(model.flat.copy())) > limit:
+                    if not dropped:
+                        # The model failed at its first step. Also try zeroing the weights
+                        # without moving the others, and keep the better result.
+                        zeroed_only = ridges.flat
+                        zeroed_only[entries] = 0
+                        ridges, dropped = (
+                            min(trial, ridges.with_flat(zeroed_only), key=self._risk),
+                            True,
+                        )
                     break
                 ridges, dropped = trial, True
             if not dropped:
                 break
-        return ridges.tidied()
+        return ridges.without_dead_relus()
 
     def _risk(self, ridges: Ridges) -> float:
         return self.sample.risk(ridges.outputs(self.sample.x))
 
-    def _worst(self, model: _Quadratic, weights: int) -> tuple[np.ndarray, float] | None:
-        """Return a weight, or a category's weights, not worth the bits, and the risk they save."""
+    def _next_to_prune(self, model: _Quadratic, weights: int) -> tuple[np.ndarray, float] | None:
+        """Return a weight, or a category's weights, not worth their bits, and the risk added."""
         if not len(entries := np.flatnonzero(model.free[:weights])):
             return None
         units, features = np.divmod(entries, len(self.code.columns))
-        bits = self._naming_bits[features] + 2
+        bits = self._naming_bits[features] + _WEIGHT_BITS
         costs = model.stiffness(entries) * model.flat[entries] ** 2
         if costs[k := (costs / bits).argmin()] <= self.price * bits[k]:
             return entries[[k]], costs[k]
@@ -130,12 +138,12 @@ class Rounder:
                 return entries[own], cost
         return None
 
-    def _with_whole_directions(self, ridges: Ridges) -> Ridges:
-        """For each direction in turn, try each size of step, and keep the best."""
+    def _round_directions(self, ridges: Ridges) -> Ridges:
+        """Round each direction to integers, at the scale that costs least in risk plus bits."""
         anchors, (units, d) = self.sample.anchors(ridges), ridges.directions.shape
-        ridges = ridges.rescaled(1 / np.abs(ridges.directions[np.arange(units), anchors]))
+        ridges = ridges.rescale(1 / np.abs(ridges.directions[np.arange(units), anchors]))
         free, naming = self.sample.movable(ridges), self._naming_bits
-        model, scales = self._around(self.sample, ridges, free), np.ones(units)
+        model, scales = self._fit_quadratic(self.sample, ridges, free), np.ones(units)
         for unit in range(units):
             own = slice(unit * d, (unit + 1) * d)
             entries = unit * d + np.flatnonzero(free[own])
@@ -146,44 +154,48 @@ class Rounder:
                 for entry in entries:
                     near = math.floor(trial.flat[entry] * scale)
                     options = [
-                        (m / scale, _whole_bits(m, naming[entry % d])) for m in (0, near, near + 1)
+                        (m / scale, _integer_bits(m, naming[entry % d]))
+                        for m in (0, near, near + 1)
                     ]
                     added += trial.fix_best(entry, options, self.price)
                 bits = length(self.code.direction_choices((trial.flat[own] * scale).round()))
                 trials.append((added + self.price * bits, scale, trial))
-                if self.price * (bits - 3) > min(it[0] for it in trials):  # Finer ones cost more.
-                    break
+                if self.price * (bits - 3) > min(it[0] for it in trials):
+                    break  # the bits alone cost too much, and larger scales need still more
             _, scales[unit], model = min(trials, key=lambda it: it[:2])
-        ridges = ridges.like(model.flat).rescaled(scales)
+        ridges = ridges.with_flat(model.flat).rescale(scales)
         return replace(ridges, directions=ridges.directions.round() + 0.0)
 
-    def _with_short_numbers(self, ridges: Ridges) -> Ridges:
+    def _round_numbers(self, ridges: Ridges) -> Ridges:
         """Round the knots, then the rises and the offsets, on the directions' own values."""
         low, span = self.code.ranges(ridges.directions)
         along = (ridges.directions @ self.sample.x - low[:, None]) / span[:, None]
         sample, own = replace(self.sample, x=along), ridges.owners
         places, rises = (ridges.knots - low[own]) / span[own], ridges.slopes * span[own, None]
         rises[places >= along.max(axis=1)[own]] = 0
-        # Left of all rows a knot changes only the offsets, and costs least at the place 0.
-        straight = places <= along.min(axis=1)[own] + 0.02
+        # A knot below all rows affects only the offsets. Move it to 0, which has the shortest code.
+        straight = places <= along.min(axis=1)[own] + _LINEAR_MARGIN
         offsets = ridges.offsets - (places * straight) @ rises
         coded = Ridges(np.eye(len(low)), own, places * ~straight, rises, offsets)
         free = sample.movable(coded)
-        coded.like(free).knots[straight] = False
-        model = self._around(sample, coded, free)
+        coded.with_flat(free).knots[straight] = False
+        model = self._fit_quadratic(sample, coded, free)
         for entry in (coded.directions.size + np.flatnonzero(~straight)).tolist():
-            model.fix_best(entry, _places(model.flat[entry]), self.price)
-        # A knot that few rows pass can move so far that the curvature misleads the other numbers.
-        moved = coded.like(model.flat)
+            model.fix_best(entry, _places_near(model.flat[entry]), self.price)
+        # A knot with few rows beyond it can move far, where the quadratic model is wrong. So also
+        # try the rounded knots with the other numbers as they were.
+        moved = coded.with_flat(model.flat)
         starts = moved, replace(coded, knots=moved.knots)
         start = min(starts, key=lambda it: sample.risk(it.outputs(along)))
-        model = self._around(sample, start, model.free)
+        model = self._fit_quadratic(sample, start, model.free)
         for entry in np.flatnonzero(model.free).tolist():
             model.fix_best(entry, _numbers_near(model.flat[entry]), self.price)
-        return replace(coded.like(model.flat), directions=ridges.directions).tidied()
+        return replace(
+            coded.with_flat(model.flat), directions=ridges.directions
+        ).without_dead_relus()
 
 
-def _whole_bits(value: int, naming: float) -> float:
+def _integer_bits(value: int, naming: float) -> float:
     return naming + 1 + math.log2(abs(value) * (abs(value) + 1)) if value else 0.0
 
 
@@ -202,12 +214,14 @@ def _fractions_near(value: float) -> set[float]:
     return {(math.floor(value * step) + up) / step for step in steps for up in (0, 1)}
 
 
-def _places(real: float) -> list[tuple[float, float]]:
+def _places_near(real: float) -> list[tuple[float, float]]:
+    """Return (place, bits) for the neighbours of a knot's place at each precision."""
     near = sorted(_fractions_near(min(max(real, 0), 0.999)) - {1.0})
     return [(place, _place_bits(place)) for place in near]
 
 
 def _numbers_near(real: float) -> list[tuple[float, float]]:
+    """Return (value, bits) for 0, and for the neighbours of a number at each precision."""
     exponent = math.frexp(real)[1] - 1
     near = sorted(_fractions_near(math.ldexp(real, -exponent)) - {0.0})
     values = (math.ldexp(mantissa, exponent) for mantissa in near)

@@ -19,24 +19,28 @@ from dagnorm.tabular.features.encoding import Encoding
 from dagnorm.tabular.training.spec import NetworkSpec
 from dagnorm.tabular.training.weights import Weights
 
-_SHRINKAGE = 5.0  # rows' worth, which keeps a rare level near the middle
+_SHRINKAGE = 5.0  # the ridge penalty, in rows, which keeps a rare level's rank near the middle
 
 
-def _ranked(encoding: Encoding) -> dict[int, Categorical]:
+def _ranked_columns(encoding: Encoding) -> dict[int, Categorical]:
     """Return the columns that have a rank, by position."""
     columns = enumerate(encoding.columns)
     return {j: c for j, c in columns if isinstance(c, Categorical) and len(c.levels) > 2}
 
 
 def code_for(encoding: Encoding, outputs: int) -> Code:
-    columns, ranks = [c for c in encoding.columns if c.size], len(_ranked(encoding))
-    one_hot = (*(isinstance(c, Categorical) for c in columns), *[False] * ranks)
-    return Code((*(c.size for c in columns), *[1] * ranks), one_hot, outputs)
+    """Return the code for an encoding's columns, followed by one column for each rank."""
+    columns = [column for column in encoding.columns if column.size]
+    ranks = len(_ranked_columns(encoding))
+    sizes = [column.size for column in columns] + [1] * ranks
+    one_hot = [isinstance(column, Categorical) for column in columns] + [False] * ranks
+    return Code(tuple(sizes), tuple(one_hot), outputs)
 
 
 def rank_weights(encoding: Encoding) -> Floats:
     """Return each rank as weights on the encoding's features. Pooled levels have rank 0."""
-    weights = np.zeros((len(ranked := _ranked(encoding)), encoding.size))
+    ranked = _ranked_columns(encoding)
+    weights = np.zeros((len(ranked), encoding.size))
     for row, (j, column) in zip(weights, ranked.items(), strict=True):
         count = len(column.levels)
         row[np.flatnonzero(encoding.owners == j)[:count]] = np.linspace(-1, 1, count)
@@ -46,7 +50,7 @@ def rank_weights(encoding: Encoding) -> Floats:
 def decode(bits: str, encoding: Encoding, outputs: int) -> Weights:
     """Return the two-layer network that the start of ``bits`` stands for."""
     code, d = code_for(encoding, outputs), encoding.size
-    ridges = code.expanded(code.decode(bits))
+    ridges = code.to_network(code.decode(bits))
     directions = ridges.directions[:, :d] + ridges.directions[:, d:] @ rank_weights(encoding)
     network = Weights(NetworkSpec("two_layer", d, (len(ridges.knots),), outputs))
     parts = directions[ridges.owners], -ridges.knots, ridges.slopes.T, ridges.offsets
@@ -60,13 +64,13 @@ def with_ranked_levels(
 
     The order is part of the encoding, so they must be rows that the bounds leave out.
     """
-    ranked = {j: c for j, c in _ranked(encoding).items() if c.name not in declared}
+    ranked = {j: c for j, c in _ranked_columns(encoding).items() if c.name not in declared}
     if not ranked:
         return encoding
     x, rows = encoding.features(encoding.read(frame)).dense(), len(frame)
     x -= x.mean(axis=0)
     levels = np.isin(encoding.owners, [*ranked])
-    x[:, ~levels] *= 10  # which all but frees them from the shrinkage
+    x[:, ~levels] *= 10  # scaled up, the other features are hardly penalised
     if rows < encoding.size:
         effects = x.T @ np.linalg.solve(x @ x.T + _SHRINKAGE * np.eye(rows), targets)
     else:
