@@ -117,7 +117,7 @@ class Request:
         opens = self.opens or self.opens_unasked
         return {"output": self.output, "unsupported": "open" if opens else "refuse"}
 
-    def _example(self) -> object:
+    def _example(self) -> Any:
         shapes = tuple(map(_read_input, self.shapes or ()))
         if not shapes:
             return None

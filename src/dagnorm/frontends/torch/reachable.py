@@ -223,7 +223,7 @@ class _ScriptAttributes(Holder):
 
 def holders(value: Any) -> list[Holder]:
     """Return the ways in which an object holds others, each with its present contents saved."""
-    kind = type(value)
+    kind: type = type(value)
     if kind is types.FunctionType:
         home = f"{value.__globals__.get('__name__')}."
         return [] if home.startswith(_INFRASTRUCTURE) else [Variables(value)]

@@ -289,7 +289,8 @@ def _parts(
     repeat those. ``within`` has the ids of the enclosing objects, to stop at a cycle.
     """
     seen[id(value)] = value
-    if isinstance(value, Tensor | Iterator) or reachable.is_infrastructure(type(value)):
+    kind: type = type(value)
+    if isinstance(value, Tensor | Iterator) or reachable.is_infrastructure(kind):
         yield name, value
     elif isinstance(value, np.ndarray):
         if value.dtype == object and reachable.holds_tensors(value.tolist()):

@@ -212,7 +212,8 @@ class Snapshot:
 
     def _record(self, visit: _Visit, in_script: bool) -> list[Holder]:
         """Save the state of one object, and return its holders."""
-        value, kind = visit.value, type(visit.value)
+        value = visit.value
+        kind: type = type(value)
         if issubclass(kind, Tensor):
             if not (nn.parameter.is_lazy(value) or value.is_nested):
                 self._tensor_visits.append(visit)
