@@ -11,8 +11,7 @@ from dagnorm.graph import Graph
 if TYPE_CHECKING:
     from dagnorm.network import Network
     from dagnorm.network.dag import Opening
-    from dagnorm.tabular.estimators.classifier import PathNormClassifier
-    from dagnorm.tabular.estimators.regressor import PathNormRegressor
+    from dagnorm.report.estimator import FittedEstimator
 
 ONNX_CONDITION = "Exporters fold batch norm into the layer before, which can lower the norm."
 _LISTED_MODULES = 3
@@ -49,7 +48,7 @@ class LoadedModel:
         return Table("Where the model was opened", rows, ("kind", "places", "op"), details)
 
 
-def describe_units(estimator: PathNormClassifier | PathNormRegressor) -> str:
+def describe_units(estimator: FittedEstimator) -> str:
     """Say what the inputs and outputs of a fitted estimator's ``network_`` are."""
     if hasattr(estimator, "classes_"):
         outputs = "the outputs are logits"

@@ -1,16 +1,29 @@
 """The report of ``dagnorm norm``: the norms of a model, and where they come from."""
 
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-import dagnorm as dn
 from dagnorm._common.document import Document, Items, Picture, Table
 from dagnorm._common.magnitude import Magnitude
 from dagnorm.graph import Graph
+from dagnorm.measure.lipschitz import lipschitz_bound
+from dagnorm.measure.norms import (
+    heaviest_paths,
+    layer_masses,
+    path_norm,
+    summary,
+    weighted_path_norm,
+)
 from dagnorm.measure.results import HeavyPath, LayerMass, Summary
 from dagnorm.measure.subject import measurable
 from dagnorm.network.rule import Rule
 from dagnorm.report.loaded import LoadedModel
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _LISTED_LAYERS = 5
 _MAX_DRAWN_NEURONS = 40
@@ -33,13 +46,13 @@ def report_norms(
         base,
         q,
         x_range or (-1, 1),
-        heaviest=dn.heaviest_paths(network, k=paths, base=base, x_range=x_range),
-        weighted=dn.weighted_path_norm(network, base=base, q=q, x_range=x_range),
-        classical=dn.path_norm(network, q=q, x_range=x_range),
-        lipschitz=dn.lipschitz_bound(network) if bounded else None,
-        tight=dn.lipschitz_bound(network, tight=True) if bounded and _has_torch() else None,
-        summary=dn.summary(network),
-        layers=dn.layer_masses(network, base=base, x_range=x_range),
+        heaviest=heaviest_paths(network, k=paths, base=base, x_range=x_range),
+        weighted=weighted_path_norm(network, base=base, q=q, x_range=x_range),
+        classical=path_norm(network, q=q, x_range=x_range),
+        lipschitz=lipschitz_bound(network) if bounded else None,
+        tight=lipschitz_bound(network, tight=True) if bounded and _has_torch() else None,
+        summary=summary(network),
+        layers=layer_masses(network, base=base, x_range=x_range),
     )
 
 
@@ -175,12 +188,24 @@ class NormReport:
     def _pictures(self) -> list[Picture]:
         network = self.model.network
         pictures = [
-            Picture("The mass after each layer.", lambda: dn.plots.layer_masses(self.layers)),
-            Picture("Which neurons feed which.", lambda: dn.plots.adjacency(network)),
+            Picture("The mass after each layer.", partial(_plot, "layer_masses", self.layers)),
+            Picture("Which neurons feed which.", partial(_plot, "adjacency", network)),
         ]
         if isinstance(network, Graph) and len(network.nodes) <= _MAX_DRAWN_NEURONS:
-            pictures.insert(0, Picture("The network's edges.", lambda: dn.plots.dag(network)))
+            pictures.insert(0, Picture("The network's edges.", partial(_plot, "dag", network)))
         return pictures
+
+
+def _plot(name: str, subject: object) -> "Figure":
+    """Call a function of `plots`, so that Matplotlib is loaded only when a page is written."""
+    from dagnorm.report import plots
+
+    return getattr(plots, name)(subject)
+
+
+def _plots() -> ModuleType:
+    """Import Matplotlib only when a page is drawn."""
+    return import_module("dagnorm.report.plots")
 
 
 def _has_torch() -> bool:

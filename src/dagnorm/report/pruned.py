@@ -1,12 +1,19 @@
 """The reports of ``dagnorm prune``: what was removed, and how far the outputs can move."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import dagnorm as dn
 from dagnorm._common.document import Document, Items, Picture, Table
+from dagnorm.measure.norms import layer_masses
 from dagnorm.pruning.files import Shrinkage
 from dagnorm.pruning.masking import Pruning
 from dagnorm.report.loaded import LoadedModel
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def shrinking_document(
@@ -64,10 +71,18 @@ def pruning_document(
                 emptied.append(name)
     if emptied:
         conditions.append(f"Nothing is left of {', '.join(emptied)}. --exclude spares a layer.")
-    picture = Picture(
-        "The mass after each layer of the pruned model.",
-        lambda: dn.plots.layer_masses(dn.layer_masses(model.network, base=1, x_range=x_range)),
-    )
+
+    def draw_masses() -> "Figure":
+        from dagnorm.report import plots  # loads Matplotlib
+
+        return plots.layer_masses(layer_masses(model.network, base=1, x_range=x_range))
+
+    def draw_masses() -> "Figure":
+        from dagnorm.report import plots  # Matplotlib is imported only when a page is drawn
+
+        return plots.layer_masses(layer_masses(model.network, base=1, x_range=x_range))
+
+    picture = Picture("The mass after each layer of the pruned model.", draw_masses)
     blocks: list[Table | Items] = [
         Table("", facts),
         model.openings_table(),
