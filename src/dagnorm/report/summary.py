@@ -173,6 +173,7 @@ class FitReport(FitResults):
         used = [column for column in self.features if column["importance"]]
         if not used:
             return Paragraph(title, "None. The model predicts the same for every row.")
+        all_columns = format_count(len(self.features), "column")
         rows = [(column["name"], column["importance"]) for column in used[:_MOST_COLUMNS]]
         if rest := used[_MOST_COLUMNS:]:
             rows.append(
@@ -183,7 +184,7 @@ class FitReport(FitResults):
             [(name, percent(share)) for name, share in rows],
             ("column", "share of the effect"),
             bars=[share for _, share in rows],
-            caption=f"The model reads {len(used):,} of {format_count(len(self.features), 'column')}.",
+            caption=f"The model reads {len(used):,} of {all_columns}.",
         )
 
     def _workings(self) -> Iterator[Block]:

@@ -5,6 +5,8 @@ Both minimise the target's own loss, under its own link.
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 import numpy as np
 from scipy import sparse
 from scipy.optimize import minimize
@@ -12,10 +14,11 @@ from scipy.optimize import minimize
 from dagnorm._common.arrays import Floats
 from dagnorm.tabular.features.encoding import ColumnValues, Encoding, take_rows
 from dagnorm.tabular.losses.base import Float32s, Loss
+from dagnorm.tabular.targets import Target
 from dagnorm.tabular.training.problem import loss_gradient
 from dagnorm.tabular.training.training_set import TrainingSet
 
-FeatureMatrix = Float32s | sparse.csr_array
+FeatureMatrix: TypeAlias = Float32s | sparse.csr_array
 
 _MOST_CELLS, _MOST_ROWS = 10**7, 100_000
 _SEARCH_STEPS, _FINAL_STEPS = 100, 300  # of L-BFGS
@@ -25,13 +28,15 @@ _SPARSE_SHARE = 0.2  # a matrix with fewer entries that are not zero is held as 
 _SPREAD, _LEAST_SPREAD = 0.5, 0.05  # numbers are scaled to the first, by a factor of 10 at most
 
 
-def baseline_outputs(data: TrainingSet, new: ColumnValues) -> dict[str, Floats]:
+def baseline_outputs(data: TrainingSet, target: Target, new: ColumnValues) -> dict[str, Floats]:
     """Fit on the training rows, and return each predictor's outputs on the ``new`` rows.
+
+    The outputs are for the link of ``target``, which training may have rescaled.
 
     The linear model has a ridge penalty, which is validated on a fifth of the rows. It takes a
     bounded number of steps on a bounded sample, so its time is linear in the table's size.
     """
-    target, encoding = data.target, data.base_encoding
+    encoding = data.base_encoding
     # Shuffle by a fixed seed, so that the baselines do not change with the estimator's.
     data = data.subset(np.random.default_rng(0).permutation(np.argsort(data.rows)))
     targets = target.loss_targets(data.y[data.rows], encoding.exposures(data.values)[data.rows])
@@ -64,7 +69,7 @@ def _fit_linear(
 ) -> tuple[Floats, Floats]:
     """Return the slopes, as (features, outputs), and the offsets."""
     x = features if isinstance(features, np.ndarray) else features.tocsr()
-    centre = np.asarray(x.mean(axis=0), float)
+    centre = np.asarray(x.mean(axis=0), np.float64)
     weights = weights / (weights.mean() or 1)
     # In these units the outputs and the loss are both of size 1, whatever the loss.
     unit = loss.output_scale(targets, weights) or 1.0
@@ -101,7 +106,7 @@ def _fit_linear(
             slopes, offsets = linear_map(flat)
             error = loss.losses(x[:fifth] @ slopes + offsets, targets[:fifth]) @ weights[:fifth]
             if error < best_error:
-                best_error, best_penalty, best_flat = error, penalty, flat
+                best_error, best_penalty, best_flat = float(error), penalty, flat
             elif error > _WORSE * best_error:
                 break
     return linear_map(fit(best_flat, best_penalty, slice(None), _FINAL_STEPS))

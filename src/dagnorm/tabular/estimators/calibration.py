@@ -16,6 +16,7 @@ from dagnorm.tabular.targets import ManyClasses, Target
 
 _KEPT = 4096  # scores in each stratum
 _FEWEST_OWN_ROWS = 10  # classes that expect fewer calibration rows share one stratum
+# A model file keeps the thresholds of this many coverages, or of one for each 50 rows if more.
 _FEWEST_SAVED, _ROWS_PER_SAVED_SCORE = 5, 50
 # The coverages whose thresholds a model file keeps, in thousandths, the most usual first.
 _USUAL_COVERAGES = (900, 950, 800, 990, 500, 850, 750, 700, 975, 600, 980, 995, 999)
@@ -66,6 +67,7 @@ class Calibration:
         return cls(kept_scores, kept_ranks, strata, column_strata)
 
     def __post_init__(self) -> None:
+        """Check the arrays, which may come from a damaged file."""
         same = np.diff(self.strata) == 0
         if not (
             self.scores.ndim == 1
@@ -125,5 +127,6 @@ class Calibration:
 
 
 def _kept_ranks(n: int) -> NDArray[np.intp]:
+    """Return all ranks, or of too many a geometric sequence down from the highest."""
     from_top = np.arange(1, n + 1) if n <= _KEPT else np.geomspace(1, n, _KEPT).round()
     return np.unique(n + 1 - from_top).astype(np.intp)

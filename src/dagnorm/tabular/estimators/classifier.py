@@ -34,6 +34,8 @@ class PathNormClassifier(ClassifierMixin, PathNormEstimator):
 
     Attributes:
         classes_: The classes, in the order of the columns of `predict_proba` and `predict_set`.
+        rarer_class_: Of two classes, the one with fewer training rows, which ``threshold`` is for.
+            Else None.
     """
 
     threshold: float | None = None

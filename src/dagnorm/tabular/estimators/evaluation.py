@@ -57,7 +57,7 @@ def evaluate(
     scored = data.held if data.held.any() else ~data.held
     values, labels = take_rows(data.values, scored), data.y[scored]
     exposure = model.encoding.exposures(values)
-    outputs = {"network": model.outputs(values), **baseline_outputs(data, values)}
+    outputs = {"network": model.outputs(values), **baseline_outputs(data, target, values)}
 
     # All three predictors were fitted under the weights, so they are compared under them too.
     weights = target.row_weights(data.y, table.weights, table.exposure)[scored]

@@ -40,6 +40,7 @@ from dagnorm.tabular.targets.base import RowMatrix
 _MISSING = "", "None", "nan", "<NA>", "NaT"  # what Python makes of a missing value as text
 _TRUTHS = "true", "false", "1", "0"
 _SPACE = r"[\s\x{a0}\x{202f}\x{3000}_]"  # in RE2's syntax. `fold` reads an underscore as a space.
+_NOT_LISTED = -2  # marks text that is to be matched against the patterns
 _PATTERNS_AT_ONCE = 256  # RE2 refuses a very long expression
 
 
@@ -48,7 +49,7 @@ def write_onnx(fitted: Fitted, path: PathLike, request: PredictionRequest) -> No
     import_extra("onnx", extra="export", feature="Exporting to ONNX")
     encoding, thresholds = fitted.model.encoding, calibrated_thresholds(fitted, request.coverage)
     graph = GraphWriter(encoding.names)
-    features = _Features(graph, encoding.columns, fitted.full_schema.columns)
+    features = _OnnxFeatures(graph, encoding.columns, fitted.full_schema.columns)
     if encoding.exposure_column is not None:
         # The file cannot refuse a row whose exposure is not positive, so it gives NaN.
         exposure = features.values[encoding.exposure_column]
@@ -66,7 +67,7 @@ def write_onnx(fitted: Fitted, path: PathLike, request: PredictionRequest) -> No
         graph.output("explanation", found.explanation, float, [len(names)], meaning)
         graph.metadata["explanation"] = json.dumps(names)
     with replacing(path, "ONNX model") as draft:
-        draft.write_bytes(graph.serialised())
+        draft.write_bytes(graph.to_bytes())
 
 
 def _declare_number_outputs(graph: GraphWriter, found: PredictionResult) -> None:
@@ -101,9 +102,11 @@ def _meaning(field: Field) -> str:
     if field.kind == "date":
         clock = "on the table's own clock" if field.zone == "" else "in UTC"
         return f"float64 days since 1970-01-01 {clock}, with NaN for a missing date"
-    unit = {None: "", "": "", "%": " as a fraction (50% is 0.5)"}.get(
-        field.unit, f" in {field.unit}"
-    )
+    unit = ""
+    if field.unit == "%":
+        unit = " as a fraction (50% is 0.5)"
+    elif field.unit:
+        unit = f" in {field.unit}"
     return f"float64{unit}, with NaN for a missing value"
 
 
@@ -140,7 +143,7 @@ def _patterns(column: Categorical, field: Field) -> list[tuple[str, int]]:
     return list(patterns.items())
 
 
-class _Features:
+class _OnnxFeatures:
     """The encoded columns, which stand in for a `SparseFeatures`.
 
     Numbers become ramps and flags, and a category a row of the weights to look up.
@@ -190,7 +193,7 @@ class _Features:
         return total
 
     def dense(self) -> Any:
-        """Return the plain matrix."""
+        """Return the matrix shaped (rows, features)."""
         one_hots = [
             (np.where(level == np.arange(len(span)), 1.0, 0.0), span)
             for level, span in self.categories
@@ -206,13 +209,13 @@ class _Features:
         meant = [None if text in _MISSING and text not in known else text for text in texts]
         table = {"keys_strings": texts, "values_int64s": _positions(column, field, meant)}
         listed = self.graph.op(
-            "LabelEncoder", cells, domain="ai.onnx.ml", default_int64=-2, **table
+            "LabelEncoder", cells, domain="ai.onnx.ml", default_int64=_NOT_LISTED, **table
         )
         level: Any = self.graph.cast(listed, float)
-        matched = self._matched(_patterns(column, field), cells)
-        return np.where(level == -2, matched, level)
+        matched = self._match_patterns(_patterns(column, field), cells)
+        return np.where(level == _NOT_LISTED, matched, level)
 
-    def _matched(self, patterns: list[tuple[str, int]], cells: OnnxTensor) -> Any:
+    def _match_patterns(self, patterns: list[tuple[str, int]], cells: OnnxTensor) -> Any:
         """Return the position of the pattern that each cell matches, or −1.
 
         One expression finds each binary digit of ``position + 1``, so that few are needed.
@@ -234,12 +237,16 @@ class _Features:
         given = np.hstack([values for _, values, _ in numbers])
         missing = np.isnan(given)
         filled = np.where(missing, [part.fill for part, _, _ in numbers], given)
-        ramps, flags, constants = [], [], []
+        ramps = []  # (feature, number, low, high)
+        flags = []  # (feature, number)
+        constants = []
         for j, (part, _, start) in enumerate(numbers):
             ends = [(part.low, part.high), *zip(part.knots, part.knots[1:], strict=False)]
             ramps += [(start + i, j, low, high) for i, (low, high) in enumerate(ends) if low < high]
-            constants += [start] * (part.low == part.high)
-            flags += [(start + part.size - 1, j)] * part.flagged
+            if part.low == part.high:  # its first feature is always 0
+                constants.append(start)
+            if part.flagged:
+                flags.append((start + part.size - 1, j))
         if ramps:
             features, sources, low, high = map(np.array, zip(*ramps, strict=True))
             # Halving first keeps the width of any finite range finite.

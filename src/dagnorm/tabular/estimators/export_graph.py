@@ -44,10 +44,10 @@ class OnnxTensor(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **_: Any) -> Any:
         graph = self.graph
-        if method == "reduceat":
+        if method == "reduceat":  # the sums of runs of columns, as differences of running sums
             totals = graph.op("CumSum", graph.op("Pad", self, [0, 1, 0, 0]), 1)
             return totals[:, [*operands[1][1:], -1]] - totals[:, operands[1]]
-        if ufunc is np.remainder:
+        if ufunc is np.remainder:  # ONNX gives a negative number a negative remainder
             signed: Any = graph.op("Mod", self, float(operands[1]), fmod=1)
             return np.where(signed < 0, signed + operands[1], signed)
         return graph.op(_OPERATORS[ufunc], *(graph.operand(it, ufunc) for it in operands))
@@ -77,7 +77,7 @@ class OnnxTensor(NDArrayOperatorsMixin):
 
 
 class GraphWriter:
-    """No name that it makes for a tensor is one of the ``reserved``."""
+    """Collects the nodes of a graph. It gives no tensor one of the ``reserved`` names."""
 
     def __init__(self, reserved: Iterable[str]) -> None:
         import onnx
@@ -105,13 +105,17 @@ class GraphWriter:
         onnxruntime rounds a lone constant to float32 when it simplifies a graph, and then drops
         an Add of 1e-50 or a Mul by 1 + 1e-10. It leaves a column alone.
         """
-        if isinstance(value, OnnxTensor) or (value := np.asarray(value)).dtype == bool:
+        if isinstance(value, OnnxTensor):
+            return value
+        value = np.asarray(value)
+        if value.dtype == bool:
             return value
         if value.size == 1 and function is not np.matmul:
             return self.column_of(float(value.item()))
         return value.astype(np.float64)
 
     def column_of(self, number: float) -> OnnxTensor:
+        """Return a tensor shaped (rows, 1) that holds this number in every row."""
         if number not in self._columns:
             shape = self.op("Shape", OnnxTensor(self, self._graph.input[0].name))
             self._columns[number] = self.op("Expand", number, shape)
@@ -127,10 +131,11 @@ class GraphWriter:
     def output(
         self, name: str, value: OnnxTensor, kind: type, row: list[int], meaning: str
     ) -> None:
+        """Declare an output, whose shape after the rows is ``row``."""
         name = self._node("Identity", [value.name], name, {})
         self._graph.output.append(self._info(name, kind, row, meaning))
 
-    def serialised(self) -> bytes:
+    def to_bytes(self) -> bytes:
         helper = self._onnx.helper
         model = helper.make_model(
             self._graph,

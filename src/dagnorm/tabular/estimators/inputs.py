@@ -75,7 +75,7 @@ def read_training_table(
         for name, dtype in frame.dtypes.items()
         if isinstance(dtype, pd.CategoricalDtype) and dtype.ordered
     }
-    frame, columns = read_frame(frame, _declared(settings))
+    frame, columns = read_frame(frame, _declared_fields(settings))
     exposure_column, exposure = _read_exposure(frame, getattr(settings, "exposure", None))
     return TrainingTable(
         frame=frame,
@@ -109,15 +109,15 @@ def read_groups(groups: Any, rows: int) -> Groups | None:
     return Groups(codes, tuple(names[code] or "" for code in used), _name(groups))
 
 
-def _declared(settings: Settings) -> dict[str, Field]:
+def _declared_fields(settings: Settings) -> dict[str, Field]:
     """Return the columns whose kind the settings give. The encoding checks the settings."""
-    ranges, categories = (
-        given if isinstance(given, Mapping) else {}
-        for given in (settings.x_range, settings.categories)
-    )
-    exposure = getattr(settings, "exposure", None)
-    numbers = [*ranges, *[exposure] * (exposure is not None)]
-    fields = [Field(str(name), "number") for name in numbers]
+    fields = []
+    if isinstance(settings.x_range, Mapping):
+        fields += [Field(str(name), "number") for name in settings.x_range]
+    exposure = getattr(settings, "exposure", None)  # only a regressor has one
+    if exposure is not None:
+        fields.append(Field(str(exposure), "number"))
+    categories = settings.categories if isinstance(settings.categories, Mapping) else {}
     for name, levels in categories.items():
         known = tuple(map(spelling, levels)) if isinstance(levels, Collection) else ()
         fields.append(Field(str(name), "category", levels=known))
@@ -131,10 +131,9 @@ def _read_order(order: Any, rows: int) -> NDArray[np.intp] | None:
     name = argument("order")
     keys = given = as_vector(order, name, rows)
     if not (given.dtype.kind in "iu" or getattr(given.dtype, "ordered", False)):
-        with holding_notices():  # about units and gaps, which are no matter for ranks
-            keys = read_vector(given.astype(object) if given.dtype == "category" else given, name)[
-                0
-            ]
+        cells = given.astype(object) if given.dtype == "category" else given
+        with holding_notices():  # they are about units and gaps, which do not affect ranks
+            keys, _ = read_vector(cells, name)
         if isinstance(keys, pd.Categorical):
             if not all(map(str.isdecimal, keys.categories)):
                 raise DagnormError(
@@ -151,7 +150,7 @@ def _read_order(order: Any, rows: int) -> NDArray[np.intp] | None:
     return ranks
 
 
-def _read_exposure(frame: pd.DataFrame, name: Any) -> tuple[Exposure | None, Floats]:
+def _read_exposure(frame: pd.DataFrame, name: object) -> tuple[Exposure | None, Floats]:
     if name is None:
         return None, np.ones(len(frame))
     names = [str(label) for label in frame.columns]
@@ -179,5 +178,5 @@ def _read_weights(sample_weight: Any, rows: int) -> Floats:
     return weights / weights.max()
 
 
-def _name(column: Any) -> str | None:
+def _name(column: object) -> str | None:
     return column.name if isinstance(column, pd.Series) and isinstance(column.name, str) else None

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from dagnorm._common.arrays import Floats
 from dagnorm.certificates.copies import KnownRows
 from dagnorm.io.model_file import Arrays
 from dagnorm.io.tables.schema import Field, Schema
@@ -50,9 +51,13 @@ def _from_version_1(arrays: Arrays, record: dict[str, Any]) -> Content:
         shortcut = np.eye(copied + len(bias), arrays[f"W.{i}.weight"].shape[1])
         arrays[f"U.{i}.weight"] = np.hstack([shortcut, np.pad(weight, ((copied, 0), (0, 0)))])
         arrays[f"U.{i}.bias"] = np.pad(bias, (copied, 0))
-    named = next(filter(None, map(_CLIPPING.match, record["certificate"]["conditions"])), None)
+    y_range = None
+    for condition in record["certificate"]["conditions"]:
+        if match := _CLIPPING.match(condition):
+            y_range = [float(end) for end in match.groups()]
+            break
     return arrays, record | {
-        "certificate": record["certificate"] | {"y_range": named and [*map(float, named.groups())]},
+        "certificate": record["certificate"] | {"y_range": y_range},
         "seen": record["seen"] | {"tables": [], "as_float32": False},
         "network": layout | {"outputs": 1},
         "labels": {"low": encoding["y_low"], "high": encoding["y_high"]},
@@ -85,7 +90,8 @@ def _from_version_2(arrays: Arrays, record: dict[str, Any]) -> Content:
         arrays["calibration.strata"] = np.zeros(arrays["calibration.scores"].shape)
         arrays["calibration.column_strata"] = np.zeros((1, count))
 
-    if lacks_effects := "centre" not in arrays:  # it was first written as version 1
+    lacks_effects = "centre" not in arrays  # it was first written as version 1
+    if lacks_effects:
         typical = [np.array([getattr(column, "fill", 0.0)]) for column in encoding.columns]
         arrays["centre"] = encoding.features(typical).dense()[0]
         model = Model(
@@ -126,7 +132,7 @@ def _schema(encoding: Encoding, target: str | None, has_classes: bool) -> Schema
     return Schema(columns, Field(target or "y", "category" if has_classes else "number"))
 
 
-def _scope(encoding: Encoding, importances: Any, ordered: bool) -> dict[str, Any]:
+def _scope(encoding: Encoding, importances: Floats, ordered: bool) -> dict[str, Floats]:
     """Only the encoding's ranges are known, so take wide limits around those."""
     limits = np.tile([-np.inf, np.inf, 1.0], (len(encoding.columns), 1))
     for j, column in enumerate(encoding.columns):

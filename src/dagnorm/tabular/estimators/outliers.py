@@ -31,7 +31,7 @@ def outlier_notice(table: TrainingTable, target: Target, y: object) -> str:
         or len(rows) < _FEWEST_ROWS
     ):
         return ""
-    labels = table.labels[rows]
+    labels = given = target.encode(table.labels)[rows]
     if target.declared:
         labels = labels.clip(target.low, target.high)
     rates = labels / (np.abs(labels).max() or 1) / table.exposure[rows]
@@ -51,7 +51,7 @@ def outlier_notice(table: TrainingTable, target: Target, y: object) -> str:
         return ""
 
     row = row_name(y if isinstance(y, pd.Series | pd.DataFrame) else table.frame, rows[0])
-    found = f"The label in {row}, {format_number(table.labels[rows[0]])}, is an outlier"
+    found = f"The label in {row}, {format_number(given[order[0]])}, is an outlier"
     if count > 1:
         found += f" (one of {count:,})"
     remedy = (

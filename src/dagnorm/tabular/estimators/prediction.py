@@ -192,7 +192,7 @@ def _note_out_of_scope(fitted: Fitted, values: ColumnValues) -> None:
             else f"For later dates, fit with {argument('order')} set to the date."
         )
     notify(
-        f"The calibration says nothing about {format_count(rows, 'row')} of {len(values[0]):,}, for "
-        f"their values of {quote_list([column.name for column in blamed])}. They get an unbounded "
-        f"interval, or the set of all classes. {remedy}"
+        f"The calibration says nothing about {format_count(rows, 'row')} of {len(values[0]):,}, "
+        f"for their values of {quote_list([column.name for column in blamed])}. They get an "
+        f"unbounded interval, or the set of all classes. {remedy}"
     )

@@ -108,10 +108,10 @@ def _with_ordinals(encoding: Encoding, table: TrainingTable, directions: list[in
     for j, column in enumerate(columns):
         if directions[j] and isinstance(column, Categorical) and column.name in table.rankings:
             known = column.levels + column.pooled
-            levels = tuple(level for level in table.rankings[column.name] if level)
+            levels: list[str | None] = [level for level in table.rankings[column.name] if level]
             if None in known:
-                levels += (None,)
-            columns[j] = Ordinal(column.name, levels)
+                levels.append(None)
+            columns[j] = Ordinal(column.name, tuple(levels))
     return Encoding(tuple(columns))
 
 

@@ -58,6 +58,7 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
     Attributes:
         network_: A float64 copy of the network, without dead neurons. It reads `encode`'s features.
         n_relus_: Its ReLUs.
+        layer_widths_: The ReLUs in each layer or block.
         lam_: The λ that was used.
         lambda_path_: A `LambdaPath`: the error, norm and size at each λ that was tried.
         feature_importances_: Each column's share of the effect on the predictions.
@@ -73,6 +74,7 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
         schema_: How each column was read. `read_table` takes it, to read new rows alike.
         categories_: The categories that are known, by column. None stands for a missing one.
         target_name_: The name of the labels, if they came as a named Series. Else None.
+        groups_name_: The name of the groups, if they came as a named Series. Else None.
         code_: Under ``select="certificate"``, the bits that decode to the network. Else None.
     """
 

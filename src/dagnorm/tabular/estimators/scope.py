@@ -1,4 +1,7 @@
-"""The rows that a calibration says something about. Any other gets an interval without an end."""
+"""Which new rows are like enough to the calibration rows for an interval or a set to hold.
+
+Any other row, such as one with a later date, gets an unbounded interval or the set of all classes.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +21,17 @@ from dagnorm.tabular.targets.base import RowMatrix
 
 _MATTERS = 0.05  # a column matters from this share of the strongest column's effect
 _NEAR = 0.05  # of a column's range: how far outside it a number may always lie
-_FEW_ROWS = 100  # in a table of so many rows, a number may lie a whole range outside
+_FEW_ROWS = 100  # in a table of this many rows, a number may lie a whole range outside
+# A number may also lie outside by this factor times the stretch that its outermost rows cover.
 _TAIL_ROWS, _TAIL_FACTOR = 10, 3
 _ORDINARY = 0.005  # a kind of limit is relaxed if a larger share of the table's own rows breaks it
-_STRETCHES, _FOLDS, _MOST_TESTED_ROWS = (1, 4, 16, 64), 5, 20_000
-_MOST_RANGES = 5
-_FAR_TIME, _FAR_NUMBER = 1.5, 10  # a gap splits a range if it is so many times all narrower ones
+_STRETCHES = 1, 4, 16, 64  # factors on the numbers' slack, of which cross-validation picks one
+_FOLDS, _MOST_TESTED_ROWS = 5, 20_000
+_MOST_RANGES = 5  # for one column
+# A gap splits a column's range if it is this many times as wide as all narrower gaps together.
+_FAR_TIME, _FAR_NUMBER = 1.5, 10
+_EXPOSURE_FACTOR = 2  # an exposure may be this many times the largest one seen
+_TIME_MISSES = 0.01  # the share of new rows that may fall outside the time columns by chance
 _FIRST_YEAR, _LAST_YEAR = 1800, 2200
 
 
@@ -47,12 +55,13 @@ class Scope:
         ranges = [np.array([[-np.inf, np.inf]])] * len(values)
         missing = np.array([np.isnan(cells).sum() for cells in values])
         times = sum(map(is_time, encoding.columns))
-        numbers, single_levels = [], {}
+        numbers = []
+        single_levels = {}  # by column, its rows whose level is unknown or occurs only once
         for j, (column, cells) in enumerate(zip(encoding.columns, values, strict=True)):
             if missing[j] == rows:
                 continue
             if isinstance(column, Exposure):
-                ranges[j] = np.array([[0.0, 2 * cells.max()]])
+                ranges[j] = np.array([[0.0, _EXPOSURE_FACTOR * cells.max()]])
             elif is_time(column):
                 ranges[j] = _time_ranges(cells, times)
             elif matters[j] and column.kind == "category":
@@ -65,8 +74,9 @@ class Scope:
         for j in numbers:
             ranges[j] = _number_ranges(values[j], stretch)
 
-        # Good and Turing: something new comes up about as often as something that occurred once.
-        # A column may have one such level too few by luck, so those with one more count as well.
+        # By the Good-Turing estimate, unseen levels come up about as often as those seen once.
+        # Refuse unseen levels only in columns where that is rare for all of them together. The
+        # counts are noisy, so columns with one more such level are included in that sum.
         singles = np.array(list(single_levels.values()))
         for j, count in single_levels.items():
             if singles[singles <= count + 1].sum() <= _ORDINARY * rows:
@@ -115,14 +125,15 @@ class Scope:
 
     def outside(self, cells: RowMatrix) -> RowMatrix:
         """Mark the cells that break a limit, given those of the `limited` columns."""
-        low, high, gaps = (it[self.limited] for it in (self.low, self.high, self.may_be_missing))
-        return _in_no_range(cells, low.T, high.T) | (np.isnan(cells) & (gaps == 0))
+        limited = self.limited
+        out_of_range = _in_no_range(cells, self.low[limited].T, self.high[limited].T)
+        return out_of_range | (np.isnan(cells) & (self.may_be_missing[limited] == 0))
 
     def outside_rows(self, values: ColumnValues) -> tuple[Mask, list[int]]:
         """Mark the rows that break a limit, and list the columns in which they do."""
         rows, columns = np.zeros(len(values[0]), bool), []
         for j in self.limited:
-            own = Scope(*(it[[j]] for it in (self.low, self.high, self.may_be_missing)))
+            own = Scope(self.low[[j]], self.high[[j]], self.may_be_missing[[j]])
             outside = own.outside(values[j][:, None])[:, 0]
             if outside.any():
                 rows |= outside
@@ -139,9 +150,14 @@ def is_time(column: Column) -> bool:
 
 def rising_columns(encoding: Encoding, values: ColumnValues, order: NDArray[np.intp]) -> list[int]:
     """Return the columns that rise along the order and never fall, such as a date or a year."""
-    by_order, columns = np.argsort(order, kind="stable"), enumerate(encoding.columns)
-    steps = {j: np.diff(values[j][by_order]) for j, it in columns if isinstance(it, Numeric | Date)}
-    return [j for j, step in steps.items() if (step >= 0).all() and step.any()]
+    by_order = np.argsort(order, kind="stable")
+    rising = []
+    for j, column in enumerate(encoding.columns):
+        if isinstance(column, Numeric | Date):
+            steps = np.diff(values[j][by_order])
+            if (steps >= 0).all() and steps.any():
+                rising.append(j)
+    return rising
 
 
 def time_span(encoding: Encoding, values: ColumnValues) -> str | None:
@@ -175,14 +191,20 @@ def _clusters(cells: Floats, far: float, least_width: float | None = None) -> li
     steps = np.diff(ordered)
     gaps = np.sort(steps[steps > 0])
     narrower = np.maximum(np.append(0, gaps.cumsum())[:-1], least_width or gaps[:1])
-    wide = gaps[1 - _MOST_RANGES :][(gaps > far * narrower)[1 - _MOST_RANGES :]]
-    return np.split(ordered, 1 + np.flatnonzero(steps >= wide[0])) if len(wide) else [ordered]
+    widest = slice(1 - _MOST_RANGES, None)
+    splitting = gaps[widest][gaps[widest] > far * narrower[widest]]
+    if not len(splitting):
+        return [ordered]
+    return np.split(ordered, 1 + np.flatnonzero(steps >= splitting[0]))
 
 
 def _time_ranges(cells: Floats, time_columns: int) -> Floats:
-    """A new row passes an end of a column 2 times in n. Add slack only if that comes to over 1%."""
+    """Return the ranges that the times cover, with slack only on a small table.
+
+    A new row falls outside the range of n others with probability about 2/n, in each time column.
+    """
     clusters = _clusters(cells, _FAR_TIME, least_width=1)
-    share = max(2 * time_columns / sum(map(len, clusters)) - 0.01, 0)
+    share = max(2 * time_columns / sum(map(len, clusters)) - _TIME_MISSES, 0)
     slack = share * sum(map(np.ptp, clusters))
     return np.array([[it[0] - slack, it[-1] + slack] for it in clusters])
 
@@ -207,7 +229,8 @@ def _least_stretch(columns: ColumnValues) -> float:
     """Return the multiple of the usual slack at which few rows pass the range of any column."""
     if not columns:
         return 1
-    allowed = _share_outside(columns, _STRETCHES[-1]) + _ORDINARY  # no slack reaches a placeholder
+    # Some rows, such as a lone placeholder, lie outside at any slack. Those do not count.
+    allowed = _share_outside(columns, _STRETCHES[-1]) + _ORDINARY
     return next(it for it in _STRETCHES if _share_outside(columns, it) <= allowed)
 
 

@@ -10,11 +10,11 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import bdtrc
 
 from dagnorm._common.arrays import Floats
@@ -27,16 +27,23 @@ from dagnorm.io.tables.schema import Kind
 
 MOST_CATEGORIES = 256
 _FENCE = 3  # a value is extreme this many widths outside the middle nine tenths
-YEAR = 365.2425
+YEAR = 365.2425  # days
+_MOST_QUOTED_LEVELS = 3
 _UNLIKELY = 0.01  # a count of unknown categories gets a notice if its chance is below this
 
 
 class FeatureBlock(NamedTuple):
-    """Some of a column's features as a `SparseFeatures` holds them. Only a span has a ``line``."""
+    """``size`` of a column's features, in the form of `SparseFeatures`.
+
+    Attributes:
+        indices, values: For each stored entry, its feature within the block and its value. Each is
+            an array over the rows, or one number for all of them.
+        line: If the block is a span, the value of its linear feature at each knot.
+    """
 
     size: int
-    indices: list[Any]
-    values: list[Any]
+    indices: list[Floats | NDArray[np.intp] | int]
+    values: list[ArrayLike]
     line: Floats | None = None
 
 
@@ -66,8 +73,9 @@ class Numeric:
             first, last = _quantiles(np.unique(known), 0.05, 0.95)
         reach = _FENCE * (last - first)
         bulk = known[(known >= first - reach) & (known <= last + reach)]
-        plain = cls(name, float(bulk[0]), float(bulk[-1]), middle, len(known) < len(values))
-        return plain.with_knots(known[[0, -1]])
+        has_gaps = len(known) < len(values)
+        column = cls(name, float(bulk[0]), float(bulk[-1]), fill=middle, flagged=has_gaps)
+        return column.with_knots(known[[0, -1]])
 
     @property
     def size(self) -> int:
@@ -85,35 +93,35 @@ class Numeric:
     def with_ramps(self, values: Floats, count: int) -> Numeric:
         """Add about ``count`` ramps: one for each step between few values, or else by quantiles."""
         known = np.sort(values[~np.isnan(values)]).clip(*self.ends)
-        if len(distinct := np.unique(known)) <= count + 1:
+        distinct = np.unique(known)
+        if len(distinct) <= count + 1:
             return self.with_knots(distinct)
         return self.with_knots(_quantiles(known, *np.linspace(0, 1, count + 1)))
 
-    def merge(self, other: Numeric) -> Numeric:
+    def merge(self, other: Ordered) -> Numeric:
+        """Add the knots of another refinement of this column."""
+        assert isinstance(other, Numeric)
         return self.with_knots(other.knots)
 
-    def convert(self, weights: Floats, finer: Numeric) -> Floats:
+    def convert(self, weights: Floats, finer: Ordered) -> Floats:
         """Return weights on the features of a column with more knots that give the same sums."""
+        assert isinstance(finer, Numeric)
         converted = np.zeros((len(weights), finer.size))
         converted[:, 0] = weights[:, 0]
         if self.knots:
             old, new = np.array(self.knots) / 2, np.array(finer.knots) / 2
+            # Each new ramp takes the share of the old ramp's weight that it has of its width.
             within = np.searchsorted(old, new[:-1], side="right") - 1
-            converted[:, 1 : len(new)] = weights[:, 1 + within] * (
-                np.diff(new) / np.diff(old)[within]
-            )
+            shares = np.diff(new) / np.diff(old)[within]
+            converted[:, 1 : len(new)] = weights[:, 1 + within] * shares
         if self.flagged:
             converted[:, -1] = weights[:, -1]
         return converted
 
     def read(self, cells: pd.Series) -> Floats:
-        return self.noting_gaps(cells.to_numpy(), f"{self.fill:g}")
-
-    def noting_gaps(self, values: Floats, fill: str) -> Floats:
-        if not self.flagged and (missing := int(np.isnan(values).sum())):
-            notify(
-                f"Column {self.name!r} is missing in {format_count(missing, 'row')}, read as {fill}."
-            )
+        values = cells.to_numpy()
+        if not self.flagged:
+            _note_missing(self.name, values, f"{self.fill:g}")
         return values
 
     def beyond(self, values: Floats) -> Floats:
@@ -122,29 +130,26 @@ class Numeric:
         if low == high:
             return (np.abs(values - low) > 0).astype(float)
         with np.errstate(over="ignore"):
-            return np.nan_to_num(
-                np.maximum(low - values, values - high).clip(0) / 2 / (high / 2 - low / 2)
-            )
+            distances = np.maximum(low - values, values - high).clip(0)
+            return np.nan_to_num(distances / 2 / (high / 2 - low / 2))
 
     def blocks(self, values: Floats) -> list[FeatureBlock]:
-        missing, knots = np.isnan(values), np.array(self.knots)
-        values, flag = (
-            np.where(missing, self.fill, values),
-            [FeatureBlock(1, [0], [missing])] * self.flagged,
-        )
+        missing = np.isnan(values)
+        values = np.where(missing, self.fill, values)
+        knots = np.array(self.knots)
         if self.low in self.knots and self.high in self.knots:
             left = (np.searchsorted(knots, values) - 1).clip(0, len(knots) - 2)
-            past = _ramp(values, knots[left], knots[left + 1]) / 2 + 0.5
-            return [
-                FeatureBlock(len(knots), [left, left + 1], [1 - past, past], self._line(knots)),
-                *flag,
-            ]
-        # Without ramps, or if the first feature bends between two knots, there is no span.
-        ramps = [_ramp(values, low, high) for low, high in itertools.pairwise(knots)]
-        return [
-            FeatureBlock(1 + len(ramps), [*range(1 + len(ramps))], [self._line(values), *ramps]),
-            *flag,
-        ]
+            share = _ramp(values, knots[left], knots[left + 1]) / 2 + 0.5
+            block = FeatureBlock(
+                len(knots), [left, left + 1], [1 - share, share], self._line(knots)
+            )
+        else:  # there are no ramps, or the first feature bends between two knots, so no span
+            ramps = [_ramp(values, low, high) for low, high in itertools.pairwise(knots)]
+            size = 1 + len(ramps)
+            block = FeatureBlock(size, list(range(size)), [self._line(values), *ramps])
+        if self.flagged:
+            return [block, FeatureBlock(1, [0], [missing])]
+        return [block]
 
     def lipschitz(self, masses: Floats) -> float:
         """Bound the slope per unit, given the bound for each feature.
@@ -152,7 +157,7 @@ class Numeric:
         A column with one value has no slope. What moves the prediction is that it is missing.
         """
         if self.ends[0] == self.ends[1]:
-            return float(masses[-1]) * self.flagged
+            return float(masses[-1]) if self.flagged else 0.0
         ramps = masses[1 : len(self.knots)] / np.diff(np.array(self.knots) / 2)
         line = masses[0] / (self.high / 2 - self.low / 2) if self.low < self.high else 0
         return float(line + ramps.max(initial=0))
@@ -198,11 +203,13 @@ class Categorical:
         totals: Counter[str | None] = Counter()
         for level, count in zip(spellings, np.bincount(codes).tolist(), strict=False):
             totals[level] += count
-        levels = sorted(+totals, key=lambda k: (-totals[k], k is None, k or ""))
+        # The commonest come first. Ties are in alphabetical order, with the missing one last.
+        present = [level for level, count in totals.items() if count > 0]
+        levels = sorted(present, key=lambda level: (-totals[level], level is None, level or ""))
         return cls(name, tuple(levels[:MOST_CATEGORIES]), tuple(levels[MOST_CATEGORIES:]))
 
     @classmethod
-    def declared(cls, name: str, levels: Iterable[Any]) -> Categorical:
+    def declared(cls, name: str, levels: Iterable[object]) -> Categorical:
         return cls(name, tuple(dict.fromkeys(map(spelling, levels))))
 
     @property
@@ -227,11 +234,16 @@ class Categorical:
                     "nothing."
                 )
         elif len(unseen):
-            found = [spellings[code] for code in np.unique(unseen)[:4]]
-            shown = ["(missing)" if level is None else repr(level) for level in found[:3]]
+            found = [spellings[code] for code in np.unique(unseen)]
+            quoted = ", ".join(
+                "(missing)" if level is None else repr(level)
+                for level in found[:_MOST_QUOTED_LEVELS]
+            )
+            if len(found) > _MOST_QUOTED_LEVELS:
+                quoted += " and more"
             notify(
                 f"Column {self.name!r} has an unseen category in {rows}, which adds nothing: "
-                f"{', '.join(shown)}{' and more' * (len(found) > 3)}."
+                f"{quoted}."
             )
         return values
 
@@ -258,7 +270,9 @@ class Ordinal(Categorical):
 
     def blocks(self, values: Floats) -> list[FeatureBlock]:
         is_ranked = (values >= 0) & (values < self._ranks)
-        features = [is_ranked * np.where(values >= k, 1.0, -1.0) for k in range(self._ranks)]
+        features: list[ArrayLike] = [
+            is_ranked * np.where(values >= k, 1.0, -1.0) for k in range(self._ranks)
+        ]
         if None in self.levels:
             features.append(values == self._ranks)
         return [FeatureBlock(self.size, list(range(self.size)), features)]
@@ -279,7 +293,11 @@ def phase(part: str, values: Floats) -> Floats:
     """Return one aspect of dates, which are given as days since 1970."""
     if part == "weekday":
         return (np.floor(values) + 3) % 7  # Monday is 0
-    return values if part == "trend" else values % {"season": YEAR, "hour": 1}[part]
+    if part == "season":
+        return values % YEAR
+    if part == "hour":
+        return values % 1
+    return values
 
 
 @dataclass(frozen=True)
@@ -315,16 +333,20 @@ class Date:
         finer = (part.with_ramps(phase(part.name, values), count) for part in self.parts)
         return replace(self, parts=tuple(finer))
 
-    def merge(self, other: Date) -> Date:
+    def merge(self, other: Ordered) -> Date:
+        assert isinstance(other, Date)
         return replace(self, parts=tuple(map(Numeric.merge, self.parts, other.parts)))
 
-    def convert(self, weights: Floats, finer: Date) -> Floats:
+    def convert(self, weights: Floats, finer: Ordered) -> Floats:
+        assert isinstance(finer, Date)
         pieces = np.split(weights, np.cumsum([part.size for part in self.parts])[:-1], axis=1)
         return np.hstack(list(map(Numeric.convert, self.parts, pieces, finer.parts)))
 
     def read(self, cells: pd.Series) -> Floats:
-        trend = replace(self.parts[0], name=self.name)
-        return trend.noting_gaps(in_days(cells), str(np.datetime64(int(trend.fill // 1), "D")))
+        trend, values = self.parts[0], in_days(cells)
+        if not trend.flagged:
+            _note_missing(self.name, values, str(np.datetime64(int(trend.fill // 1), "D")))
+        return values
 
     def beyond(self, values: Floats) -> Floats:
         return self.parts[0].beyond(values)
@@ -388,11 +410,18 @@ Ordered = Numeric | Date
 Column = Numeric | Date | Categorical | Unused
 
 
+def _note_missing(name: str, values: Floats, fill: str) -> None:
+    """Give notice of missing values in a column that had none in training."""
+    if missing := int(np.isnan(values).sum()):
+        notify(f"Column {name!r} is missing in {format_count(missing, 'row')}, read as {fill}.")
+
+
 def _quantiles(ordered: Floats, *shares: float) -> list[float]:
     return [float(ordered[round(share * (len(ordered) - 1))]) for share in shares]
 
 
-def _ramp(values: Floats, low: float | NDArray[Any], high: float | NDArray[Any]) -> Floats:
+def _ramp(values: Floats, low: float | Floats, high: float | Floats) -> Floats:
+    """Rise from −1 at ``low`` to 1 at ``high``, and stay flat beyond."""
     # Halving first keeps the width of any finite range finite.
     with np.errstate(over="ignore"):
         return ((values / 2 - low / 2) / (high / 2 - low / 2) * 2 - 1).clip(-1, 1)

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.declared_ranges import Range, read_range
@@ -28,13 +28,17 @@ from dagnorm.tabular.features.columns import (
     Ordinal,
     Unused,
 )
-from dagnorm.tabular.features.sparse import RowIndex, SparseFeatures
+from dagnorm.tabular.features.sparse import ALL_ROWS, KnotCache, RowIndex, SparseFeatures
 
 MOST_FEATURES = 10_000
 MOST_CELLS = 10**9
-_BATCH_CELLS = 2**21
-# A few new rows always fall just outside the training range, and get no notice.
+_BATCH_CELLS, _FEWEST_BATCH_ROWS = 2**21, 64
+# A few new rows always fall just outside the training range. A column gets a notice only if a value
+# lies further out than this share of the range, or more than this share of the rows lie outside.
 _NEAR, _FEW = 0.05, 0.05
+_MOST_NAMED_COLUMNS = 5
+
+_T = TypeVar("_T")
 
 ColumnValues = Sequence[Floats]
 """What `Encoding.read` makes of a table: one array for each column."""
@@ -58,7 +62,7 @@ def declared_columns(
         known[name] = Categorical.declared(name, levels)
     if x_range is None or isinstance(x_range, Mapping):
         ranges = _by_name(x_range, names, "x_range")
-    else:
+    else:  # one range for all numeric columns, or an array of ends
         ends = zip(*read_range(x_range, (len(names),), "x_range"), strict=True)
         ranges = {
             name: pair
@@ -97,13 +101,18 @@ class Encoding:
         cls,
         frame: pd.DataFrame,
         declared: Mapping[str, Column] | None = None,
-        rows: Any = slice(None),
+        rows: RowIndex = ALL_ROWS,
     ) -> Encoding:
         """Fit what was not declared, on ``rows`` alone. A column's kind comes from its type."""
         columns, size = [], 0
         for label, cells in frame.items():
-            columns.append((declared or {}).get(str(label)) or _fitted(str(label), cells, rows))
-            check_size(len(frame), size := size + columns[-1].size)
+            name = str(label)
+            column = (
+                declared[name] if declared and name in declared else _fit_column(name, cells, rows)
+            )
+            columns.append(column)
+            size += column.size
+            check_size(len(frame), size)
         if not size:
             raise DagnormError("Every column is empty in the training rows. Add one with values.")
         return cls(tuple(columns))
@@ -140,11 +149,11 @@ class Encoding:
         return [0, *accumulate(column.size for column in self.columns)]
 
     def by_column(self, per_feature: Floats) -> list[Floats]:
-        """Split the last axis."""
+        """Split the last axis, which runs over the features, into a view for each column."""
         return [per_feature[..., start:stop] for start, stop in pairwise(self._starts)]
 
     def refine(self, values: ColumnValues, ramps: Sequence[int | None]) -> Encoding:
-        """Add about so many ramps to each column that can take them. None leaves a column out."""
+        """Add about ``ramps[j]`` ramps to each number or date j. None leaves a column out."""
         columns = list(self.columns)
         for j, (column, count) in enumerate(zip(self.columns, ramps, strict=True)):
             if count is None:
@@ -163,17 +172,21 @@ class Encoding:
 
     def merge(self, other: Encoding) -> Encoding:
         """Add the knots of a refinement of these columns."""
-        pairs: Any = zip(self.columns, other.columns, strict=True)
-        return Encoding(tuple(a.merge(b) if isinstance(b, Ordered) else a for a, b in pairs))
+        columns = list(self.columns)
+        for j, (own, refined) in enumerate(zip(self.columns, other.columns, strict=True)):
+            if isinstance(own, Ordered) and isinstance(refined, Ordered):
+                columns[j] = own.merge(refined)
+        return Encoding(tuple(columns))
 
     def convert(self, weights: Floats, finer: Encoding) -> Floats:
         """Return weights on a merged encoding's features that give the same sums."""
         converted = np.zeros((len(weights), finer.size))
-        parts = self.by_column(weights), finer.by_column(converted)
-        columns: Any = self.columns, finer.columns
-        for own, new, part, into in zip(*columns, *parts, strict=True):
-            if own.size:
-                into[:] = part if own == new else own.convert(part, new)
+        sources, destinations = self.by_column(weights), finer.by_column(converted)
+        for j, (own, new) in enumerate(zip(self.columns, finer.columns, strict=True)):
+            if own == new:
+                destinations[j][:] = sources[j]
+            elif isinstance(own, Ordered) and isinstance(new, Ordered):
+                destinations[j][:] = own.convert(sources[j], new)
         return converted
 
     def read(self, frame: pd.DataFrame) -> ColumnValues:
@@ -199,18 +212,22 @@ class Encoding:
             if beyond.max() > _NEAR or np.mean(beyond > 0) > _FEW
         ]
         if found:
-            more = f" and {len(found) - 5:,} more columns" * (len(found) > 5)
+            named = ", ".join(found[:_MOST_NAMED_COLUMNS])
+            if len(found) > _MOST_NAMED_COLUMNS:
+                named += f" and {len(found) - _MOST_NAMED_COLUMNS:,} more columns"
             notify(
                 f"Some values lie outside the range that the model was fitted on: "
-                f"{', '.join(found[:5])}{more}, of {len(values[0]):,}. They are read as the "
+                f"{named}, of {len(values[0]):,}. They are read as the "
                 "nearest end of that range, as the model does not extrapolate."
             )
 
     def features(
-        self, values: ColumnValues, rows: Any = slice(None), dtype: Any = np.float64
+        self, values: ColumnValues, rows: RowIndex = ALL_ROWS, dtype: DTypeLike = np.float64
     ) -> SparseFeatures:
         """Return the features of some rows."""
-        index, value, spans, line, start = [], [], [], np.zeros(self.size), 0
+        index, value = [], []  # an array over the rows for each stored entry
+        spans, line = [], np.zeros(self.size)
+        start = 0
         for column, cells in zip(self.columns, values, strict=True):
             cells = cells[rows]
             for block in column.blocks(cells):
@@ -220,14 +237,19 @@ class Encoding:
                     spans.append((start, start + block.size))
                     line[start : start + block.size] = block.line
                 start += block.size
-        indices, entries = (np.ascontiguousarray(np.array(it).T) for it in (index, value))
-        return SparseFeatures(indices, entries, np.array(spans, np.int64).reshape(-1, 2), line)
+        return SparseFeatures(
+            index=np.ascontiguousarray(np.array(index).T),
+            value=np.ascontiguousarray(np.array(value).T),
+            spans=np.array(spans, np.int64).reshape(-1, 2),
+            line=line,
+        )
 
     def batches(self, values: ColumnValues) -> Iterator[SparseFeatures]:
         """Yield the features of some rows at a time, so that memory stays bounded."""
-        step, tables = max(_BATCH_CELLS // self.size, 64), dict[Any, Any]()
+        step = max(_BATCH_CELLS // self.size, _FEWEST_BATCH_ROWS)
+        knot_cache: KnotCache = {}
         for start in range(0, len(values[0]), step):
-            yield replace(self.features(values, slice(start, start + step)), knot_cache=tables)
+            yield replace(self.features(values, slice(start, start + step)), knot_cache=knot_cache)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -237,37 +259,48 @@ class Encoding:
         return cls(tuple(map(_column_from_json, document["columns"])))
 
     def _beyond(self, values: ColumnValues) -> Iterator[tuple[str, Floats]]:
-        pairs = zip(self.columns, values, strict=True)
-        ordered = ((c, cells) for c, cells in pairs if isinstance(c, Ordered))
-        return ((c.name, c.beyond(np.asarray(cells, float))) for c, cells in ordered)
+        """Yield the name of each number or date, and how far its values lie outside its range."""
+        for column, cells in zip(self.columns, values, strict=True):
+            if isinstance(column, Ordered):
+                yield column.name, column.beyond(np.asarray(cells, float))
 
 
-def _fitted(name: str, cells: pd.Series, rows: Any) -> Column:
-    if (kind := kind_of(cells)) == "category":
+def _fit_column(name: str, cells: pd.Series, rows: RowIndex) -> Column:
+    kind = kind_of(cells)
+    if kind == "category":
         column = Categorical.fit(name, cells.iloc[rows])
         return Unused(name) if column.levels == (None,) else column
-    values = (in_days(cells) if kind == "date" else cells.to_numpy(float))[rows]
+    values = in_days(cells) if kind == "date" else cells.to_numpy(float)
+    values = values[rows]
     if np.isnan(values).all():
         return Unused(name, kind)
-    return (Date if kind == "date" else Numeric).fit(name, values)
+    return Date.fit(name, values) if kind == "date" else Numeric.fit(name, values)
 
 
-def _column_from_json(column: dict[str, Any]) -> Any:
+def _column_from_json(column: dict[str, Any]) -> Column:
+    """Tell the column's class by the fields that it has."""
     if "levels" in column:
-        lists = {name: tuple(column.get(name, ())) for name in ("levels", "pooled")}
-        return (Ordinal if "ordered" in column else Categorical)(**column | lists)
+        kind = Ordinal if "ordered" in column else Categorical
+        levels, pooled = tuple(column["levels"]), tuple(column.get("pooled", ()))
+        return replace(kind(**column), levels=levels, pooled=pooled)
     if "parts" in column:
-        return Date(column["name"], tuple(map(_column_from_json, column["parts"])))
+        return Date(column["name"], tuple(map(_numeric_from_json, column["parts"])))
     if "knots" in column:
-        return replace(Numeric(**column), knots=tuple(column["knots"]))
-    return (Exposure if "multiplies" in column else Unused)(**column)
+        return _numeric_from_json(column)
+    return Exposure(**column) if "multiplies" in column else Unused(**column)
 
 
-def _by_name(given: Mapping[Any, Any] | None, names: Sequence[str], what: str) -> dict[str, Any]:
+def _numeric_from_json(column: dict[str, Any]) -> Numeric:
+    return replace(Numeric(**column), knots=tuple(column["knots"]))
+
+
+def _by_name(given: Mapping[Any, _T] | None, names: Sequence[str], what: str) -> dict[str, _T]:
+    """Check that the keys of the argument ``what`` are columns, and return it with text keys."""
     if not isinstance(given, Mapping | None):
         raise DagnormError(f"{what} must be a dict whose keys are columns.")
     named = {str(name): value for name, value in (given or {}).items()}
-    for name in named.keys() - set(names):
-        hint = suggestion(name, names) or " Use a column's name, or its position in an array."
-        raise DagnormError(f"{what} names {name!r}, which is not a column.{hint}")
+    for name in named:
+        if name not in names:
+            hint = suggestion(name, names) or " Use a column's name, or its position in an array."
+            raise DagnormError(f"{what} names {name!r}, which is not a column.{hint}")
     return named

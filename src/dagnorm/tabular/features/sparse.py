@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,25 +22,27 @@ _DENSE_ADVANTAGE = 12  # how many times faster a dense product handles an entry
 class SparseFeatures:
     """Features in [−1, 1]. Row r has ``value[r, e]`` at feature ``index[r, e]``, and else zeros.
 
-    The exception is a *span*: one feature followed by ramps, which rise from −1 to 1 one after
-    another. Any weighted sum of those is piecewise linear, with as many knots as the span has
-    features. So a row holds only its shares in the two knots around it.
+    The exception is a *span*, which holds the features of a number: first one that is linear in
+    it, and then ramps, which rise from −1 to 1 one after another. Any weighted sum of those is
+    piecewise linear, with as many knots as the span has features. So a row stores only the two
+    coefficients that interpolate between the knots on either side of its number.
 
     Attributes:
         spans: Where each span starts and stops, shaped (spans, 2).
-        line: The value of its span's first feature at each knot, and 0 outside the spans.
-        tables: Where the batches of one pass share what they work out from the weights, which
-            must not change during that pass.
+        line: The value of its span's linear feature at each knot, and 0 outside the spans.
+        knot_cache: Lets several batches share the work of `_at_knots`. The weights must not change
+            while it is in use.
     """
 
     index: NDArray[np.uint16]
-    value: NDArray[np.floating[Any]]
+    value: NDArray[np.floating]
     spans: NDArray[np.int64]
     line: Floats
     knot_cache: KnotCache | None = None
 
     @property
     def d(self) -> int:
+        """The number of features."""
         return len(self.line)
 
     @cached_property
@@ -55,11 +56,11 @@ class SparseFeatures:
     def __len__(self) -> int:
         return len(self.index)
 
-    def __getitem__(self, rows: Any) -> SparseFeatures:
+    def __getitem__(self, rows: RowIndex) -> SparseFeatures:
         return replace(self, index=self.index[rows], value=self.value[rows])
 
-    def dense(self) -> NDArray[Any]:
-        """Return the plain matrix."""
+    def dense(self) -> Floats:
+        """Return the matrix shaped (rows, features), in the precision of ``value``."""
         features = self._scattered()
         for start, stop in self.spans:
             shares = features[:, start:stop]
@@ -69,7 +70,7 @@ class SparseFeatures:
         return features.clip(-1, 1, out=features)
 
     def __matmul__(self, weights: Floats) -> Floats:
-        """Multiply the plain matrix by ``weights``, without forming it."""
+        """Multiply the dense matrix by ``weights``, without forming it."""
         from scipy.sparse import csr_array
 
         at_knots = self._at_knots(weights)
@@ -91,13 +92,12 @@ class SparseFeatures:
             at_knots[start:stop] = np.outer(self.line[start:stop], weights[start]) - ramps.sum(0)
             at_knots[start + 1 : stop] += 2 * ramps.cumsum(axis=0)
         if self.knot_cache is not None:
-            self.knot_cache[key] = (
-                weights,
-                at_knots,
-            )  # holding the weights keeps their address theirs
+            # Keeping the weights alive stops another array from taking their address.
+            self.knot_cache[key] = weights, at_knots
         return at_knots
 
-    def _scattered(self) -> NDArray[Any]:
+    def _scattered(self) -> Floats:
+        """Put each stored value at its index. A span still holds its two coefficients."""
         matrix = np.zeros((len(self), self.d), self.value.dtype)
         np.put_along_axis(matrix, self.index, self.value, axis=1)
         return matrix

@@ -113,7 +113,8 @@ class ManyClasses(Target):
         positions = self._positions(given)
         if unseen := given[positions < 0].unique().tolist():
             notify(
-                f"y has classes that the model never saw, which count as errors: {quote_list(unseen)}."
+                f"y has classes that the model never saw, which count as errors: "
+                f"{quote_list(unseen)}."
             )
         return positions
 
@@ -122,7 +123,8 @@ class ManyClasses(Target):
         (position,) = self._positions(pd.Series([label]))
         if position < 0:
             raise DagnormError(
-                f"{argument(named_by)} names {label!r}. Give one of {quote_list(list(self.classes))}."
+                f"{argument(named_by)} names {label!r}. Give one of "
+                f"{quote_list(list(self.classes))}."
             )
         return int(position)
 

@@ -182,12 +182,16 @@ class NumberTarget(Target):
 
     def to_json(self) -> dict[str, Any]:
         """JSON has no infinity, so that is written as text."""
-        fields = {k: v if math.isfinite(v) else str(v) for k, v in asdict(self).items()}
-        return {"name": self.name, **fields}
+        document: dict[str, Any] = {"name": self.name}
+        for key, value in asdict(self).items():
+            document[key] = value if math.isfinite(value) else str(value)
+        return document
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        numbers: Any = {k: v if isinstance(v, bool) else float(v) for k, v in fields.items()}
+        numbers: dict[str, Any] = {
+            key: value if isinstance(value, bool) else float(value) for key, value in fields.items()
+        }
         return cls(**numbers)
 
 

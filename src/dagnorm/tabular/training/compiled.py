@@ -34,26 +34,37 @@ _CACHE_LINE = 64
 
 def train(network: Weights, problem: Problem, run: Run) -> Weights:
     """Return the network after the run."""
-    layout, x, size = _Layout(network.spec), problem.x, run.batch_size
-    weights, means, squares = _aligned(3, layout.rows, WIDTH)
-    signs = weights if run.signs is None else layout.pack(run.signs, _aligned(layout.rows, WIDTH))
+    layout = _Layout(network.spec)
+    weights = layout.pack(network, _aligned_zeros(layout.rows, WIDTH))
+    signs = weights  # any array will do, where the proximal step reads no signs
+    if run.signs is not None:
+        signs = layout.pack(run.signs, _aligned_zeros(layout.rows, WIDTH))
+    means, squares = _aligned_zeros(2, layout.rows, WIDTH)
+    table, gradient = _aligned_zeros(2, layout.scratch_rows, WIDTH)
+    values, derivatives = _aligned_zeros(2, len(layout.blocks), run.batch_size, WIDTH)
+    masses, gains = _aligned_zeros(2, len(layout.blocks), WIDTH)
     state = State(
-        layout.pack(network, weights), means, squares, signs,
-        *_aligned(2, layout.scratch_rows, WIDTH),
-        *_aligned(2, len(layout.blocks), size, WIDTH),
-        *_aligned(2, len(layout.blocks), WIDTH),
-    )  # fmt: skip
-    targets, parameter = _writable(problem.targets, "f4"), float(problem.loss.parameter)
+        weights, means, squares, signs, table, gradient, values, derivatives, masses, gains
+    )
     rows = Rows(
-        _writable(x.index), _writable(x.value, "f4"), _writable(x.spans), _writable(x.line, "f4"),
-        _writable(run.centre, "f4"), targets, _writable(problem.weights / problem.noise, "f4"),
-    )  # fmt: skip
+        places=_writable(problem.x.index),
+        value=_writable(problem.x.value, "f4"),
+        spans=_writable(problem.x.spans),
+        line=_writable(problem.x.line, "f4"),
+        centre=_writable(run.centre, "f4"),
+        targets=_writable(problem.targets, "f4"),
+        weights=_writable(problem.weights / problem.noise, "f4"),
+    )
     schedule = Schedule(
-        _writable(run.order), _writable(run.rates), layout.masks(run.masks),
-        float(run.strength), float(run.weight_decay), float(problem.base),
-    )  # fmt: skip
+        order=_writable(run.order),
+        rates=_writable(run.rates),
+        masks=layout.masks(run.masks),
+        strength=float(run.strength),
+        weight_decay=float(run.weight_decay),
+        base=float(problem.base),
+    )
     address = _address(problem.loss.gradient)
-    loss = address, parameter, float(problem.output_scale)
+    loss = address, float(problem.loss.parameter), float(problem.output_scale)
     loop = training_loop(run.proximal_step)
     loop(np.array(layout.blocks), state, layout.factors(run), rows, schedule, loss)
     return layout.unpack(weights)
@@ -72,7 +83,7 @@ class _Layout:
         self.spec, self.rows = spec, 0
         self.blocks: list[Block] = []
         self.neurons: list[tuple[int, slice]] = []  # each block's layer, and its neurons there
-        counts = [-(-layer.shape[0] // WIDTH) for layer in spec.layers]
+        counts = [math.ceil(layer.shape[0] / WIDTH) for layer in spec.layers]
         first_blocks, last = [0, *accumulate(counts)], len(spec.widths)
         for k, layer in enumerate(spec.layers):
             features = spec.d if k == 0 or spec.has_shortcuts else 0
@@ -82,7 +93,7 @@ class _Layout:
             for low in range(0, layer.shape[0], WIDTH):
                 bias = self.rows + features
                 outgoing = bias + 1 + reads * WIDTH
-                stop = outgoing + spec.outputs * feeds_outputs
+                stop = outgoing + spec.outputs if feeds_outputs else outgoing
                 self.blocks.append(Block(self.rows, bias, outgoing, stop, first_read, reads))
                 self.neurons.append((k, slice(low, min(low + WIDTH, layer.shape[0]))))
                 self.rows = stop
@@ -103,22 +114,25 @@ class _Layout:
     def masks(self, masks: Float32s) -> Float32s:
         """Return the dropout factors of each block of ReLUs."""
         relus = [self._columns(k, own) for k, own in self.neurons if k < len(self.spec.widths)]
-        by_block = _aligned(len(relus), len(masks), WIDTH)
+        by_block = _aligned_zeros(len(relus), len(masks), WIDTH)
         for block, own in zip(by_block, relus, strict=True):
             block[:, : own.stop - own.start] = masks[:, own]
         return by_block
 
     def factors(self, run: Run) -> Factors:
-        factors = Factors(*np.ones((2, self.rows), np.float32), *np.zeros((2, self.rows), "f4"))
+        """Spread the run's options over the rows of lanes that they concern."""
+        rate, price = np.ones((2, self.rows), np.float32)
+        ridge, centre = np.zeros((2, self.rows), np.float32)
+        factors = Factors(rate, price, ridge, centre)
         for block, (k, _) in zip(self.blocks, self.neurons, strict=True):
             features = slice(block.start, block.bias)
             factors.price[block.bias] = run.bias_price if k == 0 else 1
             factors.price[block.outgoing : block.stop] = run.output_penalty_factor
-            if block.start == block.bias:
+            if block.start == block.bias:  # it reads no features
                 continue
             factors.rate[features], factors.centre[features] = run.rate_factors, run.centre
             factors.price[features] = run.prices
-            if k == len(self.spec.widths):
+            if k == len(self.spec.widths):  # a shortcut pays the L2 penalty or the path norm
                 factors.price[features] *= run.ridge == 0
                 factors.ridge[features] = run.ridge
         return factors
@@ -127,7 +141,8 @@ class _Layout:
         """Yield a view of each part of the network, and a view of its place among the lanes."""
         spec, output_weight = self.spec, network.pairs[-1][0]
         for block, (k, own) in zip(self.blocks, self.neurons, strict=True):
-            (weight, bias), rows = network.pairs[k], lanes[:, : own.stop - own.start]
+            weight, bias = network.pairs[k]
+            rows = lanes[:, : own.stop - own.start]
             yield weight[own, : block.bias - block.start].T, rows[block.start : block.bias]
             yield bias[own], rows[block.bias]
             for j, source in enumerate(self.neurons[block.first_read :][: block.reads]):
@@ -148,7 +163,9 @@ def _writable(array: Array, dtype: str | None = None) -> Array:
     return np.array(array, dtype, order="C", copy=None if array.flags.writeable else True)
 
 
-def _aligned(*shape: int) -> Float32s:
+def _aligned_zeros(*shape: int) -> Float32s:
     """Return zeros that start on a cache line, so that no vector straddles two."""
-    memory = np.zeros(math.prod(shape) + _CACHE_LINE // 4, np.float32)
-    return memory[-memory.ctypes.data % _CACHE_LINE // 4 :][: math.prod(shape)].reshape(shape)
+    size, item_bytes = math.prod(shape), 4
+    memory = np.zeros(size + _CACHE_LINE // item_bytes, np.float32)
+    skipped = -memory.ctypes.data % _CACHE_LINE // item_bytes
+    return memory[skipped : skipped + size].reshape(shape)

@@ -18,8 +18,16 @@ from dagnorm.tabular.training.run import Run
 from dagnorm.tabular.training.surgery import add_sparse_neurons, remove_dead_neurons
 from dagnorm.tabular.training.weights import Weights
 
-_SPARE_MASKS = 61
-_PROBED_ROWS = 256
+_SPARE_MASKS = 61  # rows of dropout masks beyond one batch, so that the steps get different ones
+_PROBED_ROWS = 256  # show which features a new neuron should read
+_BASE_CHANCE = 3  # is added to each feature's score there, so that any may be drawn
+_MOST_SHUFFLES = 4
+_BATCH_SIZES = ((2000, 64), (20_000, 128))  # (below this many rows, this batch size)
+_LARGEST_BATCH = 256
+# The default peak rate is `_TRAVEL` over the steps, so that a short run moves as far as a long one.
+_TRAVEL, _LEAST_RATE, _MOST_RATE = 3.2, 0.004, 0.05
+_WARMUP_STEPS = 10
+_WARMUPS_PER_RUN = 20  # under a given rate, the warm-up is a twentieth of the run
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +54,14 @@ class RunOptions:
 
 def batch_rows(n: int) -> int:
     """Return the rows of one step. The compiled loop takes them in pairs."""
-    return min(n + n % 2, 64 if n < 2000 else 128 if n < 20_000 else 256)
+    for fewer_than, size in _BATCH_SIZES:
+        if n < fewer_than:
+            return min(n + n % 2, size)
+    return _LARGEST_BATCH
 
 
 def steps_to_read_twice(n: int) -> int:
-    """The last run takes at least so many steps, so that it uses all rows of a large table."""
+    """Return the steps that read n rows twice. A last run takes at least these, to use all rows."""
     return 2 * n // batch_rows(n)
 
 
@@ -71,16 +82,21 @@ def descend(
         widths: Add new neurons first, up to these. Without it none are added.
         rows: The rows to learn from, by default all.
     """
-    rng, options, d = np.random.default_rng(seed), options or RunOptions(), problem.x.d
+    rng = np.random.default_rng(seed)
+    options, d = options or RunOptions(), problem.x.d
     rows = np.arange(len(problem.x)) if rows is None else rows
     prices = np.ones(d) if options.prices is None else options.prices
     if widths is not None:
-        # Where few neurons survive, the rest of the width would only cost time.
-        pairs = zip(widths, network.spec.widths, strict=True)
-        wider = tuple(max(min(most, (2 * now // WIDTH + 1) * WIDTH), now) for most, now in pairs)
+        wider = tuple(map(_grown_width, network.spec.widths, widths))
+        # A new neuron reads no ramp, and prefers cheap features that go with the residuals.
         chances = _residual_correlation(network, problem, rng.choice(rows, _PROBED_ROWS))
         chances = chances * (problem.x.ramp_counts == 0) / prices**2
         network = add_sparse_neurons(network, wider, problem.x, chances, rng)
+
+    # Neighbouring ramps move together, so at the full rate their sum would overshoot.
+    rate_factors = np.maximum(problem.x.ramp_counts, 1) ** -0.5
+    if options.rate_factors is not None:
+        rate_factors = rate_factors * options.rate_factors
 
     size = batch_rows(len(rows))
     kept = rng.random((size + _SPARE_MASKS, sum(network.spec.widths))) >= options.dropout
@@ -91,9 +107,7 @@ def descend(
         rates=_rates(steps, options.rate),
         masks=(kept / (1 - options.dropout)).astype(np.float32),
         centre=np.zeros(d) if options.centre is None else options.centre,
-        # Neighbouring ramps move together, so at the full rate their sum would overshoot.
-        rate_factors=np.maximum(problem.x.ramp_counts, 1) ** -0.5
-        * (1 if options.rate_factors is None else options.rate_factors),
+        rate_factors=rate_factors,
         prices=prices,
         bias_price=options.bias_price,
         output_penalty_factor=options.output_penalty_factor,
@@ -103,17 +117,30 @@ def descend(
         proximal_step=soft_threshold if signs is None else signed_soft_threshold,
         signs=signs,
     )
-    start = _shifted(network.scale_outputs(1 / problem.output_scale), run.centre)
-    trained = (compiled if problem.device == "cpu" else general).train(start, problem, run)
-    return remove_dead_neurons(_shifted(trained.scale_outputs(problem.output_scale), -run.centre))
+
+    # The run works on centred features, and on outputs in units of their scale.
+    network = network.scale_outputs(1 / problem.output_scale)
+    _shift_biases(network, run.centre)
+    train = compiled.train if problem.device == "cpu" else general.train
+    network = train(network, problem, run).scale_outputs(problem.output_scale)
+    _shift_biases(network, -run.centre)
+    return remove_dead_neurons(network)
 
 
-def _shifted(network: Weights, centre: Floats) -> Weights:
-    """Change the biases in place, so that the function stays when the features lose ``centre``."""
+def _grown_width(alive: int, limit: int) -> int:
+    """Return the next multiple of `WIDTH` above twice the neurons that are alive, within a limit.
+
+    Where few neurons survive, the rest of the width would only cost time.
+    """
+    wanted = (2 * alive // WIDTH + 1) * WIDTH
+    return max(min(wanted, limit), alive)
+
+
+def _shift_biases(network: Weights, centre: Floats) -> None:
+    """Change the biases, so that the network gives on ``x - centre`` what it gave on ``x``."""
     for layer, (weight, bias) in zip(network.spec.layers, network.pairs, strict=True):
-        if not layer.reads.start:
+        if layer.reads_inputs:
             bias += weight[:, : len(centre)] @ centre
-    return network
 
 
 def _residual_correlation(network: Weights, problem: Problem, rows: NDArray[np.intp]) -> Floats:
@@ -125,18 +152,20 @@ def _residual_correlation(network: Weights, problem: Problem, rows: NDArray[np.i
     residuals = problem.residuals(network.predict(x), rows)
     x, residuals = x - x.mean(axis=0), residuals - residuals.mean(axis=0)
     scores = (x.T @ residuals) ** 2 / ((x**2).T @ residuals**2 + 1e-30)
-    return 3 + scores.max(axis=1) ** 2
+    return _BASE_CHANCE + scores.max(axis=1) ** 2
 
 
 def _shuffles(rows: NDArray[np.intp], reads: int, rng: np.random.Generator) -> NDArray[np.intp]:
     """Return a few shuffles of the rows to go round. A new one for each epoch would cost time."""
-    return np.concatenate([rng.permutation(rows) for _ in range(min(-(-reads // len(rows)), 4))])
+    epochs = math.ceil(reads / len(rows))
+    return np.concatenate([rng.permutation(rows) for _ in range(min(epochs, _MOST_SHUFFLES))])
 
 
 def _rates(steps: int, peak: float | None) -> Floats:
     """Return the learning rate of each step. It rises from zero at first, and falls to zero."""
     done = np.arange(steps) / steps
     if peak is not None:
-        return peak * np.minimum(20 * (done + 1 / steps), 1 - done)
-    peak = min(max(3.2 / steps, 0.004), 0.05)  # a short run must travel as far as a long one
-    return peak * np.minimum((done * steps + 1) / 10, 2 * (1 - done)).clip(max=1)
+        return peak * np.minimum(_WARMUPS_PER_RUN * (done + 1 / steps), 1 - done)
+    # The default rate stays at its peak for the first half of the run.
+    peak = min(max(_TRAVEL / steps, _LEAST_RATE), _MOST_RATE)
+    return peak * np.minimum((done * steps + 1) / _WARMUP_STEPS, 2 * (1 - done)).clip(max=1)

@@ -78,7 +78,7 @@ def _per_weight(network: Weights, run: Run) -> list[Floats]:
     spec, d = network.spec, network.spec.d
     rate_factors, prices = (network.like(np.ones(spec.size)) for _ in range(2))
     for k, layer in enumerate(spec.layers):
-        if not layer.reads.start:
+        if layer.reads_inputs:
             rate_factors.pairs[k][0][:, :d] = run.rate_factors
             prices.pairs[k][0][:, :d] = run.prices
     prices.pairs[0][1][:] = run.bias_price

@@ -1,8 +1,8 @@
 """The compiled training loop. It takes the steps of `general`, on the blocks of `compiled`.
 
-A row of data touches only the rows of weights that its `SparseFeatures` names. So a category costs one row
-of lanes, and all the ramps of a column together cost two. The weights between ReLUs are dense,
-and go through `_multiply`.
+A row of data touches only the rows of weights that its `SparseFeatures` name. So a category costs
+one row of lanes, and all the ramps of a column together cost two. The weights between ReLUs are
+dense, and go through `_multiply`. Read `training_loop`, at the end, first.
 """
 
 from __future__ import annotations
@@ -45,6 +45,10 @@ _part = numba.njit(
 )
 
 
+CompiledLoss = tuple[int, float, float]
+"""The address of the loss's compiled gradient, its parameter, and the scale of the outputs."""
+
+
 class Block(NamedTuple):
     """The first row of each part of a block's weights, and the blocks of ReLUs that it reads."""
 
@@ -72,7 +76,10 @@ class State(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """A number for each row of weights. The loop keeps a ReLU's mass as its rows' ``price``."""
+    """A number for each row of weights, as `Run` describes them.
+
+    For a row that reads a ReLU, the loop keeps that ReLU's mass in ``price``.
+    """
 
     rate: Array
     price: Array
@@ -93,6 +100,8 @@ class Rows(NamedTuple):
 
 
 class Schedule(NamedTuple):
+    """The fields of a `Run` that hold for all weights, and the base of the path norm."""
+
     order: Array
     rates: Array
     masks: Array
@@ -135,7 +144,10 @@ def _multiply(
 
 @_part
 def _tabulate(weights: Array, table: Array, rows: Rows) -> None:
-    """Turn the weights of the features and the bias into what a `SparseFeatures`'s entries multiply."""
+    """Write the table that the stored entries multiply, as `SparseFeatures._at_knots` does.
+
+    Centring the features changes only the bias, which follows them in the table.
+    """
     bias = load(weights, len(rows.line))
     for j in range(len(rows.line)):
         store(table, j, load(weights, j))
@@ -289,7 +301,7 @@ def _gather(rows: Rows, order: Array, first: int, batch: Rows) -> None:
 
 
 @_part
-def _residuals(state: State, relus: int, batch: Rows, loss: Any, outputs: Array) -> None:
+def _residuals(state: State, relus: int, batch: Rows, loss: CompiledLoss, outputs: Array) -> None:
     """Overwrite the outputs with the loss's derivative, which the backward pass starts from."""
     (address, parameter, output_scale), (size, count) = loss, outputs.shape
     for i in range(size):
@@ -309,7 +321,12 @@ def training_loop(proximal_step: ProximalStep) -> Kernel:
     """Return the loop with this step compiled into it. Every loss shares one loop."""
 
     def loop(
-        blocks: Array, state: State, factors: Factors, rows: Rows, schedule: Schedule, loss: Any
+        blocks: Array,
+        state: State,
+        factors: Factors,
+        rows: Rows,
+        schedule: Schedule,
+        loss: CompiledLoss,
     ) -> None:
         masks, size, relus = schedule.masks, state.values.shape[1], len(schedule.masks)
         entries, outputs = (size, rows.places.shape[1]), (size, rows.targets.shape[1])
@@ -326,6 +343,7 @@ def training_loop(proximal_step: ProximalStep) -> Kernel:
             _outputs(blocks, state, masks, mask, batch, residuals)
             _residuals(state, relus, batch, loss, residuals)
 
+            # From the last block to the first: its gradient, Adam's step and the proximal step.
             rate = np.float32(schedule.rates[step] * math.sqrt(1 - BETAS[1] ** (step + 1.0)))
             unbias = np.float32(1 / (1 - BETAS[0] ** (step + 1.0)))
             shrink = np.float32(1 - schedule.rates[step] * schedule.weight_decay)

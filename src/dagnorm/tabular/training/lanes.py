@@ -3,6 +3,9 @@
 Left to itself, the compiler stores a running sum of rows after every addition, and checks for
 overlap before every short loop. With this type a kernel says what stays in registers. Arithmetic
 works between two of them, and with a number on either side.
+
+Each function here is a Numba *intrinsic*: it returns a signature, and a function that emits LLVM
+code. Numba's types and builders have no annotations, hence the ``Any``.
 """
 
 import operator
@@ -49,7 +52,11 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
 @intrinsic
 def load(_: Any, array: Any, row: Any) -> Any:
     """Read a row of a contiguous float32 array whose rows have `WIDTH` entries."""
-    return _LANES(array, row), lambda c, b, s, given: b.load(_address(c, b, s, given), align=4)
+
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return builder.load(_address(context, builder, signature, given), align=4)
+
+    return _LANES(array, row), emit
 
 
 @intrinsic
@@ -67,7 +74,7 @@ def number(_: Any, array: Any, place: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, row: Any, value: Any) -> Any:
-    """Write such a row."""
+    """Write a row that `load` can read. A single number fills the whole row."""
 
     def emit(context: Any, builder: Any, signature: Any, given: Any) -> None:
         vector = _broadcast(context, builder, given[2], signature.args[2])
@@ -102,6 +109,7 @@ _overload(operator.add, "fadd")
 _overload(operator.sub, "fsub")
 _overload(operator.mul, "fmul")
 
+# Lane by lane: max(x, y), min(x, y), x / √y, and y where x > 0 and else 0.
 larger = _binary(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
 smaller = _binary(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y))
 over_root = _binary(lambda b, x, y: b.fdiv(x, _call(b, "sqrt", _VECTOR, y), flags=("fast",)))
@@ -118,10 +126,12 @@ def _clip(value: Any, low: Any, high: Any) -> Any:
 @intrinsic
 def total(_: Any, value: Any) -> Any:
     """Add up the lanes."""
-    single = ir.FloatType()
-    return types.float32(value), lambda c, builder, s, given: _call(
-        builder, "vector.reduce.fadd", single, single(0), given[0]
-    )
+
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        single = ir.FloatType()
+        return _call(builder, "vector.reduce.fadd", single, single(0), given[0])
+
+    return types.float32(value), emit
 
 
 @intrinsic

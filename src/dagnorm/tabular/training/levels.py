@@ -24,16 +24,15 @@ from dagnorm.tabular.training.training_set import SEARCH_ROWS, TrainingSet
 Codes = NDArray[np.intp]
 
 _COMMON_SHARE = 0.05  # a level with more than this share of the rows is never rare
-_COMMON_ROWS = 20
+_COMMON_ROWS = 20  # nor is one with this many rows, in a column of few levels
 _MANY_LEVELS = 100  # a column with more may identify people, however many rows each has
 _SIGNIFICANT = 3.0  # standard deviations
-_FEW_LEVELS = 30  # up to so many rare levels are also tested one by one
+_FEW_LEVELS = 30  # up to this many rare levels are also tested one by one
 _SHUFFLES = 200
 
 
 def drop_rare_levels(data: TrainingSet, context: FitContext, columns: Sequence[int]) -> Encoding:
-    """Return the encoding in which these columns keep only their common levels, and rare ones
-    that matter.
+    """Return the encoding without those rare levels of these columns that do not matter.
 
     The base encoding must know every level that those columns have in the training rows. The
     result stays within the limit on features.
@@ -45,9 +44,10 @@ def drop_rare_levels(data: TrainingSet, context: FitContext, columns: Sequence[i
     for j in columns:
         is_repeated = _is_in_several_folds(codes[j], data.folds)
         kept[j] = _is_common(codes[j], is_repeated)
-        if (is_testable := is_repeated & ~kept[j]).any():
+        is_testable = is_repeated & ~kept[j]
+        if is_testable.any():
             testable[j] = is_testable
-    common = _keeping(encoding, codes, kept, limit)
+    common = _keep_levels(encoding, codes, kept, limit)
     if not testable:
         return common
 
@@ -57,7 +57,8 @@ def drop_rare_levels(data: TrainingSet, context: FitContext, columns: Sequence[i
     # Otherwise a customer's email address would get the credit for the effect of their postcode.
     for j in sorted(testable, key=lambda j: len(kept[j])):
         levels = codes[j][:SEARCH_ROWS]
-        if not (rare_rows := testable[j][levels]).any():
+        rare_rows = testable[j][levels]
+        if not rare_rows.any():
             continue
         levels = levels[rare_rows]
         if _agreement(levels, folds[rare_rows], residuals[rare_rows]) > _SIGNIFICANT:
@@ -66,7 +67,7 @@ def drop_rare_levels(data: TrainingSet, context: FitContext, columns: Sequence[i
             residuals[rare_rows] -= _sums(levels, residuals[rare_rows])[levels] / counts
         elif testable[j].sum() <= _FEW_LEVELS:
             kept[j][_outstanding_levels(levels, rare_rows, residuals, rng)] = True
-    return _keeping(encoding, codes, kept, limit)
+    return _keep_levels(encoding, codes, kept, limit)
 
 
 def _is_in_several_folds(codes: Codes, folds: Codes) -> Mask:
@@ -84,7 +85,7 @@ def _is_common(codes: Codes, is_repeated: Mask) -> Mask:
     return is_common
 
 
-def _keeping(
+def _keep_levels(
     encoding: Encoding, codes: Mapping[int, Codes], kept: Mapping[int, Mask], limit: int
 ) -> Encoding:
     """Return the encoding with only the ``kept`` levels. Past the ``limit``, the rarest go."""
@@ -94,7 +95,8 @@ def _keeping(
         column = columns[j]
         assert isinstance(column, Categorical)
         known = column.levels + column.pooled
-        is_named = is_kept | np.array([level is None for level in known])  # missing is no secret
+        # The level for a missing value reveals nothing personal, so it always stays.
+        is_named = is_kept | np.array([level is None for level in known])
         positions = np.flatnonzero(is_named)[: column.size + room]
         rare_share = float(np.mean(~np.isin(codes[j], positions)))
         levels = tuple(known[k] for k in positions)

@@ -15,17 +15,21 @@ from dagnorm.tabular.training.spec import NetworkSpec
 from dagnorm.tabular.training.surgery import embed_in_architecture, path_price
 from dagnorm.tabular.training.weights import Weights
 
-_DEEP_ROUNDS = 3
+_DEEP_ROUNDS = 3  # runs at the final λ, each of which may add neurons
+_FINAL_STEPS = 3  # times the usual steps
+_LARGEST_RATIO = 1e12  # so that its square is finite
 
 
 def zero_network_limit(problem: Problem, lam: float) -> float:
-    """Return the rows up to which the zero network is sure to minimise J.
+    """Return the number of rows up to which the zero network is sure to minimise J.
 
     No network gains more than ``P · mean |residual|`` on it, and each pays ``λ P/√n``.
     """
     residuals = problem.residuals(np.zeros(1))
-    pull = float(np.average(np.abs(residuals).max(axis=1), weights=problem.weights))
-    return min(lam / pull, 1e12) ** 2 if pull else math.inf
+    gain = float(np.average(np.abs(residuals).max(axis=1), weights=problem.weights))
+    if gain == 0:
+        return math.inf
+    return min(lam / gain, _LARGEST_RATIO) ** 2
 
 
 def minimise(
@@ -39,9 +43,10 @@ def minimise(
     price = path_price(spec, problem.base)
     if problem.n <= zero_network_limit(problem, lam):
         network = problem.constant(spec).scale_outputs(0.0)
-        return network, LambdaPath.from_stages(
-            [(lam, problem.risk(network), [network])], 0, "training", 1
-        )
+        only_stage = lam, problem.risk(network), [network]
+        return network, LambdaPath.from_stages([only_stage], 0, "training", 1)
+
+    # The shallow network's norm grows by `price` in the deep one, so its λ is that much larger.
     # Above the level of noise no random neuron pays for itself, so even a larger λ starts there.
     first, *lower = lambda_grid(problem, top=1)
     levels = [first, *(level for level in lower if level > lam * price)]
@@ -51,33 +56,41 @@ def minimise(
         network = descend(network, problem, level, steps, context.seed(), widths=shallow.widths)
         stages.append((level / price, embed_in_architecture(network, spec)))
         context.advance(1 / (len(levels) + 1))
-    found = [stages.pop()[1]]
+
+    _, embedded = stages.pop()
+    found = [embedded]
     if len(spec.widths) > 1:
-        found += _deepened(context, problem, found[0], spec, lam)
+        found += _train_deep(context, problem, embedded, spec, lam)
     best = min(found, key=partial(problem.objective, lam=lam))
-    stages = [*(it for it in stages if it[0] > lam), (lam, best)]
+    stages = [(at, one) for at, one in stages if at > lam]
+    stages.append((lam, best))
     described = [(at, problem.risk(one), [one]) for at, one in stages]
     return best, LambdaPath.from_stages(described, len(stages) - 1, "training", problem.base)
 
 
 def _final_steps(context: FitContext, problem: Problem) -> int:
-    return max(3 * context.steps, steps_to_read_twice(problem.n))
+    return max(_FINAL_STEPS * context.steps, steps_to_read_twice(problem.n))
 
 
-def _deepened(
+def _train_deep(
     context: FitContext, problem: Problem, start: Weights, spec: NetworkSpec, lam: float
 ) -> list[Weights]:
-    """Train on from the start. Beside that, train from nothing, which leaves later layers free."""
+    """Train two deep networks: one from ``start``, and one from the constant.
+
+    The second is not tied to the shallow network's layout, so it can use its later layers freely.
+    """
     price = path_price(spec, problem.base)
-    afresh = [level / price for level in lambda_grid(problem, top=1) if level > lam * price]
-    plans = (start, [lam] * _DEEP_ROUNDS), (problem.constant(spec), [*afresh, lam, lam])
-    lengths = context.steps, _final_steps(context, problem)
-    return context.run_all(
-        [
-            partial(_train_along_path, problem, spec, *plan, *lengths, context.seed())
-            for plan in plans
-        ]
+    larger = [level / price for level in lambda_grid(problem, top=1) if level > lam * price]
+    train = partial(
+        _train_along_path,
+        problem,
+        spec,
+        steps=context.steps,
+        final_steps=_final_steps(context, problem),
     )
+    from_start = partial(train, start, [lam] * _DEEP_ROUNDS, seed=context.seed())
+    from_constant = partial(train, problem.constant(spec), [*larger, lam, lam], seed=context.seed())
+    return context.run_all([from_start, from_constant])
 
 
 def _train_along_path(

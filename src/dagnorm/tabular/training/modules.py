@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -17,10 +15,10 @@ def as_module(network: Weights) -> Architecture:
     """Return a float64 module with the same function and norm. An empty layer gets one neuron."""
     spec = network.spec
     with torch.device("meta"):
-        module: Any = _untrained(spec)
+        module = _empty_module(spec)
     module = module.double().to_empty(device="cpu").eval()
     pairs = {layer.name: pair for layer, pair in zip(spec.layers, network.pairs, strict=True)}
-    if spec.states:
+    if spec.states:  # a layer U.i holds the shortcut beside U, and the module holds U alone
         for i, (before, width) in enumerate(zip(spec.states, spec.widths, strict=False)):
             weight, bias = pairs[f"U.{i}"]
             written = before if spec.architecture == "densenet" else 0
@@ -29,13 +27,15 @@ def as_module(network: Weights) -> Architecture:
         pairs |= _state_maps(spec)
     with torch.no_grad():
         for name, (weight, bias) in pairs.items():
-            linear, (rows, columns) = module.get_submodule(name), weight.shape
+            linear = module.get_submodule(name)
+            assert isinstance(linear, torch.nn.Linear)
+            rows, columns = weight.shape
             linear.weight.zero_()[:rows, :columns] = torch.tensor(weight)
             linear.bias.zero_()[:rows] = torch.tensor(bias)
     return module
 
 
-def _untrained(spec: NetworkSpec) -> Architecture:
+def _empty_module(spec: NetworkSpec) -> Architecture:
     widths = [max(width, 1) for width in spec.widths]
     if spec.architecture == "two_layer":
         return TwoLayer(spec.d, *widths, outputs=spec.outputs)

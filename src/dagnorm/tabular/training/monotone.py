@@ -19,7 +19,7 @@ from dagnorm.tabular.features.columns import Exposure
 from dagnorm.tabular.features.encoding import Encoding
 from dagnorm.tabular.training.weights import Weights
 
-_ROUNDING = 1 + 1e-12  # a slope counts as positive unless it is sure not to be
+_ROUNDING = 1 + 1e-12  # a sum that is zero to within rounding may have either sign
 
 
 def read_constraints(given: Any, names: list[str]) -> list[int]:
@@ -90,15 +90,17 @@ def weight_signs(network: Weights, directions: Floats, rng: np.random.Generator)
     """
     spec, d = network.spec, network.spec.d
     layers = [*zip(spec.layers, network.pairs, strict=True)]
-    neurons, pulls = np.ones(spec.neurons), np.zeros(spec.neurons)
+    neurons = np.ones(spec.neurons)  # the sign of each
     neurons[:d] = directions
+    by_readers = np.zeros(spec.neurons)  # the sign that each one's outgoing weights imply, or 0
     for layer, (weight, _) in reversed(layers):
         if layer.relu:
-            by_features = 0 if layer.reads.start else weight[:, :d] @ directions
+            by_features = weight[:, :d] @ directions if layer.reads_inputs else 0
             guesses = np.where(by_features == 0, rng.random(len(weight)) - 0.5, by_features)
-            own = pulls[layer.neurons]
-            neurons[layer.neurons] = np.where(np.where(own == 0, guesses, own) < 0, -1, 1)
-        pulls[layer.reads] += neurons[layer.neurons] @ weight
+            implied = by_readers[layer.neurons]
+            chosen = np.where(implied == 0, guesses, implied)
+            neurons[layer.neurons] = np.where(chosen < 0, -1, 1)
+        by_readers[layer.reads] += neurons[layer.neurons] @ weight
     signs = Weights(spec)
     for layer, (weight, _) in zip(spec.layers, signs.pairs, strict=True):
         weight[:] = np.outer(neurons[layer.neurons], neurons[layer.reads])
@@ -116,12 +118,14 @@ def proved_directions(encoding: Encoding, network: Weights) -> tuple[Mask, Mask]
     rises, falls = np.zeros((2, len(slopes), spec.neurons - d), np.float32)
     for layer, (weight, _) in zip(spec.layers, network.pairs, strict=True):
         own = slice(layer.neurons.start - d, layer.neurons.stop - d)
-        features = 0 if layer.reads.start else d
+        features = d if layer.reads_inputs else 0
         earlier = slice(layer.reads.start + features - d, layer.reads.stop - d)
-        keeps, swaps = ((sign * weight[:, features:].T > 0).astype(np.float32) for sign in (1, -1))
+        keeps = (weight[:, features:].T > 0).astype(np.float32)
+        swaps = (weight[:, features:].T < 0).astype(np.float32)
         may_rise = rises[:, earlier] @ keeps + falls[:, earlier] @ swaps > 0
         may_fall = falls[:, earlier] @ keeps + rises[:, earlier] @ swaps > 0
-        for j, part in enumerate(encoding.by_column(weight[:, :d]) if features else ()):
+        parts = encoding.by_column(weight[:, :d]) if layer.reads_inputs else []
+        for j, part in enumerate(parts):
             if (pieces := slopes[j]) is not None and part.any():
                 # A column's features add up to one piecewise linear function for each neuron.
                 up, down = pieces @ part.clip(0).T, pieces @ (-part).clip(0).T
@@ -129,5 +133,6 @@ def proved_directions(encoding: Encoding, network: Weights) -> tuple[Mask, Mask]
                 may_fall[j] |= (down * _ROUNDING > up).any(axis=0)
         rises[:, own], falls[:, own] = may_rise, may_fall
     has_order = np.array([pieces is not None for pieces in slopes])
-    never_falls, never_rises = (~marks[:, -spec.outputs :].any(axis=1) for marks in (falls, rises))
+    never_falls = ~falls[:, -spec.outputs :].any(axis=1)
+    never_rises = ~rises[:, -spec.outputs :].any(axis=1)
     return has_order & never_falls, has_order & never_rises

@@ -42,10 +42,12 @@ class LambdaPath:
         by: Criterion,
         base: float,
     ) -> LambdaPath:
-        """Describe the λ, the error and the mean of the networks at each stage."""
+        """Take each stage's λ, error and networks. Their norms are averaged, their sizes added."""
         lam, error, members = zip(*stages, strict=True)
-        norm = tuple(float(np.mean([one.norm(base) for one in some])) for some in members)
-        size = tuple(sum(int(np.count_nonzero(one.flat)) for one in some) for some in members)
+        norm = tuple(float(np.mean([one.norm(base) for one in networks])) for networks in members)
+        size = tuple(
+            sum(int(np.count_nonzero(one.flat)) for one in networks) for networks in members
+        )
         return cls(lam, error, norm, size, chosen, by)
 
     def to_json(self) -> dict[str, Any]:

@@ -38,8 +38,10 @@ def check_training_settings(settings: TrainingSettings) -> None:
     else:
         check_at_least("lam", settings.lam, 0)
     check_at_least("base", settings.base, 1)
-    for name in ("width", "depth", "folds", *["steps"] * (settings.steps is not None)):
+    for name in "width", "depth", "folds":
         check_at_least(name, getattr(settings, name), 1, Integral)
+    if settings.steps is not None:
+        check_at_least("steps", settings.steps, 1, Integral)
     if settings.folds < 2:
         raise DagnormError("folds must be at least 2. To skip validation, give lam a number.")
     layers = 1 if settings.architecture == "two_layer" else settings.depth
@@ -49,7 +51,8 @@ def check_training_settings(settings: TrainingSettings) -> None:
             f"{_LARGEST_GAIN:g}, which training cannot balance. Lower {argument('base')} or "
             f"{argument('depth')}."
         )
-    if not ((jobs := settings.n_jobs) is None or (isinstance(jobs, Integral) and jobs)):
+    jobs = settings.n_jobs
+    if jobs is not None and (not isinstance(jobs, Integral) or jobs == 0):
         raise DagnormError(
             f"{argument('n_jobs')} must be a whole number other than 0, not {jobs!r}."
         )
@@ -68,7 +71,7 @@ def _check_device(device: Any) -> None:
         ) from None
 
 
-def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise DagnormError(
             f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}."
@@ -76,8 +79,9 @@ def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
         )
 
 
-def check_at_least(name: str, value: Any, least: float, kind: Any = Real) -> None:
-    if isinstance(value, bool) or not isinstance(value, kind) or not least <= value < math.inf:
+def check_at_least(name: str, value: Any, least: float, kind: type = Real) -> None:
+    is_number = isinstance(value, kind) and not isinstance(value, bool)
+    if not (is_number and least <= value < math.inf):
         number = "whole" if kind is Integral else "finite"
         raise DagnormError(
             f"{argument(name)} must be a {number} number, at least {least}, not {value!r}."

@@ -6,6 +6,7 @@ column for each neuron that it may read.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -17,11 +18,13 @@ from dagnorm.tabular.features.sparse import SparseFeatures
 from dagnorm.tabular.training.spec import NetworkSpec
 from dagnorm.tabular.training.weights import Weights
 
-# A dense random neuron has a large path norm, and the penalty removes it before it learns.
+# A new neuron has few weights, of this Euclidean length together. A dense random one would have a
+# large path norm, and the penalty would remove it before it learnt anything.
 _NEW_EDGES, _NEW_LENGTH = 3, 0.4
 
 
 def _wiring(network: Weights) -> tuple[Floats, Floats]:
+    """Return the wiring, and the bias of each of its rows."""
     spec = network.spec
     matrix = np.zeros((spec.neurons - spec.d, spec.neurons))
     for layer, (weight, _) in zip(spec.layers, network.pairs, strict=True):
@@ -29,7 +32,7 @@ def _wiring(network: Weights) -> tuple[Floats, Floats]:
     return matrix, np.concatenate([bias for _, bias in network.pairs])
 
 
-def _wired(spec: NetworkSpec, matrix: Floats, biases: Floats) -> Weights:
+def _from_wiring(spec: NetworkSpec, matrix: Floats, biases: Floats) -> Weights:
     network = Weights(spec)
     for layer, (weight, bias) in zip(spec.layers, network.pairs, strict=True):
         rows = slice(layer.neurons.start - spec.d, layer.neurons.stop - spec.d)
@@ -38,11 +41,11 @@ def _wired(spec: NetworkSpec, matrix: Floats, biases: Floats) -> Weights:
     return network
 
 
-def _moved(network: Weights, spec: NetworkSpec, places: NDArray[np.intp]) -> Weights:
+def _move_into(network: Weights, spec: NetworkSpec, places: NDArray[np.intp]) -> Weights:
     """Return a network of a larger ``spec``, with the hidden neurons at these places in it."""
     matrix, biases = _wiring(Weights(spec))
     _add(network, places, matrix, biases)
-    return _wired(spec, matrix, biases)
+    return _from_wiring(spec, matrix, biases)
 
 
 def _add(network: Weights, places: NDArray[np.intp], matrix: Floats, biases: Floats) -> None:
@@ -70,15 +73,17 @@ def remove_dead_neurons(network: Weights) -> Weights:
     spec, d = network.spec, network.spec.d
     matrix, biases = _wiring(network)
     hidden = [slice(layer.neurons.start - d, layer.neurons.stop - d) for layer in spec.layers[:-1]]
+    # A neuron is `fed` if an input has a path to it, and `feeding` if it has one to an output.
     fed, feeding = np.ones(spec.neurons, bool), np.ones(spec.neurons, bool)
     for rows in hidden:
         fed[d:][rows] = matrix[rows][:, fed].any(axis=1)
     for rows in reversed(hidden):
         feeding[d:][rows] = matrix[:, d:][:, rows][feeding[d:]].any(axis=0)
     constants = network.neuron_values(np.zeros((1, d)))[0, d:] * ~fed[d:]
-    biases, kept = biases + matrix[:, d:] @ constants, fed & feeding
+    biases = biases + matrix[:, d:] @ constants
+    kept = fed & feeding
     smaller = replace(spec, widths=tuple(int(kept[d:][rows].sum()) for rows in hidden))
-    return _wired(smaller, matrix[kept[d:]][:, kept], biases[kept[d:]])
+    return _from_wiring(smaller, matrix[kept[d:]][:, kept], biases[kept[d:]])
 
 
 def add_sparse_neurons(
@@ -96,15 +101,19 @@ def add_sparse_neurons(
     """
     old, d = network.spec.widths, x.d
     spec = replace(network.spec, widths=widths)
-    network = _moved(network, spec, _places(spec, old, [0] * len(old)))
+    network = _move_into(network, spec, _places(spec, old, [0] * len(old)))
     for layer, (weight, bias), kept in zip(spec.layers, network.pairs, old, strict=False):
-        if not (new := len(bias) - kept):
+        new = len(bias) - kept
+        if new == 0:
             continue
         rows = x[rng.integers(len(x), size=new)].dense()
         later = network.neuron_values(rows)[:, d:] if layer.reads.stop > d else rows[:, :0]
         values = np.hstack([rows, later])[:, layer.reads]
+
+        # The earlier ReLUs together are as likely to be read as the features together.
         odds = np.concatenate([chances * (rows != 0), np.ones(later.shape)], axis=1)
         odds[:, d:] *= odds[:, :d].sum(axis=1, keepdims=True) / max(layer.reads.stop - d, 1) + 1e-9
+        # Taking the shortest exponential waits draws without replacement, by the odds.
         waits = rng.exponential(size=values.shape) / (odds[:, layer.reads] + 1e-30)
         edges = min(_NEW_EDGES, values.shape[1])
         chosen = waits.argpartition(edges - 1, axis=1)[:, :edges]
@@ -129,12 +138,11 @@ def add_dense_neurons(
     as ``fan_in`` inputs. Each new ReLU of the first layer bends at the ``centre``.
     """
     spec, d = replace(constant.spec, widths=widths), constant.spec.d
-    network = _moved(constant, spec, np.zeros(0, np.intp))
+    network = _move_into(constant, spec, np.zeros(0, np.intp))
     for layer, (weight, bias) in zip(spec.layers[:-1], network.pairs, strict=False):
-        features = 0 if layer.reads.start else d
-        inputs = weight.shape[1] - features + fan_in * bool(features)
+        inputs = weight.shape[1] - d + fan_in if layer.reads_inputs else weight.shape[1]
         weight[:] = rng.normal(0, inputs**-0.5, weight.shape)
-        if features:
+        if layer.reads_inputs:
             weight[:, :d] *= spreads
             bias[:] = -weight[:, :d] @ centre
     return network
@@ -144,12 +152,13 @@ def weighted_sum(networks: Sequence[Weights], shares: Sequence[float]) -> Weight
     """Return the one network that adds up the others, which share an architecture."""
     widths = np.array([network.spec.widths for network in networks])
     spec = replace(networks[0].spec, widths=tuple(widths.sum(axis=0).tolist()))
-    (matrix, biases), starts = _wiring(Weights(spec)), widths.cumsum(axis=0) - widths
+    matrix, biases = _wiring(Weights(spec))
+    starts = widths.cumsum(axis=0) - widths  # of each network's neurons in each layer
     for network, share, start in zip(networks, shares, starts, strict=True):
         _add(
             network.scale_outputs(share), _places(spec, network.spec.widths, start), matrix, biases
         )
-    return _wired(spec, matrix, biases)
+    return _from_wiring(spec, matrix, biases)
 
 
 def join_networks(networks: Sequence[Weights], template: NetworkSpec) -> Weights:
@@ -176,10 +185,11 @@ def embed_in_architecture(network: Weights, template: NetworkSpec) -> Weights:
         return network
     if template.has_shortcuts:
         (width,) = network.spec.widths
-        ends = np.minimum(np.cumsum(template.widths) * -(-width // sum(template.widths)), width)
+        stretch = math.ceil(width / sum(template.widths))  # if the template has too few ReLUs
+        ends = np.minimum(np.cumsum(template.widths) * stretch, width)
         widths = tuple(np.diff(ends, prepend=0).tolist())
         spec = replace(network.spec, architecture=architecture, widths=widths)
-        return _wired(spec, *_wiring(network))
+        return _from_wiring(spec, *_wiring(network))
     (weight, bias), (outer, offset) = network.pairs
     if network.spec.has_shortcuts:
         # Features lie in [−1, 1], so a ReLU with a large enough bias passes a shortcut on.
@@ -206,4 +216,4 @@ def convert_inputs(network: Weights, convert: Callable[[Floats], Floats]) -> Wei
     matrix, biases = _wiring(network)
     first = convert(matrix[:, : network.spec.d])
     spec = replace(network.spec, d=first.shape[1])
-    return _wired(spec, np.hstack([first, matrix[:, network.spec.d :]]), biases)
+    return _from_wiring(spec, np.hstack([first, matrix[:, network.spec.d :]]), biases)

@@ -24,11 +24,12 @@ def workers(n_jobs: int | None) -> Iterator[RunAll]:
     None stands for every core, or for the share that a joblib worker was given.
     """
     backend, _ = joblib.parallel.get_active_backend(prefer="threads")
-    n_jobs = n_jobs or joblib.parallel.get_active_backend()[1]  # with a preference it answers 1
+    # Ask again for the configured n_jobs: given a preference, joblib reports 1 for None.
+    n_jobs = n_jobs or joblib.parallel.get_active_backend()[1]
     with _libraries().limit(limits=1, user_api="blas"):
         if not getattr(backend, "supports_sharedmem", False):
             with joblib.Parallel(n_jobs or -1) as parallel:
-                yield lambda tasks: parallel(joblib.delayed(_alone)(task) for task in tasks)
+                yield lambda tasks: parallel(joblib.delayed(_on_one_thread)(task) for task in tasks)
             return
         # joblib's own threads poll, which would cost more than a small task takes.
         cores = min(numba.config.NUMBA_NUM_THREADS, joblib.cpu_count())
@@ -36,7 +37,7 @@ def workers(n_jobs: int | None) -> Iterator[RunAll]:
             yield lambda tasks: list(pool.map(lambda task: task(), tasks))
 
 
-def _alone(task: Work) -> Any:
+def _on_one_thread(task: Work) -> Any:
     with _libraries().limit(limits=1, user_api="blas"):
         return task()
 
