@@ -2,13 +2,12 @@
 
 import base64
 import warnings
-from importlib import resources
+from importlib import metadata, resources
 from io import BytesIO
 from typing import Any
 
 import matplotlib as mpl
 
-from dagnorm import __version__
 from dagnorm._common.document import Document, Picture, as_html, escaped, paragraphs
 from dagnorm._common.errors import DagnormError
 from dagnorm.io.disk import PathLike, replacing
@@ -47,7 +46,7 @@ def write_page(document: Document, path: PathLike) -> None:
         style=resources.files(__package__).joinpath("page.css").read_text("utf-8"),
         verdict=paragraphs(document.verdict),
         body="".join(filter(None, parts)),
-        version=__version__,
+        version=metadata.version("dagnorm"),
     )
     with replacing(path, "page") as draft:
         draft.write_text(page, encoding="utf-8")
