@@ -176,7 +176,7 @@ def matmul(a: Value, b: Value) -> Any:
 
 def _swap_last_axes(value: _V) -> _V:
     """Exchange the last two axes, if there are two."""
-    rank = len(value.shape)
+    rank: int = len(value.shape)
     if rank < 2:
         return value
     if isinstance(value, Constant):

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 from numpy.polynomial import Polynomial
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
-from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import UnsupportedModelError
 from dagnorm.frontends.common import arithmetic, moves, refusal
 from dagnorm.frontends.common.activations import SOFTPLUS_THRESHOLD, activation, is_activation
@@ -170,9 +170,7 @@ def _as_number(value: Value | float) -> float | None:
     return None if isinstance(value, Node) else fixed_number(value)
 
 
-def _is_near(
-    found: float | Floats, exact: float | Floats, dtype: torch.dtype = torch.float32
-) -> bool:
+def _is_near(found: ArrayLike, exact: ArrayLike, dtype: torch.dtype = torch.float32) -> bool:
     """Whether numbers are the exact ones, but for being stored in a float type."""
     eps = max(torch.finfo(dtype).eps, 2 * torch.finfo(torch.float32).eps)
     return np.shape(found) == np.shape(exact) and np.allclose(found, exact, rtol=eps, atol=0)

@@ -122,7 +122,7 @@ def _declared_attributes(schema: OpSchema) -> tuple[dict[str, int], dict[str, An
     """Return the type of each attribute of an operator, and the defaults of those with one."""
     types, defaults = {}, {}
     for key, declared in schema.attributes.items():
-        types[key] = int(declared.type)
+        types[key] = int(declared.type)  # type: ignore[call-overload]
         if declared.default_value.type:
             defaults[key] = _plain_value(declared.default_value)
     return types, defaults

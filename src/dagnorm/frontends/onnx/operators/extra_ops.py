@@ -74,6 +74,11 @@ def _half_product_rule(call: aten.AtenCall, a: Value, b: Value) -> Node:
     return spelled.multiply(a, b, call.results[0].dtype)
 
 
+# torch.matmul reshapes a stack to a matrix and back. That would part a product from its bias, and
+# a range would then allow for less rounding than it does for the two together.
+aten.RULES["onnx_extras.matmul"] = aten.RULES["mm"]
+matmul = _define("matmul", "Tensor other", torch.matmul)
+
 aten.RULES["onnx_extras.half_product"] = _half_product_rule
 half_product = _define("half_product", "Tensor other", torch.mul)
 max_pool = _define_with_rule("max_pool", _WINDOW, _max_pool)

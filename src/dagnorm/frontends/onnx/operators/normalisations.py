@@ -27,9 +27,9 @@ def _batch_norm(
 ) -> Tensor:
     fits = all(part.shape == x.shape[1:2] for part in (scale, shift, mean, variance))
     require(fits and x.ndim > 1, "its sizes do not match")
-    training = bool(call["training_mode"]) or call.outputs > 1
-    statistics = (None, None) if training else (mean, variance)
-    return torch.native_batch_norm(x, scale, shift, *statistics, training, 0, call["epsilon"])[0]
+    if call["training_mode"] or call.outputs > 1:
+        return torch.native_batch_norm(x, scale, shift, None, None, True, 0, call["epsilon"])[0]
+    return torch.native_batch_norm(x, scale, shift, mean, variance, False, 0, call["epsilon"])[0]
 
 
 @implements("LayerNormalization", "RMSNormalization")

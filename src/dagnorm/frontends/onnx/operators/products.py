@@ -6,6 +6,7 @@ from torch import Tensor
 
 from dagnorm.frontends.onnx.call import OnnxCall
 from dagnorm.frontends.onnx.graphs import InvalidFile, require
+from dagnorm.frontends.onnx.operators import extra_ops
 from dagnorm.frontends.onnx.operators.table import implements
 from dagnorm.frontends.onnx.sizes import check_growth
 
@@ -18,13 +19,9 @@ def _matmul(call: OnnxCall, a: Tensor, b: Tensor) -> Tensor:
         raise InvalidFile(f"{left} and {right} cannot be multiplied")
     stack = np.broadcast_shapes(left[:-2], right[:-2]) if b.ndim > 2 else left[:-2]
     check_growth(a, (*stack, *left[-2:-1], columns))
-    # torch multiplies a stack by one matrix in one product only if the stack is contiguous and on
-    # the left. Otherwise it repeats the matrix, which would hide that it is one linear layer.
-    if a.ndim > 2 and b.ndim <= 2:
-        return a.contiguous() @ b
-    if b.ndim > 2 and a.ndim == 2:
-        return (b.mT.contiguous() @ a.t()).mT
-    return a @ b
+    if a.ndim == b.ndim == 2 or not call.varying:
+        return a @ b
+    return extra_ops.matmul(a, b)
 
 
 @implements("Gemm")
