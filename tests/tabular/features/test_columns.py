@@ -11,7 +11,7 @@ from dagnorm.tabular.features.encoding import Encoding
 pytestmark = pytest.mark.filterwarnings("error::dagnorm.DagnormWarning")
 
 
-def test_a_lookup_is_its_plain_features():
+def test_sparse_features_match_their_dense_matrix():
     X = pd.DataFrame({"x": [0.0, 1, 2, 4, np.nan], "k": [*"aabcc"]})
     plain = Encoding.fit(X)
     lookup = plain.refine(plain.read(X), [8, 0]).features(
@@ -51,7 +51,8 @@ def test_a_few_huge_cells_leave_the_rest_of_a_column_readable(options, huge):
 
 def test_extreme_values_that_matter_are_still_told_apart():
     x = np.r_[np.linspace(0, 1, 980), np.linspace(50, 100, 20)][:, None]
-    model = dn.PathNormRegressor(lam=1e-4, width=8).fit(x, x[:, 0])
+    with pytest.warns(dn.DagnormWarning, match="is an outlier"):
+        model = dn.PathNormRegressor(lam=1e-4, width=8).fit(x, x[:, 0])
     np.testing.assert_allclose(model.predict([[60], [90]]), [60, 90], atol=3)
 
 
