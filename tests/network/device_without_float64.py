@@ -62,8 +62,9 @@ def run(op, *args, **kwargs):
 
 everything, some = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 everything.fallback(run, "PrivateUse1")
-for op in aten.convolution.default, aten.convolution_backward.default:
-    some.impl(op, partial(run, op), "PrivateUse1")
+# PyTorch would build the last two from an op that resizes its output, which is not emulated.
+for op in aten.convolution, aten.convolution_backward, aten.abs, aten.nan_to_num:
+    some.impl(op.default, partial(run, op.default), "PrivateUse1")
 
 
 class Model(nn.Module):

@@ -18,7 +18,7 @@ from dagnorm._common.arrays import Floats
 from dagnorm._common.document import format_count
 from dagnorm._common.errors import DagnormError, holding_notices, suggestion
 from dagnorm._common.wording import format_number, percent
-from dagnorm.io.tables.categories import spelled, spelling
+from dagnorm.io.tables.categories import factorize_spellings, spelling
 from dagnorm.io.tables.dates import in_days
 from dagnorm.report.canvas import (
     BLUE,
@@ -173,7 +173,7 @@ class Effects:
             panel.xaxis.set_major_formatter(ConciseDateFormatter(places))
 
     def _bars(self, panel: Axes, name: str) -> None:
-        codes, texts = spelled(self.rows[name])
+        codes, texts = factorize_spellings(self.rows[name])
         levels = pd.Series(["(missing)" if text is None else text for text in texts])[codes]
         most = _MOST_LEVELS if len(self.parts) == 1 else _MOST_LEVELS_BY_CLASS
         commonest = levels.value_counts().index

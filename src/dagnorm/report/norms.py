@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from dagnorm._common.document import Document, Items, Picture, Table
@@ -201,11 +200,6 @@ def _plot(name: str, subject: object) -> "Figure":
     from dagnorm.report import plots
 
     return getattr(plots, name)(subject)
-
-
-def _plots() -> ModuleType:
-    """Import Matplotlib only when a page is drawn."""
-    return import_module("dagnorm.report.plots")
 
 
 def _has_torch() -> bool:

@@ -12,9 +12,6 @@ from dagnorm.report.loaded import LoadedModel
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 def shrinking_document(
     model: LoadedModel, result: Shrinkage, output: Path, *, exact: bool
@@ -71,11 +68,6 @@ def pruning_document(
                 emptied.append(name)
     if emptied:
         conditions.append(f"Nothing is left of {', '.join(emptied)}. --exclude spares a layer.")
-
-    def draw_masses() -> "Figure":
-        from dagnorm.report import plots  # loads Matplotlib
-
-        return plots.layer_masses(layer_masses(model.network, base=1, x_range=x_range))
 
     def draw_masses() -> "Figure":
         from dagnorm.report import plots  # Matplotlib is imported only when a page is drawn

@@ -11,7 +11,7 @@ import pytest
 
 from dagnorm import DagnormError, DagnormWarning
 from dagnorm.io.tables.dates import in_days
-from dagnorm.io.tables.frames import as_frame, as_vector, matched, read_frame, read_vector
+from dagnorm.io.tables.frames import as_frame, as_vector, match_columns, read_frame, read_vector
 from dagnorm.io.tables.schema import Field
 
 
@@ -144,7 +144,7 @@ def test_an_object_array_keeps_the_type_of_each_column():
 def test_integer_names_are_names_but_an_array_goes_by_position(fitted, given):
     frame, names = pd.DataFrame([given], columns=given), list(map(str, fitted))
     for X, wanted in (frame, fitted), (frame.to_numpy(), given):
-        assert matched(as_frame(X), names, named=fitted[0] != 0).iloc[0].tolist() == wanted
+        assert match_columns(as_frame(X), names, named=fitted[0] != 0).iloc[0].tolist() == wanted
 
 
 def test_ids_and_free_text_get_a_notice_and_other_columns_none():

@@ -1,7 +1,7 @@
 """Recognising activations that a model or an exporter spells out, such as ``x * sigmoid(x)``.
 
-Their steps have no path norm on their own, so each becomes a refused `Step`. When the last step
-completes a known activation, by exact algebra on the fixed numbers, it is replaced by that
+Their steps have no path norm on their own, so each becomes a refused `FormulaStep`. When the last
+step completes a known activation, by exact algebra on the fixed numbers, it is replaced by that
 activation, and no output depends on the refused steps any more. Every step works entry by entry, so
 a reshape between two changes nothing.
 """
@@ -49,7 +49,7 @@ _GELU_TANH = Polynomial([0, 1, 0, 0.044715]) * math.sqrt(2 / math.pi)
 
 
 @dataclass(frozen=True, eq=False)
-class Step(Refused):
+class FormulaStep(Refused):
     """A refused op that remembers what it is, in case it turns out to be part of an activation."""
 
     name: str
@@ -191,7 +191,7 @@ def multiply(a: Operand, b: Operand, dtype: torch.dtype = torch.float32) -> Node
     """Return ``a · b``. ``dtype`` is the type that the fixed numbers were rounded to."""
     if not (isinstance(a, Node) and isinstance(b, Node)):
         return arithmetic.multiply(a, b)
-    refused = Node(Step(refusal.PRODUCT, "product"), (a, b), joint_shape(a, b))
+    refused = Node(FormulaStep(refusal.PRODUCT, "product"), (a, b), joint_shape(a, b))
     return _product_as_activation(a, b, dtype) or _product_as_activation(b, a, dtype) or refused
 
 
@@ -213,7 +213,11 @@ def power(x: Operand, exponent: Operand) -> Node:
     x = moves.broadcast(x, joint_shape(x, exponent))
     if count == -1:
         return function("reciprocal", x)
-    return x if count == 1 else Node(Step(refusal.PRODUCT, "product"), (x,) * int(count), x.shape)
+    return (
+        x
+        if count == 1
+        else Node(FormulaStep(refusal.PRODUCT, "product"), (x,) * int(count), x.shape)
+    )
 
 
 def function(name: str, x: Node) -> Node:
@@ -239,7 +243,7 @@ def function(name: str, x: Node) -> Node:
         # 1 / (c + c · exp(z)) is sigmoid(−z) / c
         found = _times(activation("sigmoid", _times(inner.inputs[0], -1)), 1 / scale)
     if found is None:
-        return Node(Step(FUNCTIONS[name], name), (x,), x.shape)
+        return Node(FormulaStep(FUNCTIONS[name], name), (x,), x.shape)
     return moves.reshape(found, x.shape)
 
 
@@ -329,12 +333,12 @@ def compare(a: Operand, b: Operand, *, greater: bool) -> Node:
     if threshold is None or joint_shape(x, other) != x.shape:
         raise UnsupportedModelError(refusal.NOT_FLOAT)
     side = threshold, direction if greater else -direction
-    return Node(Step(refusal.NOT_FLOAT, "comparison", side), (x,), x.shape)
+    return Node(FormulaStep(refusal.NOT_FLOAT, "comparison", side), (x,), x.shape)
 
 
 def where(condition: Value, a: Operand, b: Operand) -> Node:
     """Choose by a fixed mask, or by a comparison where that gives a continuous activation."""
-    if isinstance(condition, Node) and isinstance(condition.op, Step) and condition.op.side:
+    if isinstance(condition, Node) and isinstance(condition.op, FormulaStep) and condition.op.side:
         (z,), (threshold, direction) = condition.inputs, condition.op.side
         above, below = (a, b) if direction > 0 else (b, a)
         if joint_shape(z, a, b) == z.shape:

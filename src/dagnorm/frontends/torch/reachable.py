@@ -10,11 +10,11 @@ import inspect
 import re
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -46,6 +46,7 @@ _WRAPS_FUNCTION = partial, types.MethodType, types.CellType, staticmethod
 _MAPPINGS = dict, OrderedDict, defaultdict, types.MappingProxyType
 _READABLE_BUILT_INS = {object, types.SimpleNamespace, torch.Size, *_MAPPINGS, *_COLLECTIONS}
 _HEAP_TYPE = 1 << 9  # the bit of type.__flags__ that every class statement sets
+_Result = TypeVar("_Result")
 
 
 class Holder:
@@ -249,7 +250,12 @@ def holders(value: Any) -> list[Holder]:
     return found
 
 
-@lru_cache(maxsize=1024)
+def _for_each_type(function: Callable[[type], _Result]) -> Callable[[type], _Result]:
+    """Cache a function of a class. mypy does not know that `lru_cache` takes classes."""
+    return lru_cache(maxsize=1024)(function)
+
+
+@_for_each_type
 def is_opaque(kind: type) -> bool:
     """Whether objects of this type can change in a way that their `holders` do not show."""
     if issubclass(kind, torch.jit.ScriptModule):
@@ -263,7 +269,7 @@ def is_opaque(kind: type) -> bool:
     return not (has_attributes and native <= _READABLE_BUILT_INS)
 
 
-@lru_cache(maxsize=1024)
+@_for_each_type
 def is_infrastructure(kind: type) -> bool:
     if issubclass(kind, Tensor | nn.Module):
         return False
@@ -291,7 +297,7 @@ def holds_tensors(start: object) -> bool:
     return False
 
 
-@lru_cache(maxsize=1024)
+@_for_each_type
 def _field_names(kind: type) -> list[str]:
     if kind is types.CellType:
         return ["cell_contents"]

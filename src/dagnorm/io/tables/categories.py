@@ -32,7 +32,7 @@ def spelling(level: Any) -> str | None:
     return str(level)
 
 
-def spelled(column: pd.Series) -> tuple[NDArray[np.intp], list[str | None]]:
+def factorize_spellings(column: pd.Series) -> tuple[NDArray[np.intp], list[str | None]]:
     """Return each row's position among a column's spellings, and those, which end with None."""
     codes, levels = pd.factorize(column)
     return np.where(codes < 0, len(levels), codes), [*map(spelling, levels), None]

@@ -48,7 +48,7 @@ def has_names(frame: pd.DataFrame) -> bool:
     return list(frame.columns) != list(range(frame.shape[1]))
 
 
-def matched(
+def match_columns(
     frame: pd.DataFrame, names: Sequence[str], *, named: bool, estimator: str = "PathNormRegressor"
 ) -> pd.DataFrame:
     """Return the model's columns: by name if both sides have names, and else by position."""

@@ -18,6 +18,7 @@ from dagnorm.network.flat.program import Program
 from dagnorm.network.flat.steps import Maximum, Precision, Relu, Step, Sum, concatenate
 from dagnorm.network.ops import InfiniteFill, Node
 from dagnorm.network.ops.linear import swap_channels
+from dagnorm.network.symbol import Factor
 
 _LIMITS = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "tanh": (-1, 1)}
 
@@ -123,7 +124,7 @@ class _Translation:
             step.shift_terms += 2 * np.broadcast_to(sizes, node.shape).ravel()
         return step
 
-    def _value(self, factor: Constant | Floats | float) -> Floats:
+    def _value(self, factor: Factor) -> Floats:
         return self.arrays[factor] if isinstance(factor, Constant) else np.asarray(factor)
 
     def _spread(self, factor: Constant | float, node: Node) -> Floats:

@@ -64,7 +64,7 @@ def graph_program(graph: Graph, precision: Precision | None = None) -> Program:
             )
             recent = []
     count = len(edges.outputs)
-    output = total(count, np.arange(count), edges.outputs, np.ones(count))
+    output = total(count, np.arange(count), edges.outputs.astype(np.intp), np.ones(count))
     return Program(output, precision or Precision())
 
 

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError, holding_notices, suggestion
 from dagnorm._common.wording import argument, quote_text, row_name
-from dagnorm.io.tables.categories import spelled, spelling
+from dagnorm.io.tables.categories import factorize_spellings, spelling
 from dagnorm.io.tables.frames import (
     as_frame,
     as_vector,
     check_same_order,
-    matched,
+    match_columns,
     read_frame,
     read_frame_by,
     read_vector,
@@ -94,7 +94,7 @@ def read_training_table(
 def read_new_table(X: Any, fitted: Fitted, estimator: str) -> pd.DataFrame:
     """Return the model's columns of a new table, read as the training table's were."""
     schema = fitted.full_schema
-    frame = matched(as_frame(X), schema.names, named=fitted.named, estimator=estimator)
+    frame = match_columns(as_frame(X), schema.names, named=fitted.named, estimator=estimator)
     return read_frame_by(frame, schema.columns)
 
 
@@ -104,7 +104,7 @@ def read_groups(groups: Any, rows: int) -> Groups | None:
         return None
     name = argument("groups")
     values = read_vector(as_vector(groups, name, rows), name, Field(name, "category"))[0]
-    codes, names = spelled(pd.Series(values))
+    codes, names = factorize_spellings(pd.Series(values))
     codes, used = pd.factorize(codes)
     return Groups(codes, tuple(names[code] or "" for code in used), _name(groups))
 

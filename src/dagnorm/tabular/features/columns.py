@@ -21,7 +21,7 @@ from dagnorm._common.arrays import Floats
 from dagnorm._common.document import format_count
 from dagnorm._common.errors import DagnormError, notify
 from dagnorm._common.wording import row_name
-from dagnorm.io.tables.categories import spelled, spelling
+from dagnorm.io.tables.categories import factorize_spellings, spelling
 from dagnorm.io.tables.dates import in_days
 from dagnorm.io.tables.schema import Kind
 
@@ -199,7 +199,7 @@ class Categorical:
 
     @classmethod
     def fit(cls, name: str, cells: pd.Series) -> Categorical:
-        codes, spellings = spelled(cells)
+        codes, spellings = factorize_spellings(cells)
         totals: Counter[str | None] = Counter()
         for level, count in zip(spellings, np.bincount(codes).tolist(), strict=False):
             totals[level] += count
@@ -222,7 +222,7 @@ class Categorical:
         return np.array([known.get(level, -1) for level in levels], float)
 
     def read(self, cells: pd.Series) -> Floats:
-        codes, spellings = spelled(cells)
+        codes, spellings = factorize_spellings(cells)
         values = self.positions(spellings)[codes]
         unseen = codes[values < 0]
         rows = format_count(len(unseen), "row")

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError, holding_notices, notify
 from dagnorm._common.wording import argument, quote_list
-from dagnorm.io.tables.categories import spelled, spelling
+from dagnorm.io.tables.categories import factorize_spellings, spelling
 from dagnorm.io.tables.frames import as_array, as_vector, read_vector
 from dagnorm.io.tables.schema import Field
 from dagnorm.tabular.losses import Logistic, Loss, Softmax
@@ -135,7 +135,7 @@ class ManyClasses(Target):
 
     def _positions(self, labels: pd.Series) -> Floats:
         known = {spelling(label): k for k, label in enumerate(pd.Series(self.classes))}
-        codes, spellings = spelled(pd.Series(self._as_text(labels)))
+        codes, spellings = factorize_spellings(pd.Series(self._as_text(labels)))
         return np.array([known.get(label, -1) for label in spellings], float)[codes]
 
     def loss_targets(self, y: Floats, exposure: Floats) -> Floats:
