@@ -23,7 +23,7 @@ def sets_of(chances, labels, coverage):
     half, count = len(labels) // 2, chances.shape[1]
     target = ManyClasses(np.arange(count), chances.mean(axis=0))
     thresholds = Calibration.fit(target, chances[:half], None, labels[:half]).thresholds(coverage)
-    return target.cover(chances[half:], None, thresholds, IN_SCOPE), labels[half:]
+    return target.cover(chances[half:], None, thresholds, IN_SCOPE, coverage), labels[half:]
 
 
 def draw_classes(concentrations, rows):
@@ -52,7 +52,7 @@ def test_intervals_follow_the_scale_and_cover_as_promised():
         y = 7 + scales * rng.standard_t(2, 300)
         predictions, both = np.full((300, 1), 7.0), np.c_[scales, scales]
         thresholds = Calibration.fit(TARGET, predictions[:49], both[:49], y[:49]).thresholds(0.9)
-        low, high = TARGET.cover(predictions[49:], both[49:], thresholds, IN_SCOPE).T
+        low, high = TARGET.cover(predictions[49:], both[49:], thresholds, IN_SCOPE, 0.9).T
         covered.append((low <= y[49:]) & (y[49:] <= high))
     assert np.mean(covered) == pytest.approx(0.9, abs=0.01)
     assert np.ptp((high - low) / scales[49:]) < 1e-7

@@ -62,8 +62,9 @@ class PathNormClassifier(ClassifierMixin, PathNormEstimator):
     def predict_set(self, X: Any, coverage: float = 0.9) -> NDArray[np.bool_]:
         """Mark, as (rows, classes), sets that hold a new label with probability ``coverage``.
 
-        That holds within each class, and a set always has the predicted class. They need
-        ``holdout`` or `calibrate`.
+        That holds within each class, except that the classes which can expect fewer than 10
+        calibration rows are covered only as one group. A set always has the predicted class. Sets
+        need ``holdout`` or `calibrate`.
         """
         return self._answer(X, coverage=coverage).covered
 

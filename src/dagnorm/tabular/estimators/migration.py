@@ -112,7 +112,12 @@ def _from_version_2(arrays: Arrays, record: dict[str, Any]) -> Content:
 
 
 def _from_version_3(arrays: Arrays, record: dict[str, Any]) -> Content:
-    """Its scope had one range for each column, and its filter of training rows had no noise."""
+    """Its scope had one range for each column, and its filter of training rows had no noise.
+
+    Its intervals for counts were not whole numbers.
+    """
+    if record["task"]["name"] == "poisson":
+        record = record | {"task": record["task"] | {"whole": False}}
     ranges = {name: arrays[name][:, None] for name in ("scope.low", "scope.high")}
     return {**arrays, **ranges}, record | {"seen": record["seen"] | {"noisy": False}}
 

@@ -96,8 +96,8 @@ def predict_batch(
     activations = model.network.forward(x)
     predictions = model.target.predictions(activations.outputs, exposure)
     covered = explanation = None
-    if thresholds is not None:
-        covered = _cover(fitted, x, columns, predictions, thresholds)
+    if thresholds is not None and request.coverage is not None:
+        covered = _cover(fitted, x, columns, predictions, thresholds, request.coverage)
     if request.explain:
         explanation = _explain(fitted, x, activations, predictions, exposure, request.label)
     return PredictionResult(predictions, covered, explanation)
@@ -109,6 +109,7 @@ def _cover(
     columns: Sequence[RowMatrix],
     predictions: RowMatrix,
     thresholds: Floats,
+    coverage: float,
 ) -> RowMatrix:
     """Return the intervals or sets."""
     target, limited = fitted.model.target, fitted.scope.limited
@@ -119,7 +120,7 @@ def _cover(
     reach = None
     if fitted.error_scale is not None:
         reach = fitted.error_scale.reach(target, x, predictions)
-    return target.cover(predictions, reach, thresholds, out_of_scope)
+    return target.cover(predictions, reach, thresholds, out_of_scope, float(coverage))
 
 
 def _explain(
@@ -172,8 +173,8 @@ def calibrated_thresholds(fitted: Fitted, coverage: float | None) -> Floats | No
     if fitted.error_scale is not None and np.isinf(thresholds[0]):
         notify(
             f"At a coverage of {coverage} every interval is unbounded, since some calibration "
-            "labels lay beyond a limit that no training label passed, such as 0. Lower the "
-            "coverage, or fit on rows like those."
+            "labels lay beyond a limit that no training label passed, such as 0, or were "
+            "fractions among whole counts. Lower the coverage, or fit on rows like those."
         )
     return thresholds
 

@@ -93,7 +93,8 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
         """Return, as (rows, 2), intervals that hold a new label with probability ``coverage``.
 
         They need ``holdout`` or `calibrate`. A row that the calibration says nothing about, such
-        as one with a later date, gets an unbounded interval.
+        as one with a later date, gets an unbounded interval. Under the Poisson loss, whole labels
+        give whole ends.
         """
         return self._answer(X, coverage=coverage).covered
 

@@ -143,9 +143,17 @@ class Target(ABC):
 
     @abstractmethod
     def cover(
-        self, predictions: RowMatrix, reach: RowMatrix, thresholds: Floats, out_of_scope: RowMatrix
+        self,
+        predictions: RowMatrix,
+        reach: RowMatrix,
+        thresholds: Floats,
+        out_of_scope: RowMatrix,
+        coverage: float,
     ) -> RowMatrix:
-        """Return the intervals or sets. A row that is ``out_of_scope`` gets every label."""
+        """Return the intervals or sets, given the ``thresholds`` for this ``coverage``.
+
+        A row that is ``out_of_scope`` gets every label.
+        """
 
     # Model files
 

@@ -213,7 +213,12 @@ class ManyClasses(Target):
         return np.where(y < 0, UNSEEN_CLASS, 1 - own)
 
     def cover(
-        self, predictions: RowMatrix, reach: RowMatrix, thresholds: Floats, out_of_scope: RowMatrix
+        self,
+        predictions: RowMatrix,
+        reach: RowMatrix,
+        thresholds: Floats,
+        out_of_scope: RowMatrix,
+        coverage: float,
     ) -> RowMatrix:
         if (thresholds == UNSEEN_CLASS).any():
             raise DagnormError(

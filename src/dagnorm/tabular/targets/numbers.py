@@ -158,7 +158,12 @@ class NumberTarget(Target):
         return np.where((y < self.lowest) | (y > self.highest), np.inf, scores + 0.0)
 
     def cover(
-        self, predictions: RowMatrix, reach: RowMatrix, thresholds: Floats, out_of_scope: RowMatrix
+        self,
+        predictions: RowMatrix,
+        reach: RowMatrix,
+        thresholds: Floats,
+        out_of_scope: RowMatrix,
+        coverage: float,
     ) -> RowMatrix:
         threshold = float(thresholds[0])
         margins = reach * max(threshold * (1 + self.rounding), _LEAST_THRESHOLD)

@@ -8,6 +8,7 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import ndtri, pdtri
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError
@@ -17,6 +18,8 @@ from dagnorm.io.tables.schema import Field
 from dagnorm.tabular.losses.tweedie import LARGEST_OUTPUT, TweedieDeviance
 from dagnorm.tabular.targets.base import Labels, RowMatrix, Scores
 from dagnorm.tabular.targets.numbers import NumberTarget, RegressorOptions
+
+_EXACT_COUNTS = 24  # a Poisson quantile below this is exact, and any other is approximated
 
 
 @dataclass(frozen=True)
@@ -112,10 +115,42 @@ class Tweedie(NumberTarget):
 
 @dataclass(frozen=True)
 class Poisson(Tweedie):
-    """For counts."""
+    """For counts. If every training label is a ``whole`` number, so are an interval's ends."""
 
     name = "poisson"
     power: float = 1.0
+    whole: bool = False
+
+    def fit(self, labels: Labels, weights: Floats, exposure: Floats) -> Self:
+        whole = not (self.encode(labels) % 1).any()
+        return replace(super().fit(labels, weights, exposure), whole=whole)
+
+    def conformal_scores(self, predictions: Floats, reach: Floats | None, y: Floats) -> Floats:
+        scores = super().conformal_scores(predictions, reach, y)
+        if self.whole:  # rounding an interval's ends may drop a fraction, so count it as missed
+            return np.where(y % 1 == 0, scores, np.inf)
+        return scores
+
+    def cover(
+        self,
+        predictions: RowMatrix,
+        reach: RowMatrix,
+        thresholds: Floats,
+        out_of_scope: RowMatrix,
+        coverage: float,
+    ) -> RowMatrix:
+        """Widen each interval to hold a Poisson count with the predicted mean, and round it.
+
+        Where most labels are 0, the conformal intervals reach their coverage by holding 0 alone,
+        and so miss the risky rows.
+        """
+        ends = super().cover(predictions, reach, thresholds, out_of_scope, coverage)
+        if not self.whole:
+            return ends
+        least, most = _poisson_interval(predictions, coverage)
+        lower = np.minimum(ends[:, 0:1], np.maximum(least, self.lowest))
+        upper = np.maximum(ends[:, 1:2], np.minimum(most, self.highest))
+        return np.hstack([0.0 - np.floor(0.0 - lower), np.floor(upper)])  # the first is a ceiling
 
 
 @dataclass(frozen=True)
@@ -124,3 +159,26 @@ class Gamma(Tweedie):
 
     name = "gamma"
     power: float = 2.0
+
+
+def _poisson_interval(means: RowMatrix, coverage: float) -> tuple[RowMatrix, RowMatrix]:
+    """Return the ends of an interval that holds a Poisson count with this probability or more."""
+    tail = (1 - coverage) / 2
+    least = _poisson_quantile(means, tail)
+    # No count lies below an interval that starts at 0, so both tails may lie above it.
+    most = np.where(
+        least > 0.0, _poisson_quantile(means, 1 - tail), _poisson_quantile(means, coverage)
+    )
+    return least, most
+
+
+def _poisson_quantile(means: RowMatrix, level: float) -> RowMatrix:
+    """Return ``scipy.stats.poisson.ppf(level, means)``, in operations that ONNX has.
+
+    Large quantiles come from the Cornish-Fisher expansion, which is now and then 1 further out.
+    """
+    steps = pdtri(np.arange(_EXACT_COUNTS), level)  # the means at which the quantile rises by 1
+    exact = np.where(means > steps, 1.0, 0.0).sum(axis=1, keepdims=True)
+    z = float(ndtri(level))
+    approximate = np.floor(means + z * means**0.5 + (z**2 + 2) / 6)
+    return np.where(exact < _EXACT_COUNTS, exact, approximate)
