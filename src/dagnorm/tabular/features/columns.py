@@ -1,4 +1,4 @@
-"""How one column of a table becomes features in [−1, 1].
+"""How one column of a table becomes features, which lie in [−1, 1] on the training rows.
 
 Each kind of column *reads* a column that `dagnorm.io.tables` has typed into an array of numbers,
 and turns those into *blocks* of features.
@@ -51,9 +51,16 @@ class FeatureBlock(NamedTuple):
 class Numeric:
     """A number, with ``fill`` in place of a missing one.
 
-    Its first feature runs from −1 at ``low`` to 1 at ``high``, and is flat beyond. One ramp from
-    −1 to 1 follows between each two ``knots``, and then, if it is ``flagged``, a 1 where the value
-    is missing.
+    Its first feature runs from −1 at ``low`` to 1 at ``high``, and is flat up to the `ends`. One
+    ramp from −1 to 1 follows between each two ``knots``, and then, if it is ``flagged``, a 1 where
+    the value is missing.
+
+    Attributes:
+        stops, anchors: Empty, or one value for each of the `ends`. From an end out to its stop,
+            every feature continues at its mean slope between that end and its anchor, which is a
+            knot or the other end. The network is the same, so its monotone directions and its
+            Lipschitz bounds hold there too.
+        is_trend: Whether it rises with time, so that values up to the upper stop are expected.
     """
 
     kind: ClassVar[Kind] = "number"
@@ -63,6 +70,9 @@ class Numeric:
     fill: float
     flagged: bool = False
     knots: tuple[float, ...] = ()
+    stops: tuple[float, ...] = ()
+    anchors: tuple[float, ...] = ()
+    is_trend: bool = False
 
     @classmethod
     def fit(cls, name: str, values: Floats) -> Numeric:
@@ -83,8 +93,13 @@ class Numeric:
 
     @property
     def ends(self) -> tuple[float, float]:
-        """The values beyond which no feature moves."""
+        """The least and the greatest value in training, or the declared range."""
         return min((self.low, *self.knots[:1])), max((self.high, *self.knots[-1:]))
+
+    @property
+    def bends(self) -> Floats:
+        """The values between which every feature is linear. None moves beyond the outermost."""
+        return np.unique([self.low, self.high, *self.knots, *self.stops])
 
     def with_knots(self, more: Iterable[float]) -> Numeric:
         knots = np.unique([self.low, self.high, *self.knots, *more])
@@ -125,8 +140,10 @@ class Numeric:
         return values
 
     def beyond(self, values: Floats) -> Floats:
-        """Return how far each value lies outside `ends`, as a share of their distance."""
+        """Return how far each value lies outside the expected range, as a share of its width."""
         low, high = self.ends
+        if self.is_trend:
+            high = self.stops[1]
         if low == high:
             return (np.abs(values - low) > 0).astype(float)
         with np.errstate(over="ignore"):
@@ -135,14 +152,19 @@ class Numeric:
 
     def blocks(self, values: Floats) -> list[FeatureBlock]:
         missing = np.isnan(values)
-        values = np.where(missing, self.fill, values)
+        values = np.where(missing, self.fill, values).clip(*(self.stops or self.ends))
         knots = np.array(self.knots)
         if self.low in self.knots and self.high in self.knots:
             left = (np.searchsorted(knots, values) - 1).clip(0, len(knots) - 2)
-            share = _ramp(values, knots[left], knots[left + 1]) / 2 + 0.5
-            block = FeatureBlock(
-                len(knots), [left, left + 1], [1 - share, share], self._line(knots)
-            )
+            right = left + 1
+            if self.anchors:  # past an end, extend the line through that end and its anchor
+                low_anchor, high_anchor = np.searchsorted(knots, self.anchors)
+                right[values < knots[0]] = low_anchor
+                left[values > knots[-1]] = high_anchor
+            share = _share(values, knots[left], knots[right])
+            block = FeatureBlock(len(knots), [left, right], [1 - share, share], self._line(knots))
+        elif self.stops:  # there are no ramps
+            block = FeatureBlock(1, [0], [2 * _share(values, self.low, self.high) - 1])
         else:  # there are no ramps, or the first feature bends between two knots, so no span
             ramps = [_ramp(values, low, high) for low, high in itertools.pairwise(knots)]
             size = 1 + len(ramps)
@@ -150,6 +172,16 @@ class Numeric:
         if self.flagged:
             return [block, FeatureBlock(1, [0], [missing])]
         return [block]
+
+    def moves_past_ends(self) -> Floats:
+        """Return how far each feature moves from each end to its stop, shaped (2, features)."""
+        moves = np.zeros((2, self.size))
+        if self.stops:
+            lows, highs = np.array([(self.low, self.high), *itertools.pairwise(self.knots)]).T
+            ends, anchors, stops = np.array([self.ends, self.anchors, self.stops])[:, :, None]
+            inside = _ramp(ends, lows, highs) - _ramp(anchors, lows, highs)
+            moves[:, : len(lows)] = inside * (_share(stops, anchors, ends) - 1)
+        return moves
 
     def lipschitz(self, masses: Floats) -> float:
         """Bound the slope per unit, given the bound for each feature.
@@ -355,8 +387,13 @@ class Date:
         return [block for part in self.parts for block in part.blocks(phase(part.name, values))]
 
     def lipschitz(self, masses: Floats) -> float:
-        """Bound the change from any date to any other, which moves each feature by at most 2."""
-        return 2 * float(masses.sum())
+        """Bound the change from any date to any other.
+
+        That moves each feature by at most 2, or more where the trend is continued.
+        """
+        trend = self.parts[0]
+        further = np.abs(trend.moves_past_ends()).sum(axis=0)
+        return float(2 * masses.sum() + further @ masses[: trend.size])
 
     def slopes(self) -> Floats | None:
         """A date has an order only if it has no cycles, such as the weekday."""
@@ -410,6 +447,11 @@ Ordered = Numeric | Date
 Column = Numeric | Date | Categorical | Unused
 
 
+def number_of(column: Ordered) -> Numeric:
+    """Return the number itself, or a date's trend."""
+    return column.parts[0] if isinstance(column, Date) else column
+
+
 def _note_missing(name: str, values: Floats, fill: str) -> None:
     """Give notice of missing values in a column that had none in training."""
     if missing := int(np.isnan(values).sum()):
@@ -422,6 +464,11 @@ def _quantiles(ordered: Floats, *shares: float) -> list[float]:
 
 def _ramp(values: Floats, low: float | Floats, high: float | Floats) -> Floats:
     """Rise from −1 at ``low`` to 1 at ``high``, and stay flat beyond."""
+    return _share(values, low, high).clip(0, 1) * 2 - 1
+
+
+def _share(values: Floats, start: float | Floats, stop: float | Floats) -> Floats:
+    """Return the straight line that is 0 at ``start`` and 1 at ``stop``."""
     # Halving first keeps the width of any finite range finite.
     with np.errstate(over="ignore"):
-        return ((values / 2 - low / 2) / (high / 2 - low / 2) * 2 - 1).clip(-1, 1)
+        return (values / 2 - start / 2) / (stop / 2 - start / 2)

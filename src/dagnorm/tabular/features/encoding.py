@@ -1,4 +1,4 @@
-"""The map from a whole table to features in [−1, 1]."""
+"""The map from a whole table to the features that a network reads."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from dagnorm._common.arrays import Floats
 from dagnorm._common.declared_ranges import Range, read_range
 from dagnorm._common.document import format_count
 from dagnorm._common.errors import DagnormError, notify, suggestion
+from dagnorm._common.wording import argument
 from dagnorm.io.tables.dates import in_days
 from dagnorm.io.tables.schema import kind_of
 from dagnorm.tabular.features.columns import (
@@ -27,6 +28,7 @@ from dagnorm.tabular.features.columns import (
     Ordered,
     Ordinal,
     Unused,
+    number_of,
 )
 from dagnorm.tabular.features.sparse import ALL_ROWS, KnotCache, RowIndex, SparseFeatures
 
@@ -34,9 +36,12 @@ MOST_FEATURES = 10_000
 MOST_CELLS = 10**9
 _BATCH_CELLS, _FEWEST_BATCH_ROWS = 2**21, 64
 # A few new rows always fall just outside the training range. A column gets a notice only if a value
-# lies further out than this share of the range, or more than this share of the rows lie outside.
-_NEAR, _FEW = 0.05, 0.05
+# lies further out than this share of the range, or more than this share and number of rows do.
+_NEAR, _NEAR_IF_CONTINUED = 0.05, 0.15
+_FEW_SHARE, _FEW_ROWS = 0.05, 10
 _MOST_NAMED_COLUMNS = 5
+_CONTINUED = "The model continues its slope a little past that range, and is flat further out."
+_CLIPPED = "They are read as the nearest end of that range."
 
 _T = TypeVar("_T")
 
@@ -198,27 +203,34 @@ class Encoding:
         return [c.read(cells) for c, (_, cells) in zip(self.columns, frame.items(), strict=True)]
 
     def clipped_rows(self, values: ColumnValues) -> int:
-        """Count the rows with a value outside its column's range."""
+        """Count the rows with a value that lies beyond where its features stop moving."""
         clipped = np.zeros(len(values[0]), bool)
-        for _, beyond in self._beyond(values):
-            clipped |= beyond > 0
+        for column, cells in self._ordered(values):
+            bends = number_of(column).bends
+            clipped |= (cells < bends[0]) | (cells > bends[-1])
         return int(clipped.sum())
 
     def note_clipping(self, values: ColumnValues) -> None:
         """Give notice of columns that lie outside their ranges by much, or in many rows."""
-        found = [
-            f"{name!r} in {format_count(int(np.count_nonzero(beyond)), 'row')}"
-            for name, beyond in self._beyond(values)
-            if beyond.max() > _NEAR or np.mean(beyond > 0) > _FEW
-        ]
+        rows, found, is_continued = len(values[0]), [], False
+        for column, cells in self._ordered(values):
+            number, beyond = number_of(column), column.beyond(cells)
+            near = _NEAR_IF_CONTINUED if number.stops and not number.is_trend else _NEAR
+            outside = int(np.count_nonzero(beyond))
+            if beyond.max() <= near and outside <= max(_FEW_SHARE * rows, _FEW_ROWS):
+                continue
+            if number.is_trend and (later := int((cells > number.stops[1]).sum())):
+                _note_end_of_trend(column, later)
+            else:
+                found.append(f"{column.name!r} in {format_count(outside, 'row')}")
+                is_continued |= bool(number.stops)
         if found:
             named = ", ".join(found[:_MOST_NAMED_COLUMNS])
             if len(found) > _MOST_NAMED_COLUMNS:
                 named += f" and {len(found) - _MOST_NAMED_COLUMNS:,} more columns"
             notify(
-                f"Some values lie outside the range that the model was fitted on: "
-                f"{named}, of {len(values[0]):,}. They are read as the "
-                "nearest end of that range, as the model does not extrapolate."
+                f"Some values lie outside the range that the model was fitted on: {named}, of "
+                f"{rows:,}. {_CONTINUED if is_continued else _CLIPPED}"
             )
 
     def features(
@@ -258,11 +270,21 @@ class Encoding:
     def from_json(cls, document: dict[str, Any]) -> Encoding:
         return cls(tuple(map(_column_from_json, document["columns"])))
 
-    def _beyond(self, values: ColumnValues) -> Iterator[tuple[str, Floats]]:
-        """Yield the name of each number or date, and how far its values lie outside its range."""
+    def _ordered(self, values: ColumnValues) -> Iterator[tuple[Ordered, Floats]]:
+        """Yield each number or date with its values."""
         for column, cells in zip(self.columns, values, strict=True):
             if isinstance(column, Ordered):
-                yield column.name, column.beyond(np.asarray(cells, float))
+                yield column, np.asarray(cells, float)
+
+
+def _note_end_of_trend(column: Ordered, later_rows: int) -> None:
+    stop = number_of(column).stops[1]
+    last = np.datetime64(int(stop // 1), "D") if isinstance(column, Date) else f"{stop:.6g}"
+    notify(
+        f"The trend of {column.name!r} is continued up to {last}, and stays flat in the "
+        f"{format_count(later_rows, 'row')} after that. To reach further ahead, raise "
+        f"{argument('holdout')}, or fit on newer rows."
+    )
 
 
 def _fit_column(name: str, cells: pd.Series, rows: RowIndex) -> Column:
@@ -291,7 +313,8 @@ def _column_from_json(column: dict[str, Any]) -> Column:
 
 
 def _numeric_from_json(column: dict[str, Any]) -> Numeric:
-    return replace(Numeric(**column), knots=tuple(column["knots"]))
+    lists: dict[str, Any] = {key: tuple(it) for key, it in column.items() if isinstance(it, list)}
+    return Numeric(**column | lists)
 
 
 def _by_name(given: Mapping[Any, _T] | None, names: Sequence[str], what: str) -> dict[str, _T]:

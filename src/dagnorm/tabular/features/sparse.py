@@ -20,12 +20,13 @@ _DENSE_ADVANTAGE = 12  # how many times faster a dense product handles an entry
 
 @dataclass(frozen=True, eq=False)
 class SparseFeatures:
-    """Features in [−1, 1]. Row r has ``value[r, e]`` at feature ``index[r, e]``, and else zeros.
+    """A matrix of features. Row r has ``value[r, e]`` at feature ``index[r, e]``, and else zeros.
 
     The exception is a *span*, which holds the features of a number: first one that is linear in
     it, and then ramps, which rise from −1 to 1 one after another. Any weighted sum of those is
     piecewise linear, with as many knots as the span has features. So a row stores only the two
-    coefficients that interpolate between the knots on either side of its number.
+    coefficients that interpolate between the knots on either side of its number. Past the last
+    knot they extrapolate, and one of them is negative.
 
     Attributes:
         spans: Where each span starts and stops, shaped (spans, 2).
@@ -67,7 +68,7 @@ class SparseFeatures:
             first = shares @ self.line[start:stop]
             shares[:, 1:] = 1 - 2 * shares[:, :-1].cumsum(axis=1)
             shares[:, 0] = first
-        return features.clip(-1, 1, out=features)
+        return features
 
     def __matmul__(self, weights: Floats) -> Floats:
         """Multiply the dense matrix by ``weights``, without forming it."""
