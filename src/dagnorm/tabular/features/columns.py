@@ -452,6 +452,13 @@ def number_of(column: Ordered) -> Numeric:
     return column.parts[0] if isinstance(column, Date) else column
 
 
+def with_number(column: Ordered, number: Numeric) -> Ordered:
+    """Replace what `number_of` returns. A date keeps its cycles."""
+    if isinstance(column, Date):
+        return replace(column, parts=(number, *column.parts[1:]))
+    return number
+
+
 def _note_missing(name: str, values: Floats, fill: str) -> None:
     """Give notice of missing values in a column that had none in training."""
     if missing := int(np.isnan(values).sum()):
