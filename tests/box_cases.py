@@ -2,7 +2,9 @@
 
 from itertools import pairwise
 
+import numpy as np
 import torch
+from scipy.optimize import Bounds, LinearConstraint, milp
 from torch import nn
 from torch.nn import functional as F
 
@@ -29,3 +31,24 @@ def mlp(*widths, seed=0):
     torch.manual_seed(seed)
     layers = [m for pair in pairwise(widths) for m in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1]).double()
+
+
+def exact_minimum(model, low, high, A, b):
+    """Solve for the least of ``max(A y − b)`` on an `mlp`, with a binary variable for each ReLU."""
+    layers = [(m.weight.detach().numpy(), m.bias.detach().numpy()) for m in model[::2]]
+    count = len(low) + 2 * sum(len(bias) for _, bias in layers[:-1]) + 1
+    unit, used, rules, big = np.eye(count), len(low), [], 20
+    ends, binary, x = np.array([np.zeros(count), np.full(count, big)]), np.zeros(count), unit[:used]
+    ends[:, :used], ends[0, -1] = (low, high), -big
+    for weight, bias in layers[:-1]:
+        z, (x, on) = weight @ x, unit[used : used + 2 * len(bias)].reshape(2, len(bias), -1)
+        rules += [LinearConstraint(x - z, lb=bias), LinearConstraint(x - big * on, ub=0)]
+        rules.append(LinearConstraint(x - z + big * on, ub=bias + big))
+        binary, used = binary + on.sum(0), used + 2 * len(bias)
+    ends[1, binary > 0] = 1
+    weight, bias = layers[-1]
+    rules.append(LinearConstraint(A @ weight @ x - unit[-1], ub=b - np.dot(A, bias)))
+    exact = {"mip_rel_gap": 0}
+    return milp(
+        unit[-1], constraints=rules, integrality=binary, bounds=Bounds(*ends), options=exact
+    ).fun

@@ -57,7 +57,9 @@ _NAMES_BY_MODULE = {
     "certificates": ("Certificate", "certify"),
     "frontends": ("capture", "load_onnx", "register_activation"),
     "graph": ("Graph",),
+    "verification.properties": ("Property",),
     "verification.ranges": ("output_range",),
+    "verification.verifying": ("verify",),
     "measure.lipschitz": ("lipschitz_bound",),
     "measure.norms": (
         "heaviest_paths", "layer_masses", "output_bound", "path_norm", "saliency", "summary",
@@ -120,8 +122,10 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from dagnorm.tabular.estimators.evaluation import evaluate as evaluate
     from dagnorm.tabular.estimators.loading import load as load
     from dagnorm.tabular.estimators.regressor import PathNormRegressor as PathNormRegressor
+    from dagnorm.verification.properties import Property as Property
     from dagnorm.verification.radius import certified_radius as certified_radius
     from dagnorm.verification.ranges import output_range as output_range
+    from dagnorm.verification.verifying import verify as verify
 else:
 
     def __getattr__(name: str) -> object:

@@ -92,15 +92,18 @@ def test_a_radius_holds_in_the_models_own_number_type(dtype, alone, monkeypatch)
     assert (radii > 0).any()
 
 
-def test_a_large_model_keeps_its_lipschitz_radius_and_says_so(monkeypatch):
+def test_a_radius_is_never_taken_from_measured_rounding():
     """The worst case of rounding in its sums of 200,000 terms is above its margins."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv1d(1, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(200_000, 2))
     X = torch.rand(2, 1, 25_002)
-    with pytest.warns(dn.DagnormWarning, match="rounding error that was measured"):
-        radii = dn.certified_radius(model, X)
+    with pytest.warns(dn.DagnormWarning, match=r"model\.double\(\)"):
+        assert dn.certified_radius(model, X).tolist() == [0, 0]
+    model, X = model.double(), X.double()
     margins = model(X).diff().abs().detach().numpy().ravel()
-    assert (radii > margins / dn.lipschitz_bound(model, X, tight=True)).all()
+    assert (
+        dn.certified_radius(model, X) > margins / dn.lipschitz_bound(model, X, tight=True)
+    ).all()
 
 
 def test_scores_that_a_sigmoid_rounds_to_a_tie_have_no_radius():

@@ -3,27 +3,21 @@
 import math
 import pickle
 import random
-import time
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from box_cases import STEPS, mlp
+from box_cases import STEPS, exact_minimum, mlp
 from graph_cases import Case
 from network_cases import Forward, lifted, linear, random_model, scrambled
-from numpy.random import default_rng
 from pytest import approx
-from scipy.optimize import Bounds, LinearConstraint, milp
 from torch import nn
 
 import dagnorm as dn
-from dagnorm.network.core import current_dag
 from dagnorm.network.flat import curves, from_dag, maps
 from dagnorm.network.flat.from_graph import graph_program
-from dagnorm.verification import search
-from dagnorm.verification.regions import Boxes
-from dagnorm.verification.sweep import BoundSweep
+from dagnorm.verification import clock, frontier, search
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model ends in a softmax")
 
@@ -89,19 +83,6 @@ def test_every_op_stays_in_its_range(seed):
     assert gap(assert_sound(model, (4, 6), 1e-4)) < 1.1
 
 
-@pytest.mark.parametrize("seed", range(len(STEPS)))
-def test_forward_forms_hold_at_every_step_and_beat_intervals(seed):
-    layers = nn.Linear(6, 6), lifted(STEPS[seed]), nn.Linear(6, 6), nn.ReLU(), nn.Linear(6, 6)
-    model = scrambled(nn.Sequential(nn.Linear(6, 6), *layers, nn.Tanh()), seed).double()
-    program, rng = from_dag.dag_program(current_dag(dn.capture(model, (4, 6)))), default_rng(seed)
-    box = Boxes(low := rng.normal(size=(1, 24)), low + 0.05)
-    forms, intervals = (BoundSweep(program, box, {}, forward=way).ends for way in (True, False))
-    for step, known in program.values(low + 0.05 * rng.random((200, 24)).round()):
-        assert ((forms[step][0] <= known[step]) & (known[step] <= forms[step][1])).all()
-    widths = [np.ptp(ends[program.steps[-2]], axis=0).sum() for ends in (forms, intervals)]
-    assert widths[0] < 0.8 * widths[1]
-
-
 @pytest.mark.parametrize("seed", range(10))
 def test_a_graph_stays_in_its_range(seed):
     graph = Case(seed).graph()
@@ -119,45 +100,27 @@ def test_a_graph_whose_layers_all_read_each_other_is_joined_in_runs():
     assert_sound(graph.as_module(), (3,), 0.3, subject=graph)
 
 
-def exact_maximum(model, low, high):
-    """Solve for the greatest first output, with one binary variable for each ReLU."""
-    layers = [(m.weight.detach().numpy(), m.bias.detach().numpy()) for m in model[::2]]
-    count = len(low) + 2 * sum(len(bias) for _, bias in layers[:-1])
-    unit, used, rules, big = np.eye(count), len(low), [], 50
-    ends, binary, x = np.array([np.zeros(count), np.full(count, big)]), np.zeros(count), unit[:used]
-    ends[:, :used] = low, high
-    for weight, bias in layers[:-1]:
-        z, (x, on) = weight @ x, unit[used : used + 2 * len(bias)].reshape(2, len(bias), -1)
-        rules += [LinearConstraint(x - z, lb=bias), LinearConstraint(x - big * on, ub=0)]
-        rules.append(LinearConstraint(x - z + big * on, ub=bias + big))
-        binary, used = binary + on.sum(0), used + 2 * len(bias)
-    ends[1, binary > 0] = 1
-    weight, bias = layers[-1]
-    found = milp(-weight[0] @ x, constraints=rules, integrality=binary, bounds=Bounds(*ends))
-    return bias[0] - found.fun
-
-
 @pytest.mark.parametrize("seed", range(5))
 def test_splitting_closes_in_on_the_exact_answer(seed):
     model, low, high = mlp(3, 7, 6, 1, seed=seed), np.array([-2, -1, 0.5]), np.array([1, 2, 3.0])
-    exact = exact_maximum(model, low, high)
+    exact = -exact_minimum(model, low, high, [[-1]], [0])
     for subject in model, dn.capture(model, (3,)).expand():
         quick, slow = (dn.output_range(subject, low, high, seconds=s) for s in (0, 60))
         assert quick.seen_high - 1e-4 <= exact <= quick.high + 1e-4
         assert (slow.seen_high[0], slow.high[0]) == approx((exact, exact), abs=1e-4)
 
 
-def test_a_search_stays_sound_when_its_store_is_full_and_stops_in_time(monkeypatch):
-    monkeypatch.setattr(search, "_MOST_STORED", 1)
-    model, started = mlp(20, 30, 30, 2), time.monotonic()
+@pytest.mark.parametrize("end", [nn.Identity(), nn.Tanh()], ids=str)
+def test_a_search_stays_sound_when_its_memory_is_full(end, monkeypatch):
+    monkeypatch.setattr(frontier, "_MOST_BYTES", 30_000)
+    model = mlp(20, 30, 30, 2).append(end)
     slow = assert_sound(model, (20,), 1, seconds=0.3)
-    assert time.monotonic() - started < 30
     assert gap(slow) <= gap(assert_sound(model, (20,), 1))
 
 
 def test_a_search_that_overruns_its_time_still_answers(monkeypatch):
     ticks = (0.01 * 1.5**n for n in range(1000))  # each round is far slower than the last
-    monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
+    monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
     assert_sound(mlp(3, 30, 30, 2), (3,), 1, seconds=5)
 
 
@@ -230,11 +193,37 @@ def test_several_inputs_and_outputs():
 def test_past_its_budget_a_sweep_keeps_intervals(monkeypatch):
     model = mlp(4, 30, 30, 20)
     full = assert_sound(model, (4,), 0.3)
-    for budget in 0, 1e6:
-        monkeypatch.setattr(search, "BUDGET", budget)
+    for small in 0, 1e6:
+        monkeypatch.setattr(search, "BUDGET", small)
         assert_sound(model, (4,), 0.3, seconds=0.01)
         found = assert_sound(model, (4,), 0.3)
         assert (found.high - found.low).sum() > (full.high - full.low).sum()
+        lifted_budget = assert_sound(model, (4,), 0.3, seconds=20)
+        assert (lifted_budget.high <= full.high).all()
+
+
+def test_a_box_may_be_given_flat():
+    net = dn.capture(nn.Sequential(nn.Flatten(), linear([1.0, -2, 3, -4])), (2, 2))
+    found = dn.output_range(net, np.zeros(4), [1, 2, 3, 4])
+    assert (found.low, found.high) == (approx([-20], abs=1e-4), approx([10], abs=1e-4))
+    assert found.argmax.tolist() == [[[1, 0], [3, 0]]]
+
+
+def test_exact_arithmetic_removes_the_allowance_and_a_notice_points_to_it():
+    model, low, high = mlp(4, 60, 60, 60, 1).float(), np.zeros(4), np.full(4, 1e-3)
+    with pytest.warns(dn.DagnormWarning, match="rounding=False"):
+        rounded = dn.output_range(model, low, high)
+    exact = dn.output_range(model, low, high, rounding=False)
+    in_float64 = dn.output_range(model.double(), low, high)
+    assert (exact.low, exact.high) == (approx(in_float64.low), approx(in_float64.high))
+    assert gap(rounded) - 1 > 2 * (gap(exact) - 1)
+
+
+def test_the_allowance_shrinks_with_the_parts_of_a_large_box():
+    """The output is greatest near 0, where the model's sums are far smaller than at the corners."""
+    model = nn.Sequential(linear([1.0], [-1.0]), nn.ReLU(), linear([-1.0, -1.0])).float()
+    found = dn.output_range(model, [-1e4], [3e4], seconds=20)
+    assert 0 <= found.high[0] < 0.1
 
 
 @pytest.mark.parametrize(

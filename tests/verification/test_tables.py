@@ -8,9 +8,6 @@ import pytest
 from pytest import approx
 
 import dagnorm as dn
-from dagnorm.network.flat.maps import Matrix
-from dagnorm.tabular.estimators.column_boxes import ColumnBoxes
-from dagnorm.tabular.estimators.output_range import _seen
 
 FIXTURES = Path(__file__).parents[1] / "tabular/estimators/fixtures"
 QUICK = {"lam": 1e-4, "width": 8, "steps": 150, "holdout": 0, "n_jobs": 1, "random_state": 0}
@@ -89,17 +86,14 @@ def test_one_row_gives_its_own_prediction(fitted, name):
         assert (found.low, found.high) == (approx(predictions(fitted[name], row)[0], abs=1e-6),) * 2
 
 
-def test_a_form_encloses_a_map_of_the_features(fitted):
-    encoding, rng = fitted["number"]._model.encoding, np.random.default_rng(0)
-    whole = ColumnBoxes.of(encoding, [_seen(column) for column in encoding.columns])
-    boxes, layer = whole, Matrix(rng.normal(size=(7, encoding.size)))
-    for axis in 0, 1, 2, 3, 3:
-        boxes = boxes.halves(np.full(len(boxes.low), axis))
-    form, shares = boxes.image(layer), rng.random((50, 1, 5))
-    shares[:, :, 1:3] = shares[:, :, 1:3].round()  # a missing value or a category is an end
-    values = layer.forward(boxes.inputs(boxes.low + shares * (boxes.high - boxes.low)))
-    line = form[:, 0] + np.einsum("pbc,bcn->pbn", 2 * shares - 1 + 0 * boxes.low, form[:, 1:-1])
-    assert (np.abs(values - line) <= form[:, -1] + 1e-4).all()  # dates round to seconds
+@pytest.mark.parametrize("name", ["number", "count", "two classes"])
+def test_the_compiled_search_closes_the_gap_over_numbers_gaps_and_categories(fitted, name):
+    model, rows = fitted[name], cars(20_000, seed=2).assign(sold=pd.Timestamp("2021-06-01"))
+    rows["years"] = rows.years.clip(X.years.min(), X.years.max())
+    found = model.output_range({"sold": "2021-06-01"}, seconds=60)
+    assert_sound(model, found, rows)
+    span = found.seen_high - found.seen_low
+    assert (found.high - found.low <= 1.0001 * span).all()
 
 
 def test_splitting_finds_the_best_age_and_category(fitted):

@@ -25,6 +25,7 @@ from dagnorm.cli.norm import norm
 from dagnorm.cli.predict import predict
 from dagnorm.cli.prune import prune
 from dagnorm.cli.range import output_range
+from dagnorm.cli.verify import verify
 from dagnorm.io.guard import guarding_files
 
 _TEXT_FLAGS = {"--details", "--layers"}
@@ -56,7 +57,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, norm, bound, fit, predict, certify, export, prune):
+for command in (demo, norm, bound, fit, predict, certify, export, prune, verify):
     app.command(cls=_Command)(command)
 app.command("range", cls=_Command)(output_range)
 

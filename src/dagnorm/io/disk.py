@@ -22,6 +22,7 @@ _SUFFIXES = {
     "model": ".dagnorm .safetensors .bin",
     "table": ".csv .tsv .parquet .txt",
     "edge list": ".csv .txt",
+    "result": ".txt .csv",
     "ONNX model": ".onnx",
     "exported program": ".pt2",
     "checkpoint": ".safetensors .pt .pth .bin .ckpt .tar",

@@ -1,8 +1,10 @@
-"""Bounds on a network's outputs over a region of inputs. docs/ranges.md explains the method.
+"""Proofs about a network's outputs over a box of inputs. docs/verifying.md explains the method.
 
-``from_graph`` and ``from_dag`` turn a network into a ``program`` of ``steps`` on flat vectors,
-joined by linear ``maps``. A ``sweep`` bounds every step over a batch of ``regions``. ``search``
-splits a box to close the gap, and ``radii`` grows a ball while a class is proved. ``ellipsoids``
-and ``rounding`` use the same program for Euclidean bounds. Only ``from_dag`` and ``ellipsoids``
-need PyTorch.
+The three public calls are in ``verifying.py``, ``ranges.py`` and ``radius.py``. Each turns its
+model into a flat program (`dagnorm.network.flat`), and what it seeks into ``goals.py``.
+
+Read ``sweep.py`` first, which bounds every neuron over a batch of ``regions.py``, and then
+``search.py``, which closes the gap by branch and bound. The search takes parts from a
+``frontier.py``, and hands them to the ``compiled`` package if the network has only ReLUs, or else
+to ``box_splitting.py``. ``attack.py`` looks for good inputs meanwhile.
 """

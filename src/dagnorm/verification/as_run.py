@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from dagnorm._common.arrays import Floats, on_host
@@ -12,7 +13,9 @@ from dagnorm._common.errors import DagnormError, holding_notices
 from dagnorm.frontends.torch.capturing import capture, run_rows
 from dagnorm.network import Network
 from dagnorm.network.core import current_dag
-from dagnorm.network.dag import coarsest
+from dagnorm.network.dag import Dag, coarsest
+from dagnorm.network.final import final_softmaxes
+from dagnorm.network.ops import Softmax
 
 Shape = tuple[int, ...]
 
@@ -81,6 +84,19 @@ def representable(points: Floats, low: Floats, high: Floats, dtype: torch.dtype)
     moved = np.where(nearest > high, on_host(rounded.nextafter(-infinity)), nearest)
     moved = np.where(nearest < low, on_host(rounded.nextafter(infinity)), moved)
     return np.where((low <= moved) & (moved <= high), moved, points)
+
+
+def to_numpy(values: Floats, dtype: torch.dtype) -> NDArray[np.floating]:
+    rounded = torch.from_numpy(values).to(dtype)
+    return (rounded.float() if dtype == torch.bfloat16 else rounded).numpy()
+
+
+def ends_in_one_softmax(dag: Dag) -> bool:
+    """Whether one softmax gives all the outputs, which then rank as its logits do."""
+    softmaxes = final_softmaxes(dag.whole)
+    if len(softmaxes) != 1 or not isinstance(op := softmaxes[0].op, Softmax):
+        return False
+    return softmaxes[0].shape[op.axis] == sum(node.size for node in dag.outputs)
 
 
 def model_outputs(model: Network | nn.Module, points: Floats, dtype: torch.dtype) -> Floats:

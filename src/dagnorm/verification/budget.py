@@ -30,8 +30,7 @@ def share_budget(program: Program, budget: float) -> Quotas:
     for step in hidden:
         share = budget / (2 * len(hidden)) - program.calls[step] * CALL_COST
         entries = int(share / (2 * program.costs[step]))
-        if entries >= min(_FEWEST_ENTRIES, step.size):
-            quotas[step] = min(entries, step.size)
+        quotas[step] = min(entries, step.size) if entries >= min(_FEWEST_ENTRIES, step.size) else 0
     return quotas
 
 

@@ -70,7 +70,7 @@ class Radii:
             reach[at] = np.fmax(reach[at], at_row / (slope * (1 + self.program.own_rounding)))
             least[at] = np.fmax(least[at], margin)
 
-        for part in sweep.parts(classes - 1):
+        for part in sweep.batches(classes - 1):
             improve(np.arange(classes - 1)[None, part], 0)
         if tuning:
             improve(np.argsort(reach)[:, :_TUNED_RIVALS], tuning)

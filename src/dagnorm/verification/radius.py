@@ -4,10 +4,9 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
-from dagnorm._common.arrays import Floats, on_host
+from dagnorm._common.arrays import Floats
 from dagnorm._common.document import format_count
 from dagnorm._common.errors import DagnormError, notify
 from dagnorm._common.magnitude import Magnitude, split_exponent
@@ -21,18 +20,16 @@ from dagnorm.measure.lipschitz import Norm, is_euclidean
 from dagnorm.measure.networks import MeasurableNetwork
 from dagnorm.measure.subject import Measurable, Subject, measurable
 from dagnorm.network import Network
-from dagnorm.network.constants import without_autocast
 from dagnorm.network.final import final_softmaxes
 from dagnorm.network.flat.from_dag import dag_program, precision_of
 from dagnorm.network.flat.from_graph import graph_program
-from dagnorm.verification.as_run import graph_module_dtype
+from dagnorm.network.flat.steps import Precision
+from dagnorm.verification.as_run import ends_in_one_softmax, graph_module_dtype
 from dagnorm.verification.radii import MOST_COST, Radii
 from dagnorm.verification.rounding import rounding_errors
 
 _ROUNDING = 2.0**-36  # the share of each weight that covers the rounding of the slopes
 _FARTHEST = 1e100  # stands for an infinite radius where rounding is bounded
-_LARGE = 10**7  # multiplications in a pass, from where the worst case of rounding swamps a margin
-_SAFETY = 32  # the factor on a rounding error that was measured
 
 
 def certified_radius(subject: Subject, X: Any, norm: Norm = "inf") -> Floats:
@@ -46,9 +43,9 @@ def certified_radius(subject: Subject, X: Any, norm: Norm = "inf") -> Floats:
     level = measurable(_captured(subject, X))
     level.refuse_opened("A certified radius")
     rows = _read_rows(level.network, X)
-    classifier, radii, unproved = _Classifier(level, X, euclidean), np.zeros(len(rows)), 0
+    classifier, radii, swamped = _Classifier(level, X, euclidean), np.zeros(len(rows)), 0
     program = classifier.program
-    affordable = program.cost(program.steps[-1].size) <= MOST_COST
+    affordable = program.cost(program.output.size) <= MOST_COST
     search = Radii(program, classifier.lead, euclidean=euclidean)
     with np.errstate(all="ignore"), progress("Certifying", len(rows)) as advance:
         for start in range(0, len(rows), program.batch):
@@ -61,15 +58,20 @@ def certified_radius(subject: Subject, X: Any, norm: Norm = "inf") -> Floats:
                 )
             found = search(batch, scores) if affordable else np.zeros(len(batch))
             radii[start : start + len(batch)] = best = classifier.at_least(found, batch, scores)
-            unproved += int((best > found).sum()) * classifier.measures_rounding
+            if program.precision.unit > Precision().unit:
+                runner_up, leader = np.sort(scores, axis=1)[:, -2:].T
+                swamped += int(((best == 0) & (leader > runner_up)).sum())
             advance(len(batch))
-    if unproved or not affordable:
-        which = f"the radii of {format_count(unproved, 'row')}" if affordable else "the radii"
+    if not affordable:
         notify(
-            f"This model is too large to bound closely row by row, so {which} come from its "
-            "Lipschitz bound alone, and can be far too small."
-            + f" They allow for {_SAFETY} times the rounding error that was measured, and not for "
-            "its worst case." * classifier.measures_rounding
+            "This model is too large to bound row by row, so the radii come from its Lipschitz "
+            "bound alone, and can be far too small."
+        )
+    if swamped:
+        notify(
+            f"The radius of {format_count(swamped, 'row')} is 0, because the worst that rounding "
+            "can do in this model is more than the predicted class's lead. For radii in exact "
+            "arithmetic, pass model.double()."
         )
     return radii
 
@@ -87,7 +89,7 @@ class _Classifier:
         else:
             precision = precision_of(graph_module_dtype(level.module, X))
             self.program = graph_program(level.network, precision)
-        self.network, last = level.network, self.program.steps[-1]
+        last = self.program.output
         if last.size < 2:
             raise DagnormError(
                 "A radius needs a score for each of two or more classes. For a single logit z, "
@@ -95,16 +97,14 @@ class _Classifier:
             )
         self.lead = 0.0
         """Scores that are closer than this may tie after the softmax."""
-        if self.dag and (softmaxes := final_softmaxes(self.dag.whole)):
+        if self.dag and final_softmaxes(self.dag.whole):
             # Only then do the probabilities rank the classes as the logits do.
-            first = softmaxes[0]
-            if len(softmaxes) > 1 or first.shape[first.op.axis] != last.size:  # type: ignore[attr-defined]
+            if not ends_in_one_softmax(self.dag):
                 raise DagnormError(
                     "A radius needs one softmax over all the scores, or none. Choose one head "
                     "with capture(model, example, output=...), or use output_range."
                 )
             self.lead = 4 * self.program.precision.unit * (1 + math.log(last.size))
-        self.measures_rounding = level.bounded and self.program.costs[last] > _LARGE
 
     def at_least(self, found: Floats, X: Floats, scores: Floats) -> Floats:
         """Raise the radii that were found to the margins over bounds on their slopes."""
@@ -114,31 +114,16 @@ class _Classifier:
             slopes[labels == label], exponent = _margin_slopes(matrix, change, label)
         margins = scores.max(1, keepdims=True) - scores - self.lead
 
-        def radii(set_aside: Any) -> Floats:
+        def radii(set_aside: Floats | float) -> Floats:
             ratios = np.where(margins > set_aside, (margins - set_aside) / slopes, 0)
             ratios[np.arange(len(X)), labels] = np.inf
             return np.ldexp(ratios.min(1), np.clip(-exponent, -4000, 4000))
 
         if ((unrounded := radii(0)) <= found).all():
             return found
-        if self.measures_rounding:
-            errors = np.abs(self._own_scores(X) - scores) + self.program.precision.unit * abs(
-                scores
-            )
-            return np.maximum(found, radii(_SAFETY * errors.max(1, keepdims=True)))
         distance = unrounded.clip(max=_FARTHEST) * (1 if self.euclidean else math.sqrt(X.shape[1]))
         errors = rounding_errors(self.program, X, distance)
         return np.maximum(found, radii(math.sqrt(2) * errors[:, None]))
-
-    def _own_scores(self, X: Floats) -> Floats:
-        """Run flat rows in the model's own number type."""
-        if self.dag is None:
-            return self.network(X)
-        inputs = self.dag.inputs
-        parts = torch.tensor(X, dtype=self.dag.dtype).split([node.size for node in inputs], 1)
-        batches = [part.reshape(-1, *node.shape) for part, node in zip(parts, inputs, strict=True)]
-        with torch.no_grad(), without_autocast():
-            return on_host(self.dag.compute(batches, self.dag.values())[0]).reshape(len(X), -1)
 
 
 def _captured(subject: Subject, X: Any) -> Subject:

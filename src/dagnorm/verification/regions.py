@@ -1,13 +1,24 @@
 """Batches of regions of inputs, over which a linear function can be maximised exactly."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from dagnorm._common.arrays import Floats
+from dagnorm._common.arrays import Floats, Mask
 from dagnorm.network.flat.maps import Indices, Map, dot
+
+FEW_COORDINATES = 12  # up to here, halving the coordinates gains more than splitting ReLUs
+
+
+class Knots(NamedTuple):
+    """Inputs that are a sum of piecewise linear functions, one for each coordinate that varies."""
+
+    fixed: Floats  # what the other coordinates add
+    inputs: Floats  # what a coordinate adds at each of its knots, shaped (all knots, inputs)
+    origins: Indices  # a coordinate's whole value v is the knot origin + v
+    whole_from: Floats  # above this, a coordinate takes only whole values
 
 
 @dataclass
@@ -31,9 +42,22 @@ class Boxes:
         return np.maximum(self.high - self.centre, self.centre - self.low)
 
     @property
+    def varying(self) -> Mask:
+        return self.low < self.high
+
+    @property
+    def can_compile(self) -> bool:
+        """Whether the compiled search can take one such box."""
+        return True
+
+    @property
     def cuts(self) -> Floats:
         """Where each coordinate would be cut in two."""
         return self.centre
+
+    def nearest(self, points: Floats) -> Floats:
+        """Move points into the box, of which there must be one."""
+        return points.clip(self.low, self.high)
 
     def input_ends(self) -> tuple[Floats, Floats]:
         """Return bounds on each of the program's inputs."""
@@ -51,25 +75,17 @@ class Boxes:
         """Return points where ``c · inputs`` is largest."""
         return np.where(c > 0, self.high[:, None], self.low[:, None])
 
-    def image(self, map: Map) -> Floats:
-        """Enclose ``map · inputs`` by a *form*, which is linear in the coordinates.
+    def knots(self) -> Knots | None:
+        """Say how one box's coordinates are encoded, or return None if they are the inputs."""
+        return None
 
-        A form is shaped (regions, coordinates + 2, size). Its rows are the value at the centre, the
-        change from there to the end of each coordinate, and the most that those leave out.
-        """
-        changes = self.radius[:, :, None] * np.eye(self.low.shape[1])
-        centre = self.centre[:, None]
-        return map.forward(np.concatenate([centre, changes, 0 * centre], 1))
+    def ends_after(self, linear_map: Map) -> tuple[Floats, Floats] | None:
+        """Return exact bounds on a map of the inputs, if there is a way quicker than `maximum`."""
+        return None
 
     def by_coordinate(self, looseness: Floats, c: Floats) -> Floats:
         """Charge the coordinates with the looseness that each input causes in the bound c."""
         return looseness
-
-    def halves(self, axes: Indices) -> Self:
-        """Cut each box along its own axis. All the lower halves come first."""
-        low, high, at = self.low.copy(), self.high.copy(), (np.arange(len(axes)), axes)
-        low[at] = high[at] = self.cuts[at]
-        return replace(self, low=np.vstack([self.low, low]), high=np.vstack([high, self.high]))
 
 
 @dataclass

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dagnorm._common.arrays import Floats
-from dagnorm.network.flat.maps import dot
+from dagnorm.network.flat.maps import Indices, dot, one_hot
 from dagnorm.network.flat.program import Program, add_up
-from dagnorm.network.flat.steps import TINY, Lines, Nonlinear, Pool, Step, Sum
+from dagnorm.network.flat.steps import TINY, Lines, Nonlinear, Step, Sum
 from dagnorm.verification.budget import urgency
+from dagnorm.verification.clock import Clock
 from dagnorm.verification.regions import Boxes
 
 _ENTRIES_AT_ONCE = 2**16  # in the coefficients of one step, so that they stay in the cache
@@ -36,10 +37,7 @@ class LinearBound(NamedTuple):
 
 
 class BoundSweep:
-    """Bounds on every step. ``allowances`` says how many entries of each may get a backward pass.
-
-    With ``forward``, each step also gets a linear form in the coordinates (see `Boxes.image`).
-    Where those are few, that is nearly as tight as backward passes, and far cheaper.
+    """Bounds on every step. ``quotas`` says how many entries of each may get a backward pass.
 
     The output is left with intervals, for its caller to improve by `upper`.
     """
@@ -48,26 +46,25 @@ class BoundSweep:
         self,
         program: Program,
         regions: Boxes,
-        allowances: Mapping[Step, int],
+        quotas: Mapping[Step, int],
         tuning: int = 0,
         advance: Callable[[float], None] | None = None,
-        *,
-        forward: bool = False,
+        clock: Clock | None = None,
     ) -> None:
         self.program, self.regions, self.count = program, regions, len(regions.low)
         self.ends: dict[Step, tuple[Floats, Floats]] = {}
-        self._slack: dict[Step, Floats] = {}
+        self.slack: dict[Step, Floats] = {}
         self._lines: dict[Step, Lines] = {}
-        self._forms: dict[Step, Floats] = {}
+        self.tuning, self._clock = tuning, clock
+        self.is_partial = False
+        """Whether the quotas or the time left some entries with intervals that could be tighter."""
         first, last = program.steps[0], program.steps[-1]
         for step in program.steps:
             if isinstance(step, Sum):
                 self._bound_sum(step)
-                if forward and step is not last:
-                    self._carry_form(step)
-                exact = regions.fills_ends and step.sources == (first,)
-                if step in allowances and not exact and step is not last:
-                    self._refine(step, allowances[step], tuning)
+                exact = step.sources == (first,) and self._bound_first_layer(step)
+                if step in quotas and not exact and step is not last:
+                    self._refine(step, quotas[step], tuning)
             elif isinstance(step, Nonlinear):
                 self._bound_nonlinear(step)
             else:  # the model may round its inputs to its own type
@@ -75,19 +72,29 @@ class BoundSweep:
                 precision, sizes = program.precision, np.maximum(high, -low)
                 slack = (precision.unit + program.own_rounding) * sizes + precision.underflow
                 slack[sizes > precision.largest] = np.nan
-                self.ends[step], self._slack[step] = (low - slack, high + slack), slack
+                self.ends[step], self.slack[step] = (low - slack, high + slack), slack
             if advance:
                 advance(1 / len(program.steps))
 
     def upper(self, c: Floats, tuning: int = 0) -> LinearBound:
         """Bound linear functions of the output, with ``tuning`` steps on the lower lines."""
         zeros = np.zeros(c.shape[:2])
-        return self._tuned({self.program.steps[-1]: c}, zeros, zeros, tuning)
+        return self._tune({self.program.steps[-1]: c}, zeros, zeros, tuning)
 
-    def parts(self, functions: int) -> Iterator[slice]:
-        """Cut a number of functions into runs that are small enough to bound together."""
-        step = max(1, _ENTRIES_AT_ONCE // (self.count * self.program.widest))
-        return (slice(start, start + step) for start in range(0, functions, step))
+    def batches(self, count: int, functions_each: int = 1) -> Iterator[slice]:
+        """Cut ``range(count)`` into runs whose functions are few enough to bound together."""
+        size = max(1, _ENTRIES_AT_ONCE // (self.count * self.program.widest * functions_each))
+        return (slice(start, start + size) for start in range(0, count, size))
+
+    def entries(self, step: Step, picks: Indices) -> tuple[Coefficients, Floats, Floats]:
+        """Write some entries of a step as functions of earlier steps, for the first region.
+
+        Return the coefficients, the constants and the slack. A sum's own rows are read directly,
+        which saves a product with rows that are nearly all zeros.
+        """
+        if not isinstance(step, Sum):
+            return {step: one_hot(picks, step.size)}, np.zeros(len(picks)), np.zeros(len(picks))
+        return _rows(step, picks), step.shift[picks], self.slack[step][0, picks]
 
     def looseness(self, c: Floats) -> Floats:
         """Estimate how much each coordinate's width loosens the bound on one function c.
@@ -103,8 +110,8 @@ class BoundSweep:
             if isinstance(step, Sum):
                 total = sum(m.absolute.forward(widths[source]) for source, m in step.parts)
                 share = charges[step] / np.maximum(total, TINY)
-                for source, map in step.parts:
-                    charges[source] += map.absolute.backward(share) * widths[source]
+                for source, linear_map in step.parts:
+                    charges[source] += linear_map.absolute.backward(share) * widths[source]
             elif isinstance(step, Nonlinear):
                 (source,), lines = step.sources, self._lines[step]
                 middle = step.gather(self.ends[source][0] + widths[source] / 2)
@@ -118,17 +125,30 @@ class BoundSweep:
     def _bound_sum(self, step: Sum) -> None:
         """Interval arithmetic. One product gives both the radius and the size of the terms."""
         precision, centre, spread = self.program.precision, step.shift, np.zeros(())
-        for source, map in step.parts:
+        for source, linear_map in step.parts:
             low, high = self.ends[source]
-            centre = centre + map.forward((low + high) / 2)
-            spread = spread + map.absolute.forward(np.array([high - low, np.maximum(high, -low)]))
+            centre = centre + linear_map.forward((low + high) / 2)
+            spread = spread + linear_map.absolute.forward(
+                np.array([high - low, np.maximum(high, -low)])
+            )
         width, terms = spread[0], spread[1] + step.shift_terms
         share = precision.of_sum(step.terms) + self.program.own_rounding
         slack = share * terms + step.terms * precision.underflow
         if step.terms:
             slack[terms > precision.largest] = np.nan
         radius = width / 2 + slack
-        self.ends[step], self._slack[step] = (centre - radius, centre + radius), slack
+        self.ends[step], self.slack[step] = (centre - radius, centre + radius), slack
+
+    def _bound_first_layer(self, step: Sum) -> bool:
+        """Give a sum of the inputs exact bounds without a backward pass, if the regions can."""
+        if self.regions.fills_ends:
+            return True  # intervals are exact
+        ((source, linear_map),) = step.parts
+        if (exact := self.regions.ends_after(linear_map)) is None:
+            return False
+        slack = self.slack[step] + linear_map.absolute.forward(self.slack[source])
+        self.ends[step] = exact[0] + step.shift - slack, exact[1] + step.shift + slack
+        return True
 
     def _bound_nonlinear(self, step: Nonlinear) -> None:
         low, high = self.ends[step.sources[0]]
@@ -141,55 +161,23 @@ class BoundSweep:
         limits = getattr(step, "limits", None)
         if limits and self.program.precision.keeps_limits:  # an overflow stays NaN
             least, most = np.maximum(least, limits[0]), np.minimum(most, limits[1])
-        self.ends[step], self._slack[step] = (least, most), slack
+        self.ends[step], self.slack[step] = (least, most), slack
 
-    def _carry_form(self, step: Sum) -> None:
-        """Find a sum's form from those of its sources, and narrow its bounds by it."""
-        form = np.zeros((self.count, self.regions.low.shape[1] + 2, step.size))
-        form[:, 0], form[:, -1] = step.shift, self._slack[step]
-        for source, map in step.parts:
-            if source is self.program.steps[0]:
-                form += self.regions.image(map)
-                error = self._slack[source]
-            else:
-                own = self._form(source)
-                form[:, :-1] += map.forward(own[:, :-1])
-                error = own[:, -1] + self.program.own_rounding * np.abs(own).sum(1)
-            form[:, -1] += map.absolute.forward(error)
-        (low, high), radius = self.ends[step], np.abs(form[:, 1:]).sum(1)
-        self.ends[step] = (
-            np.maximum(low, form[:, 0] - radius),
-            np.minimum(high, form[:, 0] + radius),
-        )
-        self._forms[step] = form
-
-    def _form(self, step: Step) -> Floats:
-        """An activation lies between two lines of the upper one's slope. Others keep intervals."""
-        if step not in self._forms:
-            (source,), (low, high), lines = step.sources, self.ends[step], self._lines[step]
-            if isinstance(step, Pool) or not source.sources:
-                form = np.zeros((self.count, self.regions.low.shape[1] + 2, step.size))
-                form[:, 0], form[:, -1] = (low + high) / 2, (high - low) / 2
-            else:
-                form = self._form(source) * lines.high_slope
-                form[:, 0] += lines.intercept
-                form[:, -1] = np.abs(form[:, -1]) + lines.intercept_gap + self._slack[step]
-            self._forms[step] = form
-        return self._forms[step]
-
-    def _refine(self, step: Sum, allowance: int, tuning: int) -> None:
+    def _refine(self, step: Sum, quota: int, tuning: int) -> None:
         """Replace the intervals that matter most by the bounds of backward passes."""
         low, high = self.ends[step]
         scores = urgency(self.program, step, low, high)
-        count = min(allowance, int((scores > 0).sum(1).max()))
+        wanted = int((scores > 0).sum(1).max())
+        count = min(quota, wanted)
+        self.is_partial |= count < wanted
         order, region = np.argsort(-scores)[:, :count], np.arange(self.count)[:, None]
-        for part in self.parts(count):
+        for part in self.batches(count):
+            if self._clock and self._clock.is_up:
+                return
             at = region, (picks := order[:, part])
-            start: Coefficients = {}
-            for source, map in step.parts:
-                _add(start, source, _both_signs(map.rows(picks)))
-            slack = np.tile(self._slack[step][at], 2)
-            value = self._tuned(start, _both_signs(step.shift[picks]), slack, tuning).value
+            start = {source: _both_signs(c) for source, c in _rows(step, picks).items()}
+            slack = np.tile(self.slack[step][at], 2)
+            value = self._tune(start, _both_signs(step.shift[picks]), slack, tuning).value
             high[at] = np.fmin(high[at], value[:, : picks.shape[1]])
             low[at] = np.fmax(low[at], -value[:, picks.shape[1] :])
 
@@ -210,11 +198,11 @@ class BoundSweep:
             if tape is not None:
                 tape[step] = c
             sizes = np.abs(c)
-            rounding = rounding + dot(sizes, self._slack[step])
+            rounding = rounding + dot(sizes, self.slack[step])
             if isinstance(step, Sum):
                 level = level + c @ step.shift
-                for source, map in step.parts:
-                    _add(pending, source, map.backward(c))
+                for source, linear_map in step.parts:
+                    add_to(pending, source, linear_map.backward(c))
             elif isinstance(step, Nonlinear):
                 lines = self._lines[step]
                 level = level + dot(c, lines.intercept) + dot(sizes, lines.intercept_gap)
@@ -224,10 +212,10 @@ class BoundSweep:
                     slope = low_slopes[step] + gap
                 before = c[:, :, None] * slope
                 before += sizes[:, :, None] * gap
-                _add(pending, step.sources[0], step.scatter(before))
+                add_to(pending, step.sources[0], step.scatter(before))
         return LinearBound(level + rounding + self.regions.maximum(c), c, rounding)
 
-    def _tuned(
+    def _tune(
         self, start: Coefficients, level: Floats, rounding: Floats, tuning: int
     ) -> LinearBound:
         """Keep the best of several passes, each with its own lower lines for each function.
@@ -260,8 +248,15 @@ class BoundSweep:
         return best
 
 
-def _add(pending: Coefficients, step: Step, c: Floats) -> None:
+def add_to(pending: Coefficients, step: Step, c: Floats) -> None:
     pending[step] = pending[step] + c if step in pending else c
+
+
+def _rows(step: Sum, picks: Indices) -> Coefficients:
+    rows: Coefficients = {}
+    for source, linear_map in step.parts:
+        add_to(rows, source, linear_map.rows(picks))
+    return rows
 
 
 def _both_signs(rows: Floats) -> Floats:

@@ -62,6 +62,11 @@ class Curve(Nonlinear):
     def value(self, x: Floats) -> Floats:
         return self.function(x.reshape(-1, *self.shape)).reshape(x.shape)
 
+    def derivative(self, x: Floats) -> Floats:
+        """A central difference, which is close enough to point an attack downhill."""
+        step = 1e-4 * (1 + np.abs(x))
+        return self.gather((self.value(x + step) - self.value(x - step)) / (2 * step))
+
     def relax(self, low: Floats, high: Floats) -> tuple[Floats, Floats, Lines]:
         # Equal steps in arcsinh keep cells narrow near zero, where activations bend.
         cells = max(2, min(_CELLS, _MOST_VALUES // self.size))

@@ -115,6 +115,10 @@ class Nonlinear(Step, ABC):
     def value(self, x: Floats) -> Floats: ...
 
     @abstractmethod
+    def derivative(self, x: Floats) -> Floats:
+        """Return how fast each entry moves with each of its taps, shaped (rows, taps, size)."""
+
+    @abstractmethod
     def relax(self, low: Floats, high: Floats) -> tuple[Floats, Floats, Lines]:
         """Return the step's bounds and lines in exact arithmetic, given its source's bounds."""
 
@@ -130,6 +134,9 @@ class Nonlinear(Step, ABC):
 class Relu(Nonlinear):
     def value(self, x: Floats) -> Floats:
         return np.maximum(x, 0)
+
+    def derivative(self, x: Floats) -> Floats:
+        return self.gather((x > 0).astype(float))
 
     def relax(self, low: Floats, high: Floats) -> tuple[Floats, Floats, Lines]:
         below, above = np.minimum(low, 0), np.maximum(high, 0)
@@ -162,6 +169,9 @@ class Maximum(Pool):
     def value(self, x: Floats) -> Floats:
         return (self.gather(x) + self.absent).max(-2)
 
+    def derivative(self, x: Floats) -> Floats:
+        return (self.gather(x) + self.absent == self.value(x)[:, None]).astype(float)
+
     def relax(self, low: Floats, high: Floats) -> tuple[Floats, Floats, Lines]:
         """For any t, the maximum is at most ``t + Σ relu(x − t)``, and each ReLU at most its chord.
 
@@ -187,6 +197,9 @@ class LogSumExp(Pool):
 
     def value(self, x: Floats) -> Floats:
         return np.logaddexp.reduce(self.gather(x), -2)
+
+    def derivative(self, x: Floats) -> Floats:
+        return np.exp(self.gather(x) - self.value(x)[:, None])
 
     def relax(self, low: Floats, high: Floats) -> tuple[Floats, Floats, Lines]:
         """It is convex, so it is above its tangent. Hoeffding's lemma bounds by how much."""

@@ -44,7 +44,7 @@ from dagnorm.tabular.training.monotone import proved_directions, read_constraint
 if TYPE_CHECKING:
     from dagnorm.architectures import Architecture
     from dagnorm.tabular.training.training_set import TrainingSet
-    from dagnorm.verification.search import OutputRange
+    from dagnorm.verification.ranges import OutputRange
 
 
 class PathNormEstimator(Settings, BaseEstimator):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -17,18 +17,19 @@ from dagnorm._common.arrays import Floats, Mask
 from dagnorm.network.flat.maps import Map
 from dagnorm.tabular.features.columns import YEAR, Date, Numeric, phase
 from dagnorm.tabular.features.encoding import Encoding
-from dagnorm.verification.regions import Boxes
+from dagnorm.verification.regions import Boxes, Knots
 
-_MISSING = 2.0  # the coordinate of a missing value, in a range whose own run from 0 to 1
+_SECONDS_A_DAY = 86_400
 _MOST_REMEMBERED = 2**23  # numbers
 _PERIODS = {"weekday": 7, "season": YEAR, "hour": 1}
 
 
 @dataclass(frozen=True)
 class Span:
-    """The values that a column may take: a list of ``marks``, or the range between two.
+    """The values that a column may take: a list of ``marks``, or the range that they span.
 
-    A search gives it one coordinate: a position in the list, or the share of the way up the range.
+    A search gives it one coordinate, which counts marks. A range's inner marks are the knots where
+    its features bend, and a ``missing`` value comes after its last.
     """
 
     marks: Floats
@@ -37,27 +38,31 @@ class Span:
     is_date: bool = False
 
     @property
-    def last(self) -> float:
+    def last(self) -> int:
         """The greatest coordinate."""
-        if self.is_list:
-            return len(self.marks) - 1
-        return _MISSING if self.missing else float(self.marks[0] < self.marks[1])
+        return len(self.marks) - 1 + self.missing
+
+    @property
+    def whole_from(self) -> int:
+        """Above this coordinate, only whole ones stand for a value."""
+        return 0 if self.is_list else len(self.marks) - 1
 
     def value(self, at: Floats) -> Floats:
         if self.is_list:
             return self.marks[at.astype(int)]
-        low, high = self.marks
-        inner = low + at * (high / 2 - low / 2) * 2
+        end = len(self.marks) - 1
+        left = np.minimum(at.astype(int), end)
+        low, high, share = self.marks[left], self.marks[np.minimum(left + 1, end)], at - left
+        inner = low + share * (high / 2 - low / 2) * 2  # halving keeps any finite width finite
         if self.is_date:  # whole seconds, which survive being written as dates
-            inner = (inner * 86_400).round() / 86_400
-        inner = np.where(at > 0, np.where(at < 1, inner.clip(low, high), high), low)
-        return np.where(at < _MISSING, inner, np.nan)
+            inner = (inner * _SECONDS_A_DAY).round() / _SECONDS_A_DAY
+        return np.where(at > end, np.nan, np.where(share > 0, inner.clip(low, high), low))
 
     def coordinate(self, values: Floats) -> Floats:
         if self.is_list:
             return np.searchsorted(self.marks, values).astype(float)
-        low, high = self.marks / 2
-        return np.nan_to_num((values / 2 - low) / (high - low or 1), nan=_MISSING)
+        at = np.interp(values / 2, self.marks / 2, np.arange(len(self.marks)))
+        return np.where(np.isnan(values), len(self.marks), at)
 
 
 class _Piece(NamedTuple):
@@ -75,7 +80,7 @@ class ColumnBoxes(Boxes):
     encoding: Encoding
     spans: Sequence[Span]
     pieces: Sequence[_Piece]
-    images: dict[tuple[Any, ...], Floats]  # shared by all the boxes of a search
+    remembered: dict[tuple[Map, int, float, float], Floats]  # shared by a search's boxes
 
     fills_ends = False
 
@@ -83,7 +88,9 @@ class ColumnBoxes(Boxes):
     def of(cls, encoding: Encoding, spans: Sequence[Span]) -> Self:
         pieces, start = [], 0
         for j, (column, span) in enumerate(zip(encoding.columns, spans, strict=True)):
-            for part in column.parts if isinstance(column, Date) else [column] * bool(column.size):
+            if not column.size:
+                continue
+            for part in column.parts if isinstance(column, Date) else [column]:
                 if isinstance(part, Numeric):
                     knots = np.array([*sorted({part.low, part.high, *part.knots}), np.nan])
                 else:
@@ -97,16 +104,39 @@ class ColumnBoxes(Boxes):
         return cls(0 * high, high, encoding, spans, pieces, {})
 
     def __post_init__(self) -> None:
-        self.low = np.where(self._lists | (self.low > 1), np.ceil(self.low), self.low)
-        self.high = self._snapped(self.high)
+        self.low = np.where(self.low > self._whole_from, np.ceil(self.low), self.low)
+        self.high = self._round_down(self.high)
 
     @cached_property
     def centre(self) -> Floats:
-        return self._snapped((self.low + self.high) / 2)
+        return self._round_down((self.low + self.high) / 2)
 
     @property
     def cuts(self) -> Floats:
-        return np.where(self._lists, self.centre + 0.5, np.where(self.high > 1, 1.5, self.centre))
+        between_whole_values = np.maximum(self.centre, self._whole_from) + 0.5
+        return np.where(self.high > self._whole_from, between_whole_values, self.centre)
+
+    @property
+    def can_compile(self) -> bool:
+        """A date's features jump from day to day, which knots cannot express."""
+        return not self.varying[0, [span.is_date for span in self.spans]].any()
+
+    def nearest(self, points: Floats) -> Floats:
+        return self._round_down(super().nearest(points))
+
+    def knots(self) -> Knots:
+        low, high, varying = self.low[0], self.high[0], np.flatnonzero(self.varying[0])
+        places = [np.arange(np.floor(low[j]), np.ceil(high[j]) + 1) for j in varying]
+        columns = np.repeat(varying, [len(own) for own in places])
+        points = np.tile(low, (1 + len(columns), 1))
+        points[1 + np.arange(len(columns)), columns] = np.concatenate([np.zeros(0), *places])
+        features, owners = self.inputs(points), self.encoding.owners
+        return Knots(
+            fixed=np.where(np.isin(owners, varying), 0, features[0]),
+            inputs=np.where(owners == columns[:, None], features[1:], 0),
+            origins=np.searchsorted(columns, varying) - low[varying].astype(np.intp),
+            whole_from=self._whole_from[varying],
+        )
 
     def input_ends(self) -> tuple[Floats, Floats]:
         low, high = self._at_ends.min(1), self._at_ends.max(1)
@@ -141,33 +171,22 @@ class ColumnBoxes(Boxes):
                 )
         return points
 
-    def image(self, map: Map) -> Floats:
+    def ends_after(self, linear_map: Map) -> tuple[Floats, Floats]:
         """Boxes share their columns' intervals, so each interval's part is worked out once."""
-        form = np.zeros((len(self.low), len(self.spans) + 2, map.size))
-        if len(self.images) * 3 * map.size > _MOST_REMEMBERED:
-            self.images.clear()
-        for at, piece in enumerate(self.pieces):
+        ends = np.zeros((len(self.low), 2, linear_map.size))
+        if len(self.remembered) * 2 * linear_map.size > _MOST_REMEMBERED:
+            self.remembered.clear()
+        for at, (piece, inside) in enumerate(zip(self.pieces, self._inside, strict=True)):
             j = piece.column
-            for box, ends in enumerate(zip(self.low[:, j], self.high[:, j], strict=True)):
-                if (key := (map, at, *ends)) not in self.images:
-                    self.images[key] = self._piece_image(map, at, box)
-                form[box, [0, j + 1, -1]] += self.images[key]
-        return form
-
-    def _piece_image(self, map: Map, at: int, box: int) -> Floats:
-        """Return the middle, the slope and the error of the chord between a box's two ends."""
-        piece, inside = self.pieces[at], self._inside[at][box]
-        features = np.zeros((2 + inside.sum(), self.encoding.size))
-        features[:2, piece.features] = self._at_ends[box, :, piece.features]
-        features[2:, piece.features] = piece.at_knots[inside]
-        values, span = map.forward(features), self.spans[piece.column]
-        low, high = span.value(self._ends[box, :, piece.column]) / 2
-        slope, places = np.zeros(map.size), np.zeros(len(values))
-        if low < high and not (piece.period or span.is_list):
-            shares = np.nan_to_num((piece.knots[inside] / 2 - low) / (high - low))
-            slope, places = (values[1] - values[0]) / 2, 2 * np.append([0, 1], shares) - 1
-        rest = values - places[:, None] * slope
-        return np.array([(rest.max(0) + rest.min(0)) / 2, slope, np.ptp(rest, axis=0) / 2])
+            for box, interval in enumerate(zip(self.low[:, j], self.high[:, j], strict=True)):
+                if (key := (linear_map, at, *interval)) not in self.remembered:
+                    features = np.zeros((2 + inside[box].sum(), self.encoding.size))
+                    features[:2, piece.features] = self._at_ends[box, :, piece.features]
+                    features[2:, piece.features] = piece.at_knots[inside[box]]
+                    values = linear_map.forward(features)
+                    self.remembered[key] = np.array([values.min(0), values.max(0)])
+                ends[box] += self.remembered[key]
+        return ends[:, 0], ends[:, 1]
 
     def by_coordinate(self, looseness: Floats, c: Floats) -> Floats:
         """A date's cycles are maximised apart from its trend, which loosens the bound too."""
@@ -178,17 +197,17 @@ class ColumnBoxes(Boxes):
         return charges
 
     @cached_property
-    def _lists(self) -> Mask:
-        return np.array([span.is_list for span in self.spans])
+    def _whole_from(self) -> Floats:
+        return np.array([span.whole_from for span in self.spans], float)
 
-    def _snapped(self, at: Floats) -> Floats:
+    def _round_down(self, at: Floats) -> Floats:
         """Move coordinates down to the nearest that stand for a value."""
-        return np.where(self._lists | (at > 1), np.floor(at), at)
+        return np.where(at > self._whole_from, np.floor(at), at)
 
     @cached_property
     def _ends(self) -> Floats:
         """Each box's two ends, shaped (boxes, 2, columns), leaving a missing value aside."""
-        high = np.where(self._lists, self.high, self.high.clip(max=1))
+        high = np.minimum(self.high, [len(span.marks) - 1 for span in self.spans])
         return np.stack([self.low, np.maximum(self.low, high)], 1)
 
     @cached_property
@@ -208,7 +227,7 @@ class ColumnBoxes(Boxes):
                 period = _PERIODS[piece.period]
                 wait = period - (phase(piece.period, low) - piece.knots) % period
                 inside = wait <= high - (np.floor(low) if piece.period == "weekday" else low)
-            inside[:, -1] = span.missing & (self.high[:, piece.column] == _MISSING)
+            inside[:, -1] = span.missing & (self.high[:, piece.column] == span.last)
             found.append(inside)
         return found
 

@@ -23,7 +23,8 @@ from dagnorm.tabular.estimators.column_boxes import ColumnBoxes, Span
 from dagnorm.tabular.estimators.model import Fitted
 from dagnorm.tabular.features.columns import Categorical, Column, Date, Exposure, Numeric
 from dagnorm.tabular.training.weights import Weights
-from dagnorm.verification.search import OutputRange, Search
+from dagnorm.verification.clock import Clock
+from dagnorm.verification.ranges import OutputRange, search_ends, to_range
 
 _PRECISION = Precision(underflow=1e-12)  # covers the rounding of a feature, which is in [−1, 1]
 _FIXED = Span(np.zeros(1), is_list=True)  # for a column without features
@@ -36,6 +37,7 @@ def table_range(
 
     Training may have seen gaps or other categories in the columns that are ``partly_listed``.
     """
+    clock = Clock(seconds)
     model, encoding = fitted.model, fitted.model.encoding
     given = _by_name(ranges, encoding.names)
     pairs = list(zip(encoding.columns, fitted.full_schema.columns, strict=True))
@@ -47,8 +49,8 @@ def table_range(
     ]
     scales = np.ones(2)  # the exposure at the low and the high end
     if (exposure := encoding.exposure_column) is not None:
-        scales, spans[exposure] = spans[exposure].marks, _FIXED
-    search = Search(_program(model.network), ColumnBoxes.of(encoding, spans), seconds)
+        scales, spans[exposure] = spans[exposure].marks[[0, -1]], _FIXED
+    search = search_ends(_program(model.network), ColumnBoxes.of(encoding, spans), clock)
 
     def as_rows(points: Floats, end: int) -> pd.DataFrame:
         values = [span.value(at) for span, at in zip(spans, points.T, strict=True)]
@@ -60,12 +62,13 @@ def table_range(
                 rows[j] = rows[j].dt.tz_localize("UTC")
         return rows.set_axis(encoding.names, axis=1) if fitted.named else rows
 
-    found = search.result((model.target.outputs,), lambda points: points)
+    found = to_range(
+        search.lower_bounds(), search.goals, (model.target.outputs,), lambda points: points
+    )
     proved, seen = np.array([found.low, found.high]), np.array([found.seen_low, found.seen_high])
     points = np.array([found.argmin, found.argmax])
-    if (
-        model.target.outputs == 1
-    ):  # the link is monotone, and falls only for the first of two classes
+    if model.target.outputs == 1:
+        # The link is monotone, and falls only for the first of two classes.
         falls = np.diff(model.target.predictions(np.array([[-1.0], [1.0]])), axis=0)[0] < 0
         points = points[np.array([falls, ~falls], int), 0]
         proved, seen = (
@@ -111,7 +114,7 @@ def _seen(column: Column, *, with_unlisted: bool = False) -> Span:
         return Span(np.array([column.low, column.high]))
     if isinstance(column, Numeric | Date):
         line = column.parts[0] if isinstance(column, Date) else column
-        return Span(np.array(line.ends), missing=line.flagged, is_date=line is not column)
+        return _range(column, *line.ends, missing=line.flagged)
     return _FIXED
 
 
@@ -126,7 +129,7 @@ def _span(column: Column, field: Field, given: Any) -> Span:
         if cells.empty or (positions < 0).any():
             found = "is empty" if cells.empty else f"holds {cells[positions.argmin()]!r}"
             known = [level for level in column.levels if level is not None]
-            missing = ", or None for a missing one" * (None in column.levels)
+            missing = ", or None for a missing one" if None in column.levels else ""
             raise DagnormError(
                 f"The list for {column.name!r} {found}. Give some of the categories that the model "
                 f"knows: {quote_list(known)}{missing}."
@@ -145,16 +148,24 @@ def _span(column: Column, field: Field, given: Any) -> Span:
     least = 0 if isinstance(column, Exposure) else -np.inf
     if len(ends) not in (1, 2) or not least < ends[0] <= ends[-1]:
         kind = "date, written like 2024-01-31" if isinstance(column, Date) else "finite number"
+        if isinstance(column, Exposure):
+            kind += " above 0"
         raise DagnormError(
             f"The range of {column.name!r} is {given!r}. Give one value, or a low and then a high "
-            f"end. Each must be a {kind}{' above 0' * (least == 0)}."
+            f"end. Each must be a {kind}."
         )
     if isinstance(column, Numeric | Date) and column.beyond(ends).max() > 0.05:
         notify(
             f"The range of {column.name!r} reaches past the values that the model was fitted on. "
             "The model does not extrapolate, so it reads those as the nearest that it knows."
         )
-    return Span(ends[[0, -1]], is_date=isinstance(column, Date))
+    return _range(column, ends[0], ends[-1])
+
+
+def _range(column: Column, low: float, high: float, *, missing: bool = False) -> Span:
+    bends = {column.low, column.high, *column.knots} if isinstance(column, Numeric) else set()
+    marks = [low, high, *(bend for bend in bends if low < bend < high)]
+    return Span(np.unique(marks), missing=missing, is_date=isinstance(column, Date))
 
 
 def _cells(column: Column, values: Floats) -> Any:
