@@ -53,6 +53,15 @@ def test_a_reached_value_is_the_models_own_at_a_point_in_the_box(dtype):
         assert [model(x[[k]])[0, k].item() for k in range(3)] == reached.tolist()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_reached_values_are_those_of_the_model_at_the_time_of_the_call(dtype):
+    model = mlp(4, 16, 3).insert(1, nn.BatchNorm1d(16)).to(dtype).eval()
+    net = dn.capture(model, (4,))
+    expected, found = dn.output_range(net, -1, 1).seen_high, dn.output_range(net, -1, 1)
+    model[0].weight.data.mul_(5)
+    assert found.seen_high == pytest.approx(expected, abs=1e-6)
+
+
 def test_a_value_that_only_exact_arithmetic_gives_is_not_reached():
     absorbing = linear([1.0], bias=[2.0**26]), nn.ReLU(), linear([1.0], bias=[-(2.0**26)])
     assert dn.output_range(nn.Sequential(*absorbing).float(), [0], [1]).seen_high == [0]

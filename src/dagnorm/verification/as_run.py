@@ -12,10 +12,12 @@ from dagnorm._common.arrays import Floats, on_host
 from dagnorm._common.errors import DagnormError, holding_notices
 from dagnorm.frontends.torch.capturing import capture, run_rows
 from dagnorm.network import Network
+from dagnorm.network.constants import without_autocast
 from dagnorm.network.core import current_dag
 from dagnorm.network.dag import Dag, coarsest
 from dagnorm.network.final import final_softmaxes
 from dagnorm.network.ops import Softmax
+from dagnorm.verification.regions import Boxes
 
 Shape = tuple[int, ...]
 
@@ -109,6 +111,31 @@ def model_outputs(model: Network | nn.Module, points: Floats, dtype: torch.dtype
         parts = rows.split([math.prod(shape) for shape in shapes], dim=1)
         batches = [part.reshape(-1, *shape) for part, shape in zip(parts, shapes, strict=True)]
         return _flat_rows(run_rows(model, batches), len(points))
+
+
+class DeferredRun:
+    """Runs a network on some points when it is called, with the weights that it had before.
+
+    If the model has changed by then, its recorded operations run in its place, in its own type.
+    """
+
+    def __init__(self, network: Network, dag: Dag, points: Floats, box: Boxes) -> None:
+        self.network, self.dag, self.points, self.box = network, dag, points, box
+        values = dag.whole.values()
+        self.weights = {weight: values[weight].clone() for weight in dag.whole.weights}
+
+    def __call__(self) -> tuple[Floats, Floats]:
+        dag = self.dag.whole
+        points = representable(self.points, self.box.low, self.box.high, dag.dtype)
+        if current_dag(self.network) is self.dag:
+            now = dag.values()
+            if all(torch.equal(now[weight], was) for weight, was in self.weights.items()):
+                return points, model_outputs(self.network, points, dag.dtype)
+        parts = torch.from_numpy(points).to(dag.dtype).split([node.size for node in dag.inputs], 1)
+        rows = [part.reshape(-1, *node.shape) for part, node in zip(parts, dag.inputs, strict=True)]
+        on_cpu = {weight: was.cpu() for weight, was in self.weights.items()}
+        with torch.no_grad(), without_autocast():
+            return points, _flat_rows(dag.compute(rows, on_cpu), len(points))
 
 
 def _flat_rows(result: Any, rows: int) -> Floats:

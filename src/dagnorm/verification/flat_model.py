@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -20,6 +21,8 @@ from dagnorm.verification.regions import Boxes
 
 if TYPE_CHECKING:
     import torch
+
+_SMALL = 3 * 10**7  # multiplications in a pass, which also bounds the number of weights
 
 Shape = tuple[int, ...]
 Number = TypeVar("Number", bound=np.floating)
@@ -64,7 +67,7 @@ class FlatModel:
         from dagnorm.network.flat.from_dag import dag_program
 
         refuse_opened(dag := current_dag(network), "A bound over a box")
-        self.dtype = dag.dtype
+        self.dtype, self._dag = dag.dtype, dag
         self.input_shapes = [row_shape(node) for node in dag.inputs]
         self.output_shapes = [row_shape(node) for node in dag.outputs]
         self.program = dag_program(dag.whole, in_torch=network.model is not None)
@@ -90,6 +93,15 @@ class FlatModel:
         points = representable(points, box.low, box.high, self.dtype)
         return points, model_outputs(self._subject, points, self.dtype)  # type: ignore[arg-type]
 
+    def run_later(self, points: Floats, box: Boxes) -> Callable[[], tuple[Floats, Floats]]:
+        """Put `run` off for a small network, on which it takes many times as long as a bound."""
+        if isinstance(self.network, Graph) or self.program.cost(1) > _SMALL:
+            result = self.run(points, box)
+            return lambda: result
+        from dagnorm.verification.as_run import DeferredRun
+
+        return DeferredRun(self.network, self._dag, points, box)
+
     def cast(self, values: Floats) -> NDArray[np.floating]:
         """Round values to the model's number type. NumPy holds a bfloat16 in a float32."""
         if self.dtype is None:
@@ -97,13 +109,6 @@ class FlatModel:
         from dagnorm.verification.as_run import to_numpy
 
         return to_numpy(values, self.dtype)
-
-    def unflatten(self, points: NDArray[Number]) -> NDArray[Number] | tuple[NDArray[Number], ...]:
-        """Give the last axis the shape of the input. Several inputs come as a tuple."""
-        ends = np.cumsum([math.prod(shape) for shape in self.input_shapes])
-        parts = zip(np.split(points, ends[:-1], axis=-1), self.input_shapes, strict=True)
-        inputs = [part.reshape(points.shape[:-1] + shape) for part, shape in parts]
-        return inputs[0] if len(inputs) == 1 else tuple(inputs)
 
     def read_box(self, low: ArrayLike, high: ArrayLike) -> Boxes:
         box = Boxes(self._read_end("low", low), self._read_end("high", high))
@@ -133,6 +138,16 @@ class FlatModel:
                 "finite ends, or use lipschitz_bound for a result that holds on all inputs."
             )
         return row[None]
+
+
+def unflatten(
+    shapes: list[Shape], points: NDArray[Number]
+) -> NDArray[Number] | tuple[NDArray[Number], ...]:
+    """Give the last axis the shape of a model's input. Several inputs come as a tuple."""
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+    parts = zip(np.split(points, ends[:-1], axis=-1), shapes, strict=True)
+    inputs = [part.reshape(points.shape[:-1] + shape) for part, shape in parts]
+    return inputs[0] if len(inputs) == 1 else tuple(inputs)
 
 
 def _spread(name: str, end: Floats, shape: Shape) -> Floats:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +17,7 @@ from dagnorm.graph.edges import real_array
 from dagnorm.measure.subject import Subject
 from dagnorm.network.flat.program import Program
 from dagnorm.verification.clock import Clock
-from dagnorm.verification.flat_model import FlatModel
+from dagnorm.verification.flat_model import FlatModel, unflatten
 from dagnorm.verification.goals import Goals, OutputEnds
 from dagnorm.verification.regions import Boxes
 from dagnorm.verification.search import BranchAndBound
@@ -26,7 +26,15 @@ _NOTABLE_GAP = 0.01  # as a share of the range that was reached
 _DIGITS = 6
 
 
-@dataclass(frozen=True, eq=False)
+class Reached(NamedTuple):
+    """The extreme outputs that inputs gave, and a function that builds `argmin` or `argmax`."""
+
+    low: Floats
+    high: Floats
+    inputs: Callable[[int], Any]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class OutputRange:
     """Where each output lies.
 
@@ -36,19 +44,31 @@ class OutputRange:
 
     low: Floats
     high: Floats
-    seen_low: Floats
-    seen_high: Floats
-    _inputs: Callable[[int], Any]  # builds `argmin` or `argmax`, which can be large
+    _reach: Callable[[], Reached]  # running the model can take longer than the proof, so it waits
+
+    @cached_property
+    def _reached(self) -> Reached:
+        return self._reach()
+
+    @property
+    def seen_low(self) -> Floats:
+        """The least value that the model gave for each output."""
+        return self._reached.low
+
+    @property
+    def seen_high(self) -> Floats:
+        """The greatest value that the model gave for each output."""
+        return self._reached.high
 
     @cached_property
     def argmin(self) -> Any:
         """For each output, an input at which it takes the value ``seen_low``."""
-        return self._inputs(0)
+        return self._reached.inputs(0)
 
     @cached_property
     def argmax(self) -> Any:
         """For each output, an input at which it takes the value ``seen_high``."""
-        return self._inputs(1)
+        return self._reached.inputs(1)
 
     def __repr__(self) -> str:
         """Round the proved ends outward and the reached ones inward, so that all stay true."""
@@ -60,8 +80,9 @@ class OutputRange:
         return f"OutputRange({', '.join(fields)})"
 
     def __reduce__(self) -> tuple[object, ...]:
-        ends = self.low, self.high, self.seen_low, self.seen_high
-        return OutputRange, (*ends, (self.argmin, self.argmax).__getitem__)
+        inputs = (self.argmin, self.argmax).__getitem__
+        reach = partial(Reached, self.seen_low, self.seen_high, inputs)
+        return OutputRange, (self.low, self.high, reach)
 
 
 def output_range(
@@ -93,17 +114,22 @@ def output_range(
         program, shape = program.combined(matrix), (len(matrix),)
     search = search_ends(program, box, clock)
 
-    # The search ran in float64. What counts as reached is what the model itself gives.
-    points, outputs = model.run(search.goals.distinct_points(), box)
-    reached = OutputEnds(program.output.size, points[0])
-    with np.errstate(all="ignore"):
-        reached.offer(points, outputs if combine is None else outputs @ matrix.T)
-        proved = search.lower_bounds()
-        if not rounding:  # the model's own value may then lie just outside the exact range
-            proved = np.minimum(proved, reached.reached)
-        elif model.type_name != "float64":
-            _point_to_exact_arithmetic(proved, reached.reached, search.rounding, model.type_name)
-    return to_range(proved, reached, shape, model.unflatten)
+    proved, points = search.lower_bounds(), search.goals.distinct_points()
+    if rounding and model.type_name != "float64":
+        _point_to_exact_arithmetic(search, proved, model.type_name)
+    replay, as_inputs = model.run_later(points, box), partial(unflatten, model.input_shapes)
+
+    def reach() -> Reached:
+        """The search ran in float64. What counts as reached is what the model itself gives."""
+        inputs, outputs = replay()
+        ends = OutputEnds(len(proved) // 2, inputs[0])
+        with np.errstate(all="ignore"):
+            ends.offer(inputs, outputs if combine is None else outputs @ matrix.T)
+        if not rounding:  # the model's rounding can take a value just past the exact range
+            ends.reached = np.maximum(ends.reached, proved)
+        return _reached_by(ends, shape, as_inputs)
+
+    return OutputRange(*to_ends(proved, shape), reach)
 
 
 def search_ends(program: Program, box: Boxes, clock: Clock) -> BranchAndBound:
@@ -120,32 +146,26 @@ def search_ends(program: Program, box: Boxes, clock: Clock) -> BranchAndBound:
     return search
 
 
-def to_range(
-    proved: Floats,
-    reached: Goals,
-    shape: tuple[int, ...],
-    as_inputs: Callable[[Floats], object],
-) -> OutputRange:
-    """Turn lower bounds on the outputs and their negatives into a range of some shape."""
-    low, negated_high = proved.reshape(2, *shape)
-    seen_low, negated_seen_high = reached.reached.reshape(2, *shape)
-    goals = np.arange(len(proved)).reshape(2, *shape)
-    # Subtracting from 0, unlike negating, gives no negative zero.
-    return OutputRange(
-        low,
-        0 - negated_high,
-        seen_low,
-        0 - negated_seen_high,
-        lambda end: as_inputs(reached.best_points(goals[end])),
+def to_ends(least: Floats, shape: tuple[int, ...]) -> tuple[Floats, Floats]:
+    """Turn the least values of the outputs and of their negatives into low and high ends."""
+    low, negated_high = least.reshape(2, *shape)
+    return low, 0 - negated_high  # unlike negating, this gives no negative zero
+
+
+def _reached_by(
+    ends: Goals, shape: tuple[int, ...], as_inputs: Callable[[Floats], object]
+) -> Reached:
+    goals = np.arange(len(ends.reached)).reshape(2, *shape)
+    return Reached(
+        *to_ends(ends.reached, shape), lambda end: as_inputs(ends.best_points(goals[end]))
     )
 
 
-def _point_to_exact_arithmetic(
-    proved: Floats, reached: Floats, allowances: Floats, type_name: str
-) -> None:
+def _point_to_exact_arithmetic(search: BranchAndBound, proved: Floats, type_name: str) -> None:
     """Issue a notice if the gap matters, and the allowance for rounding is most of it."""
-    gap, span = (reached - proved).sum(), -reached.sum()
-    if 0 < _NOTABLE_GAP * span < gap < 2 * allowances.sum():
+    span = -float(search.goals.reached.sum())
+    gap = -float(proved.sum()) - span
+    if 0 < _NOTABLE_GAP * span < gap < 2 * search.rounding.sum():
         notify(
             f"Most of the gap between the proved and the reached ends allows for the worst that "
             f"{type_name} rounding can do. For the range in exact arithmetic, pass "

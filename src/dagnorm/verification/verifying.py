@@ -17,7 +17,7 @@ from dagnorm.measure.subject import Subject
 from dagnorm.network.flat.program import Program
 from dagnorm.network.flat.steps import Precision
 from dagnorm.verification.clock import Clock
-from dagnorm.verification.flat_model import FlatModel
+from dagnorm.verification.flat_model import FlatModel, unflatten
 from dagnorm.verification.goals import UnsafeSets
 from dagnorm.verification.properties import Property, read_unsafe_sets
 from dagnorm.verification.regions import Boxes
@@ -135,7 +135,7 @@ class _Decision:
                     "The property is violated: at this input in the box, the model's own outputs "
                     "are unsafe.",
                     self.clock.elapsed,
-                    model.unflatten(model.cast(point)),
+                    unflatten(model.input_shapes, model.cast(point)),
                     model.cast(outputs).reshape(model.output_shape),
                 )
         return None

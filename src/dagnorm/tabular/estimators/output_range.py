@@ -24,7 +24,7 @@ from dagnorm.tabular.estimators.model import Fitted
 from dagnorm.tabular.features.columns import Categorical, Column, Date, Exposure, Numeric
 from dagnorm.tabular.training.weights import Weights
 from dagnorm.verification.clock import Clock
-from dagnorm.verification.ranges import OutputRange, search_ends, to_range
+from dagnorm.verification.ranges import OutputRange, Reached, search_ends, to_ends
 
 _PRECISION = Precision(underflow=1e-12)  # covers the rounding of a feature, which is in [−1, 1]
 _FIXED = Span(np.zeros(1), is_list=True)  # for a column without features
@@ -62,11 +62,10 @@ def table_range(
                 rows[j] = rows[j].dt.tz_localize("UTC")
         return rows.set_axis(encoding.names, axis=1) if fitted.named else rows
 
-    found = to_range(
-        search.lower_bounds(), search.goals, (model.target.outputs,), lambda points: points
-    )
-    proved, seen = np.array([found.low, found.high]), np.array([found.seen_low, found.seen_high])
-    points = np.array([found.argmin, found.argmax])
+    shape = (model.target.outputs,)
+    proved = np.array(to_ends(search.lower_bounds(), shape))
+    seen = np.array(to_ends(search.goals.reached, shape))
+    points = search.goals.best_points(np.arange(proved.size).reshape(proved.shape))
     if model.target.outputs == 1:
         # The link is monotone, and falls only for the first of two classes.
         falls = np.diff(model.target.predictions(np.array([[-1.0], [1.0]])), axis=0)[0] < 0
@@ -74,9 +73,8 @@ def table_range(
         proved, seen = (
             np.sort(model.target.predictions(it, scales[:, None]), 0) for it in (proved, seen)
         )
-    return OutputRange(
-        proved[0], proved[1], seen[0], seen[1], lambda end: as_rows(points[end], end)
-    )
+    reached = Reached(seen[0], seen[1], lambda end: as_rows(points[end], end))
+    return OutputRange(proved[0], proved[1], lambda: reached)
 
 
 def _program(network: Weights) -> Program:
