@@ -4,10 +4,8 @@ import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
-from numpy.typing import NDArray
 
-from dagnorm._common.arrays import Floats
-from dagnorm._common.wording import format_number
+from dagnorm._common.arrays import Floats, Mask
 from dagnorm.report.canvas import (
     BLUE,
     INK,
@@ -17,11 +15,14 @@ from dagnorm.report.canvas import (
     canvas,
     dots,
     equal_parts,
+    is_ordinary,
+    log_ticks,
     name_text,
     plain_ticks,
     styled,
 )
 from dagnorm.report.fit_results import FitResults
+from dagnorm.report.outcomes import rank_rows
 
 _MOST_CLASSES = 10
 _HEIGHT = 3.4
@@ -35,11 +36,18 @@ _MOST_THRESHOLDS = 500
 def predicted_against_actual(found: FitResults) -> Figure:
     figure, (panel,) = canvas("Predicted against actual", _HEIGHT, width=NARROW)
     predicted, target = found.predictions["network"][:, 0], _target(found)
-    dots(panel, found.y, predicted)
-    ends = min(found.y.min(), predicted.min()), max(found.y.max(), predicted.max())
+    pairs = np.array([found.y, predicted])
+    is_logarithmic = found.power is not None and 0 < 10 * pairs.min() < pairs.max()
+    shown = is_ordinary(np.log(found.y) if is_logarithmic else found.y)
+    dots(panel, found.y[shown], predicted[shown])
+    ends = pairs[:, shown].min(), pairs[:, shown].max()
     panel.plot(ends, ends, color=INK, linewidth=1)
-    panel.set(xlabel=f"actual {target}", ylabel=f"predicted {target}")
+    panel.set(xlabel=f"actual {target}{_left_out(shown)}", ylabel=f"predicted {target}")
     plain_ticks(panel)
+    if is_logarithmic:
+        panel.set(xscale="log", yscale="log")
+        for axis in panel.xaxis, panel.yaxis:
+            log_ticks(axis, np.log10(ends[0]) - 0.1, np.log10(ends[1]) + 0.1)
     return figure
 
 
@@ -48,13 +56,16 @@ def residuals(found: FitResults) -> Figure:
     figure, (panel,) = canvas("The errors", _HEIGHT, width=NARROW)
     predicted = found.predictions["network"][:, 0]
     errors, parts = found.y - predicted, equal_parts(predicted, 40, 12)
-    dots(panel, predicted, errors)
+    shown = is_ordinary(errors)
+    dots(panel, predicted[shown], errors[shown])
     low, high = np.transpose([np.quantile(errors[rows], [0.1, 0.9]) for rows in parts])
     at = [predicted.min(), *(predicted[rows].mean() for rows in parts), predicted.max()]
     low, high = (np.pad(edge, 1, "edge") for edge in (low, high))
     panel.fill_between(at, low, high, color=ORANGE, alpha=0.22, linewidth=0)
     panel.axhline(0, color=INK, linewidth=1)
-    panel.set(xlabel=f"predicted {_target(found)}", ylabel="actual less predicted")
+    panel.set(
+        xlabel=f"predicted {_target(found)}{_left_out(shown)}", ylabel="actual less predicted"
+    )
     plain_ticks(panel)
     return figure
 
@@ -125,36 +136,6 @@ def calibration(found: FitResults) -> Figure:
 
 
 @styled
-def deciles(found: FitResults) -> Figure:
-    """Set the mean label against the mean prediction, in each tenth of the rows by prediction."""
-    if found.rarer is not None:
-        expected, actual, name = _rarer_class(found)
-        label = f"share that is '{name}'"
-    else:
-        expected, actual, label = found.predictions["network"][:, 0], found.y, _target(found)
-    parts = np.array_split(_rank_rows(expected)[::-1], min(10, len(expected)))
-    heights = [actual[rows].mean() for rows in parts]
-    if found.quantile is not None:
-        heights = [np.quantile(actual[rows], found.quantile) for rows in parts]
-        label = f"{100 * found.quantile:g}% quantile of {label}"
-    elif found.rarer is None:
-        label = f"mean {label}"
-    places = np.arange(1, len(parts) + 1)
-
-    figure, (panel,) = canvas("Actual against expected", _HEIGHT, width=NARROW)
-    panel.bar(places, heights, 0.75, color=BLUE, label="actual")
-    means = [expected[rows].mean() for rows in parts]
-    panel.plot(places, means, "o-", color=ORANGE, markersize=5, label="expected")
-    plain_ticks(panel)
-    panel.set(xlabel="tenth of the rows, by prediction", ylabel=label, xticks=places)
-    if found.rarer is not None:
-        panel.yaxis.set_major_formatter(lambda share, _: f"{format_number(100 * share)}%")
-    panel.grid(False, axis="x")
-    panel.legend(loc="upper left")
-    return figure
-
-
-@styled
 def lift(found: FitResults) -> Figure:
     """Draw how much commoner the class is among the rows that rank highest than among all."""
     chances, actual, name = _rarer_class(found)
@@ -200,18 +181,16 @@ def _rarer_class(found: FitResults) -> tuple[Floats, Floats, str]:
     return found.predictions["network"][:, position], actual, name_text(found.rarer.name, 16)
 
 
-def _rank_rows(predictions: Floats) -> NDArray[np.intp]:
-    """Return the rows from the highest prediction down. Ties are in random order."""
-    shuffled = np.random.default_rng(0).permutation(len(predictions))
-    return shuffled[np.argsort(-predictions[shuffled], kind="stable")]
-
-
 def _cumulative_hits(chances: Floats, actual: Floats) -> tuple[Floats, Floats]:
     """Return the rows and the hits at or above each threshold."""
-    order = _rank_rows(chances)
+    order = rank_rows(chances)
     ends = np.flatnonzero(np.diff(chances[order], append=-1))  # the last row with each chance
     ends = ends[np.unique(np.geomspace(1, len(ends), _MOST_THRESHOLDS).round().astype(int)) - 1]
     return ends + 1.0, np.cumsum(actual[order])[ends]
+
+
+def _left_out(shown: Mask) -> str:
+    return "" if shown.all() else f"\n({np.count_nonzero(~shown):,} extreme, not drawn)"
 
 
 def _target(found: FitResults) -> str:

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from dagnorm._common.arrays import Floats
+from dagnorm._common.arrays import Floats, Mask
 from dagnorm._common.document import one_line
 from dagnorm._common.wording import format_number
 
@@ -105,6 +105,19 @@ def equal_parts(values: Floats, least: int, most: int) -> list[NDArray[np.intp]]
         edges = np.unique(np.quantile(values, np.arange(count) / count, method="lower"))
     group = np.searchsorted(edges, values, side="right") - 1
     return [np.flatnonzero(group == k) for k in range(len(edges))]
+
+
+def is_ordinary(values: Floats) -> Mask:
+    """Mark all values but the missing ones, and the few extreme ones that would squash a chart."""
+    low = np.nanquantile(values, 0.01, method="higher")
+    high = np.nanquantile(values, 0.99, method="lower")
+    if low >= high:
+        return ~np.isnan(values)
+    return np.abs(values - (low + high) / 2) <= 1.5 * (high - low)
+
+
+def percent_tick(share: float, _: object) -> str:
+    return f"{format_number(100 * share)}%"
 
 
 def plain_ticks(panel: Axes, x: Floats | None = None) -> None:

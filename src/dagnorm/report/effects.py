@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,8 @@ from matplotlib.figure import Figure
 from dagnorm._common.arrays import Floats
 from dagnorm._common.document import format_count
 from dagnorm._common.errors import DagnormError, holding_notices, suggestion
-from dagnorm._common.wording import format_number, percent
-from dagnorm.io.tables.categories import factorize_spellings, spelling
-from dagnorm.io.tables.dates import in_days
+from dagnorm._common.wording import format_number, percent, quote_list
+from dagnorm.io.tables.categories import spelling
 from dagnorm.report.canvas import (
     BLUE,
     GREEN,
@@ -31,13 +29,19 @@ from dagnorm.report.canvas import (
     canvas,
     dots,
     equal_parts,
+    is_ordinary,
     name_text,
+    percent_tick,
     plain_ticks,
     styled,
 )
-from dagnorm.report.estimator import FittedEstimator, check_fitted
+from dagnorm.report.estimator import FittedEstimator, exposure_name, has_log_link, own_columns
+from dagnorm.report.levels import as_numbers, categories, cell_text
+from dagnorm.report.outcomes import Rows
 
-_MOST_ROWS = 2000
+PANEL_HEIGHT = 2.9
+_MOST_ROWS = 20_000  # that a column's values are taken from
+_VARIED_ROWS = 500
 _MOST_PANELS = 6
 _MOST_LEVELS, _MOST_LEVELS_BY_CLASS = 10, 7  # of a category, in one panel
 _MOST_BARS = 10  # in the explanation of a row
@@ -53,13 +57,14 @@ def effects(
 ) -> Figure:
     """Draw how each column moves the prediction on these rows, by default for the top six.
 
-    For a classifier it is the probability of ``label``: by default the rarer of two classes, or
-    each of the four commonest.
+    Under a log link the effect is a factor on the rate. For a classifier it is the change in the
+    probability of ``label``: by default the rarer of two classes, or each of the four commonest.
     """
     found = Effects.of(estimator, X, label)
     if columns is None:
         order = np.argsort(-estimator.feature_importances_, kind="stable")
-        columns = found.rows.columns[order[:_MOST_PANELS]]
+        ranked = [name for name in found.rows.columns[order] if name != exposure_name(estimator)]
+        columns = ranked[:_MOST_PANELS]
     names = [columns] if isinstance(columns, str) else list(map(str, columns))
     if not names:
         raise DagnormError("The list of columns is empty. Name one that the model was fitted on.")
@@ -72,40 +77,36 @@ def effects(
 
 @dataclass(frozen=True)
 class Effects:
-    """A sample of rows, and each column's part in their predictions.
+    """The partial dependence of a model's predictions on each column (Friedman, 2001).
+
+    A column's values are put in groups. Some rows are predicted again with a value from each
+    group in turn, while their other cells stay. So a monotone model gives a monotone curve.
 
     Attributes:
-        kinds: The kind of each column.
-        parts: What ``explain`` gave, without the baseline, by class. A regressor's key is empty.
-        unit: The label of the axis that shows the parts.
+        rows: A sample of the user's rows, in random order.
+        classes: The name and the position of each class to draw. A regressor has none.
     """
 
+    estimator: FittedEstimator
     rows: pd.DataFrame
-    kinds: Mapping[str, str]
-    parts: dict[str, pd.DataFrame]
-    unit: str
+    classes: dict[str, int]
 
     @classmethod
     def of(cls, estimator: FittedEstimator, X: Any, label: object = None) -> Effects:
-        rows = _own_columns(estimator, X)
-        rows = rows.sample(min(len(rows), _MOST_ROWS), random_state=0)
-        parts = {}
-        with holding_notices():
-            if hasattr(estimator, "classes_") and hasattr(estimator, "predict_proba"):
-                labels = [label]
-                if label is None:
-                    labels = estimator.classes_[_classes_to_draw(estimator.predict_proba(rows))]
-                for one in labels:
-                    parts[name_text(spelling(one), 14)] = 100 * estimator.explain(rows, one)
-                unit = "change in % chance"
-                if len(parts) == 1:
-                    unit += f" of {next(iter(parts))!r}"
+        rows = own_columns(estimator, X)
+        rows = rows.sample(min(len(rows), _MOST_ROWS), random_state=0).reset_index(drop=True)
+        classes = {}
+        if hasattr(estimator, "classes_") and hasattr(estimator, "predict_proba"):
+            texts = [str(spelling(one)) for one in estimator.classes_]
+            if label is None:
+                with holding_notices():
+                    positions = _classes_to_draw(estimator.predict_proba(rows))
+            elif spelling(label) in texts:
+                positions = [texts.index(str(spelling(label)))]
             else:
-                parts[""] = estimator.explain(rows)
-                unit = f"change in {_target(estimator)}"
-        for name, explained in parts.items():
-            parts[name] = explained.iloc[:, 1:].set_axis(rows.columns, axis=1)
-        return cls(rows, estimator.column_kinds_, parts, unit)
+                raise DagnormError(f"label names {label!r}. Give one of {quote_list(texts)}.")
+            classes = {texts[k]: k for k in positions}
+        return cls(estimator, rows, classes)
 
     @styled
     def figure(self, names: Sequence[str]) -> Figure:
@@ -114,23 +115,24 @@ class Effects:
         title = (
             name_text(names[0], 32) if len(names) == 1 else "How each column moves the prediction"
         )
-        figure, _ = canvas(title, 0.3 + 2.6 * down, width=NARROW * across)
+        figure, _ = canvas(title, PANEL_HEIGHT * down, width=NARROW * across)
         figure.axes[0].remove()
         for i, name in enumerate(names):
             panel = figure.add_subplot(down, across, i + 1)
             if len(names) > 1:
                 panel.set_title(name_text(name, 32), loc="left", fontsize=10.5)
-            values = self._values(name)
+            values = as_numbers(self.rows[name], self.estimator.column_kinds_[name])
             if values is None:
                 self._bars(panel, name)
             else:
                 self._curves(panel, name, values)
-        if len(self.parts) > 1:
+        if len(self.classes) > 1:
             handles = figure.axes[0].get_legend_handles_labels()[0]
-            fits_one_line = sum(map(len, self.parts)) < 30 * across
+            texts = [name_text(text, 14) for text in self.classes]
+            fits_one_line = sum(map(len, texts)) < 30 * across
             figure.legend(
                 handles,
-                self.parts,
+                texts,
                 loc="outside lower center",
                 ncols=4 if fits_one_line else 2,
                 handlelength=1,
@@ -139,57 +141,91 @@ class Effects:
             )
         return figure
 
-    def _values(self, name: str) -> Floats | None:
-        """Return a column as floats, unless it is better shown as categories."""
-        if self.kinds[name] == "category":
-            return None
-        column = self.rows[name]
-        values = in_days(column) if column.dtype.kind == "M" else column.to_numpy(float)
-        return values if len(np.unique(values[~np.isnan(values)])) > 2 else None
+    @property
+    def _as_factors(self) -> bool:
+        return has_log_link(self.estimator)
+
+    @property
+    def _unit(self) -> str:
+        if len(self.classes) == 1:
+            return f"change in % chance of {name_text(next(iter(self.classes)), 14)!r}"
+        if self.classes:
+            return "change in % chance"
+        if not self._as_factors:
+            return f"change in {_target(self.estimator)}"
+        if exposure_name(self.estimator) is None:
+            return f"factor on {_target(self.estimator)}"
+        return "factor on the rate"
+
+    def _responses(self, rows: pd.DataFrame) -> Floats:
+        """Predict, as (rows, curves), on the scale on which effects are averaged."""
+        with holding_notices():
+            if hasattr(self.estimator, "predict_proba"):
+                return 100 * self.estimator.predict_proba(rows)[:, list(self.classes.values())]
+            predictions = self.estimator.predict(rows).astype(float)[:, None]
+        return np.log(predictions) if self._as_factors else predictions
+
+    def _effects(self, name: str, groups: list[Rows]) -> tuple[Floats, Floats]:
+        """Return the mean effect of each group, and the effect of their own cell on the first rows.
+
+        Both are measured from the mean over the groups, and have a column for each curve.
+        """
+        varied, rng = self.rows[:_VARIED_ROWS], np.random.default_rng(0)
+        responses = []
+        for group in groups:
+            changed = varied.copy()
+            changed[name] = self.rows[name].array[rng.choice(group, len(varied))]
+            responses.append(self._responses(changed))
+        centres = np.average(responses, axis=0, weights=[len(group) for group in groups])
+        means = np.mean(responses - centres, axis=1)
+        own = self._responses(varied) - centres
+        return (np.exp(means), np.exp(own)) if self._as_factors else (means, own)
 
     def _curves(self, panel: Axes, name: str, values: Floats) -> None:
-        # A few extreme cells would squash the rest into one spot.
-        low, high = np.nanquantile(values, [0.01, 0.99])
-        shown = (np.abs(values - (low + high) / 2) <= 1.5 * (high - low)) | (low == high)
-        shown &= ~np.isnan(values)
-        x, groups = values[shown], equal_parts(values[shown], 12, 25)
-        panel.axhline(0, color=MUTED, linewidth=0.8)
-        alone = len(self.parts) == 1
-        for colour, parts in zip(_CLASS_COLOURS, self.parts.values(), strict=False):
-            y = parts[name].to_numpy()[shown]
-            if alone:
-                dots(panel, x, y)
-            mean_x = [x[rows].mean() for rows in groups]
-            mean_y = [y[rows].mean() for rows in groups]
-            panel.plot(mean_x, mean_y, color=INK if alone else colour, linewidth=1.8, label="mean")
+        is_shown = is_ordinary(values)
+        shown = np.flatnonzero(is_shown)
+        groups = [shown[part] for part in equal_parts(values[shown], 12, 25)]
+        means, own = self._effects(name, groups)
+        panel.axhline(1 if self._as_factors else 0, color=MUTED, linewidth=0.8)
+        alone = means.shape[1] == 1
+        if alone:
+            dotted = shown[shown < len(own)]
+            dots(panel, values[dotted], own[dotted, 0])
+        middles = [values[rows].mean() for rows in groups]
+        for colour, curve in zip(_CLASS_COLOURS, means.T, strict=False):
+            panel.plot(middles, curve, color=INK if alone else colour, linewidth=1.8, label="mean")
         xlabel = name_text(name, 32)
-        if hidden := int((~shown).sum()):
+        if hidden := int((~is_shown).sum()):
             xlabel = f"{name_text(name, 18)} ({hidden:,} missing or extreme)"
-        panel.set(xlabel=xlabel, ylabel=self.unit)
-        plain_ticks(panel, x)
-        if self.kinds[name] == "date":
+        panel.set(xlabel=xlabel, ylabel=self._unit)
+        plain_ticks(panel, values[shown])
+        if self._as_factors:
+            panel.yaxis.set_major_formatter(_factor_tick)
+        if self.estimator.column_kinds_[name] == "date":
             places = AutoDateLocator(minticks=2, maxticks=5)
             panel.xaxis.set_major_locator(places)
             panel.xaxis.set_major_formatter(ConciseDateFormatter(places))
 
     def _bars(self, panel: Axes, name: str) -> None:
-        codes, texts = factorize_spellings(self.rows[name])
-        levels = pd.Series(["(missing)" if text is None else text for text in texts])[codes]
-        most = _MOST_LEVELS if len(self.parts) == 1 else _MOST_LEVELS_BY_CLASS
-        commonest = levels.value_counts().index
-        parts = pd.DataFrame({key: it[name].to_numpy() for key, it in self.parts.items()})
-        means = parts.groupby(levels.to_numpy()).mean().loc[commonest[:most]]
-        means, step = means.sort_values(means.columns[0]), 0.7 / len(self.parts)
-        for k, (colour, (_, mean)) in enumerate(zip(_CLASS_COLOURS, means.items(), strict=False)):
+        levels = categories(self.rows[name])
+        shown = levels[: _MOST_LEVELS_BY_CLASS if len(self.classes) > 1 else _MOST_LEVELS]
+        means, _ = self._effects(name, [rows for _, rows in shown])
+        order = np.argsort(means[:, 0], kind="stable")
+        no_effect, step = 1 if self._as_factors else 0, 0.7 / means.shape[1]
+        panel.use_sticky_edges = False
+        for k, (colour, mean) in enumerate(zip(_CLASS_COLOURS, means[order].T, strict=False)):
             at = np.arange(len(mean)) + 0.35 - step * (k + 0.5)
-            panel.barh(at, mean, step, color=colour, label="mean")
-        panel.axvline(0, color=MUTED, linewidth=0.8)
+            panel.barh(at, mean - no_effect, step, left=no_effect, color=colour, label="mean")
+        panel.axvline(no_effect, color=MUTED, linewidth=0.8)
         plain_ticks(panel)
-        panel.set_yticks(range(len(means)), [name_text(level, 16) for level in means.index])
-        slack = max(4 - len(means), 0) / 2  # so that one or two bars do not fill the panel
-        panel.set(xlabel=self.unit, ylim=(-0.6 - slack, len(means) - 0.4 + slack))
-        if len(commonest) > most:
-            panel.set_ylabel(f"{most} commonest of {len(commonest):,}")
+        if self._as_factors:
+            panel.locator_params(axis="x", nbins=4)
+            panel.xaxis.set_major_formatter(_factor_tick)
+        panel.set_yticks(range(len(shown)), [name_text(shown[k][0], 16) for k in order])
+        slack = max(4 - len(shown), 0) / 2  # so that one or two bars do not fill the panel
+        panel.set(xlabel=self._unit, ylim=(-0.6 - slack, len(shown) - 0.4 + slack))
+        if len(levels) > len(shown):
+            panel.set_ylabel(f"{len(shown)} commonest of {len(levels):,}")
         panel.grid(False, axis="y")
         panel.tick_params(axis="y", length=0)
 
@@ -202,7 +238,7 @@ def explanation(estimator: FittedEstimator, row: Any, *, label: object = None) -
     """
     if isinstance(row, pd.Series | dict):
         row = pd.DataFrame([dict(row)])
-    row = _own_columns(estimator, [row] if np.ndim(row) == 1 else row)
+    row = own_columns(estimator, [row] if np.ndim(row) == 1 else row)
     if len(row) != 1:
         raise DagnormError(f"An explanation shows one row, not {len(row):,}. Pass X.iloc[[i]].")
     classes = hasattr(estimator, "classes_")
@@ -212,8 +248,7 @@ def explanation(estimator: FittedEstimator, row: Any, *, label: object = None) -
     baseline, parts = explained.iloc[0, 0], explained.iloc[0, 1:].to_numpy()
     order = np.argsort(-np.abs(parts), kind="stable")[: np.count_nonzero(parts)]
     names = [
-        f"{name_text(row.columns[j], 22)} = {_cell_text(row.iloc[0, j])}"
-        for j in order[:_MOST_BARS]
+        f"{name_text(row.columns[j], 22)} = {cell_text(row.iloc[0, j])}" for j in order[:_MOST_BARS]
     ]
     steps = list(parts[order[:_MOST_BARS]])
     if len(rest := order[_MOST_BARS:]):
@@ -232,7 +267,7 @@ def explanation(estimator: FittedEstimator, row: Any, *, label: object = None) -
     panel.axvline(baseline, color=MUTED, linewidth=0.8)
     plain_ticks(panel)
     if classes:
-        panel.xaxis.set_major_formatter(lambda value, _: f"{format_number(100 * value)}%")
+        panel.xaxis.set_major_formatter(percent_tick)
     panel.set_yticks([0, *places, len(steps) + 1], ["an average row", *names, "this row"])
     panel.set(ylim=(len(steps) + 1.6, -0.6))
     amounts = [
@@ -257,17 +292,9 @@ def _classes_to_draw(probabilities: Floats) -> list[int]:
     return sorted(commonest[: len(_CLASS_COLOURS)])
 
 
-def _own_columns(estimator: FittedEstimator, X: Any) -> pd.DataFrame:
-    """Return the columns that the estimator reads, typed and named as it has them."""
-    check_fitted(estimator)
-    return estimator._typed(X).set_axis(list(estimator.column_kinds_), axis=1)
+def _factor_tick(factor: float, _: object) -> str:
+    return f"×{format_number(factor, 6)}"
 
 
 def _target(estimator: FittedEstimator) -> str:
     return name_text(estimator.target_name_ or "the label", 20)
-
-
-def _cell_text(cell: object) -> str:
-    if isinstance(cell, Real) and not isinstance(cell, bool) and not np.isnan(value := float(cell)):
-        return f"{value:.0f}" if value % 1 == 0 and abs(value) < 1e4 else format_number(value, 4)
-    return name_text((spelling(cell) or "(missing)").removesuffix(" 00:00:00"), 20)

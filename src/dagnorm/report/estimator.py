@@ -12,6 +12,10 @@ from numpy.typing import NDArray
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError
 from dagnorm.certificates import Certificate
+from dagnorm.io.tables.frames import as_frame, match_columns, read_frame_by
+from dagnorm.io.tables.schema import Schema
+
+LOG_LINK_LOSSES = "poisson", "gamma", "tweedie"
 
 
 class PathRecord(Protocol):
@@ -46,12 +50,13 @@ class FittedEstimator(Protocol):
     @property
     def lambda_path_(self) -> PathRecord: ...
     @property
-    def explain(self) -> Callable[..., pd.DataFrame]: ...
+    def path_shares_(self) -> Floats: ...
     @property
-    def _importances_are_effects(self) -> bool: ...
+    def schema_(self) -> Schema: ...
+    @property
+    def explain(self) -> Callable[..., pd.DataFrame]: ...
     def get_params(self) -> dict[str, Any]: ...
     def predict(self, X: Any) -> NDArray[np.generic]: ...
-    def _typed(self, X: Any) -> pd.DataFrame: ...
 
 
 def check_fitted(estimator: object) -> None:
@@ -60,3 +65,22 @@ def check_fitted(estimator: object) -> None:
             f"This {type(estimator).__name__} is not a fitted PathNormRegressor or "
             "PathNormClassifier. Call fit first; from a pipeline, pass its last step."
         )
+
+
+def has_log_link(estimator: FittedEstimator) -> bool:
+    return estimator.get_params().get("loss") in LOG_LINK_LOSSES
+
+
+def exposure_name(estimator: FittedEstimator) -> str | None:
+    name = estimator.get_params().get("exposure")
+    return None if name is None else str(name)
+
+
+def own_columns(estimator: FittedEstimator, X: Any) -> pd.DataFrame:
+    """Return the columns that the estimator reads, typed and named as it has them."""
+    check_fitted(estimator)
+    schema, named = estimator.schema_, hasattr(estimator, "feature_names_in_")
+    frame = match_columns(
+        as_frame(X), schema.names, named=named, estimator=type(estimator).__name__
+    )
+    return read_frame_by(frame, schema.columns).set_axis(list(estimator.column_kinds_), axis=1)

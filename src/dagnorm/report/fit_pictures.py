@@ -1,58 +1,97 @@
 """The pictures on a fit's page, with their captions."""
 
+from collections.abc import Callable
 from functools import cache, partial
 
 from matplotlib.figure import Figure
 
-from dagnorm._common.document import Picture
-from dagnorm.report import accuracy
+from dagnorm._common.document import Block, Paragraph, Picture
+from dagnorm.report import accuracy, expected
 from dagnorm.report.curves import bounds
 from dagnorm.report.effects import Effects
 from dagnorm.report.fit_results import FitResults
 from dagnorm.report.fits import lambda_path
+from dagnorm.report.outcomes import Outcomes
+
+Captions = dict[Callable[[FitResults], Figure], str]
 
 _MOST_EFFECTS, _LEAST_EFFECT = 6, 0.01
 _DECILES = (
-    "The rows in ten equal groups, from the lowest prediction to the highest. A useful model has "
-    "bars that rise steeply, and a line that follows them."
+    "Ten equal groups, from the lowest prediction to the highest. A useful model has bars that "
+    "rise steeply, and a line that follows them."
 )
-_FOR_NUMBERS = {
-    accuracy.deciles: _DECILES,
-    accuracy.predicted_against_actual: "Each point is a row. A perfect one lies on the line.",
+_CHANCE = " By chance alone, 19 bars in 20 would end within the thin lines."
+_SCATTER = "Each point is a row. A perfect one lies on the line."
+_FOR_NUMBERS: Captions = {
+    expected.deciles: _DECILES,
+    accuracy.predicted_against_actual: _SCATTER,
     accuracy.residuals: "Above zero the model guessed too low. The band holds 8 rows in 10.",
 }
-_FOR_CLASSES = {
+_FOR_RARE_EVENTS: Captions = {expected.deciles: _DECILES + _CHANCE}
+_FOR_LOG_LINKS: Captions = _FOR_RARE_EVENTS | {accuracy.predicted_against_actual: _SCATTER}
+_FOR_CLASSES: Captions = {
     accuracy.confusion: "Rows counted by their true class. Right answers lie on the diagonal.",
     accuracy.calibration: "Points near the line mean that a stated chance can be trusted.",
 }
-_FOR_TWO_CLASSES = {
-    accuracy.deciles: _DECILES,
+_FOR_TWO_CLASSES: Captions = {
+    expected.deciles: _DECILES + _CHANCE,
     accuracy.lift: "What picking the likeliest rows gains over picking at random, which is 1.",
     accuracy.precision_against_recall: (
         "A lower threshold finds more, with more false alarms. The dot is this model's threshold, "
         "and the flat line is guessing."
     ),
 } | _FOR_CLASSES
+_EFFECTS = (
+    "Each chart under a column's name shows {what} when that column alone changes. Lines and bars "
+    "are means, and dots are rows. This is what the model does, which need not be cause and effect."
+)
+_BY_LEVEL = (
+    " Next to it, bars show what actually happened at each level of the column, and orange dots "
+    "what the model expected. A bar that ends outside the thin line is further off than chance "
+    "usually takes it."
+)
+_LARGE_LABELS = " The grey part of a bar comes from one very large label, and may be cut off."
 
 
 def of_accuracy(found: FitResults) -> list[Picture]:
-    if not found.classes:
-        captions = _FOR_NUMBERS
-    elif len(found.classes) == 2:
+    if found.rarer is not None:
         captions = _FOR_TWO_CLASSES
-    else:
+    elif found.classes:
         captions = _FOR_CLASSES
+    elif found.has_rare_events:
+        captions = _FOR_RARE_EVENTS
+    elif found.power is not None:
+        captions = _FOR_LOG_LINKS
+    else:
+        captions = _FOR_NUMBERS
     return [Picture(caption, partial(draw, found)) for draw, caption in captions.items()]
 
 
-def of_effects(found: FitResults) -> list[Picture]:
+def of_effects(found: FitResults) -> list[Block]:
+    """Show what each main column does, and for rates and chances also how that fits the labels."""
+    top = [it["name"] for it in found.features if it["importance"] >= _LEAST_EFFECT]
+    if not top:
+        return []
     effects = cache(lambda: Effects.of(found.estimator, found.X))  # once, when first drawn
 
     def draw(name: str) -> Figure:
         return effects().figure([name])
 
-    top = [it["name"] for it in found.features if it["importance"] >= _LEAST_EFFECT]
-    return [Picture("", partial(draw, name)) for name in top[:_MOST_EFFECTS]]
+    if found.power is None:
+        text = _EFFECTS.format(what="how far the prediction moves from its average")
+    else:
+        text = _EFFECTS.format(what="the factor by which the average prediction is multiplied")
+    has_rates = found.power is not None or found.rarer is not None
+    if has_rates:
+        text += _BY_LEVEL
+        if Outcomes.of(found).large_labels:
+            text += _LARGE_LABELS
+    blocks: list[Block] = [Paragraph("What each column does", text)]
+    for name in top[:_MOST_EFFECTS]:
+        blocks.append(Picture("", partial(draw, name)))
+        if has_rates:
+            blocks.append(Picture("", partial(expected.by_level, found, name)))
+    return blocks
 
 
 def of_workings(found: FitResults) -> list[Picture]:

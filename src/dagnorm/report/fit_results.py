@@ -13,10 +13,19 @@ from scipy.special import stdtrit
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.magnitude import Magnitude
-from dagnorm.report.estimator import FittedEstimator, PathRecord
+from dagnorm.report.estimator import FittedEstimator, PathRecord, exposure_name
 
+MOST_LARGE_LABELS = 3
+"""So many labels may be capped, so that they decide no comparison. More are a part of the data."""
+_LABELS_FOR_A_CAP = 20  # labels above 0 that it takes for each one that is capped
 _SIGNIFICANCE = 0.05
-_LEAST_LEAD = 0.01  # of the baseline's loss
+# The least gap that counts, as a share of the baseline's loss. A deviance is mostly noise that no
+# model removes: a good tariff for claim counts gains less than 1% of it.
+_LEAST_GAP, _LEAST_DEVIANCE_GAP = 0.01, 0.001
+_LEAST_LOG_LOSS_GAP = (
+    0.005  # of the constant's loss, as two flawless classifiers may differ tenfold
+)
+_SMALL_COUNT = 20
 
 
 class RarerClass(NamedTuple):
@@ -55,12 +64,14 @@ class FitResults:
     Attributes:
         loss: The loss's name, which is a key of `loss_wording.WORDING`.
         quantile: The one that is predicted, under the quantile loss.
+        power: The Tweedie power, under a log link.
         classes: The classes as text. A regressor has none.
         rarer: It is set if there are two classes.
         ordered: Whether the rows came in an order.
         time_columns: The columns that hold dates or years.
         constraints: The direction that was asked of each column: 1, −1, or 0 for none.
         X, y: The rows that were scored. A class is its position, or −1 if it was never seen.
+        weights, exposure: Those of the scored rows, or 1 for each.
         predictions: By ``"network"``, ``"linear"`` and ``"constant"``: one column of numbers, or
             each class's probability.
         predicted_classes: The position of the class that the network predicts for each row.
@@ -75,6 +86,7 @@ class FitResults:
     estimator: FittedEstimator
     loss: str
     quantile: float | None
+    power: float | None
     classes: list[str]
     rarer: RarerClass | None
     training_rows: int
@@ -84,6 +96,8 @@ class FitResults:
     constraints: dict[str, int]
     X: pd.DataFrame
     y: Floats
+    weights: Floats
+    exposure: Floats
     predictions: dict[str, Floats]
     predicted_classes: NDArray[np.intp] | None
     losses: dict[str, Floats]
@@ -98,18 +112,62 @@ class FitResults:
     def target_name(self) -> str:
         return self.estimator.target_name_ or "the label"
 
-    def lead_over(self, baseline: str) -> int:
-        """Return 1 if the model's loss is clearly below a baseline's, −1 if above, and else 0.
+    @property
+    def exposure_name(self) -> str | None:
+        return exposure_name(self.estimator)
 
-        That takes a paired t-test at the 5% level, and a difference of 1% of the loss.
+    @property
+    def class_weighted(self) -> bool:
+        return self.estimator.get_params().get("class_weight") is not None
+
+    @property
+    def has_rare_events(self) -> bool:
+        """Whether the labels are small counts or mostly 0, so that one row's error says nothing."""
+        if self.power is None:
+            return False
+        are_small_counts = self.power == 1 and self.y.max() < _SMALL_COUNT
+        return bool(are_small_counts or np.median(self.y) == 0)
+
+    def gain_over(self, baseline: str) -> float:
+        """Return the share of a baseline's loss that the model saves. It may be negative."""
+        theirs = self.losses[baseline].sum()
+        return float((theirs - self.losses["network"].sum()) / theirs) if theirs else 0.0
+
+    def is_gap_large(self, baseline: str) -> bool:
+        """Whether the model's loss is far enough from a baseline's to matter."""
+        gap = abs(self.losses[baseline].sum() - self.losses["network"].sum())
+        if self.classes and gap <= _LEAST_LOG_LOSS_GAP * self.losses["constant"].sum():
+            return False
+        return abs(self.gain_over(baseline)) > self._least_gap
+
+    def lead_over(self, baseline: str) -> int:
+        """Return 1 if the model's loss is clearly below a baseline's, −1 if above, and else 0."""
+        lead = self.typical_lead_over(baseline)
+        agrees_with_total = lead * self.gain_over(baseline) > 0 and self.is_gap_large(baseline)
+        return lead if agrees_with_total else 0
+
+    def typical_lead_over(self, baseline: str) -> int:
+        """Compare the losses by a paired t-test at the 5% level, with the largest gaps capped.
+
+        Without the cap, one huge label makes t about 1, whatever the other rows show.
         """
-        gains = self.losses[baseline] - self.losses["network"]
-        if len(gains) < 2 or abs(gains.sum()) <= _LEAST_LEAD * self.losses[baseline].sum():
+        gains, theirs = self.losses[baseline] - self.losses["network"], self.losses[baseline]
+        if len(gains) < 2:
+            return 0
+        if not self.classes:
+            labels = min(int(np.count_nonzero(self.y)), len(gains))
+            capped = min(labels // _LABELS_FOR_A_CAP, MOST_LARGE_LABELS)
+            gains, theirs = _cap_largest(gains, capped), _cap_largest(theirs, capped)
+        if abs(gains.sum()) <= self._least_gap * theirs.sum():
             return 0
         standard_error = gains.std(ddof=1) / np.sqrt(len(gains))
         if abs(gains.mean()) > stdtrit(len(gains) - 1, 1 - _SIGNIFICANCE / 2) * standard_error:
             return int(np.sign(gains.mean()))
         return 0
+
+    @property
+    def _least_gap(self) -> float:
+        return _LEAST_GAP if self.power is None else _LEAST_DEVIANCE_GAP
 
     def to_json(self) -> dict[str, Any]:
         """Return values that strict JSON can hold."""
@@ -131,3 +189,9 @@ class FitResults:
             "features": self.features,
             "certificate": certificate.to_json(),
         }
+
+
+def _cap_largest(values: Floats, count: int) -> Floats:
+    """Shrink the ``count`` largest values to the size of the next one."""
+    cap = np.sort(np.abs(values))[-count - 1]
+    return np.clip(values, -cap, cap)

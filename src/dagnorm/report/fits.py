@@ -15,9 +15,10 @@ from dagnorm.report.canvas import (
     canvas,
     log_ticks,
     name_text,
+    percent_tick,
     styled,
 )
-from dagnorm.report.estimator import FittedEstimator, check_fitted
+from dagnorm.report.estimator import FittedEstimator, check_fitted, exposure_name
 
 _MOST_BARS = 20
 _ERRORS = {
@@ -33,7 +34,9 @@ def importances(regressor: FittedEstimator) -> Figure:
     check_fitted(regressor)
     shares = regressor.feature_importances_
     names = getattr(regressor, "feature_names_in_", [f"column {j}" for j in range(len(shares))])
+    is_feature = [name != exposure_name(regressor) for name in regressor.column_kinds_]
     order = np.argsort(-shares, kind="stable")
+    order = order[np.take(is_feature, order)]
     used = int(np.count_nonzero(shares))
     shown = len(order) if len(order) <= _MOST_BARS else min(used, _MOST_BARS - 1)
     labels = [name_text(names[j]) for j in order[:shown]]
@@ -45,15 +48,18 @@ def importances(regressor: FittedEstimator) -> Figure:
         colours.append(MUTED)
 
     title = f"The model reads {used:,} of {format_count(len(order), 'column')}"
+    if not all(is_feature):
+        title += " besides the exposure"
     figure, (panel,) = canvas(title, 1.2 + 0.27 * len(values))
     bars = panel.barh(range(len(values)), values, 0.7, color=colours)
     panel.bar_label(bars, list(map(_percent, values)), padding=4, color=MUTED, fontsize=9.5)
     panel.set_yticks(range(len(values)), labels)
-    panel.set(xlim=(0, 1.15 * max(values) or 1), ylim=(len(values) - 0.4, -0.6))
-    by_effect = regressor._importances_are_effects
+    panel.set(xlim=(0, 1.15 * max(values, default=0) or 1), ylim=(len(values) - 0.4, -0.6))
+    # The oldest model files have no effects, and give their shares of the path mass instead.
+    by_effect = used < 2 or not np.array_equal(shares, regressor.path_shares_)
     panel.set(xlabel="share of the effect" if by_effect else "share of the path mass")
     panel.set_xticks([tick for tick in panel.get_xticks() if tick <= min(panel.get_xlim()[1], 1)])
-    panel.xaxis.set_major_formatter(lambda share, _: f"{format_number(100 * share)}%")
+    panel.xaxis.set_major_formatter(percent_tick)
     panel.tick_params(axis="y", length=0)
     panel.grid(axis="x")
     return figure

@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from dagnorm._common.wording import format_number, percent
+from dagnorm.report.estimator import LOG_LINK_LOSSES
 from dagnorm.report.fit_results import FitResults
 
 RARE_SHARE = 0.2
@@ -51,10 +52,18 @@ def _written_scores(fit: FitResults, score: str, write: Callable[[float], str]) 
 
 def _mean_headline(fit: FitResults) -> str:
     ours, linear, constant = _written_scores(fit, "mae", format_number)
-    return (
+    headline = (
         f"the model's predictions of {fit.target_name} are off by {ours} on average. A linear "
         f"model is off by {linear}, and always guessing the mean by {constant}."
     )
+    own = fit.scores["network"]
+    if any((it.mae - own.mae) * fit.lead_over(name) < 0 for name, it in fit.scores.items()):
+        ours, linear, constant = _written_scores(fit, "rmse", format_number)
+        headline += (
+            f" The verdict goes by the RMSE, which stresses large errors: {ours} against {linear} "
+            f"and {constant}."
+        )
+    return headline
 
 
 def _deviance_headline(fit: FitResults) -> str:
@@ -133,7 +142,6 @@ _TWO_CLASS_METRICS = _CLASS_METRICS | {
     ),
 }
 
-LOG_LINK_LOSSES = "poisson", "gamma", "tweedie"
 _LOG_LINK = LossWording(
     _DEVIANCE_METRICS, _deviance_headline, "the logarithm of the predicted rate", "the mean rate"
 )

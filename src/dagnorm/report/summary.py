@@ -4,30 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from dagnorm._common.document import Block, Document, Folded, Items, Paragraph, Table, format_count
 from dagnorm._common.wording import argument, format_number, percent, quote_text
 from dagnorm.bounds.rounding import text_above
 from dagnorm.certificates.display import describe
 from dagnorm.io.disk import PathLike
 from dagnorm.report.fit_results import ColumnFacts, FitResults
-from dagnorm.report.loss_wording import LOG_LINK_LOSSES, WORDING
+from dagnorm.report.loss_wording import WORDING, Metric
+from dagnorm.report.verdict import in_short
 
 _MOST_COLUMNS = 8
-_MINORITY = 0.25  # for a class with less of the rows, the verdict says how many the top tenth holds
-_FEWEST_ROWS_FOR_TENTHS = 100
 _WORKINGS = "The bounds and the network"
-_EFFECTS = (
-    "Each chart shows how far a column moves the prediction away from that for an average row. "
-    "Lines and bars are means. This is what the model does, which need not be cause and effect."
-)
 _PREDICTORS = {"network": "this model", "linear": "a linear model", "constant": "a constant"}
-_BESIDE_LINEAR = {  # by `lead_over`
-    1: "and better than a linear model",
-    0: "and about as well as a linear model",
-    -1: "but worse than a linear model",
-}
+_WEIGHTED_LOSS = Metric(
+    "weighted loss",
+    "{:.1%}".format,
+    "The verdict goes by the weighted loss, which weighs the rows as training did.",
+)
 _STEPS = {"numeric": "per unit", "date": "between dates", "categorical": "between categories"}
 
 
@@ -55,20 +48,20 @@ class FitReport(FitResults):
         remarks = [block for block in certificate.blocks if isinstance(block, Items)]
         if not self.estimator.certificate_.guaranteed:  # so there is nothing to set conditions on
             remarks = [block for block in remarks if block.title != "Conditions"]
+        claim = certificate.verdict
+        if self._is_certificate_beside_the_point:
+            claim, remarks = "", []
         proof = [block for block in certificate.unfolded().blocks if block not in remarks]
         workings = [Paragraph("", f"{certificate.title}."), *proof, *self._workings()]
 
         def page() -> list[Block]:
             from dagnorm.report import fit_pictures  # loads Matplotlib
 
-            effects: list[Block] = [*fit_pictures.of_effects(self)]
-            if effects:
-                effects.insert(0, Paragraph("What each column does", _EFFECTS))
             return [
                 self._accuracy(),
                 *fit_pictures.of_accuracy(self),
                 self._columns(),
-                *effects,
+                *fit_pictures.of_effects(self),
                 Items("How the table was read", list(dict.fromkeys([*notices, *self.notices]))),
                 *remarks,
                 Folded(_WORKINGS, [*workings, *fit_pictures.of_workings(self)]),
@@ -76,9 +69,9 @@ class FitReport(FitResults):
 
         verdict = [
             self.outlier,
-            self._in_short(),
+            in_short(self),
             f"On {self._rows}, {WORDING[self.loss].headline(self)}",
-            certificate.verdict,
+            claim,
             self._monotone(),
             *self._next_steps(),
         ]
@@ -89,6 +82,12 @@ class FitReport(FitResults):
             [self._accuracy(), self._columns(), *remarks, Folded(_WORKINGS, workings)],
             page=page,
         )
+
+    @property
+    def _is_certificate_beside_the_point(self) -> bool:
+        """Whether it bounds only 9 in 10 errors, which a prediction of 0 would keep small too."""
+        certificate = self.estimator.certificate_
+        return self.has_rare_events and certificate.guaranteed and certificate.y_range is None
 
     @property
     def _rows(self) -> str:
@@ -111,33 +110,6 @@ class FitReport(FitResults):
             subject = f"the probability of {quote_text(self.classes[-1])}"
         return f"Proved from the weights, for every row: {subject} {'; '.join(claims)}."
 
-    def _in_short(self) -> str:
-        """Say whether the model is of use, for a reader who stops after one line."""
-        if not self.holdout_rows:
-            return ""
-        if self.lead_over("constant") <= 0:
-            return "In short: the model is not shown to predict better than a constant guess."
-        linear = _BESIDE_LINEAR[self.lead_over("linear")]
-        verdict = f"In short: the model predicts clearly better than a constant guess, {linear}."
-        return f"{verdict} {self._top_tenth()}".strip()
-
-    def _top_tenth(self) -> str:
-        """Say how much of a rare class, a count or a cost the highest predictions point to."""
-        if self.rarer is not None and self.rarer.share < _MINORITY:
-            predictions = self.predictions["network"][:, self.rarer.position]
-            y = (self.y == self.rarer.position).astype(float)
-            what = f"the {self.rarer.name!r} rows"
-        elif self.loss in LOG_LINK_LOSSES:
-            predictions, y = self.predictions["network"][:, 0], self.y
-            what = f"the total of {self.target_name}"
-        else:
-            return ""
-        if len(y) < _FEWEST_ROWS_FOR_TENTHS or not y.any():
-            return ""
-        top = np.argsort(-predictions, kind="stable")[: round(len(y) / 10)]
-        share = y[top].sum() / y.sum()
-        return f"The tenth of the rows that it ranks highest holds {share:.0%} of {what}."
-
     def _next_steps(self) -> Iterator[str]:
         times = self.time_columns
         if self.ordered and self.holdout_rows:
@@ -150,6 +122,14 @@ class FitReport(FitResults):
             )
         yield self.advice
 
+    @property
+    def _has_weighted_loss(self) -> bool:
+        """Whether the verdict weighs the rows, where the usual scores count each one once."""
+        # The Poisson deviance of a count already weighs its rate by the exposure.
+        by_exposure = self.power != 1 and self.exposure.min() < self.exposure.max()
+        is_weighted = by_exposure or self.weights.min() < self.weights.max()
+        return bool(is_weighted and not self.class_weighted and self.losses["constant"].any())
+
     def _accuracy(self) -> Table:
         scores = {name: vars(self.scores[name]) for name in _PREDICTORS}
         metrics = {
@@ -157,6 +137,13 @@ class FitReport(FitResults):
             for key, metric in WORDING[self.loss].metrics.items()
             if any(own[key] is not None for own in scores.values())
         }
+        if self._has_weighted_loss:
+            metrics["weighted_loss"] = _WEIGHTED_LOSS
+            scores = {
+                name: own
+                | {"weighted_loss": self.losses[name].sum() / self.losses["constant"].sum()}
+                for name, own in scores.items()
+            }
         rows = []
         for name, own in scores.items():
             cells = [
@@ -172,8 +159,14 @@ class FitReport(FitResults):
         title = "The columns that matter"
         used = [column for column in self.features if column["importance"]]
         if not used:
-            return Paragraph(title, "None. The model predicts the same for every row.")
+            same = "the same" if self.exposure_name is None else "the same rate"
+            return Paragraph(title, f"None. The model predicts {same} for every row.")
         all_columns = format_count(len(self.features), "column")
+        if self.exposure_name is not None:
+            all_columns = (
+                f"{format_count(len(self.features) - 1, 'column')}, and multiplies the rate by "
+                f"{quote_text(self.exposure_name)}"
+            )
         rows = [(column["name"], column["importance"]) for column in used[:_MOST_COLUMNS]]
         if rest := used[_MOST_COLUMNS:]:
             rows.append(

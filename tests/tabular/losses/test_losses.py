@@ -69,7 +69,8 @@ def test_a_log_link_finds_the_means_and_keeps_the_total(loss, tmp_path):
 
     low, high = model.predict_interval(X_new, 0.9).T
     covered = (low <= y_new) & (y_new <= high)
-    assert low.min() >= 0 and covered.mean() == pytest.approx(0.9, abs=0.02)
+    most = 0.97 if loss == "poisson" else 0.92  # whole ends cover more than was asked
+    assert low.min() >= 0 and 0.88 < covered.mean() < most
     assert np.mean(high - predicted) > 1.2 * np.mean(predicted - low)
     assert covered.groupby(pd.qcut(means, 4), observed=True).mean().min() > 0.8
 

@@ -23,7 +23,7 @@ from dagnorm.tabular.estimators.outliers import outlier_notice
 from dagnorm.tabular.estimators.regressor import PathNormRegressor
 from dagnorm.tabular.estimators.scope import is_time
 from dagnorm.tabular.features.encoding import take_rows
-from dagnorm.tabular.targets import ManyClasses, Mean, Quantile, Target, TwoClasses
+from dagnorm.tabular.targets import ManyClasses, Mean, Quantile, Target, Tweedie, TwoClasses
 from dagnorm.tabular.training.model import ROUNDING, Model
 
 _STRETCHES = 10  # rows in an order are compared in this many stretches of time
@@ -64,10 +64,16 @@ def evaluate(
     targets, clusters = target.loss_targets(labels, exposure), _clusters(table, scored)
     predictions, losses, scores = {}, {}, {}
     for name, own_outputs in outputs.items():
-        predictions[name] = target.predictions(own_outputs, exposure[:, None])
-        scores[name] = SimpleNamespace(**target.scores(predictions[name], labels))
         row_losses = target.loss.losses(own_outputs, targets) * weights
         losses[name] = pd.Series(row_losses).groupby(clusters).sum().to_numpy()
+        predictions[name] = target.predictions(own_outputs, exposure[:, None])
+    if isinstance(target, ManyClasses) and target.class_weight is not None:
+        # The scores know no class weights, so their best constant is the true base rate.
+        trained_on = target.loss_targets(data.y[data.rows], table.exposure[data.rows])
+        constant = target.loss.constant(trained_on, table.weights[data.rows])
+        predictions["constant"] = target.predictions(np.tile(constant, (len(labels), 1)))
+    for name, own_predictions in predictions.items():
+        scores[name] = SimpleNamespace(**target.scores(own_predictions, labels))
 
     predicted_classes = None
     if isinstance(target, ManyClasses):
@@ -77,6 +83,7 @@ def evaluate(
         estimator=estimator,
         loss=target.name,
         quantile=target.quantile if isinstance(target, Quantile) else None,
+        power=target.power if isinstance(target, Tweedie) else None,
         classes=target.class_texts,
         rarer=_rarer_class(target),
         training_rows=len(data),
@@ -86,6 +93,8 @@ def evaluate(
         constraints=dict(zip(model.encoding.names, data.directions, strict=True)),
         X=table.frame[scored],
         y=labels,
+        weights=table.weights[scored] if table.weights[scored].any() else np.ones(len(labels)),
+        exposure=exposure,
         predictions=predictions,
         predicted_classes=predicted_classes,
         losses=losses,
