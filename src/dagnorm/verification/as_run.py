@@ -12,7 +12,7 @@ from dagnorm._common.arrays import Floats, on_host
 from dagnorm._common.errors import DagnormError, holding_notices
 from dagnorm.frontends.torch.capturing import capture, run_rows
 from dagnorm.network import Network
-from dagnorm.network.constants import without_autocast
+from dagnorm.network.constants import Values, without_autocast
 from dagnorm.network.core import current_dag
 from dagnorm.network.dag import Dag, coarsest
 from dagnorm.network.final import final_softmaxes
@@ -119,10 +119,11 @@ class DeferredRun:
     If the model has changed by then, its recorded operations run in its place, in its own type.
     """
 
-    def __init__(self, network: Network, dag: Dag, points: Floats, box: Boxes) -> None:
+    def __init__(
+        self, network: Network, dag: Dag, weights: Values, points: Floats, box: Boxes
+    ) -> None:
         self.network, self.dag, self.points, self.box = network, dag, points, box
-        values = dag.whole.values()
-        self.weights = {weight: values[weight].clone() for weight in dag.whole.weights}
+        self.weights = weights
 
     def __call__(self) -> tuple[Floats, Floats]:
         dag = self.dag.whole

@@ -22,8 +22,6 @@ from dagnorm.verification.regions import Boxes
 if TYPE_CHECKING:
     import torch
 
-_SMALL = 3 * 10**7  # multiplications in a pass, which also bounds the number of weights
-
 Shape = tuple[int, ...]
 Number = TypeVar("Number", bound=np.floating)
 
@@ -64,15 +62,16 @@ class FlatModel:
             return
         from dagnorm.network.core import current_dag
         from dagnorm.network.dag import refuse_opened, row_shape
-        from dagnorm.network.flat.from_dag import dag_program
+        from dagnorm.network.flat.from_dag import precision_of, translate
 
         refuse_opened(dag := current_dag(network), "A bound over a box")
         self.dtype, self._dag = dag.dtype, dag
         self.input_shapes = [row_shape(node) for node in dag.inputs]
         self.output_shapes = [row_shape(node) for node in dag.outputs]
-        self.program = dag_program(dag.whole, in_torch=network.model is not None)
-        if not rounding:
-            self.program = Program(self.program.output, precision)
+        if rounding:
+            precision = precision_of(dag.dtype)._replace(keeps_limits=network.model is not None)
+        output, self._weights = translate(dag.whole)
+        self.program = Program(output, precision)
 
     @property
     def type_name(self) -> str:
@@ -95,12 +94,12 @@ class FlatModel:
 
     def run_later(self, points: Floats, box: Boxes) -> Callable[[], tuple[Floats, Floats]]:
         """Put `run` off for a small network, on which it takes many times as long as a bound."""
-        if isinstance(self.network, Graph) or self.program.cost(1) > _SMALL:
+        if isinstance(self.network, Graph) or self._weights is None:
             result = self.run(points, box)
             return lambda: result
         from dagnorm.verification.as_run import DeferredRun
 
-        return DeferredRun(self.network, self._dag, points, box)
+        return DeferredRun(self.network, self._dag, self._weights, points, box)
 
     def cast(self, values: Floats) -> NDArray[np.floating]:
         """Round values to the model's number type. NumPy holds a bfloat16 in a float32."""

@@ -183,9 +183,9 @@ def _logits_program(model: FlatModel) -> Program | None:
     if isinstance(model.network, Graph):
         return None
     from dagnorm.network.core import current_dag
-    from dagnorm.network.flat.from_dag import dag_program
+    from dagnorm.network.flat.from_dag import translate
     from dagnorm.verification.as_run import ends_in_one_softmax
 
     if not ends_in_one_softmax(dag := current_dag(model.network)):
         return None
-    return Program(dag_program(dag).output, Precision())
+    return Program(translate(dag).output, Precision())

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ import torch
 from dagnorm._common.arrays import Floats, on_host
 from dagnorm._common.errors import DagnormError, UnsupportedModelError
 from dagnorm.network import ops
-from dagnorm.network.constants import Constant, not_finite
+from dagnorm.network.constants import Constant, Values, not_finite
 from dagnorm.network.dag import Dag
 from dagnorm.network.flat.curves import Curve, softmax
 from dagnorm.network.flat.maps import DENSE_ENTRIES, Indices, Map, Matrix, Scale, Take
@@ -21,6 +22,14 @@ from dagnorm.network.ops.linear import swap_channels
 from dagnorm.network.symbol import Factor
 
 _LIMITS = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "tanh": (-1, 1)}
+_MOST_KEPT = 2**21  # weights. A translation of up to so many is kept while they stay the same.
+
+
+class Translated(NamedTuple):
+    """A network's last step, and a copy of the weights that it was made from, if it is small."""
+
+    output: Step
+    weights: Values | None
 
 
 def dag_program(dag: Dag, *, in_torch: bool = True) -> Program:
@@ -28,8 +37,19 @@ def dag_program(dag: Dag, *, in_torch: bool = True) -> Program:
 
     ``in_torch`` is False for a model that another runtime runs, such as an ONNX file.
     """
-    precision = precision_of(dag.dtype)._replace(keeps_limits=in_torch)
-    return Program(_Translation(dag).output, precision)
+    return Program(translate(dag).output, precision_of(dag.dtype)._replace(keeps_limits=in_torch))
+
+
+def translate(dag: Dag) -> Translated:
+    """Translate a DAG with its current weights. For a small one that is a third of a bound."""
+    values, kept = dag.values(), dag.cache.get(Translated)
+    if kept and all(torch.equal(values[weight], was) for weight, was in kept.weights.items()):
+        return kept
+    if sum(values[weight].numel() for weight in dag.weights) > _MOST_KEPT:
+        return Translated(_Translation(dag, values).output, None)
+    copies = {weight: values[weight].clone() for weight in dag.weights}
+    dag.cache[Translated] = Translated(_Translation(dag, values | copies).output, copies)
+    return dag.cache[Translated]
 
 
 def precision_of(dtype: torch.dtype) -> Precision:
@@ -44,8 +64,7 @@ def precision_of(dtype: torch.dtype) -> Precision:
 class _Translation:
     """Turns each node into a step. The result is ``output``."""
 
-    def __init__(self, dag: Dag) -> None:
-        values = dag.values()
+    def __init__(self, dag: Dag, values: Values) -> None:
         self.values, self.arrays = values, {w: on_host(values[w]) for w in dag.weights}
         self.readers = Counter([*(n for node in dag.nodes for n in node.inputs), *dag.outputs])
         self.window_terms: dict[object, int] = defaultdict(lambda: 1)
