@@ -5,6 +5,8 @@ applies the bounds. Call the two yourself to add up statistics from separate sha
 
 Read ``reading.py`` first: it has `certify` and `collect`. ``statements.py`` has `conclude`,
 ``eligibility.py`` decides whether rows count for a guarantee, and ``display.py`` words the result.
+For a model in use, ``totals.py``, ``checks.py`` and ``segments.py`` add to it, and
+``monitoring.py`` words what they add.
 """
 
 from dagnorm.certificates.certificate import Certificate

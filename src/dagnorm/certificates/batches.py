@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from dagnorm._common.arrays import Floats
+from dagnorm._common.arrays import Floats, Mask
 from dagnorm._common.errors import DagnormError, first_line
 from dagnorm.bounds.arguments import count
 
@@ -69,8 +69,8 @@ class InputRange:
     high: Floats
     declared: bool
 
-    def confine(self, batch: Batch) -> tuple[Batch, int]:
-        """Return the batch inside the range, and how many of its rows were outside."""
+    def confine(self, batch: Batch) -> tuple[Batch, Mask]:
+        """Return the batch inside the range, and which of its rows were outside."""
         X = batch.X
         if X.shape[1:] != self.low.shape:
             raise DagnormError(
@@ -78,10 +78,10 @@ class InputRange:
                 "Give every row the same shape."
             )
         if self.low.max() <= X.min() and X.max() <= self.high.min():  # the quick test
-            return batch, 0
-        beyond = ((self.low > X) | (self.high < X)).reshape(len(X), -1)
-        if not (outside := int(beyond.any(axis=1).sum())):
-            return batch, 0
+            return batch, np.zeros(len(X), bool)
+        outside = ((self.low > X) | (self.high < X)).reshape(len(X), -1).any(axis=1)
+        if not outside.any():
+            return batch, outside
         if not self.declared:
             raise DagnormError(
                 f"Inputs run from {X.min():g} to {X.max():g} in one batch, outside the default "

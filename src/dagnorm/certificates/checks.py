@@ -1,13 +1,14 @@
 """Testing whether an earlier certificate held on new rows.
 
-Each claim gets a one-sided test. The level δ is split among them, so claims that are all true are
-called broken with probability at most δ.
+Each claim gets a one-sided test. Half of δ is split among the saved claims. The totals take the
+other half, since their margins hold together at δ and a total fails at one end of its margin. So
+claims that are all true are called broken with probability at most δ.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -20,7 +21,8 @@ from dagnorm.bounds.means import divergence
 from dagnorm.bounds.rounding import text_above, text_below
 from dagnorm.certificates.certificate import Certificate
 from dagnorm.certificates.display import as_number, as_percent
-from dagnorm.certificates.records import QUANTILE, Check, Outcome
+from dagnorm.certificates.monitoring import ratio_text
+from dagnorm.certificates.records import QUANTILE, TOTAL_CLAIM, Check, Outcome, Total, worst_total
 
 
 class _Test(NamedTuple):
@@ -50,14 +52,31 @@ def with_checks(
 ) -> Certificate:
     """Return the ``new`` certificate, with a check of each claim of the ``saved`` one.
 
+    The totals of ``new`` and of its segments are checked too.
     For a regressor, the two rows of ``pairs`` are its new predictions and their labels.
     """
     tests = [*(_class_tests(new, saved) if pairs is None else _value_tests(saved, pairs))]
     if coverage is not None:
         tests.append(_coverage_test(coverage, "sets" if pairs is None else "intervals"))
-    level = new.delta / len(tests) if tests else 0.0
+    level = new.delta / 2 / len(tests) if tests else 0.0
     checks = [Check(it.claim, it.measured, _outcome(it, level), it.p_value) for it in tests]
-    return replace(new, checks=tuple(checks))
+    checks += _total_checks(TOTAL_CLAIM, new.totals)
+    in_segments = [total for part in new.segments.values() for total in part.totals]
+    checks += _total_checks(f"{TOTAL_CLAIM} in each segment", in_segments)
+    segments = {
+        level: replace(part, checks=tuple(_total_checks(TOTAL_CLAIM, part.totals)))
+        for level, part in new.segments.items()
+    }
+    return replace(new, checks=tuple(checks), segments=segments)
+
+
+def _total_checks(claim: str, totals: Sequence[Total]) -> Iterator[Check]:
+    """Yield one check for all the totals that can be tested, with the figure of the worst."""
+    for outcome in "broken", "within chance", "held":
+        worst = worst_total([total for total in totals if total.outcome == outcome])
+        if worst is not None and worst.p_value is not None:
+            yield Check(claim, ratio_text(worst), outcome, worst.p_value)
+            return
 
 
 def _outcome(test: _Test, level: float) -> Outcome:
@@ -101,7 +120,7 @@ def _class_tests(new: Certificate, saved: Certificate) -> Iterator[_Test]:
                 f"the {name} of {quote_text(rare.name)} is at least {as_percent(least, text_below)}"
             )
             yield _share_test(claim, rare.found, rows, least)
-    if saved.auc and rare.auc is not None:
+    if saved.auc is not None and saved.auc > 0.5 and rare.auc is not None:
         pairs = min(rare.rows, new.n - rare.rows)
         p = math.exp(-pairs * divergence(min(rare.auc, saved.auc), saved.auc))  # Chernoff's bound
         claim = f"the AUC is at least {as_number(saved.auc, text_below)}"

@@ -26,14 +26,12 @@ def describe(cert: Findings, *, details: bool = False) -> Document:
     rows = format_count(cert.n, "hold-out row" if cert.sample == "holdout" else "training row")
     figures = _regression_tables(cert) if cert.task == "regression" else _class_tables(cert)
     blocks: list[Block] = [table if cert.guaranteed else _measured_only(table) for table in figures]
-    if cert.checks:
-        blocks.append(_check_table(cert))
     blocks += [
         Items("Notes", list(_notes(cert))),
         Items("Conditions", cert.conditions),
         Folded("Each bound and its terms", bound_blocks(cert)),
     ]
-    headline = "\n".join([verdict(cert), *_check_verdict(cert)])
+    headline = verdict(cert)
     if cert.loss_scores:
         scores = "; ".join(f"{title} {score}" for title, score in cert.loss_scores.items())
         headline += f"\nMeasured here: {scores}."
@@ -46,7 +44,7 @@ def verdict(cert: Findings) -> str:
     if not cert.guaranteed:
         reasons = (bound.note for bound in cert.bounds.values() if bound.status == "indicative")
         return f"Nothing is certified. {cert.doubt or min(reasons, key=len, default='')}".strip()
-    confidence = f"With {_percent(1 - Decimal(text_above(cert.delta, 3)))} confidence"
+    confidence = f"With {as_confidence(cert.delta)} confidence"
     if cert.scope:
         confidence += f", for rows {cert.scope}"
     sentences = _regression_verdict if cert.task == "regression" else _class_verdict
@@ -137,31 +135,6 @@ def _two_class_shortfall(
         yield f"It finds {rare.found:,} of the {rows}.{lower}"
 
 
-def _check_verdict(cert: Findings) -> Iterator[str]:
-    """Say whether the model's own guarantee held on these rows."""
-    broken = [check for check in cert.checks if check.outcome == "broken"]
-    if broken:
-        yield (
-            f"{_checked_subject(cert)} did not hold on these rows. The claim was that "
-            f"{broken[0].claim}, and the figure here is {broken[0].measured}, which chance does "
-            "not explain. These rows differ from the earlier ones, so fit it again on recent rows."
-        )
-    elif cert.checks:
-        all_held = all(check.outcome == "held" for check in cert.checks)
-        qualifier = "" if all_held else ", to within chance"
-        yield f"{_checked_subject(cert)} held on these rows{qualifier}."
-
-
-def _checked_subject(cert: Findings) -> str:
-    """Name what was checked. A model of ordered rows has a coverage, but no guarantee."""
-    return "The saved guarantee" if cert.guaranteed else "The saved coverage"
-
-
-def _check_table(cert: Findings) -> Table:
-    rows = [(check.claim, check.measured, check.outcome) for check in cert.checks]
-    return Table(_checked_subject(cert), rows, ("claim", "on these rows", ""))
-
-
 def _shortfall(cert: Findings, lead: str) -> str:
     """Say that the model is not shown to beat a constant, and what that would take."""
     vacuous = "" if cert.best else "Vacuous: no bound is below the largest possible loss. "
@@ -173,7 +146,7 @@ def _shortfall(cert: Findings, lead: str) -> str:
     if cert.empirical_risk < constant * (1 - 1e-9):
         return f"{vacuous}{lead}."
     if cert.task == "classification" and (cert.rare_class is None or cert.rare_class.auc is None):
-        # How it auc_is_certified the rows was not measured, and may well be of use.
+        # How it ranks the rows was not measured, and may well be of use.
         return f"{vacuous}On these rows, always naming one class is wrong no more often."
     return f"{vacuous}On these rows the model does no better than a constant."
 
@@ -359,6 +332,11 @@ def _percent(share: Decimal) -> str:
 def as_percent(value: float, text: Callable[..., str] = text_near, digits: int = 3) -> str:
     """Write a share as 2.89%, rounded as ``text`` rounds."""
     return _percent(Decimal(text(value, digits)))
+
+
+def as_confidence(delta: float) -> str:
+    """Write ``1 − delta`` as 95%, rounded down."""
+    return _percent(1 - Decimal(text_above(delta, 3)))
 
 
 def _range(cert: Findings) -> str:

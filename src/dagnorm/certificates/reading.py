@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, get_args
 
@@ -30,8 +30,9 @@ from dagnorm.certificates.eligibility import RowFacts, find_doubt
 from dagnorm.certificates.predictors import Predictor, read_outputs
 from dagnorm.certificates.records import Sample, Task
 from dagnorm.certificates.scoring import CHUNK_ROWS, Outputs, in_chunks, score
+from dagnorm.certificates.segments import Segments
 from dagnorm.certificates.setting import LabelScale, Norms, Setting, resolve_task
-from dagnorm.certificates.statements import conclude, unseen_class_notes
+from dagnorm.certificates.statements import conclude, rare_class_key, unseen_class_notes
 from dagnorm.certificates.statistics import Statistics, Sums
 
 _NETWORK_CLASSES = ("torch.nn.modules.module", "dagnorm.graph.", "dagnorm.network.")
@@ -44,6 +45,7 @@ def certify(
     *,
     sample: Sample,
     delta: float = 0.05,
+    by: Any = None,
     task: Task | None = None,
     x_range: Range | None = None,
     y_range: Range | None = None,
@@ -61,6 +63,8 @@ def certify(
             stream of ``(inputs, labels)`` batches.
         y: One label a row: a value, or a class as a number or as text.
         sample: ``"holdout"`` for rows not used for training or tuning, or ``"training"``.
+        by: A label for each row, or the name of a column of ``X``. The result's ``segments`` then
+            have a certificate for each level. Choose it without looking at the errors.
         task: ``"regression"`` or ``"classification"``. It is required when there is one output
             and every label is 0 or 1, and for a function that returns classes as numbers.
         x_range: ``(low, high)``, to which inputs are clipped. Without it they must lie in
@@ -71,18 +75,19 @@ def certify(
         batch_size: The rows in a batch, where ``X`` is not in batches already.
     """
     check_delta(delta)
-    statistics = collect(
-        model,
-        X,
-        y,
-        sample=sample,
-        task=task,
-        x_range=x_range,
-        y_range=y_range,
-        base=base,
-        batch_size=batch_size,
+    segments = None
+    if by is not None:
+        if y is None:
+            raise DagnormError("by needs X and y, since a stream may reorder its rows. Pass both.")
+        segments = Segments.read(by, X, len(y))
+    statistics, parts = _collect(
+        model, X, y, sample, task, x_range, y_range, base, batch_size, None, segments
     )
-    return conclude(statistics, delta=delta)
+    whole = conclude(statistics, delta=delta)
+    if segments is None:
+        return whole
+    share = segments.share_of(delta)
+    return segments.attach(whole, [conclude(part, delta=share) for part in parts])
 
 
 def collect(
@@ -103,6 +108,37 @@ def collect(
     ``offset`` is for a model that predicts on the unit scale: its output plus this fixed number
     is compared with ``(y − low)/(high − low)``. The labels stay in their own units.
     """
+    return _collect(model, X, y, sample, task, x_range, y_range, base, batch_size, offset, None)[0]
+
+
+@dataclass
+class _Tally:
+    """What is kept of all rows, or of one segment's, while they are read."""
+
+    finder: CopyFinder = field(default_factory=CopyFinder)
+    sums: Sums = field(default_factory=Sums)
+    clipped: int = 0
+
+    def statistics(self, setting: Setting, facts: RowFacts) -> Statistics:
+        sums = replace(self.sums, clipped_inputs=self.clipped)
+        facts |= RowFacts(copies=self.finder.describe())
+        return Statistics(setting, sums, self.finder.summary(), facts)
+
+
+def _collect(
+    model: Any,
+    X: Any,
+    y: Any,
+    sample: Sample,
+    task: Task | None,
+    x_range: Range | None,
+    y_range: Range | None,
+    base: float,
+    batch_size: int | None,
+    offset: float | None,
+    segments: Segments | None,
+) -> tuple[Statistics, list[Statistics]]:
+    """Return the statistics of all rows, and those of each segment."""
     _check_choices(sample, task, base, offset)
     predictor = _predictor(model, sample)
     estimator = _final_estimator(predictor.owner)
@@ -126,17 +162,26 @@ def collect(
                 first, input_range, float(base), scale.output_unit, classes=classes
             )
 
-    finder, clipped = CopyFinder(), 0
+    whole, parts = _Tally(), [_Tally() for _ in (segments.levels if segments else ())]
+
+    def tallies(start: int, count: int) -> Iterator[tuple[_Tally, slice | NDArray[np.intp]]]:
+        """Yield each tally that some of these rows belong to, and which rows do."""
+        yield whole, slice(None)
+        if segments is not None:
+            for code, rows in segments.split(start, count):
+                yield parts[code], rows
 
     def examine_batches(advance: Callable[[float], None]) -> Iterator[Batch]:
-        """Show each batch to the copy finder, and clip it to the inputs' range."""
-        nonlocal clipped
+        """Show each batch to the copy finders, and clip it to the inputs' range."""
         for batch in chain([first], batches):
-            rows = len(batch.y)
-            finder.add(as_comparable(batch.given, rows), as_comparable(batch.y, rows)[:, 0])
+            count = len(batch.y)
+            inputs, labels = as_comparable(batch.given, count), as_comparable(batch.y, count)[:, 0]
+            outside = np.zeros(count, bool)
             if input_range is not None:
                 batch, outside = input_range.confine(batch)
-                clipped += outside
+            for tally, rows in tallies(batch.start, count):
+                tally.finder.add(inputs[rows], labels[rows])
+                tally.clipped += int(np.count_nonzero(outside[rows]))
             yield batch
             advance(1)
 
@@ -152,13 +197,17 @@ def collect(
             weights=_checksum(predictor.weights()),
             norms=norms,
         )
-        sums = sum((score(rows, setting) for rows in chunks), score(chunk, setting))
-    facts = predictor.row_facts() | RowFacts(copies=finder.describe())
-    for notice in unseen_class_notes(sums):
+        for outputs in chain([chunk], chunks):
+            for tally, rows in tallies(whole.sums.n, len(outputs.y)):
+                tally.sums += score(outputs.take(rows), setting)
+    statistics = whole.statistics(setting, predictor.row_facts())
+    for notice in unseen_class_notes(whole.sums):
         notify(notice)
-    if doubt := find_doubt(facts):
+    if doubt := find_doubt(statistics.facts):
         notify(doubt)
-    return Statistics(setting, replace(sums, clipped_inputs=clipped), finder.summary(), facts)
+    # Every segment has the task and the rare class of the whole, whatever its own labels are.
+    shared = replace(setting, task_is_certain=True, positive=rare_class_key(statistics))
+    return statistics, [part.statistics(shared, statistics.facts) for part in parts]
 
 
 def collect_predictions(

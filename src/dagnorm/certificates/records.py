@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from functools import cache
 from types import NoneType, UnionType
@@ -19,6 +20,10 @@ Outcome = Literal["held", "broken", "within chance"]
 LARGEST_LOSS = {"regression": 0.5, "classification": 1.0}
 QUANTILE = 0.9
 """The share of predictions that the error quantile is about."""
+LOWEST_RATIO, HIGHEST_RATIO = 0.75, 1.25
+TOTAL_CLAIM = "the total is right to within a quarter"
+"""The claim that actual over predicted lies between those two ratios."""
+_FEWEST_ROWS = 30  # that a segment needs for its bounds to be shown
 
 
 @dataclass(frozen=True)
@@ -110,6 +115,87 @@ class Check:
     p_value: float
 
 
+@dataclass(frozen=True)
+class Total:
+    """The sum of the labels beside that of the predictions, or a class's rows and probabilities.
+
+    Attributes:
+        label: The class, or None for amounts.
+        ratio: Actual over predicted. It is None where predictions of both signs cancel.
+        margin: A confidence interval for the actual total that such rows have on average, or None
+            if the rows cannot support one.
+        p_value: The probability of being this far off if `TOTAL_CLAIM` is true, at most.
+    """
+
+    label: str | None
+    actual: float
+    predicted: float
+    ratio: float | None
+    margin: tuple[float, float] | None = None
+    p_value: float | None = None
+
+    @property
+    def ratio_margin(self) -> tuple[float, float] | None:
+        """The margin of error of ``ratio``."""
+        if self.ratio is None or self.margin is None:
+            return None
+        return self.margin[0] / self.predicted, self.margin[1] / self.predicted
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """How `TOTAL_CLAIM` fared, or None if it cannot be tested."""
+        if self.ratio is None or self.ratio_margin is None:
+            return None
+        if LOWEST_RATIO <= self.ratio <= HIGHEST_RATIO:
+            return "held"
+        low, high = self.ratio_margin
+        return "broken" if low > HIGHEST_RATIO or high < LOWEST_RATIO else "within chance"
+
+    @property
+    def least_bias(self) -> float:
+        """How far the ratio's margin stays from 1. It is negative if the margin includes 1."""
+        if self.ratio is None:
+            return -math.inf
+        low, high = self.ratio_margin or (self.ratio, self.ratio)
+        return max(low - 1, 1 - high)
+
+    @property
+    def badness(self) -> tuple[float, float]:
+        """A key that sorts by the bias that is beyond chance, and then by the rows that are off."""
+        return max(self.least_bias, 0.0), abs(self.actual - self.predicted)
+
+
+def worst_total(totals: Sequence[Total]) -> Total | None:
+    return max(totals, key=lambda total: total.badness, default=None)
+
+
+@dataclass(frozen=True)
+class Shift:
+    """A column whose values differ from those in training by more than chance explains.
+
+    Attributes:
+        change: What differs, in words.
+        effect: The mean distance between a row's prediction and the one that it gets with the
+            column moved back to its training distribution. For two classes this is about the rarer
+            one's probability, and for more about the probability that goes to another class.
+        mean_effect: By how much the shift raises the mean prediction. None for over two classes.
+        p_value: The probability of so large a difference in this column by chance.
+    """
+
+    column: str
+    change: str
+    effect: float
+    mean_effect: float | None
+    p_value: float
+
+
+def level_text(level: Hashable) -> str:
+    """Name a segment in print and in JSON. 3.0 is 3, as one missing cell turns ints to floats."""
+    if isinstance(level, float) and level.is_integer():
+        return str(int(level))
+    return str(level)
+
+
 @dataclass(frozen=True, repr=False)
 class Findings:
     """What holds with probability ``1 − delta`` over the draw of the rows, all of it at once.
@@ -142,9 +228,17 @@ class Findings:
         recall: A lower bound on the share of the rarer class that the model finds.
         precision: A lower bound on the share of rows given that class that truly have it.
         rare_class: That class, and what was measured for it.
-        checks: From an estimator's ``certify``: whether its own certificate held on these rows.
+        checks: From an estimator's ``certify``: whether its own certificate held on these rows,
+            and whether the totals are right to within a quarter.
         loss_scores: Also from there: the measured scores of a loss that the bounds are not about,
             such as a deviance, as text by their titles.
+        totals: Also from there: actual beside predicted, for the amounts, for the rarer of two
+            classes, or for each of more. A quantile has none.
+        shifts: Also from there: the columns that have shifted since training, the largest effect
+            first. It is None if the model does not know its training columns.
+        segments: With ``by``, a certificate for each level, the worst first. They share ``delta``,
+            so they hold together.
+        segmented_by: The name of the column that gave those levels, if it had one.
     """
 
     sample: Sample
@@ -182,6 +276,20 @@ class Findings:
     rare_class: RareClass | None = None
     checks: tuple[Check, ...] = ()
     loss_scores: dict[str, str] = field(default_factory=dict)
+    totals: tuple[Total, ...] = ()
+    shifts: tuple[Shift, ...] | None = None
+    segments: Mapping[Hashable, Findings] = field(default_factory=dict)
+    segmented_by: str | None = None
+
+    @property
+    def failed(self) -> bool:
+        """Whether one of the ``checks`` is broken."""
+        return any(check.outcome == "broken" for check in self.checks)
+
+    @property
+    def has_too_few_rows(self) -> bool:
+        """Whether the rows are too few for the bounds to say anything of use."""
+        return self.n < max(self.rows_for_quantile or 0, _FEWEST_ROWS)
 
     @property
     def guaranteed(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +17,12 @@ from dagnorm.certificates.certificate import Certificate
 from dagnorm.certificates.copy_detector import find_copies
 from dagnorm.certificates.eligibility import RowFacts, one_row_of_each
 from dagnorm.certificates.reading import collect_predictions
+from dagnorm.certificates.records import Total
+from dagnorm.certificates.segments import Rows, Segments, check_not_labels
 from dagnorm.certificates.setting import NO_RANGE
-from dagnorm.certificates.statements import conclude
+from dagnorm.certificates.statements import conclude, rare_class_key
+from dagnorm.certificates.statistics import Statistics
+from dagnorm.certificates.totals import amount_totals, class_total, margin_deltas
 from dagnorm.io.disk import PathLike
 from dagnorm.io.tables.grid import Grid
 from dagnorm.io.tables.options import Options
@@ -40,6 +45,7 @@ def certify_scored_table(
     predictions: str,
     target: str,
     group: str | None,
+    by: str | None,
     options: PredictionOptions,
     delta: float,
     reading: Options,
@@ -49,7 +55,7 @@ def certify_scored_table(
     if are_scores and options.task == "regression":
         raise DagnormError("Regression takes no --positive or --threshold. Leave them out.")
     labels = label_field(target, options.task or ("classification" if are_scores else None))
-    grid = open_table(path, [target, predictions, *filter(None, [group])], reading)
+    grid = open_table(path, [target, predictions, *filter(None, [group, by])], reading)
     predicted, y = read_predictions(grid, predictions, target, labels, scores=are_scores)
     if (missing := predicted.isna()).any():
         raise DagnormError(
@@ -61,21 +67,56 @@ def certify_scored_table(
     if group:
         kept = one_row_of_each(pd.factorize(grid.series(group))[0])
         conditions.append("The groups are independent, and one row was drawn from each.")
-    for name in arguments.keys() & {"predictions", "y", "scores"}:
-        arguments[name] = arguments[name][kept]
-    inputs = [cells[kept] for cells in _distinguishing_columns(grid, grid.find(target))]
-    copies = ""
+    inputs = _distinguishing_columns(grid, grid.find(target))
+    scope = "from new groups" if group else None
+
+    def certify_rows(statistics: Statistics, rows: Rows, share: float, miss: float) -> Certificate:
+        certificate = conclude(statistics, delta=share, conditions=conditions, scope=scope)
+        totals = _totals(_take(arguments, rows), None if certificate.doubt else miss)
+        return replace(certificate, totals=totals)
+
+    statistics = _collect(arguments, inputs, kept)
+    if statistics.facts.copies:
+        notify(statistics.facts.copies)
+    if by is None:
+        return certify_rows(statistics, kept, delta, delta)
+
+    labelled = grid.series(by)
+    check_not_labels(str(labelled.name), grid.names[grid.find(target)])
+    segments = Segments.read(labelled, None, len(y)).take(kept)
+    whole_miss, part_miss = margin_deltas(delta, len(segments.levels))
+    setting, parts = replace(statistics.setting, positive=rare_class_key(statistics)), []
+    for _, rows in segments.split():
+        own = _collect(arguments, inputs, kept[rows])
+        own = replace(own, setting=setting, facts=own.facts | statistics.facts)
+        parts.append(certify_rows(own, kept[rows], segments.share_of(delta), part_miss))
+    return segments.attach(certify_rows(statistics, kept, delta, whole_miss), parts)
+
+
+def _take(arguments: dict[str, Any], rows: Rows) -> dict[str, Any]:
+    by_row = arguments.keys() & {"predictions", "y", "scores"}
+    return arguments | {name: arguments[name][rows] for name in by_row}
+
+
+def _collect(arguments: dict[str, Any], inputs: list[Floats], rows: Rows) -> Statistics:
+    """Return the statistics of some rows, with any copies among them."""
+    arguments, copies = _take(arguments, rows), ""
     # Pairs of classes alone cannot tell copies from different rows.
     if len(inputs) > 1 or arguments["task"] == "regression" or "scores" in arguments:
-        copies = find_copies(inputs, as_comparable(arguments["y"], len(inputs[0]))[:, 0])
-    if copies:
-        notify(copies)
-    return conclude(
-        collect_predictions(**arguments, facts=RowFacts(copies=copies)),
-        delta=delta,
-        conditions=conditions,
-        scope="from new groups" if group else None,
-    )
+        labels = as_comparable(arguments["y"], len(rows))[:, 0]
+        copies = find_copies([cells[rows] for cells in inputs], labels)
+    return collect_predictions(**arguments, facts=RowFacts(copies=copies))
+
+
+def _totals(arguments: dict[str, Any], delta: float | None) -> tuple[Total, ...]:
+    """Return the total of amounts, or that of the class whose probabilities the scores may be."""
+    y = arguments["y"]
+    if arguments["task"] == "regression":
+        return amount_totals(y.astype(float), arguments["predictions"].astype(float), delta)
+    scores = arguments.get("scores")
+    if scores is None or not 0 <= scores.min() <= scores.max() <= 1:
+        return ()
+    return (class_total(arguments["classes"][1], y, scores, delta),)
 
 
 def _collect_arguments(

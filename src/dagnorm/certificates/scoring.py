@@ -40,6 +40,11 @@ class Outputs:
     exact: NDArray[Any] | None = None
     scores: NDArray[Any] | None = None
 
+    def take(self, rows: slice | NDArray[np.intp]) -> Outputs:
+        exact = None if self.exact is None else self.exact[rows]
+        scores = None if self.scores is None else self.scores[rows]
+        return Outputs(self.y[rows], self.own[rows], exact, scores)
+
 
 def in_chunks(batches: Iterable[Outputs]) -> Iterator[Outputs]:
     """Join small batches and split large ones, so that the cost of a row does not vary."""
@@ -54,13 +59,7 @@ def in_chunks(batches: Iterable[Outputs]) -> Iterator[Outputs]:
         exact = _join([batch.exact for batch in group])
         scores = _join([batch.scores for batch in group])
         for start in range(0, len(y), _MOST_ROWS):
-            rows = slice(start, start + _MOST_ROWS)
-            yield Outputs(
-                y[rows],
-                own[rows],
-                None if exact is None else exact[rows],
-                None if scores is None else scores[rows],
-            )
+            yield Outputs(y, own, exact, scores).take(slice(start, start + _MOST_ROWS))
 
 
 def _join(parts: list[NDArray[Any] | None]) -> NDArray[Any] | None:

@@ -224,17 +224,30 @@ def _measured(statistics: Statistics) -> Measured:
     return Measured(mae, rmse, r2, quantile, constant)
 
 
+def rare_class_key(statistics: Statistics) -> Any:
+    """Return the key of the class that recall and precision are for, if there are two classes."""
+    names, labelled = _class_names(statistics), statistics.sums.labelled
+    if len(names) != 2:
+        return None
+    if statistics.setting.positive is not None:
+        return statistics.setting.positive
+    first, second = names
+    return first if labelled[first] < labelled[second] else second
+
+
+def _class_names(statistics: Statistics) -> dict[Any, Any]:
+    """Return each class by its key in the counters of `Sums`."""
+    setting, sums = statistics.setting, statistics.sums
+    if setting.predicts_labels and not setting.class_names:
+        return {label: label for label in sorted(sums.labelled | sums.predicted)}
+    return dict(enumerate(setting.class_names or (0, 1)))
+
+
 def _two_class_figures(statistics: Statistics, delta: float, *, certified: bool) -> dict[str, Any]:
     """Return the rarer class with its AUC, recall and precision, each at the share ``delta``."""
-    setting, sums = statistics.setting, statistics.sums
-    names = dict(enumerate(setting.class_names or (0, 1)))
-    if setting.predicts_labels and not setting.class_names:
-        names = {label: label for label in sorted(sums.labelled | sums.predicted)}
-    if len(names) != 2:
+    sums, names, key = statistics.sums, _class_names(statistics), rare_class_key(statistics)
+    if key is None:
         return {}
-    first, second = names
-    rarer = first if sums.labelled[first] < sums.labelled[second] else second
-    key = rarer if setting.positive is None else setting.positive
     rows, found, flagged = sums.labelled[key], sums.right[key], sums.predicted[key]
     bounds = {
         "recall": binomial_low(found, n=rows, delta=delta) if rows else None,

@@ -85,14 +85,18 @@ def with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def open_model_rows(
-    estimator: PathNormEstimator, table: Path, reading: Options, target: str | None = None
+    estimator: PathNormEstimator, table: Path, reading: Options
 ) -> tuple[pd.DataFrame, Grid]:
-    """Read a model's columns, and any labels, by its schema. The grid has the other columns."""
+    """Read a model's columns by its schema. The grid has the other columns."""
     from dagnorm.io.tables.reading import read_model_rows
 
+    require_names(estimator)
+    return read_model_rows(table, estimator.schema_, reading)
+
+
+def require_names(estimator: PathNormEstimator) -> None:
     if not hasattr(estimator, "feature_names_in_"):
         raise DagnormError(
             "This model was fitted on an array, so it has no column names to look for in a "
             "table. Fit it on a DataFrame, or use it from Python."
         )
-    return read_model_rows(table, estimator.schema_, target, reading)

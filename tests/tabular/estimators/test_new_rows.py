@@ -87,7 +87,7 @@ def test_drift_breaks_the_saved_guarantee(regressor, classifier):
     X, y = draw(1000, 1, noise=2.5)
     quantile, *_ = checks = regressor.certify(X, y).checks
     within = np.mean(abs(regressor.predict(X) - y) <= regressor.certificate_.error_quantile)
-    assert [check.outcome for check in checks] == ["broken"] * 4
+    assert [check.outcome for check in checks] == ["broken"] * 4 + ["held"]  # the total is right
     assert quantile.measured == f"{100 * within:.3g}%"
     assert classifier.certify(X, y > 9).checks[0].outcome == "broken"
     assert not regressor.certify(*draw(5000, 0)).checks

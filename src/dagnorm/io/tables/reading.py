@@ -196,25 +196,21 @@ def read_new_rows(
     return _as_frame(grid, features | last)
 
 
-def read_model_rows(
-    path: PathLike, schema: Schema, target: str | None, options: Options
-) -> tuple[pd.DataFrame, Grid]:
-    """Read a model's columns, and any labels, by its schema. The grid has the other columns.
+def read_model_rows(path: PathLike, schema: Schema, options: Options) -> tuple[pd.DataFrame, Grid]:
+    """Read a model's columns by its schema, with a row for each line. The grid has the others.
 
-    Without labels, an option for a kind of column that the model does not have is refused.
+    An option for a kind of column that the model does not have is refused.
     """
     kinds = {field.kind for field in schema.columns}
     for name, kind in _KIND_OF_OPTION.items():
         value = getattr(options, name)
-        if target is None and value is not None and kind not in kinds:
+        if value is not None and kind not in kinds:
             raise DagnormError(
                 f"{argument(name, value)} would have no effect, since the model has no column of "
                 f"{kind}s. Drop it."
             )
-    names = schema.names if target is None else [target, *schema.names]
-    grid = open_table(path, names, options, keep_empty=target is None)
-    expected = {field.name: field for field in schema.columns}
-    rows = read_new_rows(grid, expected, target, schema.target)
+    grid = open_table(path, schema.names, options, keep_empty=True)
+    rows = read_new_rows(grid, {field.name: field for field in schema.columns})
     return rows, grid.on_lines(rows.index)
 
 

@@ -14,12 +14,15 @@ from sklearn.utils.validation import check_is_fitted
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError, needing_torch, notify
+from dagnorm._common.wording import argument
 from dagnorm.bounds.arguments import check_delta
 from dagnorm.certificates import Certificate
-from dagnorm.certificates.eligibility import RowFacts
+from dagnorm.certificates.eligibility import RowFacts, one_row_of_each
 from dagnorm.certificates.predictors import ReportedRows, report_rows
+from dagnorm.certificates.records import Shift
+from dagnorm.certificates.segments import Segments, check_not_labels
 from dagnorm.io.disk import PathLike
-from dagnorm.io.tables.frames import check_same_order
+from dagnorm.io.tables.frames import as_frame, check_same_order
 from dagnorm.tabular.estimators.groups import Groups
 from dagnorm.tabular.estimators.inputs import (
     TrainingTable,
@@ -28,7 +31,11 @@ from dagnorm.tabular.estimators.inputs import (
     read_training_table,
 )
 from dagnorm.tabular.estimators.model import Fitted
-from dagnorm.tabular.estimators.new_rows import calibrate_on_new_rows, certify_new_rows
+from dagnorm.tabular.estimators.new_rows import (
+    calibrate_on_new_rows,
+    certify_new_rows,
+    column_shifts,
+)
 from dagnorm.tabular.estimators.outliers import outlier_notice
 from dagnorm.tabular.estimators.prediction import PredictionRequest, PredictionResult, predict_rows
 from dagnorm.tabular.estimators.prediction_table import prediction_table
@@ -36,7 +43,7 @@ from dagnorm.tabular.estimators.saving import save_fit
 from dagnorm.tabular.estimators.settings import Settings, check_settings
 from dagnorm.tabular.estimators.wrappers import fitting_wrapper
 from dagnorm.tabular.features.columns import Categorical
-from dagnorm.tabular.features.encoding import ColumnValues
+from dagnorm.tabular.features.encoding import ColumnValues, take_rows
 from dagnorm.tabular.targets import Target, TwoClasses
 from dagnorm.tabular.training.model import Model
 from dagnorm.tabular.training.monotone import proved_directions, read_constraints
@@ -114,18 +121,57 @@ class PathNormEstimator(Settings, BaseEstimator):
         return table_range(self._fitted, ranges, seconds, set(map(str, partly_listed)))
 
     def certify(
-        self, X: Any, y: Any, groups: Any = None, *, delta: float | None = None
+        self, X: Any, y: Any, groups: Any = None, *, delta: float | None = None, by: Any = None
     ) -> Certificate:
         """Bound the true error from rows that were not used for training or tuning.
 
         With ``groups``, one row of each counts. If the rows cannot support a guarantee, as when
         training rows are among them, their scores are only measured, and the result says why.
-        Its ``checks`` say whether ``certificate_`` and the intervals or sets held on these rows.
+        It has ``failed`` if a total is off by more than a quarter, or if ``certificate_`` or the
+        intervals or sets did not hold on these rows.
+
+        Args:
+            by: The name of a column of ``X``, or a label for each row. The result's ``segments``
+                then have a certificate for each level. Choose it without looking at the errors.
         """
         delta = self.delta if delta is None else delta
         check_delta(delta)
         values, labels, row_groups = self._read_new_rows(X, y, groups)
-        return certify_new_rows(self._fitted, values, labels, row_groups, delta)
+        segments = None
+        if by is not None:
+            segments = Segments.read(by, as_frame(X), len(labels))
+            check_not_labels(segments.column, self.target_name_)
+        class_weight = self._fitted_params.get("class_weight")
+        return certify_new_rows(
+            self._fitted, values, labels, row_groups, segments, delta, class_weight
+        )
+
+    def shifts(
+        self, X: Any, groups: Any = None, *, delta: float | None = None
+    ) -> tuple[Shift, ...]:
+        """Return the columns that have shifted since training, the largest effect first.
+
+        It needs no labels. If none has shifted, one is named with probability at most ``delta``.
+        With ``groups``, one row of each counts.
+        """
+        delta = self.delta if delta is None else delta
+        check_delta(delta)
+        check_same_order(X, groups=groups)
+        values = self._read(X)
+        if (row_groups := read_groups(groups, len(values[0]))) is not None:
+            values = take_rows(values, one_row_of_each(row_groups.codes))
+        elif self._fitted.groups is not None:
+            raise DagnormError(
+                "The model was fitted on rows in groups, and rows of one group are not "
+                f"independent. Pass each row's group as {argument('groups')}."
+            )
+        found = column_shifts(self._fitted, values, delta, self._fitted_params.get("class_weight"))
+        if found is None:
+            raise DagnormError(
+                "A version 1 model file does not hold the columns' distributions, so it cannot "
+                "tell a shift. Fit the model again, or certify it on rows with labels."
+            )
+        return found
 
     def calibrate(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Take ``certificate_`` and the intervals or sets from these rows, as from a hold-out.

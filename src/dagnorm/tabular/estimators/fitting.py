@@ -35,15 +35,17 @@ from dagnorm.tabular.compression import fit_compressed
 from dagnorm.tabular.estimators import guarantees
 from dagnorm.tabular.estimators.calibration import Calibration
 from dagnorm.tabular.estimators.constant_fit import note_constant_fit
+from dagnorm.tabular.estimators.continuation import continue_slopes, horizons
 from dagnorm.tabular.estimators.error_scale import fit_error_scale
 from dagnorm.tabular.estimators.groups import KnownGroups
 from dagnorm.tabular.estimators.holdout import held_rows
 from dagnorm.tabular.estimators.inputs import TrainingTable
 from dagnorm.tabular.estimators.model import ErrorScale, Fitted
 from dagnorm.tabular.estimators.preparation import prepare_training_set
+from dagnorm.tabular.estimators.profiles import fit_profile
 from dagnorm.tabular.estimators.scope import Scope
 from dagnorm.tabular.estimators.settings import RandomState, Settings
-from dagnorm.tabular.features.encoding import take_rows
+from dagnorm.tabular.features.encoding import declared_columns, take_rows
 from dagnorm.tabular.targets import Target, Tweedie
 from dagnorm.tabular.training import search
 from dagnorm.tabular.training.effects import column_effects
@@ -76,12 +78,13 @@ def fit_table(
 
     # Train.
     data = prepare_training_set(table, held, target, settings, seed)
-    model, left_out = _train(table, data, settings)
+    ahead = horizons(data.base_encoding, data.values, order, held)
+    model, left_out = _train(table, data, settings, ahead)
     scored_model, scored_data = model, data
     if order is not None and held.any():
         with holding_notices():  # the first training gave them
             data = prepare_training_set(table, np.zeros_like(held), model.target, settings, seed)
-            model, left_out = _train(table, data, settings)
+            model, left_out = _train(table, data, settings, ahead)
 
     # Measure what explanations and intervals need.
     sample = model.encoding.features(data.values, data.rows[: sample_size(model.encoding)]).dense()
@@ -121,6 +124,8 @@ def fit_table(
     known_groups = None
     if groups is not None:
         known_groups = KnownGroups.of(groups, ~held, model.predict(data.values))
+    profiled = counted[table.weights[counted] > 0]
+    profiles = map(fit_profile, model.encoding.columns, (cells[profiled] for cells in data.values))
     fitted = Fitted(
         model=model,
         schema=table.schema,
@@ -136,14 +141,18 @@ def fit_table(
         calibration=calibration,
         groups=known_groups,
         ordered=order is not None,
+        profiles=tuple(profiles),
     )
     return fitted, scored_model, scored_data
 
 
 def _train(
-    table: TrainingTable, data: TrainingSet, settings: Settings
+    table: TrainingTable, data: TrainingSet, settings: Settings, ahead: dict[int, float]
 ) -> tuple[Model, Floats | None]:
-    """Return the model, and its cross-validated outputs if there are any. See `search.train`."""
+    """Return the model, and its cross-validated outputs if there are any. See `search.train`.
+
+    ``ahead`` holds the `horizons` of the columns that tell the time.
+    """
     data.spec(data.base_encoding)  # refuses a network that is too large, before any time is spent
     with data.fit_context("Fitting") as context:
         if settings.select == "certificate":
@@ -153,6 +162,10 @@ def _train(
         else:
             model, left_out = search.train(data, context)
 
+    # A bound on the training rows needs every feature in [−1, 1], so its model is not continued.
+    if settings.select != "certificate":
+        declared = declared_columns(table.frame, settings.x_range, settings.categories)
+        model = replace(model, encoding=continue_slopes(model.encoding, declared, ahead))
     if not model.network.input_masses(1).any():
         note_constant_fit(data, settings.select)
     if isinstance(model.target, Tweedie):

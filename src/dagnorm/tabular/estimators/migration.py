@@ -15,7 +15,7 @@ from dagnorm.certificates.copies import KnownRows
 from dagnorm.io.model_file import Arrays
 from dagnorm.io.tables.schema import Field, Schema
 from dagnorm.tabular.estimators.model import ErrorScale
-from dagnorm.tabular.features.columns import Date, Numeric
+from dagnorm.tabular.features.columns import Categorical, Column, Date, Numeric, Ordinal, number_of
 from dagnorm.tabular.features.encoding import Encoding
 from dagnorm.tabular.targets import target_from_json
 from dagnorm.tabular.training.model import Model
@@ -118,8 +118,47 @@ def _from_version_3(arrays: Arrays, record: dict[str, Any]) -> Content:
     """
     if record["task"]["name"] == "poisson":
         record = record | {"task": record["task"] | {"whole": False}}
+    record = record | {"profiles": _profiles(arrays["centre"], record)}
     ranges = {name: arrays[name][:, None] for name in ("scope.low", "scope.high")}
     return {**arrays, **ranges}, record | {"seen": record["seen"] | {"noisy": False}}
+
+
+def _profiles(centre: Floats, record: dict[str, Any]) -> list[dict[str, Any] | None] | None:
+    """Read the levels' shares and the numbers' means from the features' means, if those are real.
+
+    The count of the training rows was not kept. The certificate's is as large, or smaller.
+    """
+    if record["importances_notice"] is not None:
+        return None
+    encoding = Encoding.from_json(record["encoding"])
+    sample_rows = min(max(10**6 // encoding.size, 300), 2000)  # the most that those means were over
+    rows = min(record["certificate"]["n"], sample_rows)
+    pairs = zip(encoding.columns, encoding.by_column(centre), strict=True)
+    return [_profile(column, means, rows) for column, means in pairs]
+
+
+def _profile(column: Column, means: Floats, rows: int) -> dict[str, Any] | None:
+    if isinstance(column, Categorical):
+        shares = means.copy()
+        if isinstance(column, Ordinal):  # A ranked level's feature is 1 from it up, and −1 below.
+            ranks = len(column.levels) - (None in column.levels)
+            at_least = (means[:ranks] + means[0]) / 2
+            shares[:ranks] = at_least - np.append(at_least[1:], 0)
+        counts = np.append(1 - shares.sum(), shares).clip(0) * rows
+        # Round up, so that a level that training saw is never said to be new.
+        return {"counts": np.ceil(counts.round(6)).astype(int).tolist()}
+    if not isinstance(column, Numeric | Date):
+        return None
+    number = number_of(column)
+    if number.ends[0] == number.ends[1] or (number.flagged and means[number.size - 1] >= 1):
+        return None
+    knots = np.array(number.knots or (number.low, number.high))
+    ramps = means[1 : len(knots)] if number.knots else means[:1]
+    mean = knots[0] + np.diff(knots / 2) @ (ramps + 1)
+    gaps = float(means[number.size - 1]) if number.flagged else 0.0
+    mean = float(mean - gaps * number.fill) / (1 - gaps)  # The features had the gaps filled.
+    missing = round(gaps * rows)
+    return {"edges": [], "counts": [max(rows - missing, 1)], "means": [mean], "missing": missing}
 
 
 def _schema(encoding: Encoding, target: str | None, has_classes: bool) -> Schema:

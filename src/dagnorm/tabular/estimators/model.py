@@ -13,6 +13,7 @@ from dagnorm.certificates.copies import KnownRows
 from dagnorm.io.tables.schema import Schema
 from dagnorm.tabular.estimators.calibration import Calibration
 from dagnorm.tabular.estimators.groups import KnownGroups
+from dagnorm.tabular.estimators.profiles import Profile
 from dagnorm.tabular.estimators.scope import Scope
 from dagnorm.tabular.features.columns import Categorical, Exposure
 from dagnorm.tabular.targets import NumberTarget, Target
@@ -78,6 +79,7 @@ class Fitted:
         groups: What is known of the groups, if the rows came in groups.
         ordered: Whether the rows came in an order.
         importances_notice: What to tell a user who reads the importances, if they are stand-ins.
+        profiles: How each column that the model reads was distributed in training, if known.
     """
 
     model: Model
@@ -95,6 +97,7 @@ class Fitted:
     groups: KnownGroups | None = None
     ordered: bool = False
     importances_notice: str | None = None
+    profiles: tuple[Profile | None, ...] | None = None
 
     @cached_property
     def full_schema(self) -> Schema:

@@ -21,6 +21,7 @@ from dagnorm.tabular.estimators.calibration import Calibration
 from dagnorm.tabular.estimators.groups import KnownGroups
 from dagnorm.tabular.estimators.migration import migrate
 from dagnorm.tabular.estimators.model import ErrorScale, Fitted
+from dagnorm.tabular.estimators.profiles import profiles_from_json
 from dagnorm.tabular.estimators.scope import Scope
 from dagnorm.tabular.features.encoding import Encoding
 from dagnorm.tabular.targets import target_from_json
@@ -68,6 +69,7 @@ def save_fit(path: PathLike, fitted: Fitted, parameters: Mapping[str, Any]) -> N
         "named": fitted.named,
         "ordered": fitted.ordered,
         "importances_notice": fitted.importances_notice,
+        "profiles": fitted.profiles and [it and asdict(it) for it in fitted.profiles],
     }
     write_model(path, arrays, record)
 
@@ -135,6 +137,7 @@ def _read_fit(arrays: Arrays, record: dict[str, Any]) -> Fitted:
         groups=KnownGroups(**record["groups"]) if record["groups"] else None,
         ordered=record["ordered"],
         importances_notice=record["importances_notice"],
+        profiles=record["profiles"] and profiles_from_json(record["profiles"], encoding.columns),
     )
 
 
