@@ -12,6 +12,7 @@ from scipy import sparse
 from scipy.optimize import minimize
 
 from dagnorm._common.arrays import Floats
+from dagnorm.tabular.estimators.continuation import unclipped
 from dagnorm.tabular.features.encoding import ColumnValues, Encoding, take_rows
 from dagnorm.tabular.losses.base import Float32s, Loss
 from dagnorm.tabular.targets import Target
@@ -36,7 +37,7 @@ def baseline_outputs(data: TrainingSet, target: Target, new: ColumnValues) -> di
     The linear model has a ridge penalty, which is validated on a fifth of the rows. It takes a
     bounded number of steps on a bounded sample, so its time is linear in the table's size.
     """
-    encoding = data.base_encoding
+    encoding = unclipped(data.base_encoding)
     # Shuffle by a fixed seed, so that the baselines do not change with the estimator's.
     data = data.subset(np.random.default_rng(0).permutation(np.argsort(data.rows)))
     targets = target.loss_targets(data.y[data.rows], encoding.exposures(data.values)[data.rows])

@@ -143,6 +143,14 @@ def _patterns(column: Categorical, field: Field) -> list[tuple[str, int]]:
     return list(patterns.items())
 
 
+def _share_past_end(values: RowMatrix, numbers: list[Numeric], side: int) -> RowMatrix:
+    """Return how much of the way each value has gone from its lower or upper end to that stop."""
+    ends = np.array([number.ends[side] for number in numbers])
+    stops = np.array([(number.stops or number.ends)[side] for number in numbers])
+    lengths = np.where(stops == ends, 1.0, stops / 2 - ends / 2)  # without a stop nothing moves
+    return np.clip((values / 2 - ends / 2) / lengths, 0, 1)
+
+
 class _OnnxFeatures:
     """The encoded columns, which stand in for a `SparseFeatures`.
 
@@ -251,7 +259,15 @@ class _OnnxFeatures:
             features, sources, low, high = map(np.array, zip(*ramps, strict=True))
             # Halving first keeps the width of any finite range finite.
             shares = ((filled / 2)[:, sources] - low / 2) / (high / 2 - low / 2)
-            self.blocks.append((np.clip(shares * 2 - 1, -1, 1), features.tolist()))
+            block = np.clip(shares * 2 - 1, -1, 1)
+            parts = [part for part, _, _ in numbers]
+            if any(part.stops for part in parts):
+                moves = np.hstack([part.moves_past_ends() for part in parts])
+                all_features = [start + i for part, _, start in numbers for i in range(part.size)]
+                moves = moves[:, np.searchsorted(all_features, features)]
+                for side in 0, 1:
+                    block = block + _share_past_end(filled, parts, side)[:, sources] * moves[side]
+            self.blocks.append((block, features.tolist()))
         if flags:
             flagged = np.where(missing, 1.0, 0.0)[:, [j for _, j in flags]]
             self.blocks.append((flagged, [feature for feature, _ in flags]))

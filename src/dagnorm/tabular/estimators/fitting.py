@@ -249,9 +249,13 @@ def _calibrate(
     order: NDArray[np.intp] | None,
 ) -> Calibration:
     """Calibrate on the held-out ``rows``, with ``predictions`` that were made without them."""
-    if order is not None and len(rows) >= 2 * _FEWEST_CALIBRATION_ROWS:
+    has_few_rows = len(rows) < 2 * _FEWEST_CALIBRATION_ROWS
+    # Of few rows, each class needs all that it has.
+    if order is not None and not (has_few_rows and model.target.class_texts):
         # Errors grow with the distance ahead, and an interval must hold to the end of its horizon.
-        later = order[rows] >= np.median(order[rows])
+        later = np.flatnonzero(order[rows] >= np.median(order[rows]))
+        if has_few_rows:  # They stand in for the earlier half, so that 95% stays within reach.
+            later = np.resize(later, len(rows))
         rows, predictions = rows[later], predictions[later]
     values = take_rows(data.values, rows)
     return guarantees.calibration_on(model, error_scale, values, predictions, data.y[rows])
