@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError
 from dagnorm.certificates import Certificate
-from dagnorm.io.tables.frames import as_frame, match_columns, read_frame_by
+from dagnorm.io.tables.new_columns import read_new_columns
 from dagnorm.io.tables.schema import Schema
 
 LOG_LINK_LOSSES = "poisson", "gamma", "tweedie"
@@ -80,7 +80,5 @@ def own_columns(estimator: FittedEstimator, X: Any) -> pd.DataFrame:
     """Return the columns that the estimator reads, typed and named as it has them."""
     check_fitted(estimator)
     schema, named = estimator.schema_, hasattr(estimator, "feature_names_in_")
-    frame = match_columns(
-        as_frame(X), schema.names, named=named, estimator=type(estimator).__name__
-    )
-    return read_frame_by(frame, schema.columns).set_axis(list(estimator.column_kinds_), axis=1)
+    typed = read_new_columns(X, schema.columns, named=named, estimator=type(estimator).__name__)
+    return typed.to_frame().set_axis(list(estimator.column_kinds_), axis=1)

@@ -69,9 +69,11 @@ def read_dates(cells: Cells, expected: Field) -> tuple[ExtensionArray, Field]:
     return dates.array, replace(field, zone=str(dates.tz or ""))
 
 
-def in_days(dates: pd.Series) -> Floats:
+def in_days(dates: pd.Series | Moments) -> Floats:
     """Return a column of dates as days since 1970-01-01, in UTC if it has a time zone."""
-    moments = (dates.dt.tz_convert(None) if dates.dt.tz else dates).to_numpy("datetime64[us]")
+    if isinstance(dates.dtype, pd.DatetimeTZDtype):
+        dates = pd.DatetimeIndex(dates).tz_convert(None)
+    moments = np.asarray(dates, "datetime64[us]")
     return (moments - np.datetime64(0, "us")) / np.timedelta64(1, "D")
 
 

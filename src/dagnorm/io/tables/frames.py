@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -31,17 +32,36 @@ _NUMBER_TYPES = "boolean", "decimal", "empty", "floating", "integer", "mixed-int
 _NO_OPTIONS = Options()
 
 
-def as_frame(X: Any) -> pd.DataFrame:
-    """Return a table whose columns have distinct names."""
+def as_frame(X: Any, wanted: Sequence[str] = ()) -> pd.DataFrame:
+    """Return a table whose columns have distinct names.
+
+    It may be a frame, an array, a record, a list of records or a dict of columns. A dict is a
+    record if it has single values under the ``wanted`` names, whatever else it holds.
+    """
     X = X.to_pandas() if hasattr(X, "to_pandas") else X
-    if not isinstance(X, pd.DataFrame):
+    if records := as_records(X, wanted):
+        X = pd.DataFrame(list(map(dict, records)))
+    elif _is_dict(X):
+        X = _from_columns(X)
+    elif not isinstance(X, pd.DataFrame):
         X = _from_array(on_host(X)).rename_axis(columns=_BY_POSITION)
     if 0 in X.shape:
         raise DagnormError(f"X has shape {X.shape}. Pass at least one row and one column.")
-    names = pd.Index([str(name) for name in X.columns])
-    if names.has_duplicates:
-        raise DagnormError(f"X has two columns named {names[names.duplicated()][0]!r}. Rename one.")
+    names = [str(name) for name in X.columns.tolist()]
+    if len(set(names)) < len(names):
+        repeated = next(name for name, count in Counter(names).items() if count > 1)
+        raise DagnormError(f"X has two columns named {repeated!r}. Rename one.")
     return X
+
+
+def as_records(X: Any, wanted: Sequence[str] = ()) -> Sequence[Mapping[Any, Any]]:
+    """Return the rows of a record or a list of records. Any other table has none."""
+    if _is_dict(X):
+        cells = [X[name] for name in wanted if name in X] or X.values()
+        return () if any(map(pd.api.types.is_list_like, cells)) else [X]
+    if isinstance(X, list | tuple) and all(map(_is_dict, X)):
+        return X
+    return ()
 
 
 def has_names(frame: pd.DataFrame) -> bool:
@@ -52,14 +72,16 @@ def match_columns(
     frame: pd.DataFrame, names: Sequence[str], *, named: bool, estimator: str = "PathNormRegressor"
 ) -> pd.DataFrame:
     """Return the model's columns: by name if both sides have names, and else by position."""
-    positions = {str(name): position for position, name in enumerate(frame.columns)}
+    positions = {str(name): position for position, name in enumerate(frame.columns.tolist())}
     missing = [name for name in names if name not in positions]
     if (
         not missing
         and frame.columns.name != _BY_POSITION
         and (named or len(positions) == len(names))
     ):
-        return frame.iloc[:, [positions[name] for name in names]]
+        if list(positions) == list(names):
+            return frame
+        return frame.take([positions[name] for name in names], axis=1)
     if missing and named and has_names(frame):
         hint = suggestion(missing[0], positions.keys() - set(names)) or " Add it."
         raise DagnormError(f"X has no column {missing[0]!r}, which the model was fitted on.{hint}")
@@ -84,13 +106,13 @@ def read_frame(
     for label, series in frame.items():
         name = str(label)
         expected = (declared or {}).get(name)
-        cells = replace(_as_cells(name, series, expected), can_override=True, chosen_as_text=named)
+        cells = replace(as_cells(name, series, expected), can_override=True, chosen_as_text=named)
         unjudged = name not in earlier and expected is None and cells.declared != "category"
         numeric = unjudged and cells.values.type == pa.float64()
         if numeric and is_recurring_id(name, cells.values.to_numpy()):
             notify(f"{name!r} is read as categories, as an ID. Rename it if it is an amount.")
             expected = Field(name, "category")
-            cells = _as_cells(name, series, expected)
+            cells = as_cells(name, series, expected)
         values, field = read_column(cells, expected)
         columns.append(values)
         fields.append(_merge_earlier_field(field, earlier.get(name)))
@@ -101,19 +123,7 @@ def read_frame(
             f"X has {list_unusable(unusable)}. Such a column is used, but says little about new "
             "rows. Drop it, unless you passed it on purpose."
         )
-    return _build_frame(frame, columns), tuple(fields)
-
-
-def read_frame_by(frame: pd.DataFrame, fields: Sequence[Field]) -> pd.DataFrame:
-    """Read new rows, whose columns are in the order of ``fields``, as the training rows were.
-
-    Plain numbers keep their dtype, so that a large table is not copied.
-    """
-    earlier, pairs = attached_fields(frame), zip(fields, frame.items(), strict=True)
-    columns = [
-        _read_as_trained(series, field, earlier.get(field.name)) for field, (_, series) in pairs
-    ]
-    return _build_frame(frame, columns)
+    return build_frame(columns, frame.index).set_axis(frame.columns, axis=1), tuple(fields)
 
 
 def read_vector(
@@ -121,9 +131,9 @@ def read_vector(
 ) -> tuple[Any, Field]:
     """Read the labels, or another value for each row, as a column is read."""
     earlier = attached_fields(series).get(str(series.name))
-    values, field = read_column(_as_cells(name, series, expected), expected, labels=labels)
+    values, field = read_column(as_cells(name, series, expected), expected, labels=labels)
     if earlier and expected:
-        _check_earlier_unit(series, expected, earlier)
+        check_earlier_unit(series, expected, earlier)
     return values, _merge_earlier_field(field, earlier)
 
 
@@ -182,21 +192,10 @@ def with_remedy(remedy: str) -> Iterator[None]:
         raise DagnormError(f"{remedy} {error}") from None
 
 
-def _read_as_trained(series: pd.Series, expected: Field, earlier: Field | None) -> Any:
-    if not expected.used:
-        return np.broadcast_to(np.nan, len(series))
-    if earlier is not None:
-        _check_earlier_unit(series, expected, earlier)
-    plain = isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf"
-    if plain and expected.kind == "number" and not np.isinf(values := series.to_numpy()).any():
-        return values
-    return read_column(_as_cells(expected.name, series, expected), expected)[0]
-
-
-def _check_earlier_unit(series: pd.Series, expected: Field, earlier: Field) -> None:
+def check_earlier_unit(series: pd.Series, expected: Field, earlier: Field) -> None:
     """Compare the model's unit with the one that `read_table` took off these numbers."""
     if earlier.unit and earlier.unit != expected.unit and expected.kind == "number":
-        cells = _as_cells(expected.name, series, expected)
+        cells = as_cells(expected.name, series, expected)
         try:
             check_unit(cells, series.notna().to_numpy(), earlier.unit, expected.unit)
         except DagnormError as error:
@@ -211,13 +210,12 @@ def _merge_earlier_field(field: Field, earlier: Field | None) -> Field:
     return replace(earlier, name=field.name, zone=zone)
 
 
-def _build_frame(frame: pd.DataFrame, columns: list[Any]) -> pd.DataFrame:
-    typed = pd.DataFrame(dict(enumerate(columns)), index=frame.index, copy=False)
-    typed.columns = frame.columns
-    return typed
+def build_frame(columns: list[Any], index: pd.Index | None) -> pd.DataFrame:
+    """Put the columns side by side without copying them, and number them."""
+    return pd.DataFrame(dict(enumerate(columns)), index=index, copy=False)
 
 
-def _as_cells(name: str, series: pd.Series, expected: Field | None) -> Cells:
+def as_cells(name: str, series: pd.Series, expected: Field | None) -> Cells:
     """Numbers, times and categories keep their type. Anything else is judged by its text."""
 
     def cells(values: pa.Array | pa.ChunkedArray, declared: Kind | None) -> Cells:
@@ -244,11 +242,17 @@ def _as_cells(name: str, series: pd.Series, expected: Field | None) -> Cells:
             f"Column {name!r} holds {held} values, which are neither numbers, text nor dates. "
             "Convert it, or drop it."
         ) from None
-    texts = [str(spelling(level)).encode(errors="backslashreplace") for level in levels]
+    texts = [cell_text(level) for level in levels.tolist()]
     coded = pa.array(codes.astype(np.int32), mask=codes < 0), pa.array(texts, pa.large_string())
     return cells(
         pa.DictionaryArray.from_arrays(*coded), "category" if held == "categorical" else None
     )
+
+
+def cell_text(cell: object) -> str:
+    """Return a cell's spelling as valid Unicode, or empty text if it is missing."""
+    text = spelling(cell) or ""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def _place(series: pd.Series, row: int) -> str:
@@ -266,6 +270,26 @@ def _held_type(series: pd.Series) -> str:
     if isinstance(series.dtype, pd.ArrowDtype):
         series = series.dropna().iloc[:1].astype(object)
     return pd.api.types.infer_dtype(series.dropna() if series.dtype == object else series)
+
+
+def _is_dict(X: object) -> bool:
+    return isinstance(X, Mapping) and not hasattr(X, "shape")  # one sparse matrix is a dict too
+
+
+def _from_columns(columns: Mapping[Any, Any]) -> pd.DataFrame:
+    """A single value is repeated in every row, as pandas does it."""
+    indexes = [it.index for it in columns.values() if isinstance(it, pd.Series)]
+    if not all(index.equals(indexes[0]) for index in indexes):
+        raise DagnormError(
+            "The Series in X have different indexes, so it is not clear which values form a row. "
+            "Pass pd.DataFrame(X) to align them."
+        )
+    try:
+        return pd.DataFrame(dict(columns), copy=False)
+    except (TypeError, ValueError) as error:
+        raise DagnormError(
+            f"X is a dict of columns, so each must have one value for each row. {error}"
+        ) from None
 
 
 def _from_array(X: Any) -> pd.DataFrame:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 if TYPE_CHECKING:
@@ -44,6 +45,11 @@ class Field:
     lenient: bool = True
     levels: tuple[str | None, ...] = ()
     used: bool = True
+
+    @cached_property
+    def known_texts(self) -> frozenset[str]:
+        """The ``levels`` that are not missing or empty. A cell that spells one means that one."""
+        return frozenset(filter(None, self.levels))
 
     def to_json(self) -> dict[str, Any]:
         """Leave out the defaults, and what a model's encoding already holds."""

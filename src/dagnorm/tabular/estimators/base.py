@@ -27,7 +27,7 @@ from dagnorm.tabular.estimators.groups import Groups
 from dagnorm.tabular.estimators.inputs import (
     TrainingTable,
     read_groups,
-    read_new_table,
+    read_new_values,
     read_training_table,
 )
 from dagnorm.tabular.estimators.model import Fitted
@@ -236,11 +236,6 @@ class PathNormEstimator(Settings, BaseEstimator):
             notify(notice)
         return self._fitted.importances
 
-    @property
-    def _importances_are_effects(self) -> bool:
-        """False for the oldest model files, whose importances are shares of the path mass."""
-        return self._fitted.importances_notice is None
-
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
@@ -286,16 +281,18 @@ class PathNormEstimator(Settings, BaseEstimator):
         return table, model, data
 
     @property
-    def _model(self) -> Model:
-        check_is_fitted(self)
-        return self._fitted.model
+    def _checked_fit(self) -> Fitted:
+        if "_fitted" not in vars(self):  # the check itself takes a tenth of one row's prediction
+            check_is_fitted(self)
+        return self._fitted
 
-    def _typed(self, X: Any) -> pd.DataFrame:
-        check_is_fitted(self)
-        return read_new_table(X, self._fitted, type(self).__name__)
+    @property
+    def _model(self) -> Model:
+        return self._checked_fit.model
 
     def _read(self, X: Any) -> ColumnValues:
-        return self._model.encoding.read(self._typed(X))
+        values = read_new_values(X, self._checked_fit, type(self).__name__)
+        return [np.asarray(cells, float) for cells in values]
 
     def _read_new_rows(
         self, X: Any, y: Any, groups: Any
@@ -311,7 +308,8 @@ class PathNormEstimator(Settings, BaseEstimator):
 
     def _answer(self, X: Any, **request: Any) -> PredictionResult:
         """Make one pass over the rows. The keywords are the fields of `PredictionRequest`."""
-        values, fitted = self._model.encoding.read_without_copy(self._typed(X)), self._fitted
+        fitted = self._checked_fit
+        values = read_new_values(X, fitted, type(self).__name__)
         facts = RowFacts(groups_missing=fitted.groups is not None, ordered=fitted.ordered)
         report_rows(ReportedRows(fitted.seen, values, self._read_labels, facts))
         return predict_rows(fitted, values, PredictionRequest(**request))

@@ -19,17 +19,16 @@ from dagnorm.io.tables.frames import (
     as_frame,
     as_vector,
     check_same_order,
-    match_columns,
     read_frame,
-    read_frame_by,
     read_vector,
 )
+from dagnorm.io.tables.new_columns import read_new_columns
 from dagnorm.io.tables.schema import Field, Schema
 from dagnorm.tabular.estimators.groups import Groups
 from dagnorm.tabular.estimators.model import Fitted
 from dagnorm.tabular.estimators.settings import Settings
 from dagnorm.tabular.features.columns import Exposure
-from dagnorm.tabular.features.encoding import check_size
+from dagnorm.tabular.features.encoding import ColumnValues, check_size
 from dagnorm.tabular.targets import Target
 from dagnorm.tabular.targets.base import Labels
 
@@ -91,11 +90,14 @@ def read_training_table(
     )
 
 
-def read_new_table(X: Any, fitted: Fitted, estimator: str) -> pd.DataFrame:
-    """Return the model's columns of a new table, read as the training table's were."""
-    schema = fitted.full_schema
-    frame = match_columns(as_frame(X), schema.names, named=fitted.named, estimator=estimator)
-    return read_frame_by(frame, schema.columns)
+def read_new_values(X: Any, fitted: Fitted, estimator: str) -> ColumnValues:
+    """Return the encoding's values for a new table. Numbers keep their dtype, and are no copy."""
+    encoding = fitted.model.encoding
+    fields = fitted.full_schema.columns
+    typed, index = read_new_columns(X, fields, named=fitted.named, estimator=estimator)
+    if (j := encoding.exposure_column) is not None:  # its refusal names a row by the index
+        typed[j] = pd.Series(typed[j], index, copy=False)
+    return [column.read(cells) for column, cells in zip(encoding.columns, typed, strict=True)]
 
 
 def read_groups(groups: Any, rows: int) -> Groups | None:

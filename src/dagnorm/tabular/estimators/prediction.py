@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -24,6 +25,8 @@ from dagnorm.tabular.training.effects import parts_by_column
 from dagnorm.tabular.training.weights import Activations
 
 _BATCH_CELLS, _FEWEST_BATCH_ROWS = 2**19, 512
+# A fit's weights are tabulated by its first prediction. The tables stay out of its pickles.
+_KNOT_CACHES: WeakKeyDictionary[Fitted, KnotCache] = WeakKeyDictionary()
 
 
 class PredictionRequest(NamedTuple):
@@ -58,12 +61,14 @@ def predict_rows(
         _note_out_of_scope(fitted, values)
     step = max(_BATCH_CELLS // model.network.spec.neurons, _FEWEST_BATCH_ROWS)
     results: list[RowMatrix] = []
-    knot_cache: KnotCache = {}
+    knot_cache = _KNOT_CACHES.setdefault(fitted, {})
     for start in range(0, rows, step):
         batch = [np.asarray(cells[start : start + step], float) for cells in values]
         x = replace(model.encoding.features(batch), knot_cache=knot_cache)
         columns = [cells[:, None] for cells in batch]
         parts = predict_batch(fitted, x, columns, request, thresholds)
+        if rows <= step:
+            return parts
         if start == 0:
             results = [_allocate_like(part, rows) for part in parts]
         for result, part in zip(results, parts, strict=True):

@@ -1,7 +1,7 @@
 """How one column of a table becomes features, which lie in [−1, 1] on the training rows.
 
 Each kind of column *reads* a column that `dagnorm.io.tables` has typed into an array of numbers,
-and turns those into *blocks* of features.
+and describes its features. ``layout.py`` computes them, for all columns at once.
 """
 
 from __future__ import annotations
@@ -10,18 +10,19 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike, NDArray
 from scipy.special import bdtrc
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.document import format_count
 from dagnorm._common.errors import DagnormError, notify
 from dagnorm._common.wording import row_name
-from dagnorm.io.tables.categories import factorize_spellings, spelling
+from dagnorm.io.tables.categories import Spelled, factorize_spellings, spelling
+from dagnorm.io.tables.date_formats import Moments
 from dagnorm.io.tables.dates import in_days
 from dagnorm.io.tables.schema import Kind
 
@@ -30,21 +31,6 @@ _FENCE = 3  # a value is extreme this many widths outside the middle nine tenths
 YEAR = 365.2425  # days
 _MOST_QUOTED_LEVELS = 3
 _UNLIKELY = 0.01  # a count of unknown categories gets a notice if its chance is below this
-
-
-class FeatureBlock(NamedTuple):
-    """``size`` of a column's features, in the form of `SparseFeatures`.
-
-    Attributes:
-        indices, values: For each stored entry, its feature within the block and its value. Each is
-            an array over the rows, or one number for all of them.
-        line: If the block is a span, the value of its linear feature at each knot.
-    """
-
-    size: int
-    indices: list[Floats | NDArray[np.intp] | int]
-    values: list[ArrayLike]
-    line: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -91,7 +77,7 @@ class Numeric:
     def size(self) -> int:
         return 1 + len(self.knots[1:]) + self.flagged
 
-    @property
+    @cached_property
     def ends(self) -> tuple[float, float]:
         """The least and the greatest value in training, or the declared range."""
         return min((self.low, *self.knots[:1])), max((self.high, *self.knots[-1:]))
@@ -100,6 +86,16 @@ class Numeric:
     def bends(self) -> Floats:
         """The values between which every feature is linear. None moves beyond the outermost."""
         return np.unique([self.low, self.high, *self.knots, *self.stops])
+
+    @property
+    def expected_range(self) -> tuple[float, float]:
+        """The `ends`, or for a trend the values up to its upper stop."""
+        return (self.ends[0], self.stops[1]) if self.is_trend else self.ends
+
+    @property
+    def is_span(self) -> bool:
+        """Whether it has ramps, and its first feature is linear between their knots too."""
+        return self.low in self.knots and self.high in self.knots
 
     def with_knots(self, more: Iterable[float]) -> Numeric:
         knots = np.unique([self.low, self.high, *self.knots, *more])
@@ -133,45 +129,25 @@ class Numeric:
             converted[:, -1] = weights[:, -1]
         return converted
 
-    def read(self, cells: pd.Series) -> Floats:
-        values = cells.to_numpy()
-        if not self.flagged:
-            _note_missing(self.name, values, f"{self.fill:g}")
+    def read(self, cells: pd.Series | Floats) -> Floats:
+        values = np.asarray(cells)
+        if not self.flagged and (missing := np.count_nonzero(np.isnan(values))):
+            _note_missing(self.name, int(missing), f"{self.fill:g}")
         return values
 
     def beyond(self, values: Floats) -> Floats:
         """Return how far each value lies outside the expected range, as a share of its width."""
-        low, high = self.ends
-        if self.is_trend:
-            high = self.stops[1]
+        low, high = self.expected_range
         if low == high:
             return (np.abs(values - low) > 0).astype(float)
         with np.errstate(over="ignore"):
             distances = np.maximum(low - values, values - high).clip(0)
             return np.nan_to_num(distances / 2 / (high / 2 - low / 2))
 
-    def blocks(self, values: Floats) -> list[FeatureBlock]:
-        missing = np.isnan(values)
-        values = np.where(missing, self.fill, values).clip(*(self.stops or self.ends))
+    def line_at_knots(self) -> Floats:
+        """Return the first feature's value at each knot."""
         knots = np.array(self.knots)
-        if self.low in self.knots and self.high in self.knots:
-            left = (np.searchsorted(knots, values) - 1).clip(0, len(knots) - 2)
-            right = left + 1
-            if self.anchors:  # past an end, extend the line through that end and its anchor
-                low_anchor, high_anchor = np.searchsorted(knots, self.anchors)
-                right[values < knots[0]] = low_anchor
-                left[values > knots[-1]] = high_anchor
-            share = _share(values, knots[left], knots[right])
-            block = FeatureBlock(len(knots), [left, right], [1 - share, share], self._line(knots))
-        elif self.stops:  # there are no ramps
-            block = FeatureBlock(1, [0], [2 * _share(values, self.low, self.high) - 1])
-        else:  # there are no ramps, or the first feature bends between two knots, so no span
-            ramps = [_ramp(values, low, high) for low, high in itertools.pairwise(knots)]
-            size = 1 + len(ramps)
-            block = FeatureBlock(size, list(range(size)), [self._line(values), *ramps])
-        if self.flagged:
-            return [block, FeatureBlock(1, [0], [missing])]
-        return [block]
+        return _ramp(knots, self.low, self.high) if self.low < self.high else np.zeros(len(knots))
 
     def moves_past_ends(self) -> Floats:
         """Return how far each feature moves from each end to its stop, shaped (2, features)."""
@@ -207,9 +183,6 @@ class Numeric:
             np.diff(bends)[:, None], stops - starts, out=moves[:, : len(starts)], where=inside
         )
         return 2 * moves
-
-    def _line(self, values: Floats) -> Floats:
-        return _ramp(values, self.low, self.high) if self.low < self.high else np.zeros(len(values))
 
 
 @dataclass(frozen=True)
@@ -250,37 +223,15 @@ class Categorical:
 
     def positions(self, levels: Iterable[str | None]) -> Floats:
         """Return the position of each among the levels and then the pooled ones, or −1."""
-        known = {level: i for i, level in enumerate(self.levels + self.pooled)}
+        known = self._position_by_level
         return np.array([known.get(level, -1) for level in levels], float)
 
-    def read(self, cells: pd.Series) -> Floats:
-        codes, spellings = factorize_spellings(cells)
+    def read(self, cells: pd.Series | Spelled) -> Floats:
+        codes, spellings = cells if isinstance(cells, Spelled) else factorize_spellings(cells)
         values = self.positions(spellings)[codes]
-        unseen = codes[values < 0]
-        rows = format_count(len(unseen), "row")
-        if self.rare_share:
-            # Some unknown categories are expected. They may be personal, so none is quoted.
-            if bdtrc(len(unseen) - 1, len(codes), self.rare_share) < _UNLIKELY:
-                notify(
-                    f"Column {self.name!r} has a rare or unseen category in {rows}, which adds "
-                    "nothing."
-                )
-        elif len(unseen):
-            found = [spellings[code] for code in np.unique(unseen)]
-            quoted = ", ".join(
-                "(missing)" if level is None else repr(level)
-                for level in found[:_MOST_QUOTED_LEVELS]
-            )
-            if len(found) > _MOST_QUOTED_LEVELS:
-                quoted += " and more"
-            notify(
-                f"Column {self.name!r} has an unseen category in {rows}, which adds nothing: "
-                f"{quoted}."
-            )
+        if len(unseen := codes[values < 0]):
+            self._note_unseen(Spelled(unseen, spellings), len(codes))
         return values
-
-    def blocks(self, values: Floats) -> list[FeatureBlock]:
-        return [FeatureBlock(self.size, [values.clip(0, self.size - 1)], [values >= 0])]
 
     def lipschitz(self, masses: Floats) -> float:
         """Bound the change from one category to another, which moves two features by 1."""
@@ -288,6 +239,31 @@ class Categorical:
 
     def slopes(self) -> Floats | None:
         return None
+
+    @cached_property
+    def _position_by_level(self) -> dict[str | None, int]:
+        return {level: i for i, level in enumerate(self.levels + self.pooled)}
+
+    def _note_unseen(self, unseen: Spelled, all_rows: int) -> None:
+        rows = format_count(len(unseen.codes), "row")
+        if self.rare_share:
+            # Some unknown categories are expected. They may be personal, so none is quoted.
+            if bdtrc(len(unseen.codes) - 1, all_rows, self.rare_share) < _UNLIKELY:
+                notify(
+                    f"Column {self.name!r} has a rare or unseen category in {rows}, which adds "
+                    "nothing."
+                )
+            return
+        levels = dict.fromkeys(unseen.spellings[code] for code in np.unique(unseen.codes))
+        found = [repr(level) for level in levels if level is not None]
+        if None in levels:
+            found.append("(missing)")
+        quoted = ", ".join(found[:_MOST_QUOTED_LEVELS])
+        if len(found) > _MOST_QUOTED_LEVELS:
+            quoted += " and more"
+        notify(
+            f"Column {self.name!r} has an unseen category in {rows}, which adds nothing: {quoted}."
+        )
 
 
 @dataclass(frozen=True)
@@ -300,14 +276,11 @@ class Ordinal(Categorical):
 
     ordered: bool = True  # tells it from other categories in a model file
 
-    def blocks(self, values: Floats) -> list[FeatureBlock]:
-        is_ranked = (values >= 0) & (values < self._ranks)
-        features: list[ArrayLike] = [
-            is_ranked * np.where(values >= k, 1.0, -1.0) for k in range(self._ranks)
-        ]
-        if None in self.levels:
-            features.append(values == self._ranks)
-        return [FeatureBlock(self.size, list(range(self.size)), features)]
+    def features_by_level(self) -> Floats:
+        """Return a row of features for each level, and a last one for an unseen category."""
+        features, ranks = np.eye(self.size + 1, self.size), self._ranks
+        features[:ranks, :ranks] = 2 * np.tri(ranks) - 1
+        return features
 
     def lipschitz(self, masses: Floats) -> float:
         """Bound the change from one category to another, which moves each feature by at most 2."""
@@ -374,17 +347,14 @@ class Date:
         pieces = np.split(weights, np.cumsum([part.size for part in self.parts])[:-1], axis=1)
         return np.hstack(list(map(Numeric.convert, self.parts, pieces, finer.parts)))
 
-    def read(self, cells: pd.Series) -> Floats:
+    def read(self, cells: pd.Series | Moments) -> Floats:
         trend, values = self.parts[0], in_days(cells)
-        if not trend.flagged:
-            _note_missing(self.name, values, str(np.datetime64(int(trend.fill // 1), "D")))
+        if not trend.flagged and (missing := np.count_nonzero(np.isnan(values))):
+            _note_missing(self.name, int(missing), str(np.datetime64(int(trend.fill // 1), "D")))
         return values
 
     def beyond(self, values: Floats) -> Floats:
         return self.parts[0].beyond(values)
-
-    def blocks(self, values: Floats) -> list[FeatureBlock]:
-        return [block for part in self.parts for block in part.blocks(phase(part.name, values))]
 
     def lipschitz(self, masses: Floats) -> float:
         """Bound the change from any date to any other.
@@ -408,11 +378,8 @@ class Unused:
     name: str
     kind: Kind = "category"
 
-    def read(self, cells: pd.Series) -> Floats:
+    def read(self, cells: pd.Series | Floats) -> Floats:
         return np.broadcast_to(np.nan, len(cells))
-
-    def blocks(self, values: Floats) -> list[FeatureBlock]:
-        return []
 
     def lipschitz(self, masses: Floats) -> float:
         return 0.0
@@ -430,8 +397,8 @@ class Exposure(Unused):
     low: float = 1.0  # the least and the greatest in the table that was fitted
     high: float = 1.0
 
-    def read(self, cells: pd.Series) -> Floats:
-        values = cells.to_numpy()
+    def read(self, cells: pd.Series | Floats) -> Floats:
+        values = np.asarray(cells)
         if (wrong := ~(values > 0)).any():
             first = int(wrong.argmax())
             found = "none" if np.isnan(values[first]) else f"{values[first]:g}"
@@ -459,10 +426,9 @@ def with_number(column: Ordered, number: Numeric) -> Ordered:
     return number
 
 
-def _note_missing(name: str, values: Floats, fill: str) -> None:
+def _note_missing(name: str, rows: int, fill: str) -> None:
     """Give notice of missing values in a column that had none in training."""
-    if missing := int(np.isnan(values).sum()):
-        notify(f"Column {name!r} is missing in {format_count(missing, 'row')}, read as {fill}.")
+    notify(f"Column {name!r} is missing in {format_count(rows, 'row')}, read as {fill}.")
 
 
 def _quantiles(ordered: Floats, *shares: float) -> list[float]:

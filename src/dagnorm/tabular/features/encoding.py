@@ -30,6 +30,7 @@ from dagnorm.tabular.features.columns import (
     Unused,
     number_of,
 )
+from dagnorm.tabular.features.layout import ColumnValues, Layout
 from dagnorm.tabular.features.sparse import ALL_ROWS, KnotCache, RowIndex, SparseFeatures
 
 MOST_FEATURES = 10_000
@@ -44,9 +45,6 @@ _CONTINUED = "The model continues its slope a little past that range, and is fla
 _CLIPPED = "They are read as the nearest end of that range."
 
 _T = TypeVar("_T")
-
-ColumnValues = Sequence[Floats]
-"""What `Encoding.read` makes of a table: one array for each column."""
 
 
 def take_rows(values: ColumnValues, rows: RowIndex) -> ColumnValues:
@@ -153,6 +151,10 @@ class Encoding:
     def _starts(self) -> list[int]:
         return [0, *accumulate(column.size for column in self.columns)]
 
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout(self.columns)
+
     def by_column(self, per_feature: Floats) -> list[Floats]:
         """Split the last axis, which runs over the features, into a view for each column."""
         return [per_feature[..., start:stop] for start, stop in pairwise(self._starts)]
@@ -196,11 +198,8 @@ class Encoding:
 
     def read(self, frame: pd.DataFrame) -> ColumnValues:
         """Read a typed table, and give notice of the cells that the encoding does not know."""
-        return [np.asarray(cells, float) for cells in self.read_without_copy(frame)]
-
-    def read_without_copy(self, frame: pd.DataFrame) -> ColumnValues:
-        """Do as `read` does, but leave numbers in their own dtype, so that none is copied."""
-        return [c.read(cells) for c, (_, cells) in zip(self.columns, frame.items(), strict=True)]
+        pairs = zip(self.columns, frame.items(), strict=True)
+        return [np.asarray(column.read(cells), float) for column, (_, cells) in pairs]
 
     def clipped_rows(self, values: ColumnValues) -> int:
         """Count the rows with a value that lies beyond where its features stop moving."""
@@ -214,7 +213,11 @@ class Encoding:
         """Give notice of columns that lie outside their ranges by much, or in many rows."""
         rows, found, is_continued = len(values[0]), [], False
         for column, cells in self._ordered(values):
-            number, beyond = number_of(column), column.beyond(cells)
+            number = number_of(column)
+            low, high = number.expected_range
+            if not np.count_nonzero((cells < low) | (cells > high)):
+                continue
+            beyond = column.beyond(cells)
             near = _NEAR_IF_CONTINUED if number.stops and not number.is_trend else _NEAR
             outside = int(np.count_nonzero(beyond))
             if beyond.max() <= near and outside <= max(_FEW_SHARE * rows, _FEW_ROWS):
@@ -237,24 +240,8 @@ class Encoding:
         self, values: ColumnValues, rows: RowIndex = ALL_ROWS, dtype: DTypeLike = np.float64
     ) -> SparseFeatures:
         """Return the features of some rows."""
-        index, value = [], []  # an array over the rows for each stored entry
-        spans, line = [], np.zeros(self.size)
-        start = 0
-        for column, cells in zip(self.columns, values, strict=True):
-            cells = cells[rows]
-            for block in column.blocks(cells):
-                index += [np.full(len(cells), start + at, np.uint16) for at in block.indices]
-                value += [np.asarray(entry, dtype) for entry in block.values]
-                if block.line is not None:
-                    spans.append((start, start + block.size))
-                    line[start : start + block.size] = block.line
-                start += block.size
-        return SparseFeatures(
-            index=np.ascontiguousarray(np.array(index).T),
-            value=np.ascontiguousarray(np.array(value).T),
-            spans=np.array(spans, np.int64).reshape(-1, 2),
-            line=line,
-        )
+        chosen = values if rows is ALL_ROWS else take_rows(values, rows)
+        return self._layout.features(chosen, dtype)
 
     def batches(self, values: ColumnValues) -> Iterator[SparseFeatures]:
         """Yield the features of some rows at a time, so that memory stays bounded."""

@@ -4,18 +4,48 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
 from dagnorm._common.arrays import Floats, Mask
 
 RowIndex = slice | NDArray[np.intp] | Mask
 ALL_ROWS = slice(None)
-KnotCache = dict[tuple[object, ...], tuple[Floats, Floats]]
-"""Weight matrices with their values at the knots, by the matrix's address and layout."""
 
-_DENSE_ADVANTAGE = 12  # how many times faster a dense product handles an entry
+_DENSE_ADVANTAGE = 5  # how many times faster a dense product handles an entry
+_FEW_ROWS = 4  # up to which building a SciPy matrix costs more than the product
+_CELLS_IN_CACHE = 2**15
+
+
+class TypicalRow(NamedTuple):
+    """A row with which most others share many entries, which a product can then skip.
+
+    Attributes:
+        stored: Marks one knot of each span, and one level of each category.
+        categories: The features of each category.
+    """
+
+    stored: Mask
+    categories: list[slice]
+
+
+class Lookup(NamedTuple):
+    """Weights in the form that a product reads.
+
+    Attributes:
+        typical: The sums of the `TypicalRow`.
+        changes: For each knot or other feature, what it adds to those sums.
+    """
+
+    typical: Floats
+    changes: Floats
+
+
+KnotCache = dict[tuple[object, ...], tuple[Floats, Lookup]]
+"""Weight matrices with their lookups, by the matrix's address and layout."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +61,8 @@ class SparseFeatures:
     Attributes:
         spans: Where each span starts and stops, shaped (spans, 2).
         line: The value of its span's linear feature at each knot, and 0 outside the spans.
-        knot_cache: Lets several batches share the work of `_at_knots`. The weights must not change
+        typical: A product handles only the entries in which a row departs from this one.
+        knot_cache: Lets several batches share the work of `_tabulate`. The weights must not change
             while it is in use.
     """
 
@@ -39,6 +70,7 @@ class SparseFeatures:
     value: NDArray[np.floating]
     spans: NDArray[np.int64]
     line: Floats
+    typical: TypicalRow | None = None
     knot_cache: KnotCache | None = None
 
     @property
@@ -60,45 +92,109 @@ class SparseFeatures:
     def __getitem__(self, rows: RowIndex) -> SparseFeatures:
         return replace(self, index=self.index[rows], value=self.value[rows])
 
+    @property
+    def is_nearly_dense(self) -> bool:
+        """Whether a dense product is the faster one."""
+        return self.d * len(self) <= _DENSE_ADVANTAGE * self._departure_count
+
     def dense(self) -> Floats:
         """Return the matrix shaped (rows, features), in the precision of ``value``."""
-        features = self._scattered()
+        return self._expand_spans(self._scattered(self.value))
+
+    def typical_features(self) -> Floats:
+        """Return the features of the `TypicalRow`, shaped (1, features)."""
+        return self._expand_spans(self._typical.stored[None].astype(float))
+
+    def __matmul__(self, weights: Floats) -> Floats:
+        """Multiply the dense matrix by ``weights``, without forming it."""
+        typical, changes = self._lookup(weights)
+        if len(self) <= _FEW_ROWS:
+            sums = (self._departures[:, None] @ changes.take(self.index, axis=0))[:, 0]
+        elif self.is_nearly_dense:
+            sums = self._scattered(self._departures) @ changes
+        else:
+            sums = self._sparse_departures @ changes
+        sums += typical
+        return sums
+
+    def split_product(
+        self, weights: Floats, factors: Floats, owners: NDArray[np.intp], columns: int
+    ) -> Floats:
+        """Split each row's ``(features − typical features) @ weights @ factors[row]`` by column.
+
+        ``owners`` has the column of each feature. The result is shaped (rows, columns).
+        """
+        changes, departures = self._lookup(weights).changes, self._sparse_departures
+        rows = np.repeat(np.arange(len(self)), np.diff(departures.indptr))
+        products = np.empty(len(rows))
+        step = max(_CELLS_IN_CACHE // changes.shape[1], 1)
+        for start in range(0, len(rows), step):
+            some = slice(start, start + step)
+            own_changes = changes.take(departures.indices[some], axis=0)
+            products[some] = np.vecdot(own_changes, factors.take(rows[some], axis=0))
+        cells = rows * columns + owners[departures.indices]
+        totals = np.bincount(cells, products * departures.data, len(self) * columns)
+        return totals.reshape(len(self), columns)
+
+    @property
+    def _typical(self) -> TypicalRow:
+        return self.typical or TypicalRow(np.zeros(self.d, bool), [])
+
+    @cached_property
+    def _departures(self) -> Floats:
+        """Each entry's value, less the typical row's at that feature. Many are 0."""
+        return self.value - self._typical.stored.take(self.index)
+
+    @cached_property
+    def _departure_count(self) -> int:
+        return int(np.count_nonzero(self._departures))
+
+    @cached_property
+    def _sparse_departures(self) -> csr_array:
+        rows, entries = self.index.shape
+        starts = np.arange(rows + 1) * entries
+        stored = self._departures.flatten(), self.index.ravel().astype(np.int64), starts
+        matrix = csr_array(stored, shape=(rows, self.d))
+        matrix.eliminate_zeros()
+        return matrix
+
+    def _lookup(self, weights: Floats) -> Lookup:
+        if self.knot_cache is None:
+            return self._tabulate(weights)
+        key = weights.ctypes.data, weights.shape, weights.strides
+        if key not in self.knot_cache:
+            # Keeping the weights alive stops another array from taking their address.
+            self.knot_cache[key] = weights, self._tabulate(weights)
+        return self.knot_cache[key][1]
+
+    def _tabulate(self, weights: Floats) -> Lookup:
+        """Turn the weights of each span into sums at its knots, and take off the typical row's."""
+        changes = np.array(weights, order="C")
+        for start, stop in self.spans:
+            span = changes[start:stop]
+            rises = span[1:].cumsum(axis=0)
+            span[:] = np.outer(self.line[start:stop], span[0]) - rises[-1]
+            span[1:] += 2 * rises
+        stored, categories = self._typical
+        typical = changes[stored].sum(axis=0)
+        for start, stop in self.spans:
+            changes[start:stop] -= changes[start:stop][stored[start:stop]].sum(axis=0)
+        for levels in categories:
+            # The typical level keeps its weights. An unseen one departs by −1 there.
+            changes[levels][1:] -= changes[levels.start]
+        return Lookup(typical, changes)
+
+    def _scattered(self, values: Floats) -> Floats:
+        """Put the value of each entry at its index."""
+        matrix = np.zeros((len(self), self.d), values.dtype)
+        np.put_along_axis(matrix, self.index, values, axis=1)
+        return matrix
+
+    def _expand_spans(self, features: Floats) -> Floats:
+        """Replace the shares of each span's knots by its line and ramps, in place."""
         for start, stop in self.spans:
             shares = features[:, start:stop]
             first = shares @ self.line[start:stop]
             shares[:, 1:] = 1 - 2 * shares[:, :-1].cumsum(axis=1)
             shares[:, 0] = first
         return features
-
-    def __matmul__(self, weights: Floats) -> Floats:
-        """Multiply the dense matrix by ``weights``, without forming it."""
-        from scipy.sparse import csr_array
-
-        at_knots = self._at_knots(weights)
-        rows, entries = self.index.shape
-        if self.d <= _DENSE_ADVANTAGE * entries:
-            return self._scattered() @ at_knots
-        starts = np.arange(rows + 1) * entries
-        stored = self.value.ravel(), self.index.ravel().astype(np.int64), starts
-        return csr_array(stored, shape=(rows, self.d)) @ at_knots
-
-    def _at_knots(self, weights: Floats) -> Floats:
-        """Turn the weights on each span's line and ramps into the values at its knots."""
-        key = weights.ctypes.data, weights.shape, weights.strides
-        if self.knot_cache is not None and key in self.knot_cache:
-            return self.knot_cache[key][1]
-        at_knots = np.array(weights, order="C")
-        for start, stop in self.spans:
-            ramps = weights[start + 1 : stop]
-            at_knots[start:stop] = np.outer(self.line[start:stop], weights[start]) - ramps.sum(0)
-            at_knots[start + 1 : stop] += 2 * ramps.cumsum(axis=0)
-        if self.knot_cache is not None:
-            # Keeping the weights alive stops another array from taking their address.
-            self.knot_cache[key] = weights, at_knots
-        return at_knots
-
-    def _scattered(self) -> Floats:
-        """Put each stored value at its index. A span still holds its two coefficients."""
-        matrix = np.zeros((len(self), self.d), self.value.dtype)
-        np.put_along_axis(matrix, self.index, self.value, axis=1)
-        return matrix
