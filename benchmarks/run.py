@@ -5,6 +5,7 @@ import warnings
 
 import ablations
 import certificates
+import continuation
 import estimator
 import graphs
 import lipschitz
@@ -31,6 +32,7 @@ PARTS = {
     "depth": [estimator.where_depth_pays, estimator.kernel_rate],
     "linear": [estimator.linear_signal],
     "ablations": [ablations.each_heuristic],
+    "continuation": [continuation.forecasts, continuation.top_tenths],
     "monotone": [estimator.monotone],
     "importances": [estimator.importances],
     "losses": [losses.against_the_same_loss],

@@ -92,7 +92,7 @@ class ColumnBoxes(Boxes):
                 continue
             for part in column.parts if isinstance(column, Date) else [column]:
                 if isinstance(part, Numeric):
-                    knots = np.array([*sorted({part.low, part.high, *part.knots}), np.nan])
+                    knots = np.append(part.bends, np.nan)
                 else:
                     knots = span.marks[[*range(len(span.marks)), -1]]
                 period = part.name if part is not column and part.name in _PERIODS else None

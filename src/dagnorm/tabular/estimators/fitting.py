@@ -45,6 +45,7 @@ from dagnorm.tabular.estimators.preparation import prepare_training_set
 from dagnorm.tabular.estimators.profiles import fit_profile
 from dagnorm.tabular.estimators.scope import Scope
 from dagnorm.tabular.estimators.settings import RandomState, Settings
+from dagnorm.tabular.estimators.stalled_slopes import restore_slopes
 from dagnorm.tabular.features.encoding import declared_columns, take_rows
 from dagnorm.tabular.targets import Target, Tweedie
 from dagnorm.tabular.training import search
@@ -166,6 +167,9 @@ def _train(
     if settings.select != "certificate":
         declared = declared_columns(table.frame, settings.x_range, settings.categories)
         model = replace(model, encoding=continue_slopes(model.encoding, declared, ahead))
+        # At a given λ the network stays the minimiser of J, unless it is to forecast.
+        sample = data.training_values(sample_size(model.encoding))
+        model = restore_slopes(model, sample, only_trends=settings.lam != "auto")
     if not model.network.input_masses(1).any():
         note_constant_fit(data, settings.select)
     if isinstance(model.target, Tweedie):

@@ -26,7 +26,7 @@ from dagnorm.tabular.training.weights import Weights
 from dagnorm.verification.clock import Clock
 from dagnorm.verification.ranges import OutputRange, Reached, search_ends, to_ends
 
-_PRECISION = Precision(underflow=1e-12)  # covers the rounding of a feature, which is in [−1, 1]
+_PRECISION = Precision(underflow=1e-12)  # covers the rounding of a feature below 100 in size
 _FIXED = Span(np.zeros(1), is_list=True)  # for a column without features
 
 
@@ -155,13 +155,13 @@ def _span(column: Column, field: Field, given: Any) -> Span:
     if isinstance(column, Numeric | Date) and column.beyond(ends).max() > 0.05:
         notify(
             f"The range of {column.name!r} reaches past the values that the model was fitted on. "
-            "The model does not extrapolate, so it reads those as the nearest that it knows."
+            "The bounds hold for its predictions there too, but no training row supports those."
         )
     return _range(column, ends[0], ends[-1])
 
 
 def _range(column: Column, low: float, high: float, *, missing: bool = False) -> Span:
-    bends = {column.low, column.high, *column.knots} if isinstance(column, Numeric) else set()
+    bends = column.bends if isinstance(column, Numeric) else ()
     marks = [low, high, *(bend for bend in bends if low < bend < high)]
     return Span(np.unique(marks), missing=missing, is_date=isinstance(column, Date))
 
