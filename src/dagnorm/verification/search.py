@@ -32,6 +32,7 @@ _QUICK = 10**7  # a pass of fewer multiplications needs no progress bar
 _STRETCH = 0.02  # seconds between two looks at the attack, the progress bar and Ctrl-C
 _ATTACK_SHARE = 0.15  # of the time
 _WHOLE_BOX_SHARE = 0.3  # of the time that is left, for each further sweep of the whole box
+_QUICK_PASSES, _QUICK_BUDGET = 200, 10**8  # a quick bound's budget is the larger of these
 _TUNING, _QUICK_TUNING = 12, 2  # steps on the lower lines, for the whole box and for a part
 
 
@@ -48,6 +49,7 @@ class BranchAndBound:
         self.rounding, self._whole_box_bounds = np.zeros(count), np.full(count, -np.inf)
         self._sought = np.arange(count)  # the goals that the budget can pay for
         self._is_split = np.zeros(count, bool)
+        self._is_few = np.count_nonzero(box.varying) <= FEW_COORDINATES
         self._frontier = Frontier(goals)
         self._attack_seconds, self._compiles = 0.0, has_only_relus(program) and box.can_compile
 
@@ -131,14 +133,18 @@ class BranchAndBound:
             self.rounding[own] = found.rounding[0]
 
     def _tighten_whole_box(self) -> Iterator[None]:
-        """Lift the budget, and then tune the lines, as long as that is needed and there is time."""
-        is_cut_short = self._sweep.is_partial or len(self._sought) < len(self.goals.reached)
+        """Lift the budget, and then tune the lines, as long as that is needed and there is time.
+
+        With few coordinates, splitting the box gains more than either.
+        """
+        is_cut_short = len(self._sought) < len(self.goals.reached)
+        is_cut_short |= self._sweep.is_partial and not self._is_few
         budget = _RATE * self.clock.left
         if is_cut_short and budget > BUDGET and not self.is_exhausted():
             self.bound_whole_box(budget, in_time=True)
             yield
-        if self.box.varying.sum() <= FEW_COORDINATES or not len(self._open_goals()):
-            return  # splitting gains more
+        if self._is_few or not len(self._open_goals()):
+            return
         self.attack()
         yield
         self._bound_outputs(_TUNING, Clock(max(0, _WHOLE_BOX_SHARE * self.clock.left)))
@@ -176,5 +182,9 @@ class BranchAndBound:
                     return
             entries.append(entry)
         boxes, parents = halve(self.box, entries)
-        sweep = BoundSweep(self.program, boxes, self._quotas, clock=self.clock)
+        quotas = self._quotas
+        if self._is_few:  # many quick bounds then gain more than a few tight ones
+            passes = _QUICK_PASSES * self.program.costs[self.program.output]
+            quotas = share_budget(self.program, max(passes, _QUICK_BUDGET))
+        sweep = BoundSweep(self.program, boxes, quotas, clock=self.clock)
         bound_and_push(sweep, parents, _QUICK_TUNING, self.box, self._frontier)

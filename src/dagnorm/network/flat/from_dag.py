@@ -115,7 +115,8 @@ class _Translation:
             return self._affine(node, op, sources)
         if isinstance(op, ops.Linear):
             weight = self.arrays[op.weight]
-            return Sum.of(sources[0], Matrix(weight, node.size // len(weight)), weight.shape[1])
+            matrix = Matrix.of_weights(weight, node.size // len(weight))
+            return Sum.of(sources[0], matrix, weight.shape[1])
         if isinstance(op, ops.Convolution):
             convolution: Map = _Convolution(node, op, self.arrays[op.weight])
             if node.size * sources[0].size <= DENSE_ENTRIES:

@@ -104,6 +104,15 @@ class Matrix(Map):
         flat = np.bincount(rows * shape[1] + columns, values, math.prod(shape))
         return cls(flat.reshape(shape).astype(float, copy=False))
 
+    @classmethod
+    def of_weights(cls, weights: Floats, repeats: int) -> "Matrix":
+        """Store a layer as a sparse matrix if it is large and nearly all zeros, as after pruning."""
+        if weights.size <= max(DENSE_ENTRIES, 2 * _SPARSE_COST * np.count_nonzero(weights)):
+            return cls(weights, repeats)
+        from scipy.sparse import csr_array
+
+        return cls(csr_array(weights), repeats)
+
     def forward(self, x: Floats) -> Floats:
         return _product(x, self.matrix.T)
 
