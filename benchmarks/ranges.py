@@ -193,10 +193,15 @@ def table_model() -> None:
         "Friedman-1": make_friedman1(4000, 5, noise=0.3, random_state=0),
         "Waves on a dome": (X, waves + rng.normal(0, 0.02, len(X))),
     }
-    print_header("Five columns", "ReLUs", "Gap after 0 s", "After 1 s", "After 10 s")
+    print_header("Five columns", "ReLUs", "Gap after 0 s", "Seconds for a gap of 1%")
     for name, table in tables.items():
         model = dn.PathNormRegressor(random_state=0).fit(*table)
-        found = [model.output_range(seconds=seconds) for seconds in (0, 1, 10)]
-        span = found[-1].seen_high - found[-1].seen_low
-        gaps = (np.max([it.high - it.seen_high, it.seen_low - it.low] / span) for it in found)
-        print(markdown(name, str(model.n_relus_), *(f"{gap:.2%}" for gap in gaps)), flush=True)
+        exact = model.output_range(seconds=30)
+        span = exact.seen_high - exact.seen_low
+
+        def gap(seconds, model=model, span=span):
+            found = model.output_range(seconds=seconds)
+            return np.max([found.high - found.seen_high, found.seen_low - found.low] / span)
+
+        enough = next(seconds for seconds in 0.02 * 1.2 ** np.arange(50) if gap(seconds) <= 0.01)
+        print(markdown(name, str(model.n_relus_), f"{gap(0):.0%}", f"{enough:.2g}"), flush=True)

@@ -14,6 +14,7 @@ from torch import nn
 import dagnorm as dn
 from dagnorm.verification import clock, dag_splitting, frontier, search
 from dagnorm.verification.attack import Attack
+from dagnorm.verification.compiled import reduction
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model ends in a softmax")
 MARGIN = 1e-4  # above the integer program's own tolerance
@@ -53,7 +54,7 @@ def random_case(widths, rows, seed):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize(
-    "widths", [(2, 6, 5, 4, 3), (5, 8, 6, 3), (16, 10, 3), (20, 6, 5, 4, 3)], ids=str
+    "widths", [(2, 6, 5, 4, 3), (5, 8, 6, 3), (16, 8, 3), (14, 4, 4, 3, 3)], ids=str
 )
 def test_thresholds_either_side_of_the_true_extreme(widths, rows, seed):
     model, *case = random_case(widths, rows, seed)
@@ -65,6 +66,13 @@ def test_thresholds_either_side_of_the_true_extreme(widths, rows, seed):
 def test_the_general_sweep_gives_the_same_verdicts(seed, monkeypatch):
     monkeypatch.setattr(search, "has_only_relus", lambda _: False)
     model, *case = random_case((2, 6, 5, 3), 1 + seed, seed)
+    assert_decides_either_side(model, model, *case)
+
+
+@pytest.mark.usefixtures("no_attack")
+def test_a_dag_that_is_too_large_is_compiled_on_smaller_boxes(monkeypatch):
+    monkeypatch.setattr(reduction, "_MOST_WEIGHTS", 40)
+    model, *case = random_case((3, 8, 6, 2), 2, 0)
     assert_decides_either_side(model, model, *case)
 
 
@@ -166,6 +174,11 @@ def test_a_proof_says_whether_it_covers_rounding():
 def test_a_box_without_a_number_of_the_models_type_has_no_counterexample():
     found = dn.verify(linear([1.0]).float(), dn.Property([0.1], [0.1], [([[1]], [1])]))
     assert found.verdict == "unknown" and "no float32 number" in found.headline
+
+
+def test_a_bound_of_exactly_zero_is_no_proof():
+    model = nn.Sequential(linear([-1.0]), nn.ReLU()).float()
+    assert dn.verify(model, dn.Property([0.1], [0.1], [([[1]], [0])])).verdict == "unknown"
 
 
 def test_an_output_that_only_touches_the_unsafe_set_violates():

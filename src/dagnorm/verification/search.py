@@ -99,7 +99,7 @@ class BranchAndBound:
             return
         self._is_split[goals] = True
         bounds = self._whole_box_bounds[goals]
-        if not self._push_dags(self.box, goals, bounds):
+        if not (self._compiles and self._push_dags(self._sweep, goals, bounds)):
             for goal, bound in zip(goals, bounds, strict=True):
                 self._frontier.push(goal, bound, BoxPart(self.box.low[0], self.box.high[0]))
         dags, worked = DagSplitter(self.program, self.box, self._frontier, self.clock), 0.0
@@ -157,34 +157,34 @@ class BranchAndBound:
             self.bound_whole_box(self._budget, tuning, in_time=True)
             yield
 
-    def _push_dags(self, box: Boxes, goals: Indices, bounds: Floats) -> bool:
-        """Hand a box to the compiled search, once for each goal, if that search can take it."""
-        if not self._compiles:
+    def _push_dags(self, sweep: BoundSweep, goals: Indices, bounds: Floats) -> bool:
+        """Hand a sweep's box to the compiled search, once for each goal, if that can take it."""
+        reduction, rows = Reduction(sweep), len(goals) * self.goals.row_count
+        if not reduction.applies(rows, _RATE * self.clock.left, splits_inputs=self._is_few):
+            self._compiles = self._is_few  # only then does a split leave far fewer ReLUs open
             return False
-        sweep = self._sweep
-        if box is not self.box:
-            sweep = BoundSweep(self.program, box, self._quotas, clock=self.clock)
-        reduction = Reduction(sweep)
-        self._compiles = reduction.applies(len(goals) * self.goals.row_count)
-        if self._compiles:
-            parts = reduction.parts(*self.goals.rows(goals))
-            for goal, bound, part in zip(goals, bounds, parts, strict=True):
-                self._frontier.push(goal, bound, DagPart(*part))
-        return self._compiles
+        parts = reduction.parts(*self.goals.rows(goals))
+        for goal, bound, part in zip(goals, bounds, parts, strict=True):
+            self._frontier.push(goal, bound, DagPart(*part))
+        return True
 
     def _split_boxes(self) -> None:
         """Halve and bound a batch of boxes, unless the compiled search can take the next one."""
         entries: list[Entry[BoxPart]] = []
-        while 2 * len(entries) < self.program.batch and (entry := self._frontier.pop(BoxPart)):
-            if self._compiles:
-                box = replace(self.box, low=entry.part.low[None], high=entry.part.high[None])
-                if self._push_dags(box, np.array([entry.goal]), np.array([entry.bound])):
-                    return
+        batch = 1 if self._compiles else self.program.batch
+        while 2 * len(entries) < batch and (entry := self._frontier.pop(BoxPart)):
             entries.append(entry)
+        if self._compiles:
+            _, _, goal, bound, part = entries[0]
+            sweep = self._sweep_parts(replace(self.box, low=part.low[None], high=part.high[None]))
+            if self._push_dags(sweep, np.array([goal]), np.array([bound])):
+                return
         boxes, parents = halve(self.box, entries)
+        bound_and_push(self._sweep_parts(boxes), parents, _QUICK_TUNING, self.box, self._frontier)
+
+    def _sweep_parts(self, boxes: Boxes) -> BoundSweep:
         quotas = self._quotas
         if self._is_few:  # many quick bounds then gain more than a few tight ones
             passes = _QUICK_PASSES * self.program.costs[self.program.output]
             quotas = share_budget(self.program, max(passes, _QUICK_BUDGET))
-        sweep = BoundSweep(self.program, boxes, quotas, clock=self.clock)
-        bound_and_push(sweep, parents, _QUICK_TUNING, self.box, self._frontier)
+        return BoundSweep(self.program, boxes, quotas, clock=self.clock)

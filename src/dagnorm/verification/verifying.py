@@ -108,7 +108,8 @@ class _Decision:
             yield search
         if search.is_exhausted():
             self.finished += 1
-            self.proved += bool((search.lower_bounds() >= 0).all())
+            if (search.goals.target == 0).all():
+                self.proved += 1
         yield search
 
     def replay(self, search: BranchAndBound) -> Verification | None:

@@ -11,8 +11,10 @@ from dagnorm.network.flat.steps import Nonlinear, Relu, Step, Sum
 from dagnorm.verification.compiled.relu_dag import Part, ReluDag
 from dagnorm.verification.sweep import BoundSweep, Coefficients, add_to
 
-_MOST_WEIGHTS = 2**25  # 256 MiB. A larger DAG is left to the general sweep.
-_LARGEST = 1e100  # so is one with larger values, whose products might overflow
+# A DAG past one of these limits is left to the general sweep.
+_MOST_WEIGHTS = 2**25  # 256 MiB
+_MOST_TIGHTENING = 5 * 10**10  # multiplications in one part, which nothing can interrupt
+_LARGEST = 1e100  # with larger values, products might overflow
 
 
 class Root(NamedTuple):
@@ -67,11 +69,15 @@ class Reduction:
         """The bounds on what each open ReLU reads."""
         self.sizes = np.hstack([1, input_sizes, np.maximum(self.upper, -self.lower)])
 
-    def applies(self, rows: int) -> bool:
-        """Whether no value overflows, and the DAG with so many rows is not too large."""
-        size = (self.width - self.inputs + rows) * self.width
-        ends = self.sweep.ends.values()
-        return size <= _MOST_WEIGHTS and all(np.abs(pair).max() < _LARGEST for pair in ends)
+    def applies(self, rows: int, budget: float, *, splits_inputs: bool) -> bool:
+        """Whether no value is huge, and the DAG is quick enough to build and to search."""
+        relus = self.width - self.inputs
+        weights = (relus + rows) * self.width
+        if weights > _MOST_WEIGHTS or self.program.cost(relus + rows) > budget:
+            return False
+        if splits_inputs and relus * weights > _MOST_TIGHTENING:
+            return False
+        return all(np.abs(pair).max() < _LARGEST for pair in self.sweep.ends.values())
 
     def parts(self, matrices: Floats, limits: Floats) -> list[tuple[Root, Part]]:
         """Return the whole box once for each goal, whose rows are ``matrix · outputs − limit``."""
