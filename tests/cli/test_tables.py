@@ -261,7 +261,9 @@ def test_a_loss_and_an_exposure_reach_the_model_and_an_error_names_the_line(cli)
     assert "Poisson deviance" in " ".join(cli(*flags).out.split())
     assert (dn.load("m").loss, dn.load("m").exposure) == ("poisson", "years")
     rows.assign(area=rows["area"] + 0.01, price=3 * rows["price"]).to_csv("new.csv", index=False)
-    assert "predicted / actual 0.3" in " ".join(cli("certify", "m", "new.csv").out.split())
+    run = cli("certify", "m", "new.csv")
+    ratio = 3 * rows["price"].sum() / dn.load("m").predict(pd.read_csv("new.csv")).sum()
+    assert run.code == 1 and f"Actual over predicted is {ratio:.2f}" in run.out
     rows.assign(years=rows["years"].mask(rows.index == 3, 0)).to_csv("t.csv", index=False)
     assert "line 5 has 0" in cli(*flags).err and "line 5 has 0" in cli("predict", "m", "t.csv").err
 

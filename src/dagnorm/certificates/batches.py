@@ -79,7 +79,8 @@ class InputRange:
             )
         if self.low.max() <= X.min() and X.max() <= self.high.min():  # the quick test
             return batch, np.zeros(len(X), bool)
-        outside = ((self.low > X) | (self.high < X)).reshape(len(X), -1).any(axis=1)
+        beyond = ((self.low > X) | (self.high < X)).reshape(len(X), -1)
+        outside = np.asarray(beyond.any(axis=1))
         if not outside.any():
             return batch, outside
         if not self.declared:

@@ -53,7 +53,10 @@ def verdict(cert: Findings) -> str:
 
 def _regression_verdict(cert: Findings, confidence: str) -> Iterator[str]:
     measured = cert.measured
-    if cert.error_quantile is not None and measured is not None:
+    says_quantile = cert.error_quantile is not None and not cert.is_mostly_tied
+    if cert.error_quantile is not None and cert.is_mostly_tied:
+        yield "At least 9 in 10 labels are equal, so a bound on 9 in 10 errors says nothing here."
+    elif cert.error_quantile is not None and measured is not None:
         within = as_number(cert.error_quantile, text_above)
         yield f"{confidence}, 9 in 10 predictions are within {within} of the truth."
         if (constant := measured.constant_error_quantile) is not None:
@@ -70,7 +73,7 @@ def _regression_verdict(cert: Findings, confidence: str) -> Iterator[str]:
     if not cert.informative or cert.r2 is None:
         yield _shortfall(cert, "R² is not yet certified to be above 0")
         return
-    lead = "" if cert.error_quantile is not None else f"{confidence}, "
+    lead = "" if says_quantile else f"{confidence}, "
     floor = as_number(cert.r2, text_below)
     yield f"{lead}R² is at least {floor} with labels and predictions clipped to {_range(cert)}."
     if measured is not None and _clipping_moves_r2(cert):
@@ -153,7 +156,7 @@ def _shortfall(cert: Findings, lead: str) -> str:
 
 def _regression_tables(cert: Findings) -> Iterator[Table]:
     measured, header = cert.measured, ("", "certified", "measured")
-    if measured is not None and measured.error_quantile is not None:
+    if measured is not None and measured.error_quantile is not None and not cert.is_mostly_tied:
         bound = "-" if cert.error_quantile is None else as_number(cert.error_quantile, text_above)
         rows: list[Row] = [
             ("the model", bound, as_number(measured.error_quantile)),

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from dagnorm._common.document import Block, Document, Folded, Table, format_count
 from dagnorm._common.wording import quote_list, quote_text
-from dagnorm.bounds.rounding import text_above, text_below
+from dagnorm.bounds.rounding import text_above, text_below, text_near
 from dagnorm.certificates.display import as_confidence, as_number, as_percent, describe
 from dagnorm.certificates.records import (
     TOTAL_CLAIM,
@@ -22,21 +22,21 @@ from dagnorm.certificates.records import (
 _MOST_ROWS_SHOWN = 20  # of a table. The others are folded away.
 _MOST_NAMED = 3  # segments or columns in the headline
 _LONGEST_NAME = 40  # characters of a segment's name in a table
-_TOTAL_STATUS = {"broken": "FAILED", "within chance": "off, within chance"}
+_TOTAL_STATUS = {"broken": "off, beyond chance", "within chance": "off, within chance"}
 
 
 def describe_review(cert: Findings, *, details: bool = False) -> Document:
     """Return what a certificate says, led by whatever it found out about a model in use."""
     document = describe(cert)
     findings = [*_total_verdict(cert), *_segment_verdict(cert), *_saved_claims_verdict(cert)]
-    if cert.checks:
-        findings[0] = f"{'FAILED' if cert.failed else 'Passed'}. {findings[0]}"
+    if status := _status(cert):
+        findings.insert(0, status)
     blocks = [*_total_tables(cert), *_segment_tables(cert), _check_table(cert)]
     if cert.shifts is not None:
         findings.append(_shift_verdict(cert.shifts))
         blocks.append(_shift_table(cert.shifts))
     certified = document.verdict
-    if cert.checks and cert.guaranteed:
+    if cert.checks and cert.guaranteed and not cert.is_mostly_tied:
         certified = f"These rows give a new certificate. {certified}"
     verdict = "\n".join([*findings, certified])
     document = replace(document, verdict=verdict, blocks=[*blocks, *document.blocks])
@@ -54,13 +54,34 @@ def ratio_text(total: Total) -> str:
     """Write actual over predicted with its margin, as in ``1.04 (0.91 to 1.18)``."""
     if total.ratio is None:
         return "-"
+    ratio = _hundredths(total.ratio, text_near)
     if total.ratio_margin is None:
-        return f"{total.ratio:,.2f}"
+        return ratio
     low, high = total.ratio_margin
     if high == math.inf:
-        return f"{total.ratio:,.2f} (at least {math.floor(100 * low) / 100:,.2f})"
-    ends = math.floor(100 * low) / 100, math.ceil(100 * high) / 100
-    return f"{total.ratio:,.2f} ({ends[0]:,.2f} to {ends[1]:,.2f})"
+        return f"{ratio} (at least {_hundredths(low, text_below)})"
+    return f"{ratio} ({_hundredths(low, text_below)} to {_hundredths(high, text_above)})"
+
+
+def _hundredths(ratio: float, text: Callable[[float, int], str]) -> str:
+    """Write 0.94 or 1.20, rounded as ``text`` rounds. Other sizes get three digits."""
+    if 0.1 <= abs(ratio) < 10:
+        return f"{float(text(ratio, 2 if abs(ratio) < 1 else 3)):.2f}"
+    return as_number(round(ratio, 9), text, 2 if abs(ratio) < 1 else 3)
+
+
+def _status(cert: Findings) -> str:
+    """Say in a few words whether the model passed, and if not, what failed."""
+    broken = [check.claim for check in cert.checks if check.outcome == "broken"]
+    if TOTAL_CLAIM in broken:
+        return "FAILED: the total is off."
+    if any(claim.startswith(TOTAL_CLAIM) for claim in broken):
+        return "FAILED: a segment's total is off."
+    if broken:
+        return "FAILED: a saved claim broke."
+    if cert.checks:
+        return "No check failed, but the rows are few." if cert.has_too_few_rows else "Passed."
+    return "Not checked." if cert.totals and not cert.guaranteed else ""
 
 
 def _total_verdict(cert: Findings) -> Iterator[str]:
@@ -106,10 +127,10 @@ def _segment_verdict(cert: Findings) -> Iterator[str]:
             f"Of {subject}, the total is off by more than a quarter, beyond chance, in "
             f"{quote_list(broken, _MOST_NAMED)}."
         )
+    elif worst.has_too_few_rows:  # so all have, as these come last
+        sentences.append(f"The rows fall into {subject}.")
     elif any(total and total.outcome for total in totals.values()):
         sentences.append(f"Of {subject}, none is shown to be off by more than a quarter.")
-    elif worst.has_too_few_rows:
-        sentences.append(f"The rows fall into {subject}.")
     else:
         sentences.append(f"Of {subject}, {quote_text(first)} does worst.")
     if small := [name for name, part in parts.items() if part.has_too_few_rows]:
@@ -172,7 +193,10 @@ def _total_tables(cert: Findings) -> list[Block]:
 def _total_cells(total: Total | None) -> tuple[str, str, str]:
     if total is None:
         return "-", "-", "-"
-    return as_number(total.actual), as_number(total.predicted), ratio_text(total)
+    actual = as_number(total.actual)
+    if total.ratio is None and total.margin is not None:
+        actual += f" ({as_number(total.margin[0])} to {as_number(total.margin[1])})"
+    return actual, as_number(total.predicted), ratio_text(total)
 
 
 def _segment_tables(cert: Findings) -> list[Block]:
@@ -188,6 +212,8 @@ def _segment_tables(cert: Findings) -> list[Block]:
         status = _TOTAL_STATUS.get(total.outcome or "", "") if total else ""
         if total is not None and len(cert.totals) > 1:
             status = f"{quote_text(total.label)} {status}".strip()
+        if part.has_too_few_rows and (total is None or total.outcome != "broken"):
+            status = "too few rows"
         totals.append((*lead, *_total_cells(total), status))
         figures.append((*lead, *_figures(part, cert).values(), _why_uncertified(part, cert)))
 
@@ -207,7 +233,8 @@ def _segment_tables(cert: Findings) -> list[Block]:
             "segments were chosen without looking at the errors."
         )
     titles = name, "rows", *_figures(cert, cert), ""
-    table = Table("Errors by segment, the worst first", figures, titles, caption=caption)
+    order = "in the same order" if cert.totals else "the worst first"
+    table = Table(f"Errors by segment, {order}", figures, titles, caption=caption)
     return blocks + _with_rest_folded(table)
 
 
@@ -220,7 +247,7 @@ def _figures(part: Findings, whole: Findings) -> dict[str, str]:
 
     if part.measured is not None:
         cells = {}
-        if whole.sample == "holdout":
+        if whole.sample == "holdout" and not whole.is_mostly_tied:
             within = part.error_quantile
             bound = None if within is None else as_number(within, text_above)
             cells["9 in 10 within"] = cell(as_number(part.measured.error_quantile), "≤", bound)
@@ -262,8 +289,8 @@ def _shift_table(shifts: Sequence[Shift]) -> Table:
         rows,
         ("column", "what changed", "effect on a row", "on the mean"),
         caption=(
-            "An effect is about how far the shift moves the prediction, or a classifier's "
-            "probability. A shift alone is no failure: the model may still be right."
+            "An effect is about how far the shift moves the prediction, or the probability of the "
+            "rarer class. A shift alone is no failure: the model may still be right."
         ),
     )
 

@@ -287,6 +287,11 @@ class Findings:
         return any(check.outcome == "broken" for check in self.checks)
 
     @property
+    def is_mostly_tied(self) -> bool:
+        """Whether 9 in 10 labels are equal, as for rare claims. The error quantile is then idle."""
+        return self.measured is not None and self.measured.constant_error_quantile == 0
+
+    @property
     def has_too_few_rows(self) -> bool:
         """Whether the rows are too few for the bounds to say anything of use."""
         return self.n < max(self.rows_for_quantile or 0, _FEWEST_ROWS)

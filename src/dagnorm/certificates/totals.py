@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -30,6 +30,13 @@ class _Distribution(Protocol):
     def sf(self, value: float) -> float: ...
 
 
+class EarlierLabels(NamedTuple):
+    """The ``largest`` label among ``rows`` or more earlier rows, which shows how long a tail is."""
+
+    largest: float
+    rows: int
+
+
 def class_total(name: str, has_class: Mask, probabilities: Floats, delta: float | None) -> Total:
     """Compare the rows of a class with the sum of its probabilities.
 
@@ -47,11 +54,11 @@ def class_total(name: str, has_class: Mask, probabilities: Floats, delta: float 
 
 
 def amount_totals(
-    y: Floats, predictions: Floats, delta: float | None, largest_known: float = math.inf
+    y: Floats, predictions: Floats, delta: float | None, earlier: EarlierLabels | None = None
 ) -> tuple[Total, ...]:
     """Return the one total of these amounts, or none if it overflows.
 
-    ``largest_known`` is the largest label of earlier rows. ``delta`` is as for `class_total`.
+    ``delta`` is as for `class_total`.
     """
     with np.errstate(over="ignore"):
         size = float(np.abs(predictions).sum())
@@ -63,7 +70,8 @@ def amount_totals(
     if delta is None or len(y) < 2:
         return (total,)
 
-    unit = float(np.abs([y, predictions]).max()) or 1.0  # so that no square overflows
+    # Count in a unit in which no square overflows.
+    unit = max(float(np.abs([y, predictions]).max()), earlier.largest if earlier else 0) or 1.0
     errors = y / unit - predictions / unit * (1.0 if ratio is None else ratio)
     errors -= errors.mean()
     if ratio is None or y.min() < 0:
@@ -73,10 +81,12 @@ def amount_totals(
     # The upper end allows for one more error as large as the largest, which chance may have missed.
     missed = float(np.abs(errors).max())
     has_few = np.count_nonzero(y) < _FEW_AMOUNTS
-    if has_few and math.isfinite(largest_known):
-        missed = max(missed, largest_known / unit)
+    if earlier is not None:
+        # An amount that comes with probability q adds the variance of a sure one √q times as large.
+        chance = 1.0 if has_few else min(len(y) / earlier.rows, 1.0)
+        missed = max(missed, (earlier.largest - actual / len(y)) / unit * math.sqrt(chance))
     total = _with_margin(total, *_gamma_ends(actual / unit, errors, missed, delta), unit, delta)
-    if has_few and not math.isfinite(largest_known) and total.margin is not None:
+    if has_few and earlier is None and total.margin is not None:
         total = replace(total, margin=(total.margin[0], math.inf))
     return (total,)
 

@@ -116,7 +116,7 @@ def certify(
             document = describe_shifts(shifts, len(rows), reason)
             deliver(document, found, as_json=as_json, report=report)
             return
-        segments = None if by is None else _segment_labels(rows, grid, by)
+        segments = None if by is None else _segment_labels(rows, grid, by, target)
         certificate = model.certify(rows, rows[target], groups, delta=delta, by=segments)
     elif predictions is not None and target is not None and len(files) == 1:
         columns = predictions, target, group, by
@@ -126,6 +126,8 @@ def certify(
         raise DagnormError(_FORMS)
 
     document = _with_pictures(certificate, for_page=report is not None)
+    names = ", ".join(file.name for file in files)
+    document = replace(document, title=f"{document.title} ({names})")
     data = source | {"target": target, "certificate": certificate}
     deliver(document.unfolded() if details else document, data, as_json=as_json, report=report)
     if certificate.failed:
@@ -159,9 +161,12 @@ def _why_unlabelled(model: PathNormEstimator, grid: Grid) -> str:
     return f"{grid.file} has no values of {quote_text(model.target_name_)}"
 
 
-def _segment_labels(rows: pd.DataFrame, grid: Grid, by: str) -> pd.Series:
+def _segment_labels(rows: pd.DataFrame, grid: Grid, by: str, target: str) -> pd.Series:
     """Return a column as text. One of the model's categories is spelled as in training."""
+    from dagnorm.certificates.segments import check_not_labels
+
     texts = grid.series(by)
+    check_not_labels(str(texts.name), grid.names[grid.find(target)])
     is_category = texts.name in rows and rows[texts.name].dtype == "category"
     return rows[texts.name] if is_category else texts
 

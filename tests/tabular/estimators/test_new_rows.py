@@ -93,6 +93,14 @@ def test_drift_breaks_the_saved_guarantee(regressor, classifier):
     assert not regressor.certify(*draw(5000, 0)).checks
 
 
+def test_an_auc_no_better_than_chance_is_no_saved_claim():
+    X, y = draw(1000, 0)
+    model = dn.PathNormClassifier(holdout=0.1, **QUICK).fit(X[["b"]], y > 8)
+    X, y = draw(1000, 1)
+    assert 0 < model.certificate_.auc < 0.5
+    assert not any("AUC" in check.claim for check in model.certify(X[["b"]], y > 8).checks)
+
+
 def test_the_command_says_whether_it_held_and_uses_the_fitted_groups(cli, tmp_path):
     def table(seed, noise):
         X, y = draw(1500, seed, noise)

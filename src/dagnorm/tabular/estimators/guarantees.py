@@ -58,7 +58,7 @@ def holdout_certificate(
         scope = f"from new groups {scope}" if scope else "from new groups"
         conditions = [*conditions, _ONE_ROW_A_GROUP]
     certificate = conclude(statistics, delta=delta, scope=scope or None, conditions=conditions)
-    if certificate.measured is None or model.target.norm_bounds_apply:
+    if certificate.measured is None or model.target.norm_bounds_apply or certificate.is_mostly_tied:
         return certificate
     # Other losses do not aim at a small error in most rows, so do not compare with a constant.
     measured = replace(certificate.measured, constant_error_quantile=None)

@@ -14,7 +14,7 @@ from dagnorm.certificates.copy_detector import find_copies
 from dagnorm.certificates.eligibility import RowFacts, find_doubt, one_row_of_each
 from dagnorm.certificates.records import Shift, Total
 from dagnorm.certificates.segments import Rows, Segments
-from dagnorm.certificates.totals import amount_totals, class_total, margin_deltas
+from dagnorm.certificates.totals import EarlierLabels, amount_totals, class_total, margin_deltas
 from dagnorm.report.loss_wording import WORDING
 from dagnorm.tabular.estimators.groups import Groups, KnownGroups
 from dagnorm.tabular.estimators.guarantees import calibration_on, holdout_certificate
@@ -53,7 +53,7 @@ def certify_new_rows(
         totals: tuple[Total, ...] = ()
         if expected is not None:
             margin_delta = miss if facts.can_calibrate else None
-            totals = _totals(model.target, expected[part], y[part], margin_delta)
+            totals = _totals(fitted, expected[part], y[part], margin_delta)
         return replace(found, totals=totals, loss_scores=_loss_scores(model.target, *own[1:]))
 
     whole_miss, part_miss = margin_deltas(delta, len(segments.levels) if segments else 0)
@@ -154,12 +154,15 @@ def _without_class_weights(
     return odds / odds.sum(axis=1, keepdims=True)
 
 
-def _totals(target: Target, expected: Floats, y: Floats, delta: float | None) -> tuple[Total, ...]:
+def _totals(fitted: Fitted, expected: Floats, y: Floats, delta: float | None) -> tuple[Total, ...]:
     """Return the totals that the loss aims at. Their margins hold together at ``delta``."""
+    target = fitted.model.target
     if isinstance(target, Quantile):
         return ()
     if isinstance(target, NumberTarget):
-        return amount_totals(y, expected[:, 0], delta, target.high)
+        rows = max([fitted.certificate.n, *(it.rows for it in fitted.profiles or () if it)])
+        earlier = None if target.declared else EarlierLabels(target.high, rows)
+        return amount_totals(y, expected[:, 0], delta, earlier)
     names = target.class_texts
     classes = [target.rarer] if isinstance(target, TwoClasses) else range(len(names))
     share = delta and delta / len(classes)

@@ -39,6 +39,10 @@ class CategoryProfile:
 
     counts: list[int]
 
+    @property
+    def rows(self) -> int:
+        return sum(self.counts)
+
     def compare(self, column: Column, cells: Floats) -> Difference:
         assert isinstance(column, Categorical)
         before, after = np.array(self.counts), _counts(self._bins(cells), len(self.counts))
@@ -52,7 +56,7 @@ class CategoryProfile:
         return Difference(_any_of(p_values), float(np.abs(moves).sum() / 2), text)
 
     def move_back(self, column: Column, cells: Floats, rng: np.random.Generator) -> Floats:
-        return _rebalance(self._bins(cells), np.array(self.counts), rng) - 1.0
+        return _rebalance(self._bins(cells), np.array(self.counts), rng).astype(float) - 1
 
     def _bins(self, cells: Floats) -> Counts:
         return np.minimum(cells.astype(np.intp) + 1, len(self.counts) - 1)
@@ -81,11 +85,15 @@ class NumberProfile:
         return cls(edges.tolist(), [*map(len, bins)], means, len(cells) - len(known))
 
     @property
+    def rows(self) -> int:
+        return sum(self.counts) + self.missing
+
+    @property
     def mean(self) -> float:
         return float(np.array(self.counts) / sum(self.counts) @ self.means)
 
     def compare(self, column: Column, cells: Floats) -> Difference:
-        known, rows = cells[~np.isnan(cells)], sum(self.counts) + self.missing
+        known, rows = cells[~np.isnan(cells)], self.rows
         missing = len(cells) - len(known)
         before, after = self.missing / rows, missing / len(cells)
         gaps = Difference(
