@@ -4,6 +4,7 @@ import argparse
 import warnings
 
 import ablations
+import answering
 import certificates
 import continuation
 import estimator
@@ -26,6 +27,7 @@ PARTS = {
         tables.reading,
     ],
     "scale": [graphs.scaling, estimator.scaling],
+    "answering": [answering.against_catboost],
     "accuracy": [estimator.against_catboost],
     "more-tables": [estimator.more_tables],
     "unseen-tables": [estimator.unseen_tables],

@@ -7,6 +7,9 @@ from table_cases import QUICK, houses
 
 import dagnorm as dn
 from dagnorm.tabular.features.encoding import Encoding
+from dagnorm.tabular.training.effects import parts_by_column
+from dagnorm.tabular.training.spec import NetworkSpec
+from dagnorm.tabular.training.weights import Weights
 
 pytestmark = pytest.mark.filterwarnings("error::dagnorm.DagnormWarning")
 
@@ -107,3 +110,21 @@ def test_a_column_that_was_empty_takes_anything(empty):
 def test_too_many_columns_are_refused_before_any_is_read():
     with pytest.raises(dn.DagnormError, match="10,000 features"):
         dn.PathNormRegressor().fit(np.full((3, 10_001), np.nan), [1, 2, 3])
+
+
+def test_a_sparse_split_by_column_matches_the_dense_one():
+    X = houses()[0].assign(sold=pd.date_range("2001", periods=400, freq="53h"))
+    plain = Encoding.fit(X)
+    values = plain.read(X)
+    values[3][::9] = -1  # an unseen category
+    encoding = plain.refine(values, [60, 60, None, 0, 5])
+    x, rng = encoding.features(values), np.random.default_rng(0)
+    spec = NetworkSpec("densenet", encoding.size, (5, 3), outputs=2)
+    network = Weights(spec, rng.normal(size=spec.size))
+    centre, direction = x.dense().mean(axis=0), rng.normal(size=(400, 2))
+    sparse, dense = (
+        parts_by_column(encoding, network, centre, it, network.forward(it).sums, direction)
+        for it in (x, x.dense())
+    )
+    assert not x.is_nearly_dense
+    np.testing.assert_allclose(sparse, dense, atol=1e-9)

@@ -26,7 +26,7 @@ _MOST_COMPARED = 1000  # levels, in the search for those that are spelled nearly
 class Spelled(NamedTuple):
     """A column of categories, as each row's position among ``spellings``. None is a missing one."""
 
-    codes: NDArray[np.intp]
+    codes: NDArray[np.signedinteger]
     spellings: list[str | None]
 
 

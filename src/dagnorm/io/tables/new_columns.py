@@ -9,10 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from dagnorm._common.arrays import Floats
 from dagnorm.io.tables.categories import Spelled, meant_levels
@@ -29,18 +31,19 @@ from dagnorm.io.tables.frames import (
 )
 from dagnorm.io.tables.schema import Field, attached_fields
 
-TypedColumn = Floats | Moments | Spelled | pd.Series
-_Given = pd.Series | list[Any]
+TypedColumn: TypeAlias = Floats | Moments | Spelled | pd.Series
+_Given: TypeAlias = pd.Series | list[Any]
 
 _PLAIN_NUMBERS = {float, int, bool, type(None), np.float64, np.float32, np.int64, np.int32}
-_FEW_ROWS = 64  # up to which Python finds the distinct cells faster than pandas
+_TIMES = datetime, timedelta, np.datetime64, np.timedelta64
+_FEW_ROWS = 24  # up to which Python finds the distinct cells faster than pandas
 
 
 class NewColumns(NamedTuple):
-    """Typed columns in the model's order, with the index of the rows if they came as a frame."""
+    """Typed columns in the model's order. `rows` is their index, if they came in a frame."""
 
     columns: list[TypedColumn]
-    index: pd.Index | None
+    rows: pd.Index | None
 
     def to_frame(self) -> pd.DataFrame:
         """Return numbers, categories and dates, with the columns numbered."""
@@ -51,7 +54,7 @@ class NewColumns(NamedTuple):
                 arrays.append(pd.Categorical.from_codes(codes[column.codes], pd.Index(levels)))
             else:
                 arrays.append(column.array if isinstance(column, pd.Series) else column)
-        return build_frame(arrays, self.index)
+        return build_frame(arrays, self.rows)
 
 
 def read_new_columns(X: Any, fields: Sequence[Field], *, named: bool, estimator: str) -> NewColumns:
@@ -107,22 +110,20 @@ def _read_categories(given: _Given, field: Field) -> Spelled:
     return Spelled(codes, meant_levels(texts, field, field.name, "frame"))
 
 
-def _code_in_python(given: _Given) -> tuple[Any, list[str]] | None:
+def _code_in_python(given: _Given) -> tuple[NDArray[np.intp], list[str]] | None:
     """Return what `Cells.distinct` would, or None if a cell is no category, as a list is not."""
-    if isinstance(given, list):
-        cells = given
-    elif isinstance(array := given.array, pd.Categorical):  # whose own `tolist` is slow
-        levels = [*array.categories.tolist(), None]
-        cells = [levels[code] for code in array.codes.tolist()]
-    else:
-        cells = given.tolist()
+    cells = given if isinstance(given, list) else given.array
     distinct: dict[object, int] = {}
     try:
-        codes = [distinct.setdefault(cell, len(distinct)) for cell in cells]
+        codes = [distinct.setdefault(cells[row], len(distinct)) for row in range(len(cells))]
     except TypeError:
         return None
     return np.array(codes), [cell_text(cell) for cell in distinct]
 
 
 def _as_series(given: _Given) -> pd.Series:
-    return pd.Series(given) if isinstance(given, list) else given
+    if not isinstance(given, list):
+        return given
+    # Only times need their type inferred. pandas fails on text that is not valid Unicode.
+    is_times = all(cell is None or isinstance(cell, _TIMES) for cell in given)
+    return pd.Series(given, dtype=None if is_times else object)

@@ -12,19 +12,19 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from dagnorm._common.arrays import Floats
+from dagnorm._common.arrays import Floats, reuse_freed_memory
 from dagnorm._common.document import format_count
 from dagnorm._common.errors import DagnormError, notify
 from dagnorm._common.wording import argument, quote_list
 from dagnorm.tabular.estimators.model import Fitted
 from dagnorm.tabular.estimators.scope import is_time
-from dagnorm.tabular.features.encoding import ColumnValues
+from dagnorm.tabular.features.encoding import ColumnValues, take_rows
 from dagnorm.tabular.features.sparse import KnotCache
 from dagnorm.tabular.targets.base import RowMatrix
 from dagnorm.tabular.training.effects import parts_by_column
 from dagnorm.tabular.training.weights import Activations
 
-_BATCH_CELLS, _FEWEST_BATCH_ROWS = 2**19, 512
+_BATCH_CELLS, _FEWEST_BATCH_ROWS, _MOST_BATCH_ROWS = 2**20, 512, 2048
 # A fit's weights are tabulated by its first prediction. The tables stay out of its pickles.
 _KNOT_CACHES: WeakKeyDictionary[Fitted, KnotCache] = WeakKeyDictionary()
 
@@ -59,16 +59,22 @@ def predict_rows(
     model.encoding.note_clipping(values)
     if thresholds is not None:
         _note_out_of_scope(fitted, values)
-    step = max(_BATCH_CELLS // model.network.spec.neurons, _FEWEST_BATCH_ROWS)
-    results: list[RowMatrix] = []
     knot_cache = _KNOT_CACHES.setdefault(fitted, {})
-    for start in range(0, rows, step):
-        batch = [np.asarray(cells[start : start + step], float) for cells in values]
+
+    def answer(some: ColumnValues) -> PredictionResult:
+        batch = [np.asarray(cells, float) for cells in some]
         x = replace(model.encoding.features(batch), knot_cache=knot_cache)
-        columns = [cells[:, None] for cells in batch]
-        parts = predict_batch(fitted, x, columns, request, thresholds)
-        if rows <= step:
-            return parts
+        return predict_batch(fitted, x, [cells[:, None] for cells in batch], request, thresholds)
+
+    step = min(
+        max(_BATCH_CELLS // model.network.spec.neurons, _FEWEST_BATCH_ROWS), _MOST_BATCH_ROWS
+    )
+    if rows <= step:
+        return answer(values)
+    reuse_freed_memory()
+    results: list[RowMatrix] = []
+    for start in range(0, rows, step):
+        parts = answer(take_rows(values, slice(start, start + step)))
         if start == 0:
             results = [_allocate_like(part, rows) for part in parts]
         for result, part in zip(results, parts, strict=True):
@@ -150,7 +156,7 @@ def _explain(
     squared_length = _row_sums(moves * moves)
     gradient = gradient + moves * (missed / np.where(squared_length > 0.0, squared_length, 1.0))
     parts = parts_by_column(
-        model.encoding, model.network, fitted.centre, x.dense(), activations.sums, gradient
+        model.encoding, model.network, fitted.centre, x, activations.sums, gradient
     )
     return np.hstack([baseline, parts])
 

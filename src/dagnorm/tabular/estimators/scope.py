@@ -6,7 +6,7 @@ Any other row, such as one with a later date, gets an unbounded interval or the 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import product
 from operator import and_
 
@@ -33,6 +33,7 @@ _FAR_TIME, _FAR_NUMBER = 1.5, 10
 _EXPOSURE_FACTOR = 2  # an exposure may be this many times the largest one seen
 _TIME_MISSES = 0.01  # the share of new rows that may fall outside the time columns by chance
 _FIRST_YEAR, _LAST_YEAR = 1800, 2200
+_ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +118,7 @@ class Scope:
                 high[j, r] = horizon if j in rising else max(high[j, r], horizon)
         return Scope(self.low, high, self.may_be_missing)
 
-    @property
+    @cached_property
     def limited(self) -> NDArray[np.intp]:
         """The columns that have a limit."""
         free = (np.isinf(self.low) & np.isinf(self.high)).any(axis=1) & (self.may_be_missing == 1)
@@ -131,14 +132,15 @@ class Scope:
 
     def outside_rows(self, values: ColumnValues) -> tuple[Mask, list[int]]:
         """Mark the rows that break a limit, and list the columns in which they do."""
-        rows, columns = np.zeros(len(values[0]), bool), []
-        for j in self.limited:
-            own = Scope(self.low[[j]], self.high[[j]], self.may_be_missing[[j]])
-            outside = own.outside(values[j][:, None])[:, 0]
-            if outside.any():
-                rows |= outside
-                columns.append(int(j))
-        return rows, columns
+        rows, blamed = np.zeros(len(values[0]), bool), np.zeros(len(self.limited), bool)
+        if not len(self.limited):
+            return rows, []
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            some = slice(start, start + _ROWS_AT_ONCE)
+            outside = self.outside(np.array([values[j][some] for j in self.limited], float).T)
+            rows[some] = outside.any(axis=1)
+            blamed |= outside.any(axis=0)
+        return rows, self.limited[blamed].tolist()
 
 
 def is_time(column: Column) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import DTypeLike, NDArray
 
-from dagnorm._common.arrays import Floats
+from dagnorm._common.arrays import Floats, reuse_freed_memory
 from dagnorm._common.declared_ranges import Range, read_range
 from dagnorm._common.document import format_count
 from dagnorm._common.errors import DagnormError, notify, suggestion
@@ -247,6 +247,7 @@ class Encoding:
         """Yield the features of some rows at a time, so that memory stays bounded."""
         step = max(_BATCH_CELLS // self.size, _FEWEST_BATCH_ROWS)
         knot_cache: KnotCache = {}
+        reuse_freed_memory()
         for start in range(0, len(values[0]), step):
             yield replace(self.features(values, slice(start, start + step)), knot_cache=knot_cache)
 

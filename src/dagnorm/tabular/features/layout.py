@@ -42,14 +42,17 @@ class Layout:
 
         spans = [it for it in numbers if it.part.is_span]
         one_hots = [it for it in categories if not isinstance(it.part, Ordinal)]
-        kinds = (
-            (_Spans, spans),
-            (_Lines, [it for it in numbers if not it.part.is_span]),
-            (_Flags, [it for it in numbers if it.part.flagged]),
-            (_OneHots, one_hots),
-            (_Ranks, [it for it in categories if isinstance(it.part, Ordinal)]),
-        )
-        self._kinds: list[_Entries] = [kind(members) for kind, members in kinds if members]
+        lines = [it for it in numbers if not it.part.is_span]
+        flags = [it for it in numbers if it.part.flagged]
+        ranks = [it for it in categories if isinstance(it.part, Ordinal)]
+        kinds: list[_Entries | None] = [
+            _Spans(spans) if spans else None,
+            _Lines(lines) if lines else None,
+            _Flags(flags) if flags else None,
+            _OneHots(one_hots) if one_hots else None,
+            _Ranks(ranks) if ranks else None,
+        ]
+        self._kinds = [kind for kind in kinds if kind is not None]
         # A row's entries are stored in the order of their features.
         self._order = np.argsort(np.concatenate([kind.firsts for kind in self._kinds]))
 
@@ -240,9 +243,11 @@ def _in_every_row(features: NDArray[np.intp], values: ColumnValues) -> NDArray[n
 
 def _typical_row(size: int, spans: list[_Number], one_hots: list[_Category]) -> TypicalRow:
     """Take each number's knot at its median, and each category's first and commonest level."""
+    groups = [
+        (it.features, it.start + int(np.searchsorted(it.part.knots[:-1], it.part.fill)))
+        for it in spans
+    ]
+    groups += [(slice(it.start + 1, it.start + it.part.size), it.start) for it in one_hots]
     stored = np.zeros(size, bool)
-    for span in spans:
-        stored[span.start + np.searchsorted(span.part.knots[:-1], span.part.fill)] = True
-    levels = [slice(it.start, it.start + it.part.size) for it in one_hots]
-    stored[[it.start for it in levels]] = True
-    return TypicalRow(stored, levels)
+    stored[[marked for _, marked in groups]] = True
+    return TypicalRow(stored, groups)

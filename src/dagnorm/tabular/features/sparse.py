@@ -17,7 +17,7 @@ ALL_ROWS = slice(None)
 
 _DENSE_ADVANTAGE = 5  # how many times faster a dense product handles an entry
 _FEW_ROWS = 4  # up to which building a SciPy matrix costs more than the product
-_CELLS_IN_CACHE = 2**15
+_CELLS_IN_CACHE = 2**16
 
 
 class TypicalRow(NamedTuple):
@@ -25,11 +25,13 @@ class TypicalRow(NamedTuple):
 
     Attributes:
         stored: Marks one knot of each span, and one level of each category.
-        categories: The features of each category.
+        groups: Features whose weights are taken relative to a marked one, with that one. They are
+            all of a span's knots, and a category's other levels. The marked level keeps its own
+            weights, so that an unseen category can depart from it by −1.
     """
 
     stored: Mask
-    categories: list[slice]
+    groups: list[tuple[slice, int]]
 
 
 class Lookup(NamedTuple):
@@ -134,7 +136,7 @@ class SparseFeatures:
             products[some] = np.vecdot(own_changes, factors.take(rows[some], axis=0))
         cells = rows * columns + owners[departures.indices]
         totals = np.bincount(cells, products * departures.data, len(self) * columns)
-        return totals.reshape(len(self), columns)
+        return np.asarray(totals, float).reshape(len(self), columns)
 
     @property
     def _typical(self) -> TypicalRow:
@@ -175,16 +177,12 @@ class SparseFeatures:
             rises = span[1:].cumsum(axis=0)
             span[:] = np.outer(self.line[start:stop], span[0]) - rises[-1]
             span[1:] += 2 * rises
-        stored, categories = self._typical
-        typical = changes[stored].sum(axis=0)
-        for start, stop in self.spans:
-            changes[start:stop] -= changes[start:stop][stored[start:stop]].sum(axis=0)
-        for levels in categories:
-            # The typical level keeps its weights. An unseen one departs by −1 there.
-            changes[levels][1:] -= changes[levels.start]
+        typical = changes[self._typical.stored].sum(axis=0)
+        for features, marked in self._typical.groups:
+            changes[features] -= changes[marked].copy()
         return Lookup(typical, changes)
 
-    def _scattered(self, values: Floats) -> Floats:
+    def _scattered(self, values: NDArray[np.floating]) -> Floats:
         """Put the value of each entry at its index."""
         matrix = np.zeros((len(self), self.d), values.dtype)
         np.put_along_axis(matrix, self.index, values, axis=1)

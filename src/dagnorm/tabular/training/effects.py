@@ -11,12 +11,15 @@ import numpy as np
 
 from dagnorm._common.arrays import Floats
 from dagnorm.tabular.features.encoding import Encoding
+from dagnorm.tabular.features.sparse import SparseFeatures
 from dagnorm.tabular.losses.base import Float32s
 from dagnorm.tabular.targets.base import RowMatrix
 from dagnorm.tabular.training.weights import ByLayer, Weights
 
 _ROWS_IN_CACHE = 250
 _MOST_DIRECTIONS = 4
+_FEWEST_SPARSE_ROWS = 128  # for fewer, the way to the typical row costs more than it saves
+_TINY = 1e-30  # a float32 holds it too
 
 
 def parts_by_column(
@@ -29,7 +32,7 @@ def parts_by_column(
 ) -> RowMatrix:
     """Split ``direction · (outputs − outputs at the centre)``, as (rows, columns).
 
-    ``sums`` come from the forward pass on the dense features ``x``.
+    ``sums`` come from the forward pass on ``x``: an array, `SparseFeatures` or their stand-in.
     """
     centre_sums = network.forward(centre[None]).sums
     slopes = {
@@ -37,9 +40,29 @@ def parts_by_column(
         for index in sums
         if network.spec.layers[index].relu
     }
-    by_feature = network.input_gradient(network.backward(direction, slopes)) * (x - centre)
+    by_sums = network.backward(direction, slopes)
+    if isinstance(x, SparseFeatures) and len(x) >= _FEWEST_SPARSE_ROWS and not x.is_nearly_dense:
+        return _sparse_parts(encoding, network, centre, x, by_sums)
+    features = x if isinstance(x, np.ndarray) else x.dense()
+    return _sum_by_column(encoding, network.input_gradient(by_sums) * (features - centre))
 
-    # Add up each column's features. A column without any takes another's total, times zero.
+
+def _sparse_parts(
+    encoding: Encoding, network: Weights, centre: Floats, x: SparseFeatures, by_sums: ByLayer
+) -> Floats:
+    """Go from the centre to the typical row, and from there by the few entries that differ."""
+    to_typical = x.typical_features() - centre
+    parts = np.zeros((len(x), len(encoding.columns)))
+    for index, by_sum in by_sums.items():
+        if network.spec.layers[index].reads_inputs:
+            weight = network.pairs[index][0][:, : x.d]
+            parts += by_sum @ _sum_by_column(encoding, weight * to_typical)
+            parts += x.split_product(weight.T, by_sum, encoding.owners, len(encoding.columns))
+    return parts
+
+
+def _sum_by_column(encoding: Encoding, by_feature: RowMatrix) -> RowMatrix:
+    """Add up each column's features. A column without any takes another's total, times zero."""
     used, starts = np.unique(encoding.owners, return_index=True)
     totals = np.add.reduceat(by_feature, starts, axis=1)
     columns = np.arange(len(encoding.columns))
@@ -65,10 +88,9 @@ def column_effects(encoding: Encoding, network: Weights, x: Floats) -> Floats:
 
 def _secant_slope(one: RowMatrix, other: RowMatrix) -> RowMatrix:
     """Return the ReLU's mean slope between two sums: the share of that stretch that is above 0."""
-    high = np.maximum(np.maximum(one, other), 0.0)
-    low = np.minimum(np.minimum(one, other), 0.0)
-    length = high - low
-    return high / np.where(length > 0.0, length, 1.0)
+    high = np.maximum(one, np.maximum(other, 0.0))
+    low = np.minimum(one, np.minimum(other, -_TINY))  # so that no length is 0
+    return high / (high - low)
 
 
 def _directions(outputs: int, rows: int) -> Float32s:
