@@ -11,7 +11,7 @@ from pytest import approx
 from torch import nn
 
 import dagnorm as dn
-from dagnorm.verification import radii as search, radius
+from dagnorm.verification import ball_search as search, radius
 
 CNN = scrambled(
     nn.Sequential(

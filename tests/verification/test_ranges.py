@@ -154,6 +154,16 @@ def test_a_range_holds_in_the_models_own_number_type(dtype):
     assert_sound(cancelling, (1,), 0.1, dtype=dtype)
 
 
+@pytest.mark.filterwarnings("ignore:Most of the gap")
+@pytest.mark.parametrize("inputs", [2, 14])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_searched_range_holds_in_the_models_own_number_type(dtype, inputs):
+    """Large biases make the outputs round coarsely, and the search has time to finish."""
+    model = mlp(inputs, 6, 5, 2)
+    model[2].bias.data[:2] += 1e-2 / torch.finfo(dtype).eps
+    assert_sound(model.to(dtype), (inputs,), 1, seconds=5, dtype=dtype)
+
+
 def test_an_output_that_can_overflow_has_no_bound():
     found = dn.output_range(linear([1000.0]).half(), [0], [100])
     assert (found.low, found.high) == (-math.inf, math.inf)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -112,7 +113,7 @@ def _of_network(
     return RangeReport.of_network(found, names, shapes, box, is_exact=not rounding)
 
 
-def _column_ranges(where: list[str], kinds: dict[str, str]) -> dict[str, Any]:
+def _column_ranges(where: list[str], kinds: Mapping[str, str]) -> dict[str, Any]:
     """Read ``--where``. Nothing after the equals sign stands for a missing value."""
     ranges: dict[str, Any] = {}
     for text in where:

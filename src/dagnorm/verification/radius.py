@@ -1,9 +1,9 @@
 """How far each input can move before a classifier's prediction might change."""
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import nn
 
 from dagnorm._common.arrays import Floats
@@ -25,14 +25,16 @@ from dagnorm.network.flat.from_dag import dag_program, precision_of
 from dagnorm.network.flat.from_graph import graph_program
 from dagnorm.network.flat.steps import Precision
 from dagnorm.verification.as_run import ends_in_one_softmax, graph_module_dtype
-from dagnorm.verification.radii import MOST_COST, Radii
-from dagnorm.verification.rounding import rounding_errors
+from dagnorm.verification.ball_search import MOST_COST, BallSearch
+from dagnorm.verification.rounding_errors import rounding_errors
+
+Rows = ArrayLike | tuple[ArrayLike, ...]
 
 _ROUNDING = 2.0**-36  # the share of each weight that covers the rounding of the slopes
 _FARTHEST = 1e100  # stands for an infinite radius where rounding is bounded
 
 
-def certified_radius(subject: Subject, X: Any, norm: Norm = "inf") -> Floats:
+def certified_radius(subject: Subject, X: Rows, norm: Norm = "inf") -> Floats:
     """Return for each row of X a radius within which no change alters the predicted class.
 
     The radius is in ℓ∞, or in ℓ2 with ``norm=2``, and in the units of X. It holds for the model in
@@ -40,13 +42,13 @@ def certified_radius(subject: Subject, X: Any, norm: Norm = "inf") -> Floats:
     largest, right or wrong. A model with several inputs takes a tuple of batches.
     """
     euclidean = is_euclidean(norm)
-    level = measurable(_captured(subject, X))
-    level.refuse_opened("A certified radius")
-    rows = _read_rows(level.network, X)
-    classifier, radii, swamped = _Classifier(level, X, euclidean), np.zeros(len(rows)), 0
+    measured = measurable(_capture_for_rows(subject, X))
+    measured.refuse_opened("A certified radius")
+    rows = _read_rows(measured.network, X)
+    classifier, radii, swamped = _Classifier(measured, X, euclidean), np.zeros(len(rows)), 0
     program = classifier.program
     affordable = program.cost(program.output.size) <= MOST_COST
-    search = Radii(program, classifier.lead, euclidean=euclidean)
+    search = BallSearch(program, classifier.lead, euclidean=euclidean)
     with np.errstate(all="ignore"), progress("Certifying", len(rows)) as advance:
         for start in range(0, len(rows), program.batch):
             batch = rows[start : start + program.batch]
@@ -79,16 +81,16 @@ def certified_radius(subject: Subject, X: Any, norm: Norm = "inf") -> Floats:
 class _Classifier:
     """A classifier's scores before any softmax, and the radii that its Lipschitz bound gives."""
 
-    def __init__(self, level: Measurable, X: Any, euclidean: bool) -> None:
-        self.euclidean, self.changes = euclidean, neuron_changes(level, euclidean=euclidean)
-        self.dag = level.dag if isinstance(level, MeasurableNetwork) else None
-        if isinstance(level, MeasurableNetwork):
-            self.program = dag_program(level.dag, in_torch=level.network.model is not None)
-        elif level.module is None:
-            self.program = graph_program(level.network)
+    def __init__(self, measured: Measurable, X: Rows, euclidean: bool) -> None:
+        self.euclidean, self.changes = euclidean, neuron_changes(measured, euclidean=euclidean)
+        self.dag = measured.dag if isinstance(measured, MeasurableNetwork) else None
+        if isinstance(measured, MeasurableNetwork):
+            self.program = dag_program(measured.dag, in_torch=measured.network.model is not None)
+        elif measured.module is None:
+            self.program = graph_program(measured.network)
         else:
-            precision = precision_of(graph_module_dtype(level.module, X))
-            self.program = graph_program(level.network, precision)
+            precision = precision_of(graph_module_dtype(measured.module, X))
+            self.program = graph_program(measured.network, precision)
         last = self.program.output
         if last.size < 2:
             raise DagnormError(
@@ -126,12 +128,12 @@ class _Classifier:
         return np.maximum(found, radii(math.sqrt(2) * errors[:, None]))
 
 
-def _captured(subject: Subject, X: Any) -> Subject:
+def _capture_for_rows(subject: Subject, X: Rows) -> Subject:
     """Capture a bare module for the rows of X."""
     if not isinstance(subject, nn.Module) or isinstance(subject, GraphModule):
         return subject
-    several = isinstance(X, tuple) and all(hasattr(part, "shape") for part in X)
-    shapes = [real_array("X", part).shape for part in (X if several else [X])]
+    parts = X if isinstance(X, tuple) and all(hasattr(part, "shape") for part in X) else [X]
+    shapes, several = [real_array("X", part).shape for part in parts], parts is X
     try:
         return capture(subject, tuple(s[1:] for s in shapes) if several else shapes[0][1:])
     except DagnormError as error:
@@ -146,7 +148,7 @@ def _no_batch_axis() -> DagnormError:
     return DagnormError("X has no batch axis. For a single row x, pass x[None].")
 
 
-def _read_rows(network: Graph | Network, X: Any) -> Floats:
+def _read_rows(network: Graph | Network, X: Rows) -> Floats:
     """Check the shapes of X and of the outputs. Return flat rows, with all inputs end to end."""
     if isinstance(network, Graph):
         wanted: list[tuple[int, ...]] = [network.arrays.edges.inputs.shape]

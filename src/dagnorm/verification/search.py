@@ -49,7 +49,7 @@ class BranchAndBound:
         self.rounding, self._whole_box_bounds = np.zeros(count), np.full(count, -np.inf)
         self._sought = np.arange(count)  # the goals that the budget can pay for
         self._is_split = np.zeros(count, bool)
-        self._is_few = np.count_nonzero(box.varying) <= FEW_COORDINATES
+        self._is_few = int(box.varying.sum()) <= FEW_COORDINATES
         self._frontier = Frontier(goals)
         self._attack_seconds, self._compiles = 0.0, has_only_relus(program) and box.can_compile
 

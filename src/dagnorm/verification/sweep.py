@@ -39,6 +39,9 @@ class LinearBound(NamedTuple):
 class BoundSweep:
     """Bounds on every step. ``quotas`` says how many entries of each may get a backward pass.
 
+    ``tuning`` is the number of steps on the lower lines for each such pass. Once a ``clock`` is up,
+    the remaining entries keep their intervals. ``advance`` moves a progress bar.
+
     The output is left with intervals, for its caller to improve by `upper`.
     """
 
@@ -58,7 +61,7 @@ class BoundSweep:
         self.tuning, self._clock = tuning, clock
         self.is_partial = False
         """Whether the quotas or the time left some entries with intervals that could be tighter."""
-        first, last = program.steps[0], program.steps[-1]
+        first, last = program.input, program.output
         for step in program.steps:
             if isinstance(step, Sum):
                 self._bound_sum(step)
@@ -79,7 +82,7 @@ class BoundSweep:
     def upper(self, c: Floats, tuning: int = 0) -> LinearBound:
         """Bound linear functions of the output, with ``tuning`` steps on the lower lines."""
         zeros = np.zeros(c.shape[:2])
-        return self._tune({self.program.steps[-1]: c}, zeros, zeros, tuning)
+        return self._tune({self.program.output: c}, zeros, zeros, tuning)
 
     def batches(self, count: int, functions_each: int = 1) -> Iterator[slice]:
         """Cut ``range(count)`` into runs whose functions are few enough to bound together."""
@@ -158,8 +161,7 @@ class BoundSweep:
         if step.rounds:
             slack += step.error(reads, np.maximum(most, -least), self.program.precision)
             least, most = least - slack, most + slack
-        limits = getattr(step, "limits", None)
-        if limits and self.program.precision.keeps_limits:  # an overflow stays NaN
+        if (limits := step.limits) and self.program.precision.keeps_limits:  # an overflow stays NaN
             least, most = np.maximum(least, limits[0]), np.minimum(most, limits[1])
         self.ends[step], self.slack[step] = (least, most), slack
 
@@ -228,7 +230,7 @@ class BoundSweep:
         best = bound = self._backward(start, level, rounding, slopes, tape)
         for turn in range(tuning if self._lines else 0):
             assert tape is not None
-            known = {self.program.steps[0]: self.regions.inputs(self.regions.maximiser(bound.c))}
+            known = {self.program.input: self.regions.inputs(self.regions.maximiser(bound.c))}
             for step in reversed(tape):
                 if isinstance(step, Sum):
                     known[step] = add_up(step, known)

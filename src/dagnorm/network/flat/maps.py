@@ -107,7 +107,7 @@ class Matrix(Map):
     @classmethod
     def of_weights(cls, weights: Floats, repeats: int) -> "Matrix":
         """Store a layer sparsely if it is large and nearly all zeros, as after pruning."""
-        if weights.size <= max(DENSE_ENTRIES, 2 * _SPARSE_COST * np.count_nonzero(weights)):
+        if weights.size <= max(DENSE_ENTRIES, 2 * _SPARSE_COST * int(np.count_nonzero(weights))):
             return cls(weights, repeats)
         from scipy.sparse import csr_array
 
