@@ -80,6 +80,15 @@ class Calibration:
         ):
             raise ValueError("the calibration is not a list of sorted scores with their ranks")
 
+    def count_twice(self) -> Calibration:
+        """Keep every threshold, and let the largest score answer the coverages of twice the rows.
+
+        Those have no guarantee. It is for one stratum of rows in an order, which have none anyway.
+        """
+        ranks = 2 * self.ranks
+        ranks[-1] += 1  # so that n + 1 doubles
+        return replace(self, ranks=ranks)
+
     def thin(self) -> Calibration:
         """Keep only the largest score and the thresholds of the usual coverages.
 

@@ -18,7 +18,7 @@ from dagnorm.tabular.features.columns import Column, Numeric, Ordered, number_of
 from dagnorm.tabular.features.encoding import ColumnValues, Encoding
 
 # These are shares of a column's range, without its extreme values.
-_REACH = 0.25  # how far a slope is continued. Further out, a wrong one costs more than none.
+_REACH = 0.2  # how far a slope is continued. Further out, a wrong one costs more than none.
 _WINDOW = 0.5  # the outer part of the range, whose mean slope is continued
 _TREND_WINDOW = 1 / 3  # the same for time, in which the recent past says more
 _LINEAR_REACH = 100  # a linear model stops here, so that its scores stay finite
@@ -68,15 +68,20 @@ def _has_range(column: Column) -> TypeGuard[Ordered]:
 
 def _continue(number: Numeric, window: float, reach: float, horizon: float = 0) -> Numeric:
     """Go on for ``reach`` at both ends, and upwards at least for the distance ``horizon``."""
-    # Halving first keeps the width of any finite range finite.
-    half_width = number.high / 2 - number.low / 2
-    bends, (first, last) = number.bends, number.ends
-
-    # Each anchor is the nearest bend that lies more than a window from its end.
-    low_anchor = bends[bends / 2 - first / 2 > window * half_width][0]
-    high_anchor = bends[last / 2 - bends / 2 > window * half_width][-1]
-
-    distance = 2 * reach * half_width
+    first, last = number.ends
+    distance = 2 * reach * _half_width(number)
     stops = np.clip([first - distance, last + max(distance, horizon)], -_LARGEST, _LARGEST)
-    anchors = float(low_anchor), float(high_anchor)
+    anchors = anchor(number, 0, window), anchor(number, 1, window)
     return replace(number, stops=tuple(stops.tolist()), anchors=anchors)
+
+
+def anchor(number: Numeric, side: int, window: float) -> float:
+    """Return the nearest knot that lies more than a ``window`` from the lower or the upper end."""
+    knots = np.array(number.knots or number.ends)
+    far_enough = knots[np.abs(knots / 2 - number.ends[side] / 2) > window * _half_width(number)]
+    return float(far_enough[-1] if side else far_enough[0])
+
+
+def _half_width(number: Numeric) -> float:
+    """Halving first keeps the width of any finite range finite."""
+    return number.high / 2 - number.low / 2

@@ -41,11 +41,11 @@ from dagnorm.tabular.estimators.groups import KnownGroups
 from dagnorm.tabular.estimators.holdout import held_rows
 from dagnorm.tabular.estimators.inputs import TrainingTable
 from dagnorm.tabular.estimators.model import ErrorScale, Fitted
+from dagnorm.tabular.estimators.outer_slopes import fit_outer_slopes
 from dagnorm.tabular.estimators.preparation import prepare_training_set
 from dagnorm.tabular.estimators.profiles import fit_profile
 from dagnorm.tabular.estimators.scope import Scope
 from dagnorm.tabular.estimators.settings import RandomState, Settings
-from dagnorm.tabular.estimators.stalled_slopes import restore_slopes
 from dagnorm.tabular.features.encoding import declared_columns, take_rows
 from dagnorm.tabular.targets import Target, Tweedie
 from dagnorm.tabular.training import search
@@ -169,7 +169,7 @@ def _train(
         model = replace(model, encoding=continue_slopes(model.encoding, declared, ahead))
         # At a given λ the network stays the minimiser of J, unless it is to forecast.
         sample = data.training_values(sample_size(model.encoding))
-        model = restore_slopes(model, sample, only_trends=settings.lam != "auto")
+        model = fit_outer_slopes(model, sample, keeps_network=settings.lam != "auto")
     if not model.network.input_masses(1).any():
         note_constant_fit(data, settings.select)
     if isinstance(model.target, Tweedie):
@@ -254,12 +254,12 @@ def _calibrate(
 ) -> Calibration:
     """Calibrate on the held-out ``rows``, with ``predictions`` that were made without them."""
     has_few_rows = len(rows) < 2 * _FEWEST_CALIBRATION_ROWS
-    # Of few rows, each class needs all that it has.
-    if order is not None and not (has_few_rows and model.target.class_texts):
-        # Errors grow with the distance ahead, and an interval must hold to the end of its horizon.
-        later = np.flatnonzero(order[rows] >= np.median(order[rows]))
-        if has_few_rows:  # They stand in for the earlier half, so that 95% stays within reach.
-            later = np.resize(later, len(rows))
+    # Errors grow with the distance ahead, and an interval must hold to the end of its horizon. But
+    # of few rows, each class needs all that it has.
+    takes_later_half = order is not None and not (has_few_rows and model.target.class_texts)
+    if order is not None and takes_later_half:
+        later = order[rows] >= np.median(order[rows])
         rows, predictions = rows[later], predictions[later]
     values = take_rows(data.values, rows)
-    return guarantees.calibration_on(model, error_scale, values, predictions, data.y[rows])
+    calibration = guarantees.calibration_on(model, error_scale, values, predictions, data.y[rows])
+    return calibration.count_twice() if takes_later_half and has_few_rows else calibration
