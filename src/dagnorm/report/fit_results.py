@@ -11,13 +11,14 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from dagnorm._common.arrays import Floats
+from dagnorm._common.arrays import Floats, Mask
 from dagnorm._common.magnitude import Magnitude
 from dagnorm.report.estimator import FittedEstimator, PathRecord, exposure_name
 
 MOST_LARGE_LABELS = 3
 """So many labels may be capped, so that they decide no comparison. More are a part of the data."""
 _LABELS_FOR_A_CAP = 20  # labels above 0 that it takes for each one that is capped
+BAND_COVERAGE = 0.9
 _SIGNIFICANCE = 0.05
 # The least gap that counts, as a share of the baseline's loss. A deviance is mostly noise that no
 # model removes: a good tariff for claim counts gains less than 1% of it.
@@ -35,6 +36,21 @@ class RarerClass(NamedTuple):
     name: str
     share: float
     threshold: float | None
+
+
+class Timeline(NamedTuple):
+    """Every row of a table that has an order and a hold-out.
+
+    Attributes:
+        name, times: The column that tells the time, with its dates or numbers.
+        band: The interval around each ``held`` row's prediction, if there are intervals.
+    """
+
+    name: str
+    times: NDArray[np.datetime64] | Floats
+    y: Floats
+    held: Mask
+    band: Floats | None
 
 
 class ColumnFacts(TypedDict):
@@ -68,6 +84,7 @@ class FitResults:
         classes: The classes as text. A regressor has none.
         rarer: It is set if there are two classes.
         ordered: Whether the rows came in an order.
+        timeline: It is set if they did, and the latest were held out.
         time_columns: The columns that hold dates or years.
         constraints: The direction that was asked of each column: 1, −1, or 0 for none.
         X, y: The rows that were scored. A class is its position, or −1 if it was never seen.
@@ -92,6 +109,7 @@ class FitResults:
     training_rows: int
     holdout_rows: int
     ordered: bool
+    timeline: Timeline | None
     time_columns: list[str]
     constraints: dict[str, int]
     X: pd.DataFrame
@@ -119,6 +137,12 @@ class FitResults:
     @property
     def class_weighted(self) -> bool:
         return self.estimator.get_params().get("class_weight") is not None
+
+    @property
+    def has_margins(self) -> bool:
+        """Whether the scored rows are new and independent, as a margin of error supposes."""
+        is_grouped = len(self.losses["network"]) < len(self.y)
+        return self.holdout_rows > 0 and not self.ordered and not is_grouped
 
     @property
     def has_rare_events(self) -> bool:

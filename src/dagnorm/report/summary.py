@@ -14,7 +14,6 @@ from dagnorm.report.loss_wording import WORDING, Metric
 from dagnorm.report.verdict import in_short
 
 _MOST_COLUMNS = 8
-_WORKINGS = "The bounds and the network"
 _PREDICTORS = {"network": "this model", "linear": "a linear model", "constant": "a constant"}
 _WEIGHTED_LOSS = Metric(
     "weighted loss",
@@ -52,7 +51,11 @@ class FitReport(FitResults):
         if self._is_certificate_beside_the_point:
             claim, remarks = "", []
         proof = [block for block in certificate.unfolded().blocks if block not in remarks]
-        workings = [Paragraph("", f"{certificate.title}."), *proof, *self._workings()]
+        proof = [Paragraph("", f"{certificate.title}."), *proof]
+        if self.ordered:  # every bound supposes independent rows
+            folded, workings = "How the network was fitted", [*self._workings()]
+        else:
+            folded, workings = "The bounds and the network", [*proof, *self._workings()]
 
         def page() -> list[Block]:
             from dagnorm.report import fit_pictures  # loads Matplotlib
@@ -64,7 +67,7 @@ class FitReport(FitResults):
                 *fit_pictures.of_effects(self),
                 Items("How the table was read", list(dict.fromkeys([*notices, *self.notices]))),
                 *remarks,
-                Folded(_WORKINGS, [*workings, *fit_pictures.of_workings(self)]),
+                Folded(folded, [*workings, *fit_pictures.of_workings(self)]),
             ]
 
         verdict = [
@@ -79,7 +82,7 @@ class FitReport(FitResults):
         return Document(
             f"{title} from {source}" if source else title,
             "\n".join(filter(None, verdict)),
-            [self._accuracy(), self._columns(), *remarks, Folded(_WORKINGS, workings)],
+            [self._accuracy(), self._columns(), *remarks, Folded(folded, workings)],
             page=page,
         )
 

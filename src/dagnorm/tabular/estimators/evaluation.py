@@ -14,19 +14,29 @@ from dagnorm._common.errors import DagnormError, recording_notices
 from dagnorm._common.magnitude import Magnitude
 from dagnorm.bounds.formula import finite
 from dagnorm.report.advice import loss_advice, threshold_advice
-from dagnorm.report.fit_results import ColumnFacts, NetworkFacts, RarerClass
+from dagnorm.report.fit_results import (
+    BAND_COVERAGE,
+    ColumnFacts,
+    NetworkFacts,
+    RarerClass,
+    Timeline,
+)
 from dagnorm.report.summary import FitReport
 from dagnorm.tabular.estimators.base import PathNormEstimator
 from dagnorm.tabular.estimators.classifier import PathNormClassifier
+from dagnorm.tabular.estimators.guarantees import error_reach
 from dagnorm.tabular.estimators.inputs import TrainingTable
+from dagnorm.tabular.estimators.model import Fitted
 from dagnorm.tabular.estimators.outliers import outlier_notice
 from dagnorm.tabular.estimators.regressor import PathNormRegressor
-from dagnorm.tabular.estimators.scope import is_time
-from dagnorm.tabular.features.encoding import take_rows
+from dagnorm.tabular.estimators.scope import is_time, rising_columns
+from dagnorm.tabular.features.encoding import ColumnValues, take_rows
 from dagnorm.tabular.targets import ManyClasses, Mean, Quantile, Target, Tweedie, TwoClasses
 from dagnorm.tabular.training.model import ROUNDING, Model
+from dagnorm.tabular.training.training_set import TrainingSet
 
 _STRETCHES = 10  # rows in an order are compared in this many stretches of time
+_SECONDS_A_DAY = 86_400
 _TYPES = {"number": "numeric", "category": "categorical", "date": "date"}
 
 
@@ -89,6 +99,7 @@ def evaluate(
         training_rows=len(data),
         holdout_rows=int(data.held.sum()),
         ordered=table.order is not None,
+        timeline=_timeline(estimator._fitted, table, data, predictions["network"]),
         time_columns=[column.name for column in final.encoding.columns if is_time(column)],
         constraints=dict(zip(model.encoding.names, data.directions, strict=True)),
         X=table.frame[scored],
@@ -116,6 +127,38 @@ def _clusters(table: TrainingTable, scored: Mask) -> NDArray[np.intp]:
         ranks = np.argsort(np.argsort(table.order[scored]))
         return ranks * _STRETCHES // count
     return np.arange(count)
+
+
+def _timeline(
+    fitted: Fitted, table: TrainingTable, data: TrainingSet, predictions: Floats
+) -> Timeline | None:
+    """Place the rows in time, by a date if one follows the order, and else by a number or rank."""
+    if table.order is None or not data.held.any():
+        return None
+    band = _band(fitted, take_rows(data.values, data.held), predictions)
+    columns = data.base_encoding.columns
+    rising = rising_columns(data.base_encoding, data.values, table.order)
+    if not rising:
+        return Timeline("place in the order", table.order + 1.0, data.y, data.held, band)
+    j = max(rising, key=lambda j: (columns[j].kind == "date", is_time(columns[j])))
+    times = data.values[j]
+    if columns[j].kind == "date":
+        times = (times * _SECONDS_A_DAY).round().astype("datetime64[s]")
+    return Timeline(columns[j].name, times, data.y, data.held, band)
+
+
+def _band(fitted: Fitted, values: ColumnValues, predictions: Floats) -> Floats | None:
+    """Put the final model's intervals around ``predictions`` that were made without these rows."""
+    if fitted.calibration is None or fitted.error_scale is None:
+        return None
+    try:
+        thresholds = fitted.calibration.thresholds(BAND_COVERAGE)
+    except DagnormError:  # The calibration has too few rows.
+        return None
+    reach = error_reach(fitted.model, fitted.error_scale, values, predictions)
+    out_of_scope = np.zeros((1, 1), bool)
+    band = fitted.model.target.cover(predictions, reach, thresholds, out_of_scope, BAND_COVERAGE)
+    return band if np.isfinite(band).all() else None
 
 
 def _rarer_class(target: Target) -> RarerClass | None:

@@ -71,11 +71,19 @@ def calibration_on(
     """Take the conformal scores of these rows, in units of the error ``scale`` if there is one."""
     if scale is None:
         return Calibration.fit(model.target, predictions, None, y)
+    reach = error_reach(model, scale, values, predictions)
+    return Calibration.fit(model.target, predictions, reach, y)
+
+
+def error_reach(
+    model: Model, scale: ErrorScale, values: ColumnValues, predictions: Floats
+) -> Floats:
+    """Return `ErrorScale.reach` for any number of rows."""
     reaches, start = [], 0
     for x in model.encoding.batches(values):
         reaches.append(scale.reach(model.target, x, predictions[start : start + len(x)]))
         start += len(x)
-    return Calibration.fit(model.target, predictions, np.concatenate(reaches), y)
+    return np.concatenate(reaches)
 
 
 def training_certificate(
