@@ -49,6 +49,11 @@ def test_the_lift_takes_no_credit_for_the_exposure(counts):
     assert int(claimed[1]) / 100 == pytest.approx(truth, abs=0.04)
 
 
+def test_the_ratio_of_the_totals_has_about_a_poisson_margin(counts):
+    found = re.search(r"margin of error from (\d+)% to (\d+)%", counts.document().verdict)
+    assert int(found[2]) - int(found[1]) == pytest.approx(400 / counts.y.sum() ** 0.5, abs=2)
+
+
 def test_the_deciles_are_rates_on_equal_exposure(counts):
     bars = [bar.get_height() for bar in expected.deciles(counts).axes[0].patches]
     assert np.mean(bars) == pytest.approx(counts.y.sum() / counts.X["years"].sum(), rel=0.01)
@@ -89,6 +94,7 @@ def test_what_says_nothing_about_counts_is_left_out(counts, tmp_path):
     shown, folded = (tmp_path / "page.html").read_text().split("<details>")
     assert "Actual by area" in shown and "Predicted against actual" not in shown
     assert "9 in 10" not in shown + str(counts) and "9 in 10" in folded
+    assert "Not drawn" not in shown + folded
 
 
 def test_a_large_claim_that_the_model_saw_coming_turns_and_flattens_nothing():
@@ -133,3 +139,24 @@ def test_the_loss_that_a_weighted_verdict_goes_by_is_shown():
         for name in ("network", "constant")
     )
     assert re.search(rf"this model .* {ours / constant:.1%}", str(report))
+
+
+@pytest.mark.parametrize("case", ["one claim", "an array", "groups", "no hold-out"])
+def test_an_awkward_table_of_counts_still_gets_its_whole_page(case, tmp_path):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"x": rng.random(80), "years": rng.uniform(0.1, 1, 80)})
+    y, groups = rng.poisson(5 * X["x"] * X["years"]), None
+    model = dn.PathNormRegressor(loss="poisson", exposure="years", holdout=0.1, **QUICK)
+    if case == "one claim":
+        y, model = np.eye(80)[0], model.set_params(holdout=0.02)
+    elif case == "an array":
+        X, model = X.to_numpy(), model.set_params(exposure=1)
+    elif case == "groups":
+        groups = np.arange(80) // 4
+    else:
+        X["sold"] = pd.Timestamp("2020") + pd.to_timedelta(X.pop("x").where(y < 4) * 99, "D")
+        model.set_params(holdout=0)
+    dn.evaluate(model, X, y, groups=groups).save(tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "Actual against expected" in page and "Not drawn" not in page
+    assert ("19 bars in 20" in page) == (case in ("one claim", "an array"))

@@ -206,14 +206,20 @@ class Effects:
             panel.xaxis.set_major_locator(places)
             panel.xaxis.set_major_formatter(ConciseDateFormatter(places))
 
+    def by_category(self, name: str) -> tuple[list[str], Floats]:
+        """Return the commonest categories and their mean effects, from the lowest effect up."""
+        most = _MOST_LEVELS_BY_CLASS if len(self.classes) > 1 else _MOST_LEVELS
+        levels = categories(self.rows[name])[:most]
+        means, _ = self._effects(name, [rows for _, rows in levels])
+        order = np.argsort(means[:, 0], kind="stable")
+        return [levels[k][0] for k in order], means[order]
+
     def _bars(self, panel: Axes, name: str) -> None:
         levels = categories(self.rows[name])
-        shown = levels[: _MOST_LEVELS_BY_CLASS if len(self.classes) > 1 else _MOST_LEVELS]
-        means, _ = self._effects(name, [rows for _, rows in shown])
-        order = np.argsort(means[:, 0], kind="stable")
+        shown, means = self.by_category(name)
         no_effect, step = 1 if self._as_factors else 0, 0.7 / means.shape[1]
         panel.use_sticky_edges = False
-        for k, (colour, mean) in enumerate(zip(_CLASS_COLOURS, means[order].T, strict=False)):
+        for k, (colour, mean) in enumerate(zip(_CLASS_COLOURS, means.T, strict=False)):
             at = np.arange(len(mean)) + 0.35 - step * (k + 0.5)
             panel.barh(at, mean - no_effect, step, left=no_effect, color=colour, label="mean")
         panel.axvline(no_effect, color=MUTED, linewidth=0.8)
@@ -221,7 +227,7 @@ class Effects:
         if self._as_factors:
             panel.locator_params(axis="x", nbins=4)
             panel.xaxis.set_major_formatter(_factor_tick)
-        panel.set_yticks(range(len(shown)), [name_text(shown[k][0], 16) for k in order])
+        panel.set_yticks(range(len(shown)), [name_text(text, 16) for text in shown])
         slack = max(4 - len(shown), 0) / 2  # so that one or two bars do not fill the panel
         panel.set(xlabel=self._unit, ylim=(-0.6 - slack, len(shown) - 0.4 + slack))
         if len(levels) > len(shown):

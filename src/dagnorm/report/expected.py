@@ -1,5 +1,7 @@
 """Actual against expected: by the predicted rate, and by the levels of a column."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -41,10 +43,8 @@ def deciles(fit: FitResults) -> Figure:
     figure, (panel,) = canvas("Actual against expected", _HEIGHT, width=NARROW)
     panel.bar(places, capped, 0.75, color=BLUE, label="actual")
     panel.plot(places, expected, "o-", color=ORANGE, markersize=5, label="expected")
-    if outcomes.variance is not None:
-        margins = outcomes.margins(tenths)
-        least = (expected - margins).clip(0)
-        panel.vlines(places, least, expected + margins, color=ORANGE, linewidth=1)
+    if (margins := outcomes.margins(tenths)).any():
+        panel.vlines(places, (expected - margins).clip(0), expected + margins, ORANGE, linewidth=1)
     if (capped < actual).any():
         # What the very large labels add may run off the chart, so that it flattens nothing.
         panel.set_ylim(0, _HEADROOM * panel.get_ylim()[1])
@@ -63,16 +63,18 @@ def deciles(fit: FitResults) -> Figure:
 
 
 @styled
-def by_level(fit: FitResults, name: str) -> Figure:
-    """Set the actual rate against the expected one, in each category or band of a column."""
+def by_level(fit: FitResults, name: str, order: Sequence[str] = ()) -> Figure:
+    """Set the actual rate against the expected one, in each category or band of a column.
+
+    Categories are listed in the given ``order``, and any others after those.
+    """
     outcomes = Outcomes.of(fit)
     column = fit.X.iloc[:, list(fit.estimator.column_kinds_).index(name)]
     values = as_numbers(column, fit.estimator.column_kinds_[name])
     levels = categories(column) if values is None else bands(column, values, _MOST_BANDS)
     levels = [(text, rows) for text, rows in levels if outcomes.exposure[rows].any()]
     shown = levels[:_MOST_CATEGORIES]
-    if values is None:
-        shown.sort(key=lambda level: outcomes.rates(outcomes.expected, [level[1]])[0], reverse=True)
+    shown.sort(key=lambda level: order.index(level[0]) if level[0] in order else len(order))
     groups, places = [rows for _, rows in shown], np.arange(len(shown))
     expected, margins = outcomes.rates(outcomes.expected, groups), outcomes.margins(groups)
     actual = outcomes.rates(outcomes.actual, groups)
@@ -82,7 +84,9 @@ def by_level(fit: FitResults, name: str) -> Figure:
     panel.barh(places, capped, 0.7, color=BLUE)
     panel.plot(expected, places, "o", color=ORANGE, markersize=5)
     panel.hlines(places, (expected - margins).clip(0), expected + margins, ORANGE, linewidth=1)
-    panel.set_xlim(0, _HEADROOM * max(*capped, *expected) or 1)
+    # The wide margin of a small level may run off the chart.
+    reach = min((expected + margins).max(), 2 * expected.max())
+    panel.set_xlim(0, 1.05 * max(*capped, reach) or 1)
     panel.barh(places, actual - capped, 0.7, left=capped, color=FAINT)
     plain_ticks(panel)
     panel.set_yticks(

@@ -1,5 +1,6 @@
 """The pictures on a fit's page, with their captions."""
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -109,7 +110,8 @@ def of_effects(found: FitResults) -> list[Block]:
 def of_workings(found: FitResults) -> list[Picture]:
     draw_path = partial(lambda_path, found.estimator)
     pictures = [Picture("The networks tried on the way to the final one.", draw_path)]
-    if not found.ordered:
+    has_bounds = found.estimator.certificate_.risk < math.inf  # they need a range for the labels
+    if has_bounds and not found.ordered:
         draw_bounds = partial(bounds, found.estimator.certificate_)
         pictures.append(Picture("How each bound falls with the rows.", draw_bounds))
     return pictures

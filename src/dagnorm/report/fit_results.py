@@ -139,6 +139,14 @@ class FitResults:
         return self.estimator.get_params().get("class_weight") is not None
 
     @property
+    def has_weighted_loss(self) -> bool:
+        """Whether the verdict weighs the rows, where the usual scores count each one once."""
+        # The Poisson deviance of a count already weighs its rate by the exposure.
+        by_exposure = self.power != 1 and self.exposure.min() < self.exposure.max()
+        is_weighted = by_exposure or self.weights.min() < self.weights.max()
+        return bool(is_weighted and not self.class_weighted and self.losses["constant"].any())
+
+    @property
     def has_margins(self) -> bool:
         """Whether the scored rows are new and independent, as a margin of error supposes."""
         is_grouped = len(self.losses["network"]) < len(self.y)

@@ -6,10 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from dagnorm._common.document import format_count
 from dagnorm._common.wording import format_number, percent
+from dagnorm.certificates.totals import amount_totals
 from dagnorm.report.estimator import LOG_LINK_LOSSES
 from dagnorm.report.fit_results import FitResults
+from dagnorm.report.outcomes import cap_large_labels
 
+_MARGIN_DELTA = 0.05
 RARE_SHARE = 0.2
 """For a class with less of the rows, accuracy says little, so the headline gives the AUC."""
 
@@ -74,8 +78,23 @@ def _deviance_headline(fit: FitResults) -> str:
         f"{constant}."
     )
     if ratio := fit.scores["network"].predicted_over_actual:
-        headline += f" The predicted total is {percent(ratio)} of the actual one."
+        headline += f" The predicted total is {percent(ratio)} of the actual one{_leeway(fit)}."
     return headline
+
+
+def _leeway(fit: FitResults) -> str:
+    """Say how far chance, or a few very large labels, may have moved the ratio of the totals."""
+    predictions, capped = fit.predictions["network"][:, 0], cap_large_labels(fit.y)
+    if large := int((capped < fit.y).sum()):
+        ratio = percent(predictions.sum() / capped.sum())
+        return f", or {ratio} with {format_count(large, 'very large label')} capped"
+    if not fit.has_margins:
+        return ""
+    for total in amount_totals(fit.y, predictions, _MARGIN_DELTA):
+        if total.ratio_margin is not None and total.ratio_margin[0] > 0:
+            low, high = total.ratio_margin  # of actual over predicted
+            return f", with a margin of error from {1 / high:.0%} to {1 / low:.0%}"
+    return ""
 
 
 def _quantile_headline(fit: FitResults) -> str:

@@ -24,7 +24,7 @@ class Outcomes:
     Attributes:
         capped: The ``actual`` labels, with the few very large ones cut down.
         exposure: It is 1 if the model has none.
-        variance: Of a label around its prediction, if the loss has a model of it.
+        variance: Of a label around its prediction, for rates and chances on independent rows.
     """
 
     actual: Floats
@@ -39,12 +39,12 @@ class Outcomes:
         if fit.rarer is not None:
             actual = (fit.y == fit.rarer.position).astype(float)
             expected = fit.predictions["network"][:, fit.rarer.position]
-        capped = actual if fit.classes else _cap_large_labels(actual)
+        capped = actual if fit.classes else cap_large_labels(actual)
 
         variance = None
-        if fit.rarer is not None:
+        if fit.has_margins and fit.rarer is not None:
             variance = fit.weights**2 * expected * (1 - expected)
-        elif fit.power is not None:
+        elif fit.has_margins and fit.power is not None:
             variance = fit.weights**2 * fit.exposure * (expected / fit.exposure) ** fit.power
             dispersion = np.sum((fit.weights * (capped - expected)) ** 2) / variance.sum()
             variance = dispersion * variance
@@ -60,8 +60,9 @@ class Outcomes:
         return np.array([values[rows].sum() / self.exposure[rows].sum() for rows in groups])
 
     def margins(self, groups: list[Rows]) -> Floats:
-        """Return two standard errors of each group's actual rate, if the model is right."""
-        assert self.variance is not None
+        """Return two standard errors of each group's actual rate, if the model is right, or 0."""
+        if self.variance is None:
+            return np.zeros(len(groups))
         exposures = np.array([self.exposure[rows].sum() for rows in groups])
         return 2 * np.sqrt([self.variance[rows].sum() for rows in groups]) / exposures
 
@@ -72,8 +73,9 @@ class Outcomes:
         """
         counted = np.flatnonzero(self.exposure)
         # Dividing by the exposure leaves rounding noise, which must not rank rows that are tied.
-        rates = (self.expected[counted] / self.exposure[counted]).astype(np.float32)
-        rows = counted[rank_rows(rates.astype(float))[::-1]]
+        fractions, exponents = np.frexp(self.expected[counted] / self.exposure[counted])
+        rates = np.ldexp(fractions.round(12), exponents)
+        rows = counted[rank_rows(rates)[::-1]]
         middles = np.cumsum(self.exposure[rows]) - self.exposure[rows] / 2
         tenth = np.floor(10 * middles / self.exposure.sum())
         return [rows[tenth == k] for k in np.unique(tenth)]
@@ -85,7 +87,7 @@ def rank_rows(predictions: Floats) -> Rows:
     return shuffled[np.argsort(-predictions[shuffled], kind="stable")]
 
 
-def _cap_large_labels(y: Floats) -> Floats:
+def cap_large_labels(y: Floats) -> Floats:
     """Cut down the few amounts that would each decide a group's total."""
     if y.min() < 0 or np.count_nonzero(y) <= MOST_LARGE_LABELS:
         return y

@@ -125,14 +125,6 @@ class FitReport(FitResults):
             )
         yield self.advice
 
-    @property
-    def _has_weighted_loss(self) -> bool:
-        """Whether the verdict weighs the rows, where the usual scores count each one once."""
-        # The Poisson deviance of a count already weighs its rate by the exposure.
-        by_exposure = self.power != 1 and self.exposure.min() < self.exposure.max()
-        is_weighted = by_exposure or self.weights.min() < self.weights.max()
-        return bool(is_weighted and not self.class_weighted and self.losses["constant"].any())
-
     def _accuracy(self) -> Table:
         scores = {name: vars(self.scores[name]) for name in _PREDICTORS}
         metrics = {
@@ -140,7 +132,7 @@ class FitReport(FitResults):
             for key, metric in WORDING[self.loss].metrics.items()
             if any(own[key] is not None for own in scores.values())
         }
-        if self._has_weighted_loss:
+        if self.has_weighted_loss:
             metrics["weighted_loss"] = _WEIGHTED_LOSS
             scores = {
                 name: own

@@ -37,8 +37,10 @@ def _no_lead(fit: FitResults) -> str:
         )
     verdict = "the model is not shown to predict better than a constant guess."
     if fit.is_gap_large("constant") and fit.gain_over("constant") > 0:
-        verdict += f" Its loss is {percent(fit.gain_over('constant'))} lower, which may be chance."
-    return verdict
+        gain = percent(fit.gain_over("constant"))
+        verdict += f" Its {_loss(fit)} is {gain} lower, which may be chance."
+        verdict += f" {_top_tenth(fit)}"
+    return verdict.strip()
 
 
 def _beside_linear(fit: FitResults) -> str:
@@ -50,7 +52,11 @@ def _beside_linear(fit: FitResults) -> str:
     if abs(gain) < _VISIBLE_GAP or not fit.is_gap_large("linear"):
         return ", and about as well as a linear model."
     side = "below" if gain > 0 else "above"
-    return f". Its loss is {abs(gain):.0%} {side} a linear model's, which may be chance."
+    return f". Its {_loss(fit)} is {abs(gain):.0%} {side} a linear model's, which may be chance."
+
+
+def _loss(fit: FitResults) -> str:
+    return "weighted loss" if fit.has_weighted_loss or fit.class_weighted else "loss"
 
 
 def _top_tenth(fit: FitResults) -> str:
