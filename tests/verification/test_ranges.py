@@ -212,6 +212,14 @@ def test_past_its_budget_a_sweep_keeps_intervals(monkeypatch):
         assert (lifted_budget.high <= full.high).all()
 
 
+def test_a_search_goes_on_when_all_its_first_points_tie():
+    """The output is 0 but for a narrow peak of 1 at 0.31."""
+    peak = linear([100.0], [100.0], [100.0], bias=[-30, -31, -32])
+    model = nn.Sequential(peak, nn.ReLU(), linear([1.0, -2, 1]))
+    found = dn.output_range(model, [0], [4], seconds=20)
+    assert (found.seen_high, found.high) == (approx([1], abs=1e-4), approx([1], abs=1e-4))
+
+
 def test_a_box_may_be_given_flat():
     net = dn.capture(nn.Sequential(nn.Flatten(), linear([1.0, -2, 3, -4])), (2, 2))
     found = dn.output_range(net, np.zeros(4), [1, 2, 3, 4])

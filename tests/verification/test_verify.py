@@ -54,7 +54,7 @@ def random_case(widths, rows, seed):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize(
-    "widths", [(2, 6, 5, 4, 3), (5, 8, 6, 3), (16, 8, 3), (14, 4, 4, 3, 3)], ids=str
+    "widths", [(2, 6, 5, 4, 3), (5, 8, 6, 3), (11, 1, 5, 3), (16, 8, 3), (14, 4, 4, 3, 3)], ids=str
 )
 def test_thresholds_either_side_of_the_true_extreme(widths, rows, seed):
     model, *case = random_case(widths, rows, seed)

@@ -31,6 +31,7 @@ _PART_COST = 200_000  # for any part, however small
 _VECTOR_COST = 10  # a product with one vector is this many times slower than one with many
 _MOST_TIGHTENING = 1e8  # past this, the half of a ReLU's split keeps its parent's hidden bounds
 _INPUT_TURNS, _RELU_TURNS = 3, 5  # of tuning, when inputs or ReLUs are split
+_FEW_RELUS = 4  # halving never ends on a flat ridge, so this many are split however few the inputs
 _WORTH_DROPPING = 0.8  # the DAG is rewritten once less than this share of its variables is needed
 
 
@@ -64,7 +65,7 @@ def explore(
     waiting, leaves, blurred = stack[:0], stack[:0], stack[:0]
     value, point = levels.reached, first.low
     budget, turns = _BUDGET, _INPUT_TURNS if splits_inputs else _RELU_TURNS
-    while stack and budget > 0 and value > levels.target:
+    while stack and budget > 0:
         bound, part = stack.pop()
         size = part.dag.offsets[-1] + part.dag.rows.size
         budget -= _PART_COST + _VECTOR_COST * 2 * turns * size
@@ -94,7 +95,9 @@ def explore(
 
         costs = looseness(part, lines, tuned.c, tightens)
         relu = _position_of_greatest(costs)
-        axis = loosest_axis(part, lines, costs) if splits_inputs else 0
+        axis = 0
+        if splits_inputs and not _has_few_relus(part, costs):
+            axis = loosest_axis(part, lines, costs)
         if tuned.bound + 2 * tuned.error > value:
             blurred.append((bound, part))
         elif relu < 0:
@@ -103,6 +106,8 @@ def explore(
             destination = waiting if bound > levels.enough else stack
             for half in split(part, tuned, axis, relu):
                 destination.append((bound, half))
+        if value <= levels.target and value < levels.reached:
+            break
     for entry in stack:
         waiting.append(entry)
     return Explored(waiting, leaves, blurred, value, point)
@@ -114,6 +119,19 @@ def _count_needed(part: Part) -> int:
     for j in range(len(part.sign)):
         count += is_needed(part.lower[j], part.upper[j], part.sign[j])
     return count
+
+
+@subroutine
+def _has_few_relus(part: Part, costs: Floats) -> bool:
+    """Whether splitting all the open ReLUs is less work than halving every input once.
+
+    A table's parts never are, since their leaves would be no linear programs.
+    """
+    relus = 0
+    for cost in costs:
+        relus += cost > 0
+    inputs = len(part.low) - 1
+    return len(part.dag.origins) == 0 and relus <= max(inputs, _FEW_RELUS)
 
 
 @subroutine
