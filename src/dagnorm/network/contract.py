@@ -15,6 +15,7 @@ from dagnorm.network.readers import MeanReader, RowReader, RowView, TableReader,
 from dagnorm.network.windows import ENTRIES_AT_ONCE
 
 _BLOCK = 2**20  # weights made non-negative at a time: no layer is ever copied whole
+_SUMS_IN_CACHE = 2**18
 _FEW_POSITIONS = 64  # below it a product is bound by memory, and smaller blocks stay in the cache
 _THREAD = threading.local()
 
@@ -113,9 +114,7 @@ class Contract(SymbolMap):
             if w is None:
                 best = columns.amax(-1).expand(*columns.shape[:-2], self.matrix[-2])
             else:
-                step = max(1, _BLOCK // columns.numel())
-                blocks = w.reshape(self.matrix).unsqueeze(-3).split(step, -2)
-                best = torch.cat([(block + columns).amax(-1) for block in blocks], -1)
+                best = _max_plus_product(columns, w.reshape(self.matrix).unsqueeze(-3))
             parts.append(self._merge_groups(best))
         return self.target.tensor(parts)
 
@@ -149,6 +148,21 @@ class Contract(SymbolMap):
     def _merge_groups(self, rows: Tensor) -> Tensor:
         """Undo `_split_groups`."""
         return rows if self.groups == 1 else rows.transpose(0, 1).flatten(1)
+
+
+def _max_plus_product(columns: Tensor, w: Tensor) -> Tensor:
+    """Return ``(columns + w).amax(-1)``, for some outputs at a time.
+
+    The sums reuse one small buffer. New memory for each would cost more in page faults.
+    """
+    outputs, step = w.shape[-2], max(1, _SUMS_IN_CACHE // columns.numel())
+    dtype, (*positions, _, fan) = torch.result_type(columns, w), columns.shape
+    columns = columns.contiguous()
+    sums = columns.new_empty((*positions, min(step, outputs), fan), dtype=dtype)
+    best = []
+    for block in w.split(step, -2):
+        best.append(torch.add(block, columns, out=sums[..., : block.shape[-2], :]).amax(-1))
+    return torch.cat(best, -1)
 
 
 def _transpose_rows(matrix: Tensor, outer: int) -> Tensor:
