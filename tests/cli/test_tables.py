@@ -131,10 +131,11 @@ def test_intervals_without_a_hold_out_name_the_flag_that_gives_one(cli):
     assert "with --holdout" in cli("predict", "m", "houses.csv", "--coverage", 0.9).err
 
 
-def test_predict_loads_neither_torch_numba_nor_matplotlib(fitted):
+def test_predict_loads_no_library_that_it_does_not_need(fitted):
     script = (
         "import atexit, sys; from dagnorm.cli.app import main;"
-        "atexit.register(lambda: print({'torch', 'numba', 'matplotlib'} & set(sys.modules)));"
+        "heavy = {'torch', 'numba', 'matplotlib', 'sklearn'};"
+        "atexit.register(lambda: print(heavy & set(sys.modules)));"
         "main('predict m.dagnorm - -o p.csv --explain --coverage 0.8'.split())"
     )
     piped = table().to_csv(index=False).encode()

@@ -144,7 +144,7 @@ def _read_rows(
     from dagnorm.io.tables.cells import fold
     from dagnorm.io.tables.reading import open_table, read_new_rows
 
-    require_names(model)
+    require_names(hasattr(model, "feature_names_in_"))
     schema, own = model.schema_, model.target_name_
     grid = open_table(table, schema.names if target is None else [target, *schema.names], reading)
     if target is None and own is not None and fold(own) in map(fold, grid.names):

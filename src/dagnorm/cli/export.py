@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-import dagnorm as dn
 from dagnorm._common.document import Document, Table
 from dagnorm.cli.output import JsonFlag, check_output, deliver
 from dagnorm.cli.predict import CoverageOption, ExplainFlag, LabelOption, explained_class
@@ -25,10 +24,15 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a saved model, with its encoding, as an ONNX file."""
-    fitted = dn.load(model)
+    from dagnorm.tabular.estimators.export import write_onnx
+    from dagnorm.tabular.estimators.prediction import PredictionRequest
+    from dagnorm.tabular.estimators.saving import load_fit
+
+    fitted, _ = load_fit(model)  # as in `predict`, without importing scikit-learn
     output = output or model.with_suffix(".onnx")
     check_output(output, "ONNX model")
-    fitted.to_onnx(output, coverage, explain, explained_class(fitted, label, explain))
+    label = explained_class(fitted, label, explain)
+    write_onnx(fitted, output, PredictionRequest(coverage, explain, label))
 
     import onnx
 

@@ -1,4 +1,7 @@
-"""``dagnorm predict``: a saved model's prediction for each row of a table."""
+"""``dagnorm predict``: a saved model's prediction for each row of a table.
+
+It builds no estimator, as importing scikit-learn would double the command's time.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import dagnorm as dn
 from dagnorm._common.errors import DagnormError
 from dagnorm.cli.output import JsonFlag, check_output, print_json
 from dagnorm.cli.table_options import (
     SavedArgument,
     TableArgument,
-    open_model_rows,
+    require_names,
     with_reading_flags,
 )
 from dagnorm.io.tables.options import Options
@@ -22,7 +24,7 @@ from dagnorm.io.tables.options import Options
 if TYPE_CHECKING:
     import pandas as pd
 
-    from dagnorm.tabular.estimators.base import PathNormEstimator
+    from dagnorm.tabular.estimators.model import Fitted
 
 CoverageOption = Annotated[
     float | None,
@@ -65,20 +67,28 @@ def predict(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a prediction for each row of a table, as CSV. Columns are matched by name."""
+    from dagnorm.io.tables.reading import read_model_rows
     from dagnorm.io.writing import write_csv, write_table
+    from dagnorm.tabular.estimators.inputs import read_new_values
+    from dagnorm.tabular.estimators.prediction import PredictionRequest, predict_rows
+    from dagnorm.tabular.estimators.prediction_table import prediction_table
+    from dagnorm.tabular.estimators.saving import load_fit
 
     check_output(output, "table")
-    estimator = dn.load(model)
-    label = explained_class(estimator, label, explain)
-    rows, grid = open_model_rows(estimator, table, reading)
+    fitted, _ = load_fit(model)
+    label = explained_class(fitted, label, explain)
+    require_names(fitted.named)
+    rows, grid = read_model_rows(table, fitted.full_schema, reading)
     kept = {name: grid.cells(grid.find(name)).texts(verbatim=True) for name in keep or ()}
-    results = estimator.predict_table(rows, coverage, explain, label)
+    values = read_new_values(rows, fitted, "the model")
+    found = predict_rows(fitted, values, PredictionRequest(coverage, explain, label))
+    results = prediction_table(fitted, found, rows.index)
     if output is not None:
         write_table(_with_kept_columns(results, kept), output)
     elif not as_json:
         write_csv(_with_kept_columns(results, kept), sys.stdout)
     if as_json:
-        document = {"target": estimator.target_name_, "lines": rows.index.tolist()}
+        document = {"target": fitted.target_name, "lines": rows.index.tolist()}
         document |= _json_results(results)
         if kept:
             document["kept"] = kept
@@ -87,13 +97,16 @@ def predict(
         print_json(document)
 
 
-def explained_class(estimator: PathNormEstimator, label: str | None, explain: bool) -> str | None:
+def explained_class(fitted: Fitted, label: str | None, explain: bool) -> str | None:
     """Explain the rarer of two classes on every row, so that signs do not flip between rows."""
-    from dagnorm.io.tables.categories import spelling
+    from dagnorm.tabular.targets import TwoClasses
 
     if label is not None and not explain:
         raise DagnormError("--label names the class to explain. Add --explain, or drop it.")
-    return spelling(estimator.rarer_class_) if explain and label is None else label
+    target = fitted.model.target
+    if explain and label is None and isinstance(target, TwoClasses):
+        return target.class_texts[target.rarer]
+    return label
 
 
 def _with_kept_columns(results: pd.DataFrame, kept: dict[str, list[str]]) -> pd.DataFrame:

@@ -6,18 +6,12 @@ import inspect
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from dagnorm._common.errors import DagnormError
 from dagnorm.io.tables.options import Options
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from dagnorm.io.tables.grid import Grid
-    from dagnorm.tabular.estimators.base import PathNormEstimator
 
 TableArgument = Annotated[
     Path,
@@ -84,18 +78,8 @@ def with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:
     return with_flags
 
 
-def open_model_rows(
-    estimator: PathNormEstimator, table: Path, reading: Options
-) -> tuple[pd.DataFrame, Grid]:
-    """Read a model's columns by its schema. The grid has the other columns."""
-    from dagnorm.io.tables.reading import read_model_rows
-
-    require_names(estimator)
-    return read_model_rows(table, estimator.schema_, reading)
-
-
-def require_names(estimator: PathNormEstimator) -> None:
-    if not hasattr(estimator, "feature_names_in_"):
+def require_names(named: bool) -> None:
+    if not named:
         raise DagnormError(
             "This model was fitted on an array, so it has no column names to look for in a "
             "table. Fit it on a DataFrame, or use it from Python."
