@@ -92,6 +92,8 @@ def test_a_faulty_record_or_dict_is_refused(regressor, X):
     ]:
         with pytest.raises(dn.DagnormError, match=message):
             regressor.predict(rows)
+    with pytest.raises(dn.DagnormError, match="in another order"):
+        regressor.certify(dict(X.items()), X["age"][::-1])
 
 
 def test_predicting_adds_no_weights_to_a_pickle(regressor, X):

@@ -168,14 +168,20 @@ def as_array(values: Any) -> NDArray[Any]:
     return np.asarray(values, object if is_mixed else None)
 
 
+def row_index(X: Any) -> pd.Index | None:
+    """Return the index of a frame, a Series or a dict of Series. Any other table has none."""
+    parts = X.values() if _is_dict(X) else [X]
+    return next((it.index for it in parts if isinstance(it, pd.Series | pd.DataFrame)), None)
+
+
 def check_same_order(X: Any, **vectors: Any) -> None:
     """Values are paired with the rows of X by position, so refuse an index that says otherwise."""
-    if not isinstance(X, pd.Series | pd.DataFrame):
+    if (index := row_index(X)) is None:
         return
     for name, values in vectors.items():
-        if not isinstance(values, pd.Series | pd.DataFrame) or X.index.equals(values.index):
+        if not isinstance(values, pd.Series | pd.DataFrame) or index.equals(values.index):
             continue
-        ours, theirs = X.index.to_flat_index(), values.index.to_flat_index()
+        ours, theirs = index.to_flat_index(), values.index.to_flat_index()
         if len(ours) == len(theirs) and ours.isin(theirs).all() and theirs.isin(ours).all():
             raise DagnormError(
                 f"{name} has the same index as X, in another order, so it would be paired with the "

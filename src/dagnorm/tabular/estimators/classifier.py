@@ -52,7 +52,7 @@ class PathNormClassifier(ClassifierMixin, PathNormEstimator):
         return target
 
     def predict(self, X: Any) -> Labels:
-        """Return a class for each row. A DataFrame's columns are matched by name."""
+        """Return a class for each row. A DataFrame or a record is matched by name."""
         return self._classes_target.predicted_labels(self.predict_proba(X))
 
     def predict_proba(self, X: Any) -> Floats:

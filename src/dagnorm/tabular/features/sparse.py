@@ -161,7 +161,8 @@ class SparseFeatures:
         return matrix
 
     def _lookup(self, weights: Floats) -> Lookup:
-        if self.knot_cache is None:
+        # A network's weights are views. An array with its own data is a temporary one.
+        if self.knot_cache is None or weights.base is None:
             return self._tabulate(weights)
         key = weights.ctypes.data, weights.shape, weights.strides
         if key not in self.knot_cache:
