@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -123,6 +124,9 @@ def fit(
     ignore: Annotated[list[str] | None, _columns("Leave it out.")] = None,
     *,
     reading: Options,
+    seconds: Annotated[
+        float | None, typer.Option(help="A time limit for the fit. It keeps the best model so far.")
+    ] = None,
     jobs: Annotated[int, typer.Option(help="The cores to train on; -1 uses them all.")] = -1,
     device: Annotated[str, typer.Option(metavar="NAME", help="Where to train.")] = "cpu",
     details: DetailsFlag = False,
@@ -149,7 +153,9 @@ def fit(
         "x_range": x_range,
         "delta": delta,
         "device": device,
+        "seconds": seconds,
         "n_jobs": jobs,
+        "verbose": sys.stderr.isatty(),
         "random_state": seed,
     }
     for_numbers = _given(

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import dagnorm as dn
-from dagnorm.tabular.training.levels import _agreement
+from dagnorm.tabular.training.levels import agreement
 
 pytestmark = pytest.mark.filterwarnings("ignore::dagnorm.DagnormWarning")
 
@@ -79,7 +79,7 @@ def test_only_more_unknown_categories_than_in_training_get_a_notice(tmp_path):
 @pytest.mark.parametrize("outputs", [1, 3])
 def test_the_agreement_of_noise_is_about_standard_normal(outputs):
     rng, codes, folds = np.random.default_rng(0), np.arange(900) // 3, np.arange(900) % 5
-    scores = [_agreement(codes, folds, rng.standard_t(4, (900, outputs))) for _ in range(300)]
+    scores = [agreement(codes, folds, rng.standard_t(4, (900, outputs))) for _ in range(300)]
     assert abs(np.mean(scores)) < 0.2 and 0.7 < np.std(scores) < 1.15
 
 

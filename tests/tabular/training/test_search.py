@@ -88,12 +88,18 @@ def test_a_deep_network_that_overfits_is_not_trained_longer(monkeypatch):
     assert (len(deep), len(longer)) == (1, 0)
 
 
-def test_on_many_rows_only_two_folds_train_a_deep_network(monkeypatch):
-    monkeypatch.setattr(candidates, "_MANY_ROWS", 100)
-    deep, (X, y) = spy(monkeypatch, "deep"), make_friedman1(300, random_state=0)
+def test_the_last_training_reads_the_rows_that_the_search_did_not(monkeypatch):
     monkeypatch.setattr(search, "SEARCH_ROWS", 200)
+    read, descend = [], search.descend
+
+    def recording(network, problem, *arguments, **options):
+        read.append(len(problem.x))
+        return descend(network, problem, *arguments, **options)
+
+    monkeypatch.setattr(search, "descend", recording)
+    X, y = make_friedman1(300, random_state=0)
     model = dn.PathNormRegressor("densenet", steps=30, holdout=0.2).fit(X, y)
-    assert len(deep[0].members) == 2
+    assert set(read) == {240}
     assert np.isfinite(model.predict_interval(X[:5])).all()
 
 

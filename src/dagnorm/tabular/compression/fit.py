@@ -52,15 +52,17 @@ def fit_compressed(data: TrainingSet, context: FitContext, counted: int, delta: 
         )
     problem = data.problem(encoding, _JUDGED_ROWS // min(outputs, 5))
     spec = data.spec(encoding, "two_layer")
+    first_half = context.with_time_share(0.5)
     if lam is None:
         starts = _starting_networks(
-            context, problem, problem.constant(spec), min(spec.widths[0], _FIRST_RELUS)
+            first_half, problem, problem.constant(spec), min(spec.widths[0], _FIRST_RELUS)
         )
     else:
-        starts = {lam: minimise(context, problem, spec, spec, lam)[0]}
+        starts = {lam: minimise(first_half, problem, spec, spec, lam)[0]}
     search = _make_search(
         data, encoding, problem, [*starts.values()], counted, delta, context.seed()
     )
+    search = replace(search, deadline=context.deadline)
     candidates = [search.adopt(_as_ridges(start, search)) for start in starts.values()]
     if lam is None:
         promising = 1 + int(np.argmin([stop.score for stop in candidates[1:]]))
@@ -95,7 +97,10 @@ def _starting_networks(
     top, *levels = lambda_grid(problem, top=4)[:7]
     starts = {float(top): network}
     for k, lam in enumerate(levels):
-        network = descend(network, problem, lam, context.steps, context.seed(), widths=(width,))
+        seconds = context.deadline.seconds_left / (len(levels) - k)
+        network = descend(
+            network, problem, lam, context.steps, context.seed(), widths=(width,), seconds=seconds
+        )
         if k % 2:
             starts[float(lam)] = network
     return starts

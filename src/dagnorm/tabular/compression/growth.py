@@ -7,9 +7,10 @@ grows a network by one ReLU at a time, and rounds each candidate before it evalu
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from itertools import takewhile
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +20,9 @@ from dagnorm.bounds.bets import LOG_WEIGHTS, RATES
 from dagnorm.tabular.compression.code import Code
 from dagnorm.tabular.compression.ridges import Ridges, SearchRows
 from dagnorm.tabular.compression.rounding import Rounder
+from dagnorm.tabular.training.deadline import NEVER, Deadline
+
+_T = TypeVar("_T")
 
 _PATIENCE = 1  # rounds without progress before growth stops
 _LEAST_PROGRESS = 2e-3  # the relative fall in the score that counts as progress
@@ -60,6 +64,7 @@ class CodeSearch:
     delta: float
     most_relus: int
     rng: np.random.Generator
+    deadline: Deadline = NEVER
     _explored: set[bytes] = field(default_factory=set, init=False)
 
     def _bound(self, outputs: Floats, sample: SearchRows, bits: float) -> float:
@@ -116,7 +121,7 @@ class CodeSearch:
             ridges, bits = self.code.to_network(last.coded), self.code.length(last.coded)
             tried = [
                 self.round(change, bits)
-                for change in self._neighbours(ridges, grow_only=failures > 0)
+                for change in self._in_time(self._neighbours(ridges, grow_only=failures > 0))
             ]
             if failures:  # after a failed round, accept only a larger or a better network
                 tried = [
@@ -130,6 +135,10 @@ class CodeSearch:
             failures = 0 if last.score < best.score * (1 - _LEAST_PROGRESS) else failures + 1
             best = best_of(best, last)
         return best
+
+    def _in_time(self, items: Iterable[_T]) -> Iterator[_T]:
+        """Yield the items until the deadline passes."""
+        return takewhile(lambda _: not self.deadline.has_passed, items)
 
     def _without_features(self, features: Mask) -> CodeSearch:
         """Return a search that cannot see some features."""
@@ -157,7 +166,7 @@ class CodeSearch:
     def regrow_without_column(self, found: Candidate) -> Candidate:
         """Escape a local minimum: ban a random column in use, regrow, then lift the ban."""
         ridges = self.code.to_network(found.coded)
-        if not len(ridges.knots):
+        if not len(ridges.knots) or self.deadline.has_passed:
             return found
         column = self.rng.choice(np.unique(self.code.columns[ridges.directions.any(axis=0)]))
         banned = self.code.columns == column
@@ -263,7 +272,7 @@ class CodeSearch:
         again = [
             self.round(start, bits, bit_price_factor, self.many)
             for start in starts
-            for bit_price_factor in (0.5, 1, 1.6)
+            for bit_price_factor in self._in_time((0.5, 1, 1.6))
         ]
         best = sorted([found, *again], key=lambda it: it.score)[:2]
         return best_of(*map(self._nudge, best))
@@ -274,7 +283,7 @@ class CodeSearch:
             before, shape = found, found.coded
             knots_start = shape.directions.size
             knots_end = knots_start + len(shape.knots)
-            for entry in np.flatnonzero(shape.flat):
+            for entry in self._in_time(np.flatnonzero(shape.flat)):
                 value = found.coded.flat[entry]
                 if entry < knots_start:  # a direction's weight is an integer
                     options = {0.0, value - 1, value + 1}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
@@ -263,6 +264,7 @@ class PathNormEstimator(Settings, BaseEstimator):
         self, X: Any, y: Any, sample_weight: Any, groups: Any, order: Any
     ) -> tuple[TrainingTable, Model, TrainingSet]:
         """Fit. Return what `evaluate` needs: the table, the scored model and its training set."""
+        started = time.monotonic()
         check_settings(self)
         target = self._checked_target()
         if y is None:
@@ -275,7 +277,7 @@ class PathNormEstimator(Settings, BaseEstimator):
         from dagnorm.tabular.estimators.fitting import fit_table  # loads Numba
 
         wrapper = self.__dict__.pop("_wrapper", None) or fitting_wrapper(self)
-        fitted, model, data = fit_table(table, target, self, wrapper)
+        fitted, model, data = fit_table(table, target, self, started, wrapper)
         self._adopt(fitted)
         self._fitted_params = self.get_params(deep=False)
         return table, model, data

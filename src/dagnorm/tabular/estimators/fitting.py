@@ -17,6 +17,7 @@ On the way out, so does the result:
 
 from __future__ import annotations
 
+import time
 from dataclasses import replace
 from numbers import Integral
 
@@ -49,12 +50,16 @@ from dagnorm.tabular.estimators.settings import RandomState, Settings
 from dagnorm.tabular.features.encoding import declared_columns, take_rows
 from dagnorm.tabular.targets import Target, Tweedie
 from dagnorm.tabular.training import search
+from dagnorm.tabular.training.deadline import NEVER, Deadline
+from dagnorm.tabular.training.descent import load_trainer
 from dagnorm.tabular.training.effects import column_effects
 from dagnorm.tabular.training.model import Model
 from dagnorm.tabular.training.problem import sample_size
 from dagnorm.tabular.training.training_set import TrainingSet
 
 _FEWEST_CALIBRATION_ROWS = 100
+_TRAINING_TIME_SHARE = 0.9  # of a time limit
+_INTERVAL_TIME_SHARE = 0.1  # of that, for the network that gives the intervals their width
 _UNWEIGHTED = "The certificate counts every row once, whatever its weight in training."
 _KINDS = (
     "Which columns are used, and which of them hold numbers, dates or categories, is taken as "
@@ -63,13 +68,13 @@ _KINDS = (
 
 
 def fit_table(
-    table: TrainingTable, target: Target, settings: Settings, wrapper: str | None = None
+    table: TrainingTable, target: Target, settings: Settings, started: float, wrapper: str | None
 ) -> tuple[Fitted, Model, TrainingSet]:
     """Return the fit, and the model that was scored with the rows that it trained on.
 
     That is the fit's own model, except for rows in an order: there a first model is scored on the
     latest rows, and a second learns from all. ``wrapper`` names another estimator that is
-    fitting this one, and so has seen every row.
+    fitting this one, and so has seen every row. The time limit counts from ``started``.
     """
     groups, order = table.groups, table.order
     seed = _seed(settings.random_state)
@@ -78,13 +83,17 @@ def fit_table(
     held = held_rows(len(table.frame), settings.holdout, split_seed, group_codes, order)
 
     # Train.
-    data = prepare_training_set(table, held, target, settings, seed)
+    deadline = _training_deadline(settings, started)
+    trains_twice = order is not None and held.any()
+    first_deadline = deadline.after_share(0.5) if trains_twice else deadline
+    data = prepare_training_set(table, held, target, settings, seed, first_deadline)
     ahead = horizons(data.base_encoding, data.values, order, held)
     model, left_out = _train(table, data, settings, ahead)
     scored_model, scored_data = model, data
-    if order is not None and held.any():
+    if trains_twice:
         with holding_notices():  # the first training gave them
-            data = prepare_training_set(table, np.zeros_like(held), model.target, settings, seed)
+            none_held = np.zeros_like(held)
+            data = prepare_training_set(table, none_held, model.target, settings, seed, deadline)
             model, left_out = _train(table, data, settings, ahead)
 
     # Measure what explanations and intervals need.
@@ -147,6 +156,15 @@ def fit_table(
     return fitted, scored_model, scored_data
 
 
+def _training_deadline(settings: Settings, started: float) -> Deadline:
+    """Leave a part of the time limit for certifying. Compiling the trainer does not count."""
+    if settings.seconds is None:
+        return NEVER
+    spent = time.monotonic() - started
+    load_trainer(str(settings.device), monotone=settings.monotonic_cst is not None)
+    return Deadline(time.monotonic() - spent + _TRAINING_TIME_SHARE * settings.seconds)
+
+
 def _train(
     table: TrainingTable, data: TrainingSet, settings: Settings, ahead: dict[int, float]
 ) -> tuple[Model, Floats | None]:
@@ -156,6 +174,7 @@ def _train(
     """
     data.spec(data.base_encoding)  # refuses a network that is too large, before any time is spent
     with data.fit_context("Fitting") as context:
+        context = context.with_time_share(1 - _INTERVAL_TIME_SHARE)
         if settings.select == "certificate":
             assert data.encoding_rows is not None
             certified_rows = int((~data.held).sum()) - len(data.encoding_rows)

@@ -16,6 +16,7 @@ from dagnorm.tabular.estimators.settings import Settings
 from dagnorm.tabular.features.columns import Categorical, Ordinal
 from dagnorm.tabular.features.encoding import Encoding, check_size, declared_columns
 from dagnorm.tabular.targets import Target
+from dagnorm.tabular.training.deadline import NEVER, Deadline
 from dagnorm.tabular.training.levels import drop_rare_levels
 from dagnorm.tabular.training.monotone import ordered_encoding, read_constraints
 from dagnorm.tabular.training.training_set import SEARCH_ROWS, TrainingSet
@@ -23,10 +24,16 @@ from dagnorm.tabular.training.validation import assign_folds
 
 _MOST_ENCODING_ROWS = 2000
 _FEWEST_ROWS_TO_SPLIT = 10  # so that a fifth of them can span a range
+_LEVEL_TEST_FOLDS = 10  # the test compares rows of different folds, so few folds would weaken it
 
 
 def prepare_training_set(
-    table: TrainingTable, held: Mask, target: Target, settings: Settings, seed: int
+    table: TrainingTable,
+    held: Mask,
+    target: Target,
+    settings: Settings,
+    seed: int,
+    deadline: Deadline = NEVER,
 ) -> TrainingSet:
     """Prepare to train on the rows that are not ``held``. No held row affects the result."""
     frame, exposure = table.frame, table.exposure
@@ -58,7 +65,7 @@ def prepare_training_set(
     encoding = _with_ordinals(encoding, table, directions)
     encoding = ordered_encoding(encoding, directions, target.outputs)
 
-    def training_set(encoding: Encoding, rows: NDArray[np.intp]) -> TrainingSet:
+    def training_set(encoding: Encoding, rows: NDArray[np.intp], folds: int) -> TrainingSet:
         return TrainingSet(
             base_encoding=encoding,
             values=encoding.read(frame),
@@ -66,12 +73,13 @@ def prepare_training_set(
             held=held,
             rows=rows,
             weights=target.row_weights(y[rows], table.weights[rows], exposure[rows]),
-            folds=_folds(table, rows, settings),
+            folds=_folds(table, rows, folds, settings),
             encoding_rows=encoding_rows,
             target=target,
             settings=settings,
             directions=directions,
             seeds=seeds,
+            deadline=deadline,
         )
 
     undeclared_categories = [
@@ -81,7 +89,7 @@ def prepare_training_set(
     ]
     if undeclared_categories:
         with holding_notices():  # the final encoding gives them below
-            trial = training_set(encoding, deciding)
+            trial = training_set(encoding, deciding, _LEVEL_TEST_FOLDS)
         # The test has its own generator, so that the fit's seeds do not depend on how it goes.
         trial = replace(trial, seeds=np.random.default_rng(seed))
         with trial.fit_context("Testing rare levels") as context:
@@ -89,7 +97,7 @@ def prepare_training_set(
     if settings.select == "certificate" and not all_declared:
         targets = target.loss_targets(y[deciding], exposure[deciding])
         encoding = with_ranked_levels(encoding, declared, frame.iloc[deciding], targets)
-    return training_set(encoding, rows)
+    return training_set(encoding, rows, settings.folds)
 
 
 def _read_directions(settings: Settings, encoding: Encoding) -> list[int]:
@@ -125,9 +133,11 @@ def _draw_encoding_rows(rows: NDArray[np.intp], seeds: np.random.Generator) -> N
     return seeds.permutation(rows)[: min(_MOST_ENCODING_ROWS, len(rows) // 5)]
 
 
-def _folds(table: TrainingTable, rows: NDArray[np.intp], settings: Settings) -> NDArray[np.intp]:
+def _folds(
+    table: TrainingTable, rows: NDArray[np.intp], count: int, settings: Settings
+) -> NDArray[np.intp]:
     if table.groups is not None:
-        folds = assign_folds(len(rows), settings.folds, table.groups.codes[rows])
+        folds = assign_folds(len(rows), count, table.groups.codes[rows])
         if folds[:SEARCH_ROWS].any():
             return folds
         if settings.lam == "auto":
@@ -135,4 +145,4 @@ def _folds(table: TrainingTable, rows: NDArray[np.intp], settings: Settings) -> 
                 f"Validation needs two groups among the training rows, and {argument('groups')} "
                 "gives one. Add groups, or leave it out."
             )
-    return assign_folds(len(rows), settings.folds)
+    return assign_folds(len(rows), count)

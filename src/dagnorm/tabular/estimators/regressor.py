@@ -46,6 +46,8 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
         depth: The hidden layers or blocks, but for ``"two_layer"``.
         folds: The folds of the cross-validation.
         steps: The optimiser's steps at each λ. By default they grow with the rows, and with need.
+        seconds: A time limit for the fit, which then returns the best model so far. The first
+            fit after installing also compiles the trainer, which does not count.
         x_range: ``(low, high)`` for all numeric columns, or a dict of such pairs by column.
         y_range: ``(low, high)`` for the labels. Labels and predictions are clipped to it.
         categories: A dict that lists the categories of each column that has them.
@@ -53,7 +55,8 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
         delta: The probability that ``certificate_`` fails.
         device: Where to train. The fitted model is on the CPU.
         n_jobs: The threads or joblib workers, by default every core. They do not change the result.
-        random_state: The same seed gives the same model.
+        verbose: Show a progress bar on standard error.
+        random_state: The same seed gives the same model, unless ``seconds`` cuts the fit short.
 
     Attributes:
         network_: A float64 copy of the network, without dead neurons. It reads `encode`'s features.

@@ -30,17 +30,18 @@ _LEAST_LEVEL_SHARE = 1e-3
 # features. Their mean then varies less from one sample to the next.
 _SPARSE = RunOptions(bias_price=0.2, output_penalty_factor=0.2)
 _SMOOTH = replace(_SPARSE, dropout=0.1, weight_decay=0.2)
-_SMOOTH_RAMP_PRICE = 1.5
+_SMOOTH_RAMP_PRICE, _SHARP_RAMP_PRICE = 1.5, 5
 _SMOOTH_STEPS = 0.7  # times the usual steps
-_SMOOTH_TOP = 0.5  # where its path of λ starts, as `lambda_grid` takes it
+_SMOOTH_TOP, _SMOOTH_RATIO = 0.17, 4  # its path of λ, as `lambda_grid` takes it
 _SMOOTH_RAMPS = ((30, 12), (200, 4))  # (up to this many columns, ramps for each)
 _IMPORTANCE_POWER = 0.9  # a column's paths cost its importance to minus this power
 
 _DEEP = RunOptions(dropout=0.1, weight_decay=0.3, rate=0.01)
 _DEEP_STEPS = 1.5  # times the usual steps
-_DEEP_STRENGTH = 1e-5  # the factor on P for two blocks at base 3, when the loss is of size 1
+_DEEP_LAMBDA = 0.01  # times the smooth candidate's, for two blocks at base 3
+_DEEP_RAMP_PRICE = 2
+_DEEP_RAMP_RATE, _DEEP_LEVEL_RATE = 0.3, 2  # fast ramps would learn the rows by heart
 _LAYER_GROWTH = 6  # a dense layer multiplies the path norm by about this, and by the base
-_MANY_ROWS = 50_000  # above this two folds validate a deep network well, at less cost
 _WORTH_DOUBLING = 0.88  # the steps double again while the loss falls below this share of itself
 _MOST_DOUBLINGS = 4
 
@@ -64,6 +65,11 @@ class EarlyFindings(NamedTuple):
             return [constant] * len(self.importances)
         convert = partial(self.linear.problem.encoding.convert, finer=problem.encoding)
         return [constant.like(convert_inputs(one, convert).flat) for one in self.linear.members]
+
+    def prices(self, problem: TableProblem, ramp_price: float) -> Floats:
+        """Return each fold's price of each feature. Unimportant columns cost more."""
+        prices = self.importances[:, problem.encoding.owners] ** -_IMPORTANCE_POWER
+        return prices * np.where(problem.is_ramp, ramp_price, 1)
 
     def ridge(self, problem: TableProblem) -> Floats | None:
         """Return the L2 penalty that the linear candidate chose, if its shortcuts are kept."""
@@ -107,8 +113,9 @@ def smooth(context: FitContext, problem: TableProblem, spec: NetworkSpec) -> CVR
     """Two layers with dropout and weight decay. It suits many weak columns."""
     folds, steps = problem.fold_count, math.ceil(_SMOOTH_STEPS * context.steps)
     prices = np.where(problem.is_ramp, _SMOOTH_RAMP_PRICE, 1)
-    options = [replace(_SMOOTH, prices=prices)] * folds
-    stages = (Stage(lam, steps, options, spec.widths) for lam in lambda_grid(problem, _SMOOTH_TOP))
+    options = replace(_SMOOTH, prices=prices, centre=problem.centre, rate_factors=_speeds(problem))
+    grid = lambda_grid(problem, _SMOOTH_TOP, _SMOOTH_RATIO)
+    stages = (Stage(lam, steps, [options] * folds, spec.widths) for lam in grid)
     return best_along_path(context, problem, [problem.constant(spec)] * folds, stages)
 
 
@@ -119,7 +126,6 @@ def sharp(
     findings: EarlyFindings,
     *,
     steps: int,
-    ramp_price: float,
     top: float,
 ) -> CVResult:
     """Two layers in which unimportant columns cost more. It suits a few strong columns.
@@ -128,16 +134,20 @@ def sharp(
     """
     if findings.linear is not None:
         spec = replace(spec, architecture="densenet")  # one block, with shortcuts
-    prices = findings.importances[:, problem.encoding.owners] ** -_IMPORTANCE_POWER
-    prices *= np.where(problem.is_ramp, ramp_price, 1)
-    common = replace(_SPARSE, centre=problem.centre, ridge=findings.ridge(problem))
+    prices = findings.prices(problem, _SHARP_RAMP_PRICE)
+    ridge = findings.ridge(problem)
+    common = replace(_SPARSE, centre=problem.centre, ridge=ridge, rate_factors=_speeds(problem))
     options = [replace(common, prices=fold_prices) for fold_prices in prices]
     stages = (Stage(lam, steps, options, spec.widths) for lam in lambda_grid(problem, top))
     return best_along_path(context, problem, findings.starts(problem, spec), stages)
 
 
 def deep(
-    context: FitContext, problem: TableProblem, spec: NetworkSpec, findings: EarlyFindings
+    context: FitContext,
+    problem: TableProblem,
+    spec: NetworkSpec,
+    findings: EarlyFindings,
+    smooth_lam: float,
 ) -> CVResult:
     """A deep network from a dense random start. It suits columns that act together."""
     owners = problem.encoding.owners
@@ -145,20 +155,21 @@ def deep(
     common = replace(_DEEP, centre=problem.centre, ridge=findings.ridge(problem))
     starts = findings.starts(problem, spec)
     members, options = [], []
-    for start, importances in zip(starts, findings.importances, strict=True):
+    prices = findings.prices(problem, _DEEP_RAMP_PRICE)
+    rates = np.select([problem.is_ramp, problem.is_level], [_DEEP_RAMP_RATE, _DEEP_LEVEL_RATE], 1)
+    for start, importances, fold_prices in zip(starts, findings.importances, prices, strict=True):
         # An important column starts with larger weights, and they move faster.
         scales = problem.scales * np.sqrt(importances[owners])
         fan_in = importances[np.unique(owners)].sum()
         spreads = scales * ~problem.is_ramp
         members.append(add_dense_neurons(start, spec.widths, spreads, problem.centre, fan_in, rng))
-        options.append(replace(common, rate_factors=scales * np.where(problem.is_level, 2, 1)))
-    if problem.n > _MANY_ROWS:
-        members = members[:2]
+        options.append(replace(common, prices=fold_prices, rate_factors=scales * rates))
 
     # Keep the penalty the same share of the loss, whatever the depth and the base.
-    growth = (_LAYER_GROWTH * problem.base) ** len(spec.widths) / (_LAYER_GROWTH * 3) ** 2
-    lam = _DEEP_STRENGTH / growth * problem.noise * math.sqrt(problem.n)
-    stage = Stage(lam, math.ceil(_DEEP_STEPS * context.steps), options)
+    growth = (_LAYER_GROWTH * problem.base) ** (len(spec.widths) - 1) / (_LAYER_GROWTH * 3)
+    stage = Stage(
+        _DEEP_LAMBDA * smooth_lam / growth, math.ceil(_DEEP_STEPS * context.steps), options
+    )
     return cross_validate(context, problem, members, stage)
 
 
@@ -178,6 +189,11 @@ def train_longer(context: FitContext, start: CVResult) -> CVResult | None:
         ratio = result.loss_over(best)
         if ratio < 1:
             best = result
-        if ratio > _WORTH_DOUBLING:
+        if ratio > _WORTH_DOUBLING or context.deadline.has_passed:
             break
     return None if best is start else best
+
+
+def _speeds(problem: TableProblem) -> Floats:
+    """Return factors on the learning rate, so that a number which varies little moves faster."""
+    return np.sqrt(problem.scales)

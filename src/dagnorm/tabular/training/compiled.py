@@ -57,7 +57,8 @@ def train(network: Weights, problem: Problem, run: Run) -> Weights:
     )
     schedule = Schedule(
         order=_writable(run.order),
-        rates=_writable(run.rates),
+        first_step=0,
+        rates=np.zeros(0),
         masks=layout.masks(run.masks),
         strength=float(run.strength),
         weight_decay=float(run.weight_decay),
@@ -66,7 +67,10 @@ def train(network: Weights, problem: Problem, run: Run) -> Weights:
     address = _address(problem.loss.gradient)
     loss = address, float(problem.loss.parameter), float(problem.output_scale)
     loop = training_loop(run.proximal_step)
-    loop(np.array(layout.blocks), state, layout.factors(run), rows, schedule, loss)
+    blocks, factors = np.array(layout.blocks), layout.factors(run)
+    for first_step, rates in run.stretches():
+        stretch = schedule._replace(first_step=first_step, rates=rates)
+        loop(blocks, state, factors, rows, stretch, loss)
     return layout.unpack(weights)
 
 

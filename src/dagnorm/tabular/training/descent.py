@@ -9,12 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dagnorm._common.arrays import Floats
+from dagnorm.tabular.features.sparse import SparseFeatures
+from dagnorm.tabular.losses import SquaredError
 from dagnorm.tabular.training import compiled, general
 from dagnorm.tabular.training.lanes import WIDTH
 from dagnorm.tabular.training.monotone import weight_signs
 from dagnorm.tabular.training.problem import Problem
 from dagnorm.tabular.training.proximal import signed_soft_threshold, soft_threshold
 from dagnorm.tabular.training.run import Run
+from dagnorm.tabular.training.spec import NetworkSpec
 from dagnorm.tabular.training.surgery import add_sparse_neurons, remove_dead_neurons
 from dagnorm.tabular.training.weights import Weights
 
@@ -24,10 +27,6 @@ _BASE_CHANCE = 3  # is added to each feature's score there, so that any may be d
 _MOST_SHUFFLES = 4
 _BATCH_SIZES = ((2000, 64), (20_000, 128))  # (below this many rows, this batch size)
 _LARGEST_BATCH = 256
-# The default peak rate is `_TRAVEL` over the steps, so that a short run moves as far as a long one.
-_TRAVEL, _LEAST_RATE, _MOST_RATE = 3.2, 0.004, 0.05
-_WARMUP_STEPS = 10
-_WARMUPS_PER_RUN = 20  # under a given rate, the warm-up is a twentieth of the run
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,12 +74,14 @@ def descend(
     widths: tuple[int, ...] | None = None,
     rows: NDArray[np.intp] | None = None,
     options: RunOptions | None = None,
+    seconds: float = math.inf,
 ) -> Weights:
     """Train on from a network, and return it without its dead neurons.
 
     Args:
         widths: Add new neurons first, up to these. Without it none are added.
         rows: The rows to learn from, by default all.
+        seconds: Take fewer steps, if they would take longer than this.
     """
     rng = np.random.default_rng(seed)
     options, d = options or RunOptions(), problem.x.d
@@ -104,7 +105,9 @@ def descend(
     run = Run(
         order=_shuffles(rows, steps * size, rng),
         batch_size=size,
-        rates=_rates(steps, options.rate),
+        steps=steps,
+        seconds=seconds,
+        peak_rate=options.rate,
         masks=(kept / (1 - options.dropout)).astype(np.float32),
         centre=np.zeros(d) if options.centre is None else options.centre,
         rate_factors=rate_factors,
@@ -125,6 +128,15 @@ def descend(
     network = train(network, problem, run).scale_outputs(problem.output_scale)
     _shift_biases(network, -run.centre)
     return remove_dead_neurons(network)
+
+
+def load_trainer(device: str, *, monotone: bool) -> None:
+    """Take one step on two rows, which compiles the training loop or reads it from the cache."""
+    column = np.array([[0.0], [1.0]])
+    x = SparseFeatures(np.zeros((2, 1), np.uint16), column, np.zeros((0, 2), np.int64), np.zeros(1))
+    directions = np.ones(1) if monotone else None
+    problem = Problem(x, column, np.ones(2), SquaredError(), 2, 1.0, device, directions)
+    descend(Weights(NetworkSpec("two_layer", 1, (1,))), problem, lam=0, steps=1, seed=0)
 
 
 def _grown_width(alive: int, limit: int) -> int:
@@ -159,13 +171,3 @@ def _shuffles(rows: NDArray[np.intp], reads: int, rng: np.random.Generator) -> N
     """Return a few shuffles of the rows to go round. A new one for each epoch would cost time."""
     epochs = math.ceil(reads / len(rows))
     return np.concatenate([rng.permutation(rows) for _ in range(min(epochs, _MOST_SHUFFLES))])
-
-
-def _rates(steps: int, peak: float | None) -> Floats:
-    """Return the learning rate of each step. It rises from zero at first, and falls to zero."""
-    done = np.arange(steps) / steps
-    if peak is not None:
-        return peak * np.minimum(_WARMUPS_PER_RUN * (done + 1 / steps), 1 - done)
-    # The default rate stays at its peak for the first half of the run.
-    peak = min(max(_TRAVEL / steps, _LEAST_RATE), _MOST_RATE)
-    return peak * np.minimum((done * steps + 1) / _WARMUP_STEPS, 2 * (1 - done)).clip(max=1)

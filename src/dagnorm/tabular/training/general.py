@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -44,9 +44,9 @@ def _loop(network: Weights, problem: Problem, run: Run, place: Callable[..., Arr
     flat, masks = network.flat, place(run.masks)
     mean, square = flat * 0, flat * 0
     at_once = max(_CELLS_AT_ONCE // (size * d), 1)  # steps whose rows go to the device together
-    for step, rate in enumerate(run.rates.tolist()):
+    for step, rate in _steps(run):
         if step % at_once == 0:
-            rows = run.rows(step, min(at_once, len(run.rates) - step))
+            rows = run.rows(step, min(at_once, run.steps - step))
             features = place(problem.x[rows].dense() - run.centre)
             row_shares = place(problem.weights[rows, None] / (size * problem.noise))
         if step < THRESHOLD_WARMUP_STEPS or step % THRESHOLD_REFRESH_STEPS == 0:
@@ -71,6 +71,12 @@ def _loop(network: Weights, problem: Problem, run: Run, place: Callable[..., Arr
         flat -= stride * mean / (1 - BETAS[0] ** (step + 1))
         flat[:] = run.proximal_step(flat, stride * thresholds + DISTANCE_FLOOR, signs)
     return flat
+
+
+def _steps(run: Run) -> Iterator[tuple[int, float]]:
+    """Yield each step with its learning rate."""
+    for first_step, rates in run.stretches():
+        yield from enumerate(rates.tolist(), first_step)
 
 
 def _per_weight(network: Weights, run: Run) -> list[Floats]:

@@ -103,7 +103,8 @@ class Schedule(NamedTuple):
     """The fields of a `Run` that hold for all weights, and the base of the path norm."""
 
     order: Array
-    rates: Array
+    first_step: int
+    rates: Array  # of the steps to take, from that one on
     masks: Array
     strength: float
     weight_decay: float
@@ -335,7 +336,8 @@ def training_loop(proximal_step: ProximalStep) -> Kernel:
             rows.centre, np.empty(outputs, np.float32), np.empty(size, np.float32),
         )  # fmt: skip
         residuals = np.empty(outputs, np.float32)
-        for step in range(len(schedule.rates)):
+        for k in range(len(schedule.rates)):
+            step = schedule.first_step + k
             if step < THRESHOLD_WARMUP_STEPS or step % THRESHOLD_REFRESH_STEPS == 0:
                 _sweep(blocks, relus, state, factors.price, schedule.base)
             mask = step % (masks.shape[1] - size)
@@ -344,9 +346,9 @@ def training_loop(proximal_step: ProximalStep) -> Kernel:
             _residuals(state, relus, batch, loss, residuals)
 
             # From the last block to the first: its gradient, Adam's step and the proximal step.
-            rate = np.float32(schedule.rates[step] * math.sqrt(1 - BETAS[1] ** (step + 1.0)))
+            rate = np.float32(schedule.rates[k] * math.sqrt(1 - BETAS[1] ** (step + 1.0)))
             unbias = np.float32(1 / (1 - BETAS[0] ** (step + 1.0)))
-            shrink = np.float32(1 - schedule.rates[step] * schedule.weight_decay)
+            shrink = np.float32(1 - schedule.rates[k] * schedule.weight_decay)
             for b in range(len(blocks) - 1, -1, -1):
                 block = _block(blocks, b)
                 _backward(block, b, state, masks, mask, batch, residuals)

@@ -26,9 +26,10 @@ Codes = NDArray[np.intp]
 _COMMON_SHARE = 0.05  # a level with more than this share of the rows is never rare
 _COMMON_ROWS = 20  # nor is one with this many rows, in a column of few levels
 _MANY_LEVELS = 100  # a column with more may identify people, however many rows each has
-_SIGNIFICANT = 3.0  # standard deviations
+SIGNIFICANT = 3.0  # standard deviations
 _FEW_LEVELS = 30  # up to this many rare levels are also tested one by one
 _SHUFFLES = 200
+_TIME_SHARE = 0.3  # of a time limit
 
 
 def drop_rare_levels(data: TrainingSet, context: FitContext, columns: Sequence[int]) -> Encoding:
@@ -42,7 +43,7 @@ def drop_rare_levels(data: TrainingSet, context: FitContext, columns: Sequence[i
     kept: dict[int, Mask] = {}  # by column, a mark for each level
     testable: dict[int, Mask] = {}
     for j in columns:
-        is_repeated = _is_in_several_folds(codes[j], data.folds)
+        is_repeated = is_in_several_folds(codes[j], data.folds)
         kept[j] = _is_common(codes[j], is_repeated)
         is_testable = is_repeated & ~kept[j]
         if is_testable.any():
@@ -51,7 +52,10 @@ def drop_rare_levels(data: TrainingSet, context: FitContext, columns: Sequence[i
     if not testable:
         return common
 
+    context = context.with_time_share(_TIME_SHARE)
     residuals = _residuals_without_rare_levels(data, context, common)
+    if context.deadline.has_passed:  # a network that had no time to learn is no test
+        return common
     folds, rng = data.folds[:SEARCH_ROWS], np.random.default_rng(context.seed())
     # Columns with fewer levels go first, and the effect of each is taken out of the residuals.
     # Otherwise a customer's email address would get the credit for the effect of their postcode.
@@ -61,16 +65,16 @@ def drop_rare_levels(data: TrainingSet, context: FitContext, columns: Sequence[i
         if not rare_rows.any():
             continue
         levels = levels[rare_rows]
-        if _agreement(levels, folds[rare_rows], residuals[rare_rows]) > _SIGNIFICANT:
+        if agreement(levels, folds[rare_rows], residuals[rare_rows]) > SIGNIFICANT:
             kept[j][:] = True
             counts = np.bincount(levels)[levels, None]
-            residuals[rare_rows] -= _sums(levels, residuals[rare_rows])[levels] / counts
+            residuals[rare_rows] -= sum_by_code(levels, residuals[rare_rows])[levels] / counts
         elif testable[j].sum() <= _FEW_LEVELS:
             kept[j][_outstanding_levels(levels, rare_rows, residuals, rng)] = True
     return _keep_levels(encoding, codes, kept, limit)
 
 
-def _is_in_several_folds(codes: Codes, folds: Codes) -> Mask:
+def is_in_several_folds(codes: Codes, folds: Codes) -> Mask:
     """Mark the levels that validation can judge. One that lies within one group is not."""
     one_fold = np.zeros(codes.max() + 1, np.intp)
     one_fold[codes] = folds
@@ -125,12 +129,12 @@ def _residuals_without_rare_levels(
     return problem.residuals(outputs).astype(float) * problem.weights[:, None]
 
 
-def _sums(codes: Codes, residuals: Floats) -> Floats:
+def sum_by_code(codes: Codes, residuals: Floats) -> Floats:
     """Add up the residuals of each level, as (levels, outputs)."""
     return np.column_stack([np.bincount(codes, output) for output in residuals.T])
 
 
-def _agreement(codes: Codes, folds: Codes, residuals: Floats) -> float:
+def agreement(codes: Codes, folds: Codes, residuals: Floats) -> float:
     """Measure, in standard deviations, how alike the residuals of rows that share a level are.
 
     It adds up their products over all pairs of such rows in different folds. Rows of one group
@@ -139,10 +143,10 @@ def _agreement(codes: Codes, folds: Codes, residuals: Floats) -> float:
     cells = np.unique(codes * (folds.max() + 1) + folds, return_inverse=True)[1]
     level_of_cell = np.zeros(cells.max() + 1, np.intp)
     level_of_cell[cells] = codes
-    sums = _sums(cells, residuals - residuals.mean(axis=0))
-    total = (_sums(level_of_cell, sums) ** 2).sum() - (sums**2).sum()
+    sums = sum_by_code(cells, residuals - residuals.mean(axis=0))
+    total = (sum_by_code(level_of_cell, sums) ** 2).sum() - (sums**2).sum()
     # Chance gives each product a variance of its own square. Several outputs count as independent.
-    variance = 2 * ((_sums(level_of_cell, sums**2) ** 2).sum() - (sums**4).sum())
+    variance = 2 * ((sum_by_code(level_of_cell, sums**2) ** 2).sum() - (sums**4).sum())
     if residuals.shape[1] > 1:  # the residuals of classes add up to 0, which at most doubles it
         variance *= residuals.shape[1] / (residuals.shape[1] - 1)
     return float(total / math.sqrt(variance)) if variance > 0 else 0.0
@@ -157,9 +161,17 @@ def _outstanding_levels(
     """
     levels, codes, counts = np.unique(codes, return_inverse=True, return_counts=True)
     centred = residuals - residuals.mean(axis=0)
+    starts = counts.cumsum() - counts
 
-    def distances(rows: Mask | Codes) -> Floats:
-        return (_sums(codes, centred[rows]) ** 2).sum(axis=1) / counts
+    def distances(rows: Codes) -> Floats:
+        """Take rows that are sorted by level."""
+        return (np.add.reduceat(centred[rows], starts) ** 2).sum(axis=1) / counts
 
-    draws = (rng.choice(len(centred), len(codes), replace=False) for _ in range(_SHUFFLES))
-    return levels[distances(rare_rows) > max(distances(rows).max() for rows in draws)]
+    found = distances(np.flatnonzero(rare_rows)[np.argsort(codes, kind="stable")])
+    largest_by_chance = 0.0
+    for _ in range(_SHUFFLES):
+        drawn = rng.choice(len(centred), len(codes), replace=False)
+        largest_by_chance = max(largest_by_chance, distances(drawn).max())
+        if largest_by_chance >= found.max():  # usually after a few draws
+            break
+    return levels[found > largest_by_chance]

@@ -17,6 +17,7 @@ from dagnorm.tabular.training.weights import Weights
 
 _DEEP_ROUNDS = 3  # runs at the final λ, each of which may add neurons
 _FINAL_STEPS = 3  # times the usual steps
+_SHALLOW_TIME_SHARE = 0.3  # of a time limit, if a deep network follows
 _LARGEST_RATIO = 1e12  # so that its square is finite
 
 
@@ -51,9 +52,13 @@ def minimise(
     first, *lower = lambda_grid(problem, top=1)
     levels = [first, *(level for level in lower if level > lam * price)]
     network, stages = problem.constant(shallow), []
+    deadline = context.deadline.after_share(_SHALLOW_TIME_SHARE if len(spec.widths) > 1 else 1)
     for stage, level in enumerate([*levels, lam * price]):
         steps = context.steps if stage < len(levels) else _final_steps(context, problem)
-        network = descend(network, problem, level, steps, context.seed(), widths=shallow.widths)
+        seconds = deadline.seconds_left / (len(levels) + 1 - stage)
+        network = descend(
+            network, problem, level, steps, context.seed(), widths=shallow.widths, seconds=seconds
+        )
         stages.append((level / price, embed_in_architecture(network, spec)))
         context.advance(1 / (len(levels) + 1))
 
@@ -87,6 +92,7 @@ def _train_deep(
         spec,
         steps=context.steps,
         final_steps=_final_steps(context, problem),
+        seconds=context.seconds_for_each(2),
     )
     from_start = partial(train, start, [lam] * _DEEP_ROUNDS, seed=context.seed())
     from_constant = partial(train, problem.constant(spec), [*larger, lam, lam], seed=context.seed())
@@ -100,8 +106,10 @@ def _train_along_path(
     levels: list[float],
     steps: int,
     final_steps: int,
+    seconds: float,
     seed: int,
 ) -> Weights:
+    run = partial(descend, problem=problem, seconds=seconds / (len(levels) + 1))
     for stage, level in enumerate(levels, 1):
-        network = descend(network, problem, level, steps, seed + stage, widths=spec.widths)
-    return descend(network, problem, levels[-1], final_steps, seed)
+        network = run(network, lam=level, steps=steps, seed=seed + stage, widths=spec.widths)
+    return run(network, lam=levels[-1], steps=final_steps, seed=seed)

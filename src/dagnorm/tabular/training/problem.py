@@ -23,7 +23,7 @@ Gradient = Callable[[Float32s, Float32s, float], None]
 _LEAST_SCALE = 1e-6  # of the outputs and of the gradient, which are used as units
 _LEAST_SPREAD = 0.1  # a feature is scaled up by at most 10 to standardise it
 _SAMPLE_CELLS, _FEWEST_SAMPLE_ROWS, _MOST_SAMPLE_ROWS = 10**6, 300, 2000
-_GRID_SIZE, _GRID_RATIO = 9, 3
+_GRID_SIZE = 9
 
 
 @cache
@@ -144,10 +144,10 @@ def sample_size(encoding: Encoding) -> int:
     return min(max(_SAMPLE_CELLS // encoding.size, _FEWEST_SAMPLE_ROWS), _MOST_SAMPLE_ROWS)
 
 
-def lambda_grid(problem: Problem, top: float) -> list[float]:
-    """Return nine values of λ, each a third of the last, from ``top`` times the level of noise.
+def lambda_grid(problem: Problem, top: float, ratio: float = 3) -> list[float]:
+    """Return nine values of λ, which fall by this ``ratio`` from ``top`` times the level of noise.
 
     A neuron pays for itself when its correlation with the residual exceeds ``λ · base/√n``, and
     pure noise has a correlation of about ``noise/√n``.
     """
-    return [top * problem.noise / problem.base / _GRID_RATIO**k for k in range(_GRID_SIZE)]
+    return [top * problem.noise / problem.base / ratio**k for k in range(_GRID_SIZE)]

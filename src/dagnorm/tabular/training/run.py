@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +24,12 @@ THRESHOLD_WARMUP_STEPS, THRESHOLD_REFRESH_STEPS = 32, 8
 """The thresholds ``∂P/∂|w|`` are computed at each of the first steps, and after that only every
 few steps, because they then change slowly."""
 
+# The default peak rate is `_TRAVEL` over the steps, so that a short run moves as far as a long one.
+_TRAVEL, _LEAST_RATE, _MOST_RATE = 3.2, 0.004, 0.05
+_WARMUP_STEPS = 10
+_WARMUPS_PER_RUN = 20  # under a given rate, the warm-up is a twentieth of the run
+_STEPS_BETWEEN_CLOCK_READINGS = 16
+
 
 @dataclass(frozen=True, eq=False)
 class Run:
@@ -32,7 +41,9 @@ class Run:
     Attributes:
         order: The rows in the order in which they are read. It starts over when it runs out.
         batch_size: How many rows each step reads.
-        rates: The learning rate of each step.
+        steps: How many steps it takes, if there is time.
+        seconds: The most time that it may take, which may be infinite.
+        peak_rate: The highest learning rate, or None if that follows from the number of steps.
         masks: The dropout factor of each ReLU, shaped (a few more than a batch, ReLUs). Each step
             takes a batch of them, starting one row further on.
         centre: What is subtracted from each feature.
@@ -50,7 +61,9 @@ class Run:
 
     order: NDArray[np.intp]
     batch_size: int
-    rates: Floats
+    steps: int
+    seconds: float
+    peak_rate: float | None
     masks: NDArray[np.float32]
     centre: Floats
     rate_factors: Floats
@@ -67,3 +80,29 @@ class Run:
         """Return the rows of one or more steps."""
         places = np.arange(step * self.batch_size, (step + steps) * self.batch_size)
         return self.order[places % len(self.order)]
+
+    def stretches(self) -> Iterator[tuple[int, Floats]]:
+        """Yield the first step of each stretch of steps, and the learning rate of each step in it.
+
+        A run that would take too long is planned anew with fewer steps, and not cut off. So its
+        learning rate still falls to zero, without which the weights would be left noisy.
+        """
+        if self.seconds == math.inf:
+            yield 0, self._rates(np.arange(self.steps), self.steps)
+            return
+        started, done, planned = time.perf_counter(), 0, self.steps
+        while done < planned:
+            stretch = np.arange(done, min(done + _STEPS_BETWEEN_CLOCK_READINGS, planned))
+            yield done, self._rates(stretch, planned)
+            done += len(stretch)
+            affordable = done * self.seconds / (time.perf_counter() - started)
+            planned = int(min(affordable, self.steps))
+
+    def _rates(self, steps: NDArray[np.intp], planned: int) -> Floats:
+        """Return the learning rate of these steps. It rises from zero, and falls back to zero."""
+        to_go = 1 - steps / planned
+        if self.peak_rate is not None:
+            return self.peak_rate * np.minimum(_WARMUPS_PER_RUN * (steps + 1) / planned, to_go)
+        # The default rate stays at its peak for the first half of the run.
+        peak = min(max(_TRAVEL / planned, _LEAST_RATE), _MOST_RATE)
+        return peak * np.minimum((steps + 1) / _WARMUP_STEPS, 2 * to_go).clip(max=1)

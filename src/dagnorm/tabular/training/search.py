@@ -6,7 +6,7 @@ docs/learner.md describes the search step by step.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 
 import numpy as np
@@ -18,13 +18,14 @@ from dagnorm.tabular.training.candidates import EarlyFindings
 from dagnorm.tabular.training.context import FitContext
 from dagnorm.tabular.training.descent import descend, steps_to_read_twice
 from dagnorm.tabular.training.effects import column_effects
+from dagnorm.tabular.training.items import Items, add_twins, find_items, remove_twins
 from dagnorm.tabular.training.minimise import minimise
 from dagnorm.tabular.training.model import Model
 from dagnorm.tabular.training.path import LambdaPath
 from dagnorm.tabular.training.problem import TableProblem
 from dagnorm.tabular.training.surgery import convert_inputs, join_networks
 from dagnorm.tabular.training.training_set import MOST_STEPS, SEARCH_ROWS, TrainingSet
-from dagnorm.tabular.training.validation import CVResult, blend
+from dagnorm.tabular.training.validation import PROGRESS_PER_STAGE, CVResult, blend
 from dagnorm.tabular.training.weights import Weights
 
 # The most important columns get many ramps, as many again get a few, and the rest get none.
@@ -36,9 +37,16 @@ _FAINT = 0.03  # a column of less importance is left out of the later candidates
 _EFFECT_ROWS = 500  # measure the importances
 _MANY_FEATURES = 15  # a linear signal that is spread over more is called dense
 _CLEARLY_BETTER = 0.93  # a candidate's loss must be below this share of another's
-_UNDERFITTED = 0.25  # the least training loss, over the validation loss, for training longer
 _QUICK_STEPS, _LONG_STEPS = 0.4, 5  # times the usual steps
 _FINAL_STEPS = 3  # times the steps of one stage of a path, for the training on all rows
+
+# A deep network trains longer if it is about as good as any, and leaves little unexplained.
+_NEARLY_AS_GOOD, _LITTLE_NOISE = 1.1, 0.3
+_UNDERFITTED = 0.25  # the least training loss, over the validation loss, for training longer
+
+# Under a time limit, each part may use this share of the time that is left when it starts.
+_VALIDATION_TIME = 0.8
+_SMOOTH_TIME, _LINEAR_TIME, _SHARP_TIME, _DEEP_TIME = 0.4, 0.2, 0.7, 0.8
 
 
 def train(data: TrainingSet, context: FitContext) -> tuple[Model, Floats | None]:
@@ -60,76 +68,100 @@ class _CandidateSearch:
     """Tries the candidates in turn, and skips those that the earlier ones show to be useless."""
 
     def __init__(self, data: TrainingSet, context: FitContext) -> None:
-        self.data, self.context = data, context
+        self.data, self.final_context = data, context
+        self.context = context.with_time_share(_VALIDATION_TIME)
         self.results: list[CVResult] = []
         self.may_train_longer = data.settings.steps is None
         self.long_steps = min(_LONG_STEPS * context.steps, MOST_STEPS)
 
     def run(self) -> tuple[Model, Floats]:
-        smooth = self._try_smooth()
-        linear = self._try_linear(smooth)
-        findings = _early_findings(smooth, linear)
-        sharp = self._try_sharp(findings, _FINE_RAMPS, self.context.steps, ramp_price=3, top=0.1)
-        self.results = [smooth, linear, sharp]
-
-        is_nonlinear = min(smooth.error, sharp.error) < _CLEARLY_BETTER * linear.error
-        if self._wants_depth(under_auto=is_nonlinear):
-            self._add_deep(findings)
-        if self._is_small_and_nearly_noise_free():
-            # A smooth function is learnt from few rows best with few ramps and many steps.
-            coarse = self._try_sharp(
-                findings, _COARSE_RAMPS, self.long_steps, ramp_price=8, top=0.01
-            )
-            self.results.append(coarse)
+        smooth, items = self._try_items(self._try_smooth(self.data))
+        self.results = [smooth]
+        sharp = self._add_later_candidates(smooth) if self._has_time else smooth
 
         shares, left_out = blend(smooth.problem, self.results)
         encoding, network = self._train_blend(shares)
-        smooth_share, _, sharp_share = shares[:3]
-        path = _lambda_path(smooth if smooth_share > sharp_share else sharp)
+        if items:
+            encoding, network = remove_twins(encoding, network, items)
+        path = _lambda_path(min(smooth, sharp, key=lambda result: result.error))
         relus = sum(network.spec.widths)
         return Model(encoding, self.data.target, network, path, trained_relus=relus), left_out
 
-    def _try_smooth(self) -> CVResult:
-        problem = self._problem(candidates.smooth_ramps(self.data.base_encoding))
-        spec = self.data.spec(problem.encoding, "two_layer")
-        return candidates.smooth(self.context, problem, spec)
+    def _try_smooth(self, data: TrainingSet) -> CVResult:
+        problem = _problem(data, candidates.smooth_ramps(data.base_encoding))
+        spec = data.spec(problem.encoding, "two_layer")
+        return candidates.smooth(self.context.with_time_share(_SMOOTH_TIME), problem, spec)
+
+    def _try_items(self, smooth: CVResult) -> tuple[CVResult, list[Items]]:
+        """Also read numbers that identify items as categories, if that validates better."""
+        if self.data.is_declared or not self._has_time:
+            return smooth, []
+        if items := find_items(self.data, smooth):
+            data = add_twins(self.data, items)
+            with_twins = self._try_smooth(data)
+            if with_twins.error < smooth.error:
+                self.data = data
+                return with_twins, items
+        return smooth, []
+
+    def _add_later_candidates(self, smooth: CVResult) -> CVResult:
+        """Add what else is worth blending to the results, and return the sharp candidate."""
+        linear = self._try_linear(smooth)
+        if linear.error < smooth.error:
+            self.results.append(linear)
+        findings = _early_findings(smooth, linear)
+        sharp = self._try_sharp(findings, _FINE_RAMPS, self.context.steps, top=0.1)
+        self.results.append(sharp)
+
+        is_nonlinear = min(smooth.error, sharp.error) < _CLEARLY_BETTER * linear.error
+        if self._wants_depth(under_auto=is_nonlinear) and self._has_time:
+            self._add_deep(findings, smooth.stage.lam)
+        if self._is_small_and_nearly_noise_free() and self._has_time:
+            # A smooth function is learnt from few rows best with few ramps and many steps.
+            self.results.append(self._try_sharp(findings, _COARSE_RAMPS, self.long_steps, top=0.01))
+        return sharp
 
     def _try_linear(self, smooth: CVResult) -> CVResult:
         """Train briefly, and again for longer only if the linear model clearly beats ``smooth``."""
-        problem = self._problem([0] * len(self.data.values))
+        problem = _problem(self.data, [0] * len(self.data.values))
         quick_steps = math.ceil(_QUICK_STEPS * self.context.steps)
-        linear = candidates.linear(self.context, problem, quick_steps)
+        linear = candidates.linear(self.context.with_time_share(_LINEAR_TIME), problem, quick_steps)
         if self.may_train_longer and linear.error < _CLEARLY_BETTER * smooth.error:
-            return candidates.linear(self.context, problem, self.long_steps)
+            context = self.context.with_time_share(_LINEAR_TIME)
+            longer = candidates.linear(context, problem, self.long_steps)
+            return min(linear, longer, key=lambda result: result.error)
         return linear
 
     def _try_sharp(
-        self,
-        findings: EarlyFindings,
-        ramps: tuple[int, int],
-        steps: int,
-        *,
-        ramp_price: float,
-        top: float,
+        self, findings: EarlyFindings, ramps: tuple[int, int], steps: int, top: float
     ) -> CVResult:
-        problem = self._problem(_ramps_by_importance(findings, *ramps))
+        problem = _problem(self.data, _ramps_by_importance(findings, *ramps))
         spec = self.data.spec(problem.encoding, "two_layer")
-        return candidates.sharp(
-            self.context, problem, spec, findings, steps=steps, ramp_price=ramp_price, top=top
-        )
+        context = self.context.with_time_share(_SHARP_TIME)
+        return candidates.sharp(context, problem, spec, findings, steps=steps, top=top)
 
-    def _add_deep(self, findings: EarlyFindings) -> None:
-        problem = self._problem(_ramps_by_importance(findings, *_DEEP_RAMPS))
-        spec = self.data.deep_spec(problem.encoding)
-        deep = candidates.deep(self.context, problem, spec, findings)
+    def _add_deep(self, findings: EarlyFindings, smooth_lam: float) -> None:
+        problem = _problem(self.data, _ramps_by_importance(findings, *_DEEP_RAMPS))
+        spec, context = self.data.deep_spec(problem.encoding), self.context
+        deep = candidates.deep(
+            context.with_time_share(_DEEP_TIME), problem, spec, findings, smooth_lam
+        )
         self.results.append(deep)
-        # Train longer only if the network is not overfitting: its training loss is still a large
-        # share of its validation loss. The noisier the labels, the larger that share must be.
-        needed = _UNDERFITTED + self._unexplained_share()
-        if self.may_train_longer and deep.training_over_validation() > needed:
-            longer = candidates.train_longer(self.context, deep)
+        if self._is_worth_training_longer(deep) and self._has_time:
+            longer = candidates.train_longer(context, deep)
             if longer is not None:
                 self.results.append(longer)
+
+    def _is_worth_training_longer(self, deep: CVResult) -> bool:
+        if not self.may_train_longer or self._unexplained_share() > _LITTLE_NOISE:
+            return False
+        if deep.error > _NEARLY_AS_GOOD * min(result.error for result in self.results):
+            return False
+        return deep.training_over_validation() > _UNDERFITTED
+
+    @property
+    def _has_time(self) -> bool:
+        return not self.context.deadline.has_passed
 
     def _wants_depth(self, *, under_auto: bool) -> bool:
         """Tell whether the user chose a deep architecture. For "auto" the caller decides."""
@@ -146,57 +178,50 @@ class _CandidateSearch:
         constant = problem.errors(np.broadcast_to(problem.best_constant, problem.targets.shape))
         return min(result.error for result in self.results) / (constant.mean() or 1)
 
-    def _problem(self, ramps: Sequence[int | None]) -> TableProblem:
-        """Encode the search's rows with this many ramps for each column. None leaves one out."""
-        if self.data.is_declared:
-            ramps = [None if count is None else 0 for count in ramps]
-        encoding = self.data.base_encoding.refine(self.data.training_values(SEARCH_ROWS), ramps)
-        return self.data.problem(encoding, SEARCH_ROWS)
-
     def _train_blend(self, shares: Floats) -> tuple[Encoding, Weights]:
         """Train the networks that have a share on all rows, and add them up to one."""
         data = self.data
-        # The later candidates take longest. They start first, so that no core waits at the end.
-        chosen = [(self.results[k], shares[k]) for k in np.flatnonzero(shares)[::-1]]
-        if len(data) > SEARCH_ROWS:
-            # Go one candidate at a time, so that only one encoding of all rows is in memory.
-            networks = []
-            for result, _ in chosen:
-                networks += self.context.run_all(self._final_runs(result))
-        else:
-            runs = [run for result, _ in chosen for run in self._final_runs(result)]
-            networks = self.context.run_all(runs)
-
+        chosen = [(self.results[k], shares[k]) for k in np.flatnonzero(shares)]
         encodings = [result.problem.encoding for result, _ in chosen]
         encoding = reduce(Encoding.merge, encodings, data.base_encoding)
+
         parts = []
-        for result, share in chosen:
-            count = len(self._final_members(result))
+        for done, (result, share) in enumerate(chosen):
+            context = self.final_context.with_time_share(1 / (len(chosen) - done))
+            networks = self._train_on_all_rows(context, result)
             convert = partial(result.problem.encoding.convert, finer=encoding)
-            for network in networks[:count]:
-                parts.append(convert_inputs(network.scale_outputs(share / count), convert))
-            networks = networks[count:]
+            for network in networks:
+                parts.append(convert_inputs(network.scale_outputs(share / len(networks)), convert))
 
         has_deep_part = any(len(part.spec.widths) > 1 for part in parts)
         if self._wants_depth(under_auto=has_deep_part):
             return encoding, join_networks(parts, data.deep_spec(encoding))
         return encoding, join_networks(parts, data.spec(encoding))
 
-    def _final_members(self, result: CVResult) -> list[Weights]:
-        """On a large table the members hardly differ, so two of them are enough."""
-        return result.members[:2] if len(self.data) > SEARCH_ROWS else result.members
-
-    def _final_runs(self, result: CVResult) -> list[Callable[[], Weights]]:
-        """Return the tasks that train a candidate's members further, on all rows."""
-        stage, problem = result.stage, result.problem
+    def _train_on_all_rows(self, context: FitContext, result: CVResult) -> list[Weights]:
+        stage, problem, members = result.stage, result.problem, result.members
+        if context.deadline.has_passed:
+            return members
         if len(self.data) > SEARCH_ROWS:
-            problem = self.data.problem(problem.encoding)
+            # On a large table the members hardly differ, so two of them are enough.
+            problem, members = self.data.problem(problem.encoding), members[:2]
         steps = stage.steps if stage.widths is None else _FINAL_STEPS * stage.steps
         steps = max(steps, steps_to_read_twice(len(self.data)))
-        return [
-            partial(descend, member, problem, stage.lam, steps, self.context.seed(), options=own)
-            for member, own in zip(self._final_members(result), stage.options, strict=False)
-        ]
+        run = partial(descend, seconds=context.seconds_for_each(len(members)))
+        networks = context.run_all(
+            partial(run, member, problem, stage.lam, steps, context.seed(), options=options)
+            for member, options in zip(members, stage.options, strict=False)
+        )
+        context.advance(PROGRESS_PER_STAGE)
+        return networks
+
+
+def _problem(data: TrainingSet, ramps: Sequence[int | None]) -> TableProblem:
+    """Encode the search's rows with this many ramps for each column. None leaves one out."""
+    if data.is_declared:
+        ramps = [None if count is None else 0 for count in ramps]
+    encoding = data.base_encoding.refine(data.training_values(SEARCH_ROWS), ramps)
+    return data.problem(encoding, SEARCH_ROWS)
 
 
 def _ramps_by_importance(findings: EarlyFindings, many: int, few: int) -> list[int | None]:

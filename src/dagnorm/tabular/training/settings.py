@@ -12,6 +12,7 @@ from dagnorm._common.wording import argument
 from dagnorm.tabular.training.spec import ARCHITECTURES
 
 _LARGEST_GAIN = 1e12  # of a path through the ReLUs, so that float32 holds the thresholds
+_LEAST_SECONDS = 0.01
 
 
 @dataclass(eq=False, repr=False)
@@ -25,10 +26,12 @@ class TrainingSettings:
     base: float = 3
     width: int = 64
     depth: int = 2
-    folds: int = 5
+    folds: int = 3
     steps: int | None = None
+    seconds: float | None = None
     device: Any = "cpu"
     n_jobs: int | None = None
+    verbose: bool = False
 
 
 def check_training_settings(settings: TrainingSettings) -> None:
@@ -42,6 +45,8 @@ def check_training_settings(settings: TrainingSettings) -> None:
         check_at_least(name, getattr(settings, name), 1, Integral)
     if settings.steps is not None:
         check_at_least("steps", settings.steps, 1, Integral)
+    if settings.seconds is not None:
+        check_at_least("seconds", settings.seconds, _LEAST_SECONDS)
     if settings.folds < 2:
         raise DagnormError("folds must be at least 2. To skip validation, give lam a number.")
     layers = 1 if settings.architecture == "two_layer" else settings.depth

@@ -13,17 +13,18 @@ from numpy.typing import NDArray
 from dagnorm import bounds
 from dagnorm._common.arrays import Floats, Mask
 from dagnorm._common.errors import DagnormError
-from dagnorm._common.progress import progress
+from dagnorm._common.progress import progress_if
 from dagnorm._common.wording import argument
 from dagnorm.tabular.features.encoding import ColumnValues, Encoding, take_rows
 from dagnorm.tabular.features.sparse import RowIndex
 from dagnorm.tabular.targets import Target
 from dagnorm.tabular.training.context import FitContext
+from dagnorm.tabular.training.deadline import NEVER, Deadline
 from dagnorm.tabular.training.monotone import feature_directions
 from dagnorm.tabular.training.problem import TableProblem
 from dagnorm.tabular.training.settings import TrainingSettings
 from dagnorm.tabular.training.spec import NetworkSpec
-from dagnorm.tabular.training.workers import workers
+from dagnorm.tabular.training.workers import count_workers, workers
 
 SEARCH_ROWS = 100_000
 """A search reads at most this many rows. The last training reads all."""
@@ -48,6 +49,7 @@ class TrainingSet:
             none if the user declared those. It is None if all training rows decided.
         directions: Each column's monotonic constraint: 1, −1, or 0 for none.
         seeds: The source of the seeds of all runs on these rows.
+        deadline: When all training on these rows must end.
     """
 
     base_encoding: Encoding
@@ -62,6 +64,7 @@ class TrainingSet:
     settings: TrainingSettings
     directions: list[int]
     seeds: np.random.Generator
+    deadline: Deadline = NEVER
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -106,8 +109,10 @@ class TrainingSet:
         if steps is None:
             steps = round(_STEPS_PER_ROOT_OF_ROWS * math.sqrt(len(self)))
             steps = min(max(steps, _FEWEST_STEPS), MOST_STEPS)
-        with workers(self.settings.n_jobs) as run_all, progress(title, 1) as advance:
-            yield FitContext(int(steps), self.seeds, run_all, advance)
+        n_jobs, verbose = self.settings.n_jobs, self.settings.verbose
+        with workers(n_jobs) as run_all, progress_if(verbose, title) as advance:
+            count = count_workers(n_jobs)
+            yield FitContext(int(steps), self.seeds, run_all, count, self.deadline, advance)
 
     def spec(self, encoding: Encoding, architecture: str | None = None) -> NetworkSpec:
         """Return the sizes of one network on these features, by default of the user's architecture.

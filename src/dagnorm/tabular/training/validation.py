@@ -20,10 +20,11 @@ from dagnorm.tabular.training.weights import Weights
 
 _TIE = 1.005  # losses that differ by less than this factor count as equal
 _TINY_LOSS = 1e-300  # makes the ratio of two losses of zero 1
-_PROGRESS_PER_STAGE = 0.04  # a typical search has about 25 stages
+PROGRESS_PER_STAGE = 0.05  # a typical search has about 20 stages
+_STAGE_TIME_SHARE = 0.4  # the most that one stage takes of the time that its path has left
 _PROBED_ROWS = 4000  # estimate a training loss
 _BLEND_ROUNDS, _BLEND_CELLS = 10, 200_000
-_PREFERENCE_FOR_EVEN_SHARES = 2.0
+_PREFERENCE_FOR_EVEN_SHARES = 1.0
 
 
 def assign_folds(n: int, folds: int, groups: NDArray[np.intp] | None = None) -> NDArray[np.intp]:
@@ -97,8 +98,9 @@ def cross_validate(
     context: FitContext, problem: TableProblem, members: Sequence[Weights], stage: Stage
 ) -> CVResult:
     """Train each member further, without the rows of its fold, and score it on those rows."""
+    seconds = context.seconds_for_each(len(members))
     tasks = [
-        partial(_train_fold, member, problem, stage, fold, context.seed())
+        partial(_train_fold, member, problem, stage, fold, context.seed(), seconds)
         for fold, member in enumerate(members)
     ]
     trained = []
@@ -109,7 +111,7 @@ def cross_validate(
     errors = problem.errors(outputs)
     unvalidated = problem.folds >= len(members)
     outputs[unvalidated] = errors[unvalidated] = np.nan
-    context.advance(_PROGRESS_PER_STAGE)
+    context.advance(PROGRESS_PER_STAGE)
     return CVResult(problem, stage, trained, outputs, errors)
 
 
@@ -118,22 +120,30 @@ def best_along_path(
 ) -> CVResult:
     """Go through the stages, each starting from the last, and return the best result.
 
-    After three stages it stops as soon as the loss rises, or two stages gain nothing.
+    It stops as soon as the loss rises, or two stages gain nothing.
     """
     results: list[CVResult] = []
     for stage in stages:
-        results.append(cross_validate(context, problem, members, stage))
+        stage_context = context.with_time_share(_STAGE_TIME_SHARE)
+        results.append(cross_validate(stage_context, problem, members, stage))
         members = results[-1].members
-        errors = [result.error for result in results]
-        near_best = _TIE * min(errors)
-        if len(errors) >= 3 and (errors[-1] > near_best or min(errors[:-2]) < near_best):
+        if context.deadline.has_passed:
+            break
+        if _has_stalled([result.error for result in results]):
             break
     best = min(results, key=lambda result: result.error)
     return replace(best, tried=results)
 
 
+def _has_stalled(errors: Sequence[float]) -> bool:
+    near_best = _TIE * min(errors)
+    if len(errors) >= 2 and errors[-1] > near_best:
+        return True
+    return len(errors) >= 3 and min(errors[:-2]) < near_best
+
+
 def _train_fold(
-    member: Weights, problem: TableProblem, stage: Stage, fold: int, seed: int
+    member: Weights, problem: TableProblem, stage: Stage, fold: int, seed: int, seconds: float
 ) -> tuple[Weights, Floats]:
     """Return the trained member, and its outputs on the rows of its fold."""
     left_out = problem.folds == fold
@@ -146,6 +156,7 @@ def _train_fold(
         widths=stage.widths,
         rows=np.flatnonzero(~left_out),
         options=stage.options[fold],
+        seconds=seconds,
     )
     return member, member.predict(problem.x[left_out])
 

@@ -24,17 +24,28 @@ def workers(n_jobs: int | None) -> Iterator[RunAll]:
     None stands for every core, or for the share that a joblib worker was given.
     """
     backend, _ = joblib.parallel.get_active_backend(prefer="threads")
-    # Ask again for the configured n_jobs: given a preference, joblib reports 1 for None.
-    n_jobs = n_jobs or joblib.parallel.get_active_backend()[1]
     with _libraries().limit(limits=1, user_api="blas"):
         if not getattr(backend, "supports_sharedmem", False):
-            with joblib.Parallel(n_jobs or -1) as parallel:
+            with joblib.Parallel(_configured(n_jobs) or -1) as parallel:
                 yield lambda tasks: parallel(joblib.delayed(_on_one_thread)(task) for task in tasks)
             return
         # joblib's own threads poll, which would cost more than a small task takes.
-        cores = min(numba.config.NUMBA_NUM_THREADS, joblib.cpu_count())
-        with ThreadPoolExecutor(backend.effective_n_jobs(n_jobs) if n_jobs else cores) as pool:
+        with ThreadPoolExecutor(count_workers(n_jobs)) as pool:
             yield lambda tasks: list(pool.map(lambda task: task(), tasks))
+
+
+def count_workers(n_jobs: int | None) -> int:
+    """Return how many tasks `workers` runs at once."""
+    backend, _ = joblib.parallel.get_active_backend(prefer="threads")
+    n_jobs = _configured(n_jobs)
+    if n_jobs is None and getattr(backend, "supports_sharedmem", False):
+        return min(numba.config.NUMBA_NUM_THREADS, joblib.cpu_count())
+    return max(backend.effective_n_jobs(n_jobs or -1), 1)  # a cluster may have no workers yet
+
+
+def _configured(n_jobs: int | None) -> int | None:
+    """Fall back on joblib's setting. Asked with a preference, joblib would report 1 for None."""
+    return n_jobs or joblib.parallel.get_active_backend()[1]
 
 
 def _on_one_thread(task: Work) -> Any:
