@@ -190,7 +190,9 @@ class RowSummary:
         """
         both = self + other
         pairs = both.hashes[both.counts == 2]
-        split = int((np.isin(pairs, self.hashes) & np.isin(pairs, other.hashes)).sum())
+        # NumPy 2.0's default method overflows on hashes above 2**63.
+        in_each = [np.isin(pairs, shard.hashes, kind="sort") for shard in (self, other)]
+        split = int(np.logical_and(*in_each).sum())
         shared = bool(self.checksums & other.checksums)
         if shared or not split:
             return shared
