@@ -24,7 +24,7 @@ def model(tmp_path, monkeypatch):
     return model
 
 
-def test_a_shrunk_model_loads_runs_and_is_measured(cli, model):
+def test_a_shrunk_model_loads_and_runs(cli, model):
     options = "--weights", "weights.safetensors", "--shrink", "-o", "small.pt2", "--json"
     run = cli("prune", "net.py:build", *options)
     assert json.loads(run.out)["parameters"] == {"before": 90, "after": 57}
@@ -32,6 +32,11 @@ def test_a_shrunk_model_loads_runs_and_is_measured(cli, model):
     for rows in 1, 7:
         X = torch.randn(rows, 6)
         torch.testing.assert_close(small(X), model(X))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch pickles a program's weights")
+def test_a_shrunk_model_holds_no_pickle_and_is_measured(cli, model):
+    cli("prune", "net.py:build", "--weights", "weights.safetensors", "--shrink", "-o", "small.pt2")
     with zipfile.ZipFile("small.pt2") as archive:
         assert not any(b".pkl" in archive.read(name) for name in archive.namelist())
     assert json.loads(cli("norm", "small.pt2", "--json").out)["live"] == 5

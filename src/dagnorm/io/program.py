@@ -81,7 +81,7 @@ def write_program(model: nn.Module, batch: list[Tensor], path: Path) -> None:
     hook = model.eval().register_forward_hook(lambda _, inputs, result: _to_builtin_types(result))
     try:
         any_batch = tuple({0: torch.export.Dim.AUTO} for _ in batch)
-        program = torch.export.export(model, tuple(batch), dynamic_shapes=any_batch)
+        program = torch.export.export(model, tuple(batch), dynamic_shapes=any_batch, strict=False)
         program.module()(*(x[:1] for x in batch))  # the export may have fixed the batch size
     except Exception as error:
         raise DagnormError(
@@ -93,7 +93,8 @@ def write_program(model: nn.Module, batch: list[Tensor], path: Path) -> None:
     for node in program.graph.nodes:
         if getattr(node.target, "namespace", "aten") not in _TORCH_OPERATORS:
             raise DagnormError(f"The model calls {node.target}, which torch lacks. {_USE_PYTHON}")
-    program.example_inputs = None  # they would be pickled
+    # The example inputs would be pickled. The public setter of torch 2.6 does not take None.
+    program._example_inputs = None
     with replacing(path) as draft, draft.open("w+b") as file:
         torch.export.save(program, file)
         mark_archive(file)
