@@ -96,15 +96,30 @@ def test_a_group_takes_adams_options_and_adams_state(options):
         return dn.ProximalAdam(groups, dn.PathPenalty(model, X), strength=0, lr=0.03)
 
     ours, theirs = mlp(), mlp()
-    adam = torch.optim.Adam(theirs.parameters(), 0.03, **options)
+    if "decoupled_weight_decay" in options:
+        adam = torch.optim.AdamW(theirs.parameters(), 0.03, weight_decay=options["weight_decay"])
+    else:
+        adam = torch.optim.Adam(theirs.parameters(), 0.03, **options)
     steps(ours, proximal(ours, **options), 10)
     steps(theirs, adam, 10)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
     resumed = proximal(ours)
-    resumed.load_state_dict(copy.deepcopy(adam.state_dict()))
+    state = copy.deepcopy(adam.state_dict())
+    # torch 2.6 does not save this option.
+    state["param_groups"][0].setdefault("decoupled_weight_decay", type(adam) is torch.optim.AdamW)
+    resumed.load_state_dict(state)
     steps(ours, resumed, 10)
     steps(theirs, adam, 10)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_state_that_does_not_say_how_its_weights_decay_is_refused():
+    model = mlp()
+    state = torch.optim.AdamW(model.parameters()).state_dict()
+    state["param_groups"][0].pop("decoupled_weight_decay", None)
+    optimiser = dn.ProximalAdam(model.parameters(), dn.PathPenalty(model, X), strength=0)
+    with pytest.raises(dn.DagnormError, match="True if it is from AdamW"):
+        optimiser.load_state_dict(state)
 
 
 def test_maximize_negates_the_loss_and_not_the_penalty():

@@ -137,6 +137,13 @@ class ProximalAdam(Optimizer):
             raise DagnormError(
                 "This is not the state of ProximalAdam, Adam or AdamW. Start a new optimiser."
             )
+        # In torch 2.6, Adam and AdamW save the same options.
+        decaying = [g for g in groups if g.get("weight_decay") and "strength" not in g]
+        if any("decoupled_weight_decay" not in group for group in decaying):
+            raise DagnormError(
+                "This state does not say how its weights decay. In each of its param_groups, set "
+                "'decoupled_weight_decay' to True if it is from AdamW, or to False if from Adam."
+            )
         strengths = [group["strength"] for group in self.param_groups]
         super().load_state_dict(state_dict)
         for group, strength in zip(self.param_groups, strengths, strict=True):
