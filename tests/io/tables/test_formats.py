@@ -1,6 +1,7 @@
 """Cells that resemble another format are read as what they are, or are asked about."""
 
 import io
+import tarfile
 import zipfile
 
 import numpy as np
@@ -139,6 +140,17 @@ def test_a_zip_archive_is_read_if_it_holds_one_table(read):
     assert read(zipped(files)).to_numpy().tolist() == [[5, 7]]
     with pytest.raises(dn.DagnormError, match="zip archive of 2 files"):
         read(zipped(files | {"other.csv": "a,b\n1,2\n"}))
+
+
+@pytest.mark.parametrize("style", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT])
+def test_a_tar_archive_is_refused_as_one(style, read):
+    stream, table = io.BytesIO(), b"a,b\n5,7\n"
+    with tarfile.open(fileobj=stream, mode="w:gz", format=style) as archive:
+        member = tarfile.TarInfo("t.csv")
+        member.size = len(table)
+        archive.addfile(member, io.BytesIO(table))
+    with pytest.raises(dn.DagnormError, match=r"is a tar archive\. Unpack it"):
+        read(stream.getvalue())
 
 
 def test_a_cell_that_names_an_encoding_does_not_change_the_file_s(column):

@@ -6,6 +6,7 @@ import io
 import os
 import re
 import sys
+import tarfile
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -30,6 +31,7 @@ from dagnorm.io.tables.options import Options
 MAX_BYTES = 2**30
 
 _ZIP_START, _XLS_START = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+_TAR_MARK = slice(257, 265)  # where a tar archive names its format
 _NO_TABLE = re.compile(r"/$|(?:^|/)\.")  # an archive's folders and hidden files
 
 
@@ -55,6 +57,8 @@ def open_grid(
             data = _read_limited(grid, unpacked)
         if data.startswith(_ZIP_START):
             data = _unzip(grid, data)
+    if data[_TAR_MARK] in (tarfile.POSIX_MAGIC, tarfile.GNU_MAGIC):
+        raise DagnormError(f"{grid.file} is a tar archive. Unpack it, and name the table.")
     is_workbook = data.startswith((_ZIP_START, _XLS_START))
     is_parquet = data.startswith(b"PAR1") and b"\0" in data  # a text may start with PAR1 too
     if options.sheet is not None and not is_workbook:
