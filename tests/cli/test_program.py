@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -41,7 +42,8 @@ def test_a_missing_extra_is_named(module, arguments, extra, cli, monkeypatch, tm
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, module, None)
     for name in "t.onnx", "t.xlsx":
-        (tmp_path / name).write_bytes(b"PK\x03\x04")
+        with zipfile.ZipFile(name, "w") as workbook:
+            workbook.writestr("[Content_Types].xml", "")
     run = cli(*arguments)
     assert run.code == 2 and f"[{extra}]" in run.err
 

@@ -5,11 +5,19 @@ import warnings
 import numpy as np
 import torch
 from onnx_cases import onnx, saved
+from packaging.version import Version
 
 import dagnorm as dn
 
 MAX_ENTRIES = 2000
 MIN_AGREEING = 300  # so that a loader which refuses everything cannot pass
+# Older releases of onnx align the corners to the output's length before it is rounded down. They
+# state results that onnxruntime does not give, and that onnx has since corrected.
+CORRECTED = {
+    "test_resize_downsample_scales_linear_align_corners",
+    "test_resize_downsample_scales_cubic_align_corners",
+}
+IS_OLD_ONNX = Version(onnx.__version__) < Version("1.24")
 
 
 def plain_cases():
@@ -18,6 +26,8 @@ def plain_cases():
 
     for case in collect_testcases(None):
         if not case.model or not case.data_sets or len(case.model.graph.node) != 1:
+            continue
+        if IS_OLD_ONNX and case.name in CORRECTED:
             continue
         inputs, outputs = case.data_sets[0]
         if not inputs or not all(

@@ -74,6 +74,8 @@ def test_a_fixed_batch_is_measured_as_one_row(rows, dynamo, tmp_path):
 
 
 def test_folding_batch_norm_keeps_the_function_and_never_raises_the_norm(dynamo, tmp_path):
+    if dynamo and torch.__version__ < "2.7":
+        pytest.skip("this torch's new exporter fails on a batch norm")
     model = scrambled(nn.Sequential(nn.Conv1d(2, 8, 3), nn.BatchNorm1d(8), nn.ReLU()))
     network = agreeing(exported(model, (2, 5), tmp_path, dynamo))
     assert dn.path_norm(network) < dn.path_norm(model, (2, 5))
