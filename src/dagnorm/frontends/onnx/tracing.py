@@ -27,7 +27,7 @@ from dagnorm.frontends.onnx.operators import BRANCH, RANDOM, refusal_reason
 from dagnorm.frontends.onnx.reference import ReferenceOperator, infer_results
 from dagnorm.frontends.torch import shape_only
 from dagnorm.frontends.torch.operators import tensors_in
-from dagnorm.frontends.torch.state import LOCK, Sandbox
+from dagnorm.frontends.torch.state import LOCK, Sandbox, observed
 from dagnorm.frontends.torch.tracer import Tracer
 from dagnorm.network.constants import Constant, ancestry
 from dagnorm.network.dag import Dag, IntegerInput, coarsest
@@ -53,7 +53,7 @@ class _FileTracer(Tracer):
         return ""
 
     def run(self, module: nn.Module, batches: Sequence[Tensor]) -> dict[str, list[Tensor]]:
-        with self.sandbox.running(self._operator):
+        with observed(self._operator):
             return module(*batches)
 
 

@@ -4,7 +4,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -133,6 +133,11 @@ def storage_id(tensor: Tensor) -> int | None:
 
 def _placement(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def observed(observer: Observer) -> AbstractContextManager[object]:
+    """Hand each ATen op in a block to an observer, where there is no model to protect."""
+    return _WriteRecorder(set(), observer)
 
 
 class _WriteRecorder(private("utils._python_dispatch.TorchDispatchMode")):  # type: ignore[misc]
