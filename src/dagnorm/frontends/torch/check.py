@@ -3,6 +3,8 @@
 The model runs again, and each of its results is compared with what the DAG computes from the
 model's own operands, so that no rounding builds up. This finds randomness, state that is kept
 between calls, and work that the trace could not see.
+
+In this file, ``captured`` is a tensor from the DAG, and ``actual`` the same one from the model.
 """
 
 import math
@@ -49,7 +51,8 @@ class DisagreementError(UnsupportedModelError):
 
 def check(signature: Signature, tracer: Tracer, dag: Dag, seen: Sequence[Tensor]) -> None:
     """Raise unless the DAG computes what the model does, row by row. It was traced on ``seen``."""
-    values, tolerance = dag.whole.values(), torch.finfo(dag.dtype).eps ** _TOLERANCE_POWER
+    values = dag.whole.values()
+    tolerance = torch.finfo(dag.dtype).eps ** _TOLERANCE_POWER
     sample = signature.sample(tracer.sandbox.registered, seed=1)
     for index in tracer.branched_on:  # other values could take another branch
         sample[index] = seen[index]
@@ -68,14 +71,12 @@ def check(signature: Signature, tracer: Tracer, dag: Dag, seen: Sequence[Tensor]
         run = replay(-_INPUT_SCALE, thorough=True)
     elif run.problem:
         # A short cut may have caused the problem, so run the same input without them.
-        earlier = model_outputs(run.inputs) if run.skipped else run.results
+        earlier_outputs = model_outputs(run.inputs) if run.skipped else run.results
         run = replay(_INPUT_SCALE, thorough=True)
-        if not all(_close(*pair, tolerance) for pair in zip(earlier, run.results, strict=False)):
-            raise UnsupportedModelError(f"The model disagrees with itself on one input. {_REMEDY}")
+        _check_repeatable(earlier_outputs, run.results, tolerance)
+
     if run.problem or not run.informative:
-        own = dag.values()
-        if not all(own[weight].isfinite().all() for weight in dag.weights):
-            raise not_finite(own, dag.weights)
+        _check_finite_weights(dag)  # the likeliest cause, which has a message of its own
     if run.problem and not run.outputs_agree(model_outputs(seen)):
         raise DisagreementError(f"{run.problem} {_REMEDY}")
     if run.unchecked and not run.informative:
@@ -95,13 +96,28 @@ def check(signature: Signature, tracer: Tracer, dag: Dag, seen: Sequence[Tensor]
     )
 
 
+def _check_repeatable(first: Sequence[Tensor], second: Sequence[Tensor], tolerance: float) -> None:
+    """Raise unless two runs of the model on one input gave the same outputs."""
+    for earlier, later in zip(first, second, strict=False):
+        if not _close(earlier, later, tolerance):
+            raise UnsupportedModelError(f"The model disagrees with itself on one input. {_REMEDY}")
+
+
+def _check_finite_weights(dag: Dag) -> None:
+    values = dag.values()
+    if not all(values[weight].isfinite().all() for weight in dag.weights):
+        raise not_finite(values, dag.weights)
+
+
 class ReplayChecker(Watcher):
     """Runs the model, and the captured DAG in step with it.
 
-    Unless it is ``thorough``, it takes two short cuts. It compares an activation and the op before
-    it as one step, and reports a problem if the activation is flat and so would hide a fault. And
-    where the model and the DAG would make the very same large convolution, it gives both the same
-    random numbers in place of the result: the later ops are tested as well on those.
+    Unless it is ``thorough``, it takes two short cuts:
+
+    - It compares an activation and the op before it as one step. If the activation's result is
+      constant, and so would hide a fault, it reports a problem.
+    - Where the model and the DAG would make the very same large convolution, it gives both the
+      same random numbers in place of the result. The later ops are tested as well on those.
     """
 
     def __init__(
@@ -109,19 +125,24 @@ class ReplayChecker(Watcher):
     ) -> None:
         super().__init__(tracer.sandbox)
         self.sees_functions = not tracer.row_by_row
-        self.dag, self.values, self.tolerance, self.thorough = dag, values, tolerance, thorough
-        self.problem: str | None = None
+        self.dag, self.values = dag, values
+        self.tolerance, self.thorough = tolerance, thorough
+
+        # What `replay` finds.
+        self.inputs: Sequence[Tensor] = ()
+        self.results: list[Tensor] = []  # the model's outputs
+        self.informative = False  # outputs that overflow or vanish show nothing by agreeing
+        self.problem: str | None = None  # the first disagreement
         self.unchecked: Node | None = None  # the first node whose operands overflow or vanish
         self.skipped = 0  # convolutions that were not computed
-        self._calls, self._position = tracer.calls, 0
+
+        self._calls = tracer.calls
+        self._position = 0  # of the call that the model should make next
         self._pending = set(dag.nodes)  # not computed yet
         self._known: dict[Node, Tensor] = {}  # computed, and kept until the last of their `_uses`
         self._uses = Counter([*dag.outputs, *(n for node in dag.nodes for n in node.inputs)])
-        self._vanished: set[Node] = set()
-        # The operand of a convolution is compared when that runs, and an activation's with it.
-        deferred = (Convolution,) if thorough else (Convolution, Activation)
-        others = (node for node in dag.nodes if not isinstance(node.op, deferred))
-        self._compared = {*dag.outputs, *(source for node in others for source in node.inputs)}
+        self._out_of_range: set[Node] = set()  # those whose values overflow or vanish
+        self._compared_at_once = _nodes_to_compare_at_once(dag, thorough=thorough)
 
     def replay(self, signature: Signature, inputs: Sequence[Tensor]) -> None:
         """Run the model, and leave any disagreement in ``problem``."""
@@ -129,13 +150,12 @@ class ReplayChecker(Watcher):
         for node, x in zip(self.dag.inputs, inputs, strict=True):
             self._keep(node, as_real(x)[None])
         self.results = self.outputs(signature, inputs)
-        # If the outputs overflow or vanish, their agreement shows nothing.
         self.informative = all(map(_is_finite_and_not_tiny, self.results))
         if self._position != len(self._calls) or len(self.results) != len(self.dag.outputs):
             self.problem = self.problem or _OTHER_OPS
-        for node, theirs in zip(self.dag.outputs, self.results, strict=False):
-            if not self.problem and _is_finite_and_not_tiny(theirs):
-                self._compare(node, theirs)
+        for node, actual in zip(self.dag.outputs, self.results, strict=False):
+            if not self.problem and _is_finite_and_not_tiny(actual):
+                self._compare(node, actual)
 
     def outputs_agree(self, others: Sequence[Tensor]) -> bool:
         """Whether the DAG's outputs are the model's, even if one op lost digits to cancellation.
@@ -146,10 +166,12 @@ class ReplayChecker(Watcher):
         if not self.informative or not len(computed) == len(others) == len(self.results):
             return False
         return all(
-            _close(ours[0], theirs, self.tolerance)
-            and not _close(other, theirs, _DISTINCT * self.tolerance)
-            for ours, other, theirs in zip(computed, others, self.results, strict=True)
+            _close(captured[0], actual, self.tolerance)
+            and not _close(other, actual, _DISTINCT * self.tolerance)
+            for captured, other, actual in zip(computed, others, self.results, strict=True)
         )
+
+    # The hooks of `Watcher`
 
     def before_call(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         # Give Python's and NumPy's generators another state than the trace saw.
@@ -158,11 +180,11 @@ class ReplayChecker(Watcher):
         return super().before_call(inputs)
 
     def treats_as_one_op(self, module: nn.Module, x: Tensor) -> bool:
-        ahead = self._calls[self._position : self._position + 1]
-        return bool(self.problem) or any(call.what is module for call in ahead)
+        return bool(self.problem) or self._is_next(module)
 
     def on_activation(self, module: nn.Module, x: Tensor) -> Tensor:
-        nodes, result = self._traced_values(module), super().on_activation(module, x)
+        nodes = self._advance(module)
+        result = super().on_activation(module, x)
         self._compare_all(nodes, [result])
         return result
 
@@ -171,104 +193,154 @@ class ReplayChecker(Watcher):
     ) -> Any:
         if operator.is_detach:
             return operator.op(*args, **kwargs)
-        nodes, result = self._traced_values(operator), None
-        compares = not (operator.is_view or self._pending.isdisjoint(nodes))
-        if compares and operator.shown == "convolution":
+        nodes = self._advance(operator)
+        if operator.is_view or self._pending.isdisjoint(nodes):  # there is nothing new to compare
+            return operator.op(*args, **kwargs)
+        result = None
+        if operator.shown == "convolution":
             result = self._convolve_once(operator, nodes[0], args)
         if result is None:
             result = operator.op(*args, **kwargs)
-        if compares:
-            self._compare_all(nodes, tensors_in(result) or operator.targets(args, kwargs))
+        self._compare_all(nodes, tensors_in(result) or operator.targets(args, kwargs))
         return result
 
-    def _traced_values(self, what: Operator | nn.Module) -> Sequence[Any]:
+    # Keeping in step with the trace
+
+    def _is_next(self, what: Operator | nn.Module) -> bool:
+        """Whether this is the call that the trace saw at this point."""
+        return self._position < len(self._calls) and self._calls[self._position].what is what
+
+    def _advance(self, what: Operator | nn.Module) -> Sequence[Any]:
         """Advance by one call, and return the values that the trace gave its results."""
-        ahead = self._calls[self._position : self._position + 1]
-        self._position += 1
-        if not (self.problem or (ahead and ahead[0].what is what)):
+        if not self.problem and not self._is_next(what):
             self.problem = _OTHER_OPS
-        return () if self.problem else ahead[0].values
+        values = () if self.problem else self._calls[self._position].values
+        self._position += 1
+        return values
 
     def _convolve_once(self, operator: Operator, last: Node, args: Sequence[Any]) -> Tensor | None:
-        """Compare the operand, and give one result to both if the DAG's call would be the same."""
+        """Compare the operand, and give one result to both if the DAG's call would be the same.
+
+        Return None if it would not, so that each computes its own.
+        """
         # With a bias, the last node of the call is the addition, and the convolution its operand.
         node = last if isinstance(last.op, Convolution) or not last.inputs else last.inputs[0]
-        if not isinstance(op := node.op, Convolution) or node.origin is not last.origin:
+        if not isinstance(node.op, Convolution) or node.origin is not last.origin:
             return None
-        x, weight, bias, stride, padding, dilation, transposed, _, groups = args[:9]
+        x, weight, bias, *settings = args
         self._compare(node.inputs[0], x)
-        ours, rank = self.values[op.weight], len(op.stride)
-        settings = [*(per_axis(s, rank) for s in (stride, padding, dilation)), groups, transposed]
-        if (
-            settings != [op.stride, op.padding, op.dilation, op.groups, False]
-            or op.output_padding is not None
-            or x.dtype not in (torch.float32, torch.float64)
-            or not (ours is weight or torch.equal(ours, weight))
-        ):
+        if x.dtype not in (torch.float32, torch.float64):
             return None
+        if not _is_same_convolution(node.op, self.values, weight, settings):
+            return None
+
         costly = node.size * weight.numel() >= _WORTH_SKIPPING * len(weight)
         if costly and not self.thorough and shape_only.batches(operator, args):
             self.skipped += 1
-            shape = len(x), *operator.op(x[:0], weight, None, *args[3:]).shape[1:]
+            no_rows = operator.op(x[:0], weight, None, *settings)
+            shape = len(x), *no_rows.shape[1:]
             result = _noise(math.prod(shape), self.skipped).view(shape).to(x.dtype)
         else:
-            result = operator.op(x, weight, None, *args[3:])
+            result = operator.op(x, weight, None, *settings)
         if result.shape != node.shape:
             return None
         self._keep(node, result[None])
         if self.thorough and not _is_finite_and_not_tiny(result):
-            self._vanished.add(node)
-        return result.clone() if bias is None else result + bias.view(-1, *[1] * rank)
+            self._out_of_range.add(node)
+        if bias is None:
+            return result.clone()  # the model may write to it
+        return result + bias.view(-1, *[1] * len(node.op.stride))
+
+    # Comparing
 
     def _compare_all(self, nodes: Sequence[Any], results: Sequence[Tensor]) -> None:
-        for node, theirs in zip(nodes, results, strict=False):
-            if node in self._pending and node in self._compared and not self.problem:
-                self._compare(node, theirs)
+        for node, actual in zip(nodes, results, strict=False):
+            if node in self._pending and node in self._compared_at_once and not self.problem:
+                self._compare(node, actual)
 
-    def _compare(self, node: Node, theirs: Tensor) -> None:
+    def _compare(self, node: Node, actual: Tensor) -> None:
         """Compare a node with the model's value, and go on from the model's."""
-        ours, real = self._value(node)[0], as_real(theirs)
-        agrees = ours.shape == real.shape
+        captured = self._value(node)[0]
+        real = as_real(actual)
+        agrees = captured.shape == real.shape
         if agrees:
-            gap = ours - real
+            gap = captured - real
             error = _largest_magnitude(gap)
             if not math.isfinite(error):
                 self.unchecked = self.unchecked or node
-            elif error > _tiny(theirs.dtype) or not self.thorough:
+            elif error > _tiny(actual.dtype) or not self.thorough:
                 agrees = self._is_small(error, real, node)
-            later_uses = self._uses[node] if node in self._compared else self._uses[node] - 1
-            if error and later_uses > 0:  # the memory of gap is free to hold the model's value
+            if error and self._is_read_later(node):
+                # Keep a copy of the model's value. The memory of the gap is free to hold it.
                 self._known[node] = gap.to(real.dtype).copy_(real)[None]
-        if self.thorough and not _is_finite_and_not_tiny(theirs):
-            self._vanished.add(node)
+        if self.thorough and not _is_finite_and_not_tiny(actual):
+            self._out_of_range.add(node)
         if not agrees:
             self.problem = f"The capture disagrees with the model at {node.place}."
 
-    def _is_small(self, error: float, theirs: Tensor, node: Node) -> bool:
+    def _is_read_later(self, node: Node) -> bool:
+        """Whether the DAG reads a node again, apart from a convolution that is running on it."""
+        running_uses = 0 if node in self._compared_at_once else 1
+        return self._uses[node] > running_uses
+
+    def _is_small(self, error: float, actual: Tensor, node: Node) -> bool:
         """Whether an error is within the tolerance, relative to the model's largest entry."""
         must_vary = not self.thorough and isinstance(node.op, Activation)
-        for part in theirs.reshape(-1)[:_FIRST_ENTRIES], theirs:
+        for part in actual.reshape(-1)[:_FIRST_ENTRIES], actual:
             low, high = _min_and_max(part)
             if error <= self.tolerance * max(high, -low) and (low < high or not must_vary):
                 return True
         return False
 
+    # Computing the DAG
+
     def _value(self, wanted: Node) -> Tensor:
+        """Return a node's value, after computing those of its ancestors that are still pending."""
         for node in ancestry([wanted], stop=lambda node: node not in self._pending):
             operands = [self._known[source] for source in node.inputs]
             value = node.op.compute(node, operands, self.values)
-            self._keep(node, value if operands else value.to(as_real(self.inputs[0])))
+            if not operands:  # nothing has given it the inputs' type and device
+                value = value.to(as_real(self.inputs[0]))
+            self._keep(node, value)
         return self._known[wanted]
 
     def _keep(self, node: Node, value: Tensor) -> None:
+        """Store a node's value, and free the operands that no other node needs."""
         self._known[node] = value
         self._pending.discard(node)
-        if node.inputs and self._vanished.issuperset(node.inputs):
+        if node.inputs and self._out_of_range.issuperset(node.inputs):
             self.unchecked = self.unchecked or node
         for source in node.inputs:
             self._uses[source] -= 1
             if not self._uses[source]:
                 del self._known[source]
+
+
+def _nodes_to_compare_at_once(dag: Dag, *, thorough: bool) -> set[Node]:
+    """Return the nodes that are compared as soon as the model has computed them.
+
+    A convolution's operand waits until that runs. In a quick check, an activation's operand is
+    tested only through the activation's result.
+    """
+    deferring = (Convolution,) if thorough else (Convolution, Activation)
+    nodes = set(dag.outputs)
+    for node in dag.nodes:
+        if not isinstance(node.op, deferring):
+            nodes.update(node.inputs)
+    return nodes
+
+
+def _is_same_convolution(
+    op: Convolution, values: Values, weight: Tensor, settings: Sequence[Any]
+) -> bool:
+    """Whether an op has the weight of an ATen call, and the settings that follow its bias."""
+    stride, padding, dilation, transposed, _, groups = settings[:6]
+    if transposed or op.output_padding is not None or groups != op.groups:
+        return False
+    window = [per_axis(setting, len(op.stride)) for setting in (stride, padding, dilation)]
+    if window != [op.stride, op.padding, op.dilation]:
+        return False
+    return values[op.weight] is weight or torch.equal(values[op.weight], weight)
 
 
 def _noise(size: int, shift: int) -> Tensor:
@@ -305,7 +377,7 @@ def _is_finite_and_not_tiny(tensor: Tensor) -> bool:
     return _CLEAR_OF_UNDERFLOW * _tiny(tensor.dtype) < _largest_magnitude(tensor) < math.inf
 
 
-def _close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
-    real = as_real(theirs)
-    slack = max(tolerance * _largest_magnitude(real), _tiny(theirs.dtype))
-    return ours.shape == real.shape and _largest_magnitude(ours.to(real) - real) <= slack
+def _close(captured: Tensor, actual: Tensor, tolerance: float) -> bool:
+    real = as_real(actual)
+    slack = max(tolerance * _largest_magnitude(real), _tiny(actual.dtype))
+    return captured.shape == real.shape and _largest_magnitude(captured.to(real) - real) <= slack

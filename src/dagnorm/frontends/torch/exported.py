@@ -1,4 +1,8 @@
-"""A ``.pt2`` file as a module that runs its graph, calling only PyTorch's own tensor operators."""
+"""A ``.pt2`` file as a module that runs its graph, calling only PyTorch's own tensor operators.
+
+The file's JSON follows ``torch._export.serde.schema``. It lists calls in order, and each of them
+refers to inputs, weights and earlier results by name.
+"""
 
 import json
 import math
@@ -14,39 +18,45 @@ from dagnorm._common.errors import DagnormError, UnsupportedModelError, first_li
 from dagnorm.io.disk import PathLike, existing_file
 from dagnorm.io.program import DTYPES, Archive, read_archive, size_of
 
+Json = dict[str, Any]
+
+_PYTHON_OPERATORS = (
+    *("add", "sub", "mul", "floordiv", "truediv", "mod", "neg"),
+    *("eq", "ne", "lt", "le", "gt", "ge"),
+)
 # The Python functions with which a program computes sizes. It may call no others.
-_ON_SIZES: dict[str, Callable[..., Any]] = {
-    **{
-        f"_operator.{name}": getattr(operator, name)
-        for name in ("add", "sub", "mul", "floordiv", "truediv", "mod", "neg")
-    },
-    **{f"_operator.{n}": getattr(operator, n) for n in ("eq", "ne", "lt", "le", "gt", "ge")},
+_SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{f"_operator.{name}": getattr(operator, name) for name in _PYTHON_OPERATORS},
     **{f"math.{name}": getattr(math, name) for name in ("floor", "ceil", "trunc")},
     "torch.sym_max": max,
     "torch.sym_min": min,
     "torch.sym_float": float,
     "torch.sym_int": int,
 }
+_ATEN = "torch.ops.aten."
 _KEYWORD = 2  # the schema's code for an argument that is passed by name
-_FORMATS = {
+_MEMORY_FORMATS = {
     1: torch.contiguous_format,
     2: torch.channels_last,
     3: torch.channels_last_3d,
     4: torch.preserve_format,
 }
+# The operators that take a shape, in which an export may have fixed the number of rows.
 _RESHAPES = "view", "reshape", "_unsafe_view", "view_copy"
 _FILLS = "expand", "zeros", "ones", "full", "new_zeros", "new_ones", "new_full"
 
 
 @dataclass(frozen=True)
 class _Name:
-    """The result of an earlier call."""
+    """Stands for an input, a weight or the result of an earlier call."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class _Call:
+    """One step of the program. Its arguments and results hold a `_Name` for each tensor."""
+
     function: Callable[..., Any]
     args: list[Any]
     kwargs: dict[str, Any]
@@ -55,7 +65,7 @@ class _Call:
     """The module that made the call."""
 
 
-class _Part(nn.Module):
+class _Submodule(nn.Module):
     """One of the model's modules. Its calls run inside it, so that layers keep their names."""
 
     def forward(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -68,46 +78,56 @@ class Exported(nn.Module):
     def __init__(self, archive: Archive) -> None:
         super().__init__()
         graph, signature = archive.module["graph"], archive.module["signature"]
-        self._sizes = {
-            name: tuple(map(size_of, meta["sizes"]))
-            for name, meta in graph["tensor_values"].items()
-            if all("as_int" in size or size["as_expr"]["hint"] for size in meta["sizes"])
-        }
-        self._inputs: list[str] = []
-        self._stored: dict[str, str] = {}
-        self._literals: dict[str, Tensor] = {}
-        tied: dict[int, nn.Parameter] = {}
-        for entry in signature["input_specs"]:
+        descriptions = graph["tensor_values"]
+        self._shapes = _exported_shapes(descriptions)
+
+        # The graph's inputs are of three kinds. Each is listed under its name in the graph.
+        self._inputs: list[str] = []  # given by the caller
+        self._literals: dict[str, Tensor] = {}  # written in the model's code
+        self._state_names: dict[str, str] = {}  # parameters and buffers, with their dotted names
+        self._read_inputs(signature["input_specs"], archive.tensors)
+
+        nodes = [node for node in graph["nodes"] if "._assert" not in node["target"]]
+        self._calls = [_read_call(node) for node in nodes]
+        for call in self._calls:
+            self._submodule(call.path)  # create it now, so that the forward changes nothing
+
+        outputs = [
+            _decode(spec["user_output"]["arg"])
+            for spec in signature["output_specs"]
+            if "user_output" in spec
+        ]
+        self._outputs = dict(zip(_output_names(archive, len(outputs)), outputs, strict=True))
+
+        self.examples = tuple(
+            torch.zeros((), dtype=DTYPES[descriptions[name]["dtype"]]).expand(self._shapes[name])
+            for name in self._inputs
+        )
+        """A batch of each input, as it was exported."""
+        if not self.examples or any(x.ndim == 0 for x in self.examples):
+            raise UnsupportedModelError("Export the model with a batch axis on every input.")
+        batch_size = descriptions[self._inputs[0]]["sizes"][0]
+        self._fixed_rows: int | None = batch_size.get("as_int")  # None if it was left open
+
+    def _read_inputs(self, specs: list[Json], tensors: dict[str, Tensor]) -> None:
+        """Sort the graph's inputs by kind, and register the weights under their own names."""
+        parameters: dict[int, nn.Parameter] = {}  # by tensor, so that tied weights stay tied
+        for entry in specs:
             ((kind, spec),) = entry.items()
             if kind == "user_input" and "as_tensor" in spec["arg"]:
                 self._inputs.append(spec["arg"]["as_tensor"]["name"])
             elif kind == "tensor_constant":
-                self._literals[spec["arg"]["name"]] = archive.tensors[spec[f"{kind}_name"]]
+                self._literals[spec["arg"]["name"]] = tensors[spec["tensor_constant_name"]]
             elif kind in ("parameter", "buffer"):
-                name = self._stored[spec["arg"]["name"]] = spec[f"{kind}_name"]
-                (path, _, leaf), tensor = name.rpartition("."), archive.tensors[name]
+                state_name = spec[f"{kind}_name"]
+                self._state_names[spec["arg"]["name"]] = state_name
+                path, _, attribute = state_name.rpartition(".")
+                owner, tensor = self._submodule(path), tensors[state_name]
                 if kind == "buffer":
-                    self._part(path).register_buffer(leaf, tensor, spec["persistent"])
+                    owner.register_buffer(attribute, tensor, spec["persistent"])
                 else:
-                    weight = tied.setdefault(id(tensor), nn.Parameter(tensor, False))
-                    self._part(path).register_parameter(leaf, weight)
-        self._calls = [
-            _read_call(node) for node in graph["nodes"] if "._assert" not in node["target"]
-        ]
-        for call in self._calls:
-            self._part(call.path)
-        given = [spec["user_output"] for spec in signature["output_specs"] if "user_output" in spec]
-        self._outputs = dict(zip(_output_names(archive, len(given)), given, strict=True))
-        metas = [graph["tensor_values"][name] for name in self._inputs]
-        self.examples = tuple(
-            torch.zeros((), dtype=DTYPES[meta["dtype"]]).expand(self._sizes[name])
-            for name, meta in zip(self._inputs, metas, strict=True)
-        )
-        """A batch of each input, as it was exported."""
-        first = metas[0]["sizes"][0] if metas and all(meta["sizes"] for meta in metas) else None
-        if first is None:
-            raise UnsupportedModelError("Export the model with a batch axis on every input.")
-        self._fixed_rows = first.get("as_int")
+                    parameters.setdefault(id(tensor), nn.Parameter(tensor, requires_grad=False))
+                    owner.register_parameter(attribute, parameters[id(tensor)])
 
     def forward(self, *inputs: Tensor) -> dict[str, Any]:
         try:
@@ -122,26 +142,28 @@ class Exported(nn.Module):
 
     def _run(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
         values = self._literals | dict(zip(self._inputs, inputs, strict=True))
-        for name, stored in self._stored.items():
-            path, _, leaf = stored.rpartition(".")
-            values[name] = getattr(self._part(path), leaf)
+        for name, state_name in self._state_names.items():
+            path, _, attribute = state_name.rpartition(".")
+            values[name] = getattr(self._submodule(path), attribute)
         for call in self._calls:
             args = self._resize_batch(call, _look_up(call.args, values), len(inputs[0]))
             kwargs = {key: _look_up(value, values) for key, value in call.kwargs.items()}
             if call.path:
-                result = self._part(call.path)(call.function, *args, **kwargs)
+                result = self._submodule(call.path)(call.function, *args, **kwargs)
             else:
                 result = call.function(*args, **kwargs)
-            _store(call.results[0] if len(call.results) == 1 else call.results, result, values)
-        return {key: _look_up(_decode(it["arg"]), values) for key, it in self._outputs.items()}
+            names = call.results[0] if len(call.results) == 1 else call.results
+            _store(names, result, values)
+        return {key: _look_up(output, values) for key, output in self._outputs.items()}
 
-    def _part(self, path: str) -> Any:
+    def _submodule(self, path: str) -> nn.Module:
         """Return the submodule at a dotted path, and create it if it is not there yet."""
-        module: Any = self
+        module: nn.Module = self
         for name in filter(None, path.split(".")):
-            if name not in module._modules:
-                module._modules[name] = _Part()
-            module = module._modules[name]
+            child = module._modules.get(name)
+            if child is None:
+                child = module._modules[name] = _Submodule()
+            module = child
         return module
 
     def _resize_batch(self, call: _Call, args: list[Any], rows: int) -> list[Any]:
@@ -149,12 +171,12 @@ class Exported(nn.Module):
         name = getattr(call.function, "__name__", "").partition(".")[0]
         if self._fixed_rows in (None, rows) or name not in _RESHAPES + _FILLS:
             return args
-        at = 1 if isinstance(args[0], Tensor) else 0  # the position of the shape
-        sizes = self._sizes[call.results[0].name]
-        if name in _RESHAPES and math.prod(sizes) != args[0].numel():
-            args[at] = [-1, *sizes[1:]]
-        elif name in _FILLS and sizes[:1] == (self._fixed_rows,) and len(sizes) > 1:
-            args[at] = [rows, *args[at][1:]]
+        shape_at = 1 if isinstance(args[0], Tensor) else 0
+        exported = self._shapes[call.results[0].name]
+        if name in _RESHAPES and math.prod(exported) != args[0].numel():
+            args[shape_at] = [-1, *exported[1:]]
+        elif name in _FILLS and len(exported) > 1 and exported[0] == self._fixed_rows:
+            args[shape_at] = [rows, *args[shape_at][1:]]
         return args
 
 
@@ -172,30 +194,49 @@ def load_exported(path: PathLike) -> Exported:
         ) from None
 
 
-def _read_call(node: dict[str, Any]) -> _Call:
-    target, given = node["target"], [(it, _decode(it["arg"])) for it in node["inputs"]]
-    function, named = (
-        _ON_SIZES.get(target),
-        {it["name"]: v for it, v in given if it["kind"] == _KEYWORD},
-    )
-    if target.startswith("torch.ops.aten."):
-        name, _, overload = target.removeprefix("torch.ops.aten.").partition(".")
+def _exported_shapes(descriptions: Json) -> dict[str, tuple[int, ...]]:
+    """Return each tensor's shape at the export, unless it depends on the input's values."""
+    return {
+        name: tuple(map(size_of, description["sizes"]))
+        for name, description in descriptions.items()
+        if all("as_int" in size or size["as_expr"]["hint"] for size in description["sizes"])
+    }
+
+
+def _read_call(node: Json) -> _Call:
+    function = _allowed_function(node["target"])
+    args, kwargs = [], {}
+    for argument in node["inputs"]:
+        value = _decode(argument["arg"])
+        if argument["kind"] == _KEYWORD:
+            kwargs[argument["name"]] = value
+        else:
+            args.append(value)
+    return _Call(function, args, kwargs, _decode(node["outputs"]), _caller_path(node))
+
+
+def _allowed_function(target: str) -> Callable[..., Any]:
+    """Return the function that a node names, if it only computes with tensors or their sizes."""
+    if target in _SIZE_FUNCTIONS:
+        return _SIZE_FUNCTIONS[target]
+    if target.startswith(_ATEN):
+        name, _, overload = target.removeprefix(_ATEN).partition(".")
         op = getattr(getattr(torch.ops.aten, name), overload)
-        schema = op._schema
-        on_files = any(argument.name == "filename" for argument in schema.arguments)
-        function = op if schema.returns and not on_files else None  # others print or save
-    if function is None:
-        raise UnsupportedModelError(
-            f"The program calls {target[:100]}, which is not a plain tensor operator. Name the "
-            "model's own code instead, as file.py:factory."
-        )
-    # The stack reads "name,path,class;name,path,class", with the innermost module last.
-    modules = node["metadata"].get("nn_module_stack", "").rpartition(";")[2].split(",")
-    args, results = (
-        [v for it, v in given if it["kind"] != _KEYWORD],
-        list(map(_decode, node["outputs"])),
+        opens_file = any(argument.name == "filename" for argument in op._schema.arguments)
+        if op._schema.returns and not opens_file:  # one that returns nothing may print or save
+            return op
+    raise UnsupportedModelError(
+        f"The program calls {target[:100]}, which is not a plain tensor operator. Name the "
+        "model's own code instead, as file.py:factory."
     )
-    return _Call(function, args, named, results, modules[1] if len(modules) == 3 else "")
+
+
+def _caller_path(node: Json) -> str:
+    """Return the dotted path of the module that made a call."""
+    # The stack reads "name,path,class;name,path,class", with the innermost module last.
+    stack = node["metadata"].get("nn_module_stack", "")
+    innermost = stack.split(";")[-1].split(",")
+    return innermost[1] if len(innermost) == 3 else ""
 
 
 def _decode(argument: Any) -> Any:
@@ -205,28 +246,35 @@ def _decode(argument: Any) -> Any:
     if not isinstance(argument, dict):
         return argument
     ((kind, value),) = argument.items()
-    special: dict[str, Callable[[], Any]] = {
-        "name": lambda: _Name(value),
-        "as_name": lambda: _Name(value),
-        "as_none": lambda: None,
-        "as_float": lambda: float(value),  # infinities are text
-        "as_floats": lambda: list(map(float, value)),
-        "as_scalar_type": lambda: DTYPES[value],
-        "as_memory_format": lambda: _FORMATS[value],
-        "as_layout": lambda: torch.strided,
-        "as_device": lambda: torch.device("cpu"),
-        "as_graph": lambda: None,  # of a call that is then refused by name
-    }
-    return special[kind]() if kind in special else _decode(value)
+    match kind:
+        case "name" | "as_name":
+            return _Name(value)
+        case "as_none":
+            return None
+        case "as_float":
+            return float(value)  # infinities are text
+        case "as_floats":
+            return list(map(float, value))
+        case "as_scalar_type":
+            return DTYPES[value]
+        case "as_memory_format":
+            return _MEMORY_FORMATS[value]
+        case "as_layout":
+            return torch.strided
+        case "as_device":
+            return torch.device("cpu")
+    return _decode(value)
 
 
 def _look_up(argument: Any, values: dict[str, Any]) -> Any:
+    """Return an argument with the value of each `_Name` in its place."""
     if isinstance(argument, list):
         return [_look_up(item, values) for item in argument]
     return values[argument.name] if isinstance(argument, _Name) else argument
 
 
 def _store(names: Any, result: Any, values: dict[str, Any]) -> None:
+    """Keep a result under its name, or each part of it under a list of names."""
     if isinstance(names, _Name):
         values[names.name] = result
     elif names:
