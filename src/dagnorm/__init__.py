@@ -47,7 +47,7 @@ from dagnorm._common.errors import (
 )
 from dagnorm._common.magnitude import Magnitude, Magnitudes
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 
 _NAMES_BY_MODULE = {
     "architectures": (
