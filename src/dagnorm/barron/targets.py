@@ -1,4 +1,4 @@
-"""Targets from [0, 1]^d to [0, 1] whose Barron norm is exact (proved in docs/theory.md).
+"""Targets from [0, 1]^d to [0, 1] whose Barron norm is exact (docs/background/theory.md).
 
 The norms belong to these coordinates: rescaling the inputs or shifting the output changes them.
 ``v`` weights the leading inputs, and adds up to 1. Keep it sparse, or let it decay: with equal

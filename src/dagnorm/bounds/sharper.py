@@ -1,8 +1,8 @@
 """Bounds from the path norm that are sharper than the paper's.
 
-They are proved in docs/theory.md, and not peer reviewed. Each starts from ``Rad ≤ Q C/√n`` for the
-networks of norm at most Q. A union bound over a grid of Q makes it hold for all norms at once.
-A *gate* is a ReLU, or a maximum of two values.
+They are proved in docs/background/theory.md, and not peer reviewed. Each starts from
+``Rad ≤ Q C/√n`` for the networks of norm at most Q. A union bound over a grid of Q makes it hold
+for all norms at once. A *gate* is a ReLU, or a maximum of two values.
 """
 
 import math

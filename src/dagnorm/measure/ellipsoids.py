@@ -1,4 +1,4 @@
-"""A Lipschitz bound from a sweep of ellipsoids. docs/lipschitz.md has the proof.
+"""A Lipschitz bound from a sweep of ellipsoids. docs/background/methods.md has the proof.
 
 The sweep carries one matrix P. The change Δ of all steps that are still to be read, laid end to
 end, has ``Δᵀ P⁻¹ Δ ≤ 1``. Each nonlinear step needs a multiplier for each neuron. Any choice gives

@@ -1,4 +1,4 @@
-"""Bounds on how fast the outputs move with the inputs. docs/lipschitz.md has the proofs."""
+"""Bounds on how fast the outputs move with the inputs, proved in docs/background/methods.md."""
 
 import math
 from typing import Any, Literal

@@ -34,7 +34,7 @@ def weighted_path_norm(
     the same range.
 
     ``per="output"`` or ``"input"`` returns `Magnitudes`: the norm of the paths that end, or
-    start, at each entry. Paths that start at a bias belong to no input.
+    start, at each entry, always in float64. Paths that start at a bias belong to no input.
     """
     rule, float32 = Rule("norm", base, q), _is_float32(dtype)
     check_per(per)
@@ -110,6 +110,9 @@ def saliency(
     crosses once sums to 1, and rescaling a neuron changes nothing. Batch norm's ``weight`` and
     ``bias`` get the shares of its scale and bias edges. A graph has one entry, ``"weight"``, over
     its trainable edges.
+
+    The factors of a reparametrisation get their shares by the chain rule, so those can be negative.
+    On a ReLU network without max pooling or batch norm, the shares are proportional to SynFlow's.
     """
     torch = import_extra("torch", extra="torch", feature="saliency")
     rule, float32 = Rule("norm", base), _is_float32(dtype)

@@ -1,7 +1,14 @@
 """A model's final softmax or sigmoid, which turns its logits into probabilities.
 
 A softmax has no path norm, so norms are those of the logits. Bounds are about the model's own
-outputs, and include it. docs/measuring.md derives the factors that are used here.
+outputs, and include it.
+
+With K classes, the bounds follow from the derivative of output i by logit j:
+
+- For a softmax it is ``p_i (δ_ij − p_j)``. The outputs change by at most half as much as the
+  logits, in ℓ1 and in ℓ2. One output changes by at most ``Σ abs(Δz) / 4``, and is at most 1.
+- For a log-softmax it is ``δ_ij − p_j``. The factors are K − 1 in ℓ1 and √K in ℓ2. One output
+  changes by at most ``Σ abs(Δz)``, and its size is at most ``log K + Σ abs(z)``.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Upper bounds on the largest singular value of a matrix or a convolution, rounding included.
 
-docs/lipschitz.md has the proofs. Costs are in floating-point operations, never in seconds, so that
-a bound does not depend on the machine.
+docs/background/methods.md has the proofs. Costs are in floating-point operations, never in seconds,
+so that a bound does not depend on the machine.
 """
 
 import math

@@ -44,7 +44,9 @@ class Pruning:
     allocation: Allocation = "global"
     """The ranking that was used."""
     opened: ClassVar[bool] = False
+    """Whether the model had to be opened."""
     bounded: ClassVar[bool] = True
+    """Whether it has bounds. If not, reading one raises an error, and `to_json` gives None."""
 
     @property
     def sparsity(self) -> float:
@@ -58,6 +60,7 @@ class Pruning:
         return bool(self.output_change) and not self.output_change < self.output_seen
 
     def to_json(self) -> dict[str, Any]:
+        """Return the result as plain values that strict JSON can hold."""
         return {
             "output_change": self.output_change.to_json() if self.bounded else None,
             "output_bound": self.output_bound.to_json() if self.bounded else None,

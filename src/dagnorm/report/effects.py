@@ -57,6 +57,10 @@ def effects(
 ) -> Figure:
     """Draw how each column moves the prediction on these rows, by default for the top six.
 
+    This is the partial dependence: up to 500 rows are predicted again while one column alone
+    changes, so a monotone column is drawn monotone. Lines and bars are means. Dots are single rows,
+    which spread where a column acts together with others.
+
     Under a log link the effect is a factor on the rate. For a classifier it is the change in the
     probability of ``label``: by default the rarer of two classes, or each of the four commonest.
     """
