@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench figures
+.PHONY: demo test lint docs bench figures
 
 demo: .venv/core
 	$(BIN)/dagnorm demo
@@ -17,6 +17,11 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Any warning fails the build, a broken link or anchor included. -E reads every page again.
+docs: .venv/docs
+	$(BIN)/sphinx-build -E --fail-on-warning --quiet --conf-dir docs . build/site
+	@echo "The manual is at build/site/index.html"
+
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py $(PARTS)
 
@@ -30,6 +35,10 @@ figures: .venv/core
 .venv/dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet -e ".[dev]"
 	touch $@ .venv/core
+
+.venv/docs: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet -e ".[docs]"
+	touch $@
 
 .venv/bench: .venv/dev
 	$(BIN)/pip install --quiet -e ".[bench]"
