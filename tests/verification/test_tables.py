@@ -121,7 +121,7 @@ def test_an_array_names_its_columns_by_position():
     model = dn.PathNormRegressor(**QUICK).fit(rows, rows[:, 0])
     found = model.output_range({0: (0.2, 0.4)})
     assert_sound(model, found, rows[abs(rows[:, 0] - 0.3) < 0.1])
-    with pytest.warns(dn.DagnormWarning, match="does not extrapolate"):
+    with pytest.warns(dn.DagnormWarning, match="reaches past the values"):
         assert model.output_range({0: (0, 9)}).high < 1.5
 
 
