@@ -34,7 +34,7 @@ PARTS = {
     "depth": [estimator.where_depth_pays, estimator.kernel_rate],
     "linear": [estimator.linear_signal],
     "ablations": [ablations.each_heuristic],
-    "continuation": [continuation.forecasts, continuation.top_tenths],
+    "continuation": [continuation.forecasts, continuation.top_tenths, continuation.ordinary_splits],
     "monotone": [estimator.monotone],
     "importances": [estimator.importances],
     "losses": [losses.against_the_same_loss],

@@ -56,4 +56,4 @@ def describe_units(estimator: FittedEstimator) -> str:
         outputs = "the output is the logarithm of the prediction"
     else:
         outputs = "the output is on the scale of training"
-    return f"Inputs are the encoded features in [−1, 1]; {outputs}."
+    return f"Inputs are the encoded features, in [−1, 1] on the training rows; {outputs}."

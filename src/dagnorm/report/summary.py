@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import pandas as pd
+
 from dagnorm._common.document import Block, Document, Folded, Items, Paragraph, Table, format_count
 from dagnorm._common.wording import argument, format_number, percent, quote_text
 from dagnorm.bounds.rounding import text_above
@@ -52,7 +54,8 @@ class FitReport(FitResults):
             claim, remarks = "", []
         proof = [block for block in certificate.unfolded().blocks if block not in remarks]
         proof = [Paragraph("", f"{certificate.title}."), *proof]
-        if self.ordered:  # every bound supposes independent rows
+        if self.ordered:  # every bound supposes independent rows, and the notes are about those
+            remarks = []
             folded, workings = "How the network was fitted", [*self._workings()]
         else:
             folded, workings = "The bounds and the network", [*proof, *self._workings()]
@@ -113,11 +116,20 @@ class FitReport(FitResults):
             subject = f"the probability of {quote_text(self.classes[-1])}"
         return f"Proved from the weights, for every row: {subject} {'; '.join(claims)}."
 
+    def _horizon(self) -> str:
+        """Say how far past the last date the hold-out has tested the model."""
+        if self.timeline is None or self.timeline.times.dtype.kind != "M":
+            return ""
+        times = pd.Series(self.timeline.times)
+        end = times.max() + (times.max() - times[~self.timeline.held].max())
+        return f"Use it for dates up to {end.date()}, which is as far ahead as it was tested."
+
     def _next_steps(self) -> Iterator[str]:
         times = self.time_columns
         if self.ordered and self.holdout_rows:
             rows = format_count(self.training_rows + self.holdout_rows, "row")
             yield f"Those were the latest rows. The model was then fitted again, on all {rows}."
+            yield self._horizon()
         elif times and not self.ordered:
             yield (
                 "This says nothing about later dates, which get unbounded intervals. To see how "

@@ -166,6 +166,7 @@ def test_an_ordered_report_draws_the_forecast_with_its_band(sales_report, tmp_pa
     sales_report.save(tmp_path / "r.html")
     text = " ".join(html.unescape((tmp_path / "r.html").read_text()).split())
     assert "before the dotted line" in text and "independent" not in text
+    assert "for dates up to 2023-04-14" in text and "clipped" not in text
 
     X, y = growing_sales(1180)
     (panel,) = forecast.over_time(sales_report).axes

@@ -245,8 +245,9 @@ def test_an_ordered_fit_learns_its_latest_rows_and_covers_only_the_horizon_it_te
     X, noise = walk()
     y = np.arange(1300) + noise / 10
     model = dn.PathNormRegressor(holdout=0.2, **FAST)
+    y[800:] += 200  # a step that only a model which saw the latest rows can know
     found = dn.evaluate(model, X[:1000], y[:1000], order=X.day[:1000])
-    assert found.scores["network"].mae > 50 > abs(model.predict(X[990:991])[0] - y[990])
+    assert found.scores["network"].mae > 150 > abs(model.predict(X[990:991])[0] - y[990])
     assert not model.certificate_.guaranteed and not model.certify(X[1000:], y[1000:]).guaranteed
     low, high = model.predict_interval(X[1000:]).T
     assert np.isfinite(high[:200]).all() and np.isinf(high[200:]).all()

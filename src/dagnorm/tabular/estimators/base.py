@@ -72,6 +72,8 @@ class PathNormEstimator(Settings, BaseEstimator):
                 certificate is about a row of a new group.
             order: Each row's time or other place in an order. The model is scored on the latest
                 rows, and then fitted again on all. Its scores are measured and not certified.
+                A column that rises along the order has its trend continued as far ahead as the
+                hold-out reached.
         """
         self._fit(X, y, sample_weight, groups, order)
         return self
@@ -93,7 +95,7 @@ class PathNormEstimator(Settings, BaseEstimator):
         return prediction_table(self._fitted, result, index)
 
     def encode(self, X: Any) -> Floats:
-        """Return the features in [−1, 1] that ``network_`` reads.
+        """Return the features that ``network_`` reads. On the training rows they lie in [−1, 1].
 
         Under the squared error or the quantile loss, its output plus 1/2 is the prediction on the
         unit scale, after an asinh link for a quantile of long-tailed labels. Under a log link it is

@@ -139,7 +139,9 @@ def _timeline(
     columns = data.base_encoding.columns
     rising = rising_columns(data.base_encoding, data.values, table.order)
     if not rising:
-        return Timeline("place in the order", table.order + 1.0, data.y, data.held, band)
+        return Timeline(
+            "place in the order", table.order.astype(float) + 1, data.y, data.held, band
+        )
     j = max(rising, key=lambda j: (columns[j].kind == "date", is_time(columns[j])))
     times = data.values[j]
     if columns[j].kind == "date":
