@@ -93,8 +93,16 @@ def test_what_says_nothing_about_counts_is_left_out(counts, tmp_path):
     counts.save(tmp_path / "page.html")
     shown, folded = (tmp_path / "page.html").read_text().split("<details>")
     assert "Actual by area" in shown and "Predicted against actual" not in shown
-    assert "9 in 10" not in shown + str(counts) and "9 in 10" in folded
+    assert "9 in 10" not in shown + folded + str(counts)
     assert "Not drawn" not in shown + folded
+
+
+def test_a_certificate_for_counts_keeps_its_quantile_out_of_print(counts, tmp_path):
+    assert np.mean(counts.y == 0) < 0.85  # so it is not just that 9 in 10 labels are equal
+    counts.estimator.save(tmp_path / "counts.dagnorm")
+    model = dn.load(tmp_path / "counts.dagnorm")
+    for certificate in model.certificate_, model.certify(counts.X, counts.y, by="area"):
+        assert certificate.error_quantile > 0 and "9 in 10" not in str(certificate)
 
 
 def test_a_large_claim_that_the_model_saw_coming_turns_and_flattens_nothing():

@@ -86,7 +86,7 @@ def _outcome(test: _Test, level: float) -> Outcome:
 
 
 def _value_tests(saved: Certificate, pairs: Floats) -> Iterator[_Test]:
-    if saved.error_quantile is not None and not saved.is_mostly_tied:
+    if saved.error_quantile is not None and not saved.quantile_says_nothing:
         claim = f"9 in 10 predictions are within {as_number(saved.error_quantile, text_above)}"
         within = np.abs(pairs[0] - pairs[1]) <= saved.error_quantile
         yield _share_test(claim, int(within.sum()), len(within), QUANTILE)

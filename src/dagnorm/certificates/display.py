@@ -53,9 +53,9 @@ def verdict(cert: Findings) -> str:
 
 def _regression_verdict(cert: Findings, confidence: str) -> Iterator[str]:
     measured = cert.measured
-    says_quantile = cert.error_quantile is not None and not cert.is_mostly_tied
-    if cert.error_quantile is not None and cert.is_mostly_tied:
-        yield "At least 9 in 10 labels are equal, so a bound on 9 in 10 errors says nothing here."
+    says_quantile = cert.error_quantile is not None and not cert.quantile_says_nothing
+    if cert.error_quantile is not None and cert.quantile_says_nothing:
+        yield "The labels are small counts or mostly equal, so the error in one row says little."
     elif cert.error_quantile is not None and measured is not None:
         within = as_number(cert.error_quantile, text_above)
         yield f"{confidence}, 9 in 10 predictions are within {within} of the truth."
@@ -156,7 +156,11 @@ def _shortfall(cert: Findings, lead: str) -> str:
 
 def _regression_tables(cert: Findings) -> Iterator[Table]:
     measured, header = cert.measured, ("", "certified", "measured")
-    if measured is not None and measured.error_quantile is not None and not cert.is_mostly_tied:
+    if (
+        measured is not None
+        and measured.error_quantile is not None
+        and not cert.quantile_says_nothing
+    ):
         bound = "-" if cert.error_quantile is None else as_number(cert.error_quantile, text_above)
         rows: list[Row] = [
             ("the model", bound, as_number(measured.error_quantile)),

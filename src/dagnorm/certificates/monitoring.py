@@ -36,7 +36,7 @@ def describe_review(cert: Findings, *, details: bool = False) -> Document:
         findings.append(_shift_verdict(cert.shifts))
         blocks.append(_shift_table(cert.shifts))
     certified = document.verdict
-    if cert.checks and cert.guaranteed and not cert.is_mostly_tied:
+    if cert.checks and cert.guaranteed and not cert.quantile_says_nothing:
         certified = f"These rows give a new certificate. {certified}"
     verdict = "\n".join([*findings, certified])
     document = replace(document, verdict=verdict, blocks=[*blocks, *document.blocks])
@@ -247,7 +247,7 @@ def _figures(part: Findings, whole: Findings) -> dict[str, str]:
 
     if part.measured is not None:
         cells = {}
-        if whole.sample == "holdout" and not whole.is_mostly_tied:
+        if whole.sample == "holdout" and not whole.quantile_says_nothing:
             within = part.error_quantile
             bound = None if within is None else as_number(within, text_above)
             cells["9 in 10 within"] = cell(as_number(part.measured.error_quantile), "≤", bound)

@@ -222,6 +222,8 @@ class Findings:
         y_range: What labels and predictions are clipped to, for ``risk``, ``mae``, ``rmse``,
             ``r2`` and their empirical values. Without one, ``risk`` is ``inf``.
         measured: The scores without that clipping.
+        has_rare_events: Whether the model has a log link, and the labels are small counts or
+            mostly 0. One row's error then says little about the model.
         doubt: Why nothing is certified, where the rows cannot support a guarantee.
         scope: Which new rows the guarantee is for, in words that follow "for rows".
         auc: For two classes on a hold-out, a lower bound on the AUC, if the model gives scores.
@@ -267,6 +269,7 @@ class Findings:
     empirical_mae: float | None = None
     empirical_r2: float | None = None
     measured: Measured | None = None
+    has_rare_events: bool = False
     doubt: str | None = None
     means: SampleMeans | None = None
     scope: str | None = None
@@ -287,9 +290,10 @@ class Findings:
         return any(check.outcome == "broken" for check in self.checks)
 
     @property
-    def is_mostly_tied(self) -> bool:
-        """Whether 9 in 10 labels are equal, as for rare claims. The error quantile is then idle."""
-        return self.measured is not None and self.measured.constant_error_quantile == 0
+    def quantile_says_nothing(self) -> bool:
+        """Whether a useless model would have as small an ``error_quantile``. It is not printed."""
+        are_mostly_equal = self.measured is not None and self.measured.constant_error_quantile == 0
+        return self.has_rare_events or are_mostly_equal
 
     @property
     def has_too_few_rows(self) -> bool:

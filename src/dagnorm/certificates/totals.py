@@ -18,6 +18,7 @@ from dagnorm.certificates.records import HIGHEST_RATIO, LOWEST_RATIO, Total
 
 _ONE_SIGN = 0.9  # A ratio is given if the predictions' sum is this share of the sum of their sizes.
 _FEW_AMOUNTS = 10  # Fewer labels above 0 do not show how large the next one may be.
+_SMALL_COUNT = 20
 _TINY = 1e-12  # stands for 0 where a distribution needs a positive parameter
 
 
@@ -35,6 +36,17 @@ class EarlierLabels(NamedTuple):
 
     largest: float
     rows: int
+
+
+def are_rare_events(y: Floats, power: float | None) -> bool:
+    """Whether labels are small counts or mostly 0, so that only their totals judge a model.
+
+    ``power`` is the Tweedie power of a loss with a log link, and None for any other loss.
+    """
+    if power is None:
+        return False
+    are_small_counts = power == 1 and y.max() < _SMALL_COUNT
+    return bool(are_small_counts or np.median(y) == 0)
 
 
 def class_total(name: str, has_class: Mask, probabilities: Floats, delta: float | None) -> Total:

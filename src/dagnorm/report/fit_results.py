@@ -13,6 +13,7 @@ from scipy.special import stdtrit
 
 from dagnorm._common.arrays import Floats, Mask
 from dagnorm._common.magnitude import Magnitude
+from dagnorm.certificates.totals import are_rare_events
 from dagnorm.report.estimator import FittedEstimator, PathRecord, exposure_name
 
 MOST_LARGE_LABELS = 3
@@ -26,7 +27,6 @@ _LEAST_GAP, _LEAST_DEVIANCE_GAP = 0.01, 0.001
 _LEAST_LOG_LOSS_GAP = (
     0.005  # of the constant's loss, as two flawless classifiers may differ tenfold
 )
-_SMALL_COUNT = 20
 
 
 class RarerClass(NamedTuple):
@@ -154,11 +154,7 @@ class FitResults:
 
     @property
     def has_rare_events(self) -> bool:
-        """Whether the labels are small counts or mostly 0, so that one row's error says nothing."""
-        if self.power is None:
-            return False
-        are_small_counts = self.power == 1 and self.y.max() < _SMALL_COUNT
-        return bool(are_small_counts or np.median(self.y) == 0)
+        return are_rare_events(self.y, self.power)
 
     def gain_over(self, baseline: str) -> float:
         """Return the share of a baseline's loss that the model saves. It may be negative."""

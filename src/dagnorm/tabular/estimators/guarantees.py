@@ -15,13 +15,14 @@ from dagnorm.certificates import APriori, Certificate, Statistics, conclude
 from dagnorm.certificates.eligibility import RowFacts
 from dagnorm.certificates.reading import collect_predictions, collect_training
 from dagnorm.certificates.setting import Norms
+from dagnorm.certificates.totals import are_rare_events
 from dagnorm.tabular.estimators.calibration import Calibration
 from dagnorm.tabular.estimators.model import ErrorScale
 from dagnorm.tabular.estimators.scope import time_span
 from dagnorm.tabular.estimators.settings import Settings
 from dagnorm.tabular.features.columns import Numeric
 from dagnorm.tabular.features.encoding import ColumnValues
-from dagnorm.tabular.targets import TwoClasses
+from dagnorm.tabular.targets import Tweedie, TwoClasses
 from dagnorm.tabular.training.model import ROUNDING, Model
 
 _ONE_ROW_A_GROUP = (
@@ -58,7 +59,11 @@ def holdout_certificate(
         scope = f"from new groups {scope}" if scope else "from new groups"
         conditions = [*conditions, _ONE_ROW_A_GROUP]
     certificate = conclude(statistics, delta=delta, scope=scope or None, conditions=conditions)
-    if certificate.measured is None or model.target.norm_bounds_apply or certificate.is_mostly_tied:
+    if isinstance(model.target, Tweedie):
+        certificate = replace(certificate, has_rare_events=are_rare_events(y, model.target.power))
+    if certificate.measured is None or certificate.quantile_says_nothing:
+        return certificate
+    if model.target.norm_bounds_apply:
         return certificate
     # Other losses do not aim at a small error in most rows, so do not compare with a constant.
     measured = replace(certificate.measured, constant_error_quantile=None)
