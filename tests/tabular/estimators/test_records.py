@@ -9,6 +9,10 @@ from table_cases import QUICK
 
 import dagnorm as dn
 from dagnorm._common.errors import holding_notices
+from dagnorm.tabular.training.block_diagonal import BlockWeights
+from dagnorm.tabular.training.spec import NetworkSpec
+from dagnorm.tabular.training.surgery import weighted_sum
+from dagnorm.tabular.training.weights import Weights
 
 
 @pytest.fixture(scope="module")
@@ -102,3 +106,17 @@ def test_predicting_adds_no_weights_to_a_pickle(regressor, X):
     with holding_notices():
         np.testing.assert_array_equal(copy.predict(X), regressor.predict(X))
     assert len(pickle.dumps(copy)) < 1.05 * before
+
+
+def test_a_mean_of_deep_networks_gives_the_same_passes_block_by_block():
+    rng = np.random.default_rng(0)
+    spec = NetworkSpec("densenet", 4, (5, 4, 3), outputs=2)
+    members = [Weights(spec, rng.normal(size=spec.size)) for _ in range(3)]
+    members[1].pairs[1][0][:2, 4:] = 0  # two ReLUs that read only the inputs
+    mean = weighted_sum(members, [0.5, 0.3, 0.2])
+    blocks, x = BlockWeights(mean), rng.normal(size=(20, 4))
+    assert len(blocks.between(0, 1).blocks) == 3
+    sums = mean.forward(x).sums
+    np.testing.assert_allclose(blocks.forward(x).outputs, mean.forward(x).outputs)
+    gradients = [it.input_gradient(it.backward(x[:, :2], sums)) for it in (blocks, mean)]
+    np.testing.assert_allclose(*gradients)

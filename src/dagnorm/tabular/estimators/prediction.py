@@ -21,6 +21,7 @@ from dagnorm.tabular.estimators.scope import is_time
 from dagnorm.tabular.features.encoding import ColumnValues, take_rows
 from dagnorm.tabular.features.sparse import KnotCache
 from dagnorm.tabular.targets.base import RowMatrix
+from dagnorm.tabular.training.block_diagonal import BlockWeights
 from dagnorm.tabular.training.effects import parts_by_column
 from dagnorm.tabular.training.weights import Activations
 
@@ -61,7 +62,7 @@ def predict_rows(
         _note_out_of_scope(fitted, values)
     knot_cache = _KNOT_CACHES.setdefault(fitted, {})
 
-    def answer(some: ColumnValues) -> PredictionResult:
+    def answer(fitted: Fitted, some: ColumnValues) -> PredictionResult:
         batch = [np.asarray(cells, float) for cells in some]
         x = replace(model.encoding.features(batch), knot_cache=knot_cache)
         return predict_batch(fitted, x, [cells[:, None] for cells in batch], request, thresholds)
@@ -70,11 +71,12 @@ def predict_rows(
         max(_BATCH_CELLS // model.network.spec.neurons, _FEWEST_BATCH_ROWS), _MOST_BATCH_ROWS
     )
     if rows <= step:
-        return answer(values)
+        return answer(fitted, values)
     reuse_freed_memory()
+    in_blocks = replace(fitted, model=replace(model, network=BlockWeights(model.network)))
     results: list[RowMatrix] = []
     for start in range(0, rows, step):
-        parts = answer(take_rows(values, slice(start, start + step)))
+        parts = answer(in_blocks, take_rows(values, slice(start, start + step)))
         if start == 0:
             results = [_allocate_like(part, rows) for part in parts]
         for result, part in zip(results, parts, strict=True):

@@ -93,6 +93,10 @@ class Weights:
             array *= factor
         return copy
 
+    def between(self, source: int, index: int) -> Array:
+        """Return the weights by which one layer reads another, shaped (neurons, sources)."""
+        return self.pairs[index][0][:, self.spec.sources[index][source]]
+
     def forward(self, x: Array, slope_rule: SlopeRule | None = None) -> Activations:
         """Run the network on ``x``, which is shaped (rows, d) and may be `SparseFeatures`.
 
@@ -101,11 +105,11 @@ class Weights:
         """
         sums, slopes, values = {}, {}, {INPUTS: x}
         for index, layer in enumerate(self.spec.layers):
-            weight, total = self.pairs[index]
+            _, total = self.pairs[index]
             if len(total) == 0:
                 continue
-            for source, columns in self.spec.sources[index].items():
-                total = total + values[source] @ weight[:, columns].T
+            for source in self.spec.sources[index]:
+                total = total + values[source] @ self.between(source, index).T
             if not self.spec.sources[index]:  # after an empty layer: repeat the bias for each row
                 total = total + x @ self._zeros(self.spec.d, 1)
             sums[index] = total
@@ -127,10 +131,9 @@ class Weights:
             by_sums[index] = by_values.pop(index)
             if self.spec.layers[index].relu:
                 by_sums[index] = by_sums[index] * slopes[index]
-            weight, _ = self.pairs[index]
-            for source, columns in self.spec.sources[index].items():
+            for source in self.spec.sources[index]:
                 if source != INPUTS:
-                    term = by_sums[index] @ weight[:, columns]
+                    term = by_sums[index] @ self.between(source, index)
                     by_values[source] = by_values[source] + term if source in by_values else term
         return by_sums
 
