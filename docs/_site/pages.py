@@ -19,13 +19,19 @@ def add_navigation(app: Sphinx, name: str, source: list[str]) -> None:
         source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {caption}\n\n{entries}\n```\n"
 
 
+def to_mathml(node: nodes.Element, display: str) -> str:
+    """Convert a formula. Slashes and bars become symbols, or browsers would space them like +."""
+    mathml = convert(node.astext(), display=display)
+    return re.sub(r"<mo[^>]*>(&#x0002F;|&#x0007C;|&#x02016;)</mo>", r"<mi>\1</mi>", mathml)
+
+
 def write_inline_formula(writer: HTML5Translator, node: nodes.math) -> None:
-    writer.body.append(convert(node.astext()))
+    writer.body.append(to_mathml(node, "inline"))
     raise nodes.SkipNode
 
 
 def write_display_formula(writer: HTML5Translator, node: nodes.math_block) -> None:
-    writer.body.append(f'<div class="formula">{convert(node.astext(), display="block")}</div>')
+    writer.body.append(f'<div class="formula">{to_mathml(node, "block")}</div>')
     raise nodes.SkipNode
 
 

@@ -10,6 +10,7 @@ from textwrap import indent
 from docutils import nodes
 from sphinx import addnodes
 from sphinx.application import Sphinx
+from sphinx.environment import BuildEnvironment
 from typer.main import get_command
 from typer.testing import CliRunner
 
@@ -45,6 +46,9 @@ OTHER_NAMES = [
     "dagnorm.certificates.records.Bound",
     "dagnorm.certificates.records.Check",
     "dagnorm.certificates.records.Shift",
+    "dagnorm.certificates.records.Total",
+    "dagnorm.certificates.records.Measured",
+    "dagnorm.certificates.records.RareClass",
     "dagnorm.certificates.collect",
     "dagnorm.certificates.conclude",
     "dagnorm.certificates.Statistics",
@@ -148,11 +152,25 @@ def link_names(app: Sphinx, doctree: nodes.document) -> None:
             link["reftarget"] = text.replace(" ", "-")
         else:
             continue
+        link["refdoc"] = app.env.docname
         literal.parent.replace(literal, link)
         link.append(literal)
+
+
+def link_across_modules(
+    app: Sphinx, env: BuildEnvironment, link: addnodes.pending_xref, text: nodes.Element
+) -> nodes.reference | None:
+    """Resolve a short name in a docstring, where Sphinx has looked only in its own module."""
+    if link["refdomain"] != "py":
+        return None
+    paths = {path.rpartition(".")[2]: path for path in OTHER_NAMES}
+    path = paths.get(link["reftarget"], f"dagnorm.{link['reftarget']}")
+    domain = env.domains.python_domain
+    return domain.resolve_xref(env, link["refdoc"], app.builder, "obj", path, link, text)
 
 
 def setup(app: Sphinx) -> None:
     app.connect("builder-inited", write_reference)
     app.connect("source-read", list_reference)
     app.connect("doctree-read", link_names)
+    app.connect("missing-reference", link_across_modules)

@@ -1,6 +1,7 @@
 """Which ops and modules count as activations, and the rules of the built-in ones.
 
-The built-in ones register as a user's do. docs/theory.md derives their rules; decimals round up.
+The built-in ones register as a user's do. docs/background/theory.md derives their rules, whose
+decimals are rounded up.
 """
 
 import math
