@@ -23,7 +23,7 @@ from dagnorm.certificates.predictors import ReportedRows, report_rows
 from dagnorm.certificates.records import Shift
 from dagnorm.certificates.segments import Segments, check_not_labels
 from dagnorm.io.disk import PathLike
-from dagnorm.io.tables.frames import as_frame, check_same_order
+from dagnorm.io.tables.frames import as_frame, check_same_order, row_index
 from dagnorm.tabular.estimators.groups import Groups
 from dagnorm.tabular.estimators.inputs import (
     TrainingTable,
@@ -91,8 +91,7 @@ class PathNormEstimator(Settings, BaseEstimator):
             label: The class to explain on every row, in place of the predicted one.
         """
         result = self._answer(X, coverage=coverage, explain=explain, label=label)
-        index = X.index if isinstance(X, pd.DataFrame) else None
-        return prediction_table(self._fitted, result, index)
+        return prediction_table(self._fitted, result, row_index(X))
 
     def encode(self, X: Any) -> Floats:
         """Return the features that ``network_`` reads. On the training rows they lie in [−1, 1].
@@ -320,8 +319,7 @@ class PathNormEstimator(Settings, BaseEstimator):
 
     def _explain(self, X: Any, label: Any = None) -> pd.DataFrame:
         explanation = self._answer(X, explain=True, label=label).explanation
-        index = X.index if isinstance(X, pd.DataFrame) else None
-        return pd.DataFrame(explanation, index, self._explanation_columns, copy=False)
+        return pd.DataFrame(explanation, row_index(X), self._explanation_columns, copy=False)
 
     @property
     def _explanation_columns(self) -> list[str]:

@@ -89,7 +89,11 @@ class PathNormRegressor(RegressorMixin, PathNormEstimator):
     barron_norm: float | None = None
 
     def predict(self, X: Any) -> Floats:
-        """Return a prediction for each row. A DataFrame's columns are matched by name."""
+        """Return a prediction for each row.
+
+        ``X`` may also be a record, a list of records or a dict of columns. Those and a DataFrame
+        are matched by name.
+        """
         return self._answer(X).predictions[:, 0]
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> Floats:
