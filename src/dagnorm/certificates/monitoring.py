@@ -212,10 +212,11 @@ def _segment_tables(cert: Findings) -> list[Block]:
         status = _TOTAL_STATUS.get(total.outcome or "", "") if total else ""
         if total is not None and len(cert.totals) > 1:
             status = f"{quote_text(total.label)} {status}".strip()
-        if part.has_too_few_rows and (total is None or total.outcome != "broken"):
-            status = "too few rows"
+        reason = _why_uncertified(part, cert)
+        if reason and (total is None or total.outcome != "broken"):
+            status = reason
         totals.append((*lead, *_total_cells(total), status))
-        figures.append((*lead, *_figures(part, cert).values(), _why_uncertified(part, cert)))
+        figures.append((*lead, *_figures(part, cert).values(), reason))
 
     blocks = []
     if cert.totals:

@@ -278,7 +278,7 @@ def explanation(estimator: FittedEstimator, row: Any, *, label: object = None) -
     plain_ticks(panel)
     if classes:
         panel.xaxis.set_major_formatter(percent_tick)
-    panel.set_yticks([0, *places, len(steps) + 1], ["an average row", *names, "this row"])
+    panel.set_yticks([0, *places, len(steps) + 1], ["baseline", *names, "this row"])
     panel.set(ylim=(len(steps) + 1.6, -0.6))
     amounts = [
         written(baseline),

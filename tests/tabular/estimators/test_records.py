@@ -108,6 +108,12 @@ def test_predicting_adds_no_weights_to_a_pickle(regressor, X):
     assert len(pickle.dumps(copy)) < 1.05 * before
 
 
+@pytest.mark.parametrize("argument", ["order", "groups"])
+def test_a_columns_name_in_place_of_its_values_gets_the_remedy(X, argument):
+    with pytest.raises(dn.DagnormError, match=r"column itself, as in table\['sold'\]"):
+        dn.PathNormRegressor(**QUICK).fit(X, X["age"], **{argument: "sold"})
+
+
 def test_a_mean_of_deep_networks_gives_the_same_passes_block_by_block():
     rng = np.random.default_rng(0)
     spec = NetworkSpec("densenet", 4, (5, 4, 3), outputs=2)

@@ -141,6 +141,11 @@ def as_vector(values: Any, name: str, rows: int) -> pd.Series:
     """Return one value for each of so many rows as a Series, in which masked ones are missing."""
     from sklearn.utils.validation import column_or_1d
 
+    if isinstance(values, str):
+        raise DagnormError(
+            f"{name} must hold one value for each row. Pass the column itself, as in "
+            f"table[{values!r}], and not its name."
+        )
     if hasattr(values, "detach"):  # a tensor, whose integers may be classes
         values = on_host(values) if values.is_floating_point() else values.cpu().numpy()
     values = values.to_pandas() if hasattr(values, "to_pandas") else values

@@ -207,6 +207,6 @@ def _note_out_of_scope(fitted: Fitted, values: ColumnValues) -> None:
         )
     notify(
         f"The calibration says nothing about {format_count(rows, 'row')} of {len(values[0]):,}, "
-        f"for their values of {quote_list([column.name for column in blamed])}. They get an "
+        f"because of {quote_list([column.name for column in blamed])}. Such a row gets an "
         f"unbounded interval, or the set of all classes. {remedy}"
     )
