@@ -204,6 +204,7 @@ class Findings:
 
     Attributes:
         empirical_risk: The mean loss on the ``n`` rows.
+        empirical_mae, empirical_rmse, empirical_r2: Those scores on the same rows, after clipping.
         risk: The least certified bound on the true risk, or the largest loss if none is below it.
         best: The name of that bound, or None.
         baseline: A lower bound on the risk of the best constant predictor.

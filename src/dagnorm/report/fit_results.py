@@ -198,7 +198,13 @@ class FitResults:
         return _LEAST_GAP if self.power is None else _LEAST_DEVIANCE_GAP
 
     def to_json(self) -> dict[str, Any]:
-        """Return values that strict JSON can hold."""
+        """Return what ``dagnorm fit --json`` prints, as values that strict JSON can hold.
+
+        ``task``, ``loss``, ``classes``, ``training_rows`` and ``holdout_rows`` say what was fitted.
+        The headline score is ``holdout_r2`` or ``holdout_accuracy``, and ``scores`` has them all.
+        ``features`` has each column's ``name``, ``type``, ``importance``, ``path_share`` and
+        ``lipschitz_bound``. The other keys describe the network and its ``certificate``.
+        """
         holdout_scores = vars(self.scores["network"]) if self.holdout_rows else {}
         certificate = self.estimator.certificate_
         return {

@@ -26,7 +26,15 @@ _STEPS = {"numeric": "per unit", "date": "between dates", "categorical": "betwee
 
 
 class FitReport(FitResults):
-    """What `evaluate` found. It prints, shows in a notebook, and has ``scores`` and ``to_json``."""
+    """What `evaluate` found. It prints, and shows in a notebook.
+
+    Attributes:
+        scores: Those of the ``"network"``, the ``"linear"`` model and the ``"constant"``. For
+            numbers each has ``mae``, ``rmse`` and ``r2``. A log link adds ``deviance`` and
+            ``predicted_over_actual``, and a quantile ``pinball_loss`` and ``share_below``. For
+            classes each has ``accuracy`` and ``log_loss``, and for two of them also ``auc``,
+            ``recall`` and ``precision``.
+    """
 
     def save(self, path: PathLike) -> None:
         """Write one HTML page with pictures, which works offline."""
