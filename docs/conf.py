@@ -23,12 +23,12 @@ myst_enable_extensions = ["dollarmath"]
 myst_dmath_allow_space = False  # so that "$5 and $6" stays text
 myst_fence_as_directive = ["math"]
 myst_heading_anchors = 4
-smartquotes = False  # it would turn a flag's two hyphens into a dash
 
 default_role = "py:obj"
 autodoc_inherit_docstrings = False
 autodoc_typehints = "none"  # NumPy's array types alone would fill several lines
 napoleon_use_ivar = True
+strip_signature_backslash = True  # keeps the last underscore of a name such as classes_
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"

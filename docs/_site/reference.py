@@ -58,6 +58,8 @@ OTHER_NAMES = [
     "dagnorm.graph.module.GraphModule",
     "dagnorm.architectures.assumptions.AssumptionCheck",
 ]
+# Classes of which only these methods are public.
+ONLY_METHODS = {"FitReport": ["save", "to_json"]}
 COMMANDS = list(get_command(program).commands)
 
 
@@ -78,7 +80,10 @@ def entry(path: str) -> str:
     item = pkgutil.resolve_name(path)
     module, _, name = path.rpartition(".")
     lines = [f".. currentmodule:: {module}", ""]
-    if inspect.isclass(item):
+    if name in ONLY_METHODS:
+        lines.append(f".. autoclass:: {name}()\n")
+        lines += [f"   .. automethod:: {member}" for member in ONLY_METHODS[name]]
+    elif inspect.isclass(item):
         lines += [f".. autoclass:: {name}", "   :members:", "   :inherited-members:"]
         lines.append(f"   :exclude-members: {', '.join(foreign_members(item))}")
     else:
