@@ -75,7 +75,7 @@ def test_a_list_loads_each_network_once_and_survives_a_bad_line(cli, monkeypatch
     monkeypatch.setattr(frontends, "load_onnx", lambda path: loads.append(path.name) or load(path))
     run = cli("verify", "instances.csv", "--results", "out.csv")
     assert (run.code, loads) == (2, ["net.onnx", "gone.onnx"])
-    assert "1 hold, 1 are violated" in run.out and "Line 3: There is no" in run.out
+    assert "1 proved, 1 violated" in run.out and "Line 3: There is no" in run.out
     assert pd.read_csv("out.csv").result.tolist() == ["unsat", "error", "sat"]
 
 

@@ -1,4 +1,4 @@
-"""Proofs about a network's outputs over a box of inputs. docs/verifying.md explains the method.
+"""Proofs about a network's outputs over a box of inputs. docs/background/methods.md has the method.
 
 The three public calls are in ``verifying.py``, ``ranges.py`` and ``radius.py``. Each turns its
 model into a flat program (`dagnorm.network.flat`), and what it seeks into ``goals.py``.

@@ -103,9 +103,8 @@ def summarise(outcomes: list[Outcome], rounding: bool) -> Document:
     counts = Counter(outcome.found.verdict if outcome.found else "error" for outcome in outcomes)
     seconds = sum(outcome.found.seconds for outcome in outcomes if outcome.found)
     headline = (
-        f"Of {format_count(len(outcomes), 'instance')}, {counts['holds']:,} hold, "
-        f"{counts['violated']:,} are violated and {counts['unknown']:,} are unknown, after "
-        f"{seconds:.3g} s."
+        f"{format_count(len(outcomes), 'instance')} in {seconds:.3g} s: {counts['holds']:,} "
+        f"proved, {counts['violated']:,} violated and {counts['unknown']:,} unknown."
     )
     if counts["error"]:
         headline += f" {counts['error']:,} could not be run."

@@ -28,6 +28,7 @@ from dagnorm.verification.sweep import BoundSweep
 
 # The budget for each second. Most steps need less than their quota, so this takes less than that.
 _RATE = 10**11
+_BUDGET_GROWTH = 32  # from one sweep of the whole box to the next
 _QUICK = 10**7  # a pass of fewer multiplications needs no progress bar
 _STRETCH = 0.02  # seconds between two looks at the attack, the progress bar and Ctrl-C
 _ATTACK_SHARE = 0.15  # of the time
@@ -132,15 +133,21 @@ class BranchAndBound:
             self._whole_box_bounds[own] = np.fmax(self._whole_box_bounds[own], found.bounds[0])
             self.rounding[own] = found.rounding[0]
 
+    def _is_cut_short(self) -> bool:
+        """Whether a larger budget would tighten the bounds on the whole box enough to matter."""
+        if len(self._sought) < len(self.goals.reached):
+            return True
+        return self._sweep.is_partial and not self._is_few
+
     def _tighten_whole_box(self) -> Iterator[None]:
         """Lift the budget, and then tune the lines, as long as that is needed and there is time.
 
         With few coordinates, splitting the box gains more than either.
         """
-        is_cut_short = len(self._sought) < len(self.goals.reached)
-        is_cut_short |= self._sweep.is_partial and not self._is_few
-        budget = _RATE * self.clock.left
-        if is_cut_short and budget > BUDGET and not self.is_exhausted():
+        while self._is_cut_short() and not self.is_exhausted():
+            budget = min(max(_BUDGET_GROWTH * self._budget, _QUICK_BUDGET), _RATE * self.clock.left)
+            if budget < 2 * self._budget:
+                break
             self.bound_whole_box(budget, in_time=True)
             yield
         if self._is_few or not len(self._open_goals()):

@@ -26,6 +26,7 @@ from dagnorm.verification.verdicts import Verification
 from dagnorm.verification.vnnlib.reading import PropertyFile
 
 _BOXES_AT_ONCE = 4  # whose searches take turns, and so hold memory together
+_FIRST_BUDGET = 10**10  # multiplications. Many properties need no more, and the search raises it.
 
 Sets = list[tuple[Floats, Floats]]
 
@@ -103,7 +104,7 @@ class _Decision:
                 yield search
 
     def _prove(self, search: BranchAndBound) -> Iterator[BranchAndBound]:
-        search.bound_whole_box(in_time=True)
+        search.bound_whole_box(_FIRST_BUDGET, in_time=True)
         for _ in search.refine():
             yield search
         if search.is_exhausted():
