@@ -50,6 +50,9 @@ SOURCES = {
         "lpassen",
     ),
     "leaf_id_flavia": ("modeldata", "species"),
+    "Males": ("Ecdat", "wage"),
+    "Crime": ("Ecdat", "crmrte"),
+    "Produc": ("Ecdat", "unemp"),
     "Carseats": ("ISLR", "Sales"),
     "Wage": ("ISLR", "wage", "logwage"),
     "Credit": ("ISLR", "Balance", "ID"),
@@ -74,7 +77,6 @@ SOURCES = {
 BUNDLED = {"diabetes": load_diabetes, "breast_cancer": load_breast_cancer, "digits": load_digits}
 SIMULATED = {
     "friedman1": partial(make_friedman1, 2000, 100, noise=1, random_state=0),
-    "friedman1, large": partial(make_friedman1, 16_000, 10, noise=0.3, random_state=1),
     "friedman3": partial(make_friedman3, 800, noise=0.01, random_state=0),
 }
 
@@ -91,9 +93,23 @@ MORE_REGRESSION = (
 )  # fmt: skip
 MORE_CLASSIFICATION = ("wa_churn", "OJ", "spam7")
 DEEP = ("storms", "weather")
+# These complete the 40 tables of the ablations.
+FURTHER_REGRESSION = ("friedman3", "Auto", "SLID", "airfare", "Males", "Crime", "Produc")
+FURTHER_CLASSIFICATION = ("HealthInsurance", "olive", "leaf_id_flavia")
 # No constant of the search was chosen with these in view.
-UNSEEN_REGRESSION = ("friedman3", "friedman1, large", "Auto", "SLID")
-UNSEEN_CLASSIFICATION = ("HealthInsurance", "olive")
+UNSEEN_REGRESSION = (
+    "Carseats", "Wage", "Credit", "car_prices", "biomass", "gapminder", "nycflights", "Wages",
+    "bdims", "BudgetFood", "Cigar", "gilgais",
+)  # fmt: skip
+UNSEEN_CLASSIFICATION = (
+    "penguins", "BEPS", "email", "stackoverflow", "HMDA", "taxi", "Chile", "Fishing",
+)  # fmt: skip
+
+TUNED = (
+    *REGRESSION, *MORE_REGRESSION, *DEEP, *FURTHER_REGRESSION,
+    *CLASSIFICATION, *MORE_CLASSIFICATION, *FURTHER_CLASSIFICATION,
+)  # fmt: skip
+CLASSIFIED = CLASSIFICATION + MORE_CLASSIFICATION + FURTHER_CLASSIFICATION + UNSEEN_CLASSIFICATION
 
 
 def table(name):

@@ -11,7 +11,7 @@ import datasets
 import numpy as np
 import pandas as pd
 from catboost import CatBoostClassifier, CatBoostRegressor
-from datasets import split
+from datasets import CLASSIFIED, split
 from harness import duration, markdown, medians, peak_memory, print_header
 from lightgbm import LGBMClassifier, LGBMRegressor
 from sklearn.datasets import make_friedman1
@@ -28,7 +28,6 @@ from dagnorm.tabular.training.problem import Problem
 from dagnorm.tabular.training.spec import NetworkSpec
 from dagnorm.tabular.training.weights import Weights
 
-CLASSIFIED = datasets.CLASSIFICATION + datasets.MORE_CLASSIFICATION + datasets.UNSEEN_CLASSIFICATION
 # The directions that someone who knows each subject would ask for.
 MONOTONE = {
     "concrete": {"cement": 1, "age": 1, "water": -1},

@@ -120,5 +120,5 @@ def test_new_neurons_find_the_one_feature_in_thousands_that_matters(monkeypatch)
         )
 
     assert share_left() < 0.2
-    monkeypatch.setattr(descent, "_residual_correlation", lambda *_: 1)
+    monkeypatch.setattr(descent, "_feature_scores", lambda *_: 1)
     assert share_left() > 0.9

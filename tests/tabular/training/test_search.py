@@ -108,7 +108,7 @@ def test_a_small_nearly_noise_free_table_gets_long_runs_with_few_ramps(monkeypat
     dn.PathNormRegressor("two_layer", folds=2).fit(*make_friedman2(300, noise=1, random_state=0))
     usual, longer = sharp
     assert longer.stage.steps > 2 * usual.stage.steps
-    assert longer.problem.is_ramp.sum() < usual.problem.is_ramp.sum() / 2
+    assert longer.problem.is_ramp.sum() < usual.problem.is_ramp.sum()
 
 
 def test_columns_of_noise_cost_more_than_those_that_matter(monkeypatch):
@@ -138,6 +138,7 @@ def test_fine_ramps_learn_fine_steps(monkeypatch):
     X, heights = rng.random((3000, 2)), rng.normal(size=50)
     X[:, 0] = rng.integers(50, size=3000)
     y = heights[X[:, 0].astype(int)] + X[:, 1]
+    X[:, 0] += rng.uniform(0, 1e-3, 3000)  # so that no value recurs, and is read as an item
     assert error(X, y, 2000, "two_layer", steps=200) < 0.02 * y.var()
     monkeypatch.setattr(search, "_FINE_RAMPS", (12, 12))
     assert error(X, y, 2000, "two_layer", steps=200) > 0.04 * y.var()

@@ -25,7 +25,8 @@ from dagnorm.tabular.training.weights import Weights
 
 _MOST_COLUMNS = 6  # those with the heaviest paths, after the trends
 _OUTERMOST = 0.01  # of the range: the shortest stretch whose slope may be continued
-_OUTER_ROWS = 50  # a slope is averaged over this many rows, the nearest to the end
+_OUTER_ROWS = slice(0, 48, 4)  # a slope is averaged over these, counted from the end
+_SPREAD_ROWS = 200  # measure the outputs' spread
 # A ReLU is added only if it restores this share of the slope, and of the outputs' spread.
 _LEAST_SHARE_OF_SLOPE, _LEAST_SHARE_OF_SPREAD = 0.1, 0.02
 
@@ -65,14 +66,14 @@ def fit_outer_slopes(model: Model, sample: ColumnValues, *, keeps_network: bool)
     No prediction inside the ranges changes. If the network is to be kept, only a trend adds ReLUs.
     """
     encoding, network = model.encoding, model.network
-    x = encoding.features(sample).dense()
-    least_move = _LEAST_SHARE_OF_SPREAD * network.predict(x).std(axis=0).max()
+    x = encoding.features(sample)
+    least_move = _LEAST_SHARE_OF_SPREAD * network.predict(x[:_SPREAD_ROWS]).std(axis=0).max()
     columns, relus = list(encoding.columns), []
     for j, column in _main_columns(model):
         number, start = number_of(column), int(np.searchsorted(encoding.owners, j))
         for side in 0, 1:
-            nearest = np.argsort(np.abs(sample[j] / 2 - number.ends[side] / 2))[:_OUTER_ROWS]
-            end = _End(network, x[nearest], start, side)
+            nearest = np.argsort(np.abs(sample[j] / 2 - number.ends[side] / 2))[_OUTER_ROWS]
+            end = _End(network, x[nearest].dense(), start, side)
             if not number.is_trend:  # the last stretch of a time series is mostly noise
                 number = _with_gentler_slope(number, end)
             if number.is_trend or not keeps_network:

@@ -36,14 +36,14 @@ _SMOOTH_TOP, _SMOOTH_RATIO = 0.17, 4  # its path of λ, as `lambda_grid` takes i
 _SMOOTH_RAMPS = ((30, 12), (200, 4))  # (up to this many columns, ramps for each)
 _IMPORTANCE_POWER = 0.9  # a column's paths cost its importance to minus this power
 
-_DEEP = RunOptions(dropout=0.1, weight_decay=0.3, rate=0.01)
+_DEEP = RunOptions(dropout=0.1, weight_decay=0.3, rate=0.015)
 _DEEP_STEPS = 1.5  # times the usual steps
 _DEEP_LAMBDA = 0.01  # times the smooth candidate's, for two blocks at base 3
 _DEEP_RAMP_PRICE = 2
 _DEEP_RAMP_RATE, _DEEP_LEVEL_RATE = 0.3, 2  # fast ramps would learn the rows by heart
 _LAYER_GROWTH = 6  # a dense layer multiplies the path norm by about this, and by the base
 _WORTH_DOUBLING = 0.88  # the steps double again while the loss falls below this share of itself
-_MOST_DOUBLINGS = 4
+_MOST_DOUBLINGS = 3
 
 
 class EarlyFindings(NamedTuple):
@@ -140,6 +140,15 @@ def sharp(
     options = [replace(common, prices=fold_prices) for fold_prices in prices]
     stages = (Stage(lam, steps, options, spec.widths) for lam in lambda_grid(problem, top))
     return best_along_path(context, problem, findings.starts(problem, spec), stages)
+
+
+def lighter(spec: NetworkSpec, findings: EarlyFindings) -> NetworkSpec:
+    """Halve the later layers, and leave out the shortcuts unless the linear model needs them."""
+    first, *later = spec.widths
+    spec = replace(spec, widths=(first, *(math.ceil(width / 2) for width in later)))
+    if findings.linear is None and later:
+        return replace(spec, architecture="fully_connected")
+    return spec
 
 
 def deep(

@@ -43,17 +43,36 @@ def train(network: Weights, problem: Problem, run: Run) -> Weights:
     table, gradient = _aligned_zeros(2, layout.scratch_rows, WIDTH)
     values, derivatives = _aligned_zeros(2, len(layout.blocks), run.batch_size, WIDTH)
     masses, gains = _aligned_zeros(2, len(layout.blocks), WIDTH)
+    residuals = _aligned_zeros(run.batch_size, network.spec.outputs)
     state = State(
-        weights, means, squares, signs, table, gradient, values, derivatives, masses, gains
+        weights,
+        means,
+        squares,
+        signs,
+        table,
+        gradient,
+        values,
+        derivatives,
+        masses,
+        gains,
+        residuals,
     )
+    is_ramp = problem.x.ramp_counts > 0
+    is_in_span = is_ramp | np.roll(is_ramp, -1)
     rows = Rows(
         places=_writable(problem.x.index),
         value=_writable(problem.x.value, "f4"),
-        spans=_writable(problem.x.spans),
-        line=_writable(problem.x.line, "f4"),
-        centre=_writable(run.centre, "f4"),
+        is_ramp=is_ramp,
+        line=np.where(is_in_span, problem.x.line, 1).astype("f4"),
+        shift=(run.centre + is_ramp).astype("f4"),
         targets=_writable(problem.targets, "f4"),
         weights=_writable(problem.weights / problem.noise, "f4"),
+    )
+    batch = rows._replace(
+        places=np.empty((run.batch_size, rows.places.shape[1]), np.uint16),
+        value=np.empty((run.batch_size, rows.value.shape[1]), np.float32),
+        targets=np.empty((run.batch_size, rows.targets.shape[1]), np.float32),
+        weights=np.empty(run.batch_size, np.float32),
     )
     schedule = Schedule(
         order=_writable(run.order),
@@ -67,10 +86,10 @@ def train(network: Weights, problem: Problem, run: Run) -> Weights:
     address = _address(problem.loss.gradient)
     loss = address, float(problem.loss.parameter), float(problem.output_scale)
     loop = training_loop(run.proximal_step)
-    blocks, factors = np.array(layout.blocks), layout.factors(run)
+    blocks, factors = np.array(layout.blocks), layout.factors(run, rows.shift)
     for first_step, rates in run.stretches():
         stretch = schedule._replace(first_step=first_step, rates=rates)
-        loop(blocks, state, factors, rows, stretch, loss)
+        loop(blocks, state, factors, rows, batch, stretch, loss)
     return layout.unpack(weights)
 
 
@@ -123,18 +142,18 @@ class _Layout:
             block[:, : own.stop - own.start] = masks[:, own]
         return by_block
 
-    def factors(self, run: Run) -> Factors:
+    def factors(self, run: Run, feature_shifts: Float32s) -> Factors:
         """Spread the run's options over the rows of lanes that they concern."""
         rate, price = np.ones((2, self.rows), np.float32)
-        ridge, centre = np.zeros((2, self.rows), np.float32)
-        factors = Factors(rate, price, ridge, centre)
+        ridge, shift = np.zeros((2, self.rows), np.float32)
+        factors = Factors(rate, price, ridge, shift)
         for block, (k, _) in zip(self.blocks, self.neurons, strict=True):
             features = slice(block.start, block.bias)
             factors.price[block.bias] = run.bias_price if k == 0 else 1
             factors.price[block.outgoing : block.stop] = run.output_penalty_factor
             if block.start == block.bias:  # it reads no features
                 continue
-            factors.rate[features], factors.centre[features] = run.rate_factors, run.centre
+            factors.rate[features], factors.shift[features] = run.rate_factors, feature_shifts
             factors.price[features] = run.prices
             if k == len(self.spec.widths):  # a shortcut pays the L2 penalty or the path norm
                 factors.price[features] *= run.ridge == 0

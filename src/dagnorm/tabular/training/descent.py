@@ -90,9 +90,8 @@ def descend(
     if widths is not None:
         wider = tuple(map(_grown_width, network.spec.widths, widths))
         # A new neuron reads no ramp, and prefers cheap features that go with the residuals.
-        chances = _residual_correlation(network, problem, rng.choice(rows, _PROBED_ROWS))
-        chances = chances * (problem.x.ramp_counts == 0) / prices**2
-        network = add_sparse_neurons(network, wider, problem.x, chances, rng)
+        chances = _feature_scores(network, problem, rows, rng) / prices**2
+        network = add_sparse_neurons(network, wider, problem.sample, chances, rng)
 
     # Neighbouring ramps move together, so at the full rate their sum would overshoot.
     rate_factors = np.maximum(problem.x.ramp_counts, 1) ** -0.5
@@ -155,16 +154,24 @@ def _shift_biases(network: Weights, centre: Floats) -> None:
             bias += weight[:, : len(centre)] @ centre
 
 
-def _residual_correlation(network: Weights, problem: Problem, rows: NDArray[np.intp]) -> Floats:
-    """Score each feature by its correlation with the residuals. Pure noise gets about 6.
+def _feature_scores(
+    network: Weights, problem: Problem, rows: NDArray[np.intp], rng: np.random.Generator
+) -> Floats:
+    """Score each feature by its correlation with the residuals. Noise gets about 6, and a ramp 0.
 
     Among thousands of features, a neuron drawn blindly would seldom read one that matters.
     """
-    x = problem.x[rows].dense()
-    residuals = problem.residuals(network.predict(x), rows)
-    x, residuals = x - x.mean(axis=0), residuals - residuals.mean(axis=0)
-    scores = (x.T @ residuals) ** 2 / ((x**2).T @ residuals**2 + 1e-30)
-    return _BASE_CHANCE + scores.max(axis=1) ** 2
+    is_scored = problem.x.ramp_counts == 0
+    scores = np.where(is_scored, _BASE_CHANCE, 0.0)
+    rows = rng.permutation(rows[rows < len(problem.sample)])[:_PROBED_ROWS]
+    if len(rows):
+        x = problem.sample[rows]
+        residuals = problem.residuals(network.like(network.flat.astype(x.dtype)).predict(x), rows)
+        x = x[:, is_scored]
+        x, residuals = x - x.mean(axis=0), residuals - residuals.mean(axis=0)
+        squares = (x.T @ residuals) ** 2 / ((x**2).T @ residuals**2 + 1e-30)
+        scores[is_scored] += squares.max(axis=1) ** 2
+    return scores
 
 
 def _shuffles(rows: NDArray[np.intp], reads: int, rng: np.random.Generator) -> NDArray[np.intp]:

@@ -23,7 +23,7 @@ from dagnorm.tabular.training.training_set import TrainingSet
 from dagnorm.tabular.training.validation import CVResult
 from dagnorm.tabular.training.weights import Weights
 
-_FEWEST_VALUES = 65  # a column with fewer can have a ramp between every two
+_FEWEST_VALUES = 14  # with fewer, the smooth candidate already has a ramp between every two
 _MOST_ITEMS = 1000  # in all columns together. Each takes three knots.
 _LEAST_GAIN = 0.03  # the share of the squared residuals that a column's items must explain
 _PRIOR_ROWS = 2  # an item's mean residual is shrunk as if it had this many more rows at zero

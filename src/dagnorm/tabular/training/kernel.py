@@ -37,13 +37,18 @@ from dagnorm.tabular.training.run import (
 )
 from dagnorm.tabular.training.weights import Array
 
-_OPTIONS: dict[str, Any] = {"fastmath": True, "error_model": "numpy"}
-# The parts allocate nothing, so they can do without Numba's reference counts. They are inlined,
-# since a part that stands alone rounds differently when new and when it comes from the cache.
-_part = numba.njit(
-    forceinline=True, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS
-)
-
+# The loop allocates nothing, so it can do without Numba's reference counts.
+_OPTIONS: dict[str, Any] = {
+    "fastmath": True,
+    "error_model": "numpy",
+    "_nrt": False,
+    "no_rewrites": True,
+    "no_cfunc_wrapper": True,
+}
+# The parts are inlined, since one that stands alone rounds differently after it is cached.
+_part = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+# Numba would compile `_multiply` again for each plain number that it is called with.
+_ONE, _WIDTH = np.intp(1), np.intp(WIDTH)
 
 CompiledLoss = tuple[int, float, float]
 """The address of the loss's compiled gradient, its parameter, and the scale of the outputs."""
@@ -68,11 +73,12 @@ class State(NamedTuple):
     squares: Array
     signs: Array
     table: Array  # one block's weights, as values at the knots of the SparseFeatures
-    gradient: Array  # one block's
+    gradient: Array  # one block's. Whoever reads it leaves zeros.
     values: Array  # of each block, on each row of the batch
     derivatives: Array  # of the loss, by those values
     masses: Array  # of the paths that end at each neuron, including its own ReLU
     gains: Array  # of the paths from each neuron to the outputs, also including its ReLU
+    residuals: Array  # the outputs on each row of the batch, and then the loss's derivative by them
 
 
 class Factors(NamedTuple):
@@ -84,17 +90,17 @@ class Factors(NamedTuple):
     rate: Array
     price: Array
     ridge: Array
-    centre: Array
+    shift: Array  # as in `Rows`
 
 
 class Rows(NamedTuple):
-    """The fields of a `SparseFeatures`, and each row's targets and weight."""
+    """The entries of a `SparseFeatures`, facts on its features, and each row's targets."""
 
     places: Array
     value: Array
-    spans: Array
-    line: Array
-    centre: Array
+    is_ramp: Array
+    line: Array  # 1 for a feature outside the spans
+    shift: Array  # each feature's centre, plus 1 for a ramp
     targets: Array
     weights: Array
 
@@ -145,42 +151,37 @@ def _multiply(
 
 @_part
 def _tabulate(weights: Array, table: Array, rows: Rows) -> None:
-    """Write the table that the stored entries multiply, as `SparseFeatures._at_knots` does.
+    """Write the table that the stored entries multiply, and after it the bias.
 
-    Centring the features changes only the bias, which follows them in the table.
+    A ramp is −1 before its knot and 1 from there on. The table holds the rise by 2, and the bias
+    takes the −1, as well as the centring of every feature.
     """
     bias = load(weights, len(rows.line))
+    first = risen = bias * 0
     for j in range(len(rows.line)):
-        store(table, j, load(weights, j))
-        bias = bias - load(weights, j) * rows.centre[j]
+        weight = load(weights, j)
+        if rows.is_ramp[j]:
+            risen = risen + weight * 2
+        else:
+            first, risen = weight, weight * 0
+        store(table, j, risen + first * number(rows.line, j))
+        bias = bias - weight * number(rows.shift, j)
     store(table, len(rows.line), bias)
-    for span in range(len(rows.spans)):
-        start, stop = rows.spans[span, 0], rows.spans[span, 1]
-        first = load(weights, start)
-        level = first * 0
-        for j in range(start + 1, stop):
-            level = level - load(weights, j)
-        store(table, start, level + first * rows.line[start])
-        for j in range(start + 1, stop):
-            level = level + load(weights, j) * 2
-            store(table, j, level + first * rows.line[j])
 
 
 @_part
 def _untabulate(gradient: Array, rows: Rows) -> None:
-    """Turn the gradient by the values at the knots into that by the weights."""
-    for span in range(len(rows.spans)):
-        start, stop = rows.spans[span, 0], rows.spans[span, 1]
-        passed = load(gradient, start)
-        whole, first = passed, passed * rows.line[start]
-        for j in range(start + 1, stop):
-            here = load(gradient, j)
-            whole, first = whole + here, first + here * rows.line[j]
-        store(gradient, start, first)
-        for j in range(start + 1, stop):
-            here = load(gradient, j)
-            store(gradient, j, whole - passed * 2)
-            passed = passed + here
+    """Turn the gradient by the table into that by the weights. The bias's part is added later."""
+    by_first = by_rise = load(gradient, 0) * 0
+    for j in range(len(rows.line) - 1, -1, -1):
+        here = load(gradient, j)
+        by_first = by_first + here * number(rows.line, j)
+        if rows.is_ramp[j]:
+            by_rise = by_rise + here * 2
+            store(gradient, j, by_rise)
+        else:
+            store(gradient, j, by_first)
+            by_first = by_rise = here * 0
 
 
 @_part
@@ -226,7 +227,7 @@ def _forward(block: Block, b: int, state: State, batch: Rows) -> None:
         store(sums, i + 1, two)
     for j in range(block.reads):
         weights = state.weights[block.bias + 1 + j * WIDTH :]
-        _multiply(sums, size, state.values[block.first_read + j], WIDTH, 1, weights, WIDTH)
+        _multiply(sums, size, state.values[block.first_read + j], _WIDTH, _ONE, weights, _WIDTH)
 
 
 @_part
@@ -261,12 +262,12 @@ def _backward(
     """Write one block's gradient, and pass its derivatives on to the blocks that it reads."""
     gradient, values, derivatives = state.gradient, state.values[b], state.derivatives[b]
     size, outputs, bias = len(residuals), block.stop - block.outgoing, block.bias - block.start
-    for j in range(block.stop - block.start):
-        store(gradient, j, 0)
     if b < len(masks):
         outgoing = block.outgoing
-        _multiply(gradient[outgoing - block.start :], outputs, residuals, 1, outputs, values, size)
-        _multiply(derivatives, size, residuals, outputs, 1, state.weights[outgoing:], outputs)
+        _multiply(
+            gradient[outgoing - block.start :], outputs, residuals, _ONE, outputs, values, size
+        )
+        _multiply(derivatives, size, residuals, outputs, _ONE, state.weights[outgoing:], outputs)
         for i in range(size):
             slope = where_positive(load(values, i), load(masks[b], mask + i))
             store(derivatives, i, load(derivatives, i) * slope)
@@ -282,18 +283,22 @@ def _backward(
         _untabulate(gradient, batch)
     for j in range(block.reads):
         source, at, transposed = block.first_read + j, 1 + j * WIDTH, state.table
-        _multiply(gradient[bias + at :], WIDTH, state.values[source], 1, WIDTH, derivatives, size)
+        _multiply(
+            gradient[bias + at :], _WIDTH, state.values[source], _ONE, _WIDTH, derivatives, size
+        )
         for k in range(WIDTH):
             for lane in range(WIDTH):
                 transposed[k, lane] = number(state.weights, (block.bias + at + lane) * WIDTH + k)
-        _multiply(state.derivatives[source], size, derivatives, WIDTH, 1, transposed, WIDTH)
+        _multiply(state.derivatives[source], size, derivatives, _WIDTH, _ONE, transposed, _WIDTH)
 
 
 @_part
 def _gather(rows: Rows, order: Array, first: int, batch: Rows) -> None:
     """Copy the rows of one step."""
+    place = first % len(order)
     for i in range(len(batch.places)):
-        row = np.uintp(order[(first + i) % len(order)])
+        row = np.uintp(order[place])
+        place = place + 1 if place + 1 < len(order) else 0
         for e in range(rows.places.shape[1]):
             batch.places[i, e], batch.value[i, e] = rows.places[row, e], rows.value[row, e]
         for k in range(rows.targets.shape[1]):
@@ -326,16 +331,12 @@ def training_loop(proximal_step: ProximalStep) -> Kernel:
         state: State,
         factors: Factors,
         rows: Rows,
+        batch: Rows,
         schedule: Schedule,
         loss: CompiledLoss,
     ) -> None:
         masks, size, relus = schedule.masks, state.values.shape[1], len(schedule.masks)
-        entries, outputs = (size, rows.places.shape[1]), (size, rows.targets.shape[1])
-        batch = Rows(
-            np.empty(entries, np.uint16), np.empty(entries, np.float32), rows.spans, rows.line,
-            rows.centre, np.empty(outputs, np.float32), np.empty(size, np.float32),
-        )  # fmt: skip
-        residuals = np.empty(outputs, np.float32)
+        residuals = state.residuals
         for k in range(len(schedule.rates)):
             step = schedule.first_step + k
             if step < THRESHOLD_WARMUP_STEPS or step % THRESHOLD_REFRESH_STEPS == 0:
@@ -357,7 +358,8 @@ def training_loop(proximal_step: ProximalStep) -> Kernel:
                 outgoing = load(state.masses, b) * schedule.strength
                 for j in range(block.start, block.stop):
                     w, g = load(state.weights, j), load(state.gradient, j - block.start)
-                    g = g - by_bias * number(factors.centre, j) + w * number(factors.ridge, j)
+                    store(state.gradient, j - block.start, 0)
+                    g = g - by_bias * number(factors.shift, j) + w * number(factors.ridge, j)
                     mean = load(state.means, j) * BETAS[0] + (g + GRADIENT_FLOOR) * (1 - BETAS[0])
                     square = load(state.squares, j) * BETAS[1]
                     square = square + (g * g + EPSILON**2) * (1 - BETAS[1])

@@ -15,7 +15,14 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, overload_method, register_model
+from numba.extending import (
+    intrinsic,
+    lower_builtin,
+    models,
+    overload_method,
+    register_model,
+    type_callable,
+)
 
 WIDTH = 32
 _VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
@@ -83,12 +90,16 @@ def store(_: Any, array: Any, row: Any, value: Any) -> Any:
     return types.void(array, row, value), emit
 
 
-def _binary(instruction: Callable[..., Any]) -> Any:
+def _emitter(instruction: Callable[..., Any]) -> Callable[..., Any]:
     def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
         pairs = zip(given, signature.args, strict=True)
         return instruction(builder, *(_broadcast(context, builder, *pair) for pair in pairs))
 
-    return intrinsic(lambda _, left, right: (_LANES(left, right), emit))
+    return emit
+
+
+def _binary(instruction: Callable[..., Any]) -> Any:
+    return intrinsic(lambda _, left, right: (_LANES(left, right), _emitter(instruction)))
 
 
 def _call(builder: Any, name: str, result: Any, *given: Any) -> Any:
@@ -98,11 +109,11 @@ def _call(builder: Any, name: str, result: Any, *given: Any) -> Any:
 
 
 def _overload(symbol: Callable[..., Any], name: str) -> None:
-    apply = _binary(lambda builder, *pair: getattr(builder, name)(*pair, flags=("fast",)))
-
-    @overload(symbol, strict=False)
-    def choose(left: Any, right: Any) -> Any:
-        return (lambda left, right: apply(left, right)) if _LANES in (left, right) else None
+    """Emit an operator's instruction in place. Numba's ``overload`` would compile a function."""
+    type_callable(symbol)(lambda _: lambda left, right: _LANES if _LANES in (left, right) else None)
+    emit = _emitter(lambda builder, *pair: getattr(builder, name)(*pair, flags=("fast",)))
+    lower_builtin(symbol, _LanesType, types.Any)(emit)
+    lower_builtin(symbol, types.Number, _LanesType)(emit)
 
 
 _overload(operator.add, "fadd")

@@ -22,7 +22,7 @@ Gradient = Callable[[Float32s, Float32s, float], None]
 
 _LEAST_SCALE = 1e-6  # of the outputs and of the gradient, which are used as units
 _LEAST_SPREAD = 0.1  # a feature is scaled up by at most 10 to standardise it
-_SAMPLE_CELLS, _FEWEST_SAMPLE_ROWS, _MOST_SAMPLE_ROWS = 10**6, 300, 2000
+_SAMPLE_CELLS, _FEWEST_SAMPLE_ROWS, _MOST_SAMPLE_ROWS = 10**6, 500, 1000
 _GRID_SIZE = 9
 
 
@@ -73,6 +73,11 @@ class Problem:
         squares = self.residuals().astype(float) ** 2
         return max(math.sqrt(np.average(squares, 0, self.weights).mean()), _LEAST_SCALE)
 
+    @cached_property
+    def sample(self) -> Floats:
+        """The features of the first rows, as a dense matrix."""
+        return self.x[: _sample_rows(self.x.d)].dense()
+
     def residuals(self, outputs: Floats | None = None, rows: RowIndex = ALL_ROWS) -> Float32s:
         """Return the loss's gradient on some rows, by default at the best constant."""
         targets = self.targets[rows]
@@ -110,11 +115,6 @@ class TableProblem(Problem):
         return int(self.folds.max()) + 1
 
     @cached_property
-    def sample(self) -> Floats:
-        """The features of the first rows, as a dense matrix."""
-        return self.x[: sample_size(self.encoding)].dense()
-
-    @cached_property
     def centre(self) -> Floats:
         """The mean of each feature."""
         return self.sample.mean(axis=0, dtype=float)
@@ -141,7 +141,11 @@ class TableProblem(Problem):
 
 def sample_size(encoding: Encoding) -> int:
     """Return how many rows are cheap to hold as a dense matrix."""
-    return min(max(_SAMPLE_CELLS // encoding.size, _FEWEST_SAMPLE_ROWS), _MOST_SAMPLE_ROWS)
+    return _sample_rows(encoding.size)
+
+
+def _sample_rows(features: int) -> int:
+    return min(max(_SAMPLE_CELLS // features, _FEWEST_SAMPLE_ROWS), _MOST_SAMPLE_ROWS)
 
 
 def lambda_grid(problem: Problem, top: float, ratio: float = 3) -> list[float]:

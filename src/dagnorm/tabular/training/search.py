@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
@@ -31,6 +32,7 @@ from dagnorm.tabular.training.weights import Weights
 # The most important columns get many ramps, as many again get a few, and the rest get none.
 _LEADING_COLUMNS = 12
 _FINE_RAMPS, _DEEP_RAMPS, _COARSE_RAMPS = (64, 12), (24, 4), (8, 4)  # (many, few)
+_ROWS_FOR_A_RAMP = 30
 
 _LEAST_IMPORTANCE = 0.02  # is added to every column's, so that no price is infinite
 _FAINT = 0.03  # a column of less importance is left out of the later candidates
@@ -40,9 +42,9 @@ _CLEARLY_BETTER = 0.93  # a candidate's loss must be below this share of another
 _QUICK_STEPS, _LONG_STEPS = 0.4, 5  # times the usual steps
 _FINAL_STEPS = 3  # times the steps of one stage of a path, for the training on all rows
 
-# A deep network trains longer if it is about as good as any, and leaves little unexplained.
-_NEARLY_AS_GOOD, _LITTLE_NOISE = 1.1, 0.3
+_MANY_ROWS = 5000
 _UNDERFITTED = 0.25  # the least training loss, over the validation loss, for training longer
+_LITTLE_NOISE, _MUCH_NOISE = 0.25, 0.45  # validation losses, as shares of the constant's
 
 # Under a time limit, each part may use this share of the time that is left when it starts.
 _VALIDATION_TIME = 0.8
@@ -77,6 +79,9 @@ class _CandidateSearch:
     def run(self) -> tuple[Model, Floats]:
         smooth, items = self._try_items(self._try_smooth(self.data))
         self.results = [smooth]
+        if self.may_train_longer and self._unexplained_share() > _MUCH_NOISE:
+            # Noise limits the accuracy here, and more steps would not help.
+            self.context = replace(self.context, steps=self.context.steps // 2)
         sharp = self._add_later_candidates(smooth) if self._has_time else smooth
 
         shares, left_out = blend(smooth.problem, self.results)
@@ -110,7 +115,7 @@ class _CandidateSearch:
         if linear.error < smooth.error:
             self.results.append(linear)
         findings = _early_findings(smooth, linear)
-        sharp = self._try_sharp(findings, _FINE_RAMPS, self.context.steps, top=0.1)
+        sharp = self._try_sharp(findings, _fine_ramps(len(self.data)), self.context.steps, top=0.1)
         self.results.append(sharp)
 
         is_nonlinear = min(smooth.error, sharp.error) < _CLEARLY_BETTER * linear.error
@@ -143,6 +148,8 @@ class _CandidateSearch:
     def _add_deep(self, findings: EarlyFindings, smooth_lam: float) -> None:
         problem = _problem(self.data, _ramps_by_importance(findings, *_DEEP_RAMPS))
         spec, context = self.data.deep_spec(problem.encoding), self.context
+        if self.data.settings.architecture == "auto" and not self._may_underfit():
+            spec = candidates.lighter(spec, findings)
         deep = candidates.deep(
             context.with_time_share(_DEEP_TIME), problem, spec, findings, smooth_lam
         )
@@ -153,11 +160,16 @@ class _CandidateSearch:
                 self.results.append(longer)
 
     def _is_worth_training_longer(self, deep: CVResult) -> bool:
-        if not self.may_train_longer or self._unexplained_share() > _LITTLE_NOISE:
+        """Tell whether it is already the best, or is far from overfitting."""
+        if not self.may_train_longer:
             return False
-        if deep.error > _NEARLY_AS_GOOD * min(result.error for result in self.results):
+        noise = self._unexplained_share()
+        if deep.error <= min(result.error for result in self.results) and noise < _LITTLE_NOISE:
+            return True
+        if not self._may_underfit():
             return False
-        return deep.training_over_validation() > _UNDERFITTED
+        # The noisier the labels, the closer the training loss is to the validation loss anyway.
+        return deep.training_over_validation() > _UNDERFITTED + noise
 
     @property
     def _has_time(self) -> bool:
@@ -170,7 +182,14 @@ class _CandidateSearch:
 
     def _is_small_and_nearly_noise_free(self) -> bool:
         is_small = self.may_train_longer and 2 * self.context.steps < self.long_steps
-        return is_small and self._unexplained_share() < 1 / math.sqrt(len(self.data))
+        return is_small and self._is_nearly_noise_free()
+
+    def _may_underfit(self) -> bool:
+        """Tell whether a larger network, or a longer training, has a chance to do better."""
+        return len(self.data) >= _MANY_ROWS or self._is_nearly_noise_free()
+
+    def _is_nearly_noise_free(self) -> bool:
+        return self._unexplained_share() < 1 / math.sqrt(len(self.data))
 
     def _unexplained_share(self) -> float:
         """Return the best validation loss so far, as a share of the constant's."""
@@ -222,6 +241,11 @@ def _problem(data: TrainingSet, ramps: Sequence[int | None]) -> TableProblem:
         ramps = [None if count is None else 0 for count in ramps]
     encoding = data.base_encoding.refine(data.training_values(SEARCH_ROWS), ramps)
     return data.problem(encoding, SEARCH_ROWS)
+
+
+def _fine_ramps(rows: int) -> tuple[int, int]:
+    many, few = _FINE_RAMPS
+    return min(max(rows // _ROWS_FOR_A_RAMP, few), many), few
 
 
 def _ramps_by_importance(findings: EarlyFindings, many: int, few: int) -> list[int | None]:

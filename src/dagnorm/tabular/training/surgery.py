@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dagnorm._common.arrays import Floats
-from dagnorm.tabular.features.sparse import SparseFeatures
 from dagnorm.tabular.training.spec import NetworkSpec
 from dagnorm.tabular.training.weights import Weights
 
@@ -79,6 +78,8 @@ def remove_dead_neurons(network: Weights) -> Weights:
         fed[d:][rows] = matrix[rows][:, fed].any(axis=1)
     for rows in reversed(hidden):
         feeding[d:][rows] = matrix[:, d:][:, rows][feeding[d:]].any(axis=0)
+    if fed.all() and feeding.all():
+        return network
     constants = network.neuron_values(np.zeros((1, d)))[0, d:] * ~fed[d:]
     biases = biases + matrix[:, d:] @ constants
     kept = fed & feeding
@@ -89,7 +90,7 @@ def remove_dead_neurons(network: Weights) -> Weights:
 def add_sparse_neurons(
     network: Weights,
     widths: tuple[int, ...],
-    x: SparseFeatures,
+    x: Floats,
     chances: Floats,
     rng: np.random.Generator,
 ) -> Weights:
@@ -99,14 +100,14 @@ def add_sparse_neurons(
     new one bends at one of the rows of ``x``, and reads a few features, drawn by their
     ``chances`` among those that are not zero there, and a few of the earlier ReLUs if it can.
     """
-    old, d = network.spec.widths, x.d
+    old, d = network.spec.widths, network.spec.d
     spec = replace(network.spec, widths=widths)
     network = _move_into(network, spec, _places(spec, old, [0] * len(old)))
     for layer, (weight, bias), kept in zip(spec.layers, network.pairs, old, strict=False):
         new = len(bias) - kept
         if new == 0:
             continue
-        rows = x[rng.integers(len(x), size=new)].dense()
+        rows = x[rng.integers(len(x), size=new)]
         later = network.neuron_values(rows)[:, d:] if layer.reads.stop > d else rows[:, :0]
         values = np.hstack([rows, later])[:, layer.reads]
 
@@ -114,7 +115,7 @@ def add_sparse_neurons(
         odds = np.concatenate([chances * (rows != 0), np.ones(later.shape)], axis=1)
         odds[:, d:] *= odds[:, :d].sum(axis=1, keepdims=True) / max(layer.reads.stop - d, 1) + 1e-9
         # Taking the shortest exponential waits draws without replacement, by the odds.
-        waits = rng.exponential(size=values.shape) / (odds[:, layer.reads] + 1e-30)
+        waits = rng.standard_exponential(values.shape, np.float32) / (odds[:, layer.reads] + 1e-30)
         edges = min(_NEW_EDGES, values.shape[1])
         chosen = waits.argpartition(edges - 1, axis=1)[:, :edges]
         drawn = rng.normal(size=chosen.shape)
@@ -162,8 +163,8 @@ def weighted_sum(networks: Sequence[Weights], shares: Sequence[float]) -> Weight
 
 
 def join_networks(networks: Sequence[Weights], template: NetworkSpec) -> Weights:
-    """Add up networks, each of which has one hidden layer or the template's architecture."""
-    parts = [it for it in networks if len(it.spec.widths) > 1]
+    """Add up networks, each of which has one hidden layer or the template's depth."""
+    parts = [embed_in_architecture(it, template) for it in networks if len(it.spec.widths) > 1]
     if shallow := [it for it in networks if len(it.spec.widths) == 1]:
         if any(it.spec.has_shortcuts for it in shallow):
             one_block = replace(template, architecture="densenet", widths=(1,))
@@ -179,10 +180,13 @@ def embed_in_architecture(network: Weights, template: NetworkSpec) -> Weights:
 
     With shortcuts this is Theorem 1: the ReLUs fill the blocks in turn, and the norm stays. In a
     fully connected network the later layers pass them on, each at the price of the base.
+    A fully connected network of the template's depth also fits, with shortcuts of zero.
     """
     depth, architecture = len(template.widths), template.architecture
     if (network.spec.architecture, len(network.spec.widths)) == (architecture, depth):
         return network
+    if len(network.spec.widths) > 1:
+        return _from_wiring(replace(network.spec, architecture=architecture), *_wiring(network))
     if template.has_shortcuts:
         (width,) = network.spec.widths
         stretch = math.ceil(width / sum(template.widths))  # if the template has too few ReLUs

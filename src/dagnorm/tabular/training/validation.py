@@ -22,7 +22,7 @@ _TIE = 1.005  # losses that differ by less than this factor count as equal
 _TINY_LOSS = 1e-300  # makes the ratio of two losses of zero 1
 PROGRESS_PER_STAGE = 0.05  # a typical search has about 20 stages
 _STAGE_TIME_SHARE = 0.4  # the most that one stage takes of the time that its path has left
-_PROBED_ROWS = 4000  # estimate a training loss
+_PROBED_ROWS = 2000  # estimate a training loss
 _BLEND_ROUNDS, _BLEND_CELLS = 10, 200_000
 _PREFERENCE_FOR_EVEN_SHARES = 1.0
 

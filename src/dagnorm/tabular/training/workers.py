@@ -29,6 +29,9 @@ def workers(n_jobs: int | None) -> Iterator[RunAll]:
             with joblib.Parallel(_configured(n_jobs) or -1) as parallel:
                 yield lambda tasks: parallel(joblib.delayed(_on_one_thread)(task) for task in tasks)
             return
+        if count_workers(n_jobs) == 1:
+            yield lambda tasks: [task() for task in tasks]
+            return
         # joblib's own threads poll, which would cost more than a small task takes.
         with ThreadPoolExecutor(count_workers(n_jobs)) as pool:
             yield lambda tasks: list(pool.map(lambda task: task(), tasks))
