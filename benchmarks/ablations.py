@@ -14,7 +14,7 @@ from harness import markdown, print_header
 from sklearn.metrics import log_loss, mean_squared_error
 
 from dagnorm import PathNormClassifier, PathNormRegressor
-from dagnorm.tabular.training import candidates, descent, search, validation
+from dagnorm.tabular.training import descent, search, validation
 
 SEEDS = range(2)
 ROWS, ROWS_OF_DEEP_TABLES = 2000, 6000

@@ -60,7 +60,8 @@ def test_a_limit_that_is_not_reached_changes_nothing(rates):
 
 @pytest.mark.parametrize("select", ["accuracy", "certificate"])
 def test_even_a_limit_that_has_passed_gives_a_model(rates, select):
-    model = dn.PathNormRegressor(seconds=0.01, select=select, n_jobs=1).fit(X, Y)
+    with pytest.warns(dn.DagnormWarning, match="may take longer than seconds=0.01"):
+        model = dn.PathNormRegressor(seconds=0.01, select=select, n_jobs=1).fit(X, Y)
     assert np.mean((model.predict(X) - Y) ** 2) < 1.1 * Y.var()
 
 

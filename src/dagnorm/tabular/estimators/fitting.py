@@ -27,6 +27,7 @@ from sklearn.utils import check_random_state
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError, holding_notices, notify
+from dagnorm._common.wording import argument
 from dagnorm.certificates import Certificate
 from dagnorm.certificates.copies import KnownRows
 from dagnorm.certificates.copy_detector import find_copies
@@ -58,8 +59,9 @@ from dagnorm.tabular.training.problem import sample_size
 from dagnorm.tabular.training.training_set import TrainingSet
 
 _FEWEST_CALIBRATION_ROWS = 100
-_TRAINING_TIME_SHARE = 0.9  # of a time limit
-_INTERVAL_TIME_SHARE = 0.1  # of that, for the network that gives the intervals their width
+_SECONDS_PER_CELL = 8e-7  # about what the work after training takes, on one core
+_LEAST_TRAINING_SHARE, _MOST_TRAINING_SHARE, _TOLERANCE = 0.3, 0.95, 0.2  # of a time limit
+_INTERVAL_TIME_SHARE = 0.1  # of the training time, for the network of the intervals' widths
 _UNWEIGHTED = "The certificate counts every row once, whatever its weight in training."
 _KINDS = (
     "Which columns are used, and which of them hold numbers, dates or categories, is taken as "
@@ -83,7 +85,7 @@ def fit_table(
     held = held_rows(len(table.frame), settings.holdout, split_seed, group_codes, order)
 
     # Train.
-    deadline = _training_deadline(settings, started)
+    deadline = _training_deadline(table, settings, started)
     trains_twice = order is not None and held.any()
     first_deadline = deadline.after_share(0.5) if trains_twice else deadline
     data = prepare_training_set(table, held, target, settings, seed, first_deadline)
@@ -156,13 +158,21 @@ def fit_table(
     return fitted, scored_model, scored_data
 
 
-def _training_deadline(settings: Settings, started: float) -> Deadline:
+def _training_deadline(table: TrainingTable, settings: Settings, started: float) -> Deadline:
     """Leave a part of the time limit for certifying. Compiling the trainer does not count."""
     if settings.seconds is None:
         return NEVER
     spent = time.monotonic() - started
     load_trainer(str(settings.device), monotone=settings.monotonic_cst is not None)
-    return Deadline(time.monotonic() - spent + _TRAINING_TIME_SHARE * settings.seconds)
+    left = _MOST_TRAINING_SHARE * settings.seconds - spent - _SECONDS_PER_CELL * table.frame.size
+    least = _LEAST_TRAINING_SHARE * settings.seconds
+    if left < least - _TOLERANCE * settings.seconds:
+        notify(
+            f"The fit may take longer than {argument('seconds', settings.seconds)}, since reading "
+            "and certifying a table of this size cannot be cut short. Allow more time, or fit on "
+            "fewer rows or columns."
+        )
+    return Deadline(time.monotonic() + max(left, least))
 
 
 def _train(
