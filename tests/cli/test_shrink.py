@@ -56,7 +56,6 @@ def test_what_does_not_go_with_shrink_is_refused(cli, model):
         ("prune net.py:build -o a.pt --tolerance 1 --allocation layers", "--allocation"),
         ("prune net.py:build -o a.pt --tolerance 1 --open", "--open"),
         ("prune edges.csv -o a.csv --amount 0.5 --open", "--open"),
-        ("norm net.py:build --random-weights", "--random-weights"),
         ("norm edges.csv --open", "--open"),
         ("norm net.py:build --input-shape 4:int --open --x-range 0 9", "--x-range"),
     ],

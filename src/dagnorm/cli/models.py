@@ -49,11 +49,6 @@ class Request:
             return self._read_file()
         if not home or not name:
             raise DagnormError(f"{self.spec!r} names no model. Give {_FORMS}.")
-        if self.random_weights and home not in _LIBRARIES:
-            raise DagnormError(
-                "--random-weights does not apply to a factory, whose model keeps the weights that "
-                "the factory gives it. Leave it out."
-            )
         with redirect_stdout(sys.stderr):  # what a model prints must not mix with the result
             return self._build(home, name)
 
