@@ -98,10 +98,11 @@ def warm_up():
 
 
 @cache
-def one_fit(learner, name, seed):
+def one_fit(learner, name, seed, rows=None):
     """Return the test MSE or log loss, and the seconds of the fit."""
     warm_up()
     X, X_test, y, y_test = split(name, seed)
+    X, y = X[:rows], y[:rows]
     model = LEARNERS[learner](name, X)
     X, X_test = (prepared(learner, rows, X) for rows in (X, X_test))
     with threadpool_limits(1):
@@ -114,7 +115,12 @@ def one_fit(learner, name, seed):
 
 
 def trial(learner, name):
-    """Return the mean loss and seconds: over five splits for a table of under 2,000 rows."""
+    """Return the mean loss and seconds: over five splits for a table of under 2,000 rows.
+
+    The unseen tables are many, so each gets one split and at most 6,000 training rows.
+    """
+    if name in datasets.UNSEEN_REGRESSION + datasets.UNSEEN_CLASSIFICATION:
+        return one_fit(learner, name, 0, rows=6000)
     splits = 5 if len(datasets.table(name)[0]) < 2000 else 1
     return np.mean([one_fit(learner, name, seed) for seed in range(splits)], axis=0)
 

@@ -69,12 +69,6 @@ def test_prices_scale_the_pull_on_the_weights_from_each_feature():
     np.testing.assert_allclose(biases, 1, rtol=0.01)
 
 
-def test_the_bias_price_scales_the_pull_on_the_first_biases():
-    (from_features, biases), _ = pull_factors(bias_price=0.2).pairs
-    np.testing.assert_allclose(biases, 0.2, rtol=0.01)
-    np.testing.assert_allclose(from_features, 1, rtol=0.01)
-
-
 def test_the_output_penalty_factor_scales_the_pull_on_the_weights_to_the_output():
     (from_features, _), (to_output, _) = pull_factors(output_penalty_factor=0.2).pairs
     np.testing.assert_allclose(to_output, 0.2, rtol=0.01)

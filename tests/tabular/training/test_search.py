@@ -12,7 +12,7 @@ from sklearn.linear_model import RidgeCV
 import dagnorm as dn
 from dagnorm.architectures import ShortcutNetwork, TwoLayer
 from dagnorm.tabular.losses import SquaredError
-from dagnorm.tabular.training import candidates, search, validation
+from dagnorm.tabular.training import candidates, search
 from dagnorm.tabular.training.problem import Problem
 from dagnorm.tabular.training.validation import CVResult, blend
 
@@ -160,11 +160,10 @@ def test_levels_that_do_not_matter_get_no_features():
     assert dn.PathNormRegressor(folds=2, steps=30).fit(X, y).encode(X[:1]).shape[1] < 100
 
 
-def test_a_blend_on_few_rows_prefers_even_shares(monkeypatch):
-    rng = np.random.default_rng(0)
-    targets = rng.normal(size=(50, 1))
+def test_a_blend_finds_the_shares_at_which_the_errors_cancel():
+    targets, errors = np.random.default_rng(0).normal(size=(2, 50, 1))
     problem = Problem(None, targets, np.ones(50), SquaredError(), 50, 3.0)
-    results = [CVResult(problem, None, [], share * targets, None) for share in (0.02, 0.01)]
-    assert blend(problem, results)[0].min() >= 0.3
-    monkeypatch.setattr(validation, "_PREFERENCE_FOR_EVEN_SHARES", 0)
-    assert blend(problem, results)[0].tolist() == [1, 0]
+    results = [CVResult(problem, None, [], targets + size * errors, None) for size in (1, -3)]
+    shares, outputs = blend(problem, results)
+    assert shares.tolist() == [0.75, 0.25]
+    np.testing.assert_allclose(outputs, targets)

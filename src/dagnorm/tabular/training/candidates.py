@@ -26,9 +26,9 @@ _RIDGE_GRID = 4.0 ** np.arange(9)  # what the first L2 penalty is divided by
 _LINEAR_TRAVEL, _MOST_LINEAR_RATE = 5, 0.05  # the learning rate is the travel over the steps
 _LEAST_LEVEL_SHARE = 1e-3
 
-# With cheap biases and cheap weights to the outputs, more ReLUs survive and each reads fewer
-# features. Their mean then varies less from one sample to the next.
-_SPARSE = RunOptions(bias_price=0.2, output_penalty_factor=0.2)
+# With cheap weights to the outputs, more ReLUs survive and each reads fewer features. Their mean
+# then varies less from one sample to the next.
+_SPARSE = RunOptions(output_penalty_factor=0.2)
 _SMOOTH = replace(_SPARSE, dropout=0.1, weight_decay=0.2)
 _SMOOTH_RAMP_PRICE, _SHARP_RAMP_PRICE = 1.5, 5
 _SMOOTH_STEPS = 0.7  # times the usual steps
@@ -139,7 +139,9 @@ def sharp(
     common = replace(_SPARSE, centre=problem.centre, ridge=ridge, rate_factors=_speeds(problem))
     options = [replace(common, prices=fold_prices) for fold_prices in prices]
     stages = (Stage(lam, steps, options, spec.widths) for lam in lambda_grid(problem, top))
-    return best_along_path(context, problem, findings.starts(problem, spec), stages)
+    # Beside a linear model, hardly any ReLU pays for itself in the first stages.
+    fewest_stages = 2 if findings.linear is None else 3
+    return best_along_path(context, problem, findings.starts(problem, spec), stages, fewest_stages)
 
 
 def lighter(spec: NetworkSpec, findings: EarlyFindings) -> NetworkSpec:

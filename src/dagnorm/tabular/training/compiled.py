@@ -149,7 +149,6 @@ class _Layout:
         factors = Factors(rate, price, ridge, shift)
         for block, (k, _) in zip(self.blocks, self.neurons, strict=True):
             features = slice(block.start, block.bias)
-            factors.price[block.bias] = run.bias_price if k == 0 else 1
             factors.price[block.outgoing : block.stop] = run.output_penalty_factor
             if block.start == block.bias:  # it reads no features
                 continue

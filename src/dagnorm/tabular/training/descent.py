@@ -41,7 +41,6 @@ class RunOptions:
     """
 
     prices: Floats | None = None
-    bias_price: float = 1.0
     output_penalty_factor: float = 1.0
     dropout: float = 0.0
     weight_decay: float = 0.0
@@ -111,7 +110,6 @@ def descend(
         centre=np.zeros(d) if options.centre is None else options.centre,
         rate_factors=rate_factors,
         prices=prices,
-        bias_price=options.bias_price,
         output_penalty_factor=options.output_penalty_factor,
         strength=lam / (problem.noise * math.sqrt(problem.n)),
         ridge=np.zeros(d) if options.ridge is None else options.ridge,

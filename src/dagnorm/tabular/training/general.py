@@ -87,7 +87,6 @@ def _per_weight(network: Weights, run: Run) -> list[Floats]:
         if layer.reads_inputs:
             rate_factors.pairs[k][0][:, :d] = run.rate_factors
             prices.pairs[k][0][:, :d] = run.prices
-    prices.pairs[0][1][:] = run.bias_price
     penalties, ridge = network.like(prices.flat * run.strength), Weights(spec)
     penalties.pairs[-1][0][:, d * spec.has_shortcuts :] *= run.output_penalty_factor
     if spec.has_shortcuts:

@@ -49,7 +49,6 @@ class Run:
         centre: What is subtracted from each feature.
         rate_factors: For each feature, a factor on the learning rate of the weights that read it.
         prices: For each feature, a factor on its paths in the penalty.
-        bias_price: The same for the biases of the first layer.
         output_penalty_factor: A factor on the thresholds of the weights from ReLUs to outputs.
         strength: The factor on the whole path norm.
         ridge: For each feature, an L2 penalty on its shortcut to the outputs. Where it is not 0,
@@ -68,7 +67,6 @@ class Run:
     centre: Floats
     rate_factors: Floats
     prices: Floats
-    bias_price: float
     output_penalty_factor: float
     strength: float
     ridge: Floats

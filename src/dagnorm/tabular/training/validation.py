@@ -24,7 +24,6 @@ PROGRESS_PER_STAGE = 0.05  # a typical search has about 20 stages
 _STAGE_TIME_SHARE = 0.4  # the most that one stage takes of the time that its path has left
 _PROBED_ROWS = 2000  # estimate a training loss
 _BLEND_ROUNDS, _BLEND_CELLS = 10, 200_000
-_PREFERENCE_FOR_EVEN_SHARES = 1.0
 
 
 def assign_folds(n: int, folds: int, groups: NDArray[np.intp] | None = None) -> NDArray[np.intp]:
@@ -116,11 +115,15 @@ def cross_validate(
 
 
 def best_along_path(
-    context: FitContext, problem: TableProblem, members: Sequence[Weights], stages: Iterable[Stage]
+    context: FitContext,
+    problem: TableProblem,
+    members: Sequence[Weights],
+    stages: Iterable[Stage],
+    fewest_stages: int = 2,
 ) -> CVResult:
     """Go through the stages, each starting from the last, and return the best result.
 
-    It stops as soon as the loss rises, or two stages gain nothing.
+    After the ``fewest_stages`` it stops as soon as the loss rises, or two stages gain nothing.
     """
     results: list[CVResult] = []
     for stage in stages:
@@ -129,7 +132,7 @@ def best_along_path(
         members = results[-1].members
         if context.deadline.has_passed:
             break
-        if _has_stalled([result.error for result in results]):
+        if len(results) >= fewest_stages and _has_stalled([result.error for result in results]):
             break
     best = min(results, key=lambda result: result.error)
     return replace(best, tried=results)
@@ -137,9 +140,7 @@ def best_along_path(
 
 def _has_stalled(errors: Sequence[float]) -> bool:
     near_best = _TIE * min(errors)
-    if len(errors) >= 2 and errors[-1] > near_best:
-        return True
-    return len(errors) >= 3 and min(errors[:-2]) < near_best
+    return errors[-1] > near_best or min(errors[:-2], default=math.inf) < near_best
 
 
 def _train_fold(
@@ -164,8 +165,7 @@ def _train_fold(
 def blend(problem: Problem, results: Sequence[CVResult]) -> tuple[Floats, Floats]:
     """Return the share of each result in the mean that validates best, and that mean's outputs.
 
-    Each round adds one more vote for the result that helps most. On few rows the validation is
-    noisy, so even shares are preferred, by an amount that fades as ``1/√rows``.
+    Each round adds one more vote for the result that helps most.
     """
     outputs = np.array([result.outputs for result in results])
     rows = np.flatnonzero(~np.isnan(outputs[:, :, 0]).any(axis=0))
@@ -174,8 +174,7 @@ def blend(problem: Problem, results: Sequence[CVResult]) -> tuple[Floats, Floats
 
     def score(votes: Floats) -> float:
         shares = votes / votes.sum()
-        loss = problem.loss.losses(np.tensordot(shares, some, 1), targets) @ weights
-        return loss * (1 + _PREFERENCE_FOR_EVEN_SHARES * (shares @ shares) / math.sqrt(len(rows)))
+        return float(problem.loss.losses(np.tensordot(shares, some, 1), targets) @ weights)
 
     votes, rounds = np.zeros(len(results)), []
     for _ in range(_BLEND_ROUNDS):
