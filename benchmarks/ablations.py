@@ -44,7 +44,6 @@ ABLATIONS = {
     "The sharp and long candidate": [(Search, "_is_small_and_nearly_noise_free", lambda _: False)],
     "Cheap weights to the outputs": without_option(output_penalty_factor=1),
     "Weight decay": without_option(weight_decay=0),
-    "Leaving out faint columns": [(search, "_FAINT", 0)],
     "Halving the steps on noisy tables": [(search, "_MUCH_NOISE", float("inf"))],
     "Dropout": without_option(dropout=0),
     "Prices of columns and ramps": without_option(prices=None),

@@ -39,9 +39,8 @@ def short_run(problem, architecture="two_layer"):
     spec = NetworkSpec.plan(architecture, problem.x.d, 70, 3, problem.targets.shape[1])
     start = Weights(spec, np.random.default_rng(1).normal(0, 0.1, spec.size))
     options = RunOptions(
-        np.linspace(1, 3, spec.d),
-        0.5,
-        0.3,
+        prices=np.linspace(1, 3, spec.d),
+        output_penalty_factor=0.3,
         dropout=0.2,
         weight_decay=0.3,
         ridge=np.linspace(0, 1, spec.d) if architecture == "resnet" else None,

@@ -35,7 +35,6 @@ _FINE_RAMPS, _DEEP_RAMPS, _COARSE_RAMPS = (64, 12), (24, 4), (8, 4)  # (many, fe
 _ROWS_FOR_A_RAMP = 30
 
 _LEAST_IMPORTANCE = 0.02  # is added to every column's, so that no price is infinite
-_FAINT = 0.03  # a column of less importance is left out of the later candidates
 _EFFECT_ROWS = 500  # measure the importances
 _MANY_FEATURES = 15  # a linear signal that is spread over more is called dense
 _CLEARLY_BETTER = 0.93  # a candidate's loss must be below this share of another's
@@ -235,10 +234,10 @@ class _CandidateSearch:
         return networks
 
 
-def _problem(data: TrainingSet, ramps: Sequence[int | None]) -> TableProblem:
-    """Encode the search's rows with this many ramps for each column. None leaves one out."""
+def _problem(data: TrainingSet, ramps: Sequence[int]) -> TableProblem:
+    """Encode the search's rows with this many ramps for each column."""
     if data.is_declared:
-        ramps = [None if count is None else 0 for count in ramps]
+        ramps = [0] * len(ramps)
     encoding = data.base_encoding.refine(data.training_values(SEARCH_ROWS), ramps)
     return data.problem(encoding, SEARCH_ROWS)
 
@@ -248,22 +247,9 @@ def _fine_ramps(rows: int) -> tuple[int, int]:
     return min(max(rows // _ROWS_FOR_A_RAMP, few), many), few
 
 
-def _ramps_by_importance(findings: EarlyFindings, many: int, few: int) -> list[int | None]:
-    """Return the ramps of each column, or None for one that is left out."""
-    importances = findings.importances.mean(axis=0)
-    ranks = np.argsort(np.argsort(-importances, kind="stable"))
-    keeps_all = findings.linear is not None  # the linear model's shortcuts read every column
-    ramps: list[int | None] = []
-    for importance, rank in zip(importances, ranks, strict=True):
-        if importance < _FAINT and rank > 0 and not keeps_all:
-            ramps.append(None)
-        elif rank < _LEADING_COLUMNS:
-            ramps.append(many)
-        elif rank < 2 * _LEADING_COLUMNS:
-            ramps.append(few)
-        else:
-            ramps.append(0)
-    return ramps
+def _ramps_by_importance(findings: EarlyFindings, many: int, few: int) -> list[int]:
+    ranks = np.argsort(np.argsort(-findings.importances.mean(axis=0), kind="stable"))
+    return np.select([ranks < _LEADING_COLUMNS, ranks < 2 * _LEADING_COLUMNS], [many, few]).tolist()
 
 
 def _early_findings(smooth: CVResult, linear: CVResult) -> EarlyFindings:
