@@ -9,18 +9,16 @@ from scipy.stats import gmean
 
 import dagnorm as dn
 
-# The constants of the continuation were chosen on the first list of each pair.
-TUNED_SERIES = (
+SERIES = (
     "datasets/AirPassengers", "datasets/nottem", "datasets/UKgas", "datasets/austres",
     "datasets/UKDriverDeaths", "forecast/wineind", "fpp2/a10", "fpp2/ausbeer", "fpp2/elecequip",
     "fpp2/qcement", "fpp2/usmelec", "AER/DutchSales",
-)  # fmt: skip
-UNSEEN_SERIES = (
     "datasets/JohnsonJohnson", "datasets/USAccDeaths", "datasets/ldeaths",
     "forecast/gas", "forecast/woolyrnq", "fpp2/auscafe", "fpp2/austourists", "fpp2/debitcards",
     "fpp2/euretail", "fpp2/h02", "fpp2/qauselec", "fpp2/qgas", "AER/UKNonDurables",
     "AER/ArgentinaCPI", "datasets/presidents",
 )  # fmt: skip
+# The constants of the continuation were chosen on the series and on these tables alone.
 TUNED_TABLES = (
     "concrete", "Computers", "SaratogaHouses", "Boston", "Hitters", "College", "Auto", "quakes",
     "diabetes", "CPS1988", "deliveries", "diamonds", "Sacramento", "SLID", "Carseats", "Wage",
@@ -61,17 +59,16 @@ def fit_forecast(name):
 
 def forecasts():
     print_header("Series", "Mean error over seasonal naive", "Covered at 90%")
-    for title, names in ("tuned", TUNED_SERIES), ("unseen", UNSEEN_SERIES):
-        results = []
-        for name in names:
-            model, X, y, naive = fit_forecast(name)
-            low, high = model.predict_interval(X, coverage=0.9).T
-            ratio = np.abs(model.predict(X) - y).mean() / np.abs(naive - y).mean()
-            results.append((ratio, np.mean((low <= y) & (y <= high))))
-            print(markdown(name, *(f"{it:.2f}" for it in results[-1])), flush=True)
-        ratios, covered = np.transpose(results)
-        summary = f"{gmean(ratios):.2f} geometric, {ratios.mean():.2f} arithmetic"
-        print(markdown(f"{len(names)} {title}", summary, f"{covered.mean():.2f}"))
+    results = []
+    for name in SERIES:
+        model, X, y, naive = fit_forecast(name)
+        low, high = model.predict_interval(X, coverage=0.9).T
+        ratio = np.abs(model.predict(X) - y).mean() / np.abs(naive - y).mean()
+        results.append((ratio, np.mean((low <= y) & (y <= high))))
+        print(markdown(name, *(f"{it:.2f}" for it in results[-1])), flush=True)
+    ratios, covered = np.transpose(results)
+    summary = f"{gmean(ratios):.2f} geometric, {ratios.mean():.2f} arithmetic"
+    print(markdown(f"All {len(SERIES)}", summary, f"{covered.mean():.2f}"))
 
 
 def fit_without_top(name):

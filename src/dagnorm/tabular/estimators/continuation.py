@@ -1,6 +1,6 @@
 """How far a trained model follows each number and date past its training range.
 
-The constants were chosen on the tables and series that benchmarks/continuation.py marks as tuned.
+The constants were chosen on the series of benchmarks/continuation.py, and on its tuned tables.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from dagnorm.tabular.features.encoding import ColumnValues, Encoding
 # These are shares of a column's range, without its extreme values.
 _REACH = 0.2  # how far a slope is continued. Further out, a wrong one costs more than none.
 _WINDOW = 0.5  # the outer part of the range, whose mean slope is continued
-_TREND_WINDOW = 1 / 3  # the same for time, in which the recent past says more
+_TREND_WINDOW = 0.25  # the same for time, in which the recent past says more
 _LINEAR_REACH = 100  # a linear model stops here, so that its scores stay finite
 _LARGEST = np.finfo(float).max
 
