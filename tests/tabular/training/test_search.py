@@ -121,6 +121,13 @@ def test_columns_of_noise_cost_more_than_those_that_matter(monkeypatch):
     assert np.median(prices[is_noise]) > 2 * np.median(prices[~is_noise])
 
 
+def test_faint_columns_of_a_wide_table_are_left_out_of_the_later_candidates(monkeypatch):
+    monkeypatch.setattr(search, "_KEPT_COLUMNS", 3)
+    sharp, X = spy(monkeypatch, "sharp"), np.random.default_rng(0).random((1000, 40))
+    error(X, np.abs(X[:, 0] - 0.5) + X[:, 1], 900, "two_layer", steps=100)
+    assert sum(column.size > 0 for column in sharp[0].problem.encoding.columns) < 10
+
+
 def test_with_more_columns_than_rows_noise_is_not_taken_for_dense_signal(monkeypatch):
     sharp, X = spy(monkeypatch, "sharp"), np.random.default_rng(0).random((210, 400))
     error(X, X[:, 0] + X[:, 1], 200, "two_layer", steps=60)

@@ -35,6 +35,7 @@ _FINE_RAMPS, _DEEP_RAMPS, _COARSE_RAMPS = (64, 12), (24, 4), (8, 4)  # (many, fe
 _ROWS_FOR_A_RAMP = 30
 
 _LEAST_IMPORTANCE = 0.02  # is added to every column's, so that no price is infinite
+_KEPT_COLUMNS, _FAINT = 200, 0.03  # beyond that many, a column of less importance is left out
 _EFFECT_ROWS = 500  # measure the importances
 _MANY_FEATURES = 15  # a linear signal that is spread over more is called dense
 _CLEARLY_BETTER = 0.93  # a candidate's loss must be below this share of another's
@@ -234,10 +235,10 @@ class _CandidateSearch:
         return networks
 
 
-def _problem(data: TrainingSet, ramps: Sequence[int]) -> TableProblem:
-    """Encode the search's rows with this many ramps for each column."""
+def _problem(data: TrainingSet, ramps: Sequence[int | None]) -> TableProblem:
+    """Encode the search's rows with this many ramps for each column. None leaves one out."""
     if data.is_declared:
-        ramps = [0] * len(ramps)
+        ramps = [None if count is None else 0 for count in ramps]
     encoding = data.base_encoding.refine(data.training_values(SEARCH_ROWS), ramps)
     return data.problem(encoding, SEARCH_ROWS)
 
@@ -247,9 +248,14 @@ def _fine_ramps(rows: int) -> tuple[int, int]:
     return min(max(rows // _ROWS_FOR_A_RAMP, few), many), few
 
 
-def _ramps_by_importance(findings: EarlyFindings, many: int, few: int) -> list[int]:
-    ranks = np.argsort(np.argsort(-findings.importances.mean(axis=0), kind="stable"))
-    return np.select([ranks < _LEADING_COLUMNS, ranks < 2 * _LEADING_COLUMNS], [many, few]).tolist()
+def _ramps_by_importance(findings: EarlyFindings, many: int, few: int) -> list[int | None]:
+    """Return the ramps of each column, or None for one that is left out to save time."""
+    importances = findings.importances.mean(axis=0)
+    ranks = np.argsort(np.argsort(-importances, kind="stable"))
+    ramps = np.select([ranks < _LEADING_COLUMNS, ranks < 2 * _LEADING_COLUMNS], [many, few])
+    # The linear model's shortcuts read every column.
+    is_kept = (ranks < _KEPT_COLUMNS) | (importances >= _FAINT) | (findings.linear is not None)
+    return [int(count) if kept else None for count, kept in zip(ramps, is_kept, strict=True)]
 
 
 def _early_findings(smooth: CVResult, linear: CVResult) -> EarlyFindings:
