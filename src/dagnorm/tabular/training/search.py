@@ -1,6 +1,6 @@
 """Choosing the network: minimising J at a given λ, or blending what cross-validates best.
 
-docs/learner.md describes the search step by step.
+docs/background/learner.md describes the search.
 """
 
 from __future__ import annotations
