@@ -32,7 +32,8 @@ _SAMPLE_ROWS = 4  # on which a narrowed model is checked
 _LARGE_ROW = 8  # the last of them is scaled by this, to reach neurons that are rarely active
 _TOLERANCE_POWER = 0.55  # outputs agree if they share this part of their digits
 _NAMED = 6  # layers in a notice
-_NOTICED_EXCESS = 0.05  # a notice says if this share of the parameters went beyond the amount
+# A notice says if more went than was asked, by this share of the amount and of all parameters.
+_NOTICED_SHARE_OF_AMOUNT, _NOTICED_SHARE_OF_ALL = 0.2, 0.03
 
 
 def shrink(model: M, example: Any = None, amount: float = 0) -> M:
@@ -239,9 +240,10 @@ class Shrinking:
                 f"The forward does not use {_join_first(unused)}, which kept the old sizes and may "
                 "no longer fit. Shrink a module whose forward calls every part that you need."
             )
+        excess = max(_NOTICED_SHARE_OF_AMOUNT * amount, _NOTICED_SHARE_OF_ALL)
         if short:
             notices.append(f"Only {removed:.1%} of the parameters could go, not {amount:.1%}.")
-        elif amount and removed > amount + _NOTICED_EXCESS:
+        elif amount and removed > amount + excess:
             notices.append(
                 f"{removed:.1%} of the parameters went, not {amount:.1%}, as single channels hold "
                 "that many."
