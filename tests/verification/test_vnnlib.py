@@ -3,10 +3,11 @@
 import gzip
 import operator
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
-from network_cases import linear
+from network_cases import Forward, linear
 
 import dagnorm as dn
 from dagnorm.verification.vnnlib.reading import PropertyFile
@@ -26,7 +27,7 @@ def read(tmp_path):
     def properties(content):
         path = tmp_path / "p.vnnlib"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return PropertyFile(path).properties(2, 2)
+        return PropertyFile(path).properties([(2,)], [(2,)])
 
     return properties
 
@@ -96,6 +97,37 @@ def test_a_strict_inequality_is_not_violated_by_a_tie(tmp_path):
     assert dn.verify(model, path).verdict == "unknown"
 
 
+def test_version_2_must_declare_the_models_own_shape(tmp_path):
+    """The same six numbers in another shape would be a property of other inputs."""
+    path, model = tmp_path / "p.vnnlib", Forward(lambda _, x: x[:, 1, :1])
+
+    def write(rows, columns):
+        text = f"(declare-input X float32 [{rows},{columns}]) (declare-output Y float32 [1])"
+        text = f"(vnnlib-version <2.0>)\n(declare-network f {text})\n(assert (>= Y[0] 0.5))\n"
+        for i, j in np.ndindex(rows, columns):
+            high = float((i, j) == (1, 0))
+            text += f"(assert (and (>= X[{i},{j}] 0.0) (<= X[{i},{j}] {high})))\n"
+        path.write_text(text)
+
+    write(2, 3)
+    assert dn.verify(model, path).counterexample[1, 0] >= 0.5
+    write(3, 2)
+    with pytest.raises(dn.DagnormError, match=r"line 2: The inputs are declared with the shapes"):
+        dn.verify(dn.capture(model, (2, 3)), path)
+
+
+def test_thousands_of_unsafe_sets_are_decided_in_little_memory(tmp_path):
+    path = tmp_path / "p.vnnlib"
+    choices = (f"(assert (or (>= Y_0 {5 + k}) (>= Y_1 {5 + k})))" for k in range(11))
+    path.write_text(DECLARED + BOX + "".join(choices))
+    net = dn.capture(linear([1.0, 0], [0, 1.0]), (2,))
+    tracemalloc.start()
+    verdict, (_, peak) = dn.verify(net, path).verdict, tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert verdict == "holds" and peak < 2**27
+
+
+WIDE_CHOICE = "(and " + "(or (<= Y_0 0) (<= Y_1 0))" * 16 + ")\n"
 MANY_CHOICES = "(assert (or (<= Y_0 0) (<= Y_1 0)))\n" * 40
 
 
@@ -116,6 +148,12 @@ MANY_CHOICES = "(assert (or (<= Y_0 0) (<= Y_1 0)))\n" * 40
         (DECLARED + BOX + "(assert (and (>= X_0 2) (<= Y_0 0)))", "No input meets"),
         (DECLARED + BOX, "Nothing is asserted of the outputs"),
         (DECLARED + BOX + MANY_CHOICES, "line 23: .*more than 100,000 alternatives"),
+        (f"{DECLARED}{BOX}(assert (or {WIDE_CHOICE * 60}))", "line 8: .*100,000 alternatives"),
+        (
+            VERSION_2.replace("Y float32", "Y int32").split("(assert (or")[0]
+            + "(assert (<= Y[0,0] 1))",
+            "line 2: .*as floats",
+        ),
         (DECLARED + "(assert " + "(not " * 5000, "line 5: More than 100 brackets"),
         ("(declare-const x Int)", "line 1: Declare inputs as"),
         ("a,b\n1,2", r"line 1: Expected '\('"),

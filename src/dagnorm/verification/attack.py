@@ -32,6 +32,7 @@ class Attack:
         cost = self.program.costs[self.program.output]
         budget = min(_FIRST_BUDGET * 2**self._rounds, _MOST_BUDGET)
         starts = max(1, min(max(budget // cost, len(sought)), _MOST_BUDGET // cost, _MOST_STARTS))
+        starts = min(starts, self.goals.most_points)
         aims = sought[(self._turn + np.arange(starts)) % len(sought)]
         points = self._starting_points(aims)
         steps = min(_FIRST_STEPS * 2**self._rounds, _MOST_STEPS)
@@ -53,6 +54,7 @@ class Attack:
     def _starting_points(self, aims: Indices) -> Floats:
         """Return a point for each aim: the best of some random ones, or the best that is known."""
         samples = _SAMPLES_PER_START if self.box.varying.sum() <= FEW_COORDINATES else 1
+        samples = min(samples, self.goals.most_points // len(aims))
         points = self._random_points(len(aims) * samples)
         if samples > 1:
             outputs = self.program(self.box.inputs(points))

@@ -31,7 +31,7 @@ def bound_goals(sweep: BoundSweep, goals: Goals, picks: Indices, tuning: int) ->
     matrices, limits = goals.rows(picks.ravel())
     found = sweep.upper(-matrices.reshape(sweep.count, -1, matrices.shape[2]), tuning)
     corners = sweep.regions.maximiser(found.c).reshape(-1, sweep.regions.low.shape[1])
-    points = np.concatenate([corners, sweep.regions.centre])
+    points = np.concatenate([corners[: goals.most_points], sweep.regions.centre])
     goals.offer(points, sweep.program(sweep.regions.inputs(points)))
     by_row = np.fmax(-found.value.reshape(limits.shape) - limits, -np.inf)  # NaN is no bound
     best = np.arange(len(by_row)), by_row.argmax(1)

@@ -14,6 +14,7 @@ from dagnorm.network.flat.maps import Indices, one_hot
 
 _TOLERANCE = 1e-6  # an end of a range is settled when its gap is this share of the range reached
 _GAP_PER_VISIT = 0.3  # the share of a part's gap that is closed before other parts get a turn
+_MOST_VALUES = 2**21
 _TINY = 1e-300
 
 
@@ -58,6 +59,11 @@ class Goals(ABC):
     @abstractmethod
     def _lower_targets(self) -> None:
         """Follow a fall in `reached`."""
+
+    @property
+    def most_points(self) -> int:
+        """How many points to try at once, since each is tried on every row of every goal."""
+        return max(1, _MOST_VALUES // (len(self.reached) * self.row_count))
 
     def affordable(self, outputs: int) -> Indices:
         """Return the goals to work on, if the budget pays for so many outputs."""

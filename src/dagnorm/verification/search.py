@@ -178,7 +178,7 @@ class BranchAndBound:
     def _split_boxes(self) -> None:
         """Halve and bound a batch of boxes, unless the compiled search can take the next one."""
         entries: list[Entry[BoxPart]] = []
-        batch = 1 if self._compiles else self.program.batch
+        batch = 1 if self._compiles else min(self.program.batch, self.goals.most_points)
         while 2 * len(entries) < batch and (entry := self._frontier.pop(BoxPart)):
             entries.append(entry)
         if self._compiles:

@@ -50,9 +50,9 @@ def verify(
     clock = Clock(seconds)
     if isinstance(prop, str | os.PathLike):
         file = PropertyFile(prop)
-        flat_end = np.zeros(file.inputs)
-        model = FlatModel(subject, flat_end, flat_end, rounding=rounding)
-        properties = file.properties(model.program.input.size, model.program.output.size)
+        example = np.zeros(file.input_shape)  # for which a bare module is captured
+        model = FlatModel(subject, example, example, rounding=rounding)
+        properties = file.properties(model.input_shapes, model.output_shapes)
     else:
         properties = list(prop) if isinstance(prop, list | tuple) else [prop]
         if not properties or not all(isinstance(each, Property) for each in properties):

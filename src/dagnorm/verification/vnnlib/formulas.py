@@ -36,6 +36,20 @@ class Variable(NamedTuple):
     line: int
 
 
+class Tensors(NamedTuple):
+    """The shapes that version 2 declares."""
+
+    inputs: list[tuple[int, ...]]
+    outputs: list[tuple[int, ...]]
+    line: int
+
+
+class Formula(NamedTuple):
+    variables: dict[str, Variable]
+    assertions: list[Expression]
+    tensors: Tensors | None = None
+
+
 class FormulaError(ValueError):
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)
@@ -58,10 +72,9 @@ class _Inequality(NamedTuple):
 Clause = list[_Inequality]
 
 
-def to_properties(
-    variables: dict[str, Variable], assertions: list[Expression], inputs: int, outputs: int
-) -> list[Property]:
+def to_properties(formula: Formula, inputs: int, outputs: int) -> list[Property]:
     """Return a property for each distinct box."""
+    variables, assertions, _ = formula
     _check_count(variables, True, inputs)
     _check_count(variables, False, outputs)
     # Most assertions hold in every clause, and are read only once.
@@ -72,6 +85,7 @@ def to_properties(
             common += clauses[0]
         else:
             choices.append((clauses, assertion.line))
+            _check_alternatives(math.prod(len(each) for each, _ in choices), assertion.line)
     whole_box = np.array([np.full(inputs, -np.inf), np.full(inputs, np.inf)])
     common_rows = _narrow(whole_box, common)
 
@@ -113,7 +127,11 @@ def _clauses(
     if operator in ("and", "or"):
         if not inner or len(inner) < len(arguments):
             raise FormulaError(formula.line, "The arguments of and and or must be formulas.")
-        choices = [(_clauses(argument, variables, negated), argument.line) for argument in inner]
+        choices, total = [], 0
+        for argument in inner:
+            choices.append((_clauses(argument, variables, negated), argument.line))
+            total += len(choices[-1][0]) - (1 if operator == "and" else 0)
+            _check_alternatives(total, argument.line)  # before more are multiplied out
         if operator == "and":
             return _product(choices)
         return [clause for clauses, _ in choices for clause in clauses]
@@ -134,12 +152,16 @@ def _product(choices: list[tuple[list[Clause], int]]) -> list[Clause]:
     count, length = 1, 0
     for clauses, line in choices:
         count, length = count * len(clauses), length + max(map(len, clauses))
-        if count > MOST_CLAUSES:
-            raise FormulaError(line, _too_large(f"{MOST_CLAUSES:,} alternatives"))
+        _check_alternatives(count, line)
         if count * length > MOST_NUMBERS:
             raise FormulaError(line, _too_large(f"{MOST_NUMBERS:,} comparisons"))
     ways = itertools.product(*(clauses for clauses, _ in choices))
     return [list(itertools.chain.from_iterable(way)) for way in ways]
+
+
+def _check_alternatives(count: int, line: int) -> None:
+    if count > MOST_CLAUSES:
+        raise FormulaError(line, _too_large(f"{MOST_CLAUSES:,} alternatives"))
 
 
 def _too_large(size: str) -> str:

@@ -4,15 +4,20 @@ import re
 from collections.abc import Iterator
 
 from dagnorm._common.wording import quote_text
-from dagnorm.verification.vnnlib.formulas import MOST_DEPTH, Expression, FormulaError, Variable
+from dagnorm.verification.vnnlib.formulas import (
+    MOST_DEPTH,
+    Expression,
+    Formula,
+    FormulaError,
+    Variable,
+)
 
 _TOKEN = re.compile(r"[()]|[^\s()]+")
 _VARIABLE = re.compile(r"([XY])_(0|[1-9]\d{0,8})")
 _IGNORED_COMMANDS = {"set-logic", "set-info", "set-option", "check-sat", "get-model", "exit"}
 
 
-def parse(text: str) -> tuple[dict[str, Variable], list[Expression]]:
-    """Return the variables and the assertions."""
+def parse(text: str) -> Formula:
     variables: dict[str, Variable] = {}
     assertions = []
     for command in _commands(text):
@@ -29,7 +34,7 @@ def parse(text: str) -> tuple[dict[str, Variable], list[Expression]]:
             variables[match[0]] = Variable(match[1] == "X", int(match[2]), command.line)
         elif not isinstance(name, str) or name not in _IGNORED_COMMANDS:
             raise FormulaError(command.line, "Expected (declare-const ...) or (assert (...)).")
-    return variables, assertions
+    return Formula(variables, assertions)
 
 
 def _commands(text: str) -> Iterator[Expression]:

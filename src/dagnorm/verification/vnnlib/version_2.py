@@ -10,11 +10,14 @@ from dagnorm._common.errors import import_extra
 from dagnorm.verification.vnnlib.formulas import (
     MOST_DEPTH,
     Expression,
+    Formula,
     FormulaError,
+    Tensors,
     Variable,
 )
 
 _MOST_VARIABLES = 2**20
+_REAL_TYPES = {"Real", "F16", "BF16", "F32", "F64"}
 _OPERATORS = {
     "And": "and",
     "Or": "or",
@@ -31,8 +34,8 @@ _OPERATORS = {
 }
 
 
-def parse(text: str) -> tuple[dict[str, Variable], list[Expression]]:
-    """Return the variables and the assertions. Tensors are flattened in their declared order."""
+def parse(text: str) -> Formula:
+    """Tensors are flattened in their declared order."""
     vnnlib = import_extra("vnnlib", extra="vnnlib", feature="Version 2 of VNN-LIB")
     _check_depth(text)
     try:
@@ -53,9 +56,14 @@ def parse(text: str) -> tuple[dict[str, Variable], list[Expression]]:
     for is_input, tensors in (True, network.inputs), (False, network.outputs):
         if sum(math.prod(tensor.shape) for tensor in tensors) > _MOST_VARIABLES:
             raise FormulaError(line, f"The limit is {_MOST_VARIABLES:,} inputs or outputs.")
+        if any(tensor.dtype.name not in _REAL_TYPES for tensor in tensors):
+            raise FormulaError(line, "Declare the inputs and outputs as floats, such as float32.")
         names = [f"{it.name}{list(at)}" for it in tensors for at in np.ndindex(*it.shape)]
         variables |= {name: Variable(is_input, at, line) for at, name in enumerate(names)}
-    return variables, [_expression(assertion.expr) for assertion in query.assertions]
+    inputs = [tuple(tensor.shape) for tensor in network.inputs]
+    outputs = [tuple(tensor.shape) for tensor in network.outputs]
+    assertions = [_expression(assertion.expr) for assertion in query.assertions]
+    return Formula(variables, assertions, Tensors(inputs, outputs, line))
 
 
 def _expression(node: Any) -> Expression:
