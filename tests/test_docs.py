@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 from run_page import blocks_of, run_command, run_page
 
 import dagnorm as dn
@@ -29,6 +30,8 @@ def prose_of(page):
 
 @pytest.mark.parametrize("page", [*filter(blocks_of, PAGES)], ids=name_of)
 def test_a_pages_code_runs_without_a_notice(page, tmp_path, monkeypatch):
+    if page.name == "loading.md" and torch.__version__ < "2.9":
+        pytest.skip("this torch pickles a program's weights")
     monkeypatch.chdir(tmp_path)
     run_page(page)
 

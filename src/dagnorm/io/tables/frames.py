@@ -247,7 +247,8 @@ def as_cells(name: str, series: pd.Series, expected: Field | None) -> Cells:
     try:
         if held == "complex" and expected is None:
             raise TypeError
-        codes, levels = pd.factorize(series.astype(object) if _is_dictionary(series) else series)
+        as_objects = series.dtype == object or _is_dictionary(series)
+        codes, levels = pd.factorize(series.to_numpy(object) if as_objects else series)
     except (TypeError, NotImplementedError):
         raise DagnormError(
             f"Column {name!r} holds {held} values, which are neither numbers, text nor dates. "
