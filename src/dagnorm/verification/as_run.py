@@ -1,6 +1,7 @@
 """A model as its user runs it: in its own number type, on inputs that this type can hold."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,10 @@ from dagnorm.network.constants import Values, without_autocast
 from dagnorm.network.core import current_dag
 from dagnorm.network.dag import Dag, coarsest
 from dagnorm.network.final import final_softmaxes
+from dagnorm.network.flat.from_dag import are_unchanged
 from dagnorm.network.ops import Softmax
+from dagnorm.network.position_classes import Shape
 from dagnorm.verification.regions import Boxes
-
-Shape = tuple[int, ...]
 
 
 def capture_for_box(model: nn.Module, shape: Shape) -> Network:
@@ -107,10 +108,7 @@ def model_outputs(model: Network | nn.Module, points: Floats, dtype: torch.dtype
     with torch.no_grad():
         if not isinstance(model, Network):
             return on_host(model(rows.to(dtype)))
-        shapes = model.input_shapes
-        parts = rows.split([math.prod(shape) for shape in shapes], dim=1)
-        batches = [part.reshape(-1, *shape) for part, shape in zip(parts, shapes, strict=True)]
-        return _flat_rows(run_rows(model, batches), len(points))
+        return _flat_rows(run_rows(model, _as_batches(rows, model.input_shapes)), len(points))
 
 
 class DeferredRun:
@@ -128,15 +126,19 @@ class DeferredRun:
     def __call__(self) -> tuple[Floats, Floats]:
         dag = self.dag.whole
         points = representable(self.points, self.box.low, self.box.high, dag.dtype)
-        if current_dag(self.network) is self.dag:
-            now = dag.values()
-            if all(torch.equal(now[weight], was) for weight, was in self.weights.items()):
-                return points, model_outputs(self.network, points, dag.dtype)
-        parts = torch.from_numpy(points).to(dag.dtype).split([node.size for node in dag.inputs], 1)
-        rows = [part.reshape(-1, *node.shape) for part, node in zip(parts, dag.inputs, strict=True)]
+        if current_dag(self.network) is self.dag and are_unchanged(self.weights, dag.values()):
+            return points, model_outputs(self.network, points, dag.dtype)
+        shapes = [node.shape for node in dag.inputs]
+        rows = _as_batches(torch.from_numpy(points).to(dag.dtype), shapes)
         on_cpu = {weight: was.cpu() for weight, was in self.weights.items()}
         with torch.no_grad(), without_autocast():
             return points, _flat_rows(dag.compute(rows, on_cpu), len(points))
+
+
+def _as_batches(rows: torch.Tensor, shapes: Sequence[Shape]) -> list[torch.Tensor]:
+    """Cut flat rows into one batch for each input."""
+    parts = rows.split([math.prod(shape) for shape in shapes], dim=1)
+    return [part.reshape(-1, *shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def _flat_rows(result: Any, rows: int) -> Floats:

@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
 from dagnorm._common.errors import DagnormError
+from dagnorm._common.progress import progress
 from dagnorm._common.wording import argument
 
 
@@ -32,6 +33,20 @@ class Clock:
     @property
     def is_up(self) -> bool:
         return self.left <= 0
+
+    @contextmanager
+    def progress_bar(self, label: str) -> Iterator[Callable[[], None]]:
+        """Yield a function that moves a bar up to the time that has passed."""
+        shown = 0.0
+        with progress(label, self.seconds) as advance:
+
+            def catch_up() -> None:
+                nonlocal shown
+                now = self.elapsed
+                advance(now - shown)
+                shown = now
+
+            yield catch_up
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -69,7 +69,7 @@ class FlatModel:
         self.input_shapes = [row_shape(node) for node in dag.inputs]
         self.output_shapes = [row_shape(node) for node in dag.outputs]
         if rounding:
-            precision = precision_of(dag.dtype)._replace(keeps_limits=network.model is not None)
+            precision = precision_of(dag.dtype, in_torch=network.model is not None)
         output, self._weights = translate(dag.whole)
         self.program = Program(output, precision)
 

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError, notify
-from dagnorm._common.progress import progress
 from dagnorm._common.wording import argument
 from dagnorm.bounds.rounding import text_above, text_below
 from dagnorm.graph.edges import real_array
@@ -138,11 +137,9 @@ def search_ends(program: Program, box: Boxes, clock: Clock) -> BranchAndBound:
     with np.errstate(all="ignore"):
         search.bound_whole_box()
         if not clock.is_up:
-            with progress("Closing the gap", clock.seconds) as advance:
-                shown = 0.0
+            with clock.progress_bar("Closing the gap") as update_bar:
                 for _ in search.refine():
-                    advance(clock.elapsed - shown)
-                    shown = clock.elapsed
+                    update_bar()
     return search
 
 

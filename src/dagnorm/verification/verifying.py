@@ -3,13 +3,11 @@
 import os
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
 
 import numpy as np
 
 from dagnorm._common.arrays import Floats
 from dagnorm._common.errors import DagnormError
-from dagnorm._common.progress import progress
 from dagnorm._common.wording import argument
 from dagnorm.graph import Graph
 from dagnorm.io.disk import PathLike
@@ -60,15 +58,14 @@ def verify(
         model = FlatModel(subject, properties[0].low, properties[0].high, rounding=rounding)
     outputs = model.program.output.size
     cases = [(model.read_box(it.low, it.high), read_unsafe_sets(it, outputs)) for it in properties]
-    with np.errstate(all="ignore"), progress("Verifying", clock.seconds) as advance:
-        decision, shown = _Decision(model, cases, clock, rounding), 0.0
+    with np.errstate(all="ignore"), clock.progress_bar("Verifying") as update_bar:
+        decision = _Decision(model, cases, clock, rounding)
         for search in decision.steps():
             if found := decision.replay(search):
                 return found
             if clock.is_up:
                 break
-            advance(clock.elapsed - shown)
-            shown = clock.elapsed
+            update_bar()
         return decision.conclude()
 
 
@@ -84,7 +81,7 @@ class _Decision:
             self.program = _logits_program(model) or model.program
         self.proved = self.finished = 0
         self.doubt = ""
-        """Why a box whose search has finished was neither proved nor violated."""
+        """Why the model did not confirm a point that the search took for a counterexample."""
 
     def steps(self) -> Iterator[BranchAndBound]:
         """Yield a search after each short stretch of its work. Every box is attacked first."""
@@ -99,9 +96,9 @@ class _Decision:
             if waiting and len(running) < _BOXES_AT_ONCE:
                 running.append(self._prove(waiting.popleft()))
             steps = running.popleft()
-            for search in islice(steps, 1):
+            if (worked_on := next(steps, None)) is not None:
                 running.append(steps)
-                yield search
+                yield worked_on
 
     def _prove(self, search: BranchAndBound) -> Iterator[BranchAndBound]:
         search.bound_whole_box(_FIRST_BUDGET, in_time=True)

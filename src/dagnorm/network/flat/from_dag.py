@@ -37,13 +37,13 @@ def dag_program(dag: Dag, *, in_torch: bool = True) -> Program:
 
     ``in_torch`` is False for a model that another runtime runs, such as an ONNX file.
     """
-    return Program(translate(dag).output, precision_of(dag.dtype)._replace(keeps_limits=in_torch))
+    return Program(translate(dag).output, precision_of(dag.dtype, in_torch=in_torch))
 
 
 def translate(dag: Dag) -> Translated:
     """Translate a DAG with its current weights. For a small one that is a third of a bound."""
     values, kept = dag.values(), dag.cache.get(Translated)
-    if kept and all(torch.equal(values[weight], was) for weight, was in kept.weights.items()):
+    if kept and are_unchanged(kept.weights, values):
         return kept
     if sum(values[weight].numel() for weight in dag.weights) > _MOST_KEPT:
         return Translated(_Translation(dag, values).output, None)
@@ -52,13 +52,18 @@ def translate(dag: Dag) -> Translated:
     return dag.cache[Translated]
 
 
-def precision_of(dtype: torch.dtype) -> Precision:
+def are_unchanged(copies: Values, values: Values) -> bool:
+    """Whether some weights still have the values of which these are copies."""
+    return all(torch.equal(values[weight], copy) for weight, copy in copies.items())
+
+
+def precision_of(dtype: torch.dtype, *, in_torch: bool = True) -> Precision:
     if dtype == torch.float64:
-        return Precision()
+        return Precision(keeps_limits=in_torch)
     info = torch.finfo(dtype)
     # Only float16 is sure to keep its subnormal numbers. Others may flush them to zero.
     underflow = info.tiny * (info.eps if dtype == torch.float16 else 1)
-    return Precision(info.eps / 2, underflow, info.max)
+    return Precision(info.eps / 2, underflow, info.max, keeps_limits=in_torch)
 
 
 class _Translation:
